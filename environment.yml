@@ -1,0 +1,33 @@
+# The development environment. `./dev` creates it in the user's cache folder.
+name: shardkeep
+channels:
+  - conda-forge
+dependencies:
+  # LibTorch links this Protocol Buffers and this Abseil, so the three move together.
+  - pytorch=2.14.1=cpu*
+  - libprotobuf=7.35.1
+  - libabseil=20260526
+  - openmpi=5.0.11
+  - xxhash=0.8
+  - nlohmann_json=3
+  - cli11=2
+  # Build
+  - cxx-compiler
+  - gxx=15
+  - cmake>=3.25
+  - ninja
+  - ccache
+  # Tests and benchmarks
+  - catch2=3.16
+  - python=3.13
+  - pytest
+  - numpy
+  - safetensors
+  - huggingface_hub
+  - python-xxhash
+  # Lint
+  - clang-tools=22
+  - clang-format=22
+  - ruff
+  - mypy
+  - types-pyyaml

@@ -1,0 +1,90 @@
+// What a checkpoint holds and which rank wrote each part, whatever its file format.
+//
+// A catalog is also the plan of a save and of a load: each rank derives what it writes with
+// WritesOf, and what it reads with ChooseCopy and PiecesToRead.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/planner/dtype.h"
+#include "shardkeep/planner/layout.h"
+#include "shardkeep/planner/path.h"
+
+namespace shardkeep {
+
+enum class EntryKind : uint8_t { kTensor, kValue, kPerRank };
+
+// The stored copies of an entry: one, unless the ranks' contents differ. Entries share these.
+struct Copies {
+  // Ordered by lowest rank. Values are always whole on one rank.
+  std::vector<Layout> layouts;
+  // For per-rank entries, the key of each copy.
+  std::vector<int64_t> keys;
+};
+
+// A leaf of the state tree.
+struct Entry {
+  Path path;
+  EntryKind kind = EntryKind::kTensor;
+  DType dtype = DType::kUInt8;
+  Dims shape;
+  // For a tied tensor, the earlier entry under which the data is stored; otherwise -1. The other
+  // fields repeat that entry's.
+  int tied_to = -1;
+  std::shared_ptr<const Copies> copies;
+  WriterRule rule;
+
+  // The size of one copy of a tensor.
+  int64_t bytes() const { return kind == EntryKind::kTensor ? Volume(shape) * SizeOf(dtype) : 0; }
+  bool differs() const { return kind != EntryKind::kPerRank && copies->layouts.size() > 1; }
+};
+
+struct Catalog {
+  int world_size = 1;
+  std::vector<Entry> entries;
+
+  // The entry whose pieces hold the data of `entry`.
+  int StoredAs(int entry) const {
+    return entries[entry].tied_to < 0 ? entry : entries[entry].tied_to;
+  }
+};
+
+// "float32 [2, 3]", "a plain value" or "a per-rank value".
+std::string Describe(EntryKind kind, DType dtype, const Dims& shape);
+inline std::string Describe(const Entry& entry) {
+  return Describe(entry.kind, entry.dtype, entry.shape);
+}
+
+// The serialized form, which has each mesh and layout once.
+std::string EncodeCatalog(const Catalog& catalog);
+
+// Parses and checks a catalog, so that every number in the result can be trusted: the paths form a
+// tree, and every copy tiles its tensor. Anything else is DataLoss.
+absl::StatusOr<Catalog> DecodeCatalog(std::string_view bytes);
+
+// A box of a tensor, or, with no dimensions, a value.
+struct Write {
+  int entry = 0;
+  Box box;
+};
+
+// What `rank` writes, ordered by entry.
+std::vector<Write> WritesOf(const Catalog& catalog, int rank);
+
+// The position of the copy that `rank` holds, or -1.
+int CopyHeldBy(const Entry& entry, int rank);
+
+// The copy that a rank loads: its own if the world size is unchanged, else the lowest rank's.
+int ChooseCopy(const Catalog& catalog, const Entry& entry, int rank, int world_size);
+
+// The stored pieces of a copy that have any element of `wanted`.
+inline std::vector<Piece> PiecesToRead(const Entry& entry, int copy, const Box& wanted) {
+  return entry.copies->layouts[copy].PiecesTouching(entry.shape, entry.rule, wanted);
+}
+
+}  // namespace shardkeep

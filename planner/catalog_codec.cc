@@ -1,0 +1,204 @@
+// EncodeCatalog and DecodeCatalog.
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/catalog.h"
+#include "shardkeep/planner/path_tree.h"
+#include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+class Encoder {
+ public:
+  explicit Encoder(proto::Catalog& out) : out_(out) {}
+
+  void Add(const Entry& entry) {
+    proto::Entry& stored = *out_.add_entries();
+    LeafToProto(entry.path, entry.kind, entry.dtype, entry.shape, stored);
+    if (entry.tied_to >= 0) {
+      stored.clear_dtype();
+      stored.clear_shape();
+      stored.set_kind(proto::Entry::ALIAS);
+      stored.set_target(entry.tied_to);
+      return;
+    }
+    stored.set_copies(NumberOf(*entry.copies));
+    stored.set_first_replica(entry.rule.first_replica);
+    stored.set_cuts(entry.rule.cuts);
+    stored.set_cut_dim(entry.rule.cut_dim);
+  }
+
+ private:
+  int NumberOf(const Copies& copies) {
+    const auto [number, added] = copies_.Add(&copies);
+    if (!added) return number;
+    proto::Copies& stored = *out_.add_copies();
+    for (const Layout& layout : copies.layouts) {
+      if (layout.is_whole()) {
+        stored.add_ranks(layout.lowest_rank());
+      } else {
+        stored.add_layouts(NumberOf(layout));
+      }
+    }
+    stored.mutable_keys()->Add(copies.keys.begin(), copies.keys.end());
+    return number;
+  }
+
+  int NumberOf(const Layout& layout) {
+    const auto [number, added] = layouts_.Add({layout.on_mesh(), layout.table()});
+    if (!added) return number;
+    proto::Layout& stored = *out_.add_layouts();
+    if (layout.on_mesh() != nullptr) {
+      MeshLayoutToProto(*layout.on_mesh(), meshes_, *out_.mutable_meshes(),
+                        *stored.mutable_on_mesh());
+      return number;
+    }
+    const BoxTable& table = *layout.table();
+    proto::BoxTable& boxes = *stored.mutable_boxes();
+    boxes.mutable_shape()->Add(table.shape().begin(), table.shape().end());
+    for (const Piece& piece : table.pieces()) {
+      boxes.add_ranks(piece.rank);
+      AppendBox(piece.box, *boxes.mutable_offsets(), *boxes.mutable_extents());
+    }
+    return number;
+  }
+
+  proto::Catalog& out_;
+  Interner<const Copies*> copies_;
+  Interner<std::pair<const MeshLayout*, const BoxTable*>> layouts_;
+  Interner<Mesh> meshes_;
+};
+
+absl::StatusOr<Layout> DecodeLayout(const proto::Layout& in, const std::vector<Mesh>& meshes) {
+  if (in.has_on_mesh()) {
+    SK_ASSIGN_OR_RETURN(MeshLayout layout, MeshLayoutFromProto(in.on_mesh(), meshes));
+    return Layout(std::move(layout));
+  }
+  if (!in.has_boxes()) return absl::DataLossError("a layout is of an unknown kind");
+  const proto::BoxTable& boxes = in.boxes();
+  std::vector<Piece> pieces;
+  int position = 0;
+  for (const int rank : boxes.ranks()) {
+    SK_ASSIGN_OR_RETURN(Box box,
+                        TakeBox(boxes.offsets(), boxes.extents(), boxes.shape_size(), position));
+    pieces.push_back({rank, std::move(box)});
+  }
+  SK_ASSIGN_OR_RETURN(auto table, BoxTable::Create(Dims(boxes.shape().begin(), boxes.shape().end()),
+                                                   std::move(pieces)));
+  return Layout(std::move(table));
+}
+
+absl::StatusOr<Copies> DecodeCopies(const proto::Copies& in, const std::vector<Layout>& layouts) {
+  Copies copies;
+  copies.keys.assign(in.keys().begin(), in.keys().end());
+  int previous = -1;
+  for (const int rank : in.ranks()) {
+    if (rank <= previous || rank >= kMaxRanks) {
+      return absl::DataLossError("a list of ranks is out of order or out of range");
+    }
+    copies.layouts.emplace_back(previous = rank);
+  }
+  for (const int layout : in.layouts()) {
+    if (layout < 0 || layout >= std::ssize(layouts)) {
+      return absl::DataLossError("a copy refers to a layout that is not listed");
+    }
+    copies.layouts.push_back(layouts[layout]);
+  }
+  if (copies.layouts.empty()) return absl::DataLossError("a list of copies is empty");
+  std::ranges::stable_sort(copies.layouts, {}, &Layout::lowest_rank);
+  return copies;
+}
+
+absl::Status CheckCopies(const Entry& entry) {
+  const Copies& copies = *entry.copies;
+  if (copies.keys.size() != (entry.kind == EntryKind::kPerRank ? copies.layouts.size() : 0)) {
+    return absl::DataLossError("its keys do not match its copies");
+  }
+  for (const Layout& layout : copies.layouts) {
+    if (entry.kind != EntryKind::kTensor && !layout.is_whole()) {
+      return absl::DataLossError("it is a value, and has a tensor's layout");
+    }
+    SK_RETURN_IF_ERROR(layout.Validate(entry.shape, entry.rule));
+  }
+  return absl::OkStatus();
+}
+
+// Fills in where `entry` is stored. `earlier` are the entries before it.
+absl::Status Resolve(const proto::Entry& in, const std::vector<Entry>& earlier,
+                     const std::vector<std::shared_ptr<const Copies>>& copies, Entry& entry) {
+  if (in.kind() == proto::Entry::ALIAS) {
+    const int target = in.target();
+    if (target < 0 || target >= std::ssize(earlier) || earlier[target].kind != EntryKind::kTensor ||
+        earlier[target].tied_to >= 0) {
+      return absl::DataLossError("it is tied to something other than an earlier tensor");
+    }
+    Path path = std::move(entry.path);
+    entry = earlier[target];
+    entry.path = std::move(path);
+    entry.tied_to = target;
+    return absl::OkStatus();
+  }
+  if (in.copies() < 0 || in.copies() >= std::ssize(copies)) {
+    return absl::DataLossError("it refers to copies that are not listed");
+  }
+  entry.copies = copies[in.copies()];
+  entry.rule = {in.first_replica(), in.cuts(), in.cut_dim()};
+  return CheckCopies(entry);
+}
+
+absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
+  if (in.world_size() < 1 || in.world_size() > kMaxRanks) {
+    return absl::DataLossError(absl::StrCat("the world size is ", in.world_size()));
+  }
+  SK_ASSIGN_OR_RETURN(const std::vector<Mesh> meshes, MeshesFromProto(in.meshes()));
+  std::vector<Layout> layouts;
+  for (const proto::Layout& stored : in.layouts()) {
+    SK_ASSIGN_OR_RETURN(Layout layout, DecodeLayout(stored, meshes));
+    layouts.push_back(std::move(layout));
+  }
+  std::vector<std::shared_ptr<const Copies>> copies;
+  for (const proto::Copies& stored : in.copies()) {
+    SK_ASSIGN_OR_RETURN(Copies decoded, DecodeCopies(stored, layouts));
+    copies.push_back(std::make_shared<const Copies>(std::move(decoded)));
+  }
+
+  Catalog catalog{.world_size = in.world_size()};
+  catalog.entries.reserve(in.entries_size());
+  PathTree tree;
+  for (const proto::Entry& stored : in.entries()) {
+    SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(stored));
+    if (const absl::Status status = Resolve(stored, catalog.entries, copies, entry); !status.ok()) {
+      return Within(Quoted(entry.path), status);
+    }
+    if (std::exchange(tree[tree.Insert(entry.path)].leaf, 0) != PathTree::kNone) {
+      return absl::DataLossError(absl::StrCat(Quoted(entry.path), " is listed twice"));
+    }
+    catalog.entries.push_back(std::move(entry));
+  }
+  SK_RETURN_IF_ERROR(tree.Validate());
+  return catalog;
+}
+
+}  // namespace
+
+std::string EncodeCatalog(const Catalog& catalog) {
+  google::protobuf::Arena arena;
+  proto::Catalog& out = NewMessage<proto::Catalog>(arena);
+  out.set_world_size(catalog.world_size);
+  Encoder encoder(out);
+  for (const Entry& entry : catalog.entries) encoder.Add(entry);
+  return out.SerializeAsString();
+}
+
+absl::StatusOr<Catalog> DecodeCatalog(std::string_view bytes) {
+  google::protobuf::Arena arena;
+  proto::Catalog& in = NewMessage<proto::Catalog>(arena);
+  SK_RETURN_IF_ERROR(Parse(bytes, "the catalog", in));
+  absl::StatusOr<Catalog> catalog = Decode(in);
+  if (!catalog.ok()) return AsDamage(catalog.status());
+  return catalog;
+}
+
+}  // namespace shardkeep

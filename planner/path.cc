@@ -1,0 +1,41 @@
+#include "shardkeep/planner/path.h"
+
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+// Whether `text` is `head`, a dot, and possibly more.
+bool Continues(std::string_view text, std::string_view head) {
+  return text.size() > head.size() && text.starts_with(head) && text[head.size()] == '.';
+}
+
+}  // namespace
+
+std::string Dotted(const Path& path) {
+  std::string name;
+  for (size_t i = 0; i < path.size(); ++i) {
+    if (i > 0) name += '.';
+    name += path[i].Text();
+  }
+  return name;
+}
+
+std::string Quoted(const Path& path) { return Quoted(Dotted(path)); }
+
+std::optional<Path> StripPrefix(const Path& path, std::string_view prefix) {
+  for (auto step = path.begin(); step != path.end(); ++step) {
+    const std::string text = step->Text();
+    if (text == prefix) return Path(step + 1, path.end());
+    if (Continues(text, prefix)) {
+      Path rest(step, path.end());
+      rest.front() = text.substr(prefix.size() + 1);
+      return rest;
+    }
+    if (!Continues(prefix, text)) break;
+    prefix.remove_prefix(text.size() + 1);
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

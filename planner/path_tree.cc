@@ -1,0 +1,71 @@
+#include "shardkeep/planner/path_tree.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+
+int PathTree::Insert(const Path& path) {
+  int node = kRoot;
+  for (const Key& key : path) {
+    const auto [edge, added] = edges_.try_emplace({node, key}, static_cast<int>(nodes_.size()));
+    if (added) {
+      nodes_[node].children.push_back(edge->second);
+      nodes_.push_back({.key = key});
+    }
+    node = edge->second;
+  }
+  return node;
+}
+
+int PathTree::Find(const Path& path) const {
+  int node = kRoot;
+  for (const Key& key : path) {
+    const auto edge = edges_.find(std::pair(node, key));
+    if (edge == edges_.end()) return kNone;
+    node = edge->second;
+  }
+  return node;
+}
+
+std::vector<int> PathTree::LeavesUnder(int node) const {
+  std::vector<int> leaves;
+  CollectLeaves(node, leaves);
+  return leaves;
+}
+
+void PathTree::CollectLeaves(int node, std::vector<int>& leaves) const {
+  if (nodes_[node].leaf != kNone) leaves.push_back(nodes_[node].leaf);
+  for (const int child : nodes_[node].children) CollectLeaves(child, leaves);
+}
+
+absl::Status PathTree::Validate() const {
+  Path path;
+  return ValidateUnder(kRoot, path);
+}
+
+absl::Status PathTree::ValidateUnder(int node, Path& path) const {
+  const auto refuse = [&](const char* problem) {
+    return absl::InvalidArgumentError(absl::StrCat(Quoted(path), problem));
+  };
+  const std::vector<int>& children = nodes_[node].children;
+  if (nodes_[node].leaf != kNone && !children.empty()) {
+    return refuse(" is both a value and a container");
+  }
+  for (const int child : children) {
+    const Key& key = nodes_[child].key;
+    if (key.is_position() != nodes_[children.front()].key.is_position()) {
+      return refuse(" is both a map and a list");
+    }
+    if (key.is_position() && (key.number() < 0 || key.number() >= std::ssize(children))) {
+      return refuse(" is a list that skips a position");
+    }
+    if (nodes_[child].children.empty()) continue;
+    path.push_back(key);
+    SK_RETURN_IF_ERROR(ValidateUnder(child, path));
+    path.pop_back();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

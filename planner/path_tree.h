@@ -1,0 +1,51 @@
+// The tree that a list of paths spells out.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "shardkeep/planner/path.h"
+
+namespace shardkeep {
+
+class PathTree {
+ public:
+  static constexpr int kRoot = 0;
+  static constexpr int kNone = -1;
+
+  struct Node {
+    Key key = "";
+    // What the user of the tree attached to the path that ends here.
+    int leaf = kNone;
+    // In the order of insertion.
+    std::vector<int> children;
+  };
+
+  PathTree() : nodes_(1) {}
+
+  // The node at `path`, which is added if it is new.
+  int Insert(const Path& path);
+  // The node at `path`, or kNone.
+  int Find(const Path& path) const;
+
+  Node& operator[](int node) { return nodes_[node]; }
+  const Node& operator[](int node) const { return nodes_[node]; }
+
+  // The leaves at and under `node`, depth first.
+  std::vector<int> LeavesUnder(int node) const;
+
+  // Checks that some state has this tree: no leaf has children, no node is both a map and a list,
+  // and no list skips a position.
+  absl::Status Validate() const;
+
+ private:
+  void CollectLeaves(int node, std::vector<int>& leaves) const;
+  absl::Status ValidateUnder(int node, Path& path) const;
+
+  std::vector<Node> nodes_;
+  absl::flat_hash_map<std::pair<int, Key>, int> edges_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,31 @@
+#include "shardkeep/planner/status.h"
+
+#include <exception>
+#include <new>
+
+#include "absl/strings/str_cat.h"
+
+namespace shardkeep {
+
+absl::Status Within(const std::string& context, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+absl::Status AsDamage(const absl::Status& status) {
+  return status.ok() ? status : absl::DataLossError(status.message());
+}
+
+absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of memory");
+  } catch (const std::exception& error) {
+    return absl::UnknownError(error.what());
+  } catch (...) {
+    return absl::UnknownError("an exception of unknown type was thrown");
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,290 @@
+#include "shardkeep/planner/survey.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/node_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/path_tree.h"
+#include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/proto/control.pb.h"
+
+namespace shardkeep {
+namespace {
+
+// How the ranks of one group, which share a description, hold a leaf.
+struct Claim {
+  int group = 0;
+  const MeshLayout* on_mesh = nullptr;
+  bool irregular = false;
+  // The draft that this one is tied to on these ranks, or -1.
+  int tied_to = -1;
+};
+
+// Everything that the ranks said about one path.
+struct Draft {
+  Entry entry;
+  int node = 0;
+  bool only_empty_containers = true;
+  absl::InlinedVector<Claim, 1> claims;
+  // From the ranks' particulars, ordered by rank.
+  std::vector<Piece> pieces;
+  std::vector<std::pair<int, int64_t>> keys;
+  // Its position among the entries, or -1.
+  int position = -1;
+};
+
+class Merger {
+ public:
+  explicit Merger(const Grouped<std::string>& common)
+      : common_(common), members_(common.distinct.size()), drafts_of_(common.distinct.size()) {
+    for (int rank = 0; rank < world_size(); ++rank) members_[common.group_of[rank]].push_back(rank);
+  }
+
+  absl::StatusOr<Survey> Run(const std::vector<std::string>& particulars) {
+    for (int group = 0; group < std::ssize(members_); ++group) SK_RETURN_IF_ERROR(AddGroup(group));
+    for (int rank = 0; rank < world_size(); ++rank) {
+      if (!particulars[rank].empty()) SK_RETURN_IF_ERROR(AddParticulars(rank, particulars[rank]));
+    }
+    for (const Draft& draft : drafts_) {
+      PathTree::Node& node = tree_[draft.node];
+      if (draft.only_empty_containers && !node.children.empty()) node.leaf = PathTree::kNone;
+    }
+    SK_RETURN_IF_ERROR(
+        Within("the ranks disagree on the structure of the state", tree_.Validate()));
+
+    Survey survey{.world_size = world_size()};
+    survey.items.reserve(drafts_.size());
+    for (Draft& draft : drafts_) {
+      if (tree_[draft.node].leaf == PathTree::kNone) continue;
+      auto distribution = DistributionOf(draft);
+      if (!distribution.ok()) return Within(Quoted(draft.entry.path), distribution.status());
+      draft.entry.tied_to = TieOf(draft, distribution->get(), survey);
+      if (draft.entry.kind == EntryKind::kPerRank) SetPerRankCopies(**distribution, draft);
+      draft.position = static_cast<int>(survey.items.size());
+      survey.items.push_back({std::move(draft.entry), *std::move(distribution)});
+    }
+    return survey;
+  }
+
+ private:
+  using DistributionPtr = std::shared_ptr<const Distribution>;
+
+  int world_size() const { return static_cast<int>(common_.group_of.size()); }
+
+  absl::Status AddGroup(int group) {
+    google::protobuf::Arena arena;
+    auto& in = NewMessage<proto::Description>(arena);
+    SK_RETURN_IF_ERROR(Parse(common_.distinct[group], "a description", in));
+    SK_ASSIGN_OR_RETURN(const std::vector<Mesh> meshes, MeshesFromProto(in.meshes()));
+    std::vector<const MeshLayout*> layouts;
+    for (const proto::MeshLayout& stored : in.layouts()) {
+      SK_ASSIGN_OR_RETURN(MeshLayout layout, MeshLayoutFromProto(stored, meshes));
+      layouts.push_back(&*layouts_.insert(std::move(layout)).first);
+    }
+    for (int i = 0; i < in.entries_size(); ++i) {
+      SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(in.entries(i)));
+      SK_ASSIGN_OR_RETURN(const int number, DraftOf(std::move(entry), group));
+      const auto holding = in.holdings(i);
+      Draft& draft = drafts_[number];
+      draft.only_empty_containers &= holding == proto::Description::EMPTY_CONTAINER;
+      draft.claims.push_back({
+          .group = group,
+          .on_mesh = holding == proto::Description::ON_MESH ? layouts[in.layout_of(i)] : nullptr,
+          .irregular = holding == proto::Description::BOXES,
+          .tied_to = in.tied_to(i) < 0 ? -1 : drafts_of_[group][in.tied_to(i)],
+      });
+      drafts_of_[group].push_back(number);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int> DraftOf(Entry entry, int group) {
+    const int node = tree_.Insert(entry.path);
+    int& number = tree_[node].leaf;
+    if (number == PathTree::kNone) {
+      number = static_cast<int>(drafts_.size());
+      drafts_.push_back({.entry = std::move(entry), .node = node});
+      return number;
+    }
+    const Draft& draft = drafts_[number];
+    if (entry.kind != draft.entry.kind || entry.dtype != draft.entry.dtype ||
+        entry.shape != draft.entry.shape) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the ranks disagree on ", Quoted(entry.path), ": it is ", Describe(draft.entry),
+          " on rank ", members_[draft.claims[0].group][0], " and ", Describe(entry), " on rank ",
+          members_[group][0], ". Describe shards with a DTensor, and wrap state that is each ",
+          "rank's own in PerRank"));
+    }
+    return number;
+  }
+
+  absl::Status AddParticulars(int rank, const std::string& bytes) {
+    proto::Particulars in;
+    SK_RETURN_IF_ERROR(Parse(bytes, "a description", in));
+    const std::vector<int>& draft_of = drafts_of_[common_.group_of[rank]];
+    int position = 0;
+    for (const int leaf : in.box_leaves()) {
+      Draft& draft = drafts_[draft_of[leaf]];
+      SK_ASSIGN_OR_RETURN(Box box, TakeBox(in.box_offsets(), in.box_extents(),
+                                           static_cast<int>(draft.entry.shape.size()), position));
+      draft.pieces.push_back({rank, std::move(box)});
+    }
+    for (int i = 0; i < in.keys_size(); ++i) {
+      drafts_[draft_of[in.keyed_leaves(i)]].keys.emplace_back(rank, in.keys(i));
+    }
+    return absl::OkStatus();
+  }
+
+  // Tensors that are held alike share one distribution, which is worked out once.
+  absl::StatusOr<DistributionPtr> DistributionOf(Draft& draft) {
+    if (std::ranges::none_of(draft.claims, &Claim::irregular)) {
+      if (DistributionPtr regular = RegularDistributionOf(draft)) return regular;
+    }
+    for (const Claim& claim : draft.claims) {
+      if (claim.irregular) continue;
+      for (const int rank : members_[claim.group]) {
+        for (Box& box : RegularBoxes(claim.on_mesh, draft.entry.shape, rank)) {
+          draft.pieces.push_back({rank, std::move(box)});
+        }
+      }
+    }
+    if (draft.claims.size() > 1) std::ranges::stable_sort(draft.pieces, {}, &Piece::rank);
+    DistributionPtr& known = irregular_[std::pair(draft.entry.shape, draft.pieces)];
+    if (known == nullptr) {
+      SK_ASSIGN_OR_RETURN(Distribution found,
+                          IrregularDistribution(draft.entry.shape, draft.pieces));
+      known = std::make_shared<const Distribution>(std::move(found));
+    }
+    return known;
+  }
+
+  DistributionPtr RegularDistributionOf(const Draft& draft) {
+    ClaimSet claims;
+    for (const Claim& claim : draft.claims) claims.emplace_back(claim.group, claim.on_mesh);
+    const auto [known, added] = regular_.try_emplace(claims);
+    if (!added) return known->second;
+
+    std::vector<Holders> holders;
+    Interner<const MeshLayout*> numbers;
+    for (const auto& [group, on_mesh] : claims) {
+      const auto [number, first] = numbers.Add(on_mesh);
+      if (first) holders.push_back({on_mesh, {}});
+      std::ranges::copy(members_[group], std::back_inserter(holders[number].ranks));
+    }
+    if (std::optional<Distribution> found = RegularDistribution(holders)) {
+      known->second = std::make_shared<const Distribution>(*std::move(found));
+    }
+    return known->second;
+  }
+
+  // The entry that `draft` is tied to on every rank that holds any of its elements, or -1. A rank
+  // with an empty shard cannot tell, and has no say.
+  int TieOf(const Draft& draft, const Distribution* distribution, const Survey& survey) const {
+    const int target = std::ranges::max(draft.claims, {}, &Claim::tied_to).tied_to;
+    const int position = target < 0 ? -1 : drafts_[target].position;
+    if (position < 0 || survey.items[position].entry.tied_to >= 0 ||
+        survey.items[position].distribution.get() != distribution) {
+      return -1;
+    }
+    for (const Claim& claim : draft.claims) {
+      if (claim.tied_to == target) continue;
+      for (const int rank : members_[claim.group]) {
+        const bool holds = claim.irregular
+                               ? std::ranges::binary_search(draft.pieces, rank, {}, &Piece::rank)
+                               : !RegularBoxes(claim.on_mesh, draft.entry.shape, rank).empty();
+        if (holds) return -1;
+      }
+    }
+    return position;
+  }
+
+  static void SetPerRankCopies(const Distribution& distribution, Draft& draft) {
+    auto copies = std::make_shared<Copies>();
+    auto given = draft.keys.begin();
+    for (const Candidate& candidate : distribution.candidates) {
+      const int rank = candidate.layout.lowest_rank();
+      copies->layouts.push_back(candidate.layout);
+      copies->keys.push_back(given != draft.keys.end() && given->first == rank ? (given++)->second
+                                                                               : rank);
+    }
+    draft.entry.copies = std::move(copies);
+  }
+
+  using ClaimSet = absl::InlinedVector<std::pair<int, const MeshLayout*>, 2>;
+
+  const Grouped<std::string>& common_;
+  std::vector<std::vector<int>> members_;
+  std::vector<std::vector<int>> drafts_of_;
+  std::vector<Draft> drafts_;
+  PathTree tree_;
+  absl::node_hash_set<MeshLayout> layouts_;
+  absl::flat_hash_map<ClaimSet, DistributionPtr> regular_;
+  absl::flat_hash_map<std::pair<Dims, std::vector<Piece>>, DistributionPtr> irregular_;
+};
+
+// The witnesses of each candidate, with fingerprint groups in place of ranks. Candidates with equal
+// lists are equal in every entry, so one of them stands for all.
+std::vector<std::vector<Witness>> DistinctWitnesses(const Distribution& distribution,
+                                                    const std::vector<int>& group_of) {
+  absl::flat_hash_set<std::vector<Witness>> distinct;
+  for (const Candidate& candidate : distribution.candidates) {
+    std::vector<Witness> witnesses = candidate.witnesses;
+    for (Witness& witness : witnesses) witness.rank = group_of[witness.rank];
+    distinct.insert(std::move(witnesses));
+  }
+  return {distinct.begin(), distinct.end()};
+}
+
+uint64_t FingerprintOfCopy(int entry, const std::vector<Witness>& witnesses,
+                           const std::vector<Fingerprints>& groups) {
+  uint64_t sum = 0;
+  for (const auto& [group, box] : witnesses) {
+    const auto& boxes = groups[group].at(entry);
+    for (int b = 0; b < std::ssize(boxes); ++b) {
+      if (box == Witness::kAllBoxes || box == b) sum += boxes[b];
+    }
+  }
+  return sum;
+}
+
+}  // namespace
+
+absl::StatusOr<Survey> Survey::Merge(const Grouped<std::string>& common,
+                                     const std::vector<std::string>& particulars) {
+  return Merger(common).Run(particulars);
+}
+
+bool Survey::contested(int entry) const {
+  const Item& item = items[entry];
+  return item.entry.kind != EntryKind::kPerRank && item.entry.tied_to < 0 &&
+         item.distribution->candidates.size() > 1;
+}
+
+absl::StatusOr<std::vector<int>> Survey::FindDiffering(
+    const Grouped<Fingerprints>& fingerprints) const {
+  absl::flat_hash_map<const Distribution*, std::vector<std::vector<Witness>>> known;
+  std::vector<int> differing;
+  for (int e = 0; e < std::ssize(items); ++e) {
+    if (!contested(e)) continue;
+    const Distribution& distribution = *items[e].distribution;
+    std::vector<std::vector<Witness>>& copies = known[&distribution];
+    if (copies.empty()) copies = DistinctWitnesses(distribution, fingerprints.group_of);
+    const uint64_t first = FingerprintOfCopy(e, copies[0], fingerprints.distinct);
+    if (std::all_of(copies.begin() + 1, copies.end(), [&](const std::vector<Witness>& copy) {
+          return FingerprintOfCopy(e, copy, fingerprints.distinct) == first;
+        })) {
+      continue;
+    }
+    if (!distribution.separable) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quoted(items[e].entry.path),
+          ": the shards overlap: ranks that hold the same box have different contents"));
+    }
+    differing.push_back(e);
+  }
+  return differing;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,51 @@
+// Rank 0's picture of the whole job's state, from which the plan of a save is made:
+//
+//   1. Survey::Merge joins the ranks' descriptions, and checks agreement and coverage.
+//   2. The ranks fingerprint the leaves in contested(), and FindDiffering compares them.
+//   3. ChooseWriters turns the survey into the catalog.
+//
+// For regular layouts, time and memory grow with tensors plus ranks, not with their product.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "shardkeep/planner/catalog.h"
+#include "shardkeep/planner/description.h"
+#include "shardkeep/planner/distribution.h"
+
+namespace shardkeep {
+
+// For each contested entry that a rank holds, the fingerprint of each of its boxes.
+using Fingerprints = absl::flat_hash_map<int, absl::InlinedVector<uint64_t, 1>>;
+
+struct Survey {
+  // An entry of the catalog, before it is known who writes it.
+  struct Item {
+    Entry entry;
+    std::shared_ptr<const Distribution> distribution;
+  };
+
+  // Errors name the key and the ranks at fault.
+  static absl::StatusOr<Survey> Merge(const Grouped<std::string>& common,
+                                      const std::vector<std::string>& particulars);
+
+  // Whether an entry has several copies that are only assumed to be equal.
+  bool contested(int entry) const;
+
+  // The contested entries whose copies differ, in increasing order.
+  absl::StatusOr<std::vector<int>> FindDiffering(const Grouped<Fingerprints>& fingerprints) const;
+
+  int world_size = 1;
+  std::vector<Item> items;
+};
+
+// Stores every copy of the `differing` entries, and one copy of each other entry, with the bytes
+// spread evenly over the ranks that could write them. Deterministic.
+Catalog ChooseWriters(const Survey& survey, const std::vector<int>& differing);
+
+}  // namespace shardkeep

@@ -1,0 +1,30 @@
+// Turning names and numbers into text for people.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardkeep {
+
+// `text` as valid UTF-8 that cannot control a terminal: control characters, direction overrides
+// and invalid bytes become \xNN.
+std::string Printable(std::string_view text);
+
+// Printable(text) in single quotes.
+std::string Quoted(std::string_view text);
+
+// "512 B", "1.5 KiB", "2.0 GiB".
+std::string HumanBytes(int64_t bytes);
+
+// "1 rank", "3 ranks".
+std::string Counted(int64_t count, const std::string& noun);
+
+// The first few items, as in "a, b, c and 7 more".
+std::string ListSome(const std::vector<std::string>& items);
+
+// Ranks in increasing order, with runs folded: "rank 2", "ranks 0-3, 8".
+std::string RankList(const std::vector<int>& ranks);
+
+}  // namespace shardkeep

@@ -1,0 +1,117 @@
+#include "shardkeep/storage/checkpoint.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/formats/hugging_face.h"
+#include "shardkeep/storage/formats/native.h"
+#include "shardkeep/storage/formats/safetensors.h"
+#include "shardkeep/storage/index.h"
+
+namespace shardkeep {
+namespace {
+
+// Each takes two descriptors, and 1,024 is a common limit for a process.
+constexpr size_t kMostOpenFiles = 64;
+
+bool IsUnreadFormat(const std::string& name) {
+  return name == ".metadata" || (name.starts_with("pytorch_model") && name.ends_with(".bin"));
+}
+
+absl::Status UnreadFormat(const Location& location) {
+  return absl::UnimplementedError(absl::StrCat(
+      Quoted(location.path()),
+      " is from torch.save or torch.distributed.checkpoint. This release reads its own "
+      "checkpoints, safetensors files and Hugging Face folders of them"));
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFolder(const Location& folder) {
+  // Listing a folder of many thousand files is slow, so the index is tried first.
+  const absl::StatusOr<Index> index = ReadIndex(folder);
+  if (index.ok()) return OpenNative(folder, *index);
+  if (!absl::IsNotFound(index.status())) return index.status();
+
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
+  if (std::ranges::any_of(names, IsHuggingFaceWeights)) return OpenHuggingFace(folder, names);
+  if (std::ranges::any_of(names, IsUnreadFormat)) return UnreadFormat(folder);
+  const bool begun = std::ranges::any_of(
+      names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
+  return absl::NotFoundError(absl::StrCat(
+      "there is no checkpoint in ", Quoted(folder.path()),
+      begun ? ": it has shard files but no index.pb, so a save or a copy is unfinished" : ""));
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFile(const Location& location) {
+  const std::string name = location.Name();
+  SK_ASSIGN_OR_RETURN(const auto file, location.store().Open(location.path()));
+  SK_ASSIGN_OR_RETURN(const std::string start,
+                      ReadString(*file, 0, std::min<int64_t>(file->size(), 64)));
+  if (!LooksLikeSafetensors(start)) {
+    if (name == kIndexName) return OpenFolder(location.Parent());
+    if (name.ends_with(".json") && IsHuggingFaceWeights(name)) {
+      return OpenHuggingFace(location.Parent(), {name});
+    }
+    if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) return UnreadFormat(location);
+    if (start.starts_with("version https://git-lfs")) {
+      return absl::NotFoundError(absl::StrCat(
+          Quoted(location.path()), " is a Git LFS pointer, not the data. Run `git lfs pull`"));
+    }
+    if (!IsHuggingFaceWeights(name)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quoted(location.path()), " is neither a checkpoint folder nor a safetensors file"));
+    }
+  }
+  return OpenSafetensors("safetensors", location.Parent(), {name}, {});
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& location) {
+  SK_RETURN_IF_ERROR(location.Validate());
+  const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
+  if (absl::IsNotFound(info.status())) {
+    return absl::NotFoundError(absl::StrCat("there is no checkpoint at ", Quoted(location.path()),
+                                            ": the path does not exist"));
+  }
+  if (!info.ok()) return info.status();
+  return info->is_folder ? OpenFolder(location) : OpenFile(location);
+}
+
+absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
+  {
+    const std::scoped_lock lock(handles_mutex_);
+    if (handles_[file] != nullptr) return handles_[file];
+  }
+  auto opened = summary_.folder.store().Open(PathOf(file));
+  if (absl::IsNotFound(opened.status())) {
+    return absl::DataLossError(absl::StrCat(Quoted(PathOf(file)), " is missing"));
+  }
+  if (!opened.ok()) return opened.status();
+  if ((*opened)->size() != summary_.files[file].size) {
+    return Blame(
+        file, absl::DataLossError(absl::StrCat("it has ", (*opened)->size(), " bytes instead of ",
+                                               summary_.files[file].size)));
+  }
+  const std::scoped_lock lock(handles_mutex_);
+  if (handles_[file] == nullptr) {
+    if (opened_.size() == kMostOpenFiles) {
+      handles_[opened_.front()] = nullptr;
+      opened_.pop_front();
+    }
+    handles_[file] = *std::move(opened);
+    opened_.push_back(file);
+  }
+  return handles_[file];
+}
+
+absl::Status Checkpoint::Blame(int file, const absl::Status& status) const {
+  return absl::IsDataLoss(status) ? Within(Quoted(PathOf(file)) + " is damaged", status) : status;
+}
+
+bool MarksCheckpoint(const std::string& name) {
+  return name == kIndexName || IsHuggingFaceWeights(name) || IsUnreadFormat(name);
+}
+
+}  // namespace shardkeep

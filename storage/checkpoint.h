@@ -1,0 +1,95 @@
+// An open checkpoint of any format: a catalog, and the bytes of files where its pieces lie.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/planner/catalog.h"
+#include "shardkeep/storage/location.h"
+#include "shardkeep/storage/record.h"
+
+namespace shardkeep {
+
+// Bytes of one of a checkpoint's files.
+struct Extent {
+  int file = 0;
+  int64_t offset = 0;
+  int64_t size = 0;
+};
+
+// Thread-safe. Damage, which includes a missing file, is DataLoss, and the error names the file.
+class Checkpoint {
+ public:
+  struct File {
+    std::string name;
+    int64_t size = 0;
+    // Pieces lie before this offset.
+    int64_t data_size = 0;
+  };
+
+  struct Summary {
+    // "native", "safetensors" or "hf".
+    std::string format;
+    Location folder;
+    // Changes when the checkpoint is replaced.
+    uint64_t id = 0;
+    bool has_checksums = false;
+    Catalog catalog;
+    std::vector<File> files;
+  };
+
+  // Recognises the format by content, and reads the index. NotFound if there is no finished
+  // checkpoint; Unimplemented for a format that this release does not read.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> Open(const Location& location);
+
+  virtual ~Checkpoint() = default;
+
+  const Summary& summary() const { return summary_; }
+  const Catalog& catalog() const { return summary_.catalog; }
+
+  // Where a piece that the catalog lists is. The size is checked for pieces of tensor entries.
+  virtual absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) = 0;
+
+  // Every record of a file, after checking that they are the ones that the catalog calls for.
+  virtual absl::StatusOr<std::vector<Record>> Audit(int file) = 0;
+
+  // The unit in which a file is read. Checksums cover blocks of this size.
+  virtual absl::StatusOr<int64_t> BlockSize(int file) = 0;
+
+  // The bytes of the first block whose checksum is wrong, if any. `data` was read from `offset`,
+  // and is whole blocks, of which the last in the file may be short.
+  virtual absl::StatusOr<std::optional<Range>> FindDamage(int file, int64_t offset,
+                                                          std::span<const std::byte> data) = 0;
+
+  // The open file, of the size that the index records. Only so many are kept open.
+  absl::StatusOr<std::shared_ptr<ReadFile>> Handle(int file);
+
+  std::string PathOf(int file) const {
+    return (summary_.folder / summary_.files[file].name).path();
+  }
+
+  // Names the file in a DataLoss error. Other errors stay as they are.
+  absl::Status Blame(int file, const absl::Status& status) const;
+
+ protected:
+  explicit Checkpoint(Summary summary)
+      : summary_(std::move(summary)), handles_(summary_.files.size()) {}
+
+ private:
+  Summary summary_;
+  std::mutex handles_mutex_;
+  std::vector<std::shared_ptr<ReadFile>> handles_;
+  std::deque<int> opened_;
+};
+
+// Whether a folder with a file of this name holds a checkpoint, ours or another tool's.
+bool MarksCheckpoint(const std::string& name);
+
+}  // namespace shardkeep

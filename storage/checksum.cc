@@ -1,0 +1,19 @@
+#include "shardkeep/storage/checksum.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace shardkeep {
+
+#ifdef SHARDKEEP_AVX2
+uint64_t ChecksumAvx2(const void* data, size_t size);
+#endif
+
+uint64_t Checksum(std::span<const std::byte> data) {
+#ifdef SHARDKEEP_AVX2
+  if (__builtin_cpu_supports("avx2")) return ChecksumAvx2(data.data(), data.size());
+#endif
+  return XXH3_64bits(data.data(), data.size());
+}
+
+}  // namespace shardkeep

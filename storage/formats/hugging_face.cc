@@ -1,0 +1,92 @@
+#include "shardkeep/storage/formats/hugging_face.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/formats/json.h"
+#include "shardkeep/storage/formats/safetensors.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr char kFormat[] = "hf";
+
+bool IsIndex(const std::string& name) {
+  return absl::StrContains(name, ".safetensors.index.") && name.ends_with(".json");
+}
+
+bool IsData(const std::string& name) { return name.ends_with(".safetensors"); }
+
+// As in model-00001-of-00003.safetensors.
+bool IsOneOfSeveral(const std::string& name) {
+  return absl::StrContains(name, "-of-0") && !absl::StrContains(name, "-of-00001.");
+}
+
+bool StaysInFolder(const std::string& name) {
+  return !name.empty() && name != "." && name != ".." &&
+         name.find_first_of(std::string_view("/\0", 2)) == std::string::npos;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_view text) {
+  SK_ASSIGN_OR_RETURN(const nlohmann::json index, ParseJsonObject(text, "it"));
+  const auto weights = index.find("weight_map");
+  if (weights == index.end() || !weights->is_object() || weights->empty()) {
+    return absl::DataLossError("it has no weight_map");
+  }
+  std::map<std::string, std::string> homes;
+  for (const auto& [tensor, file] : weights->items()) {
+    if (!file.is_string() || !StaysInFolder(file.get<std::string>())) {
+      return absl::DataLossError(absl::StrCat("it places tensor ", Quoted(tensor),
+                                              " somewhere other than a file of its own folder"));
+    }
+    homes.emplace(tensor, file.get<std::string>());
+  }
+  return homes;
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenIndexed(const Location& folder,
+                                                        const std::string& name) {
+  const std::string path = (folder / name).path();
+  SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open(path));
+  if (file->size() > kLargestJson) {
+    return absl::DataLossError(Quoted(path) + " is too large to be an index");
+  }
+  SK_ASSIGN_OR_RETURN(const std::string text, ReadString(*file, 0, file->size()));
+  const auto homes = ParseWeightMap(text);
+  if (!homes.ok()) return Within(Quoted(path) + " is damaged", homes.status());
+  std::set<std::string> files;
+  for (const auto& [tensor, home] : *homes) files.insert(home);
+  return OpenSafetensors(kFormat, folder, {files.begin(), files.end()}, *homes);
+}
+
+}  // namespace
+
+bool IsHuggingFaceWeights(const std::string& name) { return IsIndex(name) || IsData(name); }
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenHuggingFace(const Location& folder,
+                                                            const std::vector<std::string>& names) {
+  std::vector<std::string> choices;
+  const auto collect = [&](auto wanted) {
+    if (choices.empty()) std::ranges::copy_if(names, std::back_inserter(choices), wanted);
+  };
+  collect([](const std::string& name) { return name == "model.safetensors"; });
+  collect([](const std::string& name) { return name == "model.safetensors.index.json"; });
+  collect(IsIndex);
+  collect(IsData);
+  if (IsIndex(choices[0]) && choices.size() == 1) return OpenIndexed(folder, choices[0]);
+  if (std::ranges::all_of(choices, IsOneOfSeveral)) {
+    return absl::NotFoundError(absl::StrCat(
+        Quoted(folder.path()), " has ", Quoted(choices[0]),
+        " but no model.safetensors.index.json, so a save or a download is unfinished"));
+  }
+  if (choices.size() == 1) return OpenSafetensors(kFormat, folder, choices, {});
+  for (std::string& choice : choices) choice = Quoted(choice);
+  return absl::InvalidArgumentError(absl::StrCat(Quoted(folder.path()), " holds several models (",
+                                                 ListSome(choices), "). Give the path of one"));
+}
+
+}  // namespace shardkeep

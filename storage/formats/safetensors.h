@@ -1,0 +1,24 @@
+// Reading safetensors files.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardkeep/storage/checkpoint.h"
+
+namespace shardkeep {
+
+// Judges by the first few dozen bytes of a file.
+bool LooksLikeSafetensors(std::string_view start);
+
+// One checkpoint of every tensor in these files of a folder. `homes` gives, for some tensors, the
+// file that must have it, and whose copy counts if other files have one too. In the catalog each
+// tensor has a one-step path, and is whole on the "rank" that is its file's position.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
+    std::string format, const Location& folder, const std::vector<std::string>& names,
+    const std::map<std::string, std::string>& homes);
+
+}  // namespace shardkeep

@@ -1,0 +1,40 @@
+// A path in a store.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/storage/store.h"
+
+namespace shardkeep {
+
+class Location {
+ public:
+  // A path of the file system.
+  Location(std::string path);
+  Location(const char* path) : Location(std::string(path == nullptr ? "" : path)) {}
+  Location(const std::filesystem::path& path) : Location(path.string()) {}
+
+  Location(std::shared_ptr<Store> store, std::string path);
+
+  // Refuses an empty path, a NUL byte, and a URL.
+  absl::Status Validate() const;
+
+  Store& store() const { return *store_; }
+  const std::string& path() const { return path_; }
+
+  Location operator/(std::string_view name) const;
+  Location Parent() const;
+  // The last component of the path.
+  std::string Name() const;
+
+ private:
+  std::shared_ptr<Store> store_;
+  std::string path_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,145 @@
+#include "shardkeep/storage/memory_store.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <set>
+#include <shared_mutex>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bytes.h"
+
+namespace shardkeep {
+namespace {
+
+struct Contents {
+  std::shared_mutex mutex;
+  std::string bytes;
+
+  int64_t size() {
+    const std::shared_lock lock(mutex);
+    return std::ssize(bytes);
+  }
+};
+
+class MemoryFile final : public ReadFile, public WriteFile {
+ public:
+  MemoryFile(std::string path, std::shared_ptr<Contents> contents)
+      : path_(std::move(path)), contents_(std::move(contents)) {}
+
+  int64_t size() const override { return contents_->size(); }
+  bool IsCached(int64_t /*offset*/, int64_t /*size*/) override { return true; }
+
+  absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching /*caching*/) override {
+    if (out.empty()) return absl::OkStatus();
+    const std::shared_lock lock(contents_->mutex);
+    if (offset + out.size() > contents_->bytes.size()) {
+      return absl::DataLossError(
+          absl::StrCat(Quoted(path_), " ends before byte ", offset + out.size() - 1));
+    }
+    std::ranges::copy(AsBytes(contents_->bytes).subspan(offset, out.size()), out.begin());
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteAt(int64_t offset, std::span<const std::byte> data) override {
+    const std::unique_lock lock(contents_->mutex);
+    std::string& bytes = contents_->bytes;
+    bytes.resize(std::max(bytes.size(), offset + data.size()));
+    std::ranges::copy(data, AsWritableBytes(bytes).begin() + offset);
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish() override { return absl::OkStatus(); }
+
+ private:
+  std::string path_;
+  std::shared_ptr<Contents> contents_;
+};
+
+class MemoryStore final : public Store {
+ public:
+  std::string Normalize(const std::string& path) const override {
+    const std::filesystem::path normal = std::filesystem::path("/" + path).lexically_normal();
+    return normal.has_filename() ? normal : normal.parent_path();
+  }
+
+  absl::StatusOr<FileInfo> Stat(const std::string& path) override {
+    if (const auto contents = Find(path)) return FileInfo{.size = contents->size()};
+    SK_RETURN_IF_ERROR(List(path).status());
+    return FileInfo{.is_folder = true};
+  }
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
+    std::string prefix = Normalize(folder);
+    if (prefix != "/") prefix += '/';
+    std::set<std::string> names;
+    const std::scoped_lock lock(mutex_);
+    for (auto it = files_.lower_bound(prefix); it != files_.end() && it->first.starts_with(prefix);
+         ++it) {
+      const std::string below = it->first.substr(prefix.size());
+      names.insert(below.substr(0, below.find('/')));
+    }
+    if (names.empty()) return Absent(folder);
+    return std::vector(names.begin(), names.end());
+  }
+
+  absl::StatusOr<std::unique_ptr<ReadFile>> Open(const std::string& path) override {
+    auto contents = Find(path);
+    if (contents == nullptr) return Absent(path);
+    return std::make_unique<MemoryFile>(path, std::move(contents));
+  }
+
+  absl::StatusOr<std::unique_ptr<WriteFile>> Create(const std::string& path,
+                                                    int64_t size) override {
+    auto contents = std::make_shared<Contents>();
+    contents->bytes.resize(size);
+    SK_RETURN_IF_ERROR(Place(path, contents, IfExists::kFail));
+    return std::make_unique<MemoryFile>(path, std::move(contents));
+  }
+
+  absl::Status Publish(const std::string& path, std::string_view bytes,
+                       IfExists if_exists) override {
+    auto contents = std::make_shared<Contents>();
+    contents->bytes = bytes;
+    return Place(path, std::move(contents), if_exists);
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    const std::scoped_lock lock(mutex_);
+    files_.erase(Normalize(path));
+    return absl::OkStatus();
+  }
+
+ private:
+  static absl::Status Absent(const std::string& path) {
+    return absl::NotFoundError(absl::StrCat(Quoted(path), " does not exist"));
+  }
+
+  std::shared_ptr<Contents> Find(const std::string& path) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = files_.find(Normalize(path));
+    return found == files_.end() ? nullptr : found->second;
+  }
+
+  absl::Status Place(const std::string& path, std::shared_ptr<Contents> contents,
+                     IfExists if_exists) {
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<Contents>& slot = files_[Normalize(path)];
+    if (slot != nullptr && if_exists == IfExists::kFail) {
+      return absl::AlreadyExistsError(absl::StrCat(Quoted(path), " already exists"));
+    }
+    slot = std::move(contents);
+    return absl::OkStatus();
+  }
+
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<Contents>> files_;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> MakeMemoryStore() { return std::make_shared<MemoryStore>(); }
+
+}  // namespace shardkeep

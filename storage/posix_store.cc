@@ -1,0 +1,179 @@
+#include "shardkeep/storage/posix_store.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/posix_file.h"
+#include "shardkeep/storage/random_id.h"
+
+namespace shardkeep {
+namespace {
+
+namespace fs = std::filesystem;
+using posix::Failure;
+
+fs::path FolderOf(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+bool Unsupported(int error) { return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP; }
+
+class PosixStore final : public Store {
+ public:
+  explicit PosixStore(PosixOptions options)
+      : options_(std::make_shared<const PosixOptions>(std::move(options))) {}
+
+  std::string Normalize(const std::string& path) const override {
+    std::error_code error;
+    const fs::path absolute = fs::absolute(path, error);
+    if (error) return path;
+    const fs::path normal = absolute.lexically_normal();
+    return normal.has_filename() ? normal : normal.parent_path();
+  }
+
+  absl::StatusOr<FileInfo> Stat(const std::string& path) override {
+    struct stat info{};
+    if (const int error = Call("stat", path, [&] { return ::stat(path.c_str(), &info); })) {
+      return Failure(error, "find", path);
+    }
+    return FileInfo{.is_folder = S_ISDIR(info.st_mode), .size = info.st_size};
+  }
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
+    std::vector<std::string> names;
+    const int error = Call("readdir", folder, [&] {
+      names.clear();
+      std::error_code code;
+      for (fs::directory_iterator it(folder, code), end; !code && it != end; it.increment(code)) {
+        names.push_back(it->path().filename());
+      }
+      errno = code.value();
+      return code ? -1 : 0;
+    });
+    if (error != 0) return Failure(error, "list", folder);
+    std::ranges::sort(names);
+    return names;
+  }
+
+  absl::StatusOr<std::unique_ptr<ReadFile>> Open(const std::string& path) override {
+    return posix::OpenForReading(options_, path);
+  }
+
+  absl::StatusOr<std::unique_ptr<WriteFile>> Create(const std::string& path,
+                                                    int64_t size) override {
+    auto file = posix::CreateForWriting(options_, path, size);
+    if (!absl::IsNotFound(file.status())) return file;
+    SK_RETURN_IF_ERROR(MakeFolder(FolderOf(path)));
+    return posix::CreateForWriting(options_, path, size);
+  }
+
+  absl::Status Publish(const std::string& path, std::string_view contents,
+                       IfExists if_exists) override {
+    const std::string draft = absl::StrCat(path, ".", IdText(RandomId()), ".tmp");
+    const fs::path folder = FolderOf(path);
+    const absl::Status placed = [&]() -> absl::Status {
+      SK_ASSIGN_OR_RETURN(const auto file, Create(draft, 0));
+      SK_RETURN_IF_ERROR(file->WriteAt(0, AsBytes(contents)));
+      SK_RETURN_IF_ERROR(file->Finish());
+      SK_RETURN_IF_ERROR(SyncFolder(folder));
+      SK_RETURN_IF_ERROR(SyncAncestors(folder));
+      const int error =
+          if_exists == IfExists::kReplace ? Rename(draft, path) : RenameIfAbsent(draft, path);
+      return error == 0 ? absl::OkStatus() : Failure(error, "publish", path);
+    }();
+    if (placed.ok()) return SyncFolder(folder);
+    // A draft that stays behind is ignored by readers.
+    Remove(draft).IgnoreError();
+    return placed;
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    const int error = Call("unlink", path, [&] { return ::unlink(path.c_str()); });
+    return error == 0 || error == ENOENT ? absl::OkStatus() : Failure(error, "remove", path);
+  }
+
+ private:
+  // Returns an errno, or 0.
+  template <typename Body>
+  int Call(std::string_view name, const std::string& path, Body body) const {
+    return static_cast<int>(-posix::Call(*options_, name, path, body));
+  }
+
+  absl::Status MakeFolder(const fs::path& folder) const {
+    const auto make = [&] {
+      return Call("mkdir", folder, [&] { return ::mkdir(folder.c_str(), 0777); });
+    };
+    int error = make();
+    if (error == ENOENT && FolderOf(folder) != folder) {
+      SK_RETURN_IF_ERROR(MakeFolder(FolderOf(folder)));
+      error = make();
+    }
+    return error == 0 || error == EEXIST ? absl::OkStatus() : Failure(error, "make", folder);
+  }
+
+  absl::Status SyncFolder(const std::string& folder) const {
+    const posix::Descriptor descriptor(*options_, folder, O_RDONLY | O_DIRECTORY);
+    if (!descriptor.is_open()) return Failure(-descriptor.get(), "open", folder);
+    const int error = Call("fsync", folder, [&] { return ::fsync(descriptor.get()); });
+    // File systems that cannot sync a folder change folders synchronously, or not durably at all.
+    return error == 0 || Unsupported(error) ? absl::OkStatus() : Failure(error, "sync", folder);
+  }
+
+  // Any rank, or an earlier save that failed, may have made a folder on the way. So this syncs all
+  // of them that the user could have changed, up to the root of the file system.
+  absl::Status SyncAncestors(const fs::path& folder) const {
+    std::error_code code;
+    fs::path current = fs::canonical(folder, code);
+    if (code) return Failure(code.value(), "resolve", folder);
+    struct stat start{};
+    if (::stat(current.c_str(), &start) != 0) return Failure(errno, "find", current);
+    while (current.has_relative_path()) {
+      current = current.parent_path();
+      struct stat info{};
+      if (::stat(current.c_str(), &info) != 0) return Failure(errno, "find", current);
+      if (info.st_dev != start.st_dev ||
+          ::faccessat(AT_FDCWD, current.c_str(), R_OK | W_OK, AT_EACCESS) != 0) {
+        break;
+      }
+      SK_RETURN_IF_ERROR(SyncFolder(current));
+    }
+    return absl::OkStatus();
+  }
+
+  int Rename(const std::string& from, const std::string& to) const {
+    return Call("rename", to, [&] { return ::rename(from.c_str(), to.c_str()); });
+  }
+
+  // Local file systems have the first way, and NFS the second. The last, for FUSE mounts with
+  // neither, cannot exclude another job that publishes at the same instant.
+  int RenameIfAbsent(const std::string& from, const std::string& to) {
+    int error = Call("renameat2", to, [&] {
+      return ::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE);
+    });
+    if (!Unsupported(error)) return error;
+    error = Call("link", to, [&] { return ::link(from.c_str(), to.c_str()); });
+    if (error == 0) Remove(from).IgnoreError();
+    if (!Unsupported(error) && error != EPERM) return error;
+    struct stat info{};
+    error = Call("stat", to, [&] { return ::lstat(to.c_str(), &info); });
+    if (error == ENOENT) return Rename(from, to);
+    return error == 0 ? EEXIST : error;
+  }
+
+  posix::SharedOptions options_;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> MakePosixStore(PosixOptions options) {
+  return std::make_shared<PosixStore>(std::move(options));
+}
+
+}  // namespace shardkeep
