@@ -8,21 +8,22 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#define SK_RETURN_IF_ERROR(expression)                            \
-  do {                                                            \
-    if (absl::Status sk_status = (expression); !sk_status.ok()) { \
-      return sk_status;                                           \
-    }                                                             \
-  } while (false)
-
 #define SK_CONCAT_TOKENS(a, b) a##b
 #define SK_CONCAT(a, b) SK_CONCAT_TOKENS(a, b)
-// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `holder` and `target` are declared.
+#define SK_RETURN_IF_ERROR_VIA(holder, expression)                       \
+  do {                                                                   \
+    if (absl::Status holder = (expression); !holder.ok()) return holder; \
+  } while (false)
 #define SK_ASSIGN_OR_RETURN_VIA(holder, target, expression) \
   auto holder = (expression);                               \
   if (!holder.ok()) return std::move(holder).status();      \
   target = *std::move(holder)
 // NOLINTEND(bugprone-macro-parentheses)
+
+#define SK_RETURN_IF_ERROR(expression) \
+  SK_RETURN_IF_ERROR_VIA(SK_CONCAT(sk_status_, __COUNTER__), expression)
 #define SK_ASSIGN_OR_RETURN(target, expression) \
   SK_ASSIGN_OR_RETURN_VIA(SK_CONCAT(sk_result_, __COUNTER__), target, expression)
 

@@ -48,6 +48,12 @@ std::string Printable(std::string_view text) {
 
 std::string Quoted(std::string_view text) { return absl::StrCat("'", Printable(text), "'"); }
 
+std::string Shortened(std::string text, size_t size) {
+  if (text.size() <= size) return text;
+  while (size > 0 && (static_cast<unsigned char>(text[size]) & 0xC0) == 0x80) --size;
+  return text.replace(size, std::string::npos, "...");
+}
+
 std::string HumanBytes(int64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};

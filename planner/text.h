@@ -15,6 +15,9 @@ std::string Printable(std::string_view text);
 // Printable(text) in single quotes.
 std::string Quoted(std::string_view text);
 
+// Valid UTF-8 cut to about `size` bytes, between characters, and ending in "..." if it was cut.
+std::string Shortened(std::string text, size_t size);
+
 // "512 B", "1.5 KiB", "2.0 GiB".
 std::string HumanBytes(int64_t bytes);
 

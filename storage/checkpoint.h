@@ -32,6 +32,8 @@ class Checkpoint {
     int64_t size = 0;
     // Pieces lie before this offset.
     int64_t data_size = 0;
+    // The rank that the catalog gives as the writer of its pieces.
+    int rank = 0;
   };
 
   struct Summary {

@@ -42,19 +42,15 @@ absl::Status CheckDestination(const Location& folder, IfExists if_exists) {
   return absl::OkStatus();
 }
 
-absl::Status CheckVisible(const Location& folder, const Index& index) {
-  for (const ShardFile& file : index.files) {
-    const std::string path = (folder / ShardName(index.save_id, file)).path();
-    // Opening, unlike stat, makes an NFS client ask the server for the size.
-    const auto opened = folder.store().Open(path);
-    if (!opened.ok() && !absl::IsNotFound(opened.status())) return opened.status();
-    if (!opened.ok() || (*opened)->size() != file.size) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "cannot see ", opened.ok() ? "all of " : "", Quoted(path), ", which rank ", file.rank,
-          " wrote. The path must lead to the same shared folder on every rank"));
-    }
-  }
-  return absl::OkStatus();
+absl::Status CheckVisible(const Location& folder, uint64_t save_id, const ShardFile& file) {
+  const std::string path = (folder / ShardName(save_id, file)).path();
+  // Opening, unlike stat, makes an NFS client ask the server for the size.
+  const auto opened = folder.store().Open(path);
+  if (!opened.ok() && !absl::IsNotFound(opened.status())) return opened.status();
+  if (opened.ok() && (*opened)->size() == file.size) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "rank 0 cannot see ", opened.ok() ? "all of " : "", Quoted(path), ", which rank ", file.rank,
+      " wrote. The path must lead to the same shared folder on every rank"));
 }
 
 absl::StatusOr<std::vector<std::string>> Commit(const Location& folder, const Index& index,

@@ -23,7 +23,7 @@ namespace shardkeep {
 absl::Status CheckDestination(const Location& folder, IfExists if_exists);
 
 // Catches a path that leads to different disks on different ranks.
-absl::Status CheckVisible(const Location& folder, const Index& index);
+absl::Status CheckVisible(const Location& folder, uint64_t save_id, const ShardFile& file);
 
 // Returns warnings about replaced files that are still there. After an error the folder holds the
 // old checkpoint or the new one, whole.

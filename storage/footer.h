@@ -19,7 +19,6 @@ namespace shardkeep {
 inline constexpr int64_t kBlockSize = 64 << 10;
 inline constexpr int64_t kLargestBlock = 256 << 10;
 inline constexpr int64_t kPieceAlignment = 64;
-inline constexpr int64_t kDefaultFileSize = int64_t{16} << 30;
 
 // The records of one file.
 struct FilePlan {

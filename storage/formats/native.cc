@@ -141,7 +141,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNative(const Location& folder, c
                               .catalog = *std::move(catalog)};
   summary.files.reserve(index.files.size());
   for (const ShardFile& file : index.files) {
-    summary.files.push_back({ShardName(index.save_id, file), file.size, file.data_size});
+    summary.files.push_back({ShardName(index.save_id, file), file.size, file.data_size, file.rank});
   }
   return std::make_unique<NativeCheckpoint>(std::move(summary), index.files);
 }

@@ -201,7 +201,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
       tensor.extent.file = f;
       tensors.push_back(std::move(tensor));
     }
-    summary.files.push_back({names[f], (*file)->size(), (*file)->size()});
+    summary.files.push_back({names[f], (*file)->size(), (*file)->size(), f});
     copies.push_back(std::make_shared<Copies>(Copies{{Layout(f)}, {}}));
   }
   for (const auto& [tensor, home] : homes) {

@@ -1,0 +1,96 @@
+#include "shardkeep/cli/commands.h"
+
+#include <iostream>
+
+#include "shardkeep/cli/listing.h"
+#include "shardkeep/cli/progress_bar.h"
+#include "shardkeep/cli/shard_map.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep::cli {
+namespace {
+
+// Runs `call` under a progress bar, which is gone by the time the result is printed.
+template <typename Options, typename Call>
+auto WithProgress(const char* label, Options& options, Call call) {
+  ProgressBar bar(label, options.comm->rank() == 0, options.comm->size());
+  options.run.on_progress = [&](int64_t done, int64_t total) { bar.Show(done, total); };
+  options.run.on_warning = [&](const std::string& warning) {
+    bar.Clear();
+    std::cerr << "shardkeep: warning: " << warning << "\n";
+  };
+  return call();
+}
+
+absl::StatusOr<int> FindTensor(const Catalog& catalog, const std::string& key) {
+  std::vector<std::string> near;
+  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
+    if (catalog.entries[e].kind != EntryKind::kTensor) continue;
+    const std::string name = Dotted(catalog.entries[e].path);
+    if (name == key) return e;
+    if (name.find(key) != std::string::npos) near.push_back(Quoted(name));
+  }
+  return absl::NotFoundError("there is no tensor " + Quoted(key) +
+                             (near.empty() ? "" : ". Similar keys: " + ListSome(near)));
+}
+
+}  // namespace
+
+absl::StatusOr<int> RunInspect(const InspectArguments& arguments) {
+  SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(arguments.path));
+  if (arguments.map) {
+    SK_ASSIGN_OR_RETURN(const int entry, FindTensor(checkpoint->catalog(), *arguments.map));
+    std::cout << (arguments.json ? PiecesAsJson(*checkpoint, entry)
+                                 : DrawShardMap(*checkpoint, entry));
+    return kFine;
+  }
+  const Listing listing = Listing::Of(*checkpoint);
+  std::cout << (arguments.json ? ListingAsJson(listing) : ListingAsTree(listing, arguments.path));
+  SK_RETURN_IF_ERROR(listing.trouble);
+  return kFine;
+}
+
+absl::StatusOr<int> RunVerify(const std::string& path, ToolOptions options) {
+  SK_ASSIGN_OR_RETURN(const VerifyReport report,
+                      WithProgress("verifying", options, [&] { return Verify(path, options); }));
+  if (options.comm->rank() == 0) {
+    for (const std::string& damage : report.damage) std::cout << damage << "\n";
+    std::cout << Printable(path) << (report.damage.empty() ? ": ok, " : ": DAMAGED, ")
+              << Counted(report.files, "file") << ", " << HumanBytes(report.bytes)
+              << (report.has_checksums ? "" : " (structure only: this format has no checksums)")
+              << "\n";
+  }
+  return report.damage.empty() ? kFine : kDamagedOrDifferent;
+}
+
+absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
+                            ToolOptions options) {
+  SK_ASSIGN_OR_RETURN(const DiffReport report, WithProgress("comparing", options, [&] {
+                        return Diff(first, second, options);
+                      }));
+  if (options.comm->rank() == 0) {
+    for (const auto& [key, detail] : report.differences) {
+      std::cout << Printable(key) << ": " << detail << "\n";
+    }
+    std::cout << (report.differences.empty()
+                      ? "identical"
+                      : Counted(std::ssize(report.differences), "difference"))
+              << ", " << Counted(report.compared, "key") << " compared\n";
+  }
+  return report.differences.empty() ? kFine : kDamagedOrDifferent;
+}
+
+absl::StatusOr<int> RunConvert(const std::string& source, const std::string& destination,
+                               ConvertOptions options) {
+  SK_RETURN_IF_ERROR(WithProgress("converting", options, [&] {
+                       return Convert(source, destination, options);
+                     }).status());
+  if (options.comm->rank() == 0) {
+    SK_ASSIGN_OR_RETURN(const auto written, Checkpoint::Open(destination));
+    std::cout << Printable(destination) << ": " << Headline(*written) << "\n";
+  }
+  return kFine;
+}
+
+}  // namespace shardkeep::cli

@@ -1,0 +1,29 @@
+// The subcommands. Each prints its result on rank 0, and returns the process's exit status.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/tools.h"
+
+namespace shardkeep::cli {
+
+inline constexpr int kFine = 0;
+inline constexpr int kDamagedOrDifferent = 1;
+inline constexpr int kOtherFailure = 2;
+
+struct InspectArguments {
+  std::string path;
+  bool json = false;
+  std::optional<std::string> map;
+};
+
+absl::StatusOr<int> RunInspect(const InspectArguments& arguments);
+absl::StatusOr<int> RunVerify(const std::string& path, ToolOptions options);
+absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
+                            ToolOptions options);
+absl::StatusOr<int> RunConvert(const std::string& source, const std::string& destination,
+                               ConvertOptions options);
+
+}  // namespace shardkeep::cli

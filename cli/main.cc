@@ -1,0 +1,140 @@
+// The shardkeep command: its arguments, its ranks and its exit status.
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <iostream>
+
+#include "shardkeep/cli/commands.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+#ifdef SHARDKEEP_WITH_MPI
+#include <mpi.h>
+#endif
+
+namespace shardkeep::cli {
+namespace {
+
+constexpr char kFooter[] =
+    R"(A PATH is a checkpoint folder, a safetensors file or a Hugging Face folder.
+Under mpirun, the ranks share the work of verify, diff and convert.
+Exit status: 0 fine, 1 damaged or different, 2 anything else.)";
+
+// Starts MPI only under mpirun: starting it takes longer than most commands do.
+class Job {
+ public:
+  Job() {
+#ifdef SHARDKEEP_WITH_MPI
+    if (LaunchedRanks() > 1) {
+      int provided = 0;
+      MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+      started_ = true;
+    }
+#endif
+  }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job() {
+#ifdef SHARDKEEP_WITH_MPI
+    if (started_) MPI_Finalize();
+#endif
+  }
+
+  absl::StatusOr<std::shared_ptr<Communicator>> Ranks() const {
+    return started_ ? Communicator::Default() : Communicator::Single();
+  }
+
+ private:
+  bool started_ = false;
+};
+
+void AddRunOptions(CLI::App& command, RunOptions& run) {
+  command.add_option("--threads", run.threads, "I/O threads for each rank")
+      ->type_name("N")
+      ->capture_default_str();
+  command.add_option("--memory", run.memory, "Most memory for buffers on each rank, such as 64MiB")
+      ->transform(CLI::AsSizeValue(false).description(""))
+      ->type_name("SIZE")
+      ->default_str("256MiB");
+}
+
+absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Communicator>& comm) {
+  CLI::App app("Inspect, check, compare and convert sharded checkpoints.", "shardkeep");
+  app.footer(kFooter);
+  app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION);
+  app.require_subcommand(0, 1);
+  std::string first;
+  std::string second;
+  RunOptions run;
+
+  InspectArguments listing;
+  CLI::App& inspect =
+      *app.add_subcommand("inspect", "Show the keys, shapes, dtypes, layouts and sizes");
+  inspect.add_option("PATH", listing.path, "The checkpoint")->required()->type_name("");
+  inspect.add_flag("--json", listing.json, "Print JSON");
+  inspect.add_option("--map", listing.map, "Draw which rank holds what of one tensor")
+      ->type_name("KEY");
+
+  CLI::App& verify = *app.add_subcommand("verify", "Read every byte, and check every checksum");
+  verify.add_option("PATH", first, "The checkpoint")->required()->type_name("");
+  AddRunOptions(verify, run);
+
+  CLI::App& diff =
+      *app.add_subcommand("diff", "Compare two checkpoints bit for bit, whatever their layouts");
+  diff.add_option("A", first, "The first checkpoint")->required()->type_name("");
+  diff.add_option("B", second, "The second checkpoint")->required()->type_name("");
+  AddRunOptions(diff, run);
+
+  ConvertOptions conversion{.comm = comm};
+  CLI::App& convert =
+      *app.add_subcommand("convert", "Write a native checkpoint for some number of ranks");
+  convert.add_option("SRC", first, "The checkpoint to read")->required()->type_name("");
+  convert.add_option("DST", second, "The folder to write")->required()->type_name("");
+  convert.add_option("--to", "The format to write")
+      ->check(CLI::IsMember({"native"}))
+      ->type_name("FORMAT")
+      ->default_str("native");
+  convert
+      .add_option("--world-size", conversion.world_size,
+                  "Ranks to shard for; by default, as many as SRC has")
+      ->type_name("N");
+  convert.add_flag("--overwrite", conversion.overwrite, "Replace a checkpoint at DST, safely");
+  AddRunOptions(convert, run);
+
+  const bool speaks = comm->rank() == 0;
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return speaks ? app.exit(request) : kFine;
+  } catch (const CLI::ParseError& error) {
+    return absl::InvalidArgumentError(Printable(error.what()) + ". See --help");
+  }
+  conversion.run = run;
+  if (inspect.parsed()) return speaks ? RunInspect(listing) : kFine;
+  if (verify.parsed()) return RunVerify(first, {comm, run});
+  if (diff.parsed()) return RunDiff(first, second, {comm, run});
+  if (convert.parsed()) return RunConvert(first, second, conversion);
+  if (speaks) std::cerr << app.help();
+  return kOtherFailure;
+}
+
+int Main(int argc, char** argv) {
+  // A write past `ulimit -f` is then an error like a full disk, and the partial files are removed.
+  std::signal(SIGXFSZ, SIG_IGN);
+  const Job job;
+  int exit_status = kOtherFailure;
+  bool speaks = true;
+  const absl::Status status = Guarded([&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> comm, job.Ranks());
+    speaks = comm->rank() == 0;
+    SK_ASSIGN_OR_RETURN(exit_status, Dispatch(argc, argv, comm));
+    return std::cout.flush() ? absl::OkStatus() : absl::UnavailableError("cannot write the output");
+  });
+  if (status.ok()) return exit_status;
+  if (speaks) std::cerr << "shardkeep: " << status.message() << "\n";
+  return absl::IsDataLoss(status) ? kDamagedOrDifferent : kOtherFailure;
+}
+
+}  // namespace
+}  // namespace shardkeep::cli
+
+int main(int argc, char** argv) { return shardkeep::cli::Main(argc, argv); }

@@ -1,0 +1,13 @@
+// `inspect --map`: which rank wrote which part of a tensor.
+#pragma once
+
+#include <string>
+
+#include "shardkeep/storage/checkpoint.h"
+
+namespace shardkeep::cli {
+
+// A grid over the first two dimensions that are cut, and a line for each rank.
+std::string DrawShardMap(const Checkpoint& checkpoint, int entry);
+
+}  // namespace shardkeep::cli

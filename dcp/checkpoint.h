@@ -1,0 +1,51 @@
+// Saving and loading.
+//
+// Save and Load are collective: every rank of the communicator calls them, in the same order, with
+// the same path and options, and one call at a time. They succeed or fail on every rank, with one
+// error that names the rank, key, file and cause. The communicator stays usable after an error,
+// except DeadlineExceeded. No exception leaves these calls.
+//
+//   NotFound            There is no finished checkpoint at the path.
+//   DataLoss            A file is damaged or missing.
+//   FailedPrecondition  The checkpoint does not match the state.
+//   InvalidArgument     The state, path or options are wrong, or the ranks disagree on them.
+//   AlreadyExists       The path holds a checkpoint, and overwrite is off.
+//   Unimplemented       A newer format, or a kind of file or tensor that is not supported.
+//   ResourceExhausted, PermissionDenied, Unavailable  The store failed.
+//   DeadlineExceeded    A rank is absent, dead or stuck.
+//   Aborted             The checkpoint was replaced during each of several attempts to load it.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/options.h"
+#include "shardkeep/dcp/state.h"
+#include "shardkeep/storage/location.h"
+
+namespace shardkeep {
+
+// Saves the ranks' states, which are maps and may have different keys, as one checkpoint in a
+// folder that all ranks share. Tensors must not change during the call.
+//
+// After success the checkpoint is durable. After an error or a crash, the folder holds what it held
+// before or, if the failure came while publishing, the new checkpoint, whole.
+absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
+                                const SaveOptions& options = {});
+
+// Loads a checkpoint, a safetensors file or a Hugging Face folder into `state`, whatever the number
+// of ranks and the layouts that saved it.
+//
+// Tensors are filled in place. A map with entries is loaded key by key. A plain value, an empty map
+// or a list without tensors is replaced by whatever was saved there, unless that is sharded.
+//
+// Keys, shapes and dtypes are checked on all ranks before anything changes. After an error, `state`
+// is as it was unless StateModified says otherwise.
+absl::StatusOr<LoadReport> Load(State& state, const Location& location,
+                                const LoadOptions& options = {});
+
+// Whether a failed Load may have changed tensors or objects, which must then be loaded again.
+bool StateModified(const absl::Status& status);
+
+// The saved tree, with whole tensors. Not collective: it involves no other rank.
+absl::StatusOr<State> Read(const Location& location, const ReadOptions& options = {});
+
+}  // namespace shardkeep

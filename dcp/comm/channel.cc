@@ -1,0 +1,193 @@
+#include "shardkeep/dcp/comm/channel.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/proto/control.pb.h"
+
+namespace shardkeep {
+namespace {
+
+using proto::Envelope;
+using std::chrono::milliseconds;
+
+constexpr milliseconds kTick(10);
+// Short enough for a peer whose deadline is far shorter than this rank's.
+constexpr milliseconds kLongestHeartbeat(1000);
+// A failure is small enough to leave at once, unless its receiver is dead.
+constexpr milliseconds kFlushAfterTimeout(500);
+
+// In milliseconds, so that a deadline of milliseconds::max() does not overflow.
+milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point now) {
+  return std::chrono::duration_cast<milliseconds>(now - then);
+}
+
+}  // namespace
+
+std::string Seconds(milliseconds duration) {
+  return absl::StrCat(std::chrono::duration<double>(duration).count(), " s");
+}
+
+Channel::Channel(Communicator& comm, const Deadlines& deadlines)
+    : comm_(comm),
+      deadlines_(deadlines),
+      number_(++comm.session().operations),
+      peers_(peer_ranks().stop, Peer{.heard = Clock::now()}) {
+  for (Communicator::Message& message : std::exchange(comm.session().early, {})) {
+    if (const absl::Status status = Accept(std::move(message)); !status.ok())
+      Conclude(status, true);
+  }
+}
+
+absl::Status Channel::Post(int kind, std::string payload, absl::StatusCode code) {
+  Envelope envelope;
+  envelope.set_kind(static_cast<Envelope::Kind>(kind));
+  envelope.set_operation(number_);
+  envelope.set_payload(std::move(payload));
+  envelope.set_status_code(static_cast<int>(code));
+  present_ = kind != Envelope::AWAY;
+  last_post_ = Clock::now();
+  if (peer_ranks().size() == 0) return absl::OkStatus();
+  const auto bytes = std::make_shared<const std::string>(envelope.SerializeAsString());
+  absl::Status status;
+  for (auto to = peer_ranks().start; to < peer_ranks().stop; ++to) {
+    status.Update(comm_.Send(static_cast<int>(to), bytes));
+  }
+  return status;
+}
+
+absl::Status Channel::Accept(Communicator::Message message) {
+  Envelope envelope;
+  SK_RETURN_IF_ERROR(Parse(message.bytes, "a message between ranks", envelope));
+  if (envelope.operation() != number_) {
+    if (envelope.operation() > number_) comm_.session().early.push_back(std::move(message));
+    return absl::OkStatus();
+  }
+  Peer& peer = peers_.at(message.from);
+  heard_any_ = true;
+  peer.heard = Clock::now();
+  peer.present = envelope.kind() != Envelope::AWAY;
+  if (envelope.kind() == Envelope::DATA) {
+    peer.payloads.push_back(std::move(*envelope.mutable_payload()));
+  } else if (envelope.kind() == Envelope::FAILURE) {
+    Conclude({static_cast<absl::StatusCode>(envelope.status_code()), envelope.payload()},
+             is_root());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Channel::CheckDeadlines(Clock::time_point now) const {
+  std::vector<int> silent;
+  std::vector<int> absent;
+  for (auto rank = peer_ranks().start; rank < peer_ranks().stop; ++rank) {
+    const Peer& peer = peers_[rank];
+    if (Between(peer.heard, now) > (peer.present ? deadlines_.silent : deadlines_.absent)) {
+      (peer.present ? silent : absent).push_back(static_cast<int>(rank));
+    }
+  }
+  if (!silent.empty()) {
+    return absl::DeadlineExceededError(absl::StrCat("no heartbeat from ", RankList(silent), " for ",
+                                                    Seconds(deadlines_.silent),
+                                                    ": dead, frozen or cut off"));
+  }
+  if (absent.empty()) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      absl::StrCat("no word from ", RankList(absent), " within ", Seconds(deadlines_.absent),
+                   ". Every rank must make the same calls, in the same order"));
+}
+
+absl::Status Channel::Exchange() {
+  // Taken before polling, so that a pause of this process is not blamed on a peer.
+  const Clock::time_point now = Clock::now();
+  while (true) {
+    SK_ASSIGN_OR_RETURN(std::optional<Communicator::Message> message, comm_.Poll());
+    if (!message) break;
+    SK_RETURN_IF_ERROR(Accept(*std::move(message)));
+  }
+  if (!verdict_.ok()) return absl::OkStatus();
+  if (!present_ || Between(last_post_, now) >= std::min(deadlines_.silent / 8, kLongestHeartbeat)) {
+    SK_RETURN_IF_ERROR(Post(Envelope::HEARTBEAT, ""));
+  }
+  if (now - last_check_ < kTick) return absl::OkStatus();
+  last_check_ = now;
+  return CheckDeadlines(now);
+}
+
+absl::Status Channel::Pump() {
+  if (!verdict_.ok()) return verdict_;
+  if (const absl::Status status = Exchange(); !status.ok()) Conclude(status, true);
+  return verdict_;
+}
+
+void Channel::Conclude(const absl::Status& verdict, bool tell_peers) {
+  if (!verdict_.ok()) return;
+  verdict_ = verdict;
+  // Peers that cannot be told meet their own deadlines.
+  if (tell_peers)
+    Post(Envelope::FAILURE, std::string(verdict.message()), verdict.code()).IgnoreError();
+}
+
+absl::Status Channel::Send(std::string payload) {
+  SK_RETURN_IF_ERROR(verdict_);
+  return Post(Envelope::DATA, std::move(payload));
+}
+
+absl::StatusOr<std::vector<std::string>> Channel::Receive() {
+  std::vector<std::string> payloads(peers_.size());
+  for (auto rank = peer_ranks().start; rank < peer_ranks().stop; ++rank) {
+    std::deque<std::string>& queue = peers_[rank].payloads;
+    while (queue.empty()) {
+      const absl::Status status = Pump();
+      // An answer that came before a verdict still counts: the round is then over on every rank.
+      if (!queue.empty()) break;
+      SK_RETURN_IF_ERROR(status);
+      comm_.Wait(kTick);
+    }
+    payloads[rank] = std::move(queue.front());
+    queue.pop_front();
+  }
+  return payloads;
+}
+
+absl::Status Channel::GoAway() {
+  SK_RETURN_IF_ERROR(verdict_);
+  if (!present_) return absl::OkStatus();
+  SK_RETURN_IF_ERROR(Post(Envelope::AWAY, ""));
+  Flush();
+  return verdict_;
+}
+
+void Channel::Flush() {
+  // A transport may need every rank to join before it can send, so even a verdict waits for them.
+  const milliseconds limit = absl::IsDeadlineExceeded(verdict_) ? kFlushAfterTimeout
+                             : heard_any_                       ? deadlines_.silent
+                                                                : deadlines_.absent;
+  const Clock::time_point start = Clock::now();
+  while (!comm_.AllSent() && Between(start, Clock::now()) < limit) {
+    auto message = comm_.Poll();
+    if (!message.ok()) return;
+    if (message->has_value()) {
+      if (!Accept(**std::move(message)).ok()) return;
+    } else if (!comm_.AllSent()) {
+      comm_.Wait(kTick);
+    }
+  }
+}
+
+absl::Status Channel::Fail(const absl::Status& failure) {
+  if (is_root()) Conclude(failure, true);
+  if (!verdict_.ok()) return verdict_;
+  absl::Status status = Post(Envelope::FAILURE, std::string(failure.message()), failure.code());
+  while (status.ok() && verdict_.ok()) {
+    comm_.Wait(kTick);
+    status = Exchange();
+  }
+  Conclude(failure, false);
+  return verdict_;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,76 @@
+// One collective call: rounds through rank 0, work in between, and one outcome on every rank.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/comm/channel.h"
+#include "shardkeep/dcp/pipeline/workers.h"
+#include "shardkeep/planner/description.h"
+
+namespace shardkeep {
+
+class Operation {
+ public:
+  using Step = absl::FunctionRef<absl::Status()>;
+  // Runs on rank 0, as Work does, and makes the answer that every rank gets.
+  template <typename Payloads>
+  using Decide = absl::FunctionRef<absl::StatusOr<std::string>(const Payloads&)>;
+
+  // Runs `body`, whose last act must be a round. An error or exception on any rank becomes the
+  // result on all. A null `comm` is the default one.
+  static absl::Status Run(std::shared_ptr<Communicator> comm, const RunOptions& options,
+                          absl::FunctionRef<absl::Status(Operation&)> body);
+
+  int rank() const { return comm_.rank(); }
+  int size() const { return comm_.size(); }
+  Session& session() { return comm_.session(); }
+  Workers& workers() { return workers_; }
+
+  absl::StatusOr<std::string> Round(std::string payload, Decide<std::vector<std::string>> decide);
+  // A round in which only one of the ranks that have equal payloads sends it.
+  absl::StatusOr<std::string> DistinctRound(std::string payload,
+                                            Decide<Grouped<std::string>> decide);
+  // Every rank gets the items of all ranks, in rank order.
+  absl::StatusOr<std::vector<std::string>> Collect(const std::vector<std::string>& items);
+  absl::Status Barrier();
+  // Fails unless all ranks make the same call with the same terms: pairs of a name and a value.
+  absl::Status Agree(std::string call,
+                     const std::vector<std::pair<std::string, std::string>>& terms);
+
+  // Runs anything that may be slow on another thread, while this one keeps up the heartbeats. If
+  // the job fails meanwhile, the workers are cancelled. Never returns before `step` has.
+  absl::Status Work(Step step);
+  // Runs the caller's own code on this thread.
+  absl::Status Away(Step step);
+
+  // Makes a failure of this rank the job's without waiting for `body` to return. Returns the
+  // verdict.
+  absl::Status Fail(const absl::Status& failure);
+
+  // Hands warnings to the caller's handler, on rank 0.
+  void Warn(const std::vector<std::string>& warnings) const;
+
+ private:
+  Operation(Communicator& comm, const RunOptions& options);
+
+  absl::Status Watch(int64_t& ticks, Channel::Clock::time_point& moved);
+
+  Communicator& comm_;
+  const RunOptions& options_;
+  Channel channel_;
+  Workers workers_;
+};
+
+// Payloads that are lists.
+std::string PackStrings(const std::vector<std::string>& items);
+absl::StatusOr<std::vector<std::string>> UnpackStrings(std::string_view bytes);
+std::string PackNumbers(const std::vector<int64_t>& items);
+absl::StatusOr<std::vector<int64_t>> UnpackNumbers(std::string_view bytes);
+
+}  // namespace shardkeep

@@ -1,0 +1,219 @@
+#include "shardkeep/dcp/engine/binder.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+// The leaves of a state that is being loaded are the caller's to change.
+State* NodeOf(const Leaf& leaf) { return const_cast<State*>(leaf.node); }
+
+// Whether other ranks are expected to want the same elements.
+bool IsReplicated(const Leaf& leaf, int world_size) {
+  if (leaf.sharding == nullptr) return world_size > 1;
+  const MeshLayout* layout = leaf.sharding->mesh_layout();
+  return layout != nullptr && Volume(layout->AxesOf(Placement::Kind::kShard)) < layout->mesh.size();
+}
+
+// Whether a value can be put at `path` by adding keys to maps.
+bool HasRoom(const State& root, const Path& path) {
+  const State* node = &root;
+  for (auto key = path.begin(); key != path.end(); ++key) {
+    const State* next = node->Find({*key});
+    if (next == nullptr) {
+      return node->As<Map>() != nullptr &&
+             std::none_of(key, path.end(), std::mem_fn(&Key::is_position));
+    }
+    node = next;
+  }
+  return false;
+}
+
+class Binder {
+ public:
+  Binder(Scope& scope, FlatState& flat) : scope_(scope), context_(scope.context()), flat_(flat) {}
+
+  absl::StatusOr<std::vector<Claim>> Run() {
+    std::vector<const Path*> paths;
+    paths.reserve(flat_.leaves.size());
+    for (const Leaf& leaf : flat_.leaves) paths.push_back(&leaf.path);
+    const std::vector<int> entries = scope_.keys().Match(paths);
+    for (const int entry : entries) {
+      if (entry >= 0) scope_.marks()[entry] |= kUsed;
+    }
+
+    sources_.resize(entries.size());
+    std::vector<int> absent;
+    for (int i = 0; i < std::ssize(entries); ++i) {
+      const Leaf& leaf = flat_.leaves[i];
+      if (entries[i] == SavedKeys::kAmbiguous) {
+        return absl::FailedPreconditionError(
+            absl::StrCat(Quoted(NameOf(leaf)),
+                         " is ambiguous: keys that are nested differently have that name"));
+      }
+      SK_ASSIGN_OR_RETURN(const bool found, BindLeaf(i, entries[i]));
+      if (!found) absent.push_back(i);
+    }
+    // A tied tensor needs to be saved under only one of its names.
+    for (const int i : absent) {
+      if (!SourceOf(i)) report().missing.push_back(NameOf(flat_.leaves[i]));
+    }
+    for (FlatState::Object& object : std::views::reverse(flat_.objects)) {
+      SK_RETURN_IF_ERROR(HandFurtherValues(object));
+    }
+    return std::move(claims_);
+  }
+
+ private:
+  LoadReport& report() { return context_.findings.report; }
+  std::string NameOf(const Leaf& leaf) const { return Dotted(Under(flat_.inside, leaf.path)); }
+
+  // What fills the memory of a leaf, and of those tied to it.
+  std::optional<Stored>& SourceOf(int i) {
+    return sources_[flat_.leaves[i].tied_to < 0 ? i : flat_.leaves[i].tied_to];
+  }
+
+  // False if nothing was saved for the leaf.
+  absl::StatusOr<bool> BindLeaf(int i, int entry) {
+    const Leaf& leaf = flat_.leaves[i];
+    if (leaf.kind == EntryKind::kValue) return Replace(leaf, entry);
+    if (entry < 0) return false;
+    const Entry& saved = scope_.catalog().entries[entry];
+    const bool same_type = saved.dtype == leaf.view.dtype;
+    const bool fits = saved.kind == leaf.kind && saved.shape == leaf.shape() &&
+                      (same_type || CanCast(saved.dtype, leaf.view.dtype));
+    if (!fits || !same_type) {
+      (fits ? report().cast : report().mismatched)
+          .push_back(
+              {NameOf(leaf), Describe(saved), Describe(leaf.kind, leaf.view.dtype, leaf.shape())});
+    }
+    if (!fits) return true;
+    if (leaf.kind == EntryKind::kTensor) {
+      SK_RETURN_IF_ERROR(Fill(i, scope_.Take(entry)));
+    } else {
+      PerRank* own = NodeOf(leaf)->As<PerRank>();
+      claims_.push_back({own, &leaf.path, entry, own->key().value_or(context_.rank)});
+    }
+    return true;
+  }
+
+  absl::Status Fill(int i, const Stored& stored) {
+    const Leaf& leaf = flat_.leaves[i];
+    LoadPlan& plan = context_.plan;
+    std::optional<Stored>& source = SourceOf(i);
+    plan.targets.push_back(leaf.array);
+    for (const Region& region : leaf.regions) {
+      if (!source) {
+        SK_RETURN_IF_ERROR(
+            stored.Request(region, IsReplicated(leaf, context_.world_size), plan.requests));
+      } else if (!source->IsSameData(stored)) {
+        plan.ties.push_back({*source, stored, region.box});
+      }
+    }
+    if (!source) source = stored;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> Replace(const Leaf& leaf, int entry) {
+    std::vector<SavedKeys::Below> entries = {{entry, {}}};
+    if (entry < 0) {
+      entries = scope_.keys().Subtree(leaf.path);
+      std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsUsed(below.entry); });
+      if (entries.empty()) return leaf.path.empty();
+    }
+    State& replacement = context_.plan.changes.emplace_back(LoadPlan::Change{NodeOf(leaf)}).state;
+    SK_RETURN_IF_ERROR(scope_.Grow(entries, replacement));
+    return true;
+  }
+
+  bool IsUsed(int entry) { return (scope_.marks()[entry] & kUsed) != 0; }
+
+  absl::Status HandFurtherValues(FlatState::Object& object) {
+    for (auto& [entry, rest] : scope_.keys().Subtree(object.path)) {
+      scope_.marks()[entry] |= kInsideObject;
+      if (IsUsed(entry) || scope_.catalog().entries[entry].kind != EntryKind::kValue ||
+          !HasRoom(object.state, rest)) {
+        continue;
+      }
+      auto& change =
+          context_.plan.changes.emplace_back(LoadPlan::Change{&object.state, std::move(rest)});
+      SK_RETURN_IF_ERROR(context_.plan.AddValue(scope_.Take(entry), change.state));
+    }
+    return absl::OkStatus();
+  }
+
+  Scope& scope_;
+  LoadContext& context_;
+  FlatState& flat_;
+  std::vector<std::optional<Stored>> sources_;
+  std::vector<Claim> claims_;
+};
+
+// The rank's own copy if that has the key, else the first that has it, else -1.
+int CopyWithKey(const Entry& entry, int rank, int64_t key) {
+  const std::vector<int64_t>& keys = entry.copies->keys;
+  if (const int own = CopyHeldBy(entry, rank); own >= 0 && keys[own] == key) return own;
+  const auto found = std::ranges::find(keys, key);
+  return found == keys.end() ? -1 : static_cast<int>(found - keys.begin());
+}
+
+}  // namespace
+
+absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside) {
+  const auto prepare = [&](const Path& path, Stateful& object) {
+    std::vector<SavedTensor> tensors;
+    for (auto& [entry, rest] : scope.keys().Subtree(path)) {
+      const Entry& saved = scope.catalog().entries[entry];
+      if (saved.kind == EntryKind::kTensor)
+        tensors.push_back({std::move(rest), saved.dtype, saved.shape});
+    }
+    return object.Prepare(tensors);
+  };
+  LoadContext& context = scope.context();
+  SK_ASSIGN_OR_RETURN(FlatState flat, FlatState::Make(state, {context.rank, context.world_size,
+                                                              Access::kWrite, prepare, inside}));
+  return &context.plan.states.emplace_back(std::move(flat));
+}
+
+absl::StatusOr<std::vector<Claim>> Bind(Scope& scope, FlatState& flat) {
+  return Binder(scope, flat).Run();
+}
+
+absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
+  const Entry& saved = context.checkpoint.catalog().entries[claim.entry];
+  Map& all = context.plan.collections.emplace_back(claim.own, Map()).second;
+  if (resized) {
+    const std::string change =
+        absl::StrCat("the per-rank value ", Quoted(*claim.path), " was saved by ",
+                     Counted(std::ssize(saved.copies->keys), "rank"), " of ",
+                     context.checkpoint.catalog().world_size, ", and this job of ",
+                     Counted(context.world_size, "rank"), " has other keys for it");
+    std::vector<std::string>& warnings = context.findings.report.warnings;
+    switch (claim.own->on_resize()) {
+      case OnResize::kError:
+        return absl::FailedPreconditionError(change + ". Give the PerRank an OnResize policy");
+      case OnResize::kSkip:
+        warnings.push_back(change + ", so it is not loaded");
+        return absl::OkStatus();
+      case OnResize::kAll:
+        return Scope::GrowAll(context, claim.entry, all);
+      case OnResize::kKeep:
+        warnings.push_back(change + ", so it is loaded only where the key was saved");
+    }
+  }
+  const int copy = CopyWithKey(saved, context.rank, claim.key);
+  if (copy < 0) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(Scope scope,
+                      Scope::OfPerRank(context, Stored::Of(context.checkpoint, claim.entry, copy)));
+  SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, claim.own->value(), claim.path));
+  SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
+  context.findings.AddUnexpected(scope.keys(), scope.marks(), claim.path);
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,84 @@
+#include "shardkeep/dcp/engine/compare.h"
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+// Each side has half of a buffer.
+constexpr int64_t kHalf = kBufferSize / 2;
+
+// Elements of one comparison, and their place in each half.
+struct Slab {
+  size_t comparison = 0;
+  Range elements;
+  Range bytes;
+};
+
+std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) {
+  std::vector<std::vector<Slab>> batches;
+  int64_t used = kHalf;
+  for (size_t c = 0; c < comparisons.size(); ++c) {
+    const int64_t size = SizeOf(comparisons[c].first.leaf->dtype);
+    const int64_t total = comparisons[c].box.Volume();
+    for (int64_t start = 0; start < total;) {
+      if (used + size > kHalf) {
+        batches.emplace_back();
+        used = 0;
+      }
+      const int64_t count = std::min(total - start, (kHalf - used) / size);
+      batches.back().push_back({c, {start, start + count}, {used, used + count * size}});
+      start += count;
+      used += count * size;
+    }
+  }
+  return batches;
+}
+
+absl::Status ReadSide(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
+                      Stored Comparison::* side, std::byte* out) {
+  std::vector<ReadRequest> requests;
+  for (const Slab& slab : batch) {
+    const Comparison& comparison = comparisons[slab.comparison];
+    SK_RETURN_IF_ERROR(
+        (comparison.*side)
+            .RequestElements(comparison.box, slab.elements, out + slab.bytes.start, requests));
+  }
+  return ReadHere(*(comparisons[0].*side).checkpoint, requests);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
+                                                      Workers& workers, int share, int shares) {
+  const std::vector<std::vector<Slab>> batches = Batches(comparisons);
+  const Range mine = Chunk(std::ssize(batches), shares, share);
+  for (int64_t b = mine.start; b < mine.stop; ++b) workers.Expect(batches[b].back().bytes.stop);
+
+  std::vector<int64_t> differences(comparisons.size(), kNoDifference);
+  std::mutex mutex;
+  SK_RETURN_IF_ERROR(workers.ForEach(mine.size(), 2, [&](int64_t task) {
+    const std::vector<Slab>& batch = batches[mine.start + task];
+    const Buffer buffer;
+    SK_RETURN_IF_ERROR(ReadSide(comparisons, batch, &Comparison::first, buffer.data()));
+    SK_RETURN_IF_ERROR(ReadSide(comparisons, batch, &Comparison::second, buffer.data() + kHalf));
+    for (const auto& [comparison, elements, bytes] : batch) {
+      const std::byte* first = buffer.data() + bytes.start;
+      if (std::memcmp(first, first + kHalf, bytes.size()) == 0) continue;
+      const int64_t byte = std::mismatch(first, first + bytes.size(), first + kHalf).first - first;
+      const int64_t element = elements.start + byte / (bytes.size() / elements.size());
+      const std::scoped_lock lock(mutex);
+      differences[comparison] = std::min(differences[comparison], element);
+    }
+    workers.Advance(batch.back().bytes.stop);
+    return absl::OkStatus();
+  }));
+  return differences;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,122 @@
+#include "shardkeep/dcp/engine/findings.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "shardkeep/dcp/engine/flat_state.h"
+#include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/proto/control.pb.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+using NameList = google::protobuf::RepeatedPtrField<std::string>;
+using MismatchList = google::protobuf::RepeatedPtrField<proto::Findings::Mismatch>;
+
+void Put(const Names& names, NameList& out) { out.Add(names.begin(), names.end()); }
+
+void Put(const std::vector<Mismatch>& mismatches, MismatchList& out) {
+  for (const auto& [key, saved, wanted] : mismatches) {
+    proto::Findings::Mismatch& added = *out.Add();
+    added.set_key(key);
+    added.set_saved(saved);
+    added.set_wanted(wanted);
+  }
+}
+
+void AddNew(const NameList& more, Names& names) {
+  if (more.empty()) return;
+  absl::flat_hash_set<std::string> known(names.begin(), names.end());
+  for (const std::string& name : more) {
+    if (known.insert(name).second) names.push_back(name);
+  }
+}
+
+void AddNew(const MismatchList& more, std::vector<Mismatch>& mismatches) {
+  if (more.empty()) return;
+  absl::flat_hash_set<std::string> known;
+  for (const Mismatch& mismatch : mismatches) known.insert(mismatch.key);
+  for (const proto::Findings::Mismatch& in : more) {
+    if (known.insert(in.key()).second) mismatches.push_back({in.key(), in.saved(), in.wanted()});
+  }
+}
+
+std::string QuotedList(Names names) {
+  for (std::string& name : names) name = Quoted(name);
+  return ListSome(names);
+}
+
+}  // namespace
+
+std::string Findings::Encode() const {
+  proto::Findings out;
+  out.set_marks(marks);
+  Put(report.missing, *out.mutable_missing());
+  Put(report.unexpected, *out.mutable_unexpected());
+  Put(intruders, *out.mutable_intruders());
+  Put(report.mismatched, *out.mutable_mismatched());
+  Put(report.cast, *out.mutable_cast());
+  Put(report.warnings, *out.mutable_warnings());
+  return out.SerializeAsString();
+}
+
+absl::Status Findings::Merge(std::string_view encoded) {
+  proto::Findings in;
+  SK_RETURN_IF_ERROR(Parse(encoded, "a message between ranks", in));
+  marks.resize(std::max(marks.size(), in.marks().size()));
+  for (size_t e = 0; e < in.marks().size(); ++e)
+    marks[e] = static_cast<char>(marks[e] | in.marks()[e]);
+  AddNew(in.missing(), report.missing);
+  AddNew(in.unexpected(), report.unexpected);
+  AddNew(in.intruders(), intruders);
+  AddNew(in.mismatched(), report.mismatched);
+  AddNew(in.cast(), report.cast);
+  AddNew(in.warnings(), report.warnings);
+  return absl::OkStatus();
+}
+
+void Findings::AddUnexpected(const SavedKeys& keys, const std::string& entry_marks,
+                             const Path* base) {
+  for (int e = 0; e < std::ssize(entry_marks); ++e) {
+    if ((entry_marks[e] & kUsed) != 0 || keys.PathOf(e) == nullptr) continue;
+    report.unexpected.push_back(Dotted(Under(base, *keys.PathOf(e))));
+    if ((entry_marks[e] & kInsideObject) != 0) intruders.push_back(report.unexpected.back());
+  }
+}
+
+std::vector<Policy> PoliciesOf(const LoadOptions& options) {
+  const Policy otherwise = options.strict ? Policy::kError : Policy::kReport;
+  return {options.on_missing.value_or(otherwise), options.on_unexpected.value_or(otherwise),
+          options.on_mismatch.value_or(otherwise)};
+}
+
+absl::Status Findings::Enforce(const LoadOptions& options) const {
+  const std::vector<Policy> policies = PoliciesOf(options);
+  Names reasons;
+  if (policies[0] == Policy::kError && !report.missing.empty()) {
+    reasons.push_back("it lacks " + QuotedList(report.missing));
+    if (intruders.empty() && !report.unexpected.empty()) {
+      reasons.back() += " (its unused keys are " + QuotedList(report.unexpected) + ")";
+    }
+  }
+  if (policies[1] == Policy::kError && !intruders.empty()) {
+    reasons.push_back("no rank wants " + QuotedList(intruders));
+  }
+  if (policies[2] == Policy::kError && !report.mismatched.empty()) {
+    Names each;
+    for (const auto& [key, saved, wanted] : report.mismatched) {
+      each.push_back(absl::StrCat(Quoted(key), " is saved as ", saved, " but wanted as ", wanted));
+    }
+    reasons.push_back(ListSome(each));
+  }
+  if (reasons.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrJoin(reasons, "; ") +
+                                       ". To load the rest, turn `strict` off");
+}
+
+}  // namespace shardkeep

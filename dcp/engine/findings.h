@@ -1,0 +1,39 @@
+// How the ranks' states compare with a checkpoint, and whether the load may go on.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/engine/saved_keys.h"
+#include "shardkeep/dcp/options.h"
+
+namespace shardkeep {
+
+// What a rank does with a saved entry. The bits of all ranks are combined.
+inline constexpr char kUsed = 1;
+inline constexpr char kInsideObject = 2;
+
+struct Findings {
+  // A byte of those bits for each entry of the checkpoint.
+  std::string marks;
+  LoadReport report;
+  // The unexpected keys that lie inside a stateful object.
+  std::vector<std::string> intruders;
+
+  std::string Encode() const;
+  // Adds another rank's findings, leaving out repeats.
+  absl::Status Merge(std::string_view encoded);
+
+  // Adds the entries that `entry_marks` shows to be unused. `base` is where the keys lie, or null.
+  void AddUnexpected(const SavedKeys& keys, const std::string& entry_marks, const Path* base);
+
+  // FailedPrecondition, with every reason, if the policies forbid the load.
+  absl::Status Enforce(const LoadOptions& options) const;
+};
+
+// The policies for missing, unexpected and mismatched keys, with `strict` filled in.
+std::vector<Policy> PoliciesOf(const LoadOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,142 @@
+#include "shardkeep/dcp/engine/flat_state.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+class Flattener {
+ public:
+  Flattener(const FlatState::Context& context, FlatState& flat) : context_(context), flat_(flat) {}
+
+  // After an error, path() is where it was.
+  absl::Status Visit(const State& node, size_t depth) {
+    if (depth > kMaxDepth) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("it is nested more than ", kMaxDepth, " deep"));
+    }
+    if (const auto* object = node.As<State::Object>()) return VisitObject(*object, depth);
+    const Map* map = node.As<Map>();
+    if (path_.empty() && context_.inside == nullptr && map == nullptr) {
+      return absl::InvalidArgumentError("the state must be a map, or an object whose state is one");
+    }
+    if (map != nullptr && !map->empty()) {
+      for (const auto& [key, item] : *map) SK_RETURN_IF_ERROR(VisitChild(key, item, depth));
+      return absl::OkStatus();
+    }
+    if (const auto* items = node.items(); items != nullptr && !node.is_plain()) {
+      const auto kind = node.As<List>() != nullptr ? Key::Kind::kListIndex : Key::Kind::kTupleIndex;
+      for (int64_t i = 0; i < std::ssize(*items); ++i) {
+        SK_RETURN_IF_ERROR(VisitChild(Key(kind, i), (*items)[i], depth));
+      }
+      return absl::OkStatus();
+    }
+    return AddLeaf(node);
+  }
+
+  const Path& path() const { return path_; }
+
+ private:
+  absl::Status VisitChild(const Key& key, const State& child, size_t depth) {
+    path_.push_back(key);
+    SK_RETURN_IF_ERROR(Visit(child, depth + 1));
+    path_.pop_back();
+    return absl::OkStatus();
+  }
+
+  absl::Status VisitObject(const State::Object& object, size_t depth) {
+    if (object == nullptr) return absl::InvalidArgumentError("the stateful object is null");
+    FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path_, object.get()});
+    SK_ASSIGN_OR_RETURN(opened.state, context_.expand(path_, *object));
+    return Visit(opened.state, depth + 1);
+  }
+
+  absl::Status AddLeaf(const State& node) {
+    Leaf& leaf = flat_.leaves.emplace_back(Leaf{.path = path_, .node = &node});
+    const DTensor* sharded = node.As<DTensor>();
+    if (context_.inside != nullptr && (sharded != nullptr || node.As<PerRank>() != nullptr)) {
+      return absl::InvalidArgumentError("a PerRank cannot hold a DTensor or another PerRank");
+    }
+    if (node.As<PerRank>() != nullptr) leaf.kind = EntryKind::kPerRank;
+    const auto* plain = node.As<State::Tensor>();
+    if (sharded == nullptr && plain == nullptr) return absl::OkStatus();
+
+    leaf.kind = EntryKind::kTensor;
+    leaf.array = sharded != nullptr ? sharded->array().get() : plain->get();
+    if (leaf.array == nullptr) return absl::InvalidArgumentError("the tensor is null");
+    SK_ASSIGN_OR_RETURN(leaf.view, leaf.array->Open(context_.access));
+    const View& view = leaf.view;
+    if (sharded != nullptr) {
+      leaf.sharding = &sharded->sharding();
+      SK_RETURN_IF_ERROR(AddShards(leaf));
+    } else {
+      SK_RETURN_IF_ERROR(CheckShape(view.shape));
+      if (Volume(view.shape) > 0) {
+        leaf.regions.push_back({Box::Whole(view.shape), view.data, view.dtype, view.strides});
+      }
+    }
+    FindTie(leaf);
+    return absl::OkStatus();
+  }
+
+  absl::Status AddShards(Leaf& leaf) const {
+    const View& view = leaf.view;
+    SK_ASSIGN_OR_RETURN(auto parts, leaf.sharding->Parts(context_.rank, view.shape, view.strides));
+    if (const MeshLayout* layout = leaf.sharding->mesh_layout();
+        layout != nullptr && layout->mesh.highest_rank() >= context_.world_size) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("its mesh has rank ", layout->mesh.highest_rank(),
+                       ", and the job's ranks end at ", context_.world_size - 1));
+    }
+    for (Sharding::Part& part : parts) {
+      leaf.regions.push_back({std::move(part.box), view.data + part.start * SizeOf(view.dtype),
+                              view.dtype, std::move(part.strides)});
+    }
+    return absl::OkStatus();
+  }
+
+  // Empty tensors all have a null address, and temporary copies have addresses of their own, so
+  // those are tied only by being one object.
+  void FindTie(Leaf& leaf) {
+    const bool by_address = !leaf.regions.empty() && leaf.view.copy == nullptr;
+    auto& earlier = by_address_[by_address ? leaf.regions[0].data : leaf.view.identity];
+    for (const int number : earlier) {
+      const Leaf& other = flat_.leaves[number];
+      if (other.view.dtype == leaf.view.dtype && other.shape() == leaf.shape() &&
+          std::ranges::equal(other.regions, leaf.regions, [&](const Region& a, const Region& b) {
+            return by_address ? a == b : a.box == b.box;
+          })) {
+        leaf.tied_to = number;
+        return;
+      }
+    }
+    earlier.push_back(static_cast<int>(flat_.leaves.size()) - 1);
+  }
+
+  const FlatState::Context& context_;
+  FlatState& flat_;
+  Path path_;
+  absl::flat_hash_map<const void*, absl::InlinedVector<int, 1>> by_address_;
+};
+
+}  // namespace
+
+absl::StatusOr<FlatState> FlatState::Make(const State& root, const Context& context) {
+  FlatState flat{.inside = context.inside};
+  Flattener flattener(context, flat);
+  const absl::Status status = Guarded([&] { return flattener.Visit(root, 0); });
+  if (status.ok()) return flat;
+  const Path where = Under(context.inside, flattener.path());
+  return where.empty() ? status : Within(Quoted(where), status);
+}
+
+Path Under(const Path* base, const Path& path) {
+  Path whole = base == nullptr ? Path() : *base;
+  whole.insert(whole.end(), path.begin(), path.end());
+  return whole;
+}
+
+}  // namespace shardkeep

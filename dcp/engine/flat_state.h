@@ -1,0 +1,64 @@
+// A state tree as a list of leaves, with its stateful objects opened up.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/pipeline/region.h"
+#include "shardkeep/dcp/stateful.h"
+#include "shardkeep/planner/catalog.h"
+
+namespace shardkeep {
+
+// A tensor, a PerRank, or a plain value other than a map with entries.
+struct Leaf {
+  Path path;
+  EntryKind kind = EntryKind::kValue;
+  const State* node = nullptr;
+
+  // The rest is for tensors.
+  const Array* array = nullptr;
+  // Null for a plain tensor.
+  const Sharding* sharding = nullptr;
+  View view;
+  // The non-empty boxes that this rank holds.
+  absl::InlinedVector<Region, 1> regions;
+  // The first leaf that is the same tensor, or -1 if this is it.
+  int tied_to = -1;
+
+  const Dims& shape() const { return sharding != nullptr ? sharding->shape() : view.shape; }
+};
+
+// Points into the tree that it was made from, and may be moved but not copied.
+struct FlatState {
+  struct Object {
+    Path path;
+    Stateful* object = nullptr;
+    State state;
+  };
+
+  struct Context {
+    int rank = 0;
+    int world_size = 1;
+    Access access = Access::kRead;
+    // Gives the state of an object: Capture or Prepare.
+    absl::FunctionRef<absl::StatusOr<State>(const Path&, Stateful&)> expand;
+    // The path of the PerRank whose value this is, or null for a whole state.
+    const Path* inside = nullptr;
+  };
+
+  // Errors name the key.
+  static absl::StatusOr<FlatState> Make(const State& root, const Context& context);
+
+  const Path* inside = nullptr;
+  std::vector<Leaf> leaves;
+  // Each before the objects that it holds.
+  std::list<Object> objects;
+};
+
+// `path` under `base`, which may be null.
+Path Under(const Path* base, const Path& path);
+
+}  // namespace shardkeep

@@ -1,0 +1,34 @@
+// Opening a checkpoint on every rank, and coping with its being replaced meanwhile.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/storage/checkpoint.h"
+
+namespace shardkeep {
+
+using Checkpoints = std::vector<std::unique_ptr<Checkpoint>>;
+
+// A collective call that reads checkpoints.
+struct Reading {
+  std::string call;
+  std::vector<Location> locations;
+  // As for Operation::Agree.
+  std::vector<std::pair<std::string, std::string>> terms;
+
+  // Runs `body` as an operation, with the same checkpoints open on every rank. If it finds damage
+  // because one was replaced, all ranks start over.
+  absl::Status Run(const std::shared_ptr<Communicator>& comm, const RunOptions& options,
+                   absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const;
+};
+
+// Aborted in place of DataLoss if `location` now holds another checkpoint; otherwise `status`.
+absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& location,
+                           absl::Status status);
+
+}  // namespace shardkeep

@@ -1,0 +1,113 @@
+#include "shardkeep/dcp/engine/saved_keys.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+// "model" and "model." mean the same.
+std::optional<Path> After(const Path& path, std::string_view name) {
+  if (name.ends_with('.')) name.remove_suffix(1);
+  return name.empty() ? path : StripPrefix(path, name);
+}
+
+Path Renamed(Path path, const SavedKeys::Renames& rename) {
+  for (const auto& [saved, wanted] : rename) {
+    const std::optional<Path> rest = After(path, saved);
+    if (!rest) continue;
+    const std::vector<std::string> steps = absl::StrSplit(wanted, '.', absl::SkipEmpty());
+    Path result(steps.begin(), steps.end());
+    result.insert(result.end(), rest->begin(), rest->end());
+    return result;
+  }
+  return path;
+}
+
+}  // namespace
+
+absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::string& prefix,
+                                          const Renames& rename) {
+  SavedKeys keys;
+  const bool changes = !prefix.empty() || !rename.empty();
+  if (changes) keys.changed_.reserve(catalog.entries.size());
+  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
+    const Path* path = &catalog.entries[e].path;
+    if (changes) {
+      std::optional<Path> rest = After(*path, prefix);
+      path = rest ? &keys.changed_.emplace_back(Renamed(*std::move(rest), rename)) : nullptr;
+    }
+    keys.paths_.push_back(path);
+    if (path == nullptr) continue;
+    const int other = std::exchange(keys.tree_[keys.tree_.Insert(*path)].leaf, e);
+    if (other != PathTree::kNone) {
+      return absl::InvalidArgumentError(absl::StrCat("both ", Quoted(catalog.entries[other].path),
+                                                     " and ", Quoted(catalog.entries[e].path),
+                                                     " would be loaded as ", Quoted(*path)));
+    }
+  }
+  if (!prefix.empty() && keys.changed_.empty()) {
+    return absl::FailedPreconditionError("nothing is saved under the prefix " + Quoted(prefix));
+  }
+  return keys;
+}
+
+std::vector<SavedKeys::Named>::const_iterator SavedKeys::Seek(const std::string& name) {
+  if (names_.empty()) {
+    for (int e = 0; e < std::ssize(paths_); ++e) {
+      if (paths_[e] != nullptr) names_.emplace_back(Dotted(*paths_[e]), e);
+    }
+    std::ranges::sort(names_);
+  }
+  return std::ranges::lower_bound(names_, name, {}, &Named::first);
+}
+
+std::vector<int> SavedKeys::Match(const std::vector<const Path*>& wanted) {
+  std::vector<int> entries(wanted.size(), kAbsent);
+  std::vector<bool> taken(paths_.size(), false);
+  absl::flat_hash_map<std::string, std::vector<size_t>> left;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const int node = tree_.Find(*wanted[i]);
+    if (node == PathTree::kNone || tree_[node].leaf == PathTree::kNone) {
+      left[Dotted(*wanted[i])].push_back(i);
+    } else {
+      entries[i] = tree_[node].leaf;
+      taken[entries[i]] = true;
+    }
+  }
+  for (const auto& [name, seekers] : left) {
+    for (auto named = Seek(name); named != names_.end() && named->first == name; ++named) {
+      if (taken[named->second]) continue;
+      for (const size_t i : seekers) {
+        entries[i] = seekers.size() == 1 && entries[i] == kAbsent ? named->second : kAmbiguous;
+      }
+    }
+  }
+  return entries;
+}
+
+std::vector<SavedKeys::Below> SavedKeys::Subtree(const Path& path) {
+  const int node = tree_.Find(path);
+  if (node == PathTree::kNone) return SubtreeNamed(Dotted(path));
+  std::vector<Below> below;
+  for (const int e : tree_.LeavesUnder(node)) {
+    below.push_back({e, Path(paths_[e]->begin() + std::ssize(path), paths_[e]->end())});
+  }
+  return below;
+}
+
+std::vector<SavedKeys::Below> SavedKeys::SubtreeNamed(const std::string& name) {
+  std::vector<Below> below;
+  for (auto named = Seek(name); named != names_.end() && named->first.starts_with(name); ++named) {
+    if (std::optional<Path> rest = StripPrefix(*paths_[named->second], name)) {
+      below.push_back({named->second, *std::move(rest)});
+    }
+  }
+  std::ranges::sort(below, {}, &Below::entry);
+  return below;
+}
+
+}  // namespace shardkeep

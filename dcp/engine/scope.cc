@@ -1,0 +1,138 @@
+#include "shardkeep/dcp/engine/scope.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+// The node at `path`, with the maps, lists and tuples on the way made if they are not there.
+State& Descend(State& root, const Path& path) {
+  State* node = &root;
+  for (const Key& key : path) {
+    if (key.is_position()) {
+      if (node->items() == nullptr) {
+        *node = key.kind() == Key::Kind::kListIndex ? State(List()) : State(Tuple());
+      }
+      auto& items =
+          node->As<List>() != nullptr ? node->As<List>()->items : node->As<Tuple>()->items;
+      items.resize(std::max<size_t>(items.size(), key.number() + 1));
+    }
+    node = &(*node)[key];
+  }
+  return *node;
+}
+
+absl::Status CheckIsTree(const std::vector<SavedKeys::Below>& entries) {
+  PathTree tree;
+  for (const auto& [entry, rest] : entries) {
+    if (std::exchange(tree[tree.Insert(rest)].leaf, entry) != PathTree::kNone) {
+      return absl::FailedPreconditionError(Quoted(rest) + " is saved twice");
+    }
+  }
+  const absl::Status status = tree.Validate();
+  return status.ok() ? status : absl::FailedPreconditionError(status.message());
+}
+
+}  // namespace
+
+absl::StatusOr<Scope> Scope::OfCheckpoint(LoadContext& context, const std::string& prefix,
+                                          const SavedKeys::Renames& rename) {
+  const Catalog& catalog = context.checkpoint.catalog();
+  SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(catalog, prefix, rename));
+  return Scope(context, catalog, std::move(keys), std::nullopt);
+}
+
+absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holder) {
+  SK_ASSIGN_OR_RETURN(Catalog subtree, holder.ReadSubtree());
+  const Catalog& kept = context.plan.subtrees.emplace_back(std::move(subtree));
+  SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(kept));
+  return Scope(context, kept, std::move(keys), holder);
+}
+
+Stored Scope::Take(int entry) {
+  marks_[entry] |= kUsed;
+  if (holder_) return holder_->Inside(catalog_, entry);
+  const Entry& saved = catalog_.entries[entry];
+  if (saved.differs() &&
+      (context_.world_size != catalog_.world_size || CopyHeldBy(saved, context_.rank) < 0)) {
+    context_.borrowed.push_back(Quoted(saved.path));
+  }
+  return Stored::Of(context_.checkpoint, entry,
+                    ChooseCopy(catalog_, saved, context_.rank, context_.world_size));
+}
+
+absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& into) {
+  if (entries.size() > 1 || !entries.at(0).rest.empty()) {
+    SK_RETURN_IF_ERROR(Within("the saved keys do not form one tree", CheckIsTree(entries)));
+  }
+  // Lists move their items as they grow, so the whole tree is made before a leaf is pointed at.
+  for (const auto& [entry, rest] : entries) Descend(into, rest);
+  for (const auto& [entry, rest] : entries) {
+    State& leaf = Descend(into, rest);
+    const EntryKind kind = catalog_.entries[entry].kind;
+    SK_RETURN_IF_ERROR(kind == EntryKind::kValue    ? context_.plan.AddValue(Take(entry), leaf)
+                       : kind == EntryKind::kTensor ? GrowTensor(entry, leaf)
+                                                    : GrowPerRank(entry, leaf));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Scope::GrowTensor(int entry, State& into) {
+  const Stored stored = Take(entry);
+  const Entry& saved = *stored.leaf;
+  if (!context_.reading && saved.copies->layouts[0].is_sharded()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Quoted(saved.path), " was saved sharded, and the state has no tensor there to say which ",
+        "part each rank wants. Put a DTensor or an Optimizer there, or use Read to get all of it"));
+  }
+  State::Tensor& tensor = grown_[catalog_.StoredAs(entry)];
+  if (tensor == nullptr) {
+    tensor = context_.backend.Allocate(saved.dtype, saved.shape);
+    SK_ASSIGN_OR_RETURN(const View view, tensor->Open(Access::kWrite));
+    if (Volume(saved.shape) > 0) {
+      SK_RETURN_IF_ERROR(
+          stored.Request(Region::Packed(Box::Whole(saved.shape), view.data, view.dtype),
+                         context_.world_size > 1, context_.plan.requests));
+    }
+  }
+  into = tensor;
+  return absl::OkStatus();
+}
+
+absl::Status Scope::GrowPerRank(int entry, State& into) {
+  marks_[entry] |= kUsed;
+  const Entry& saved = catalog_.entries[entry];
+  if (context_.reading) {
+    into = PerRank(State());
+    return GrowAll(context_, entry, into.As<PerRank>()->all());
+  }
+  if (context_.world_size != catalog_.world_size) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(Quoted(saved.path), " is a per-rank value of a job of ",
+                     Counted(catalog_.world_size, "rank"), ", and this job has ",
+                     context_.world_size, ". Put a PerRank there to say what to do"));
+  }
+  const int copy = CopyHeldBy(saved, context_.rank);
+  if (copy < 0) return absl::OkStatus();
+  into = PerRank(State(), saved.copies->keys[copy]);
+  return GrowCopy(context_, entry, copy, into.As<PerRank>()->value());
+}
+
+absl::Status Scope::GrowCopy(LoadContext& context, int entry, int copy, State& into) {
+  SK_ASSIGN_OR_RETURN(Scope inner, OfPerRank(context, Stored::Of(context.checkpoint, entry, copy)));
+  const std::vector<SavedKeys::Below> entries = inner.keys().Subtree({});
+  return entries.empty() ? absl::OkStatus() : inner.Grow(entries, into);
+}
+
+absl::Status Scope::GrowAll(LoadContext& context, int entry, Map& all) {
+  const std::vector<int64_t>& keys = context.checkpoint.catalog().entries[entry].copies->keys;
+  for (int copy = 0; copy < std::ssize(keys); ++copy) {
+    if (all.Find(keys[copy]) != nullptr) continue;
+    SK_RETURN_IF_ERROR(GrowCopy(context, entry, copy, all[keys[copy]]));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,70 @@
+// The saved leaves that one state tree is loaded from: a whole checkpoint, or one rank's PerRank.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shardkeep/dcp/engine/findings.h"
+#include "shardkeep/dcp/engine/load_plan.h"
+#include "shardkeep/dcp/engine/saved_keys.h"
+
+namespace shardkeep {
+
+// What the parts of one rank's load share.
+struct LoadContext {
+  Checkpoint& checkpoint;
+  const Backend& backend;
+  int rank = 0;
+  int world_size = 1;
+  // For Read: sharded tensors may be made whole, and a PerRank gets every saved value.
+  bool reading = false;
+  LoadPlan plan;
+  Findings findings;
+  // Keys whose copies differ, and of which this rank gets another rank's.
+  std::vector<std::string> borrowed;
+};
+
+class Scope {
+ public:
+  static absl::StatusOr<Scope> OfCheckpoint(LoadContext& context, const std::string& prefix,
+                                            const SavedKeys::Renames& rename);
+  // Reads the catalog of the subtree.
+  static absl::StatusOr<Scope> OfPerRank(LoadContext& context, const Stored& holder);
+
+  LoadContext& context() const { return context_; }
+  const Catalog& catalog() const { return catalog_; }
+  SavedKeys& keys() { return keys_; }
+  // As in Findings.
+  std::string& marks() { return marks_; }
+
+  // The copy of an entry that this rank loads. Marks the entry as used.
+  Stored Take(int entry);
+
+  // Plans to make `into` the tree of these entries, with new tensors. `into` must stay in place.
+  absl::Status Grow(const std::vector<SavedKeys::Below>& entries, State& into);
+  // Plans to make `into` a copy of a per-rank entry.
+  static absl::Status GrowCopy(LoadContext& context, int entry, int copy, State& into);
+  // Plans to put every copy of a per-rank entry in `all`, by key.
+  static absl::Status GrowAll(LoadContext& context, int entry, Map& all);
+
+ private:
+  Scope(LoadContext& context, const Catalog& catalog, SavedKeys keys, std::optional<Stored> holder)
+      : context_(context),
+        catalog_(catalog),
+        keys_(std::move(keys)),
+        holder_(holder),
+        marks_(catalog.entries.size(), 0) {}
+
+  absl::Status GrowTensor(int entry, State& into);
+  absl::Status GrowPerRank(int entry, State& into);
+
+  LoadContext& context_;
+  const Catalog& catalog_;
+  SavedKeys keys_;
+  std::optional<Stored> holder_;
+  std::string marks_;
+  // The new tensors by entry, so that tied ones come back tied.
+  absl::flat_hash_map<int, State::Tensor> grown_;
+};
+
+}  // namespace shardkeep

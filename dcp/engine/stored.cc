@@ -1,0 +1,106 @@
+#include "shardkeep/dcp/engine/stored.h"
+
+#include "shardkeep/dcp/engine/value_codec.h"
+#include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/storage/bytes.h"
+
+namespace shardkeep {
+
+Stored Stored::Of(Checkpoint& checkpoint, int entry, int copy) {
+  return {&checkpoint, entry, copy, 0, &checkpoint.catalog().entries[entry]};
+}
+
+Stored Stored::Inside(const Catalog& subtree, int leaf_number) const {
+  return {checkpoint, entry, copy, subtree.StoredAs(leaf_number) + 1,
+          &subtree.entries[leaf_number]};
+}
+
+absl::Status Stored::Blame(const absl::Status& damage) const {
+  SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
+  return checkpoint->Blame(extent.file,
+                           Within(Quoted(checkpoint->catalog().entries[entry].path), damage));
+}
+
+absl::StatusOr<Extent> Stored::Locate() const {
+  const int rank = checkpoint->catalog().entries[entry].copies->layouts[copy].lowest_rank();
+  return checkpoint->Locate(entry, part, {rank, Box()});
+}
+
+absl::Status Stored::RequestBytes(std::string& bytes, std::vector<ReadRequest>& requests) const {
+  SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
+  bytes.resize(extent.size);
+  requests.push_back(ReadRequest::Raw(entry, extent, AsWritableBytes(bytes).data()));
+  requests.back().shared = true;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<State> Stored::Decode(std::string_view bytes) const {
+  absl::StatusOr<State> value = DecodeValue(bytes);
+  if (!value.ok()) return Blame(value.status());
+  return value;
+}
+
+absl::StatusOr<Catalog> Stored::ReadSubtree() const {
+  std::string bytes;
+  std::vector<ReadRequest> requests;
+  SK_RETURN_IF_ERROR(RequestBytes(bytes, requests));
+  SK_RETURN_IF_ERROR(ReadHere(*checkpoint, requests));
+  absl::StatusOr<Catalog> subtree = DecodeCatalog(bytes);
+  if (!subtree.ok()) return Blame(subtree.status());
+  for (int k = 0; k < std::ssize(subtree->entries); ++k) {
+    const Entry& inner = subtree->entries[k];
+    SK_ASSIGN_OR_RETURN(const Extent extent, Inside(*subtree, k).Locate());
+    if (inner.kind == EntryKind::kPerRank || inner.differs() ||
+        !inner.copies->layouts[0].is_whole() ||
+        (inner.kind == EntryKind::kTensor && extent.size != inner.bytes())) {
+      return Blame(absl::DataLossError("its leaf " + Quoted(inner.path) + " is invalid"));
+    }
+  }
+  return subtree;
+}
+
+absl::Status Stored::Request(const Region& into, bool shared,
+                             std::vector<ReadRequest>& requests) const {
+  if (part > 0) {
+    SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
+    requests.push_back({entry, extent, Box::Whole(leaf->shape), leaf->dtype, into, false});
+    return absl::OkStatus();
+  }
+  for (Piece& piece : PiecesToRead(*leaf, copy, into.box)) {
+    SK_ASSIGN_OR_RETURN(const Extent extent,
+                        checkpoint->Locate(checkpoint->catalog().StoredAs(entry), 0, piece));
+    requests.push_back({entry, extent, std::move(piece.box), leaf->dtype, into, shared});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Stored::RequestElements(const Box& box, Range elements, std::byte* out,
+                                     std::vector<ReadRequest>& requests) const {
+  for (const Box& run : FlatRangeBoxes(box, elements)) {
+    SK_RETURN_IF_ERROR(Request(Region::Packed(run, out, leaf->dtype), false, requests));
+    out += run.Volume() * SizeOf(leaf->dtype);
+  }
+  return absl::OkStatus();
+}
+
+bool Stored::IsSameData(const Stored& other) const {
+  const Catalog& catalog = checkpoint->catalog();
+  return checkpoint == other.checkpoint && copy == other.copy && part == other.part &&
+         catalog.StoredAs(entry) == catalog.StoredAs(other.entry);
+}
+
+absl::StatusOr<std::vector<State>> ReadValues(const std::vector<Stored>& values) {
+  std::vector<std::string> bytes(values.size());
+  std::vector<ReadRequest> requests;
+  for (size_t i = 0; i < values.size(); ++i) {
+    SK_RETURN_IF_ERROR(values[i].RequestBytes(bytes[i], requests));
+  }
+  if (!values.empty()) SK_RETURN_IF_ERROR(ReadHere(*values[0].checkpoint, requests));
+  std::vector<State> decoded(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    SK_ASSIGN_OR_RETURN(decoded[i], values[i].Decode(bytes[i]));
+  }
+  return decoded;
+}
+
+}  // namespace shardkeep

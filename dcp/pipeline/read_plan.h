@@ -1,0 +1,58 @@
+// What to read from a checkpoint's files, and how that is cut into tasks.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/pipeline/region.h"
+#include "shardkeep/storage/checkpoint.h"
+
+namespace shardkeep {
+
+// The overlap of a stored piece with a region is copied into the region.
+struct ReadRequest {
+  // The catalog entry to name in an error, or -1.
+  int entry = -1;
+  Extent extent;
+  Box piece;
+  DType dtype = DType::kUInt8;
+  // With null data, the bytes are only read and checked.
+  Region into;
+  // Whether other ranks are likely to read the same bytes, so that they are worth caching.
+  bool shared = false;
+
+  // For all the bytes of an extent.
+  static ReadRequest Raw(int entry, const Extent& extent, std::byte* out);
+};
+
+// Bytes of a file, whole elements, that a request needs some of.
+struct Segment {
+  const ReadRequest* request = nullptr;
+  Range bytes;
+};
+
+// Consecutive blocks that fit in a buffer.
+struct ReadTask {
+  int file = 0;
+  Range bytes;
+  // Ordered by start.
+  std::span<const Segment> segments;
+};
+
+// Not to be copied: the tasks point into the segments, and those into the requests.
+struct ReadPlan {
+  std::vector<Segment> segments;
+  std::vector<ReadTask> tasks;
+  int64_t bytes = 0;
+};
+
+// Each block that has a wanted element is in one task, and no other block is in any.
+absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadRequest> requests);
+
+// The offset of the first element of a request's piece that starts at or after `offset`. Other
+// tools' files may have elements that cross block boundaries.
+int64_t NextElement(const ReadRequest& request, int64_t offset);
+
+}  // namespace shardkeep

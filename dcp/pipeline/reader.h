@@ -1,0 +1,22 @@
+// Reading, checking and delivering the bytes that requests ask for.
+//
+// Every block is checked against its checksum. After an error, the regions may hold anything.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/pipeline/read_plan.h"
+#include "shardkeep/dcp/pipeline/workers.h"
+
+namespace shardkeep {
+
+// On the workers' threads, advancing their progress. `backend` is needed only for casts.
+absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Workers& workers,
+                            const Backend* backend = nullptr);
+
+// On this thread, with one buffer: for use within a worker's task.
+absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests);
+
+}  // namespace shardkeep

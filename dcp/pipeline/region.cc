@@ -1,0 +1,127 @@
+#include "shardkeep/dcp/pipeline/region.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace shardkeep {
+namespace {
+
+// Below the size at which LibTorch would start threads of its own.
+constexpr int64_t kCastElements = 16 << 10;
+
+// A dimension of a copy. Strides are in bytes.
+struct Axis {
+  int64_t count = 1;
+  int64_t from = 0;
+  int64_t to = 0;
+};
+using Axes = absl::InlinedVector<Axis, 4>;
+
+// Innermost first, without the dimensions of size 1, and with neighbours joined where they can be.
+Axes JoinAxes(const Dims& shape, const Region& from, const Region& to) {
+  const int64_t size = SizeOf(from.dtype);
+  Axes axes = {{1, size, size}};
+  for (size_t d = shape.size(); d-- > 0;) {
+    if (shape[d] == 1) continue;
+    const Axis axis{shape[d], from.strides[d] * size, to.strides[d] * size};
+    Axis& inner = axes.back();
+    if (inner.count == 1) {
+      inner = axis;
+    } else if (axis.from == inner.from * inner.count && axis.to == inner.to * inner.count) {
+      inner.count *= axis.count;
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  return axes;
+}
+
+template <int64_t kSize>
+void CopyRow(const Axis& axis, const std::byte* from, std::byte* to) {
+  if (axis.from == kSize && axis.to == kSize) {
+    std::memcpy(to, from, axis.count * kSize);
+    return;
+  }
+  for (int64_t i = 0; i < axis.count; ++i)
+    std::memcpy(to + i * axis.to, from + i * axis.from, kSize);
+}
+
+template <int64_t kSize>
+void CopyAxes(const Axes& axes, size_t level, const std::byte* from, std::byte* to) {
+  const Axis& axis = axes[level];
+  if (level == 0) return CopyRow<kSize>(axis, from, to);
+  for (int64_t i = 0; i < axis.count; ++i) {
+    CopyAxes<kSize>(axes, level - 1, from + i * axis.from, to + i * axis.to);
+  }
+}
+
+// Packs a slab, converts it, and spreads it out. The backend sees only aligned, packed memory.
+void CastBox(const Box& box, const Region& from, const Region& to, const Backend& backend) {
+  const int64_t total = box.Volume();
+  const int64_t most = std::min(total, kCastElements);
+  std::vector<std::byte> before(most * SizeOf(from.dtype));
+  std::vector<std::byte> after(most * SizeOf(to.dtype));
+  for (int64_t start = 0; start < total; start += most) {
+    const Range slab{start, std::min(total, start + most)};
+    Gather(from, box, slab, before.data());
+    backend.Cast(before.data(), from.dtype, after.data(), to.dtype, slab.size());
+    Scatter(after.data(), to.dtype, box, slab, to, nullptr);
+  }
+}
+
+}  // namespace
+
+Region Region::Packed(Box box, std::byte* data, DType dtype) {
+  Dims strides = RowMajorStrides(box.shape);
+  return {std::move(box), data, dtype, std::move(strides)};
+}
+
+std::byte* Region::At(const Dims& position) const {
+  return data + Displacement(box.offset, position, strides) * SizeOf(dtype);
+}
+
+bool IsPacked(const Dims& shape, const Dims& strides) {
+  int64_t expected = 1;
+  for (size_t d = shape.size(); d-- > 0;) {
+    if (shape[d] != 1 && strides[d] != expected) return false;
+    expected *= shape[d];
+  }
+  return true;
+}
+
+void CopyBox(const Box& box, const Region& from, const Region& to, const Backend* backend) {
+  if (from.dtype != to.dtype) return CastBox(box, from, to, *backend);
+  const Axes axes = JoinAxes(box.shape, from, to);
+  const int64_t size = SizeOf(from.dtype);
+  const auto copy = size == 1   ? CopyAxes<1>
+                    : size == 2 ? CopyAxes<2>
+                    : size == 4 ? CopyAxes<4>
+                    : size == 8 ? CopyAxes<8>
+                                : CopyAxes<16>;
+  copy(axes, axes.size() - 1, from.At(box.offset), to.At(box.offset));
+}
+
+void Gather(const Region& from, const Box& piece, Range elements, std::byte* out) {
+  const int64_t size = SizeOf(from.dtype);
+  if (IsPacked(piece.shape, from.strides)) {
+    std::memcpy(out, from.At(piece.offset) + elements.start * size, elements.size() * size);
+    return;
+  }
+  for (const Box& run : FlatRangeBoxes(piece, elements)) {
+    CopyBox(run, from, Region::Packed(run, out, from.dtype));
+    out += run.Volume() * size;
+  }
+}
+
+void Scatter(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
+             const Backend* backend) {
+  for (const Box& run : FlatRangeBoxes(piece, elements)) {
+    if (const std::optional<Box> wanted = Intersect(run, to.box)) {
+      CopyBox(*wanted, Region::Packed(run, const_cast<std::byte*>(in), dtype), to, backend);
+    }
+    in += run.Volume() * SizeOf(dtype);
+  }
+}
+
+}  // namespace shardkeep

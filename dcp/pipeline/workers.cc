@@ -1,0 +1,39 @@
+#include "shardkeep/dcp/pipeline/workers.h"
+
+#include <algorithm>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+
+absl::Status Workers::ForEach(int64_t count, int buffers,
+                              absl::FunctionRef<absl::Status(int64_t)> task) {
+  std::atomic<int64_t> next = 0;
+  std::mutex mutex;
+  absl::Status first_error;
+  const auto work = [&] {
+    for (int64_t i = next++; i < count; i = next++) {
+      const absl::Status status = cancelled_ ? absl::CancelledError("the job has failed")
+                                             : Guarded([&] { return task(i); });
+      Tick();
+      if (status.ok()) continue;
+      next = count;
+      const std::scoped_lock lock(mutex);
+      first_error.Update(status);
+    }
+  };
+  const int64_t affordable = buffers == 0 ? threads_ : memory_ / (buffers * kBufferSize);
+  {
+    std::vector<std::jthread> helpers;
+    for (int64_t t = 1; t < std::min({count, int64_t{threads_}, affordable}); ++t) {
+      helpers.emplace_back(work);
+    }
+    work();
+  }
+  return first_error;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,45 @@
+// The threads of one call, with their progress and their stop signal.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "shardkeep/dcp/pipeline/buffer.h"
+
+namespace shardkeep {
+
+// Work that both reads and writes takes two buffers.
+inline constexpr int64_t kLeastMemory = 2 * kBufferSize;
+
+class Workers {
+ public:
+  Workers(int threads, int64_t memory) : threads_(threads), memory_(memory) {}
+
+  // Runs tasks 0 to count - 1, started in order, on as many threads as the budget has `buffers`
+  // each for. Stops at the first error or exception, and returns it.
+  absl::Status ForEach(int64_t count, int buffers, absl::FunctionRef<absl::Status(int64_t)> task);
+
+  void Cancel() { cancelled_ = true; }
+
+  // Progress, in bytes.
+  void Expect(int64_t bytes) { expected_ += bytes; }
+  void Advance(int64_t bytes) { done_ += bytes; }
+  int64_t expected() const { return expected_; }
+  int64_t done() const { return done_; }
+
+  // A count that rises while work is getting done.
+  void Tick() { ++ticks_; }
+  int64_t ticks() const { return ticks_; }
+
+ private:
+  int threads_;
+  int64_t memory_;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<int64_t> expected_ = 0;
+  std::atomic<int64_t> done_ = 0;
+  std::atomic<int64_t> ticks_ = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,9 @@
+// Everything that a trainer needs. Start reading at dcp/checkpoint.h.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "shardkeep/dcp/checkpoint.h"
+#include "shardkeep/dcp/stateful.h"
+#include "shardkeep/dcp/tools.h"
+#include "shardkeep/dcp/torch/adapters.h"
+// IWYU pragma: end_exports

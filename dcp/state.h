@@ -1,0 +1,194 @@
+// The state of a training job: a tree of tensors and plain values.
+//
+//   State state = Map{{"model", Module(*model)}, {"step", Ref(step)}, {"mean", tensor}};
+//
+// Copying a State copies the tree and its plain values, and shares tensors and stateful objects.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "shardkeep/dcp/dtensor.h"
+#include "shardkeep/planner/path.h"
+
+namespace shardkeep {
+
+class State;
+class Stateful;
+
+using None = std::monostate;
+
+// An integer beyond int64_t, as decimal digits after an optional minus sign.
+struct BigInt {
+  std::string digits;
+  bool operator==(const BigInt&) const = default;
+};
+
+// Binary data. A std::string is text.
+struct Bytes {
+  std::string data;
+  bool operator==(const Bytes&) const = default;
+};
+
+struct Sequence {
+  std::vector<State> items;
+};
+struct List : Sequence {
+  List();
+  List(std::initializer_list<State> values);
+};
+struct Tuple : Sequence {
+  Tuple();
+  Tuple(std::initializer_list<State> values);
+};
+
+// Keys are strings or integers, and keep their order. Adding a key moves no value.
+class Map {
+ public:
+  struct Item;
+
+  Map();
+  Map(std::initializer_list<Item> items);
+  Map(const Map& other);
+  Map(Map&& other) noexcept;
+  Map& operator=(Map other) noexcept;
+  ~Map();
+
+  // Adds None if the key is new.
+  State& operator[](const Key& key);
+  // Null if the key is absent.
+  const State* Find(const Key& key) const;
+
+  size_t size() const { return index_.size(); }
+  bool empty() const { return index_.empty(); }
+  std::list<Item>::const_iterator begin() const;
+  std::list<Item>::const_iterator end() const;
+
+ private:
+  std::list<Item> items_;
+  absl::flat_hash_map<Key, State*> index_;
+};
+
+// What a load does with a PerRank when the job's keys are not the ones that were saved.
+enum class OnResize : uint8_t {
+  kError,
+  // Leave the value as it is, with a warning.
+  kSkip,
+  // Leave the value as it is, and put every saved value in all().
+  kAll,
+  // Load it where the key was saved, and leave it elsewhere, with a warning. For RNG state.
+  kKeep,
+};
+
+// State that is each rank's own, such as a data loader's position. It may hold anything but a
+// DTensor or another PerRank. It loads back by `key`, which is the rank unless one is given.
+class PerRank {
+ public:
+  explicit PerRank(State value, std::optional<int64_t> key = std::nullopt,
+                   OnResize on_resize = OnResize::kError);
+  PerRank(State value, OnResize on_resize);
+
+  State& value();
+  const State& value() const;
+  std::optional<int64_t> key() const { return key_; }
+  OnResize on_resize() const { return on_resize_; }
+  // By key. Filled by Read, and by a load that met OnResize::kAll; emptied by any other load.
+  Map& all() { return all_; }
+  const Map& all() const { return all_; }
+
+ private:
+  // One item. A vector may hold a type that is not complete yet.
+  std::vector<State> value_;
+  std::optional<int64_t> key_;
+  OnResize on_resize_;
+  Map all_;
+};
+
+class State {
+ public:
+  using Tensor = std::shared_ptr<const Array>;
+  using Object = std::shared_ptr<Stateful>;
+  using Variant = std::variant<None, bool, int64_t, BigInt, double, std::string, Bytes, List, Tuple,
+                               Map, Tensor, DTensor, PerRank, Object>;
+
+  State() = default;
+  template <std::integral T>
+  State(T number) {
+    if constexpr (std::same_as<T, bool>) {
+      value_ = number;
+    } else if (std::in_range<int64_t>(+number)) {
+      value_ = static_cast<int64_t>(number);
+    } else {
+      value_ = BigInt{std::to_string(number)};
+    }
+  }
+  template <std::floating_point T>
+  State(T number) : value_(static_cast<double>(number)) {}
+  State(const char* text) : value_(std::string(text)) {}
+  State(std::nullptr_t) {}
+  State(None /*none*/) {}
+  State(std::string text) : value_(std::move(text)) {}
+  State(BigInt number) : value_(std::move(number)) {}
+  State(Bytes bytes) : value_(std::move(bytes)) {}
+  State(List list) : value_(std::move(list)) {}
+  State(Tuple tuple) : value_(std::move(tuple)) {}
+  State(Map map) : value_(std::move(map)) {}
+  // A plain tensor is assumed to be the same on every rank that has it, and a save checks that.
+  State(const at::Tensor& tensor);
+  State(Tensor tensor) : value_(std::move(tensor)) {}
+  State(DTensor tensor) : value_(std::move(tensor)) {}
+  State(PerRank value) : value_(std::move(value)) {}
+  template <std::derived_from<Stateful> T>
+  State(std::shared_ptr<T> object) : value_(Object(std::move(object))) {}
+
+  // The value if it is a T, which is one of Variant's types; otherwise null.
+  template <typename T>
+  T* As() {
+    return std::get_if<T>(&value_);
+  }
+  template <typename T>
+  const T* As() const {
+    return std::get_if<T>(&value_);
+  }
+  const Variant& variant() const { return value_; }
+  // The items of a list or a tuple; otherwise null.
+  const std::vector<State>* items() const;
+  // A tensor, or a DTensor's local one; otherwise an undefined tensor.
+  at::Tensor tensor() const;
+
+  // Whether this is, and holds, nothing but None, numbers, text, bytes, lists, tuples and maps.
+  bool is_plain() const;
+
+  // The item at a position that a list or tuple has, or at a key of a map, added if it is new.
+  // Anything else first becomes an empty map, so look with Find where that would be a mistake.
+  State& operator[](const Key& key);
+  // The node at a path through maps, lists and tuples, or null.
+  const State* Find(const Path& path) const;
+
+  // Plain values are equal by type and contents, floats by their bits, and maps in their order.
+  // Anything that is not plain equals nothing.
+  bool operator==(const State& other) const;
+
+ private:
+  Variant value_;
+};
+
+struct Map::Item {
+  Key key;
+  State value;
+};
+
+// As Python would show it: {'lr': 0.001, 'betas': (0.9, 0.999)}. Safe to print.
+std::string ToString(const State& state);
+
+}  // namespace shardkeep

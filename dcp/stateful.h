@@ -1,0 +1,88 @@
+// Objects that take part in a State: modules, optimizers, variables, and types of your own.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/numbers.h"
+#include "shardkeep/dcp/state.h"
+
+namespace shardkeep {
+
+// A tensor that the checkpoint holds for a stateful object.
+struct SavedTensor {
+  // From the object downwards.
+  Path path;
+  DType dtype = DType::kUInt8;
+  // Of the whole tensor.
+  Dims shape;
+};
+
+// Its functions are called on the thread that called Save or Load. An error, or an exception, from
+// any of them fails that call on every rank.
+class Stateful {
+ public:
+  virtual ~Stateful() = default;
+
+  // What to save. It should share the object's tensors, and must not change the object.
+  virtual absl::StatusOr<State> Capture() = 0;
+
+  // What to load into. An object that makes its tensors lazily makes them here, from `saved`. It
+  // must not change yet, because the load can still be refused.
+  virtual absl::StatusOr<State> Prepare(const std::vector<SavedTensor>& /*saved*/) {
+    return Capture();
+  }
+
+  // Receives the state from Prepare after every rank has read its data, with any further plain
+  // values that were saved for the object.
+  virtual absl::Status Restore(State loaded) = 0;
+};
+
+// Stores a loaded plain value in a bool, a number or a string. An error if it does not fit.
+template <typename T>
+absl::Status Assign(const State& value, T& variable) {
+  const auto store = [&](const auto& fitting) {
+    variable = static_cast<T>(fitting);
+    return absl::OkStatus();
+  };
+  const int64_t* integer = value.As<int64_t>();
+  if constexpr (std::floating_point<T>) {
+    if (integer != nullptr) return store(*integer);
+    if (const auto* real = value.As<double>()) return store(*real);
+  } else if constexpr (std::integral<T> && !std::same_as<T, bool>) {
+    if (integer != nullptr && std::in_range<T>(*integer)) return store(*integer);
+    const auto* big = value.As<BigInt>();
+    if (uint64_t wide = 0;
+        big != nullptr && absl::SimpleAtoi(big->digits, &wide) && std::in_range<T>(wide)) {
+      return store(wide);
+    }
+  } else if (const T* same = value.As<T>()) {
+    return store(*same);
+  }
+  return absl::FailedPreconditionError("the saved value " + ToString(value) +
+                                       " does not fit the type of its variable");
+}
+
+// A variable in a State: a save reads it, and a load sets it. It must outlive the State.
+template <typename T>
+  requires std::is_arithmetic_v<T> || std::same_as<T, std::string>
+State Ref(T& variable) {
+  class Reference final : public Stateful {
+   public:
+    explicit Reference(T& target) : target_(target) {}
+    absl::StatusOr<State> Capture() override { return State(target_); }
+    absl::Status Restore(State loaded) override { return Assign(loaded, target_); }
+
+   private:
+    T& target_;
+  };
+  return std::make_shared<Reference>(variable);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,39 @@
+// LibTorch's modules, optimizers and random generator as parts of a State.
+//
+//   State state = Map{{"model", Module(*model)}, {"optimizer", Optimizer(adam, *model)}};
+//
+// An adapter refers to its objects, which must outlive it. It looks at them anew in every call.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "shardkeep/dcp/state.h"
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace shardkeep {
+
+// For a module that holds shards: which part of a global tensor each parameter or buffer is, by its
+// name. Those that are not listed are whole. A name that the module lacks is an error.
+using Shardings = std::map<std::string, Sharding>;
+
+// The parameters and buffers, under their dotted names.
+State Module(torch::nn::Module& module, Shardings shardings = {});
+
+// The state and settings of an Adagrad, Adam, AdamW, LBFGS, RMSprop or SGD, under the names that
+// its parameters have in `module`, and sharded as they are. A load needs no step first, and leaves
+// the optimizer with exactly the state that was saved. Groups may be in another order, but
+// parameters that share a group must have been saved with the same settings.
+State Optimizer(torch::optim::Optimizer& optimizer, torch::nn::Module& module,
+                Shardings shardings = {});
+
+// This rank's default CPU generator. On another world size, new ranks keep their own seed.
+State RngState();
+
+}  // namespace shardkeep

@@ -1,0 +1,71 @@
+// The Module and RngState adapters.
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/nn/module.h>
+
+#include <mutex>
+
+#include "shardkeep/dcp/stateful.h"
+#include "shardkeep/dcp/torch/adapters.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+class ModuleState final : public Stateful {
+ public:
+  ModuleState(torch::nn::Module& module, Shardings shardings)
+      : module_(module), shardings_(std::move(shardings)) {}
+
+  absl::StatusOr<State> Capture() override {
+    Map tensors;
+    for (const auto& named : {module_.named_parameters(), module_.named_buffers()}) {
+      for (const auto& item : named) {
+        if (!item.value().defined()) continue;
+        const auto sharding = shardings_.find(item.key());
+        tensors[item.key()] = sharding == shardings_.end()
+                                  ? State(item.value())
+                                  : DTensor(item.value(), sharding->second);
+      }
+    }
+    for (const auto& [name, sharding] : shardings_) {
+      if (tensors.Find(name) != nullptr) continue;
+      return absl::InvalidArgumentError("there is a sharding for " + Quoted(name) +
+                                        ", which is no parameter or buffer of the module");
+    }
+    return State(std::move(tensors));
+  }
+
+  // The tensors were filled in place.
+  absl::Status Restore(State /*loaded*/) override { return absl::OkStatus(); }
+
+ private:
+  torch::nn::Module& module_;
+  Shardings shardings_;
+};
+
+class GeneratorState final : public Stateful {
+ public:
+  absl::StatusOr<State> Capture() override {
+    const std::scoped_lock lock(generator_.mutex());
+    return State(Map{{"torch_cpu", generator_.get_state()}});
+  }
+
+  absl::Status Restore(State loaded) override {
+    const std::scoped_lock lock(generator_.mutex());
+    generator_.set_state(loaded["torch_cpu"].tensor());
+    return absl::OkStatus();
+  }
+
+ private:
+  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
+};
+
+}  // namespace
+
+State Module(torch::nn::Module& module, Shardings shardings) {
+  return std::make_shared<ModuleState>(module, std::move(shardings));
+}
+
+State RngState() { return PerRank(std::make_shared<GeneratorState>(), OnResize::kKeep); }
+
+}  // namespace shardkeep

@@ -1,0 +1,161 @@
+// The Optimizer adapter. Its state is
+//
+//   {"state": {name: {"step": 7, "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
+//
+// Settings are kept for each parameter, not for each group, so that ranks may hold different
+// parameters, and a load may have them grouped differently.
+#include <torch/nn/module.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/torch/optimizer_state.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+namespace optim = torch::optim;
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is a member's name.
+#define FIELD(name) \
+  Field { #name, &o->name() }
+
+Fields SettingsOf(optim::OptimizerOptions& options) {
+  const auto adam = [](auto* o) -> Fields {
+    return {FIELD(lr), FIELD(betas), FIELD(eps), FIELD(weight_decay), FIELD(amsgrad)};
+  };
+  if (auto* o = dynamic_cast<optim::AdamOptions*>(&options)) return adam(o);
+  if (auto* o = dynamic_cast<optim::AdamWOptions*>(&options)) return adam(o);
+  if (auto* o = dynamic_cast<optim::AdagradOptions*>(&options)) {
+    return {FIELD(lr), FIELD(lr_decay), FIELD(weight_decay), FIELD(initial_accumulator_value),
+            FIELD(eps)};
+  }
+  if (auto* o = dynamic_cast<optim::RMSpropOptions*>(&options)) {
+    return {FIELD(lr),           FIELD(alpha),    FIELD(eps),
+            FIELD(weight_decay), FIELD(momentum), FIELD(centered)};
+  }
+  if (auto* o = dynamic_cast<optim::SGDOptions*>(&options)) {
+    return {FIELD(lr), FIELD(momentum), FIELD(dampening), FIELD(weight_decay), FIELD(nesterov)};
+  }
+  auto* o = &dynamic_cast<optim::LBFGSOptions&>(options);
+  return {FIELD(lr),
+          FIELD(max_iter),
+          FIELD(max_eval),
+          FIELD(tolerance_grad),
+          FIELD(tolerance_change),
+          FIELD(history_size),
+          FIELD(line_search_fn)};
+}
+
+#undef FIELD
+
+class OptimizerAdapter final : public Stateful {
+ public:
+  OptimizerAdapter(optim::Optimizer& optimizer, torch::nn::Module& module, Shardings shardings)
+      : optimizer_(optimizer),
+        module_(module),
+        shardings_(std::move(shardings)),
+        state_(MakeElementwiseState(optimizer)) {
+    if (state_ == nullptr) state_ = MakeLbfgsState(optimizer);
+  }
+
+  absl::StatusOr<State> Capture() override {
+    SK_RETURN_IF_ERROR(NameParameters());
+    State out = Map();
+    state_->Capture(parameters_, out);
+    AddSettings(ValuesOf, out);
+    return out;
+  }
+
+  absl::StatusOr<State> Prepare(const std::vector<SavedTensor>& saved) override {
+    SK_RETURN_IF_ERROR(NameParameters());
+    State out = Map();
+    state_->Prepare(parameters_, SavedTensors(saved), out);
+    AddSettings(BlanksFor, out);
+    return out;
+  }
+
+  absl::Status Restore(State loaded) override {
+    Parameters known;
+    auto parameter = parameters_.begin();
+    int empty_groups = 0;
+    for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      const State* settings =
+          group.params().empty() ? &loaded["empty_groups"][empty_groups++] : nullptr;
+      const size_t first = known.size();
+      for (size_t i = 0; i < group.params().size(); ++i, ++parameter) {
+        State& own = loaded["settings"][parameter->name];
+        if (own["lr"].As<None>() != nullptr) continue;
+        known.push_back(*parameter);
+        if (settings != nullptr && own.is_plain() && *settings != own) {
+          return absl::FailedPreconditionError(
+              absl::StrCat(Quoted(known[first].name), " and ", Quoted(parameter->name),
+                           " share a group, but were saved with the settings ", ToString(*settings),
+                           " and ", ToString(own)));
+        }
+        settings = &own;
+      }
+      if (settings != nullptr)
+        SK_RETURN_IF_ERROR(SetFields(SettingsOf(group.options()), *settings));
+    }
+    return state_->Restore(known, loaded);
+  }
+
+ private:
+  // In the order of the groups. A tied parameter goes by its first name.
+  absl::Status NameParameters() {
+    if (state_ == nullptr) {
+      return absl::UnimplementedError(
+          "the optimizer is not one of LibTorch's. Implement Stateful to save it");
+    }
+    absl::flat_hash_map<const void*, std::string> names;
+    for (const auto& item : module_.named_parameters()) {
+      names.try_emplace(item.value().unsafeGetTensorImpl(), item.key());
+    }
+    parameters_.clear();
+    for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      for (const at::Tensor& tensor : group.params()) {
+        const auto name = names.find(tensor.unsafeGetTensorImpl());
+        if (name == names.end()) {
+          return absl::InvalidArgumentError(absl::StrCat(
+              "parameter ", parameters_.size(), " of the optimizer is no parameter of the module"));
+        }
+        const auto sharding = shardings_.find(name->second);
+        parameters_.push_back(
+            {name->second, tensor, sharding == shardings_.end() ? nullptr : &sharding->second});
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  void AddSettings(Map (*describe)(const Fields&), State& out) {
+    auto parameter = parameters_.begin();
+    int empty_groups = 0;
+    for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      const Map settings = describe(SettingsOf(group.options()));
+      if (group.params().empty()) out["empty_groups"][empty_groups++] = settings;
+      for (size_t i = 0; i < group.params().size(); ++i)
+        out["settings"][(parameter++)->name] = settings;
+    }
+  }
+
+  optim::Optimizer& optimizer_;
+  torch::nn::Module& module_;
+  Shardings shardings_;
+  std::unique_ptr<OptimizerState> state_;
+  Parameters parameters_;
+};
+
+}  // namespace
+
+State Optimizer(optim::Optimizer& optimizer, torch::nn::Module& module, Shardings shardings) {
+  return std::make_shared<OptimizerAdapter>(optimizer, module, std::move(shardings));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,218 @@
+#include "shardkeep/dcp/torch/tensor.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/load.h"
+#include "shardkeep/dcp/pipeline/region.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+using c10::ScalarType;
+
+// Types are matched by torch's own names for them, so a release that lacks some still builds.
+class TypeTable {
+ public:
+  static const TypeTable& Get() {
+    static const TypeTable table;
+    return table;
+  }
+
+  std::optional<DType> operator[](ScalarType type) const {
+    return ours_[static_cast<size_t>(type)];
+  }
+
+  std::optional<ScalarType> operator[](DType dtype) const {
+    const auto* found = std::ranges::find(ours_, dtype);
+    if (found == ours_.end()) return std::nullopt;
+    return static_cast<ScalarType>(found - ours_.begin());
+  }
+
+ private:
+  TypeTable() {
+    for (size_t i = 0; i < static_cast<size_t>(ScalarType::Undefined); ++i) {
+      ours_[i] = DTypeNamed(c10::getDtypeNames(static_cast<ScalarType>(i)).first);
+    }
+  }
+
+  std::array<std::optional<DType>, static_cast<size_t>(ScalarType::NumOptions)> ours_;
+};
+
+ScalarType ToScalarType(DType dtype) {
+  if (const std::optional<ScalarType> type = TypeTable::Get()[dtype]) return *type;
+  throw std::runtime_error("this release of LibTorch has no dtype " + ToString(dtype));
+}
+
+// Whether two elements may have one address. Cautious: some exotic strides are refused wrongly.
+bool MayOverlap(const View& view) {
+  absl::InlinedVector<std::pair<int64_t, int64_t>, 4> axes;
+  for (size_t d = 0; d < view.shape.size(); ++d) {
+    if (view.shape[d] == 0) return false;
+    if (view.shape[d] > 1) axes.emplace_back(view.strides[d], view.shape[d]);
+  }
+  std::ranges::sort(axes);
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : axes) {
+    if (stride <= reach) return true;
+    reach += stride * (extent - 1);
+  }
+  return false;
+}
+
+// FSDP frees the storage of parameters and keeps their shapes.
+bool HasItsMemory(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  int64_t last = tensor.storage_offset();
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return tensor.has_storage() && tensor.storage().data() != nullptr &&
+         std::cmp_less_equal((last + 1) * tensor.element_size(), tensor.storage().nbytes());
+}
+
+class TorchArray final : public Array {
+ public:
+  explicit TorchArray(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+
+  const at::Tensor& tensor() const { return tensor_; }
+
+  absl::StatusOr<View> Open(Access access) const override {
+    SK_RETURN_IF_ERROR(CheckSupported());
+    View view{.dtype = DTypeOf(tensor_).value_or(DType::kUInt8),
+              .identity = tensor_.unsafeGetTensorImpl()};
+    const at::Tensor* source = &tensor_;
+    if (tensor_.is_conj() || tensor_.is_neg()) {
+      if (access == Access::kWrite) {
+        return absl::InvalidArgumentError("a conjugated or negated view cannot be loaded into");
+      }
+      const auto resolved =
+          std::make_shared<at::Tensor>(tensor_.detach().resolve_conj().resolve_neg());
+      source = resolved.get();
+      view.copy = resolved;
+    }
+    view.shape.assign(source->sizes().begin(), source->sizes().end());
+    view.strides.assign(source->strides().begin(), source->strides().end());
+    // Asking for a mutable pointer copies a copy-on-write tensor, which a save must not do.
+    view.data = static_cast<std::byte*>(access == Access::kWrite
+                                            ? source->mutable_data_ptr()
+                                            : const_cast<void*>(source->const_data_ptr()));
+    if (access == Access::kWrite && MayOverlap(view)) {
+      return absl::InvalidArgumentError("its elements share memory, as after expand(). Clone it");
+    }
+    return view;
+  }
+
+  void MarkChanged() const override {
+    if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
+  }
+
+ private:
+  absl::Status CheckSupported() const {
+    if (!tensor_.defined()) return absl::InvalidArgumentError("the tensor is undefined");
+    if (tensor_.is_meta())
+      return absl::InvalidArgumentError("a tensor on the meta device has no data");
+    if (!tensor_.is_cpu()) {
+      return absl::UnimplementedError(absl::StrCat("the tensor is on ", tensor_.device().str(),
+                                                   ", and only CPU tensors are supported"));
+    }
+    if (tensor_.layout() != c10::kStrided || tensor_.is_nested() || tensor_.is_quantized()) {
+      return absl::UnimplementedError("sparse, nested and quantized tensors are not supported");
+    }
+    if (!DTypeOf(tensor_)) {
+      return absl::UnimplementedError(
+          absl::StrCat("the dtype ", c10::toString(tensor_.scalar_type()), " is not supported"));
+    }
+    if (!HasItsMemory(tensor_))
+      return absl::InvalidArgumentError("the tensor's storage has been freed");
+    return absl::OkStatus();
+  }
+
+  at::Tensor tensor_;
+};
+
+at::Tensor TensorOf(const State::Tensor& array) {
+  const auto* ours = dynamic_cast<const TorchArray*>(array.get());
+  return ours == nullptr ? at::Tensor() : ours->tensor();
+}
+
+at::IntArrayRef Sizes(const Dims& shape) { return {shape.data(), shape.size()}; }
+
+class TorchBackend final : public Backend {
+ public:
+  State::Tensor Allocate(DType dtype, const Dims& shape) const override {
+    return std::make_shared<TorchArray>(at::empty(Sizes(shape), ToScalarType(dtype)));
+  }
+
+  void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
+            int64_t count) const override {
+    at::from_blob(to, {count}, ToScalarType(to_type))
+        .copy_(at::from_blob(const_cast<std::byte*>(from), {count}, ToScalarType(from_type)));
+  }
+};
+
+}  // namespace
+
+std::optional<DType> DTypeOf(const at::Tensor& tensor) {
+  return TypeTable::Get()[tensor.scalar_type()];
+}
+
+State::State(const at::Tensor& tensor) : value_(Tensor(std::make_shared<TorchArray>(tensor))) {}
+
+at::Tensor State::tensor() const {
+  if (const auto* sharded = As<DTensor>()) return sharded->local();
+  return As<Tensor>() == nullptr ? at::Tensor() : TensorOf(*As<Tensor>());
+}
+
+DTensor::DTensor(const at::Tensor& local, Sharding sharding)
+    : DTensor(std::make_shared<TorchArray>(local), std::move(sharding)) {}
+
+at::Tensor DTensor::local() const { return TensorOf(array_); }
+
+absl::StatusOr<DTensor> DTensor::Zeros(DType dtype, Sharding sharding, int rank) {
+  SK_ASSIGN_OR_RETURN(const Dims shape, sharding.LocalShape(rank));
+  at::Tensor local;
+  SK_RETURN_IF_ERROR(Guarded([&] {
+    local = at::empty(Sizes(shape), ToScalarType(dtype));
+    // LibTorch cannot fill tensors of every dtype.
+    std::fill_n(static_cast<std::byte*>(local.mutable_data_ptr()), local.nbytes(), std::byte{0});
+    return absl::OkStatus();
+  }));
+  return DTensor(local, std::move(sharding));
+}
+
+absl::StatusOr<DTensor> DTensor::Slice(const at::Tensor& whole, Sharding sharding, int rank) {
+  absl::StatusOr<DTensor> result;
+  SK_RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(const View from, TorchArray(whole).Open(Access::kRead));
+    if (from.shape != sharding.shape()) {
+      return absl::InvalidArgumentError(absl::StrCat("the tensor has the shape ",
+                                                     ToString(from.shape), ", and the sharding ",
+                                                     ToString(sharding.shape())));
+    }
+    SK_ASSIGN_OR_RETURN(result, Zeros(from.dtype, sharding, rank));
+    SK_ASSIGN_OR_RETURN(const View to, result->array()->Open(Access::kWrite));
+    SK_ASSIGN_OR_RETURN(const auto parts, sharding.Parts(rank, to.shape, to.strides));
+    for (const auto& [box, start, strides] : parts) {
+      CopyBox(box, {Box::Whole(from.shape), from.data, from.dtype, from.strides},
+              {box, to.data + start * SizeOf(to.dtype), to.dtype, strides});
+    }
+    return absl::OkStatus();
+  }));
+  return result;
+}
+
+absl::StatusOr<LoadReport> Load(State& state, const Location& location,
+                                const LoadOptions& options) {
+  return LoadWith(TorchBackend(), state, location, options);
+}
+
+absl::StatusOr<State> Read(const Location& location, const ReadOptions& options) {
+  return ReadWith(TorchBackend(), location, options);
+}
+
+}  // namespace shardkeep
