@@ -1,0 +1,11 @@
+if(NOT SHARDKEEP_WITH_MPI)
+  message(FATAL_ERROR "The benchmarks need SHARDKEEP_WITH_MPI")
+endif()
+
+add_executable(shardkeep_bench_plan plan.cc)
+target_link_libraries(shardkeep_bench_plan PRIVATE shardkeep_engine)
+
+add_executable(shardkeep_bench_worker raw_device.cc worker.cc)
+target_link_libraries(shardkeep_bench_worker PRIVATE Shardkeep::shardkeep)
+
+add_custom_target(shardkeep_benchmarks DEPENDS shardkeep_bench_plan shardkeep_bench_worker)

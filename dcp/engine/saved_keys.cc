@@ -71,9 +71,9 @@ std::vector<int> SavedKeys::Match(const std::vector<const Path*>& wanted) {
   absl::flat_hash_map<std::string, std::vector<size_t>> left;
   for (size_t i = 0; i < wanted.size(); ++i) {
     const int node = tree_.Find(*wanted[i]);
-    if (node == PathTree::kNone || tree_[node].leaf == PathTree::kNone) {
+    if (node == PathTree::kNone) {
       left[Dotted(*wanted[i])].push_back(i);
-    } else {
+    } else if (tree_[node].leaf != PathTree::kNone) {
       entries[i] = tree_[node].leaf;
       taken[entries[i]] = true;
     }

@@ -27,7 +27,7 @@ class SavedKeys {
   const Path* PathOf(int entry) const { return paths_[entry]; }
 
   // The entry for each wanted path: the one with that very path, or else, of the entries and paths
-  // that are left, the one with its dotted name.
+  // that are left, the one with its dotted name. A path that leads to a saved subtree has none.
   std::vector<int> Match(const std::vector<const Path*>& wanted);
 
   struct Below {

@@ -1,0 +1,89 @@
+"""The ranks of one contender, as processes that wait for commands.
+
+A command is a line of words separated by tabs, and every rank answers with a line.
+
+    make NAME,DIM,DIM...     Allocate this rank's shards and fill them with random numbers
+    clear                    Zero them
+    digest                   Answer with a hash of them
+    save FOLDER SETTING      Save them, durably
+    load FOLDER              Load into them
+
+Shardkeep's ranks also know these:
+
+    write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls
+    mark, peak               Answer with the growth of peak resident memory since the mark
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TextIO
+
+from benchmarks.workloads import Shapes
+
+START_TIMEOUT_S = 300
+
+
+class Team:
+    def __init__(self, ranks: list[TextIO]) -> None:
+        self._ranks = ranks
+
+    def ask(self, *words: object) -> list[str]:
+        line = "\t".join(map(str, words)) + "\n"
+        for rank in self._ranks:
+            rank.write(line)
+            rank.flush()
+        answers = [rank.readline() for rank in self._ranks]
+        if not all(answers):
+            raise RuntimeError(f"a rank failed during `{words[0]}`")
+        return [answer.strip() for answer in answers]
+
+    def time(self, *words: object) -> float:
+        """The seconds until the last rank has answered."""
+        start = time.perf_counter()
+        self.ask(*words)
+        return time.perf_counter() - start
+
+
+@contextmanager
+def _team(commands: Callable[[str], list[list[str]]], ranks: int, shapes: Shapes) -> Iterator[Team]:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+        server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(address)
+        server.listen(ranks)
+        server.settimeout(START_TIMEOUT_S)
+        for command in commands(address):
+            stack.enter_context(
+                subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr
+                )
+            )
+        connections = [stack.enter_context(server.accept()[0]) for _ in range(ranks)]
+        team = Team([stack.enter_context(connection.makefile("rw")) for connection in connections])
+        team.ask("make", *(",".join(map(str, [name, *shape])) for name, shape in shapes.items()))
+        yield team
+
+
+def shardkeep_team(ranks: int, shapes: Shapes) -> AbstractContextManager[Team]:
+    mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,sm"]
+    return _team(
+        lambda address: [[*mpirun, "-n", str(ranks), "shardkeep_bench_worker", address]],
+        ranks,
+        shapes,
+    )
+
+
+def dcp_team(ranks: int, shapes: Shapes) -> AbstractContextManager[Team]:
+    worker = [sys.executable, "-m", "benchmarks.dcp_worker"]
+    return _team(
+        lambda address: [[*worker, address, str(rank), str(ranks)] for rank in range(ranks)],
+        ranks,
+        shapes,
+    )

@@ -1,0 +1,129 @@
+// One rank of Shardkeep, or of the raw device, in a benchmark. It connects to the driver's socket,
+// and answers each line with one line. team.py lists the commands.
+#include <ATen/core/Tensor.h>
+#include <mpi.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <fstream>
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "raw_device.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/shardkeep.h"
+#include "shardkeep/storage/checksum.h"
+
+namespace shardkeep::bench {
+namespace {
+
+template <typename T>
+T Require(absl::StatusOr<T> result) {
+  if (!result.ok()) throw std::runtime_error(result.status().ToString());
+  return *std::move(result);
+}
+
+int64_t StatusBytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  int64_t kib = 0;
+  for (std::string word; status >> word;) {
+    if (word == field && status >> kib) return kib << 10;
+  }
+  throw std::runtime_error("/proc/self/status has no " + field);
+}
+
+class Worker {
+ public:
+  std::string Run(const std::vector<std::string>& words) {
+    const std::string& command = words.at(0);
+    if (command == "make") Make({words.begin() + 1, words.end()});
+    if (command == "clear") {
+      for (const at::Tensor& local : locals_) local.zero_();
+    }
+    if (command == "digest") return Digest();
+    if (command == "save") {
+      if (words.at(2) == "uncached") comm_->session().plan = nullptr;
+      Require(Save(state_, words.at(1)));
+    }
+    if (command == "load") Require(Load(state_, words.at(1)));
+    if (command == "write" || command == "read") {
+      const RawMode mode{words.at(2) == "direct", std::stoi(words.at(3))};
+      (command == "write" ? RawWrite : RawRead)(absl::StrCat(words.at(1), "/", comm_->rank()),
+                                                bytes_, mode);
+    }
+    if (command == "mark") {
+      std::ofstream("/proc/self/clear_refs") << "5";
+      resident_ = StatusBytes("VmRSS:");
+    }
+    if (command == "peak") return absl::StrCat(StatusBytes("VmHWM:") - resident_);
+    return "";
+  }
+
+ private:
+  void Make(const std::vector<std::string>& specs) {
+    const Mesh mesh = Mesh::Line(comm_->size());
+    for (const std::string& spec : specs) {
+      const std::vector<std::string> parts = absl::StrSplit(spec, ',');
+      Dims shape;
+      for (size_t d = 1; d < parts.size(); ++d) shape.push_back(std::stoll(parts[d]));
+      const DTensor tensor = Require(DTensor::Zeros(
+          DType::kFloat32, Sharding::OnMesh(shape, mesh, {Shard(0)}), comm_->rank()));
+      locals_.push_back(tensor.local().uniform_());
+      bytes_ += static_cast<int64_t>(locals_.back().nbytes());
+      state_[parts[0]] = tensor;
+    }
+  }
+
+  std::string Digest() const {
+    uint64_t digest = 0;
+    for (const at::Tensor& local : locals_) {
+      digest =
+          31 * digest + Checksum(std::span(static_cast<const std::byte*>(local.const_data_ptr()),
+                                           local.nbytes()));
+    }
+    return absl::StrCat(digest);
+  }
+
+  std::shared_ptr<Communicator> comm_ = Require(Communicator::Default());
+  State state_;
+  std::vector<at::Tensor> locals_;
+  int64_t bytes_ = 0;
+  int64_t resident_ = 0;
+};
+
+// Waits in a blocking read, so that an idle team takes no CPU from the one being timed.
+void Serve(const std::string& socket_path) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  socket_path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const int connection = ::socket(AF_UNIX, SOCK_STREAM, 0);
+  if (::connect(connection, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    throw std::runtime_error("cannot connect to " + socket_path);
+  }
+  Worker worker;
+  std::string received;
+  std::array<char, 1 << 16> chunk{};
+  for (ssize_t count = 0; (count = ::recv(connection, chunk.data(), chunk.size(), 0)) > 0;) {
+    received.append(chunk.data(), count);
+    if (!received.ends_with('\n')) continue;
+    received.pop_back();
+    const std::string answer = worker.Run(absl::StrSplit(std::exchange(received, {}), '\t')) + "\n";
+    ::send(connection, answer.data(), answer.size(), 0);
+  }
+}
+
+}  // namespace
+}  // namespace shardkeep::bench
+
+int main(int argc, char** argv) {
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
+  try {
+    shardkeep::bench::Serve(argc == 2 ? argv[1] : "");
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << "\n";
+    MPI_Abort(MPI_COMM_WORLD, 1);
+  }
+  MPI_Finalize();
+}

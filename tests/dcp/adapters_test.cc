@@ -1,0 +1,216 @@
+// LibTorch's modules, optimizers, generators and odd tensors.
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim.h>
+#include <torch/utils.h>
+
+// LibTorch has a macro of this name too.
+#undef CHECK
+
+#include "support/job.h"
+
+namespace shardkeep::testing {
+namespace {
+
+namespace optim = torch::optim;
+using Groups = std::vector<optim::OptimizerParamGroup>;
+
+struct Net : torch::nn::Module {
+  explicit Net(uint64_t seed) {
+    torch::manual_seed(seed);
+    first->reset_parameters();
+    second->reset_parameters();
+  }
+
+  torch::Tensor Loss() {
+    return second(norm(first(torch::arange(12.0).view({4, 3}).sin()))).square().sum();
+  }
+
+  void Step(optim::Optimizer& optimizer, int count = 1) {
+    for (int i = 0; i < count; ++i) {
+      optimizer.step([&] {
+        zero_grad();
+        const torch::AutoGradMode grad(true);
+        torch::Tensor loss = Loss();
+        loss.backward();
+        return loss;
+      });
+    }
+  }
+
+  bool Equals(const Net& other) const {
+    return std::ranges::equal(parameters(), other.parameters(), torch::equal) &&
+           std::ranges::equal(buffers(), other.buffers(), torch::equal);
+  }
+
+  State With(optim::Optimizer& optimizer) {
+    return Map{{"model", shardkeep::Module(*this)}, {"optimizer", Optimizer(optimizer, *this)}};
+  }
+
+  torch::nn::Linear first = register_module("first", torch::nn::Linear(3, 5));
+  torch::nn::BatchNorm1d norm = register_module("norm", torch::nn::BatchNorm1d(5));
+  torch::nn::Linear second = register_module("second", torch::nn::Linear(5, 2));
+};
+
+// The fresh optimizer has other settings, and its parameters in the opposite order.
+template <typename Kind, typename Options>
+void CheckResumes(const Options& options) {
+  for (const int steps : {0, 2}) {
+    CAPTURE(typeid(Kind).name(), steps);
+    const TempFolder root;
+    Net saved(1);
+    Net unsaved(1);
+    Kind original(saved.parameters(), options);
+    Kind control(unsaved.parameters(), options);
+    saved.Step(original, steps);
+    RequireOk(Save(saved.With(original), root / "c").status());
+    saved.Step(original, 2);
+    unsaved.Step(control, steps + 2);
+    CHECK(saved.Equals(unsaved));
+
+    for (const int earlier_steps : {0, 1}) {
+      Net resumed(2);
+      std::vector<torch::Tensor> parameters = resumed.parameters();
+      // The order in which LBFGS adds up its dot products changes their last bits.
+      if (!std::is_same_v<Kind, optim::LBFGS>) std::ranges::reverse(parameters);
+      Kind fresh(parameters, Options(0.5));
+      resumed.Step(fresh, earlier_steps);
+      State state = resumed.With(fresh);
+      RequireOk(Load(state, root / "c").status());
+      resumed.Step(fresh, 2);
+      CHECK(resumed.Equals(saved));
+    }
+  }
+}
+
+TEST_CASE("every optimizer resumes bit for bit, and saving does not disturb it") {
+  CheckResumes<optim::Adagrad>(
+      optim::AdagradOptions(0.1).lr_decay(0.1).initial_accumulator_value(1));
+  CheckResumes<optim::Adam>(optim::AdamOptions(0.1).betas({0.5, 0.7}).amsgrad(true));
+  CheckResumes<optim::AdamW>(optim::AdamWOptions(0.1).weight_decay(0.3).eps(0.1));
+  CheckResumes<optim::RMSprop>(optim::RMSpropOptions(0.1).momentum(0.5).centered(true).alpha(0.5));
+  CheckResumes<optim::SGD>(optim::SGDOptions(0.01).momentum(0.5).nesterov(true));
+  CheckResumes<optim::SGD>(optim::SGDOptions(0.01));
+  CheckResumes<optim::LBFGS>(optim::LBFGSOptions(0.05).max_iter(3).history_size(4).max_eval(5));
+  CheckResumes<optim::LBFGS>(optim::LBFGSOptions(0.5).max_iter(2).line_search_fn("strong_wolfe"));
+}
+
+TEST_CASE("a partly stepped optimizer with an empty group gets exactly what was saved") {
+  const TempFolder root;
+  const auto groups = [](Net& net, double rate) {
+    Groups all;
+    all.emplace_back(net.first->parameters(), std::make_unique<optim::AdamOptions>(rate));
+    all.emplace_back(std::vector<torch::Tensor>(), std::make_unique<optim::AdamOptions>(2 * rate));
+    all.emplace_back(net.second->parameters(), std::make_unique<optim::AdamOptions>(3 * rate));
+    return all;
+  };
+  Net net(1);
+  optim::Adam adam(groups(net, 0.25));
+  for (const torch::Tensor& parameter : net.first->parameters()) parameter.set_requires_grad(false);
+  net.Step(adam);
+  RequireOk(Save(net.With(adam), root / "a").status());
+
+  Net other(2);
+  optim::Adam stepped(groups(other, 0.5));
+  other.Step(stepped, 2);
+  State state = other.With(stepped);
+  RequireOk(Load(state, root / "a").status());
+  CHECK(stepped.state().size() == 2);
+  CHECK(stepped.param_groups()[1].options().get_lr() == 0.5);
+  RequireOk(Save(state, root / "b").status());
+  CHECK(Ok(Diff(root / "a", root / "b")).differences.empty());
+
+  optim::Adam merged(std::vector{other.first->weight, other.second->weight});
+  State regrouped = other.With(merged);
+  CheckError(Load(regrouped, root / "a", {.strict = false}).status(), Code::kFailedPrecondition,
+             {"'first.weight'", "'second.weight'", "share a group"});
+}
+
+TEST_CASE("state of another optimizer or shape is refused, or left out whole") {
+  const TempFolder root;
+  Net net(1);
+  optim::AdamW adam(net.parameters());
+  net.Step(adam);
+  RequireOk(Save(net.With(adam), root / "c").status());
+
+  optim::RMSprop other(net.parameters());
+  State wrong = net.With(other);
+  CheckError(Load(wrong, root / "c").status(), Code::kFailedPrecondition, {"alpha", "exp_avg"});
+
+  Net wider(2);
+  wider.second->bias.set_data(torch::zeros({3}));
+  optim::AdamW fresh(wider.parameters());
+  State state = wider.With(fresh);
+  CheckError(Load(state, root / "c").status(), Code::kFailedPrecondition,
+             {"second.bias", "[2]", "[3]"});
+  CHECK(fresh.state().empty());
+  CHECK(Ok(Load(state, root / "c", {.strict = false})).mismatched.size() == 3);
+  CHECK(fresh.state().size() == adam.state().size() - 1);
+
+  CheckError(Save(wider.With(adam), root / "d").status(), Code::kInvalidArgument,
+             {"'optimizer'", "no parameter of the module"});
+  CheckError(Save(Module(net, {{"frist.bias", Rows({5}, 1)}}), root / "d").status(),
+             Code::kInvalidArgument, {"'frist.bias'"});
+}
+
+TEST_CASE("a sharded optimizer loads into a fresh one on other ranks") {
+  const TempFolder root;
+  const auto run = [&](int ranks, bool first) {
+    Job job(ranks);
+    RequireOk(job.Run([&](int rank) {
+      const Sharding sharding = Sharding::OnMesh({2, 5}, Mesh::Line(ranks), {Shard(first ? 0 : 1)});
+      torch::nn::Module module;
+      const torch::Tensor weight = module.register_parameter("w", Counting(sharding, rank).local());
+      optim::AdamW adam(module.parameters());
+      State state = Map{{"optimizer", Optimizer(adam, module, {{"w", sharding}})}};
+      weight.mutable_grad() = weight.detach().clone();
+      if (first) adam.step();
+      const absl::Status loaded = first ? absl::OkStatus() : job.LoadOn(rank, state, root / "a");
+      return loaded.ok() ? job.SaveOn(rank, state, root / (first ? "a" : "b")) : loaded;
+    }));
+  };
+  run(3, true);
+  run(2, false);
+  const DiffReport report = Ok(Diff(root / "a", root / "b"));
+  CHECK((report.compared == 8 && report.differences.empty()));
+}
+
+TEST_CASE("the generator repeats its draw") {
+  const TempFolder root;
+  State state = Map{{"rng", RngState()}};
+  RequireOk(Save(state, root / "c").status());
+  const torch::Tensor draw = torch::rand({4});
+  RequireOk(Load(state, root / "c").status());
+  CHECK(torch::rand({4}).equal(draw));
+}
+
+TEST_CASE("lazy views are saved by value, and tensors without plain memory are refused") {
+  const TempFolder root;
+  const torch::Tensor complex = torch::randn({3}, torch::kComplexFloat);
+  RequireOk(Save(Map{{"w", complex}, {"conj", complex.conj()}}, root / "c").status());
+  CHECK(Ok(Read(root / "c"))["conj"].tensor().equal(complex.conj()));
+
+  const torch::Tensor freed = torch::ones({4});
+  freed.storage().set_nbytes(0);
+  const auto save = [&](const torch::Tensor& tensor) {
+    return Save(Map{{"w", tensor}}, root / "d").status();
+  };
+  CheckError(save(freed), Code::kInvalidArgument, {"'w'", "freed"});
+  CheckError(save(torch::Tensor()), Code::kInvalidArgument, {"'w'", "undefined"});
+  CheckError(save(torch::empty({2}, torch::kMeta)), Code::kInvalidArgument, {"'w'", "meta"});
+  CheckError(save(torch::ones({2}).to_sparse()), Code::kUnimplemented, {"'w'", "sparse"});
+}
+
+TEST_CASE("a load tells autograd that the tensor changed") {
+  const TempFolder root;
+  const torch::Tensor weight = torch::ones({2}, torch::requires_grad());
+  State state = Map{{"w", weight}};
+  const torch::Tensor loss = weight.square().sum();
+  RequireOk(Save(state, root / "c").status());
+  CHECK_NOTHROW(loss.backward({}, /*retain_graph=*/true));
+  RequireOk(Load(state, root / "c").status());
+  CHECK_THROWS(loss.backward());
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

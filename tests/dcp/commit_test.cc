@@ -1,0 +1,174 @@
+// A checkpoint is the old one or the new one, whole, whatever fails.
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "shardkeep/storage/memory_store.h"
+#include "shardkeep/storage/posix_store.h"
+#include "support/job.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using Intercept = decltype(PosixOptions::intercept);
+
+Job::Maker Version(double base) {
+  return [=](int rank) { return Map{{"w", Counting(Rows({4}, 2), rank, base)}}; };
+}
+
+const Numbers& Old() {
+  static const Numbers numbers = {0, 1, 2, 3};
+  return numbers;
+}
+const Numbers& New() {
+  static const Numbers numbers = {10, 11, 12, 13};
+  return numbers;
+}
+
+struct OverOld {
+  OverOld() { RequireOk(job.Save(path, Version(0))); }
+
+  Location Through(Intercept intercept) const {
+    return {MakePosixStore({.intercept = std::move(intercept)}), path};
+  }
+
+  TempFolder root;
+  std::string path = root / "run/c";
+  Job job{2};
+};
+
+TEST_CASE_METHOD(OverOld, "a checkpoint is replaced only on request, and only its own files go") {
+  WriteContents(path + "/notes.txt", "mine");
+  const std::vector<std::string> before = FilesIn(path);
+  CheckError(job.Save(path, Version(10)), Code::kAlreadyExists, {path, "overwrite"});
+  CHECK(FilesIn(path) == before);
+  RequireOk(job.Save(path, Version(10), {.overwrite = true}));
+  CHECK(Saved(path, {"w"}) == New());
+  CHECK(FilesIn(path).size() == before.size());
+  CHECK(FileContents(path + "/notes.txt") == "mine");
+
+  CheckError(job.Save(path + "/notes.txt", Version(0), {.overwrite = true}), Code::kAlreadyExists,
+             {"is a file"});
+  WriteContents(root / "dcp/.metadata", "");
+  CheckError(job.Save(root / "dcp", Version(0)), Code::kAlreadyExists, {".metadata"});
+}
+
+TEST_CASE_METHOD(OverOld, "each system call fails in turn, once or from then on") {
+  for (const int error : {EIO, ENOSPC}) {
+    for (const bool lasting : {false, true}) {
+      int failures = 0;
+      for (int n = 1;; ++n) {
+        CAPTURE(error, lasting, n);
+        std::atomic<int> calls = 0;
+        const Location faulty = Through([&](std::string_view, const std::string&) {
+          const int call = ++calls;
+          return call == n || (lasting && call > n) ? error : 0;
+        });
+        const absl::Status status = job.Save(faulty, Version(10), {.overwrite = true});
+        const Numbers now = Saved(path, {"w"});
+        REQUIRE((now == New() || (now == Old() && !status.ok())));
+        if (calls < n) break;
+        failures += status.ok() ? 0 : 1;
+        // Only the removal of replaced files may fail without failing the save, and that is said.
+        if (status.ok()) CHECK(job.saves[0].warnings.size() == 1);
+        RequireOk(job.Save(path, Version(0), {.overwrite = true}));
+      }
+      CHECK(failures > 20);
+      RequireOk(job.Save(path, Version(0), {.overwrite = true}));
+    }
+  }
+}
+
+TEST_CASE_METHOD(OverOld, "a full disk leaves the old checkpoint and nothing else") {
+  const std::vector<std::string> before = FilesIn(path);
+  for (const char* victim : {"-00001-", "index.pb"}) {
+    const Location full = Through([&](std::string_view call, const std::string& file) {
+      return call == "pwrite" && file.find(victim) != std::string::npos ? ENOSPC : 0;
+    });
+    CheckError(job.Save(full, Version(10), {.overwrite = true}), Code::kResourceExhausted,
+               {victim, "No space left"});
+    CHECK(FilesIn(path) == before);
+    CHECK(Saved(path, {"w"}) == Old());
+  }
+}
+
+// Killing a process cannot show a missing sync, because the page cache survives. This can.
+TEST_CASE_METHOD(OverOld, "nothing is published or removed while a power cut could lose it") {
+  std::mutex mutex;
+  std::set<std::string> unsynced;
+  std::map<std::string, std::set<std::string>> unsynced_at;
+  const auto model = [&](std::string_view call, const std::string& file) {
+    const std::scoped_lock lock(mutex);
+    const std::string folder = std::filesystem::path(file).parent_path();
+    if (call.starts_with("rename") || call == "unlink")
+      unsynced_at.emplace(call.substr(0, 6), unsynced);
+    if (call == "pwrite") unsynced.insert({file, folder});
+    if (call == "mkdir" || call.starts_with("rename")) unsynced.insert(folder);
+    if (call == "fsync") unsynced.erase(file);
+    return 0;
+  };
+  const Location nested(MakePosixStore({.intercept = model}),
+                        std::filesystem::canonical(root / "") / "a/b/c");
+  for (const bool overwrite : {false, true}) {
+    unsynced_at.clear();
+    RequireOk(job.Save(nested, Version(10), {.overwrite = overwrite}));
+    CHECK(unsynced.empty());
+    CHECK(unsynced_at.at("rename").empty());
+    if (overwrite) CHECK(unsynced_at.at("unlink").empty());
+  }
+}
+
+TEST_CASE_METHOD(OverOld,
+                 "of two jobs that save to one new path, one fails and removes its files") {
+  const std::string contested = root / "contested";
+  std::once_flag once;
+  absl::Status rival;
+  const Location slow(MakePosixStore({.intercept =
+                                          [&](std::string_view call, const std::string&) {
+                                            if (call == "renameat2")
+                                              std::call_once(once, [&] {
+                                                rival =
+                                                    Save(Map{{"w", Of(Old())}}, contested).status();
+                                              });
+                                            return 0;
+                                          }}),
+                      contested);
+  CheckError(job.Save(slow, Version(10)), Code::kAlreadyExists);
+  RequireOk(rival);
+  CHECK(Saved(contested, {"w"}) == Old());
+  CHECK(FilesIn(contested).size() == 2);
+}
+
+TEST_CASE_METHOD(OverOld, "a reader that loses a file to an overwrite starts over") {
+  std::once_flag once;
+  absl::Status rival;
+  const Location racing = Through([&](std::string_view call, const std::string& file) {
+    if (call == "open" && file.ends_with(".shard")) {
+      std::call_once(
+          once, [&] { rival = Save(Map{{"w", Of(New())}}, path, {.overwrite = true}).status(); });
+    }
+    return 0;
+  });
+  RequireOk(job.Load(racing, Version(-10)));
+  RequireOk(rival);
+  CHECK(job.Held("w") == std::vector<Numbers>{{10, 11}, {12, 13}});
+}
+
+TEST_CASE("a path that is not shared fails, and nothing is published") {
+  const Location disks[] = {{MakeMemoryStore(), "c"}, {MakeMemoryStore(), "c"}};
+  Job job(2);
+  CheckError(job.Run([&](int rank) { return job.SaveOn(rank, Version(0)(rank), disks[rank]); }),
+             Code::kInvalidArgument, {"rank 1", "shared"});
+  for (const Location& disk : disks) {
+    CheckError(disk.store().List("c").status(), Code::kNotFound);
+    RequireOk(Save(Map{{"n", 1}}, disk).status());
+  }
+  std::vector<State> states(2, Map());
+  CheckError(job.Run([&](int rank) { return job.LoadOn(rank, states[rank], disks[rank]); }),
+             Code::kAborted, {"not shared"});
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,182 @@
+// Ranks that disagree, fail, dawdle or vanish.
+#include <atomic>
+#include <future>
+#include <thread>
+
+#include "shardkeep/storage/posix_store.h"
+#include "support/job.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Runs a function whenever it is captured or restored.
+struct Hook final : Stateful {
+  explicit Hook(std::function<void()> on_use) : run(std::move(on_use)) {}
+  absl::StatusOr<State> Capture() override {
+    run();
+    return State(1);
+  }
+  absl::Status Restore(State /*loaded*/) override { return Capture().status(); }
+  std::function<void()> run;
+};
+
+struct ThreeRanks {
+  static State Make(int rank) { return Map{{"w", Counting(Rows({6}, 3), rank)}}; }
+
+  // The path, through a store that calls `hook` before each write.
+  Location Writing(std::function<int()> hook) const {
+    return {
+        MakePosixStore({.intercept =
+                            [hook = std::move(hook)](std::string_view call, const std::string&) {
+                              return call == "pwrite" ? hook() : 0;
+                            }}),
+        path};
+  }
+
+  TempFolder root;
+  std::string path = root / "c";
+  Job job{3};
+};
+
+TEST_CASE_METHOD(ThreeRanks, "one rank's bad argument is everyone's error, and the job goes on") {
+  for (int culprit = 0; culprit < 3; ++culprit) {
+    const std::string name = "rank " + std::to_string(culprit);
+    const auto save = [&](const Location& odd_path, const SaveOptions& odd_options) {
+      return job.Run([&](int rank) {
+        return rank == culprit ? job.SaveOn(rank, Make(rank), odd_path, odd_options)
+                               : job.SaveOn(rank, Make(rank), path);
+      });
+    };
+    CheckError(save(root / "other", {}), Code::kInvalidArgument, {name, "the path", "other"});
+    CheckError(save("", {}), Code::kInvalidArgument, {name, "empty"});
+    CheckError(save(path, {.overwrite = true}), Code::kInvalidArgument, {name, "overwrite"});
+    CheckError(save(path, {.run = {.memory = 1}}), Code::kInvalidArgument, {name, "memory"});
+    CheckError(save(path, {.run = {.deadlines = {.silent = 0s}}}), Code::kInvalidArgument,
+               {name, "deadlines"});
+    CheckError(job.Run([&](int rank) {
+      State state = Make(rank);
+      return rank == culprit ? job.LoadOn(rank, state, path) : job.SaveOn(rank, state, path);
+    }),
+               Code::kInvalidArgument, {name, "'Load'", "'Save'"});
+  }
+  CHECK(FilesIn(root / "").empty());
+  RequireOk(job.Run(
+      [&](int rank) { return job.SaveOn(rank, Make(rank), rank == 1 ? path + "/." : path); }));
+}
+
+TEST_CASE_METHOD(ThreeRanks, "a failure reaches the others while rank 0 is still writing") {
+  std::promise<void> bystander_done;
+  const std::shared_future<void> done = bystander_done.get_future().share();
+  std::atomic<bool> in_time = true;
+  const Location locations[] = {Writing([&] {
+                                  if (done.wait_for(60s) != std::future_status::ready)
+                                    in_time = false;
+                                  return 0;
+                                }),
+                                Writing([] { return EIO; }), path};
+  CheckError(job.Run([&](int rank) {
+    absl::Status status = job.SaveOn(rank, Make(rank), locations[rank]);
+    if (rank == 2) bystander_done.set_value();
+    return status;
+  }),
+             Code::kUnavailable, {"rank 1", "-00001-0.shard", "Input/output error"});
+  CHECK(in_time);
+  CHECK(FilesIn(path).empty());
+}
+
+TEST_CASE_METHOD(ThreeRanks, "slow storage and slow objects are not taken for dead ranks") {
+  const RunOptions run{.deadlines = {.silent = 1s}};
+  std::atomic<bool> slept = false;
+  const Location slow = Writing([&] {
+    if (!slept.exchange(true)) std::this_thread::sleep_for(2500ms);
+    return 0;
+  });
+  RequireOk(job.Save(slow, [](int /*rank*/) { return Map{{"hook", 1}}; }, {.run = run}));
+  RequireOk(job.Load(path,
+                     [](int rank) {
+                       return Map{{"hook", std::make_shared<Hook>([=] {
+                                     std::this_thread::sleep_for(rank == 1 ? 1500ms : 0ms);
+                                   })}};
+                     },
+                     {.run = run}));
+}
+
+TEST_CASE_METHOD(ThreeRanks, "stuck storage meets its deadline") {
+  std::promise<void> other_done;
+  const std::shared_future<void> done = other_done.get_future().share();
+  const Location stuck = Writing([&] {
+    done.wait();
+    return 0;
+  });
+  CheckError(job.Run([&](int rank) {
+    SaveOptions options;
+    if (rank == 1) options.run.deadlines.stalled = 500ms;
+    absl::Status status = job.SaveOn(rank, Make(rank), rank == 1 ? stuck : path, options);
+    if (rank == 2) other_done.set_value();
+    return status;
+  }),
+             Code::kDeadlineExceeded, {"rank 1", "no progress"});
+}
+
+TEST_CASE_METHOD(ThreeRanks, "an absent rank is named, and learns of it when it comes") {
+  std::promise<void> first_done;
+  CheckError(job.Run([&](int rank) {
+    if (rank == 2) first_done.get_future().wait();
+    SaveOptions options;
+    if (rank == 0) options.run.deadlines.absent = 1s;
+    absl::Status status = job.SaveOn(rank, Make(rank), path, options);
+    if (rank == 0) first_done.set_value();
+    return status;
+  }),
+             Code::kDeadlineExceeded, {"rank 2", "1 s"});
+}
+
+TEST_CASE_METHOD(ThreeRanks, "a rank that waits for an absent rank 0 gives up") {
+  CheckError(job.SaveOn(1, Make(1), path, {.run = {.deadlines = {.absent = 50ms}}}),
+             Code::kDeadlineExceeded, {"rank 0"});
+}
+
+TEST_CASE_METHOD(ThreeRanks, "an exception in the caller's code is an error on every rank") {
+  const auto make = [](int rank) {
+    return Map{{"hook", std::make_shared<Hook>([=] {
+                  if (rank == 2) throw std::runtime_error("boom");
+                })}};
+  };
+  CheckError(job.Save(path, make), Code::kUnknown, {"rank 2", "'hook'", "boom"});
+  const auto fail = [](int64_t /*done*/, int64_t /*total*/) {
+    throw std::runtime_error("no terminal");
+  };
+  CheckError(job.Save(path, Make, {.run = {.on_progress = fail}}), Code::kUnknown, {"no terminal"});
+  CHECK(FilesIn(path).empty());
+}
+
+TEST_CASE_METHOD(ThreeRanks, "the ranks share verify, diff and convert") {
+  const auto make = [](int shift) {
+    return [=](int rank) {
+      return Map{{"w", Counting(Rows({3000, 1000}, 3), rank, rank == 2 ? shift : 0)}};
+    };
+  };
+  RequireOk(job.Save(path, make(0)));
+  RequireOk(job.Save(root / "changed", make(1)));
+  std::vector<SaveReport> converted(3);
+  std::vector<DiffReport> diffs(3);
+  std::vector<VerifyReport> verified(3);
+  RequireOk(job.Run([&](int rank) {
+    converted[rank] =
+        Convert(path, path, {.world_size = 6, .overwrite = true, .comm = job.comm(rank)}).value();
+    diffs[rank] = Diff(path, root / "changed", {job.comm(rank)}).value();
+    verified[rank] = Verify(path, {job.comm(rank)}).value();
+    return absl::OkStatus();
+  }));
+  for (int rank = 0; rank < 3; ++rank) {
+    CHECK(converted[rank].bytes_written / 100'000 == 40);
+    REQUIRE(diffs[rank].differences.size() == 1);
+    CHECK(diffs[rank].differences[0].detail == "first differs at [2000, 0]");
+    CHECK((verified[rank].files == 6 && verified[rank].damage.empty()));
+  }
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,216 @@
+// State that several ranks hold: replicas, false replicas, ties and per-rank values.
+#include "shardkeep/dcp/comm/session.h"
+#include "support/job.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using Held = std::vector<Numbers>;
+using Names = std::vector<std::string>;
+
+TEST_CASE("false replicas are named, all kept, and never mixed") {
+  const TempFolder root;
+  const auto make = [](int rank) {
+    return Map{{"layers.0", Of({2.0 * rank, 2.0 * rank + 1})}, {"same", Of({5})}, {"n", rank}};
+  };
+  const auto blank = [](int /*rank*/) { return Map{{"layers.0", Zeros({2})}, {"n", None()}}; };
+  Job job(2);
+  CheckError(job.Save(root / "c", make, {.fail_on_differing = true}), Code::kInvalidArgument,
+             {"'layers.0'"});
+  RequireOk(job.Save(root / "c", make));
+  CHECK(job.saves[1].differing == Names{"layers.0", "n"});
+  REQUIRE(job.warned.size() == 1);
+  CHECK(job.warned[0].find("'layers.0'") != std::string::npos);
+
+  RequireOk(job.Load(root / "c", blank));
+  CHECK(job.Held("layers.0") == Held{{0, 1}, {2, 3}});
+  CHECK(job.states[1]["n"] == 1);
+  CHECK(job.loads[0].warnings.empty());
+
+  Job larger(3);
+  RequireOk(larger.Load(root / "c", blank));
+  CHECK(larger.Held("layers.0") == Held(3, {0, 1}));
+  CHECK(larger.warned.size() == 1);
+
+  CHECK(Ok(Convert(root / "c", root / "same")).warnings.empty());
+  CHECK(Ok(Diff(root / "c", root / "same")).differences.empty());
+}
+
+TEST_CASE("a sampled check misses a small difference that a whole one finds") {
+  const TempFolder root;
+  const auto make = [](int rank) {
+    const State tensor = Zeros({1 << 20});
+    ViewOf(tensor).data[2000] = static_cast<std::byte>(rank);
+    return Map{{"w", tensor}};
+  };
+  Job job(2);
+  RequireOk(job.Save(root / "sampled", make));
+  CHECK(job.saves[0].differing.empty());
+  RequireOk(job.Save(root / "whole", make, {.replica_check = ReplicaCheck::kWhole}));
+  CHECK(job.saves[0].differing == Names{"w"});
+}
+
+TEST_CASE("the axes that a sub-mesh leaves out are checked") {
+  const TempFolder root;
+  const Sharding sharding = Sharding::OnMesh({4}, Mesh({2, 2}), {AssumedReplica(), Shard(0)});
+  Job job(4);
+  RequireOk(job.Save(root / "c", [&](int rank) {
+    return Map{{"same", Counting(sharding, rank)},
+               {"experts", Counting(sharding, rank, rank < 2 ? 0 : 10)}};
+  }));
+  CHECK(job.saves[0].differing == Names{"experts"});
+  RequireOk(
+      job.Load(root / "c", [&](int rank) { return Map{{"experts", Blank(sharding, rank)}}; }));
+  CHECK(job.Held("experts") == Held{{0, 1}, {2, 3}, {10, 11}, {12, 13}});
+}
+
+TEST_CASE("replicas are written once") {
+  const TempFolder root;
+  Job job(4);
+  RequireOk(job.Save(root / "c", [](int rank) {
+    return Map{{"w", Counting(Sharding::OnMesh({1024, 1024}, Mesh::Line(4), {Replicate()}), rank)}};
+  }));
+  for (const SaveReport& report : job.saves) CHECK(report.bytes_written / 1024 == 1024);
+  CHECK(
+      std::ranges::equal(Saved(root / "c", {"w"}), NumbersOf(Counting(Rows({1024, 1024}, 1), 0))));
+}
+
+TEST_CASE("the plan is kept while the structure is, and follows every change") {
+  const TempFolder root;
+  Job job(2);
+  const auto save = [&](double second, bool extra) {
+    RequireOk(job.Save(root / "c",
+                       [&](int rank) {
+                         State state = Map{{"w", Of({rank == 0 ? 0 : second})}};
+                         if (extra && rank == 1) state["extra"] = Of({9});
+                         return state;
+                       },
+                       {.overwrite = true}));
+    CHECK(job.saves[0].differing == (second == 0 ? Names{} : Names{"w"}));
+    RequireOk(job.Load(root / "c", [](int /*rank*/) { return Map{{"w", Of({-1})}}; }));
+    CHECK(job.Held("w") == Held{{0}, {second}});
+    CHECK(job.loads[0].unexpected == (extra ? Names{"extra"} : Names{}));
+    return job.comm(0)->session().plan;
+  };
+  const auto plan = save(0, false);
+  CHECK(save(0, false) == plan);
+  CHECK(save(1, false) == plan);
+  CHECK(save(0, false) == plan);
+  CHECK(save(0, true) != plan);
+}
+
+TEST_CASE("tied weights are stored once, and look-alikes twice") {
+  const TempFolder root;
+  const Sharding rows = Rows({2, 1024}, 3);
+  Job job(3);
+  RequireOk(job.Save(root / "c", [&](int rank) {
+    const DTensor shared = Counting(rows, rank);
+    return Map{{"embed", shared},
+               {"head", shared},
+               {"equal", Counting(rows, rank)},
+               {"other", Counting(rows, rank, 1)}};
+  }));
+  CHECK(job.saves[0].bytes_written / 4096 == 3);
+  State read = Ok(Read(root / "c"));
+  CHECK(ViewOf(read["embed"]).data == ViewOf(read["head"]).data);
+  CHECK(ViewOf(read["embed"]).data != ViewOf(read["equal"]).data);
+
+  const Numbers expected = NumbersOf(Counting(rows, 1));
+  RequireOk(job.Load(root / "c", [&](int rank) {
+    return Map{{"embed", Blank(rows, rank)}, {"head", Blank(rows, rank)}};
+  }));
+  CHECK((job.Held("embed")[1] == expected && job.Held("head")[1] == expected));
+
+  const auto load_tied = [&](const char* first) {
+    return job.Load(root / "c", [&](int rank) {
+      const DTensor shared = Blank(rows, rank);
+      return Map{{first, shared}, {"embed", shared}};
+    });
+  };
+  for (const char* first : {"head", "equal", "never saved"}) {
+    RequireOk(load_tied(first));
+    CHECK(job.Held(first)[1] == expected);
+  }
+  CheckError(load_tied("other"), Code::kFailedPrecondition,
+             {"'other'", "'embed'", "different values"});
+  CHECK(job.Held("embed")[0] == Numbers(1024, 0));
+}
+
+TEST_CASE("views of one buffer are not tied") {
+  const TempFolder root;
+  const State::Tensor buffer = Of({1, 2, 3, 4});
+  RequireOk(Save(Map{{"a", Strided(buffer, {2}, {1})},
+                     {"b", Strided(buffer, {2}, {2})},
+                     {"c", Strided(buffer, {2}, {1}, 2)}},
+                 root / "c")
+                .status());
+  CHECK(Saved(root / "c", {"b"}) == Numbers{1, 3});
+  CHECK(Saved(root / "c", {"c"}) == Numbers{3, 4});
+}
+
+TEST_CASE("a per-rank subtree comes back by rank") {
+  const TempFolder root;
+  Job job(2);
+  RequireOk(job.Save(root / "c", [](int rank) {
+    return Map{{"own", PerRank(Map{{"seen", Of(Numbers(rank + 1, 7))},
+                                   {"cursor", 10 + rank},
+                                   {"empty", Zeros({0})}})}};
+  }));
+  CHECK(job.warned.empty());
+  RequireOk(job.Load(root / "c", [](int rank) {
+    return Map{{"own", PerRank(Map{{"seen", Zeros({rank + 1})}, {"cursor", 0}})}};
+  }));
+  State& second = job.states[1]["own"].As<PerRank>()->value();
+  CHECK(NumbersOf(second["seen"]) == Numbers{7, 7});
+  CHECK(second["cursor"] == 11);
+  CHECK(job.loads[0].unexpected == Names{"own.empty"});
+
+  CheckError(
+      job.Load(root / "c",
+               [](int /*rank*/) { return Map{{"own", PerRank(Map{{"seen", Zeros({1})}})}}; }),
+      Code::kFailedPrecondition, {"'own.seen'", "[2]"});
+  RequireOk(job.Load(root / "c", [](int /*rank*/) { return Map(); }));
+  CHECK(job.states[1]["own"].As<PerRank>()->value()["cursor"] == 11);
+
+  RequireOk(Convert(root / "c", root / "one", {.world_size = 1}).status());
+  CHECK(Ok(Diff(root / "c", root / "one")).differences.empty());
+  CHECK(NumbersOf(Ok(Read(root / "one"))["own"].As<PerRank>()->all()[1]["seen"]) == Numbers{7, 7});
+}
+
+TEST_CASE("a change of size is reported both ways, as the PerRank says") {
+  for (const auto& [before, after] : {std::pair(4, 2), std::pair(2, 4)}) {
+    const TempFolder root;
+    RequireOk(
+        Job(before).Save(root / "c", [](int rank) { return Map{{"cursor", PerRank(10 + rank)}}; }));
+    Job job(after);
+    const auto load = [&](OnResize policy) {
+      return job.Load(root / "c",
+                      [&](int /*rank*/) { return Map{{"cursor", PerRank(-1, policy)}}; });
+    };
+    const auto last = [&] { return *job.states.back()["cursor"].As<PerRank>(); };
+    CheckError(load(OnResize::kError), Code::kFailedPrecondition,
+               {"'cursor'", std::to_string(before) + " ranks", std::to_string(after) + " ranks"});
+    RequireOk(load(OnResize::kSkip));
+    CHECK(last().value() == -1);
+    CHECK(job.loads[0].warnings.size() == 1);
+    RequireOk(load(OnResize::kAll));
+    CHECK(std::ssize(last().all()) == before);
+    CHECK(last().all()[before - 1] == 9 + before);
+    RequireOk(load(OnResize::kKeep));
+    CHECK(last().value() == (after < before ? 11 : -1));
+  }
+}
+
+TEST_CASE("per-rank keys survive a change of the other axes") {
+  const TempFolder root;
+  RequireOk(Job(4).Save(
+      root / "c", [](int rank) { return Map{{"cursor", PerRank(10 + rank / 2, rank / 2)}}; }));
+  Job job(2);
+  RequireOk(
+      job.Load(root / "c", [](int rank) { return Map{{"cursor", PerRank(None(), 1 - rank)}}; }));
+  CHECK(job.states[0]["cursor"].As<PerRank>()->value() == 11);
+  CHECK(job.states[1]["cursor"].As<PerRank>()->value() == 10);
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

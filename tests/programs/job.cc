@@ -1,0 +1,178 @@
+// A job for the tests that need real processes. Each rank prints "rank R: " and its outcome.
+//
+//   reshard SRC DST DIM      Loads SRC with every tensor sharded along DIM, or its last, and saves
+//   it random-save FOLDER N     Saves N random states, as FOLDER/0, FOLDER/1, ... random-load
+//   FOLDER N     Loads them in other layouts, and checks every element zoo PATH                 On
+//   4 ranks, saves every kind of entry and layout fill PATH BASE RANK N    Overwrites PATH with "w"
+//   = BASE + (0, 1, 2, ...). RANK is killed at its
+//                            Nth system call on the store
+//   fail PATH absent|frozen|full|shape    A save in which the last rank goes wrong in that way
+//   groups FOLDER            Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
+//   forgetful PATH           Saves without initialising MPI
+#include <atomic>
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/comm/mpi.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/shardkeep.h"
+#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/posix_store.h"
+#include "support/random_state.h"
+#include "support/tensors.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using namespace std::chrono_literals;
+using Arguments = std::vector<std::string>;
+
+absl::Status Reshard(const Arguments& arguments, int rank, int ranks) {
+  SK_ASSIGN_OR_RETURN(const auto source, Checkpoint::Open(arguments.at(1)));
+  const Mesh mesh = Mesh::Line(ranks);
+  State state;
+  for (const Entry& entry : source->catalog().entries) {
+    const int dim = std::min(std::stoi(arguments.at(3)), static_cast<int>(entry.shape.size()) - 1);
+    const Sharding sharding =
+        Sharding::OnMesh(entry.shape, mesh, {dim < 0 ? Replicate() : Shard(dim)});
+    SK_ASSIGN_OR_RETURN(state[Dotted(entry.path)], DTensor::Zeros(entry.dtype, sharding, rank));
+  }
+  SK_RETURN_IF_ERROR(Load(state, arguments[1]).status());
+  return Save(state, arguments.at(2)).status();
+}
+
+absl::Status RandomStates(const Arguments& arguments, int rank, int ranks) {
+  const bool saving = arguments[0] == "random-save";
+  absl::Status checked;
+  for (int seed = 0; seed < std::stoi(arguments.at(2)); ++seed) {
+    const std::string path = absl::StrCat(arguments[1], "/", seed);
+    RandomState random(seed, saving ? 0 : 1, rank, ranks);
+    if (saving) random.Fill();
+    SK_RETURN_IF_ERROR(saving ? Save(random.state(), path).status()
+                              : Load(random.state(), path).status());
+    checked.Update(random.Check());
+  }
+  return checked;
+}
+
+// Tensors from Counting hold 0, 1, 2, ... in float32.
+State Zoo(int rank) {
+  const Mesh grid({2, 2}, {}, {"dp", "tp"});
+  const auto on = [&](const Dims& shape, const Mesh& mesh, std::vector<Placement> placements) {
+    return Counting(Sharding::OnMesh(shape, mesh, std::move(placements)), rank);
+  };
+  const double r = rank;
+  const DTensor rows = Counting(Rows({6, 3}, 4), rank);
+  const State::Tensor own = Of({r, r + 0.5});
+  State state = Map{
+      {"rows", rows},
+      {"tied", rows},
+      {"blocks", on({5, 7}, grid, {Shard(0), Shard(1)})},
+      {"strided", on({10, 2}, grid, {StridedShard(0, 2), Shard(0)})},
+      {"shuffled", on({2, 9}, Mesh({3}, {3, 0, 2}), {Shard(1)})},
+      {"hybrid", on({1100, 1024}, grid, {Replicate(), Shard(0)})},
+      {"flat",
+       DTensor(Of({3 * r, 3 * r + 1, 3 * r + 2}), Sharding::Flat({2, 5}, int64_t{3} * rank))},
+      {"fused", Counting(Sharding::Ranges({8}, 0, {{rank, rank + 1}, {rank + 4, rank + 5}}), rank)},
+      {"scalar", Of({7}, Dims{}, DType::kInt64)},
+      {"empty", Zeros({0, 3}, DType::kBFloat16)},
+      {"mask", Of({1, 0, 1}, Dims{3}, DType::kBool)},
+      {"differs", Of({r})},
+      {"list", List{Of({1}), Tuple{2, Of({3})}}},
+      {"values", Map{{25, "number"},
+                     {"25", "text"},
+                     {"a.b", None()},
+                     {"big", BigInt{"-123456789012345678901234"}},
+                     {"bytes", Bytes{std::string("\0\xff", 2)}},
+                     {"nested", List{Map{{"x", 1.5}}, Tuple{true}, Map()}}}},
+      {"cursor", PerRank(10 * rank)},
+      {"own", PerRank(Map{{"a", own}, {"b", own}, {"n", rank}}, rank / 2)},
+  };
+  if (rank == 3) state["stage"]["\x1b[31mlast"] = Of({3});
+  return state;
+}
+
+absl::Status Fill(const Arguments& arguments, int rank, int ranks) {
+  std::atomic<int> calls_left =
+      std::stoi(arguments.at(3)) == rank ? std::stoi(arguments.at(4)) : -1;
+  const auto die = [&](std::string_view /*call*/, const std::string& /*path*/) {
+    return --calls_left == 0 ? std::raise(SIGKILL) : 0;
+  };
+  const State state =
+      Map{{"w", Counting(Rows({1 << 18}, ranks), rank, std::stod(arguments.at(2)))}};
+  return Save(state, {MakePosixStore({.intercept = die}), arguments[1]}, {.overwrite = true})
+      .status();
+}
+
+absl::Status Fail(const Arguments& arguments, int rank, int ranks) {
+  const std::string how = rank == ranks - 1 ? arguments.at(2) : "";
+  const auto intercept = [&](std::string_view call, const std::string& /*path*/) {
+    if (call == "pwrite" && how == "frozen") std::raise(SIGSTOP);
+    return call == "pwrite" && how == "full" ? ENOSPC : 0;
+  };
+  if (how == "absent") std::this_thread::sleep_for(1h);
+  const State state = Map{{"w", Counting(Rows({how == "shape" ? 9 : 8}, ranks), rank)}};
+  SaveOptions options{.overwrite = true};
+  if (arguments[2] == "absent") options.run.deadlines.absent = 2s;
+  if (arguments[2] == "frozen") options.run.deadlines.silent = 2s;
+  return Save(state, {MakePosixStore({.intercept = intercept}), arguments[1]}, options).status();
+}
+
+absl::Status Groups(const Arguments& arguments, int rank) {
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
+  // A receive of the caller's own, which must not catch any of Shardkeep's messages.
+  int word = 0;
+  MPI_Request receive = MPI_REQUEST_NULL;
+  MPI_Irecv(&word, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, half, &receive);
+  const absl::Status status = [&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(const auto comm, MpiCommunicator(half));
+    const State state =
+        Map{{"w", Counting(Rows({4}, comm->size()), comm->rank(), 10 * (rank % 2))}};
+    return Save(state, absl::StrCat(arguments.at(1), "/", rank % 2), {.comm = comm}).status();
+  }();
+  MPI_Cancel(&receive);
+  MPI_Wait(&receive, MPI_STATUS_IGNORE);
+  MPI_Comm_free(&half);
+  return status;
+}
+
+absl::Status Dispatch(const Arguments& arguments, int rank, int ranks) {
+  const std::string& command = arguments.at(0);
+  if (command == "reshard") return Reshard(arguments, rank, ranks);
+  if (command.starts_with("random-")) return RandomStates(arguments, rank, ranks);
+  if (command == "zoo") return Save(Zoo(rank), arguments.at(1)).status();
+  if (command == "fill") return Fill(arguments, rank, ranks);
+  if (command == "fail") return Fail(arguments, rank, ranks);
+  if (command == "groups") return Groups(arguments, rank);
+  return absl::InvalidArgumentError("unknown command");
+}
+
+int Main(const Arguments& arguments) {
+  if (!arguments.empty() && arguments[0] == "forgetful") {
+    std::cout << Save(Map{{"x", 1}}, arguments.back()).status().ToString() + "\n";
+    return 0;
+  }
+  int provided = 0;
+  int rank = 0;
+  int ranks = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  const absl::Status status = Guarded([&] { return Dispatch(arguments, rank, ranks); });
+  std::cout << absl::StrCat("rank ", rank, ": ", status.ToString(), "\n") << std::flush;
+  if (absl::IsDeadlineExceeded(status)) {
+    // Gives the other survivors time to print, and then ends the rank that is stuck.
+    std::this_thread::sleep_for(3s);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+  }
+  MPI_Finalize();
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace shardkeep::testing
+
+int main(int argc, char** argv) { return shardkeep::testing::Main({argv + 1, argv + argc}); }

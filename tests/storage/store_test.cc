@@ -1,0 +1,147 @@
+// The conformance suite. A new store joins it in MakeStore.
+#include <sys/stat.h>
+
+#include <atomic>
+#include <catch2/generators/catch_generators.hpp>
+#include <thread>
+
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/location.h"
+#include "shardkeep/storage/memory_store.h"
+#include "shardkeep/storage/posix_store.h"
+#include "support/checks.h"
+
+namespace shardkeep::testing {
+namespace {
+
+std::shared_ptr<Store> Lacking(std::vector<std::string> calls) {
+  return MakePosixStore(
+      {.intercept = [calls = std::move(calls)](std::string_view call, const std::string&) {
+        return std::ranges::count(calls, call) > 0 ? EOPNOTSUPP : 0;
+      }});
+}
+
+std::shared_ptr<Store> MakeStore(const std::string& kind) {
+  if (kind == "memory") return MakeMemoryStore();
+  if (kind == "like NFS") return Lacking({"renameat2", "fallocate"});
+  if (kind == "like FUSE") return Lacking({"renameat2", "fallocate", "link"});
+  if (kind == "interrupted") {
+    return MakePosixStore({.intercept = [](std::string_view, const std::string&) {
+      thread_local bool interrupted = false;
+      interrupted = !interrupted;
+      return interrupted ? EINTR : 0;
+    }});
+  }
+  return MakePosixStore({.direct_io = kind == "direct"});
+}
+
+struct AnyStore {
+  std::string Contents(const std::string& path) const {
+    const auto file = Ok(store->Open(path));
+    return Ok(ReadString(*file, 0, file->size()));
+  }
+
+  std::string kind =
+      GENERATE("direct", "buffered", "like NFS", "like FUSE", "interrupted", "memory");
+  std::shared_ptr<Store> store = MakeStore(kind);
+  TempFolder root;
+};
+
+TEST_CASE_METHOD(AnyStore, "a file holds what threads wrote, at any alignment") {
+  CAPTURE(kind);
+  constexpr int64_t kPart = 512 << 10;
+  constexpr int64_t kSize = 3 * kPart + 77;
+  struct alignas(kIoAlignment) Aligned {
+    std::byte bytes[kSize];
+  };
+  const auto data = std::make_unique<Aligned>();
+  for (int64_t i = 0; i < kSize; ++i) data->bytes[i] = static_cast<std::byte>(i % 251);
+  const std::span<const std::byte> all(data->bytes);
+
+  const auto file = Ok(store->Create(root / "a/b/file", kSize - 5));
+  absl::Status first;
+  {
+    const std::jthread other([&] { first = file->WriteAt(0, all.first(kPart + 3)); });
+    RequireOk(file->WriteAt(2 * kPart, all.subspan(2 * kPart)));
+    RequireOk(file->WriteAt(kPart + 3, all.subspan(kPart + 3, kPart - 3)));
+  }
+  RequireOk(first);
+  RequireOk(file->Finish());
+  CHECK(Ok(store->Stat(root / "a/b/file")).size == kSize);
+
+  const auto reader = Ok(store->Open(root / "a/b/file"));
+  for (const Caching caching : {Caching::kBypass, Caching::kUse}) {
+    for (const int64_t offset : {int64_t{0}, int64_t{1}, kIoAlignment, kSize}) {
+      const auto read = std::make_unique<Aligned>();
+      const std::span<std::byte> out(read->bytes, kSize - offset);
+      RequireOk(reader->ReadAt(offset, out, caching));
+      CHECK(std::ranges::equal(out, all.subspan(offset)));
+    }
+    const auto too_much = std::make_unique<Aligned>();
+    CheckError(reader->ReadAt(kIoAlignment, too_much->bytes, caching), Code::kDataLoss, {"file"});
+  }
+}
+
+TEST_CASE_METHOD(AnyStore, "what is absent is NotFound, and can be removed") {
+  CAPTURE(kind);
+  CheckError(store->Stat(root / "x").status(), Code::kNotFound, {"x"});
+  CheckError(store->Open(root / "x").status(), Code::kNotFound, {"x"});
+  CheckError(store->List(root / "x").status(), Code::kNotFound, {"x"});
+  RequireOk(store->Remove(root / "x"));
+}
+
+TEST_CASE_METHOD(AnyStore,
+                 "only a replacing publish replaces, and open files keep their contents") {
+  CAPTURE(kind);
+  const std::string path = root / "new/index";
+  RequireOk(store->Publish(path, "one", IfExists::kFail));
+  CheckError(store->Publish(path, "two", IfExists::kFail), Code::kAlreadyExists);
+  CheckError(store->Create(path, 0).status(), Code::kAlreadyExists);
+  const auto old = Ok(store->Open(path));
+  RequireOk(store->Publish(path, "three", IfExists::kReplace));
+  CHECK(Contents(path) == "three");
+  CHECK(Ok(ReadString(*old, 0, 3)) == "one");
+  CHECK(Ok(store->List(root / "new")) == std::vector<std::string>{"index"});
+}
+
+TEST_CASE_METHOD(AnyStore, "a listing is sorted, and one level deep") {
+  CAPTURE(kind);
+  for (const char* name : {"d/b", "d/sub/c", "d/a", "d/gone", "dd/e"}) {
+    RequireOk(Ok(store->Create(root / name, 0))->Finish());
+  }
+  RequireOk(store->Remove(root / "d/gone"));
+  CHECK(Ok(store->List(root / "d")) == std::vector<std::string>{"a", "b", "sub"});
+  CHECK(Ok(store->Stat(root / "d/sub")).is_folder);
+  CHECK(store->Normalize(root / "d/./sub/") == store->Normalize(root / "d//sub"));
+}
+
+TEST_CASE_METHOD(AnyStore, "of racing publishes that may not replace, one wins") {
+  CAPTURE(kind);
+  // The store documents that it cannot promise this without either system call.
+  if (kind == "like FUSE") return;
+  std::atomic<int> winners = 0;
+  {
+    std::vector<std::jthread> threads(8);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread(
+          [&] { winners += store->Publish(root / "f/index", "x", IfExists::kFail).ok() ? 1 : 0; });
+    }
+  }
+  CHECK(winners == 1);
+}
+
+TEST_CASE("a named pipe is refused, not waited for") {
+  const TempFolder root;
+  REQUIRE(::mkfifo((root / "pipe").c_str(), 0600) == 0);
+  CheckError(MakePosixStore()->Open(root / "pipe").status(), Code::kInvalidArgument,
+             {"regular file"});
+}
+
+TEST_CASE("locations that are no path are refused") {
+  CheckError(Location("").Validate(), Code::kInvalidArgument, {"empty"});
+  CheckError(Location(std::string("a\0b", 3)).Validate(), Code::kInvalidArgument, {"NUL"});
+  CheckError(Location("s3://bucket/run").Validate(), Code::kUnimplemented, {"URL"});
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,94 @@
+#include "support/random_state.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "support/oracle.h"
+#include "support/tensors.h"
+
+namespace shardkeep::testing {
+namespace {
+
+constexpr int kTensors = 6;
+
+// Mostly tiny and awkward; now and then large enough to span blocks, windows and buffers.
+Dims RandomShape(Random& random) {
+  if (random.OneIn(60)) {
+    const int64_t rows = random.OneIn(2) ? random.Between(2, 6) : random.Between(100, 900);
+    return {rows, random.Between(100'000, 500'000) / rows};
+  }
+  Dims shape(random.Between(0, 4));
+  for (int64_t& extent : shape) extent = random.OneIn(25) ? 0 : random.Between(1, 9);
+  return shape;
+}
+
+// Row-major, or with the dimensions in any order and gaps between them. Returns the span.
+int64_t RandomStrides(Random& random, const Dims& shape, Dims& strides) {
+  strides = RowMajorStrides(shape);
+  if (random.OneIn(2)) return Volume(shape);
+  int64_t span = random.Between(1, 2);
+  for (const int d : random.Permutation(static_cast<int>(shape.size()))) {
+    strides[d] = span;
+    span *= shape[d] + random.Between(0, 1);
+  }
+  return span;
+}
+
+// Never 0, which is what memory holds before it is filled.
+std::byte ByteAt(int tensor, int64_t position) {
+  const uint64_t mixed = (static_cast<uint64_t>(position) * 8 + tensor + 1) * 0x9E3779B97F4A7C15;
+  return static_cast<std::byte>((mixed >> 40) % 255 + 1);
+}
+
+}  // namespace
+
+RandomState::RandomState(uint64_t seed, int variant, int rank, int ranks) : seed_(seed) {
+  Random tensors(seed);
+  Random layouts(seed * 1000 + variant + 1);
+  Random memory(seed * 1000 + variant + 100 * static_cast<uint64_t>(rank));
+  for (int t = 0; t < kTensors; ++t) {
+    const auto dtype = static_cast<DType>(tensors.Between(
+        0, tensors.OneIn(4) ? kDTypeCount - 1 : static_cast<int>(DType::kComplex128)));
+    const Dims shape = RandomShape(tensors);
+    const std::optional<Holding> holding = RandomLayout(layouts, shape, ranks)[rank];
+    if (!holding) continue;
+
+    const Dims& local = holding->local_shape;
+    const int64_t size = SizeOf(dtype);
+    Dims strides;
+    const int64_t lead = memory.Between(0, 3);
+    const int64_t span = lead + RandomStrides(memory, local, strides) + 1;
+    const State::Tensor storage = Zeros({span}, dtype);
+    Local& added =
+        locals_.emplace_back(Local{ViewOf(storage).data, std::vector<std::byte>(span * size)});
+    Dims position(local.size(), 0);
+    const Dims origin = position;
+    for (const int64_t element : holding->elements) {
+      const int64_t at = lead + Displacement(origin, position, strides);
+      for (int64_t b = 0; element >= 0 && b < size; ++b)
+        added.expected[at * size + b] = ByteAt(t, element * size + b);
+      NextCoordinate(local, position);
+    }
+    const State::Tensor tensor = Strided(storage, local, strides, lead);
+    state_[t] = holding->sharding ? State(DTensor(tensor, *holding->sharding)) : State(tensor);
+  }
+  // Keeps the state from being an empty map, which a load would replace.
+  state_["seed"] = None();
+}
+
+void RandomState::Fill() {
+  for (const Local& local : locals_) std::ranges::copy(local.expected, local.memory);
+  state_["seed"] = seed_;
+}
+
+absl::Status RandomState::Check() const {
+  for (size_t i = 0; i < locals_.size(); ++i) {
+    if (std::equal(locals_[i].expected.begin(), locals_[i].expected.end(), locals_[i].memory))
+      continue;
+    return absl::InternalError(absl::StrCat("seed ", seed_, ": local tensor ", i, " is wrong"));
+  }
+  return *state_.Find({"seed"}) == State(seed_) ? absl::OkStatus()
+                                                : absl::InternalError("the value is wrong");
+}
+
+}  // namespace shardkeep::testing

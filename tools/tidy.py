@@ -1,0 +1,42 @@
+"""Runs clang-tidy on the project's own sources, or on those whose paths have one of the words.
+
+Usage: tidy.py BUILD_FOLDER [WORD...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def sources(build: Path, words: list[str]) -> list[Path]:
+    commands = json.loads((build / "compile_commands.json").read_text())
+    paths = {Path(command["file"]) for command in commands}
+    return sorted(
+        path
+        for path in paths
+        if build not in path.parents and (not words or any(word in str(path) for word in words))
+    )
+
+
+def is_clean(build: Path, source: Path) -> bool:
+    # GCC is the judge of compiler warnings. Clang has others, and lacks some of GCC's.
+    command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", str(build), str(source)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main(build: Path, words: list[str]) -> int:
+    paths = sources(build, words)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        clean = sum(pool.map(lambda path: is_clean(build, path), paths))
+    print(f"clang-tidy: {clean} of {len(paths)} files are clean")
+    return 0 if paths and clean == len(paths) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
