@@ -4,7 +4,7 @@ channels:
   - conda-forge
 dependencies:
   # LibTorch links this Protocol Buffers and this Abseil, so the three move together.
-  - pytorch=2.14.1=cpu*
+  - pytorch 2.14.1.* cpu*
   - libprotobuf=7.35.1
   - libabseil=20260526
   - openmpi=5.0.11
@@ -27,6 +27,7 @@ dependencies:
   - python-xxhash
   # Lint
   - clang-tools=22
+  - clang-22  # for its built-in headers, which clang-tidy needs
   - clang-format=22
   - ruff
   - mypy

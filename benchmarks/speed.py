@@ -1,4 +1,4 @@
-"""Save and load times of Shardkeep, torch.distributed.checkpoint and the raw device, interleaved."""
+"""Save and load times of Shardkeep, PyTorch's DCP and the raw device, interleaved."""
 
 import os
 import shutil

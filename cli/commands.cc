@@ -26,8 +26,12 @@ auto WithProgress(const char* label, Options& options, Call call) {
 absl::StatusOr<int> FindTensor(const Catalog& catalog, const std::string& key) {
   std::vector<std::string> near;
   for (int e = 0; e < std::ssize(catalog.entries); ++e) {
-    if (catalog.entries[e].kind != EntryKind::kTensor) continue;
     const std::string name = Dotted(catalog.entries[e].path);
+    if (catalog.entries[e].kind != EntryKind::kTensor) {
+      if (name != key) continue;
+      return absl::InvalidArgumentError(Quoted(key) + " is " + Describe(catalog.entries[e]) +
+                                        ", and only a tensor has a map");
+    }
     if (name == key) return e;
     if (name.find(key) != std::string::npos) near.push_back(Quoted(name));
   }
@@ -76,7 +80,7 @@ absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
     std::cout << (report.differences.empty()
                       ? "identical"
                       : Counted(std::ssize(report.differences), "difference"))
-              << ", " << Counted(report.compared, "key") << " compared\n";
+              << ", " << Counted(report.compared, "key") << " in common\n";
   }
   return report.differences.empty() ? kFine : kDamagedOrDifferent;
 }

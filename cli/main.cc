@@ -3,6 +3,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "absl/strings/strip.h"
 #include "shardkeep/cli/commands.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
@@ -106,7 +107,8 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   } catch (const CLI::Success& request) {
     return speaks ? app.exit(request) : kFine;
   } catch (const CLI::ParseError& error) {
-    return absl::InvalidArgumentError(Printable(error.what()) + ". See --help");
+    const std::string problem(absl::StripPrefix(error.what(), "shardkeep: "));
+    return absl::InvalidArgumentError(Printable(problem) + ". See --help");
   }
   conversion.run = run;
   if (inspect.parsed()) return speaks ? RunInspect(listing) : kFine;

@@ -1,4 +1,4 @@
-# The engine knows nothing of LibTorch, so that it and the command line compile and start quickly.
+# The engine knows nothing of LibTorch, so that it compiles quickly and the command need not load it.
 shardkeep_library(engine
   SOURCES state.cc
           comm/channel.cc comm/communicator.cc comm/operation.cc comm/threads.cc

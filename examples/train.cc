@@ -105,7 +105,7 @@ absl::Status Train(const World& world, const std::string& path, int64_t steps,
   sk::State state = sk::Map{{"model", sk::Module(model, shardings)},
                             {"optimizer", sk::Optimizer(optimizer, model, shardings)},
                             {"step", sk::Ref(step)}};
-  const absl::Status resumed = sk::Load(state, path).status();
+  absl::Status resumed = sk::Load(state, path).status();
   if (!resumed.ok() && !absl::IsNotFound(resumed)) return resumed;
   if (world.rank == 0) {
     std::cout << (resumed.ok() ? "resumed" : "starting") << " at step " << step << " on "

@@ -38,6 +38,7 @@ absl::Status Location::Validate() const {
 }
 
 Location Location::operator/(std::string_view name) const {
+  if (path_ == ".") return {store_, std::string(name)};
   std::string path = path_;
   if (!path.ends_with('/')) path += '/';
   path += name;

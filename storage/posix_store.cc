@@ -78,7 +78,7 @@ class PosixStore final : public Store {
                        IfExists if_exists) override {
     const std::string draft = absl::StrCat(path, ".", IdText(RandomId()), ".tmp");
     const fs::path folder = FolderOf(path);
-    const absl::Status placed = [&]() -> absl::Status {
+    absl::Status placed = [&]() -> absl::Status {
       SK_ASSIGN_OR_RETURN(const auto file, Create(draft, 0));
       SK_RETURN_IF_ERROR(file->WriteAt(0, AsBytes(contents)));
       SK_RETURN_IF_ERROR(file->Finish());

@@ -22,8 +22,9 @@ def sources(build: Path, words: list[str]) -> list[Path]:
 
 
 def is_clean(build: Path, source: Path) -> bool:
-    # GCC is the judge of compiler warnings. Clang has others, and lacks some of GCC's.
-    command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", str(build), str(source)]
+    # GCC is the judge of compiler warnings, and searches the environment's headers unasked.
+    flags = ["--extra-arg=-w", f"--extra-arg=-isystem{sys.prefix}/include"]
+    command = ["clang-tidy", "--quiet", *flags, "-p", str(build), str(source)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)

@@ -95,9 +95,12 @@ absl::Status Channel::CheckDeadlines(Clock::time_point now) const {
                                                     ": dead, frozen or cut off"));
   }
   if (absent.empty()) return absl::OkStatus();
-  return absl::DeadlineExceededError(
-      absl::StrCat("no word from ", RankList(absent), " within ", Seconds(deadlines_.absent),
-                   ". Every rank must make the same calls, in the same order"));
+  // Until all ranks have joined, a transport may carry nothing, and then it is not known who is
+  // late.
+  const bool connected = heard_any_ || comm_.AllSent();
+  return absl::DeadlineExceededError(absl::StrCat(
+      connected ? "no word from " + RankList(absent) : "not every rank joined the call", " within ",
+      Seconds(deadlines_.absent), ". Every rank must make the same calls, in the same order"));
 }
 
 absl::Status Channel::Exchange() {

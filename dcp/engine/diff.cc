@@ -43,6 +43,7 @@ class Differ {
     };
     SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(*second.catalog));
     std::vector<const Path*> paths;
+    paths.reserve(first.catalog->entries.size());
     for (const Entry& entry : first.catalog->entries) paths.push_back(&entry.path);
     const std::vector<int> matches = keys.Match(paths);
     std::vector<bool> matched(second.catalog->entries.size(), false);

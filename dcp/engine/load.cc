@@ -57,23 +57,22 @@ class Loader {
 
   // Changes nothing. Succeeds only if it does on every rank.
   absl::StatusOr<LoadReport> Plan(State& state, const Location& location) {
-    std::optional<Scope> scope;
+    SK_ASSIGN_OR_RETURN(Scope scope,
+                        Scope::OfCheckpoint(context_, options_.prefix, options_.rename));
     FlatState* flat = nullptr;
     SK_RETURN_IF_ERROR(operation_.Away([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(Scope whole,
-                          Scope::OfCheckpoint(context_, options_.prefix, options_.rename));
-      SK_ASSIGN_OR_RETURN(flat, PrepareState(scope.emplace(std::move(whole)), state));
+      SK_ASSIGN_OR_RETURN(flat, PrepareState(scope, state));
       return absl::OkStatus();
     }));
     std::vector<Claim> claims;
     SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(claims, Bind(*scope, *flat));
+      SK_ASSIGN_OR_RETURN(claims, Bind(scope, *flat));
       return absl::OkStatus();
     }));
     SK_RETURN_IF_ERROR(BindClaims(claims));
     SK_RETURN_IF_ERROR(
         operation_.Work([&] { return context_.plan.CheckTies(operation_.workers()); }));
-    return Judge(*scope, location);
+    return Judge(scope, location);
   }
 
   absl::Status Execute(LoadReport& report) {
@@ -179,7 +178,7 @@ absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const 
     modified = true;
     return loader.Execute(report);
   };
-  const absl::Status status = ReadingFor(location, options).Run(options.comm, options.run, load);
+  absl::Status status = ReadingFor(location, options).Run(options.comm, options.run, load);
   if (status.ok()) return report;
   if (!modified) return status;
   absl::Status marked(status.code(),

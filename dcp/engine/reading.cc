@@ -1,6 +1,7 @@
 #include "shardkeep/dcp/engine/reading.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/engine/publication.h"
@@ -12,21 +13,27 @@ namespace {
 
 constexpr int kAttempts = 4;
 
+// Callers start afresh on NotFound, so that is the answer only if no rank sees a checkpoint.
 absl::Status Open(Operation& operation, const Location& location, Checkpoints& checkpoints) {
-  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
-    SK_ASSIGN_OR_RETURN(auto checkpoint, Checkpoint::Open(location));
-    checkpoints.push_back(std::move(checkpoint));
-    return absl::OkStatus();
+  absl::StatusOr<std::unique_ptr<Checkpoint>> opened;
+  SK_RETURN_IF_ERROR(operation.Work([&] {
+    opened = Checkpoint::Open(location);
+    return absl::IsNotFound(opened.status()) ? absl::OkStatus() : opened.status();
   }));
   const auto compare = [&](const std::vector<std::string>& ids) -> absl::StatusOr<std::string> {
-    const auto other =
-        std::ranges::find_if(ids, [&](const std::string& id) { return id != ids[0]; });
-    if (other == ids.end()) return "";
-    return absl::AbortedError(
-        absl::StrCat("ranks 0 and ", other - ids.begin(), " see different checkpoints at ",
-                     Quoted(location.path()), ": it is being replaced, or the path is not shared"));
+    const auto other = std::ranges::adjacent_find(ids, std::not_equal_to());
+    if (other != ids.end()) {
+      return absl::AbortedError(absl::StrCat(
+          "ranks 0 and ", other - ids.begin() + 1, " do not see the same checkpoint at ",
+          Quoted(location.path()), ": it is being replaced, or the path is not shared"));
+    }
+    if (!opened.ok()) return opened.status();
+    return "";
   };
-  return operation.Round(absl::StrCat(checkpoints.back()->summary().id), compare).status();
+  const std::string id = opened.ok() ? absl::StrCat((*opened)->summary().id) : "";
+  SK_RETURN_IF_ERROR(operation.Round(id, compare).status());
+  checkpoints.push_back(*std::move(opened));
+  return absl::OkStatus();
 }
 
 }  // namespace

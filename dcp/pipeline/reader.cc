@@ -9,6 +9,11 @@
 namespace shardkeep {
 namespace {
 
+// A request that has a segment always wants something.
+Box WantedBy(const ReadRequest& request) {
+  return Intersect(request.piece, request.into.box).value_or(Box());
+}
+
 // Runs one task, a window at a time. Data that is in the page cache is read by the window, where
 // possible straight into its tensor. Other data is first read whole, in one request to the device.
 class TaskReader {
@@ -45,8 +50,8 @@ class TaskReader {
     return task_.bytes.size() > kWindowSize &&
            std::ranges::all_of(task_.segments, [](const Segment& segment) {
              const ReadRequest& request = *segment.request;
-             return !request.shared && IsPacked(Intersect(request.piece, request.into.box)->shape,
-                                                RowMajorStrides(request.piece.shape));
+             return !request.shared &&
+                    IsPacked(WantedBy(request).shape, RowMajorStrides(request.piece.shape));
            });
   }
 
@@ -60,7 +65,7 @@ class TaskReader {
   static std::byte* Landing(const ReadRequest& request, Range bytes) {
     const Region& into = request.into;
     if (into.data == nullptr || into.dtype != request.dtype) return nullptr;
-    const Box wanted = request.piece == into.box ? into.box : *Intersect(request.piece, into.box);
+    const Box wanted = WantedBy(request);
     const Dims strides = RowMajorStrides(request.piece.shape);
     if (!IsPacked(wanted.shape, strides) || !IsPacked(wanted.shape, into.strides)) return nullptr;
     const int64_t skipped = Displacement(request.piece.offset, wanted.offset, strides);

@@ -39,11 +39,14 @@ absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_vi
   }
   std::map<std::string, std::string> homes;
   for (const auto& [tensor, file] : weights->items()) {
-    if (!file.is_string() || !StaysInFolder(file.get<std::string>())) {
-      return absl::DataLossError(absl::StrCat("it places tensor ", Quoted(tensor),
-                                              " somewhere other than a file of its own folder"));
+    if (!file.is_string())
+      return absl::DataLossError("it names no file for tensor " + Quoted(tensor));
+    const std::string& home = homes[tensor] = file.get<std::string>();
+    if (!StaysInFolder(home)) {
+      return absl::DataLossError(absl::StrCat("it places tensor ", Quoted(tensor), " in ",
+                                              Quoted(home),
+                                              ", which is not a file of its own folder"));
     }
-    homes.emplace(tensor, file.get<std::string>());
   }
   return homes;
 }

@@ -161,13 +161,14 @@ TEST_CASE("a path that is not shared fails, and nothing is published") {
   Job job(2);
   CheckError(job.Run([&](int rank) { return job.SaveOn(rank, Version(0)(rank), disks[rank]); }),
              Code::kInvalidArgument, {"rank 1", "shared"});
+  // A checkpoint that only some ranks see must not pass for none, or the job would start afresh.
+  std::vector<State> states(2, Map());
   for (const Location& disk : disks) {
     CheckError(disk.store().List("c").status(), Code::kNotFound);
     RequireOk(Save(Map{{"n", 1}}, disk).status());
+    CheckError(job.Run([&](int rank) { return job.LoadOn(rank, states[rank], disks[rank]); }),
+               Code::kAborted, {"not shared"});
   }
-  std::vector<State> states(2, Map());
-  CheckError(job.Run([&](int rank) { return job.LoadOn(rank, states[rank], disks[rank]); }),
-             Code::kAborted, {"not shared"});
 }
 
 }  // namespace

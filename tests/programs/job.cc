@@ -1,14 +1,14 @@
 // A job for the tests that need real processes. Each rank prints "rank R: " and its outcome.
 //
-//   reshard SRC DST DIM      Loads SRC with every tensor sharded along DIM, or its last, and saves
-//   it random-save FOLDER N     Saves N random states, as FOLDER/0, FOLDER/1, ... random-load
-//   FOLDER N     Loads them in other layouts, and checks every element zoo PATH                 On
-//   4 ranks, saves every kind of entry and layout fill PATH BASE RANK N    Overwrites PATH with "w"
-//   = BASE + (0, 1, 2, ...). RANK is killed at its
-//                            Nth system call on the store
-//   fail PATH absent|frozen|full|shape    A save in which the last rank goes wrong in that way
-//   groups FOLDER            Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
-//   forgetful PATH           Saves without initialising MPI
+//   reshard SRC DST DIM     Loads SRC, sharded along DIM or the last dimension, and saves it
+//   random-save FOLDER N    Saves N random states, as FOLDER/0, FOLDER/1, ...
+//   random-load FOLDER N    Loads them in other layouts, and checks every element
+//   zoo PATH                On 4 ranks, saves every kind of entry and layout
+//   fill PATH BASE RANK N   Overwrites PATH with "w" = BASE + (0, 1, 2, ...). RANK is killed at its
+//                           Nth system call on the store
+//   fail PATH HOW           A save whose last rank is `absent`, `frozen`, `full` or out of `shape`
+//   groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
+//   forgetful PATH          Saves without initialising MPI
 #include <atomic>
 #include <csignal>
 #include <iostream>
@@ -143,7 +143,10 @@ absl::Status Dispatch(const Arguments& arguments, int rank, int ranks) {
   const std::string& command = arguments.at(0);
   if (command == "reshard") return Reshard(arguments, rank, ranks);
   if (command.starts_with("random-")) return RandomStates(arguments, rank, ranks);
-  if (command == "zoo") return Save(Zoo(rank), arguments.at(1)).status();
+  if (command == "zoo") {
+    // The limit gives some ranks several files.
+    return Save(Zoo(rank), arguments.at(1), {.max_file_size = 1 << 20}).status();
+  }
   if (command == "fill") return Fill(arguments, rank, ranks);
   if (command == "fail") return Fail(arguments, rank, ranks);
   if (command == "groups") return Groups(arguments, rank);

@@ -183,7 +183,7 @@ def test_diff_matches_flat_keys_with_nested_ones(zoo, tmp_path):
 def test_convert_keeps_the_world_size_by_default(zoo, tmp_path):
     assert shardkeep("convert", zoo, tmp_path, "--to", "native").stderr == ""
     assert Checkpoint(tmp_path).world_size == 4
-    assert shardkeep("diff", zoo, tmp_path).stdout == "identical, 24 keys compared\n"
+    assert shardkeep("diff", zoo, tmp_path).stdout == "identical, 24 keys in common\n"
 
 
 def test_convert_warns_when_it_drops_copies(zoo, tmp_path):
@@ -293,6 +293,7 @@ def test_help(command, words):
         ("verify .", "no checkpoint in '.'"),
         ("diff zoo absent", "no checkpoint at 'absent'"),
         ("inspect zoo --map absent", "no tensor 'absent'"),
+        ("inspect zoo --map cursor", "'cursor' is a per-rank value"),
         ("convert absent out", "no checkpoint at 'absent'"),
         ("convert zoo out --world-size 0", "world size"),
         ("convert zoo out --world-size many", "--world-size"),

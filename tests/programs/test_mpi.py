@@ -107,9 +107,8 @@ def test_a_frozen_rank_is_named(existing):
 def test_an_absent_rank_does_not_hang_the_others(original, existing):
     printed = outcomes(mpirun(3, JOB, "fail", existing, "absent", status=1))
     assert printed.keys() == {0, 1}
-    # In a job's first call the ranks cannot tell who is absent, so their words may differ.
-    for text in printed.values():
-        assert re.match(r"DEADLINE_EXCEEDED: .*Every rank must make the same calls", text)
+    assert printed[0] == printed[1]
+    assert printed[0].startswith("DEADLINE_EXCEEDED: not every rank joined the call within 2 s")
     assert contents(existing) == contents(original)
 
 

@@ -41,5 +41,5 @@ def test_resharding_keeps_every_bit(original, tmp_path):
 
     for source in original, original.parent:
         assert shardkeep("diff", source, columns).stdout == (
-            f"identical, {len(state)} keys compared\n"
+            f"identical, {len(state)} keys in common\n"
         )

@@ -230,4 +230,4 @@ def test_an_index_cannot_lead_out_of_its_folder(model, tmp_path, prefix):
     write_index(model, WEIGHT_MAP | {"h.2.w": name})
     error = shardkeep("inspect", model, status=1).stderr
     assert INDEX in error
-    assert "'h.2.w' somewhere other than a file of its own folder" in error
+    assert f"'h.2.w' in '{name}', which is not a file of its own folder" in error
