@@ -48,6 +48,7 @@ class Binder {
     }
 
     sources_.resize(entries.size());
+    if (flat_.inside == nullptr) context_.plan.requests.reserve(entries.size());
     std::vector<int> absent;
     for (int i = 0; i < std::ssize(entries); ++i) {
       const Leaf& leaf = flat_.leaves[i];

@@ -24,6 +24,7 @@ class Flattener {
       return absl::InvalidArgumentError("the state must be a map, or an object whose state is one");
     }
     if (map != nullptr && !map->empty()) {
+      MakeRoom(map->size());
       for (const auto& [key, item] : *map) SK_RETURN_IF_ERROR(VisitChild(key, item, depth));
       return absl::OkStatus();
     }
@@ -40,6 +41,14 @@ class Flattener {
   const Path& path() const { return path_; }
 
  private:
+  // Growing a step at a time would move thousands of large leaves again and again.
+  void MakeRoom(size_t more) {
+    std::vector<Leaf>& leaves = flat_.leaves;
+    if (leaves.size() + more <= leaves.capacity()) return;
+    leaves.reserve(std::max(leaves.size() + more, 2 * leaves.capacity()));
+    by_address_.reserve(leaves.capacity());
+  }
+
   absl::Status VisitChild(const Key& key, const State& child, size_t depth) {
     path_.push_back(key);
     SK_RETURN_IF_ERROR(Visit(child, depth + 1));

@@ -126,6 +126,7 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
   std::vector<Record>& records = output->records;
   std::vector<Origin> origins;
   records.reserve(writes.size());
+  origins.reserve(writes.size());
   // Writes mostly follow the order of the regions, so each search starts where the last ended.
   size_t cursor = 0;
   for (const auto& [entry, box] : writes) {

@@ -116,6 +116,10 @@ void Gather(const Region& from, const Box& piece, Range elements, std::byte* out
 
 void Scatter(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
              const Backend* backend) {
+  if (dtype == to.dtype && piece == to.box && IsPacked(piece.shape, to.strides)) {
+    std::memcpy(to.data + elements.start * SizeOf(dtype), in, elements.size() * SizeOf(dtype));
+    return;
+  }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {
     if (const std::optional<Box> wanted = Intersect(run, to.box)) {
       CopyBox(*wanted, Region::Packed(run, const_cast<std::byte*>(in), dtype), to, backend);

@@ -3,7 +3,7 @@
 //   reshard SRC DST DIM     Loads SRC, sharded along DIM or the last dimension, and saves it
 //   random-save FOLDER N    Saves N random states, as FOLDER/0, FOLDER/1, ...
 //   random-load FOLDER N    Loads them in other layouts, and checks every element
-//   zoo PATH                On 4 ranks, saves every kind of entry and layout
+//   zoo PATH [FILE_SIZE]    On 4 ranks, saves every kind of entry and layout
 //   fill PATH BASE RANK N   Overwrites PATH with "w" = BASE + (0, 1, 2, ...). RANK is killed at its
 //                           Nth system call on the store
 //   fail PATH HOW           A save whose last rank is `absent`, `frozen`, `full` or out of `shape`
@@ -144,8 +144,9 @@ absl::Status Dispatch(const Arguments& arguments, int rank, int ranks) {
   if (command == "reshard") return Reshard(arguments, rank, ranks);
   if (command.starts_with("random-")) return RandomStates(arguments, rank, ranks);
   if (command == "zoo") {
-    // The limit gives some ranks several files.
-    return Save(Zoo(rank), arguments.at(1), {.max_file_size = 1 << 20}).status();
+    SaveOptions options;
+    if (arguments.size() > 2) options.max_file_size = std::stoll(arguments[2]);
+    return Save(Zoo(rank), arguments.at(1), options).status();
   }
   if (command == "fill") return Fill(arguments, rank, ranks);
   if (command == "fail") return Fail(arguments, rank, ranks);

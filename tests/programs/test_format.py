@@ -71,6 +71,12 @@ def test_every_kind_of_entry_and_layout(zoo):
     assert sorted(path.name for path in zoo.iterdir()) == [*checkpoint.names, "index.pb"]
 
 
+def test_ranks_with_several_files(tmp_path):
+    mpirun(4, JOB, "zoo", tmp_path, 200)
+    assert len(list(tmp_path.glob("*-00000-*.shard"))) > 2
+    check_zoo(read(tmp_path))
+
+
 def test_replicas_share_the_writing(zoo):
     assert writers(Checkpoint(zoo), "hybrid") == [0, 1, 2, 3]
 
