@@ -25,7 +25,7 @@ struct SavedTensor {
 };
 
 // Its functions are called on the thread that called Save or Load. An error, or an exception, from
-// any of them fails that call on every rank.
+// any of them fails that call on every rank. NotFound and Aborted become FailedPrecondition.
 class Stateful {
  public:
   virtual ~Stateful() = default;
@@ -69,7 +69,8 @@ absl::Status Assign(const State& value, T& variable) {
                                        " does not fit the type of its variable");
 }
 
-// A variable in a State: a save reads it, and a load sets it. It must outlive the State.
+// A variable in a State: a save reads it, and a load sets it. It must outlive the State. A saved
+// value that does not fit its type fails the load, strict or not, after tensors have been filled.
 template <typename T>
   requires std::is_arithmetic_v<T> || std::same_as<T, std::string>
 State Ref(T& variable) {

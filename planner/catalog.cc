@@ -34,9 +34,24 @@ std::vector<Write> WritesOf(const Catalog& catalog, int rank) {
   return writes;
 }
 
-int ChooseCopy(const Catalog& catalog, const Entry& entry, int rank, int world_size) {
-  if (!entry.differs() || world_size != catalog.world_size) return 0;
-  return std::max(0, CopyHeldBy(entry, rank));
+int OwnCopy(const Entry& entry, int rank, const MeshLayout* wanted) {
+  const int own = CopyHeldBy(entry, rank);
+  const std::optional<Dims> mine =
+      wanted == nullptr ? std::nullopt : wanted->mesh.CoordinateOf(rank);
+  if (own < 0 || !mine) return own;
+  // The partners are the ranks along every axis that is not one of assumed replicas.
+  const Dims apart = wanted->AxesOf(Placement::Kind::kAssumedReplica);
+  Dims together = wanted->mesh.shape();
+  for (size_t axis = 0; axis < apart.size(); ++axis) together[axis] /= apart[axis];
+  Dims step(together.size(), 0);
+  do {
+    Dims partner = step;
+    for (size_t axis = 0; axis < apart.size(); ++axis) {
+      if (apart[axis] > 1) partner[axis] = (*mine)[axis];
+    }
+    if (!entry.copies->layouts[own].Includes(wanted->mesh.RankAt(partner))) return -1;
+  } while (NextCoordinate(together, step));
+  return own;
 }
 
 }  // namespace shardkeep

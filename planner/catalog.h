@@ -1,7 +1,7 @@
 // What a checkpoint holds and which rank wrote each part, whatever its file format.
 //
 // A catalog is also the plan of a save and of a load: each rank derives what it writes with
-// WritesOf, and what it reads with ChooseCopy and PiecesToRead.
+// WritesOf, and what it reads with OwnCopy and PiecesToRead.
 #pragma once
 
 #include <cstdint>
@@ -79,8 +79,11 @@ std::vector<Write> WritesOf(const Catalog& catalog, int rank);
 // The position of the copy that `rank` holds, or -1.
 int CopyHeldBy(const Entry& entry, int rank);
 
-// The copy that a rank loads: its own if the world size is unchanged, else the lowest rank's.
-int ChooseCopy(const Catalog& catalog, const Entry& entry, int rank, int world_size);
+// The copy that `rank` may load as its own, or -1 if it must take the lowest rank's. `wanted` is
+// the layout that it loads into, or null for a whole tensor or a value. Ranks that make up one
+// tensor between them get their own copy only if it is the same one, so that copies are never
+// mixed.
+int OwnCopy(const Entry& entry, int rank, const MeshLayout* wanted);
 
 // The stored pieces of a copy that have any element of `wanted`.
 inline std::vector<Piece> PiecesToRead(const Entry& entry, int copy, const Box& wanted) {

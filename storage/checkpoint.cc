@@ -13,9 +13,6 @@
 namespace shardkeep {
 namespace {
 
-// Each takes two descriptors, and 1,024 is a common limit for a process.
-constexpr size_t kMostOpenFiles = 64;
-
 bool IsUnreadFormat(const std::string& name) {
   return name == ".metadata" || (name.starts_with("pytorch_model") && name.ends_with(".bin"));
 }
@@ -94,13 +91,17 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
         file, absl::DataLossError(absl::StrCat("it has ", (*opened)->size(), " bytes instead of ",
                                                summary_.files[file].size)));
   }
+  return Keep(file, *std::move(opened));
+}
+
+std::shared_ptr<ReadFile> Checkpoint::Keep(int file, std::shared_ptr<ReadFile> handle) {
   const std::scoped_lock lock(handles_mutex_);
   if (handles_[file] == nullptr) {
     if (opened_.size() == kMostOpenFiles) {
       handles_[opened_.front()] = nullptr;
       opened_.pop_front();
     }
-    handles_[file] = *std::move(opened);
+    handles_[file] = std::move(handle);
     opened_.push_back(file);
   }
   return handles_[file];

@@ -24,6 +24,9 @@ struct Extent {
   int64_t size = 0;
 };
 
+// Each takes two descriptors, and 1,024 is a common limit for a process.
+inline constexpr size_t kMostOpenFiles = 64;
+
 // Thread-safe. Damage, which includes a missing file, is DataLoss, and the error names the file.
 class Checkpoint {
  public:
@@ -40,7 +43,8 @@ class Checkpoint {
     // "native", "safetensors" or "hf".
     std::string format;
     Location folder;
-    // Changes when the checkpoint is replaced.
+    // Changes when the checkpoint is replaced. For formats with no id, a hash of headers and
+    // samples.
     uint64_t id = 0;
     bool has_checksums = false;
     Catalog catalog;
@@ -83,6 +87,9 @@ class Checkpoint {
  protected:
   explicit Checkpoint(Summary summary)
       : summary_(std::move(summary)), handles_(summary_.files.size()) {}
+
+  // Makes `handle` the file's, unless it has one, and returns the one that it has.
+  std::shared_ptr<ReadFile> Keep(int file, std::shared_ptr<ReadFile> handle);
 
  private:
   Summary summary_;

@@ -19,7 +19,7 @@ constexpr milliseconds kTick(10);
 // Short enough for a peer whose deadline is far shorter than this rank's.
 constexpr milliseconds kLongestHeartbeat(1000);
 // A failure is small enough to leave at once, unless its receiver is dead.
-constexpr milliseconds kFlushAfterTimeout(500);
+constexpr milliseconds kLastFlush(500);
 
 // In milliseconds, so that a deadline of milliseconds::max() does not overflow.
 milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point now) {
@@ -165,10 +165,12 @@ absl::Status Channel::GoAway() {
 }
 
 void Channel::Flush() {
-  // A transport may need every rank to join before it can send, so even a verdict waits for them.
-  const milliseconds limit = absl::IsDeadlineExceeded(verdict_) ? kFlushAfterTimeout
-                             : heard_any_                       ? deadlines_.silent
-                                                                : deadlines_.absent;
+  // A transport may need every rank to join before it can send, so rank 0's verdict waits for them.
+  // Once there is a verdict, rank 0 takes in nothing more.
+  const bool unheeded = absl::IsDeadlineExceeded(verdict_) || (!is_root() && !verdict_.ok());
+  const milliseconds limit = unheeded     ? kLastFlush
+                             : heard_any_ ? deadlines_.silent
+                                          : deadlines_.absent;
   const Clock::time_point start = Clock::now();
   while (!comm_.AllSent() && Between(start, Clock::now()) < limit) {
     auto message = comm_.Poll();

@@ -20,7 +20,7 @@ bool IsReplicated(const Leaf& leaf, int world_size) {
   return layout != nullptr && Volume(layout->AxesOf(Placement::Kind::kShard)) < layout->mesh.size();
 }
 
-// Whether a value can be put at `path` by adding keys to maps.
+// Whether a value can be put at `path` by adding keys to maps, or in place of an empty root.
 bool HasRoom(const State& root, const Path& path) {
   const State* node = &root;
   for (auto key = path.begin(); key != path.end(); ++key) {
@@ -31,7 +31,7 @@ bool HasRoom(const State& root, const Path& path) {
     }
     node = next;
   }
-  return false;
+  return path.empty() && root == Map();
 }
 
 class Binder {
@@ -60,9 +60,13 @@ class Binder {
       SK_ASSIGN_OR_RETURN(const bool found, BindLeaf(i, entries[i]));
       if (!found) absent.push_back(i);
     }
-    // A tied tensor needs to be saved under only one of its names.
+    // A tied tensor needs to be saved under only one of its names. A rank whose shard is empty
+    // cannot see a tie, and leaves the matter to the others.
     for (const int i : absent) {
-      if (!SourceOf(i)) report().missing.push_back(NameOf(flat_.leaves[i]));
+      const Leaf& leaf = flat_.leaves[i];
+      const bool bystander =
+          leaf.sharding != nullptr && leaf.regions.empty() && Volume(leaf.shape()) > 0;
+      if (!SourceOf(i) && !bystander) report().missing.push_back(NameOf(leaf));
     }
     for (FlatState::Object& object : std::views::reverse(flat_.objects)) {
       SK_RETURN_IF_ERROR(HandFurtherValues(object));
@@ -95,7 +99,8 @@ class Binder {
     }
     if (!fits) return true;
     if (leaf.kind == EntryKind::kTensor) {
-      SK_RETURN_IF_ERROR(Fill(i, scope_.Take(entry)));
+      SK_ASSIGN_OR_RETURN(const Stored stored, scope_.Take(entry, &leaf));
+      SK_RETURN_IF_ERROR(Fill(i, stored));
     } else {
       PerRank* own = NodeOf(leaf)->As<PerRank>();
       claims_.push_back({own, &leaf.path, entry, own->key().value_or(context_.rank)});
@@ -143,7 +148,7 @@ class Binder {
       }
       auto& change =
           context_.plan.changes.emplace_back(LoadPlan::Change{&object.state, std::move(rest)});
-      SK_RETURN_IF_ERROR(context_.plan.AddValue(scope_.Take(entry), change.state));
+      SK_RETURN_IF_ERROR(scope_.TakeValue(entry, change.state));
     }
     return absl::OkStatus();
   }

@@ -59,7 +59,14 @@ class Flattener {
   absl::Status VisitObject(const State::Object& object, size_t depth) {
     if (object == nullptr) return absl::InvalidArgumentError("the stateful object is null");
     FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path_, object.get()});
-    SK_ASSIGN_OR_RETURN(opened.state, context_.expand(path_, *object));
+    absl::StatusOr<State> state = context_.expand(path_, *object);
+    if (!state.ok()) return FromObject(state.status());
+    opened.state = *std::move(state);
+    // An object that wants nothing, such as a pipeline stage without parameters, is not a blank to
+    // be filled with what other ranks saved.
+    const Map* map = opened.state.As<Map>();
+    if (context_.access == Access::kWrite && map != nullptr && map->empty())
+      return absl::OkStatus();
     return Visit(opened.state, depth + 1);
   }
 
@@ -140,6 +147,11 @@ absl::StatusOr<FlatState> FlatState::Make(const State& root, const Context& cont
   if (status.ok()) return flat;
   const Path where = Under(context.inside, flattener.path());
   return where.empty() ? status : Within(Quoted(where), status);
+}
+
+absl::Status FromObject(const absl::Status& status) {
+  if (!absl::IsNotFound(status) && !absl::IsAborted(status)) return status;
+  return absl::FailedPreconditionError(status.message());
 }
 
 Path Under(const Path* base, const Path& path) {

@@ -58,6 +58,10 @@ struct FlatState {
   std::list<Object> objects;
 };
 
+// An error of a stateful object, under a code that the caller cannot take for "there is no
+// checkpoint", and the engine cannot take for "start over".
+absl::Status FromObject(const absl::Status& status);
+
 // `path` under `base`, which may be null.
 Path Under(const Path* base, const Path& path);
 

@@ -181,7 +181,8 @@ absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const 
   absl::Status status = ReadingFor(location, options).Run(options.comm, options.run, load);
   if (status.ok()) return report;
   if (!modified) return status;
-  absl::Status marked(status.code(),
+  // The checkpoint was there a moment ago, so the caller must not start afresh.
+  absl::Status marked(absl::IsNotFound(status) ? absl::StatusCode::kAborted : status.code(),
                       absl::StrCat(status.message(), ". The state may be partly overwritten"));
   marked.SetPayload(kModifiedPayload, absl::Cord());
   return marked;

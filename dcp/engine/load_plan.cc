@@ -51,7 +51,7 @@ absl::Status LoadPlan::Apply() {
   for (FlatState& flat : std::views::reverse(states)) {
     for (FlatState::Object& opened : std::views::reverse(flat.objects)) {
       const absl::Status status =
-          Guarded([&] { return opened.object->Restore(std::move(opened.state)); });
+          FromObject(Guarded([&] { return opened.object->Restore(std::move(opened.state)); }));
       const Path path = Under(flat.inside, opened.path);
       if (!status.ok()) return path.empty() ? status : Within(Quoted(path), status);
     }

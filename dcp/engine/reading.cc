@@ -40,7 +40,8 @@ absl::Status Open(Operation& operation, const Location& location, Checkpoints& c
 
 absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& location,
                            absl::Status status) {
-  if (!absl::IsDataLoss(status)) return status;
+  // On NFS, a file that another client has removed is "stale" rather than absent.
+  if (!absl::IsDataLoss(status) && !absl::IsUnavailable(status)) return status;
   const auto current = Checkpoint::Open(location);
   if (!current.ok() || (*current)->summary().id == checkpoint.summary().id) return status;
   return absl::AbortedError(Quoted(location.path()) + " was replaced while it was being read");

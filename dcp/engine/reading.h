@@ -27,7 +27,7 @@ struct Reading {
                    absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const;
 };
 
-// Aborted in place of DataLoss if `location` now holds another checkpoint; otherwise `status`.
+// Aborted in place of a failed read if `location` now holds another checkpoint; otherwise `status`.
 absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& location,
                            absl::Status status);
 

@@ -1,5 +1,7 @@
 #include "shardkeep/dcp/engine/scope.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
@@ -51,16 +53,42 @@ absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holde
   return Scope(context, kept, std::move(keys), holder);
 }
 
-Stored Scope::Take(int entry) {
+absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) const {
+  if (context_.world_size != catalog_.world_size) return -1;
+  const Sharding* sharding = into == nullptr ? nullptr : into->sharding;
+  const int own =
+      OwnCopy(saved, context_.rank, sharding == nullptr ? nullptr : sharding->mesh_layout());
+  if (own < 0 || sharding == nullptr || sharding->mesh_layout() != nullptr) return own;
+
+  // An irregular layout does not say who holds the rest of the tensor.
+  std::vector<Box> boxes;
+  for (const Region& region : into->regions) boxes.push_back(region.box);
+  if (boxes.empty() || boxes == std::vector{Box::Whole(saved.shape)}) return own;
+  const Layout& layout = saved.copies->layouts[own];
+  if (layout.is_whole()) return -1;
+  if (layout.table() != nullptr &&
+      std::ranges::is_permutation(boxes, layout.table()->BoxesOf(context_.rank))) {
+    return own;
+  }
+  return absl::FailedPreconditionError(
+      absl::StrCat("groups of ranks saved different contents under ", Quoted(saved.path),
+                   ", and its new layout does not say which group's it wants. Load it as it was "
+                   "saved, or on a mesh"));
+}
+
+absl::StatusOr<Stored> Scope::Take(int entry, const Leaf* into) {
   marks_[entry] |= kUsed;
   if (holder_) return holder_->Inside(catalog_, entry);
   const Entry& saved = catalog_.entries[entry];
-  if (saved.differs() &&
-      (context_.world_size != catalog_.world_size || CopyHeldBy(saved, context_.rank) < 0)) {
-    context_.borrowed.push_back(Quoted(saved.path));
-  }
-  return Stored::Of(context_.checkpoint, entry,
-                    ChooseCopy(catalog_, saved, context_.rank, context_.world_size));
+  if (!saved.differs()) return Stored::Of(context_.checkpoint, entry, 0);
+  SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(saved, into));
+  if (own < 0) context_.borrowed.push_back(Quoted(saved.path));
+  return Stored::Of(context_.checkpoint, entry, std::max(own, 0));
+}
+
+absl::Status Scope::TakeValue(int entry, State& into) {
+  SK_ASSIGN_OR_RETURN(const Stored stored, Take(entry));
+  return context_.plan.AddValue(stored, into);
 }
 
 absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& into) {
@@ -72,7 +100,7 @@ absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& in
   for (const auto& [entry, rest] : entries) {
     State& leaf = Descend(into, rest);
     const EntryKind kind = catalog_.entries[entry].kind;
-    SK_RETURN_IF_ERROR(kind == EntryKind::kValue    ? context_.plan.AddValue(Take(entry), leaf)
+    SK_RETURN_IF_ERROR(kind == EntryKind::kValue    ? TakeValue(entry, leaf)
                        : kind == EntryKind::kTensor ? GrowTensor(entry, leaf)
                                                     : GrowPerRank(entry, leaf));
   }
@@ -80,7 +108,7 @@ absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& in
 }
 
 absl::Status Scope::GrowTensor(int entry, State& into) {
-  const Stored stored = Take(entry);
+  SK_ASSIGN_OR_RETURN(const Stored stored, Take(entry));
   const Entry& saved = *stored.leaf;
   if (!context_.reading && saved.copies->layouts[0].is_sharded()) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -108,14 +136,20 @@ absl::Status Scope::GrowPerRank(int entry, State& into) {
     into = PerRank(State());
     return GrowAll(context_, entry, into.As<PerRank>()->all());
   }
-  if (context_.world_size != catalog_.world_size) {
-    return absl::FailedPreconditionError(
-        absl::StrCat(Quoted(saved.path), " is a per-rank value of a job of ",
-                     Counted(catalog_.world_size, "rank"), ", and this job has ",
-                     context_.world_size, ". Put a PerRank there to say what to do"));
+  // A conversion changes the world size, and leaves the copies with their ranks.
+  const int saved_ranks =
+      std::max(catalog_.world_size, saved.copies->layouts.back().lowest_rank() + 1);
+  if (context_.world_size != saved_ranks) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Quoted(saved.path), " is a per-rank value of a job of ", Counted(saved_ranks, "rank"),
+        ", and this job has ", context_.world_size, ". Put a PerRank there to say what to do"));
   }
   const int copy = CopyHeldBy(saved, context_.rank);
-  if (copy < 0) return absl::OkStatus();
+  if (copy < 0) {
+    context_.findings.report.warnings.push_back("not every rank saved the per-rank value " +
+                                                Quoted(saved.path) + ", and the others get None");
+    return absl::OkStatus();
+  }
   into = PerRank(State(), saved.copies->keys[copy]);
   return GrowCopy(context_, entry, copy, into.As<PerRank>()->value());
 }

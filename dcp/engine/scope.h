@@ -37,8 +37,10 @@ class Scope {
   // As in Findings.
   std::string& marks() { return marks_; }
 
-  // The copy of an entry that this rank loads. Marks the entry as used.
-  Stored Take(int entry);
+  // The copy of an entry that this rank loads, whole or `into` a tensor. Marks the entry as used.
+  absl::StatusOr<Stored> Take(int entry, const Leaf* into = nullptr);
+  // Plans to read a plain value.
+  absl::Status TakeValue(int entry, State& into);
 
   // Plans to make `into` the tree of these entries, with new tensors. `into` must stay in place.
   absl::Status Grow(const std::vector<SavedKeys::Below>& entries, State& into);
@@ -55,6 +57,7 @@ class Scope {
         holder_(holder),
         marks_(catalog.entries.size(), 0) {}
 
+  absl::StatusOr<int> OwnCopyFor(const Entry& saved, const Leaf* into) const;
   absl::Status GrowTensor(int entry, State& into);
   absl::Status GrowPerRank(int entry, State& into);
 

@@ -29,6 +29,16 @@ std::vector<std::pair<std::string, at::Tensor*>> VectorsOf(LBFGSParamState& s) {
   return vectors;
 }
 
+// A tied parameter that the optimizer lists twice has two parts of each vector.
+Parameters NamedApart(Parameters parameters) {
+  absl::flat_hash_map<std::string, int> seen;
+  for (Parameter& parameter : parameters) {
+    if (const int count = ++seen[parameter.name]; count > 1)
+      absl::StrAppend(&parameter.name, "#", count);
+  }
+  return parameters;
+}
+
 void AddParts(const Parameters& parameters, LBFGSParamState& state, State& out) {
   for (const auto& [name, vector] : VectorsOf(state)) {
     if (!vector->defined()) continue;
@@ -56,10 +66,11 @@ class LbfgsState final : public OptimizerState {
     List ro;
     ro.items.assign(state.ro().begin(), state.ro().end());
     shared["ro"] = std::move(ro);
-    AddParts(parameters, state, out);
+    AddParts(NamedApart(parameters), state, out);
   }
 
-  void Prepare(const Parameters& parameters, const SavedTensors& saved, State& out) override {
+  void Prepare(const Parameters& listed, const SavedTensors& saved, State& out) override {
+    const Parameters parameters = NamedApart(listed);
     fits_ = false;
     if (parameters.empty()) return;
     out["lbfgs"] = None();

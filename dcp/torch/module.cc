@@ -5,7 +5,8 @@
 #include <mutex>
 
 #include "shardkeep/dcp/stateful.h"
-#include "shardkeep/dcp/torch/adapters.h"
+#include "shardkeep/dcp/torch/tensor.h"
+#include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
 namespace shardkeep {
@@ -17,6 +18,7 @@ class ModuleState final : public Stateful {
       : module_(module), shardings_(std::move(shardings)) {}
 
   absl::StatusOr<State> Capture() override {
+    SK_RETURN_IF_ERROR(CheckShardings(module_, shardings_));
     Map tensors;
     for (const auto& named : {module_.named_parameters(), module_.named_buffers()}) {
       for (const auto& item : named) {
@@ -26,11 +28,6 @@ class ModuleState final : public Stateful {
                                   ? State(item.value())
                                   : DTensor(item.value(), sharding->second);
       }
-    }
-    for (const auto& [name, sharding] : shardings_) {
-      if (tensors.Find(name) != nullptr) continue;
-      return absl::InvalidArgumentError("there is a sharding for " + Quoted(name) +
-                                        ", which is no parameter or buffer of the module");
     }
     return State(std::move(tensors));
   }
@@ -61,6 +58,18 @@ class GeneratorState final : public Stateful {
 };
 
 }  // namespace
+
+absl::Status CheckShardings(const torch::nn::Module& module, const Shardings& shardings) {
+  if (shardings.empty()) return absl::OkStatus();
+  const auto parameters = module.named_parameters();
+  const auto buffers = module.named_buffers();
+  for (const auto& [name, sharding] : shardings) {
+    if (parameters.contains(name) || buffers.contains(name)) continue;
+    return absl::InvalidArgumentError("there is a sharding for " + Quoted(name) +
+                                      ", which is no parameter or buffer of the module");
+  }
+  return absl::OkStatus();
+}
 
 State Module(torch::nn::Module& module, Shardings shardings) {
   return std::make_shared<ModuleState>(module, std::move(shardings));

@@ -114,6 +114,7 @@ class OptimizerAdapter final : public Stateful {
       return absl::UnimplementedError(
           "the optimizer is not one of LibTorch's. Implement Stateful to save it");
     }
+    SK_RETURN_IF_ERROR(CheckShardings(module_, shardings_));
     absl::flat_hash_map<const void*, std::string> names;
     for (const auto& item : module_.named_parameters()) {
       names.try_emplace(item.value().unsafeGetTensorImpl(), item.key());

@@ -12,4 +12,7 @@ namespace shardkeep {
 // Nothing for a type that cannot be saved.
 std::optional<DType> DTypeOf(const at::Tensor& tensor);
 
+// Refuses a name that is no parameter or buffer of the module.
+absl::Status CheckShardings(const torch::nn::Module& module, const Shardings& shardings);
+
 }  // namespace shardkeep

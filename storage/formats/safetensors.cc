@@ -134,10 +134,27 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, std::string& iden
   return tensors;
 }
 
+// Two fine-tunes of a model have the same header, so some of the data goes into the identity too.
+absl::Status AddSamples(ReadFile& file, std::string& identity) {
+  constexpr int64_t kSamples = 16;
+  const int64_t size = std::min(file.size(), kIoAlignment);
+  for (int64_t i = 0; i < kSamples; ++i) {
+    const int64_t offset = (file.size() - size) / kSamples * i;
+    SK_ASSIGN_OR_RETURN(const std::string sample,
+                        ReadString(file, file.size() - size - offset, size));
+    AppendFixed64(Checksum(sample), identity);
+  }
+  return absl::OkStatus();
+}
+
 class SafetensorsCheckpoint final : public Checkpoint {
  public:
-  SafetensorsCheckpoint(Summary summary, std::vector<Extent> extents)
-      : Checkpoint(std::move(summary)), extents_(std::move(extents)) {}
+  // Data is read through the handles that the headers were, in case a file is replaced meanwhile.
+  SafetensorsCheckpoint(Summary summary, std::vector<Extent> extents,
+                        const std::vector<std::shared_ptr<ReadFile>>& handles)
+      : Checkpoint(std::move(summary)), extents_(std::move(extents)) {
+    for (int f = 0; f < std::ssize(handles); ++f) Keep(f, handles[f]);
+  }
 
   absl::StatusOr<Extent> Locate(int entry, int /*part*/, const Piece& /*piece*/) override {
     return extents_[entry];
@@ -180,9 +197,10 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
   std::vector<Stored> tensors;
   absl::flat_hash_map<std::string, int> found_in;
   std::vector<std::shared_ptr<const Copies>> copies;
+  std::vector<std::shared_ptr<ReadFile>> handles;
   for (int f = 0; f < std::ssize(names); ++f) {
     const std::string path = (folder / names[f]).path();
-    const auto file = folder.store().Open(path);
+    auto file = folder.store().Open(path);
     if (absl::IsNotFound(file.status())) return absl::DataLossError(Quoted(path) + " is missing");
     if (!file.ok()) return file.status();
     auto header = ReadHeader(**file, identity);
@@ -190,6 +208,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
       return Within(Quoted(path) + (absl::IsDataLoss(header.status()) ? " is damaged" : ""),
                     header.status());
     }
+    SK_RETURN_IF_ERROR(AddSamples(**file, identity));
     for (Stored& tensor : *header) {
       const auto home = homes.find(tensor.name);
       if (home != homes.end() && home->second != names[f]) continue;
@@ -203,6 +222,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
     }
     summary.files.push_back({names[f], (*file)->size(), (*file)->size(), f});
     copies.push_back(std::make_shared<Copies>(Copies{{Layout(f)}, {}}));
+    if (handles.size() < kMostOpenFiles) handles.push_back(*std::move(file));
   }
   for (const auto& [tensor, home] : homes) {
     if (found_in.contains(tensor)) continue;
@@ -223,7 +243,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
     extents.push_back(tensor.extent);
   }
   summary.id = Checksum(identity);
-  return std::make_unique<SafetensorsCheckpoint>(std::move(summary), std::move(extents));
+  return std::make_unique<SafetensorsCheckpoint>(std::move(summary), std::move(extents), handles);
 }
 
 }  // namespace shardkeep

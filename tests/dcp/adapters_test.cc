@@ -95,6 +95,23 @@ TEST_CASE("every optimizer resumes bit for bit, and saving does not disturb it")
   CheckResumes<optim::LBFGS>(optim::LBFGSOptions(0.5).max_iter(2).line_search_fn("strong_wolfe"));
 }
 
+TEST_CASE("LBFGS resumes with a parameter that it lists twice") {
+  const TempFolder root;
+  Net saved(1);
+  Net resumed(2);
+  for (Net* net : {&saved, &resumed}) net->register_parameter("tied", net->second->weight);
+  const auto options = optim::LBFGSOptions(0.05).max_iter(3);
+  optim::LBFGS original(saved.parameters(), options);
+  optim::LBFGS fresh(resumed.parameters(), options);
+  saved.Step(original, 2);
+  RequireOk(Save(saved.With(original), root / "c").status());
+  State state = resumed.With(fresh);
+  RequireOk(Load(state, root / "c").status());
+  saved.Step(original);
+  resumed.Step(fresh);
+  CHECK(resumed.Equals(saved));
+}
+
 TEST_CASE("a partly stepped optimizer with an empty group gets exactly what was saved") {
   const TempFolder root;
   const auto groups = [](Net& net, double rate) {
@@ -149,8 +166,10 @@ TEST_CASE("state of another optimizer or shape is refused, or left out whole") {
 
   CheckError(Save(wider.With(adam), root / "d").status(), Code::kInvalidArgument,
              {"'optimizer'", "no parameter of the module"});
-  CheckError(Save(Module(net, {{"frist.bias", Rows({5}, 1)}}), root / "d").status(),
-             Code::kInvalidArgument, {"'frist.bias'"});
+  const Shardings misspelt = {{"frist.bias", Rows({5}, 1)}};
+  for (const State& adapter : {Module(net, misspelt), Optimizer(adam, net, misspelt)}) {
+    CheckError(Save(adapter, root / "d").status(), Code::kInvalidArgument, {"'frist.bias'"});
+  }
 }
 
 TEST_CASE("a sharded optimizer loads into a fresh one on other ranks") {

@@ -1,6 +1,7 @@
 // A checkpoint is the old one or the new one, whole, whatever fails.
 #include <algorithm>
 #include <atomic>
+#include <catch2/generators/catch_generators.hpp>
 #include <map>
 #include <mutex>
 #include <set>
@@ -142,14 +143,15 @@ TEST_CASE_METHOD(OverOld,
 }
 
 TEST_CASE_METHOD(OverOld, "a reader that loses a file to an overwrite starts over") {
+  // What opening the removed file gives: nothing special, or NFS's error.
+  const int error = GENERATE(0, ESTALE);
   std::once_flag once;
   absl::Status rival;
   const Location racing = Through([&](std::string_view call, const std::string& file) {
-    if (call == "open" && file.ends_with(".shard")) {
-      std::call_once(
-          once, [&] { rival = Save(Map{{"w", Of(New())}}, path, {.overwrite = true}).status(); });
-    }
-    return 0;
+    if (call != "open" || !file.ends_with(".shard")) return 0;
+    std::call_once(
+        once, [&] { rival = Save(Map{{"w", Of(New())}}, path, {.overwrite = true}).status(); });
+    return std::filesystem::exists(file) ? 0 : error;
   });
   RequireOk(job.Load(racing, Version(-10)));
   RequireOk(rival);

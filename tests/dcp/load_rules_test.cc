@@ -79,6 +79,40 @@ TEST_CASE_METHOD(OnDisk, "only keys inside an object that no rank wants are erro
   CHECK(stages[1]->state["more"] == Map{{"n", 3}});
 }
 
+TEST_CASE_METHOD(OnDisk, "an object without tensors takes none of other ranks") {
+  Job job(2);
+  const auto stages = [](double base) {
+    return [=](int rank) {
+      State own = Map();
+      if (rank == 0) own["w"] = Counting(Rows({2}, 1), 0, base);
+      return Map{{"model", std::make_shared<Keeper>(own)},
+                 {"loss", std::make_shared<Keeper>(Map())}};
+    };
+  };
+  RequireOk(job.Save(path, stages(1)));
+  RequireOk(job.Load(path, stages(0)));
+  CHECK(job.loads[1].unexpected.empty());
+  CheckError(job.Load(path, [&](int /*rank*/) { return stages(0)(1); }), Code::kFailedPrecondition,
+             {"no rank wants 'model.w'"});
+}
+
+TEST_CASE_METHOD(OnDisk, "an object's own NotFound does not pass for an absent checkpoint") {
+  struct Lost final : Stateful {
+    explicit Lost(bool at_once) : early(at_once) {}
+    absl::StatusOr<State> Capture() override {
+      if (early) return absl::NotFoundError("no dataset");
+      return State(0);
+    }
+    absl::Status Restore(State /*loaded*/) override { return absl::NotFoundError("no dataset"); }
+    bool early;
+  };
+  Given(Map{{"loader", 1}});
+  for (const bool early : {true, false}) {
+    State state = Map{{"loader", std::make_shared<Lost>(early)}};
+    CheckError(Load(state, path).status(), Code::kFailedPrecondition, {"'loader'", "no dataset"});
+  }
+}
+
 TEST_CASE_METHOD(OnDisk, "plain values keep their types over two generations") {
   const State values = Map{{25, 1},
                            {"25", 2},

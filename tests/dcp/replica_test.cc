@@ -27,6 +27,16 @@ TEST_CASE("false replicas are named, all kept, and never mixed") {
   CHECK(job.states[1]["n"] == 1);
   CHECK(job.loads[0].warnings.empty());
 
+  const std::function<Sharding(int)> joined[] = {
+      [](int /*rank*/) { return Rows({2}, 2); },
+      [](int rank) { return Sharding::Ranges({2}, 0, {{rank, rank + 1}}); }};
+  for (const auto& sharding : joined) {
+    RequireOk(job.Load(root / "c",
+                       [&](int rank) { return Map{{"layers.0", Blank(sharding(rank), rank)}}; }));
+    CHECK(job.Held("layers.0") == Held{{0}, {1}});
+    CHECK(job.loads[0].warnings.size() == 1);
+  }
+
   Job larger(3);
   RequireOk(larger.Load(root / "c", blank));
   CHECK(larger.Held("layers.0") == Held(3, {0, 1}));
@@ -62,6 +72,21 @@ TEST_CASE("the axes that a sub-mesh leaves out are checked") {
   RequireOk(
       job.Load(root / "c", [&](int rank) { return Map{{"experts", Blank(sharding, rank)}}; }));
   CHECK(job.Held("experts") == Held{{0, 1}, {2, 3}, {10, 11}, {12, 13}});
+}
+
+TEST_CASE("stages with irregular shards under one name get their own back, or an error") {
+  const TempFolder root;
+  const auto half = [](int which) { return Sharding::Ranges({2}, 0, {{which, which + 1}}); };
+  Job job(4);
+  RequireOk(job.Save(root / "c", [&](int rank) {
+    return Map{{"w", Counting(half(rank % 2), rank, rank < 2 ? 0 : 10)}};
+  }));
+  RequireOk(
+      job.Load(root / "c", [&](int rank) { return Map{{"w", Blank(half(rank % 2), rank)}}; }));
+  CHECK(job.Held("w") == Held{{0}, {1}, {10}, {11}});
+  CheckError(
+      job.Load(root / "c", [&](int rank) { return Map{{"w", Blank(half(rank / 2), rank)}}; }),
+      Code::kFailedPrecondition, {"'w'", "which group"});
 }
 
 TEST_CASE("replicas are written once") {
@@ -124,7 +149,10 @@ TEST_CASE("tied weights are stored once, and look-alikes twice") {
   const auto load_tied = [&](const char* first) {
     return job.Load(root / "c", [&](int rank) {
       const DTensor shared = Blank(rows, rank);
-      return Map{{first, shared}, {"embed", shared}};
+      // Another object on the same memory. The last rank's shard is empty, so it sees no tie.
+      const View view = ViewOf(shared);
+      return Map{{first, DTensor(Strided(shared.array(), view.shape, view.strides), rows)},
+                 {"embed", shared}};
     });
   };
   for (const char* first : {"head", "equal", "never saved"}) {
@@ -174,6 +202,8 @@ TEST_CASE("a per-rank subtree comes back by rank") {
 
   RequireOk(Convert(root / "c", root / "one", {.world_size = 1}).status());
   CHECK(Ok(Diff(root / "c", root / "one")).differences.empty());
+  CheckError(Job(1).Load(root / "one", [](int /*rank*/) { return Map(); }),
+             Code::kFailedPrecondition, {"'own'", "2 ranks"});
   CHECK(NumbersOf(Ok(Read(root / "one"))["own"].As<PerRank>()->all()[1]["seen"]) == Numbers{7, 7});
 }
 

@@ -4,9 +4,11 @@ import bisect
 import re
 import shutil
 
+import numpy as np
 import pytest
 from format_reader import Checkpoint, read
 from helpers import JOB, SHARDKEEP, contents, counting, flip, mpirun, shardkeep
+from safetensors.numpy import save_file
 
 OLD, NEW = 0, 1_000_000
 NOBODY = -1
@@ -155,3 +157,19 @@ def test_convert_prints_once(original, tmp_path):
     assert Checkpoint(tmp_path).world_size == 5
     assert read(tmp_path) == filled(OLD)
     assert mpirun(3, *command, status=2).stderr.count("already holds a checkpoint") == 1
+
+
+def test_a_large_message_to_a_rank_that_has_failed_holds_nobody_up(existing):
+    first = [SHARDKEEP, "verify", existing, "--threads", 0]
+    others = ["-n", 2, SHARDKEEP, "verify", "x" * 100_000]
+    assert "`threads`" in mpirun(1, *first, ":", *others, status=2, timeout=60).stderr
+
+
+def test_different_safetensors_files_under_one_path_are_not_mixed(tmp_path):
+    # Each rank has a folder of its own, which stands for a disk of its own.
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        save_file({"w": np.full(4, rank, np.float32)}, tmp_path / str(rank) / "model.safetensors")
+    command = [SHARDKEEP, "convert", "/proc/self/cwd/model.safetensors", tmp_path / "mixed"]
+    first, second = (["--wdir", tmp_path / str(rank), *command] for rank in range(2))
+    assert "not shared" in mpirun(1, *first, ":", "-n", 1, *second, status=2).stderr
