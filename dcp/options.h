@@ -27,7 +27,7 @@ struct Deadlines {
 // How a call runs. None of this changes what is saved or loaded, and ranks may differ in it.
 struct RunOptions {
   // I/O threads on this rank, as far as `memory` has buffers for them.
-  int threads = 4;
+  int threads = 8;
   // The most that this rank uses for buffers, in bytes: 4 MiB a thread, and at least 8 MiB.
   int64_t memory = int64_t{256} << 20;
   Deadlines deadlines;

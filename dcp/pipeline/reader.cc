@@ -91,7 +91,7 @@ class TaskReader {
       SK_RETURN_IF_ERROR(
           file_->ReadAt(window.start, buffer_.first(stop - window.start), Caching::kUse));
     }
-    SK_RETURN_IF_ERROR(Check(window.start, std::span(data, window.size())));
+
     for (const Segment& segment : segments) {
       const ReadRequest& request = *segment.request;
       const Range bytes = Share(segment, window);
@@ -102,7 +102,8 @@ class TaskReader {
       Scatter(data + (bytes.start - window.start), request.dtype, request.piece, elements,
               request.into, backend_);
     }
-    return absl::OkStatus();
+    // Last, because the copy has by now brought the window into the CPU's cache.
+    return Check(window.start, std::span(data, window.size()));
   }
 
   absl::Status Check(int64_t offset, std::span<const std::byte> data) {
