@@ -4,6 +4,10 @@
 #include <cstring>
 #include <vector>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace shardkeep {
 namespace {
 
@@ -54,6 +58,32 @@ void CopyAxes(const Axes& axes, size_t level, const std::byte* from, std::byte* 
   for (int64_t i = 0; i < axis.count; ++i) {
     CopyAxes<kSize>(axes, level - 1, from + i * axis.from, to + i * axis.to);
   }
+}
+
+// A memcpy into memory that is not about to be read. Its stores bypass the CPU's cache, which saves
+// fetching each line only to overwrite it. memcpy does that only for copies far larger than a
+// window.
+void StreamCopy(std::byte* to, const std::byte* from, int64_t size) {
+#ifdef __SSE2__
+  constexpr int64_t kLine = 64;
+  constexpr int64_t kLookAhead = 4 << 10;
+  constexpr int64_t kSmallestStream = 32 << 10;
+  if (size >= kSmallestStream) {
+    int64_t done = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLine);
+    std::memcpy(to, from, done);
+    for (; done + kLine <= size; done += kLine) {
+      const auto* source = reinterpret_cast<const __m128i*>(from + done);
+      auto* target = reinterpret_cast<__m128i*>(to + done);
+      __builtin_prefetch(from + std::min(done + kLookAhead, size - 1), 0, 2);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+    }
+    _mm_sfence();
+    std::memcpy(to + done, from + done, size - done);
+    return;
+  }
+#endif
+  std::memcpy(to, from, size);
 }
 
 // Packs a slab, converts it, and spreads it out. The backend sees only aligned, packed memory.
@@ -117,7 +147,7 @@ void Gather(const Region& from, const Box& piece, Range elements, std::byte* out
 void Scatter(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
              const Backend* backend) {
   if (dtype == to.dtype && piece == to.box && IsPacked(piece.shape, to.strides)) {
-    std::memcpy(to.data + elements.start * SizeOf(dtype), in, elements.size() * SizeOf(dtype));
+    StreamCopy(to.data + elements.start * SizeOf(dtype), in, elements.size() * SizeOf(dtype));
     return;
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {
