@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Shardkeep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SHARDKEEP_WITH_MPI "Build the MPI communicator" ON)
+set(SHARDKEEP_WITH_CUDA AUTO CACHE STRING "Support CUDA tensors and NCCL: ON, OFF, or AUTO if found")
 option(SHARDKEEP_BUILD_CLI "Build the shardkeep command" ON)
 option(SHARDKEEP_BUILD_EXAMPLES "Build the example trainer" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDKEEP_BUILD_TESTS "Build the tests" OFF)

@@ -1,4 +1,5 @@
-"""Runs benchmarks: dense, many (speed), memory, plan. With no name, runs them all."""
+"""Runs benchmarks: dense, many (save and load), transfers (gather and scatter), modes (of a load),
+memory, plan. With no name, runs them all."""
 
 import argparse
 import json
@@ -7,10 +8,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import memory, planning, speed
+from benchmarks import memory, modes, planning, speed, transfers
+from benchmarks.team import Setup
 from benchmarks.workloads import WORKLOADS
 
-NAMES = (*WORKLOADS, "memory", "plan")
+NAMES = (*WORKLOADS, "transfers", "modes", "memory", "plan")
 
 
 def positive(text: str) -> int:
@@ -24,6 +26,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("name", nargs="?", choices=NAMES)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--ranks", type=positive, help="default: 2, or 1024 for plan")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="cuda takes a GPU for each rank"
+    )
+    parser.add_argument(
+        "--workload", choices=WORKLOADS, help="for transfers and modes (default: both)"
+    )
     parser.add_argument("--tensors", type=positive, default=1024, help="for plan (default: 1024)")
     parser.add_argument("--layout", choices=planning.LAYOUTS, help="for plan (default: all)")
     parser.add_argument(
@@ -35,7 +43,29 @@ def parse_arguments() -> argparse.Namespace:
         default=Path(__file__).parent.parent / "build",
         help="where to write, which picks the device (default: build/)",
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.device == "cuda":
+        import torch
+
+        if torch.cuda.device_count() < (arguments.ranks or 2):
+            parser.error(f"each rank needs a GPU, and PyTorch sees {torch.cuda.device_count()}")
+    return arguments
+
+
+def run_workloads(
+    name: str, arguments: argparse.Namespace, setup: Setup, folder: Path
+) -> tuple[dict[str, Any], list[str]]:
+    results = {}
+    lines = []
+    for workload in [arguments.workload] if arguments.workload else WORKLOADS:
+        shapes = WORKLOADS[workload]()
+        if name == "transfers":
+            results[workload] = transfers.measure(shapes, setup, arguments.repeats)
+            lines += [f"-- {workload}", *transfers.describe(results[workload])]
+        else:
+            results[workload] = modes.measure(shapes, setup, arguments.repeats, folder)
+            lines += [f"-- {workload}", *modes.describe(results[workload])]
+    return results, lines
 
 
 def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[str, Any], list[str]]:
@@ -45,10 +75,13 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
             arguments.layout, ranks, arguments.tensors, arguments.repeats, folder
         )
         return result, planning.describe(result)
+    setup = Setup(arguments.ranks or 2, arguments.device)
+    if name in ("transfers", "modes"):
+        return run_workloads(name, arguments, setup, folder)
     if name == "memory":
-        result = memory.measure(arguments.ranks or 2, folder)
+        result = memory.measure(setup, folder)
         return result, memory.describe(result)
-    result = speed.measure(WORKLOADS[name](), arguments.ranks or 2, arguments.repeats, folder)
+    result = speed.measure(WORKLOADS[name](), setup, arguments.repeats, folder)
     return result, speed.describe(result)
 
 

@@ -3,25 +3,36 @@
 import socket
 import sys
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import xxhash
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, zeros
 
 
 class Worker:
-    def __init__(self, ranks: int) -> None:
-        self.mesh = init_device_mesh("cpu", (ranks,))
+    def __init__(self, device: str, ranks: int) -> None:
+        self.mesh = init_device_mesh(device, (ranks,))
         self.state: dict[str, DTensor] = {}
+        # The state-dict calls need the same tensors in a module.
+        self.module = torch.nn.Module()
+        self.full: dict[str, Any] = {}
 
-    def make(self, *specs: str) -> None:
+    def make(self, _layout: str, *specs: str) -> None:
         for spec in specs:
             name, *shape = spec.split(",")
             self.state[name] = zeros(*map(int, shape), device_mesh=self.mesh, placements=[Shard(0)])
             self.state[name].to_local().uniform_()
+            parameter = torch.nn.Parameter(self.state[name])
+            self.module.register_parameter(name.replace(".", "_"), parameter)
 
     def clear(self) -> None:
         for tensor in self.state.values():
@@ -30,7 +41,7 @@ class Worker:
     def digest(self) -> str:
         digest = xxhash.xxh3_64()
         for tensor in self.state.values():
-            digest.update(tensor.to_local().numpy().data)
+            digest.update(tensor.to_local().cpu().numpy().data)
         return digest.hexdigest()
 
     def save(self, folder: str, threads: str) -> None:
@@ -40,21 +51,40 @@ class Worker:
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
         )
 
-    def load(self, folder: str) -> None:
+    def load(self, folder: str, _mode: str) -> None:
         dcp.load(self.state, storage_reader=dcp.FileSystemReader(folder))
 
+    def gather(self) -> None:
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        self.full = get_model_state_dict(self.module, options=options)
 
-def main(address: str, rank: int, ranks: int) -> None:
+    def scatter(self) -> None:
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        # It replaces the values of the dictionary, and freeing those is not to be timed.
+        set_model_state_dict(self.module, dict(self.full), options=options)
+
+    def drop(self) -> None:
+        self.full = {}
+
+
+def main(device: str, ranks: int, rank: int, address: str) -> None:
     warnings.simplefilter("ignore", FutureWarning)
-    dist.init_process_group("gloo", f"file://{address}.group", rank=rank, world_size=ranks)
-    worker = Worker(ranks)
+    backend = "gloo"
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, f"file://{address}.group", rank=rank, world_size=ranks)
+    worker = Worker(device, ranks)
     with socket.socket(socket.AF_UNIX) as connection, torch.no_grad():
         connection.connect(address)
         for line in connection.makefile():
             command, *words = line.rstrip("\n").split("\t")
-            connection.sendall(f"{getattr(worker, command)(*words) or ''}\n".encode())
+            answer = getattr(worker, command)(*words)
+            if device == "cuda":
+                torch.cuda.synchronize()
+            connection.sendall(f"{answer or ''}\n".encode())
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

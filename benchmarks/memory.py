@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.speed import drop_from_cache, remove
-from benchmarks.team import shardkeep_team
+from benchmarks.team import Setup, shardkeep_team
 from benchmarks.workloads import Shapes, dense, many, scaled, size_of
 
 
@@ -12,18 +12,18 @@ def available_memory() -> int:
     return int(fields["MemAvailable"].split()[0]) << 10
 
 
-def extra_mib(shapes: Shapes, ranks: int, folder: Path) -> float:
-    with shardkeep_team(ranks, shapes) as team:
+def extra_mib(shapes: Shapes, setup: Setup, folder: Path) -> float:
+    with shardkeep_team(setup, shapes) as team:
         team.ask("mark")
         team.ask("save", folder, "cached")
         drop_from_cache(folder)
-        team.ask("load", folder)
+        team.ask("load", folder, "auto")
         peak = max(map(int, team.ask("peak")))
     remove(folder)
     return peak / (1 << 20)
 
 
-def measure(ranks: int, folder: Path) -> dict[str, float | None]:
+def measure(setup: Setup, folder: Path) -> dict[str, float | None]:
     """None for a state that does not fit in this machine."""
     states = {
         "dense": dense(),
@@ -32,7 +32,7 @@ def measure(ranks: int, folder: Path) -> dict[str, float | None]:
         "many_x10": scaled(many(), 10),
     }
     return {
-        f"{name}_mib": extra_mib(shapes, ranks, folder)
+        f"{name}_mib": extra_mib(shapes, setup, folder)
         if 1.2 * size_of(shapes) < available_memory()
         else None
         for name, shapes in states.items()

@@ -133,8 +133,9 @@ class Simulation {
     const Clock::time_point start = Clock::now();
     SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(folder_));
     const NoBackend backend;
-    LoadContext context{*checkpoint, backend, rank, ranks};
-    SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfCheckpoint(context, "", {}));
+    const Origin origin(*checkpoint);
+    LoadContext context{origin, backend, rank, ranks};
+    SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));
     SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, state));
     SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
     SK_RETURN_IF_ERROR(context.findings.Enforce({}));

@@ -2,22 +2,18 @@
 
 import os
 import shutil
-import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.team import Team, dcp_team, shardkeep_team
+from benchmarks.team import Setup, Team, dcp_team, shardkeep_team
+from benchmarks.trials import Spreads, Times, Trials, describe_spreads, interleave
 from benchmarks.workloads import Shapes, size_of
 
 PHASES = ("save", "cold_load", "warm_load")
 DCP_THREADS = (1, 2, 4, 8)
 RAW_MODES = (("direct", 2), ("direct", 4), ("direct", 8), ("buffered", 1), ("buffered", 4))
-
-Times = dict[str, float]
 
 
 def drop_from_cache(folder: Path) -> None:
@@ -41,16 +37,24 @@ def remove(folder: Path) -> None:
     os.sync()
 
 
-def checkpoint_trial(team: Team, folder: Path, setting: object) -> Times:
-    """Saves, then loads into cleared tensors, which must come back as they were."""
-    digest = team.ask("digest")
-    times = {"save": team.time("save", folder, setting)}
-    for phase, prepare in (("cold_load", drop_from_cache), ("warm_load", bring_into_cache)):
+LOADS = {"cold_load": drop_from_cache, "warm_load": bring_into_cache}
+
+
+def load_trial(team: Team, folder: Path, digest: list[str], mode: str = "auto") -> Times:
+    """Loads into cleared tensors, which must then have this digest."""
+    times = {}
+    for phase, prepare in LOADS.items():
         team.ask("clear")
         prepare(folder)
-        times[phase] = team.time("load", folder)
+        times[phase] = team.time("load", folder, mode)
         if team.ask("digest") != digest:
             raise RuntimeError(f"the {phase} gave other values than were saved")
+    return times
+
+
+def checkpoint_trial(team: Team, folder: Path, setting: object) -> Times:
+    digest = team.ask("digest")
+    times = {"save": team.time("save", folder, setting)} | load_trial(team, folder, digest)
     remove(folder)
     return times
 
@@ -58,7 +62,7 @@ def checkpoint_trial(team: Team, folder: Path, setting: object) -> Times:
 def raw_trial(team: Team, folder: Path, mode: str, threads: int) -> Times:
     folder.mkdir()
     times = {"save": team.time("write", folder, mode, threads)}
-    for phase, prepare in (("cold_load", drop_from_cache), ("warm_load", bring_into_cache)):
+    for phase, prepare in LOADS.items():
         prepare(folder)
         times[phase] = team.time("read", folder, mode, threads)
     remove(folder)
@@ -80,35 +84,30 @@ def best_dcp_threads(team: Team, folder: Path) -> int:
     return min(fastest, key=fastest.__getitem__)
 
 
-def measure(shapes: Shapes, ranks: int, repeats: int, folder: Path) -> dict[str, Any]:
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with shardkeep_team(ranks, shapes) as ours, dcp_team(ranks, shapes) as theirs:
+def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[str, Any]:
+    with shardkeep_team(setup, shapes) as ours, dcp_team(setup, shapes) as theirs:
         print("  finding DCP's best setting", file=sys.stderr)
         threads = best_dcp_threads(theirs, folder)
         save_trial(ours, folder, "cached")
-        trials: dict[str, Callable[[], Times]] = {
+        trials: Trials = {
             "shardkeep": partial(checkpoint_trial, ours, folder, "cached"),
             "shardkeep, new plan": partial(save_trial, ours, folder, "uncached"),
             f"dcp, {threads} threads": partial(checkpoint_trial, theirs, folder, threads),
         }
         for mode, count in RAW_MODES:
             trials[f"raw, {mode}, {count} threads"] = partial(raw_trial, ours, folder, mode, count)
-        for repeat in range(repeats):
-            print(f"  round {repeat + 1} of {repeats}", file=sys.stderr)
-            for name in list(trials)[:: -1 if repeat % 2 else 1]:
-                for phase, seconds in trials[name]().items():
-                    samples[phase][name].append(seconds)
+        spreads = interleave(trials, repeats)
 
-    result: dict[str, Any] = {"tensors": len(shapes), "bytes": size_of(shapes), "ranks": ranks}
-    return result | {phase: summarise(samples[phase]) for phase in PHASES}
-
-
-def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
-    """For the raw device, the mode with the best median counts."""
-    spreads = {
-        name: {"median_s": statistics.median(times), "min_s": min(times), "max_s": max(times)}
-        for name, times in samples.items()
+    result: dict[str, Any] = {
+        "tensors": len(shapes),
+        "bytes": size_of(shapes),
+        "ranks": setup.ranks,
     }
+    return result | {phase: summarise(spreads[phase]) for phase in PHASES}
+
+
+def summarise(spreads: Spreads) -> dict[str, Any]:
+    """For the raw device, the mode with the best median counts."""
     ours = spreads["shardkeep"]["median_s"]
 
     def best(kind: str) -> float:
@@ -127,8 +126,5 @@ def describe(result: dict[str, Any]) -> list[str]:
             f"{phase.replace('_', ' ')}: {figures['of_raw']:.0%} of the raw device,"
             f" {figures['times_dcp']:.1f} times DCP"
         )
-        for name, spread in figures["contenders"].items():
-            lines.append(
-                "  {:26}{median_s:7.3f} s  ({min_s:.3f} to {max_s:.3f})".format(name, **spread)
-            )
+        lines += describe_spreads(figures["contenders"])
     return lines

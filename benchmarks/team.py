@@ -2,14 +2,16 @@
 
 A command is a line of words separated by tabs, and every rank answers with a line.
 
-    make NAME,DIM,DIM...     Allocate this rank's shards and fill them with random numbers
+    make LAYOUT NAME,DIM...  Allocate this rank's shards and fill them with random numbers
     clear                    Zero them
     digest                   Answer with a hash of them
     save FOLDER SETTING      Save them, durably
-    load FOLDER              Load into them
+    load FOLDER MODE         Load into them
+    gather, scatter, drop    Make the full state on rank 0, load it into them, and free it
 
-Shardkeep's ranks also know these:
+DCP's ranks know only the layout `rows`, and ignore the mode. Shardkeep's also know these:
 
+    bare prepare|gather|scatter                  Move as many bytes with one MPI call
     write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls
     mark, peak               Answer with the growth of peak resident memory since the mark
 """
@@ -22,11 +24,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TextIO
 
 from benchmarks.workloads import Shapes
 
 START_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int
+    device: str
 
 
 class Team:
@@ -51,7 +60,9 @@ class Team:
 
 
 @contextmanager
-def _team(commands: Callable[[str], list[list[str]]], ranks: int, shapes: Shapes) -> Iterator[Team]:
+def _team(
+    commands: Callable[[str], list[list[str]]], ranks: int, shapes: Shapes, layout: str
+) -> Iterator[Team]:
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with ExitStack() as stack:
         address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
@@ -67,23 +78,25 @@ def _team(commands: Callable[[str], list[list[str]]], ranks: int, shapes: Shapes
             )
         connections = [stack.enter_context(server.accept()[0]) for _ in range(ranks)]
         team = Team([stack.enter_context(connection.makefile("rw")) for connection in connections])
-        team.ask("make", *(",".join(map(str, [name, *shape])) for name, shape in shapes.items()))
+        team.ask(
+            "make", layout, *(",".join(map(str, [name, *shape])) for name, shape in shapes.items())
+        )
         yield team
 
 
-def shardkeep_team(ranks: int, shapes: Shapes) -> AbstractContextManager[Team]:
+def shardkeep_team(
+    setup: Setup, shapes: Shapes, layout: str = "rows"
+) -> AbstractContextManager[Team]:
     mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,sm"]
-    return _team(
-        lambda address: [[*mpirun, "-n", str(ranks), "shardkeep_bench_worker", address]],
-        ranks,
-        shapes,
-    )
+    worker = [*mpirun, "-n", str(setup.ranks), "shardkeep_bench_worker", setup.device]
+    return _team(lambda address: [[*worker, address]], setup.ranks, shapes, layout)
 
 
-def dcp_team(ranks: int, shapes: Shapes) -> AbstractContextManager[Team]:
-    worker = [sys.executable, "-m", "benchmarks.dcp_worker"]
+def dcp_team(setup: Setup, shapes: Shapes) -> AbstractContextManager[Team]:
+    worker = [sys.executable, "-m", "benchmarks.dcp_worker", setup.device, str(setup.ranks)]
     return _team(
-        lambda address: [[*worker, address, str(rank), str(ranks)] for rank in range(ranks)],
-        ranks,
+        lambda address: [[*worker, str(rank), address] for rank in range(setup.ranks)],
+        setup.ranks,
         shapes,
+        "rows",
     )

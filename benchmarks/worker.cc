@@ -1,9 +1,12 @@
 // One rank of Shardkeep, or of the raw device, in a benchmark. It connects to the driver's socket,
 // and answers each line with one line. team.py lists the commands.
 #include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+#include <malloc.h>
 #include <mpi.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <torch/cuda.h>
 
 #include <array>
 #include <fstream>
@@ -11,6 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "bare_transport.h"
 #include "raw_device.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/shardkeep.h"
@@ -34,20 +38,44 @@ int64_t StatusBytes(const std::string& field) {
   throw std::runtime_error("/proc/self/status has no " + field);
 }
 
+LoadMode ModeNamed(const std::string& name) {
+  for (const LoadMode mode : {LoadMode::kDirect, LoadMode::kExchange, LoadMode::kRank0}) {
+    if (ToString(mode) == name) return mode;
+  }
+  return LoadMode::kAuto;
+}
+
 class Worker {
  public:
+  explicit Worker(c10::Device device) : device_(device) {}
+
   std::string Run(const std::vector<std::string>& words) {
     const std::string& command = words.at(0);
-    if (command == "make") Make({words.begin() + 1, words.end()});
+    if (command == "make") Make(words.at(1), {words.begin() + 2, words.end()});
     if (command == "clear") {
       for (const at::Tensor& local : locals_) local.zero_();
     }
     if (command == "digest") return Digest();
     if (command == "save") {
-      if (words.at(2) == "uncached") comm_->session().plan = nullptr;
+      if (words.at(2) == "uncached") comm_->session().save_plan = nullptr;
       Require(Save(state_, words.at(1)));
     }
-    if (command == "load") Require(Load(state_, words.at(1)));
+    if (command == "load") {
+      return ToString(Require(Load(state_, words.at(1), {.mode = ModeNamed(words.at(2))})).mode);
+    }
+    if (command == "gather") full_ = Require(Gather(state_));
+    if (command == "scatter") Require(Scatter(state_, full_));
+    if (command == "drop") {
+      full_ = None();
+      bare_.reset();
+      // Otherwise the next gather would find its small tensors' memory already touched.
+      ::malloc_trim(0);
+    }
+    if (command == "bare") {
+      if (words.at(1) == "prepare") bare_ = std::make_unique<BareTransport>(bytes_);
+      if (words[1] == "gather") bare_->Gather();
+      if (words[1] == "scatter") bare_->Scatter();
+    }
     if (command == "write" || command == "read") {
       const RawMode mode{words.at(2) == "direct", std::stoi(words.at(3))};
       (command == "write" ? RawWrite : RawRead)(absl::StrCat(words.at(1), "/", comm_->rank()),
@@ -62,23 +90,27 @@ class Worker {
   }
 
  private:
-  void Make(const std::vector<std::string>& specs) {
+  void Make(const std::string& layout, const std::vector<std::string>& specs) {
     const Mesh mesh = Mesh::Line(comm_->size());
     for (const std::string& spec : specs) {
       const std::vector<std::string> parts = absl::StrSplit(spec, ',');
       Dims shape;
       for (size_t d = 1; d < parts.size(); ++d) shape.push_back(std::stoll(parts[d]));
-      const DTensor tensor = Require(DTensor::Zeros(
-          DType::kFloat32, Sharding::OnMesh(shape, mesh, {Shard(0)}), comm_->rank()));
-      locals_.push_back(tensor.local().uniform_());
+      const Placement placement = layout == "whole"  ? Replicate()
+                                  : layout == "rows" ? Shard(0)
+                                                     : Shard(static_cast<int>(shape.size()) - 1);
+      const Sharding sharding = Sharding::OnMesh(shape, mesh, {placement});
+      const DTensor zeros = Require(DTensor::Zeros(DType::kFloat32, sharding, comm_->rank()));
+      locals_.push_back(zeros.local().to(device_).uniform_());
       bytes_ += static_cast<int64_t>(locals_.back().nbytes());
-      state_[parts[0]] = tensor;
+      state_[parts[0]] = DTensor(locals_.back(), sharding);
     }
   }
 
   std::string Digest() const {
     uint64_t digest = 0;
-    for (const at::Tensor& local : locals_) {
+    for (const at::Tensor& tensor : locals_) {
+      const at::Tensor local = tensor.cpu();
       digest =
           31 * digest + Checksum(std::span(static_cast<const std::byte*>(local.const_data_ptr()),
                                            local.nbytes()));
@@ -87,21 +119,27 @@ class Worker {
   }
 
   std::shared_ptr<Communicator> comm_ = Require(Communicator::Default());
+  c10::Device device_;
   State state_;
+  State full_;
+  std::unique_ptr<BareTransport> bare_;
   std::vector<at::Tensor> locals_;
   int64_t bytes_ = 0;
   int64_t resident_ = 0;
 };
 
 // Waits in a blocking read, so that an idle team takes no CPU from the one being timed.
-void Serve(const std::string& socket_path) {
+void Serve(const std::string& device_kind, const std::string& socket_path) {
+  const int rank = Require(Communicator::Default())->rank();
+  const c10::Device device(device_kind == "cuda" ? absl::StrCat("cuda:", rank) : device_kind);
+  const c10::DeviceGuard current(device);
   sockaddr_un address{.sun_family = AF_UNIX};
   socket_path.copy(address.sun_path, sizeof address.sun_path - 1);
   const int connection = ::socket(AF_UNIX, SOCK_STREAM, 0);
   if (::connect(connection, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     throw std::runtime_error("cannot connect to " + socket_path);
   }
-  Worker worker;
+  Worker worker(device);
   std::string received;
   std::array<char, 1 << 16> chunk{};
   for (ssize_t count = 0; (count = ::recv(connection, chunk.data(), chunk.size(), 0)) > 0;) {
@@ -109,6 +147,7 @@ void Serve(const std::string& socket_path) {
     if (!received.ends_with('\n')) continue;
     received.pop_back();
     const std::string answer = worker.Run(absl::StrSplit(std::exchange(received, {}), '\t')) + "\n";
+    if (device.is_cuda()) torch::cuda::synchronize();
     ::send(connection, answer.data(), answer.size(), 0);
   }
 }
@@ -120,7 +159,8 @@ int main(int argc, char** argv) {
   int provided = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
   try {
-    shardkeep::bench::Serve(argc == 2 ? argv[1] : "");
+    if (argc != 3) throw std::runtime_error("usage: shardkeep_bench_worker cpu|cuda SOCKET");
+    shardkeep::bench::Serve(argv[1], argv[2]);
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
     MPI_Abort(MPI_COMM_WORLD, 1);

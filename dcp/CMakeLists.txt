@@ -1,30 +1,48 @@
 # The engine knows nothing of LibTorch, so that it compiles quickly and the command need not load it.
 shardkeep_library(engine
   SOURCES state.cc
-          comm/channel.cc comm/communicator.cc comm/operation.cc comm/threads.cc
+          comm/channel.cc comm/communicator.cc comm/operation.cc comm/thread_transport.cc
+          comm/threads.cc
           engine/binder.cc engine/compare.cc engine/convert.cc engine/diff.cc engine/findings.cc
-          engine/flat_state.cc engine/load.cc engine/load_plan.cc engine/publication.cc
+          engine/flat_state.cc engine/live_state.cc engine/load.cc engine/load_mode.cc
+          engine/load_plan.cc engine/loader.cc engine/origin.cc engine/publication.cc
           engine/reading.cc engine/save.cc engine/save_plan.cc engine/saved_keys.cc engine/scope.cc
-          engine/snapshot.cc engine/stored.cc engine/value_codec.cc engine/verify.cc
-          pipeline/buffer.cc pipeline/read_plan.cc pipeline/reader.cc pipeline/region.cc
-          pipeline/workers.cc pipeline/writer.cc
-  HEADERS array.h checkpoint.h dtensor.h options.h state.h stateful.h tools.h comm/communicator.h
+          engine/snapshot.cc engine/stored.cc engine/transfer.cc engine/value_codec.cc
+          engine/verify.cc
+          exchange/courier.cc exchange/exchange.cc exchange/file_supply.cc exchange/schedule.cc
+          exchange/shelf.cc exchange/transport_choice.cc
+          pipeline/buffer.cc pipeline/copier.cc pipeline/read_plan.cc pipeline/reader.cc
+          pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
+  HEADERS array.h checkpoint.h dtensor.h options.h state.h stateful.h tools.h transfer.h
+          comm/communicator.h comm/transport.h
   PUBLIC shardkeep_storage Threads::Threads
   PRIVATE shardkeep_proto absl::cleanup absl::cord)
 shardkeep_expose_headers(shardkeep_engine)
 
 if(SHARDKEEP_WITH_MPI)
-  target_sources(shardkeep_engine PRIVATE comm/mpi.cc)
+  target_sources(shardkeep_engine PRIVATE comm/mpi.cc comm/mpi_transport.cc)
   target_compile_definitions(shardkeep_engine PUBLIC SHARDKEEP_WITH_MPI)
   target_link_libraries(shardkeep_engine PUBLIC MPI::MPI_CXX)
   install(FILES comm/mpi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep/dcp/comm)
 endif()
 
 shardkeep_library(shardkeep
-  SOURCES torch/lbfgs_state.cc torch/module.cc torch/optimizer.cc torch/optimizer_state.cc
-          torch/tensor.cc
+  SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/optimizer.cc
+          torch/optimizer_state.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
+
+# A library of its own, so that the command need not load NCCL.
+if(SHARDKEEP_WITH_CUDA)
+  shardkeep_library(cuda
+    SOURCES cuda/cuda_device.cc cuda/nccl_transport.cc
+    HEADERS cuda/nccl.h
+    PUBLIC shardkeep_engine CUDA::cudart NCCL::NCCL
+    PRIVATE absl::cleanup)
+  target_compile_definitions(shardkeep_cuda PUBLIC SHARDKEEP_WITH_CUDA)
+  target_link_libraries(shardkeep_shardkeep PUBLIC shardkeep_cuda)
+endif()
+
 set_target_properties(shardkeep_shardkeep PROPERTIES OUTPUT_NAME shardkeep)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep.h
      ${PROJECT_BINARY_DIR}/include/dcp/shardkeep/shardkeep.h SYMBOLIC)

@@ -11,7 +11,9 @@
 
 namespace shardkeep {
 
-// A local tensor's elements in host memory.
+class Device;
+
+// A local tensor's elements.
 struct View {
   std::byte* data = nullptr;
   DType dtype = DType::kUInt8;
@@ -22,6 +24,9 @@ struct View {
   const void* identity = nullptr;
   // Owns `data` if it is a temporary copy.
   std::shared_ptr<const void> copy;
+  // Null for host memory. Otherwise the elements are ready after the work that is now on `stream`.
+  Device* device = nullptr;
+  void* stream = nullptr;
 };
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -41,7 +46,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Contiguous and uninitialised.
+  // Contiguous, uninitialised, and in host memory.
   virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
   // Converts `count` consecutive elements. Called from worker threads.
   virtual void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,

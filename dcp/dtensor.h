@@ -22,9 +22,10 @@ class DTensor {
       : array_(std::move(local)),
         sharding_(std::make_shared<const Sharding>(std::move(sharding))) {}
 
-  // A new local tensor of zeros, of the shape that `rank` holds. The sharding is OnMesh or Ranges.
+  // The sharding of these two is OnMesh or Ranges.
+  // A new local tensor of zeros on the CPU, of the shape that `rank` holds.
   static absl::StatusOr<DTensor> Zeros(DType dtype, Sharding sharding, int rank);
-  // A copy of the part of `whole` that `rank` holds. The sharding is OnMesh or Ranges.
+  // A copy of the part of `whole` that `rank` holds, on the same device.
   static absl::StatusOr<DTensor> Slice(const at::Tensor& whole, Sharding sharding, int rank);
 
   at::Tensor local() const;

@@ -1,4 +1,4 @@
-// The options and reports of the calls in checkpoint.h.
+// The options and reports of the calls in checkpoint.h and transfer.h.
 #pragma once
 
 #include <chrono>
@@ -20,16 +20,20 @@ struct Deadlines {
   std::chrono::milliseconds absent = std::chrono::minutes(10);
   // For a heartbeat from a rank that has joined. Heartbeats go on during slow I/O.
   std::chrono::milliseconds silent = std::chrono::minutes(2);
-  // For any of a rank's reads, writes or syncs to finish.
+  // For any of a rank's reads, writes, syncs or GPU copies to finish, and for any rank of the job
+  // to make progress while one waits for a transfer.
   std::chrono::milliseconds stalled = std::chrono::minutes(30);
 };
 
 // How a call runs. None of this changes what is saved or loaded, and ranks may differ in it.
 struct RunOptions {
-  // I/O threads on this rank, as far as `memory` has buffers for them.
+  // Worker threads on this rank, as far as `memory` has buffers for them.
   int threads = 8;
-  // The most that this rank uses for buffers, in bytes: 4 MiB a thread, and at least 8 MiB.
+  // The most that this rank uses for buffers, in bytes, on the host and again on a GPU. At least
+  // 8 MiB. A call that passes data between ranks may need 16 MiB, and takes that regardless.
   int64_t memory = int64_t{256} << 20;
+  // If any rank turns this off, CUDA tensors pass between ranks through host memory.
+  bool use_nccl = true;
   Deadlines deadlines;
   // Called on the caller's thread with this rank's bytes so far and in all. Must return quickly.
   std::function<void(int64_t done, int64_t total)> on_progress;
@@ -67,6 +71,22 @@ struct SaveReport {
 
 enum class Policy : uint8_t { kError, kReport };
 
+// Who reads what in a load.
+enum class LoadMode : uint8_t {
+  // kRank0 if only rank 0 sees the checkpoint. Otherwise kExchange if that spares storage enough,
+  // and else kDirect. docs/between-ranks.md has the rule.
+  kAuto,
+  // Each rank reads its own part.
+  kDirect,
+  // Each block is read once in the job, by a rank that wants it, and delivered to the others.
+  kExchange,
+  // Rank 0 reads and delivers everything. The other ranks' locations are not looked at.
+  kRank0,
+};
+
+// "auto", "direct", "exchange" or "rank0".
+std::string ToString(LoadMode mode);
+
 struct LoadOptions {
   // Makes each of the three policies that is not given kError; otherwise they are kReport.
   bool strict = true;
@@ -76,6 +96,7 @@ struct LoadOptions {
   std::optional<Policy> on_unexpected;
   // A key of another shape or kind, or of a dtype that cannot be cast. It keeps its value.
   std::optional<Policy> on_mismatch;
+  LoadMode mode = LoadMode::kAuto;
   // Load only what lies under this dotted name, as if it were the root.
   std::string prefix;
   // Dotted names {saved, wanted}, of keys or of subtrees, applied after `prefix`. The first that
@@ -94,8 +115,12 @@ struct Mismatch {
   bool operator==(const Mismatch&) const = default;
 };
 
+// Except for the bytes, the same on every rank.
 struct LoadReport {
+  // From storage, by this rank.
   int64_t bytes_read = 0;
+  // The mode that a Load used.
+  LoadMode mode = LoadMode::kAuto;
   std::vector<std::string> missing;
   // Every saved key that no rank wants, inside a stateful object or not.
   std::vector<std::string> unexpected;
@@ -103,6 +128,14 @@ struct LoadReport {
   // Tensors that were converted to another floating type.
   std::vector<Mismatch> cast;
   std::vector<std::string> warnings;
+};
+
+struct GatherOptions {
+  // As for a save. Of copies that differ, the lowest rank's is gathered, with a warning.
+  ReplicaCheck replica_check = ReplicaCheck::kSampled;
+  bool fail_on_differing = false;
+  std::shared_ptr<Communicator> comm;
+  RunOptions run;
 };
 
 struct ReadOptions {

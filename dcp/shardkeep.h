@@ -6,4 +6,5 @@
 #include "shardkeep/dcp/stateful.h"
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/dcp/torch/adapters.h"
+#include "shardkeep/dcp/transfer.h"
 // IWYU pragma: end_exports

@@ -1,14 +1,16 @@
 // Trains a transformer whose parameters and AdamW state are sharded by rows over the ranks.
 //
-//   mpirun -n 4 shardkeep_train CHECKPOINT STEPS TEXT...
+//   mpirun -n 4 shardkeep_train [--device cpu|cuda] CHECKPOINT STEPS TEXT...
 //
 // It resumes from CHECKPOINT if there is one, on any number of ranks, trains up to step STEPS, and
 // saves there.
 #include <mpi.h>
 #include <shardkeep/shardkeep.h>
+#include <torch/cuda.h>
 #include <torch/optim/adamw.h>
 #include <torch/utils.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <fstream>
 #include <iostream>
@@ -26,6 +28,7 @@ constexpr int64_t kBatch = 12;
 struct World {
   int rank = 0;
   int size = 1;
+  torch::Device device = torch::kCPU;
 
   // This rank's rows, cut as sk::Shard(0) cuts them.
   torch::Tensor Rows(const torch::Tensor& whole) const {
@@ -33,11 +36,22 @@ struct World {
     return whole.slice(0, rows.start, rows.stop);
   }
 
+  // Through the host, so that any MPI will do.
   static void Sum(const torch::Tensor& tensor) {
-    MPI_Allreduce(MPI_IN_PLACE, tensor.data_ptr(), static_cast<int>(tensor.numel()), MPI_FLOAT,
-                  MPI_SUM, MPI_COMM_WORLD);
+    const torch::Tensor sum = tensor.detach().cpu();
+    MPI_Allreduce(MPI_IN_PLACE, sum.data_ptr(), static_cast<int>(sum.numel()), MPI_FLOAT, MPI_SUM,
+                  MPI_COMM_WORLD);
+    if (!tensor.is_cpu()) tensor.detach().copy_(sum);
   }
 };
+
+// The ranks of a machine take its GPUs in turn.
+torch::Device DeviceFor(int rank, const std::string& kind) {
+  if (kind == "cpu") return torch::kCPU;
+  if (kind != "cuda") throw std::runtime_error("the device must be cpu or cuda");
+  if (!torch::cuda::is_available()) throw std::runtime_error("LibTorch sees no GPU");
+  return {torch::kCUDA, static_cast<torch::DeviceIndex>(rank % torch::cuda::device_count())};
+}
 
 torch::Tensor ReadText(const std::vector<std::string>& paths) {
   std::vector<uint8_t> text;
@@ -71,7 +85,7 @@ float Backward(const World& world, Transformer& shards, Transformer& whole,
     World::Sum(all[i]);
     all[i].mutable_grad() = torch::zeros_like(all[i]);
   }
-  torch::Tensor loss = torch::zeros({});
+  torch::Tensor loss = torch::zeros({}, world.device);
   if (const torch::Tensor rows = world.Rows(batch); rows.size(0) > 0) {
     const torch::Tensor scores = whole.Forward(rows.narrow(1, 0, kContext)).log_softmax(2);
     loss = -scores.gather(2, rows.narrow(1, 1, kContext).unsqueeze(2)).sum() / (kBatch * kContext);
@@ -90,6 +104,8 @@ absl::Status Train(const World& world, const std::string& path, int64_t steps,
   torch::manual_seed(0);
   Transformer model;
   Transformer whole;
+  model.to(world.device);
+  whole.to(world.device);
 
   // Keep only this rank's rows of each parameter, and say which part of the whole they are.
   const sk::Mesh mesh = sk::Mesh::Line(world.size);
@@ -113,7 +129,7 @@ absl::Status Train(const World& world, const std::string& path, int64_t steps,
   }
 
   while (step < steps) {
-    const float loss = Backward(world, model, whole, Batch(text, ++step));
+    const float loss = Backward(world, model, whole, Batch(text, ++step).to(world.device));
     optimizer.step();
     if (world.rank == 0) std::printf("step %4d  loss %.9g\n", static_cast<int>(step), loss);
   }
@@ -130,12 +146,19 @@ int main(int argc, char** argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &world.size);
   absl::Status status;
   try {
-    int64_t steps = 0;
-    if (argc < 4 || !absl::SimpleAtoi(argv[2], &steps)) {
-      throw std::runtime_error("usage: shardkeep_train CHECKPOINT STEPS TEXT...");
+    std::vector<std::string> words(argv + 1, argv + argc);
+    if (const auto flag = std::ranges::find(words, "--device"); words.end() - flag >= 2) {
+      world.device = DeviceFor(world.rank, flag[1]);
+      words.erase(flag, flag + 2);
     }
+    int64_t steps = 0;
+    if (words.size() < 3 || !absl::SimpleAtoi(words[1], &steps)) {
+      throw std::runtime_error(
+          "usage: shardkeep_train [--device cpu|cuda] CHECKPOINT STEPS TEXT...");
+    }
+    const c10::DeviceGuard current(world.device);
     torch::set_num_threads(1);
-    status = Train(world, argv[1], steps, ReadText({argv + 3, argv + argc}));
+    status = Train(world, words[0], steps, ReadText({words.begin() + 2, words.end()}));
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
     MPI_Abort(MPI_COMM_WORLD, 2);

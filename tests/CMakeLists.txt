@@ -6,7 +6,8 @@ add_library(shardkeep_test_support STATIC support/checks.cc support/oracle.cc)
 target_include_directories(shardkeep_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardkeep_test_support PUBLIC shardkeep_storage Catch2::Catch2)
 
-add_library(shardkeep_test_states STATIC support/job.cc support/random_state.cc support/tensors.cc)
+add_library(shardkeep_test_states STATIC
+            support/job.cc support/memory.cc support/random_state.cc support/tensors.cc)
 target_link_libraries(shardkeep_test_states PUBLIC shardkeep_test_support Shardkeep::shardkeep)
 
 # The tests of one folder: <folder>/<name>_test.cc for each of NAMES.
@@ -20,18 +21,45 @@ endfunction()
 
 shardkeep_tests(planner NAMES box plan text LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep_proto)
-shardkeep_tests(dcp NAMES adapters commit damage layout load_rules ranks replica
+shardkeep_tests(dcp NAMES adapters commit damage exchange layout load_rules ranks replica transfer
                 LINK shardkeep_test_states)
+
+foreach(mode exchange rank0)
+  set(name "dcp: the rules of a load hold in ${mode} mode")
+  add_test(NAME ${name} COMMAND shardkeep_dcp_tests --filenames-as-tags
+           "[#adapters_test],[#commit_test],[#damage_test],[#load_rules_test],[#replica_test]")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT SHARDKEEP_TEST_MODE=${mode})
+endforeach()
+
+if(SHARDKEEP_WITH_CUDA)
+  add_library(shardkeep_test_gpus STATIC support/gpu_memory.cc)
+  target_link_libraries(shardkeep_test_gpus PUBLIC shardkeep_test_states)
+  add_library(shardkeep_test_gpu_cases OBJECT cuda/gpu_test.cc)
+  target_link_libraries(shardkeep_test_gpu_cases PUBLIC shardkeep_test_gpus)
+
+  # One program has the real libraries. The other defines their functions itself.
+  add_executable(shardkeep_gpu_tests)
+  target_link_libraries(shardkeep_gpu_tests PRIVATE shardkeep_test_gpu_cases Catch2::Catch2WithMain)
+  catch_discover_tests(shardkeep_gpu_tests TEST_PREFIX "gpu: " PROPERTIES TIMEOUT 600)
+  shardkeep_tests(cuda NAMES stand_in LINK shardkeep_test_gpu_cases)
+  target_sources(shardkeep_cuda_tests PRIVATE cuda/stand_in_cuda.cc cuda/stand_in_nccl.cc)
+endif()
 
 # The tests that run whole programs are in Python.
 if(SHARDKEEP_WITH_MPI)
-  add_executable(shardkeep_test_job programs/job.cc)
-  target_link_libraries(shardkeep_test_job PRIVATE shardkeep_test_states)
+  add_executable(shardkeep_test_job programs/job.cc programs/transfers.cc)
+  target_link_libraries(shardkeep_test_job
+                        PRIVATE shardkeep_test_states $<TARGET_NAME_IF_EXISTS:shardkeep_test_gpus>)
 
-  foreach(name command_line format install mpi published_model safetensors trainer)
-    add_test(NAME "programs: ${name}"
+  set(programs command_line format install mpi published_model safetensors trainer transfers)
+  if(SHARDKEEP_WITH_CUDA)
+    list(APPEND programs gpu without_cuda)
+  endif()
+  foreach(name IN LISTS programs)
+    string(REPLACE "programs: gpu" "gpu: programs" title "programs: ${name}")
+    add_test(NAME ${title}
              COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/programs/test_${name}.py)
-    set_tests_properties("programs: ${name}" PROPERTIES TIMEOUT 1200
+    set_tests_properties(${title} PROPERTIES TIMEOUT 1200
       ENVIRONMENT "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1"
       SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")
   endforeach()

@@ -20,6 +20,7 @@ constexpr milliseconds kTick(10);
 constexpr milliseconds kLongestHeartbeat(1000);
 // A failure is small enough to leave at once, unless its receiver is dead.
 constexpr milliseconds kLastFlush(500);
+constexpr milliseconds kRollCall(1000);
 
 // In milliseconds, so that a deadline of milliseconds::max() does not overflow.
 milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point now) {
@@ -49,6 +50,7 @@ absl::Status Channel::Post(int kind, std::string payload, absl::StatusCode code)
   envelope.set_operation(number_);
   envelope.set_payload(std::move(payload));
   envelope.set_status_code(static_cast<int>(code));
+  envelope.set_progressed(std::exchange(progressed_, false));
   present_ = kind != Envelope::AWAY;
   last_post_ = Clock::now();
   if (peer_ranks().size() == 0) return absl::OkStatus();
@@ -67,6 +69,14 @@ absl::Status Channel::Accept(Communicator::Message message) {
     if (envelope.operation() > number_) comm_.session().early.push_back(std::move(message));
     return absl::OkStatus();
   }
+  if (envelope.kind() == Envelope::LETTER) {
+    letters_.push_back({message.from, std::move(*envelope.mutable_payload())});
+    return absl::OkStatus();
+  }
+  if (envelope.progressed()) {
+    last_progress_ = Clock::now();
+    progressed_ |= is_root();
+  }
   Peer& peer = peers_.at(message.from);
   heard_any_ = true;
   peer.heard = Clock::now();
@@ -80,7 +90,7 @@ absl::Status Channel::Accept(Communicator::Message message) {
   return absl::OkStatus();
 }
 
-absl::Status Channel::CheckDeadlines(Clock::time_point now) const {
+absl::Status Channel::CheckDeadlines(Clock::time_point now) {
   std::vector<int> silent;
   std::vector<int> absent;
   for (auto rank = peer_ranks().start; rank < peer_ranks().stop; ++rank) {
@@ -95,12 +105,21 @@ absl::Status Channel::CheckDeadlines(Clock::time_point now) const {
                                                     ": dead, frozen or cut off"));
   }
   if (absent.empty()) return absl::OkStatus();
-  // Until all ranks have joined, a transport may carry nothing, and then it is not known who is
-  // late.
-  const bool connected = heard_any_ || comm_.AllSent();
-  return absl::DeadlineExceededError(absl::StrCat(
-      connected ? "no word from " + RankList(absent) : "not every rank joined the call", " within ",
-      Seconds(deadlines_.absent), ". Every rank must make the same calls, in the same order"));
+  if (comm_.Insist()) roll_call_end_ = now + kRollCall;
+  if (now < roll_call_end_) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      absl::StrCat("no word from ", RankList(absent), " within ", Seconds(deadlines_.absent),
+                   ". Every rank must make the same calls, in the same order"));
+}
+
+void Channel::NoteProgress() {
+  last_progress_ = Clock::now();
+  progressed_ = true;
+}
+
+// News takes a heartbeat to reach rank 0, and another to leave it. The third is for slack.
+milliseconds Channel::Standstill() const {
+  return Between(last_progress_, Clock::now()) - 3 * kLongestHeartbeat;
 }
 
 absl::Status Channel::Exchange() {
@@ -156,6 +175,27 @@ absl::StatusOr<std::vector<std::string>> Channel::Receive() {
   return payloads;
 }
 
+absl::Status Channel::SendLetter(int to, std::string payload) {
+  SK_RETURN_IF_ERROR(verdict_);
+  if (to == comm_.rank()) {
+    letters_.push_back({to, std::move(payload)});
+    return absl::OkStatus();
+  }
+  Envelope envelope;
+  envelope.set_kind(Envelope::LETTER);
+  envelope.set_operation(number_);
+  envelope.set_payload(std::move(payload));
+  return comm_.Send(to, std::make_shared<const std::string>(envelope.SerializeAsString()));
+}
+
+absl::StatusOr<std::vector<Communicator::Message>> Channel::ReceiveLetters(size_t count) {
+  while (letters_.size() < count) {
+    SK_RETURN_IF_ERROR(Pump());
+    if (letters_.size() < count) comm_.Wait(kTick);
+  }
+  return std::exchange(letters_, {});
+}
+
 absl::Status Channel::GoAway() {
   SK_RETURN_IF_ERROR(verdict_);
   if (!present_) return absl::OkStatus();
@@ -165,8 +205,8 @@ absl::Status Channel::GoAway() {
 }
 
 void Channel::Flush() {
-  // A transport may need every rank to join before it can send, so rank 0's verdict waits for them.
-  // Once there is a verdict, rank 0 takes in nothing more.
+  // A communicator may need every rank to join before it can send, so rank 0's verdict waits for
+  // them. Once there is a verdict, rank 0 takes in nothing more.
   const bool unheeded = absl::IsDeadlineExceeded(verdict_) || (!is_root() && !verdict_.ok());
   const milliseconds limit = unheeded     ? kLastFlush
                              : heard_any_ ? deadlines_.silent

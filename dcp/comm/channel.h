@@ -1,4 +1,4 @@
-// One call's messages between rank 0 and the other ranks, with heartbeats and deadlines.
+// One call's messages between the ranks, with heartbeats and deadlines.
 #pragma once
 
 #include <chrono>
@@ -31,6 +31,16 @@ class Channel {
   // The next payload of every peer, by rank. Waits for them.
   absl::StatusOr<std::vector<std::string>> Receive();
 
+  // Letters go straight from one rank to another.
+  absl::Status SendLetter(int to, std::string payload);
+  // Waits for so many.
+  absl::StatusOr<std::vector<Communicator::Message>> ReceiveLetters(size_t count);
+
+  // Heartbeats tell every rank whether any is getting work done.
+  void NoteProgress();
+  // How long it is, at least, since one was.
+  std::chrono::milliseconds Standstill() const;
+
   // Tells the peers to expect no heartbeat until the next Pump.
   absl::Status GoAway();
 
@@ -54,7 +64,7 @@ class Channel {
   absl::Status Post(int kind, std::string payload, absl::StatusCode code = absl::StatusCode::kOk);
   absl::Status Accept(Communicator::Message message);
   absl::Status Exchange();
-  absl::Status CheckDeadlines(Clock::time_point now) const;
+  absl::Status CheckDeadlines(Clock::time_point now);
   void Conclude(const absl::Status& verdict, bool tell_peers);
 
   Communicator& comm_;
@@ -67,6 +77,12 @@ class Channel {
   bool heard_any_ = false;
   Clock::time_point last_post_;
   Clock::time_point last_check_;
+  // When the ranks that are present will have answered, after Communicator::Insist.
+  Clock::time_point roll_call_end_;
+  Clock::time_point last_progress_ = Clock::now();
+  // Whether the peers have yet to hear of it.
+  bool progressed_ = false;
+  std::vector<Communicator::Message> letters_;
   absl::Status verdict_;
 };
 

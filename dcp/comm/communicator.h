@@ -1,4 +1,4 @@
-// The ranks of a job, and the channel for small messages between them.
+// The ranks of a job, and the means to reach them.
 #pragma once
 
 #include <chrono>
@@ -8,12 +8,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "shardkeep/dcp/comm/transport.h"
 
 namespace shardkeep {
 
 struct Session;
 
-// Keep one for the life of the job: it holds the cached plan of the last save.
+// Keep one for the life of the job: it holds the cached plans, and the NCCL communicator.
 class Communicator {
  public:
   // MPI_COMM_WORLD if MPI is initialised, else this process alone. An error if a launcher started
@@ -31,8 +32,8 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // The rest is for those who implement a transport. It is used only on the thread that called
-  // Save or Load. No function but Wait may block. Messages from one rank to another keep their
+  // The rest is for those who implement a communicator. It is used only on the thread that made the
+  // collective call. No function but Wait may block. Messages from one rank to another keep their
   // order.
 
   struct Message {
@@ -47,6 +48,12 @@ class Communicator {
   virtual bool AllSent() const = 0;
   // Sleeps for at most `longest`, and less if a message may have come.
   virtual void Wait(std::chrono::microseconds longest) = 0;
+  // Called when a rank is overdue. A communicator that carries nothing until every rank has joined
+  // now finds another way, so that the late rank can be named. Returns whether it had to.
+  virtual bool Insist() { return false; }
+
+  // For tensors in host memory.
+  virtual Transport& transport() = 0;
 
   Session& session() { return *session_; }
 

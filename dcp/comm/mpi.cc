@@ -1,14 +1,13 @@
 #include "shardkeep/dcp/comm/mpi.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <list>
 #include <mutex>
 #include <thread>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/comm/mpi_transport.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
@@ -20,23 +19,19 @@ using std::chrono::microseconds;
 constexpr microseconds kShortestNap(20);
 constexpr microseconds kLongestNap(1000);
 
-absl::Status Check(int code) {
-  if (code == MPI_SUCCESS) return absl::OkStatus();
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(code, text.data(), &length);
-  return absl::UnavailableError(absl::StrCat("MPI failed: ", text.data()));
-}
+constexpr int kMessageTag = 0;
+// The greatest tag that every MPI has. It is used on the caller's communicator, after Insist.
+constexpr int kDetourTag = 32767;
 
 absl::StatusOr<bool> IsDone(MPI_Request& request) {
   int done = 0;
-  SK_RETURN_IF_ERROR(Check(MPI_Test(&request, &done, MPI_STATUS_IGNORE)));
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE)));
   return done != 0;
 }
 
-class Transport final : public Communicator {
+class MpiRanks final : public Communicator {
  public:
-  Transport(MPI_Comm parent, int rank, int size) : Communicator(rank, size), parent_(parent) {}
+  MpiRanks(MPI_Comm parent, int rank, int size) : Communicator(rank, size), parent_(parent) {}
 
   absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
     if (std::cmp_greater(bytes->size(), std::numeric_limits<int>::max())) {
@@ -76,6 +71,14 @@ class Transport final : public Communicator {
     nap_ = std::min(nap_ * 5 / 4, kLongestNap);
   }
 
+  bool Insist() override {
+    if (connected_) return false;
+    detour_ = true;
+    return !std::exchange(insisted_, true);
+  }
+
+  Transport& transport() override { return transport_; }
+
  private:
   struct Outgoing {
     int to;
@@ -87,24 +90,36 @@ class Transport final : public Communicator {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
-  // Whether the duplicate exists. Making it does not block, so an absent rank meets a deadline.
+  // Whether messages can travel. Duplicating needs every rank, but does not block. If a rank is
+  // overdue, the others talk on the parent, only to name it: the job cannot go on after that.
   absl::StatusOr<bool> Connect() {
     if (connected_) return true;
-    if (duplicating_ == MPI_REQUEST_NULL) {
-      SK_RETURN_IF_ERROR(Check(MPI_Comm_idup(parent_, &comm_, &duplicating_)));
+    if (!duplicating_) {
+      SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_idup(parent_, &comm_, &duplicating_.emplace())));
     }
-    SK_ASSIGN_OR_RETURN(connected_, IsDone(duplicating_));
-    if (connected_) SK_RETURN_IF_ERROR(Check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)));
-    return connected_;
+    int found = 0;
+    SK_RETURN_IF_ERROR(
+        CheckMpi(MPI_Iprobe(MPI_ANY_SOURCE, kDetourTag, parent_, &found, MPI_STATUS_IGNORE)));
+    detour_ |= found != 0;
+    SK_ASSIGN_OR_RETURN(const bool duplicated, IsDone(*duplicating_));
+    if (!duplicated) return detour_;
+    if (detour_) return absl::DeadlineExceededError("a rank joined the first call too late");
+    SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)));
+    transport_.Attach(comm_);
+    return connected_ = true;
   }
+
+  MPI_Comm route() const { return detour_ ? parent_ : comm_; }
+  int tag() const { return detour_ ? kDetourTag : kMessageTag; }
 
   absl::StatusOr<bool> StartSends() {
     SK_ASSIGN_OR_RETURN(const bool connected, Connect());
     while (connected && !waiting_.empty()) {
       sending_.splice(sending_.end(), waiting_, waiting_.begin());
       Outgoing& send = sending_.back();
-      SK_RETURN_IF_ERROR(Check(MPI_Isend(send.bytes->data(), static_cast<int>(send.bytes->size()),
-                                         MPI_BYTE, send.to, 0, comm_, &send.request)));
+      SK_RETURN_IF_ERROR(
+          CheckMpi(MPI_Isend(send.bytes->data(), static_cast<int>(send.bytes->size()), MPI_BYTE,
+                             send.to, tag(), route(), &send.request)));
     }
     return connected;
   }
@@ -114,33 +129,37 @@ class Transport final : public Communicator {
       int found = 0;
       MPI_Message handle = MPI_MESSAGE_NULL;
       MPI_Status status{};
-      SK_RETURN_IF_ERROR(Check(MPI_Improbe(MPI_ANY_SOURCE, 0, comm_, &found, &handle, &status)));
+      SK_RETURN_IF_ERROR(
+          CheckMpi(MPI_Improbe(MPI_ANY_SOURCE, tag(), route(), &found, &handle, &status)));
       if (found == 0) return absl::OkStatus();
       int size = 0;
-      SK_RETURN_IF_ERROR(Check(MPI_Get_count(&status, MPI_BYTE, &size)));
+      SK_RETURN_IF_ERROR(CheckMpi(MPI_Get_count(&status, MPI_BYTE, &size)));
       Incoming& receive =
           receiving_.emplace_back(Incoming{{status.MPI_SOURCE, std::string(size, 0)}});
-      SK_RETURN_IF_ERROR(Check(
+      SK_RETURN_IF_ERROR(CheckMpi(
           MPI_Imrecv(receive.message.bytes.data(), size, MPI_BYTE, &handle, &receive.request)));
     }
   }
 
   MPI_Comm parent_;
   MPI_Comm comm_ = MPI_COMM_NULL;
-  MPI_Request duplicating_ = MPI_REQUEST_NULL;
+  std::optional<MPI_Request> duplicating_;
   bool connected_ = false;
+  bool detour_ = false;
+  bool insisted_ = false;
+  MpiTransport transport_;
   std::list<Outgoing> waiting_;
   std::list<Outgoing> sending_;
   std::list<Incoming> receiving_;
   microseconds nap_ = kShortestNap;
 };
 
-// Transports are found through an attribute of their MPI communicator, and are never destroyed:
+// The objects are found through an attribute of their MPI communicator, and are never destroyed:
 // freeing the duplicate is collective, and MPI may still be using their buffers.
 struct Registry {
   std::mutex mutex;
   int attribute = MPI_KEYVAL_INVALID;
-  std::list<std::shared_ptr<Communicator>> transports;
+  std::list<std::shared_ptr<Communicator>> known;
 };
 
 }  // namespace
@@ -158,23 +177,23 @@ absl::StatusOr<std::shared_ptr<Communicator>> MpiCommunicator(MPI_Comm comm) {
   static Registry& registry = *new Registry;
   const std::scoped_lock lock(registry.mutex);
   if (registry.attribute == MPI_KEYVAL_INVALID) {
-    SK_RETURN_IF_ERROR(Check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, MPI_COMM_NULL_DELETE_FN,
-                                                    &registry.attribute, nullptr)));
+    SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_create_keyval(
+        MPI_COMM_NULL_COPY_FN, MPI_COMM_NULL_DELETE_FN, &registry.attribute, nullptr)));
   }
-  void* known = nullptr;
+  void* slot = nullptr;
   int found = 0;
   SK_RETURN_IF_ERROR(
-      Check(MPI_Comm_get_attr(comm, registry.attribute, static_cast<void*>(&known), &found)));
-  if (found != 0) return *static_cast<std::shared_ptr<Communicator>*>(known);
+      CheckMpi(MPI_Comm_get_attr(comm, registry.attribute, static_cast<void*>(&slot), &found)));
+  if (found != 0) return *static_cast<std::shared_ptr<Communicator>*>(slot);
 
   int rank = 0;
   int size = 0;
-  SK_RETURN_IF_ERROR(Check(MPI_Comm_rank(comm, &rank)));
-  SK_RETURN_IF_ERROR(Check(MPI_Comm_size(comm, &size)));
-  auto& transport = registry.transports.emplace_back(
-      size == 1 ? Communicator::Single() : std::make_shared<Transport>(comm, rank, size));
-  SK_RETURN_IF_ERROR(Check(MPI_Comm_set_attr(comm, registry.attribute, &transport)));
-  return transport;
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_rank(comm, &rank)));
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_size(comm, &size)));
+  auto& ranks = registry.known.emplace_back(
+      size == 1 ? Communicator::Single() : std::make_shared<MpiRanks>(comm, rank, size));
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_attr(comm, registry.attribute, &ranks)));
+  return ranks;
 }
 
 }  // namespace shardkeep

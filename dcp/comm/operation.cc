@@ -53,13 +53,27 @@ absl::Status Operation::Run(std::shared_ptr<Communicator> comm, const RunOptions
       return absl::InvalidArgumentError("the communicator is in use by another call");
     }
     const absl::Cleanup release = [&] { comm->session().busy = false; };
-    Operation operation(*comm, options);
-    absl::Status status = CheckOptions(options);
-    if (status.ok()) status = Guarded([&] { return body(operation); });
-    if (!status.ok()) status = operation.Fail(status);
-    operation.channel_.Flush();
-    return status;
+    return Operation(*comm, options).Perform(body);
   });
+}
+
+absl::Status Operation::Perform(absl::FunctionRef<absl::Status(Operation&)> body) {
+  absl::Status status = CheckOptions(options_);
+  if (status.ok()) status = Guarded([&] { return body(*this); });
+  if (!status.ok()) status = Fail(status);
+  channel_.Flush();
+  return status;
+}
+
+absl::Status Operation::Aftermath(absl::FunctionRef<absl::Status(Operation&)> body) {
+  RunOptions quiet{.deadlines = options_.deadlines};
+  // Every rank was there a moment ago.
+  quiet.deadlines.absent = quiet.deadlines.silent;
+  return Operation(comm_, quiet).Perform(body);
+}
+
+void Operation::RetainIfAbandoned(std::shared_ptr<const void> owner) {
+  if (session().transfers_abandoned) session().retained.push_back(std::move(owner));
 }
 
 absl::Status Operation::Fail(const absl::Status& failure) {
@@ -120,6 +134,47 @@ absl::StatusOr<Payloads> Operation::Collect(const Payloads& items) {
   return UnpackStrings(all);
 }
 
+absl::StatusOr<std::vector<int64_t>> Operation::Greatest(const std::vector<int64_t>& numbers) {
+  const auto combine = [](const Payloads& lists) -> absl::StatusOr<std::string> {
+    std::vector<int64_t> greatest;
+    for (const std::string& list : lists) {
+      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs, UnpackNumbers(list));
+      greatest.resize(std::max(greatest.size(), theirs.size()), INT64_MIN);
+      for (size_t i = 0; i < theirs.size(); ++i) greatest[i] = std::max(greatest[i], theirs[i]);
+    }
+    return PackNumbers(greatest);
+  };
+  SK_ASSIGN_OR_RETURN(const std::string answer, Round(PackNumbers(numbers), combine));
+  return UnpackNumbers(answer);
+}
+
+absl::StatusOr<std::string> Operation::Announce(
+    absl::FunctionRef<absl::StatusOr<std::string>()> make) {
+  return Round("", [&](const Payloads& /*nothing*/) { return make(); });
+}
+
+absl::StatusOr<Operation::Letters> Operation::Deliver(Letters letters) {
+  std::vector<int64_t> addressees;
+  for (const auto& [to, payload] : letters) addressees.push_back(to);
+  const auto count = [&](const Payloads& lists) -> absl::StatusOr<std::string> {
+    std::vector<int64_t> counts(size(), 0);
+    for (const std::string& list : lists) {
+      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> ranks, UnpackNumbers(list));
+      for (const int64_t to : ranks) ++counts.at(to);
+    }
+    return PackNumbers(counts);
+  };
+  // The round also keeps these letters apart from those of the last delivery.
+  SK_ASSIGN_OR_RETURN(const std::string answer, Round(PackNumbers(addressees), count));
+  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> counts, UnpackNumbers(answer));
+  for (auto& [to, payload] : letters)
+    SK_RETURN_IF_ERROR(channel_.SendLetter(to, std::move(payload)));
+  SK_ASSIGN_OR_RETURN(auto received, channel_.ReceiveLetters(counts.at(rank())));
+  letters.clear();
+  for (auto& [from, payload] : received) letters[from] = std::move(payload);
+  return letters;
+}
+
 absl::Status Operation::Barrier() { return Collect({}).status(); }
 
 absl::Status Operation::Agree(std::string call,
@@ -140,30 +195,31 @@ absl::Status Operation::Agree(std::string call,
   return Round(PackStrings(values), compare).status();
 }
 
-absl::Status Operation::Watch(int64_t& ticks, Channel::Clock::time_point& moved) {
+absl::Status Operation::Watch(bool busy) {
   SK_RETURN_IF_ERROR(channel_.Pump());
   const auto now = Channel::Clock::now();
-  if (const int64_t latest = workers_.ticks(); latest != ticks) {
-    ticks = latest;
-    moved = now;
+  if (!busy) moved_ = now;
+  if (const int64_t latest = workers_.ticks(); latest != ticks_) {
+    ticks_ = latest;
+    moved_ = now;
+    channel_.NoteProgress();
     if (options_.on_progress && workers_.expected() > 0) {
       options_.on_progress(workers_.done(), workers_.expected());
     }
   }
-  if (std::chrono::duration_cast<milliseconds>(now - moved) > options_.deadlines.stalled) {
-    return absl::DeadlineExceededError("storage has made no progress for " +
+  if (std::chrono::duration_cast<milliseconds>(now - moved_) > options_.deadlines.stalled) {
+    return absl::DeadlineExceededError("its storage or GPU has made no progress for " +
                                        Seconds(options_.deadlines.stalled));
   }
   return absl::OkStatus();
 }
 
 absl::Status Operation::Work(Step step) {
-  int64_t ticks = workers_.ticks();
-  Channel::Clock::time_point moved = Channel::Clock::now();
+  moved_ = Channel::Clock::now();
   std::future<absl::Status> result = std::async(std::launch::async, [&] { return Guarded(step); });
   for (bool finished = false; !finished;) {
     finished = result.wait_for(kWatchInterval) == std::future_status::ready;
-    const absl::Status watched = Guarded([&] { return Watch(ticks, moved); });
+    const absl::Status watched = Guarded([&] { return Watch(true); });
     if (!watched.ok()) {
       absl::Status verdict = Fail(watched);
       result.wait();

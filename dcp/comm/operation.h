@@ -1,6 +1,7 @@
 // One collective call: rounds through rank 0, work in between, and one outcome on every rank.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -31,6 +32,8 @@ class Operation {
   int size() const { return comm_.size(); }
   Session& session() { return comm_.session(); }
   Workers& workers() { return workers_; }
+  Transport& host_transport() { return comm_.transport(); }
+  const RunOptions& options() const { return options_; }
 
   absl::StatusOr<std::string> Round(std::string payload, Decide<std::vector<std::string>> decide);
   // A round in which only one of the ranks that have equal payloads sends it.
@@ -38,6 +41,15 @@ class Operation {
                                             Decide<Grouped<std::string>> decide);
   // Every rank gets the items of all ranks, in rank order.
   absl::StatusOr<std::vector<std::string>> Collect(const std::vector<std::string>& items);
+  // Every rank gets the greatest of the ranks' numbers at each position. Lists may differ in
+  // length.
+  absl::StatusOr<std::vector<int64_t>> Greatest(const std::vector<int64_t>& numbers);
+  // Every rank gets what rank 0's `make` returns.
+  absl::StatusOr<std::string> Announce(absl::FunctionRef<absl::StatusOr<std::string>()> make);
+  // Takes payloads by the rank that they are for, and returns those for this rank by their sender.
+  // They do not pass through rank 0.
+  using Letters = std::map<int, std::string>;
+  absl::StatusOr<Letters> Deliver(Letters letters);
   absl::Status Barrier();
   // Fails unless all ranks make the same call with the same terms: pairs of a name and a value.
   absl::Status Agree(std::string call,
@@ -46,6 +58,11 @@ class Operation {
   // Runs anything that may be slow on another thread, while this one keeps up the heartbeats. If
   // the job fails meanwhile, the workers are cancelled. Never returns before `step` has.
   absl::Status Work(Step step);
+  // For a loop that does as Work does: keeps up the heartbeats, reports progress, and returns the
+  // verdict if there is one. `busy` says that the workers have work that needs no other rank.
+  absl::Status Watch(bool busy);
+  // Whether no rank has got work done for longer than the deadline.
+  bool IsAtStandstill() const { return channel_.Standstill() > options_.deadlines.stalled; }
   // Runs the caller's own code on this thread.
   absl::Status Away(Step step);
 
@@ -53,18 +70,28 @@ class Operation {
   // verdict.
   absl::Status Fail(const absl::Status& failure);
 
+  // After a verdict other than DeadlineExceeded: runs `body` as another operation, to clean up. The
+  // ranks agree on which rounds came before a verdict, so all can get here together.
+  absl::Status Aftermath(absl::FunctionRef<absl::Status(Operation&)> body);
+
+  // Keeps memory for good if an aborted transport may still touch it.
+  void RetainIfAbandoned(std::shared_ptr<const void> owner);
+
   // Hands warnings to the caller's handler, on rank 0.
   void Warn(const std::vector<std::string>& warnings) const;
 
  private:
   Operation(Communicator& comm, const RunOptions& options);
 
-  absl::Status Watch(int64_t& ticks, Channel::Clock::time_point& moved);
+  absl::Status Perform(absl::FunctionRef<absl::Status(Operation&)> body);
 
   Communicator& comm_;
   const RunOptions& options_;
   Channel channel_;
   Workers workers_;
+  // The workers' count when it was last seen to change, or when they last had nothing to do.
+  int64_t ticks_ = 0;
+  Channel::Clock::time_point moved_ = Channel::Clock::now();
 };
 
 // Payloads that are lists.

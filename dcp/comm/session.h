@@ -13,12 +13,24 @@ namespace shardkeep {
 struct SavePlan;
 
 struct Session {
+  // Equal on ranks that share a machine.
+  int64_t machine = 0;
   std::atomic<bool> busy = false;
   // Calls are numbered, so that a late message of one is not taken for a message of the next.
   uint64_t operations = 0;
   // Messages of calls that this rank has not begun.
   std::vector<Communicator::Message> early;
-  std::shared_ptr<SavePlan> plan;
+  // Of the last save, and of the last state that was gathered or resharded.
+  std::shared_ptr<SavePlan> save_plan;
+  std::shared_ptr<SavePlan> live_plan;
+
+  // Between the ranks' GPUs. Null until it is needed or borrowed, and after it has failed.
+  std::unique_ptr<Transport> device_transport;
+  bool borrowed_transport = false;
+
+  // Whether a transport was aborted that may still touch memory, and the owners of that memory.
+  bool transfers_abandoned = false;
+  std::vector<std::shared_ptr<const void>> retained;
 };
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/comm/thread_transport.h"
 
 namespace shardkeep {
 namespace {
@@ -17,8 +18,11 @@ struct Mailbox {
 
 class ThreadCommunicator final : public Communicator {
  public:
-  ThreadCommunicator(int rank, std::shared_ptr<std::vector<Mailbox>> mailboxes)
-      : Communicator(rank, static_cast<int>(mailboxes->size())), mailboxes_(std::move(mailboxes)) {}
+  ThreadCommunicator(int rank, std::shared_ptr<std::vector<Mailbox>> mailboxes,
+                     std::unique_ptr<Transport> transport)
+      : Communicator(rank, static_cast<int>(mailboxes->size())),
+        mailboxes_(std::move(mailboxes)),
+        transport_(std::move(transport)) {}
 
   absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
     Mailbox& box = (*mailboxes_)[to];
@@ -45,18 +49,23 @@ class ThreadCommunicator final : public Communicator {
     box.filled.wait_for(lock, longest, [&] { return !box.messages.empty(); });
   }
 
+  Transport& transport() override { return *transport_; }
+
  private:
   std::shared_ptr<std::vector<Mailbox>> mailboxes_;
+  std::unique_ptr<Transport> transport_;
 };
 
 }  // namespace
 
 std::vector<std::shared_ptr<Communicator>> Communicator::Threads(int size) {
   const auto mailboxes = std::make_shared<std::vector<Mailbox>>(std::max(size, 0));
+  std::vector<std::unique_ptr<Transport>> transports = MakeThreadTransports(size);
   std::vector<std::shared_ptr<Communicator>> ranks;
   ranks.reserve(mailboxes->size());
   for (int rank = 0; rank < size; ++rank) {
-    ranks.push_back(std::make_shared<ThreadCommunicator>(rank, mailboxes));
+    ranks.push_back(
+        std::make_shared<ThreadCommunicator>(rank, mailboxes, std::move(transports[rank])));
   }
   return ranks;
 }

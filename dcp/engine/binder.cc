@@ -191,13 +191,13 @@ absl::StatusOr<std::vector<Claim>> Bind(Scope& scope, FlatState& flat) {
 }
 
 absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
-  const Entry& saved = context.checkpoint.catalog().entries[claim.entry];
+  const Entry& saved = context.origin.catalog().entries[claim.entry];
   Map& all = context.plan.collections.emplace_back(claim.own, Map()).second;
   if (resized) {
     const std::string change =
         absl::StrCat("the per-rank value ", Quoted(*claim.path), " was saved by ",
                      Counted(std::ssize(saved.copies->keys), "rank"), " of ",
-                     context.checkpoint.catalog().world_size, ", and this job of ",
+                     context.origin.catalog().world_size, ", and this job of ",
                      Counted(context.world_size, "rank"), " has other keys for it");
     std::vector<std::string>& warnings = context.findings.report.warnings;
     switch (claim.own->on_resize()) {
@@ -214,8 +214,7 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
   }
   const int copy = CopyWithKey(saved, context.rank, claim.key);
   if (copy < 0) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(Scope scope,
-                      Scope::OfPerRank(context, Stored::Of(context.checkpoint, claim.entry, copy)));
+  SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfPerRank(context, context.origin.At(claim.entry, copy)));
   SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, claim.own->value(), claim.path));
   SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
   context.findings.AddUnexpected(scope.keys(), scope.marks(), claim.path);

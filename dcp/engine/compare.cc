@@ -40,16 +40,30 @@ std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) 
   return batches;
 }
 
-absl::Status ReadSide(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
-                      Stored Comparison::* side, std::byte* out) {
-  std::vector<ReadRequest> requests;
+absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
+                         Stored Comparison::* side, const Buffer& buffer,
+                         std::vector<ReadRequest>& requests) {
+  std::byte* out = buffer.data() + (side == &Comparison::first ? 0 : kHalf);
   for (const Slab& slab : batch) {
     const Comparison& comparison = comparisons[slab.comparison];
     SK_RETURN_IF_ERROR(
         (comparison.*side)
             .RequestElements(comparison.box, slab.elements, out + slab.bytes.start, requests));
   }
-  return ReadHere(*(comparisons[0].*side).checkpoint, requests);
+  return absl::OkStatus();
+}
+
+// Both sides of a batch are in the buffer.
+void Compare(const std::vector<Slab>& batch, const Buffer& buffer, std::mutex& mutex,
+             std::vector<int64_t>& differences) {
+  for (const auto& [comparison, elements, bytes] : batch) {
+    const std::byte* first = buffer.data() + bytes.start;
+    if (std::memcmp(first, first + kHalf, bytes.size()) == 0) continue;
+    const int64_t byte = std::mismatch(first, first + bytes.size(), first + kHalf).first - first;
+    const int64_t element = elements.start + byte / (bytes.size() / elements.size());
+    const std::scoped_lock lock(mutex);
+    differences[comparison] = std::min(differences[comparison], element);
+  }
 }
 
 }  // namespace
@@ -65,19 +79,37 @@ absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison
   SK_RETURN_IF_ERROR(workers.ForEach(mine.size(), 2, [&](int64_t task) {
     const std::vector<Slab>& batch = batches[mine.start + task];
     const Buffer buffer;
-    SK_RETURN_IF_ERROR(ReadSide(comparisons, batch, &Comparison::first, buffer.data()));
-    SK_RETURN_IF_ERROR(ReadSide(comparisons, batch, &Comparison::second, buffer.data() + kHalf));
-    for (const auto& [comparison, elements, bytes] : batch) {
-      const std::byte* first = buffer.data() + bytes.start;
-      if (std::memcmp(first, first + kHalf, bytes.size()) == 0) continue;
-      const int64_t byte = std::mismatch(first, first + bytes.size(), first + kHalf).first - first;
-      const int64_t element = elements.start + byte / (bytes.size() / elements.size());
-      const std::scoped_lock lock(mutex);
-      differences[comparison] = std::min(differences[comparison], element);
+    for (const auto side : {&Comparison::first, &Comparison::second}) {
+      std::vector<ReadRequest> requests;
+      SK_RETURN_IF_ERROR(RequestSide(comparisons, batch, side, buffer, requests));
+      SK_RETURN_IF_ERROR(ReadHere(*(comparisons[0].*side).checkpoint, requests));
     }
+    Compare(batch, buffer, mutex, differences);
     workers.Advance(batch.back().bytes.stop);
     return absl::OkStatus();
   }));
+  return differences;
+}
+
+absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
+                                                      Operation& operation, Fetch fetch) {
+  std::vector<std::vector<Slab>> batches = Batches(comparisons);
+  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> most, operation.Greatest({std::ssize(batches)}));
+  batches.resize(most.at(0));
+
+  std::vector<int64_t> differences(comparisons.size(), kNoDifference);
+  std::mutex mutex;
+  for (const std::vector<Slab>& batch : batches) {
+    const auto buffer = std::make_shared<Buffer>();
+    std::vector<ReadRequest> requests;
+    for (const auto side : {&Comparison::first, &Comparison::second}) {
+      SK_RETURN_IF_ERROR(RequestSide(comparisons, batch, side, *buffer, requests));
+    }
+    const absl::Status fetched = fetch(requests);
+    operation.RetainIfAbandoned(buffer);
+    SK_RETURN_IF_ERROR(fetched);
+    Compare(batch, *buffer, mutex, differences);
+  }
   return differences;
 }
 

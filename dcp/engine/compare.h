@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/engine/stored.h"
-#include "shardkeep/dcp/pipeline/workers.h"
 
 namespace shardkeep {
 
@@ -26,5 +26,12 @@ inline constexpr int64_t kNoDifference = INT64_MAX;
 absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
                                                       Workers& workers, int share = 0,
                                                       int shares = 1);
+
+// Fills requests, together with the other ranks.
+using Fetch = absl::FunctionRef<absl::Status(std::span<ReadRequest>)>;
+
+// Collective. The same for data that this rank cannot read. Each rank has comparisons of its own.
+absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
+                                                      Operation& operation, Fetch fetch);
 
 }  // namespace shardkeep

@@ -16,9 +16,9 @@ namespace shardkeep {
 namespace {
 
 // The files that one process writes, on behalf of some ranks of the new catalog.
-class Transfer {
+class Conversion {
  public:
-  Transfer(Checkpoint& source, const Catalog& target) : source_(source), target_(target) {}
+  Conversion(Checkpoint& source, const Catalog& target) : source_(source), target_(target) {}
 
   absl::Status Plan(int process, int processes) {
     int writers = target_.world_size;
@@ -131,15 +131,15 @@ absl::StatusOr<SaveReport> Convert(const Location& source, const Location& desti
 
     const bool shard_all = from.summary().format != "native" && world_size > 1;
     const Catalog target = Relayout(from.catalog(), world_size, shard_all);
-    Transfer transfer(from, target);
+    Conversion conversion(from, target);
     SK_RETURN_IF_ERROR(
-        operation.Work([&] { return transfer.Plan(operation.rank(), operation.size()); }));
+        operation.Work([&] { return conversion.Plan(operation.rank(), operation.size()); }));
     report = ReportDiffering(from.catalog(), target);
     const auto fill = [&](std::span<const Fragment> fragments) {
       // The publication reports a failure at once, so the question must be asked here.
-      return ExplainDamage(from, source, transfer.Fill(fragments));
+      return ExplainDamage(from, source, conversion.Fill(fragments));
     };
-    return publication.Finish(EncodeCatalog(target), transfer.files(), {fill, true}, report);
+    return publication.Finish(EncodeCatalog(target), conversion.files(), {fill, true}, report);
   };
   SK_RETURN_IF_ERROR((Reading{"Convert", {source}}.Run(options.comm, options.run, convert)));
   return report;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/pipeline/device.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
@@ -91,7 +93,8 @@ class Flattener {
     } else {
       SK_RETURN_IF_ERROR(CheckShape(view.shape));
       if (Volume(view.shape) > 0) {
-        leaf.regions.push_back({Box::Whole(view.shape), view.data, view.dtype, view.strides});
+        leaf.regions.push_back(
+            {Box::Whole(view.shape), view.data, view.dtype, view.strides, view.device});
       }
     }
     FindTie(leaf);
@@ -109,7 +112,7 @@ class Flattener {
     }
     for (Sharding::Part& part : parts) {
       leaf.regions.push_back({std::move(part.box), view.data + part.start * SizeOf(view.dtype),
-                              view.dtype, std::move(part.strides)});
+                              view.dtype, std::move(part.strides), view.device});
     }
     return absl::OkStatus();
   }
@@ -138,13 +141,28 @@ class Flattener {
   absl::flat_hash_map<const void*, absl::InlinedVector<int, 1>> by_address_;
 };
 
+// Comes after every object has given its state, because that may put work on the streams.
+absl::Status FollowStreams(FlatState& flat) {
+  absl::flat_hash_set<std::pair<Device*, void*>> followed;
+  for (const Leaf& leaf : flat.leaves) {
+    const View& view = leaf.view;
+    if (view.device == nullptr || !followed.emplace(view.device, view.stream).second) continue;
+    SK_RETURN_IF_ERROR(view.device->Follow(view.stream));
+    if (flat.device == nullptr) flat.device = view.device;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<FlatState> FlatState::Make(const State& root, const Context& context) {
   FlatState flat{.inside = context.inside};
   Flattener flattener(context, flat);
   const absl::Status status = Guarded([&] { return flattener.Visit(root, 0); });
-  if (status.ok()) return flat;
+  if (status.ok()) {
+    SK_RETURN_IF_ERROR(FollowStreams(flat));
+    return flat;
+  }
   const Path where = Under(context.inside, flattener.path());
   return where.empty() ? status : Within(Quoted(where), status);
 }

@@ -49,13 +49,15 @@ struct FlatState {
     const Path* inside = nullptr;
   };
 
-  // Errors name the key.
+  // Errors name the key. From now on, copies to and from GPUs come after the caller's work there.
   static absl::StatusOr<FlatState> Make(const State& root, const Context& context);
 
   const Path* inside = nullptr;
   std::vector<Leaf> leaves;
   // Each before the objects that it holds.
   std::list<Object> objects;
+  // The first GPU that a leaf is on, or null.
+  Device* device = nullptr;
 };
 
 // An error of a stateful object, under a code that the caller cannot take for "there is no

@@ -28,17 +28,15 @@ struct LoadPlan {
 
   absl::Status AddValue(const Stored& stored, State& into);
 
-  // Fails if names that are one tensor in the state were saved with different contents.
-  absl::Status CheckTies(Workers& workers) const;
-
-  // Fills the tensors, and decodes the values. Returns the bytes read.
-  absl::StatusOr<int64_t> Read(Checkpoint& checkpoint, Workers& workers, const Backend& backend);
+  // Once the requests are filled.
+  absl::Status DecodeValues();
 
   // Makes the changes, and restores the stateful objects. Runs the caller's code.
   absl::Status Apply();
 
   std::deque<FlatState> states;
   std::deque<Catalog> subtrees;
+  // Of names that are one tensor in the state, and so must have been saved with equal contents.
   std::vector<Comparison> ties;
   std::vector<ReadRequest> requests;
   // The tensors of the caller that the requests write into.

@@ -12,15 +12,25 @@ namespace shardkeep {
 namespace {
 
 constexpr int kAttempts = 4;
+constexpr char kOnlyRank0[] = "rank 0";
 
 // Callers start afresh on NotFound, so that is the answer only if no rank sees a checkpoint.
-absl::Status Open(Operation& operation, const Location& location, Checkpoints& checkpoints) {
-  absl::StatusOr<std::unique_ptr<Checkpoint>> opened;
-  SK_RETURN_IF_ERROR(operation.Work([&] {
-    opened = Checkpoint::Open(location);
-    return absl::IsNotFound(opened.status()) ? absl::OkStatus() : opened.status();
-  }));
+absl::Status Open(Operation& operation, const Location& location, Viewers viewers,
+                  Checkpoints& checkpoints) {
+  absl::StatusOr<std::unique_ptr<Checkpoint>> opened = absl::NotFoundError("");
+  if (viewers != Viewers::kRank0 || operation.rank() == 0) {
+    SK_RETURN_IF_ERROR(operation.Work([&] {
+      opened = Checkpoint::Open(location);
+      return absl::IsNotFound(opened.status()) ? absl::OkStatus() : opened.status();
+    }));
+  }
   const auto compare = [&](const std::vector<std::string>& ids) -> absl::StatusOr<std::string> {
+    // Rank 0 speaks for ranks that see nothing, but not for one that sees something else.
+    const auto agrees = [&](const std::string& id) { return id.empty() || id == ids[0]; };
+    if (viewers != Viewers::kAll && opened.ok() && std::ranges::all_of(ids, agrees) &&
+        (viewers == Viewers::kRank0 || std::ranges::count(ids, "") > 0)) {
+      return kOnlyRank0;
+    }
     const auto other = std::ranges::adjacent_find(ids, std::not_equal_to());
     if (other != ids.end()) {
       return absl::AbortedError(absl::StrCat(
@@ -31,8 +41,9 @@ absl::Status Open(Operation& operation, const Location& location, Checkpoints& c
     return "";
   };
   const std::string id = opened.ok() ? absl::StrCat((*opened)->summary().id) : "";
-  SK_RETURN_IF_ERROR(operation.Round(id, compare).status());
-  checkpoints.push_back(*std::move(opened));
+  SK_ASSIGN_OR_RETURN(const std::string answer, operation.Round(id, compare));
+  checkpoints.shared = answer != kOnlyRank0;
+  checkpoints.push_back(checkpoints.shared || operation.rank() == 0 ? *std::move(opened) : nullptr);
   return absl::OkStatus();
 }
 
@@ -53,16 +64,18 @@ absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOp
   const auto attempt = [&](Operation& operation) -> absl::Status {
     auto all_terms = terms;
     for (const Location& location : locations) {
-      SK_ASSIGN_OR_RETURN(std::string path, Spelling(location));
-      all_terms.emplace_back("the path", std::move(path));
+      std::string& path = all_terms.emplace_back("the path", "").second;
+      if (viewers == Viewers::kRank0) continue;
+      SK_ASSIGN_OR_RETURN(path, Spelling(location));
     }
     SK_RETURN_IF_ERROR(operation.Agree(call, all_terms));
     checkpoints.clear();
     for (const Location& location : locations)
-      SK_RETURN_IF_ERROR(Open(operation, location, checkpoints));
+      SK_RETURN_IF_ERROR(Open(operation, location, viewers, checkpoints));
 
     absl::Status status = body(operation, checkpoints);
     for (size_t i = 0; i < locations.size(); ++i) {
+      if (checkpoints[i] == nullptr) continue;
       status = ExplainDamage(*checkpoints[i], locations[i], std::move(status));
     }
     return status;

@@ -12,7 +12,13 @@
 
 namespace shardkeep {
 
-using Checkpoints = std::vector<std::unique_ptr<Checkpoint>>;
+struct Checkpoints : std::vector<std::unique_ptr<Checkpoint>> {
+  // Otherwise they are null on all ranks but rank 0.
+  bool shared = true;
+};
+
+// Which ranks must see a checkpoint.
+enum class Viewers : uint8_t { kAll, kRank0, kAllOrRank0 };
 
 // A collective call that reads checkpoints.
 struct Reading {
@@ -20,8 +26,9 @@ struct Reading {
   std::vector<Location> locations;
   // As for Operation::Agree.
   std::vector<std::pair<std::string, std::string>> terms;
+  Viewers viewers = Viewers::kAll;
 
-  // Runs `body` as an operation, with the same checkpoints open on every rank. If it finds damage
+  // Runs `body` as an operation, with the same checkpoints open on every viewer. If it finds damage
   // because one was replaced, all ranks start over.
   absl::Status Run(const std::shared_ptr<Communicator>& comm, const RunOptions& options,
                    absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const;

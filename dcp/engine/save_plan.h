@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/dcp/engine/snapshot.h"
 #include "shardkeep/planner/survey.h"
 
 namespace shardkeep {
@@ -14,7 +16,9 @@ struct SavePlan {
   // Takes the catalog that rank 0 made, and derives this rank's writes.
   absl::Status Adopt(std::string encoded_catalog, const std::vector<LeafSpec>& leaves, int rank);
 
-  // The save that last changed the plan, or 0 while it is changing. Ranks that have the same id
+  std::string DescribeDiffering(const std::vector<int>& entries) const;
+
+  // The call that last changed the plan, or 0 while it is changing. Ranks that have the same id
   // have parts of the same plan.
   uint64_t id = 0;
   // What this rank's state looked like.
@@ -32,5 +36,19 @@ struct SavePlan {
   std::vector<int> leaf_of_entry;
   std::vector<Write> writes;
 };
+
+// As in SaveOptions.
+struct ReplicaRules {
+  ReplicaCheck check = ReplicaCheck::kSampled;
+  bool fail_on_differing = false;
+
+  // As for Operation::Agree.
+  std::vector<std::pair<std::string, std::string>> Terms() const;
+};
+
+// Collective. Makes `plan`, which is null or from an earlier call, the one for the ranks'
+// snapshots.
+absl::Status AgreeOnPlan(Operation& operation, const Snapshot& snapshot, const ReplicaRules& rules,
+                         std::shared_ptr<SavePlan>& plan);
 
 }  // namespace shardkeep

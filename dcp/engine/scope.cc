@@ -1,6 +1,7 @@
 #include "shardkeep/dcp/engine/scope.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
@@ -37,17 +38,59 @@ absl::Status CheckIsTree(const std::vector<SavedKeys::Below>& entries) {
   return status.ok() ? status : absl::FailedPreconditionError(status.message());
 }
 
+absl::StatusOr<std::vector<SavedKeys::Below>> Select(SavedKeys& saved,
+                                                     const std::vector<std::string>& names) {
+  if (names.empty()) return saved.Subtree({});
+  std::set<int> chosen;
+  for (const std::string& name : names) {
+    const std::vector<SavedKeys::Below> found = saved.SubtreeNamed(name);
+    if (found.empty())
+      return absl::FailedPreconditionError("nothing is saved under " + Quoted(name));
+    for (const SavedKeys::Below& below : found) chosen.insert(below.entry);
+  }
+  std::vector<SavedKeys::Below> entries;
+  for (const int entry : chosen) {
+    // The steps down to a chosen name become keys of maps, since a list cannot skip positions.
+    size_t kept = 0;
+    Path path = *saved.PathOf(entry);
+    for (const std::string& name : names) {
+      if (const auto rest = StripPrefix(path, name)) kept = std::max(kept, rest->size());
+    }
+    for (Key& key : std::span(path).first(path.size() - kept)) {
+      if (key.is_position()) key = key.number();
+    }
+    entries.push_back({entry, std::move(path)});
+  }
+  return entries;
+}
+
 }  // namespace
 
-absl::StatusOr<Scope> Scope::OfCheckpoint(LoadContext& context, const std::string& prefix,
-                                          const SavedKeys::Renames& rename) {
-  const Catalog& catalog = context.checkpoint.catalog();
+void LoadContext::WarnOfBorrowed() {
+  if (borrowed.empty()) return;
+  findings.report.warnings.push_back(absl::StrCat("the ranks saved different contents under ",
+                                                  ListSome(borrowed),
+                                                  ", and the lowest rank's are loaded"));
+}
+
+absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& names, State& into) {
+  into = Map();
+  SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));
+  SK_ASSIGN_OR_RETURN(const auto entries, Select(scope.keys(), names));
+  if (!entries.empty()) SK_RETURN_IF_ERROR(scope.Grow(entries, into));
+  context.WarnOfBorrowed();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Scope> Scope::OfOrigin(LoadContext& context, const std::string& prefix,
+                                      const SavedKeys::Renames& rename) {
+  const Catalog& catalog = context.origin.catalog();
   SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(catalog, prefix, rename));
   return Scope(context, catalog, std::move(keys), std::nullopt);
 }
 
 absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holder) {
-  SK_ASSIGN_OR_RETURN(Catalog subtree, holder.ReadSubtree());
+  SK_ASSIGN_OR_RETURN(Catalog subtree, context.origin.SubtreeOf(holder));
   const Catalog& kept = context.plan.subtrees.emplace_back(std::move(subtree));
   SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(kept));
   return Scope(context, kept, std::move(keys), holder);
@@ -80,10 +123,10 @@ absl::StatusOr<Stored> Scope::Take(int entry, const Leaf* into) {
   marks_[entry] |= kUsed;
   if (holder_) return holder_->Inside(catalog_, entry);
   const Entry& saved = catalog_.entries[entry];
-  if (!saved.differs()) return Stored::Of(context_.checkpoint, entry, 0);
+  if (!saved.differs()) return context_.origin.At(entry, 0);
   SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(saved, into));
   if (own < 0) context_.borrowed.push_back(Quoted(saved.path));
-  return Stored::Of(context_.checkpoint, entry, std::max(own, 0));
+  return context_.origin.At(entry, std::max(own, 0));
 }
 
 absl::Status Scope::TakeValue(int entry, State& into) {
@@ -155,13 +198,13 @@ absl::Status Scope::GrowPerRank(int entry, State& into) {
 }
 
 absl::Status Scope::GrowCopy(LoadContext& context, int entry, int copy, State& into) {
-  SK_ASSIGN_OR_RETURN(Scope inner, OfPerRank(context, Stored::Of(context.checkpoint, entry, copy)));
+  SK_ASSIGN_OR_RETURN(Scope inner, OfPerRank(context, context.origin.At(entry, copy)));
   const std::vector<SavedKeys::Below> entries = inner.keys().Subtree({});
   return entries.empty() ? absl::OkStatus() : inner.Grow(entries, into);
 }
 
 absl::Status Scope::GrowAll(LoadContext& context, int entry, Map& all) {
-  const std::vector<int64_t>& keys = context.checkpoint.catalog().entries[entry].copies->keys;
+  const std::vector<int64_t>& keys = context.origin.catalog().entries[entry].copies->keys;
   for (int copy = 0; copy < std::ssize(keys); ++copy) {
     if (all.Find(keys[copy]) != nullptr) continue;
     SK_RETURN_IF_ERROR(GrowCopy(context, entry, copy, all[keys[copy]]));

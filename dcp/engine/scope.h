@@ -6,28 +6,31 @@
 
 #include "shardkeep/dcp/engine/findings.h"
 #include "shardkeep/dcp/engine/load_plan.h"
+#include "shardkeep/dcp/engine/origin.h"
 #include "shardkeep/dcp/engine/saved_keys.h"
 
 namespace shardkeep {
 
 // What the parts of one rank's load share.
 struct LoadContext {
-  Checkpoint& checkpoint;
+  const Origin& origin;
   const Backend& backend;
   int rank = 0;
   int world_size = 1;
-  // For Read: sharded tensors may be made whole, and a PerRank gets every saved value.
+  // For Read and Gather: sharded tensors may be made whole, and a PerRank gets every saved value.
   bool reading = false;
   LoadPlan plan;
   Findings findings;
   // Keys whose copies differ, and of which this rank gets another rank's.
   std::vector<std::string> borrowed;
+
+  void WarnOfBorrowed();
 };
 
 class Scope {
  public:
-  static absl::StatusOr<Scope> OfCheckpoint(LoadContext& context, const std::string& prefix,
-                                            const SavedKeys::Renames& rename);
+  static absl::StatusOr<Scope> OfOrigin(LoadContext& context, const std::string& prefix,
+                                        const SavedKeys::Renames& rename);
   // Reads the catalog of the subtree.
   static absl::StatusOr<Scope> OfPerRank(LoadContext& context, const Stored& holder);
 
@@ -69,5 +72,9 @@ class Scope {
   // The new tensors by entry, so that tied ones come back tied.
   absl::flat_hash_map<int, State::Tensor> grown_;
 };
+
+// Plans to make `into` the tree of the keys under these dotted names, or of all keys if there are
+// none, with whole tensors.
+absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& names, State& into);
 
 }  // namespace shardkeep

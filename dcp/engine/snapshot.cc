@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "shardkeep/dcp/engine/value_codec.h"
+#include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
 
@@ -15,23 +16,39 @@ constexpr int64_t kSamples = 256;
 constexpr int64_t kSampleSize = 1 << 10;
 
 // Covers the region's position too, so that shards in a different order differ.
-uint64_t FingerprintOf(const Region& region, ReplicaCheck check) {
+absl::StatusOr<uint64_t> FingerprintOf(const Region& region, ReplicaCheck check) {
   const int64_t size = SizeOf(region.dtype);
   const int64_t total = region.box.Volume();
   const bool whole = check == ReplicaCheck::kWhole || total * size <= kSamples * kSampleSize;
   const int64_t length = (whole ? kWindowSize : kSampleSize) / size;
   const int64_t count = whole ? CeilDiv(total, length) : kSamples;
-  const bool packed = IsPacked(region.box.shape, region.strides);
-  std::vector<std::byte> scratch(packed ? 0 : std::min(total, length) * size);
-  std::string digests;
-  for (const int64_t offset : region.box.offset) AppendFixed64(offset, digests);
-  for (int64_t i = 0; i < count; ++i) {
+  const auto sample = [&](int64_t i) {
     const int64_t spread = i + 1 == count ? total - length : (total - length) / (kSamples - 1) * i;
     const int64_t start = whole ? i * length : spread;
-    const Range elements{start, std::min(total, start + length)};
-    if (!packed) Gather(region, region.box, elements, scratch.data());
-    const std::byte* data = packed ? region.data + start * size : scratch.data();
-    AppendFixed64(Checksum(std::span(data, elements.size() * size)), digests);
+    return Range{start, std::min(total, start + length)};
+  };
+
+  // Samples that cannot be read where they are get copied, a window's worth at a time.
+  std::optional<Buffer> scratch;
+  if (region.device != nullptr || !IsPacked(region.box.shape, region.strides)) {
+    SK_ASSIGN_OR_RETURN(scratch, Buffer::For(region.device));
+  }
+  Copier copier;
+  std::string digests;
+  for (const int64_t offset : region.box.offset) AppendFixed64(offset, digests);
+  const int64_t together = whole ? 1 : kSamples;
+  for (int64_t first = 0; first < count; first += together) {
+    const auto place = [&](int64_t i) {
+      return scratch ? scratch->data() + (i - first) * length * size
+                     : region.data + sample(i).start * size;
+    };
+    for (int64_t i = first; scratch && i < first + together; ++i) {
+      SK_RETURN_IF_ERROR(copier.Pack(region, region.box, sample(i), place(i)));
+    }
+    SK_RETURN_IF_ERROR(copier.Finish());
+    for (int64_t i = first; i < first + together; ++i) {
+      AppendFixed64(Checksum(std::span(place(i), sample(i).size() * size)), digests);
+    }
   }
   return Checksum(digests);
 }
@@ -42,8 +59,8 @@ bool IsEmptyContainer(const State& node) {
 
 }  // namespace
 
-absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_size,
-                                        const Path* inside) {
+absl::StatusOr<Snapshot> Snapshot::TakeLeaves(const State& state, int rank, int world_size,
+                                              const Path* inside) {
   const auto capture = [](const Path& /*path*/, Stateful& object) { return object.Capture(); };
   Snapshot snapshot;
   SK_ASSIGN_OR_RETURN(snapshot.flat_,
@@ -54,28 +71,61 @@ absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_
   snapshot.bytes_.resize(leaves.size());
   for (int i = 0; i < std::ssize(leaves); ++i) {
     const Leaf& leaf = leaves[i];
-    if (leaf.kind == EntryKind::kValue) {
-      auto encoded = EncodeValue(*leaf.node);
-      if (!encoded.ok()) return Within(Quoted(Under(inside, leaf.path)), encoded.status());
-      snapshot.bytes_[i] = *std::move(encoded);
-    } else if (leaf.kind == EntryKind::kPerRank) {
-      SK_ASSIGN_OR_RETURN(Snapshot subtree,
-                          Take(leaf.node->As<PerRank>()->value(), rank, world_size, &leaf.path));
-      snapshot.bytes_[i] = subtree.EncodeAsSubtree();
-      snapshot.subtrees_[i] = std::make_unique<Snapshot>(std::move(subtree));
+    if (leaf.kind != EntryKind::kValue) continue;
+    auto encoded = EncodeValue(*leaf.node);
+    if (!encoded.ok()) return Within(Quoted(Under(inside, leaf.path)), encoded.status());
+    snapshot.bytes_[i] = *std::move(encoded);
+  }
+  return snapshot;
+}
+
+absl::Status Snapshot::AddSubtree(int leaf, int64_t key, const State& value) {
+  // It holds no DTensor, so the rank does not matter.
+  SK_ASSIGN_OR_RETURN(Snapshot taken, TakeLeaves(value, 0, 1, &flat_.leaves[leaf].path));
+  if (flat_.device == nullptr) flat_.device = taken.device();
+  subtrees_[leaf][key] = std::make_unique<Snapshot>(std::move(taken));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_size) {
+  SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(state, rank, world_size, nullptr));
+  for (int i = 0; i < std::ssize(snapshot.leaves()); ++i) {
+    const auto* own = snapshot.leaves()[i].node->As<PerRank>();
+    if (own == nullptr) continue;
+    SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, 0, own->value()));
+    snapshot.bytes_[i] = EncodeCatalog(snapshot.subtree(i).AsWhole());
+  }
+  return snapshot;
+}
+
+absl::StatusOr<Snapshot> Snapshot::TakeFull(const State& full) {
+  SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(full, 0, kMaxRanks, nullptr));
+  for (int i = 0; i < std::ssize(snapshot.leaves()); ++i) {
+    const Leaf& leaf = snapshot.leaves()[i];
+    const auto refuse = [&](const char* reason) {
+      return Within(Quoted(leaf.path), absl::InvalidArgumentError(reason));
+    };
+    if (leaf.sharding != nullptr) return refuse("it is a DTensor. Use Reshard for those");
+    const auto* own = leaf.node->As<PerRank>();
+    if (own == nullptr) continue;
+    if (own->all().empty()) return refuse("the PerRank needs the ranks' values in all()");
+    for (const auto& [key, value] : own->all()) {
+      if (key.kind() != Key::Kind::kNumber) return refuse("the keys of all() must be integers");
+      SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, key.number(), value));
     }
   }
   return snapshot;
 }
 
-std::string Snapshot::EncodeAsSubtree() const {
+Catalog Snapshot::AsWhole() const {
   const auto copies = std::make_shared<const Copies>(Copies{{Layout(0)}, {}});
   Catalog catalog;
+  catalog.entries.reserve(flat_.leaves.size());
   for (const Leaf& leaf : flat_.leaves) {
     catalog.entries.push_back(
         {leaf.path, leaf.kind, leaf.view.dtype, leaf.shape(), leaf.tied_to, copies, {}});
   }
-  return EncodeCatalog(catalog);
+  return catalog;
 }
 
 std::vector<LeafSpec> Snapshot::Specs() const {
@@ -98,11 +148,12 @@ std::vector<LeafSpec> Snapshot::Specs() const {
   return specs;
 }
 
-Fingerprints::mapped_type Snapshot::Fingerprint(int leaf, ReplicaCheck check) const {
-  if (flat_.leaves[leaf].kind == EntryKind::kValue) return {Checksum(bytes_[leaf])};
+absl::StatusOr<Fingerprints::mapped_type> Snapshot::Fingerprint(int leaf,
+                                                                ReplicaCheck check) const {
   Fingerprints::mapped_type prints;
+  if (flat_.leaves[leaf].kind == EntryKind::kValue) prints.push_back(Checksum(bytes_[leaf]));
   for (const Region& region : flat_.leaves[leaf].regions) {
-    prints.push_back(FingerprintOf(region, check));
+    SK_ASSIGN_OR_RETURN(prints.emplace_back(), FingerprintOf(region, check));
   }
   return prints;
 }
@@ -135,7 +186,7 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     if (leaf.kind != EntryKind::kTensor) {
       records.push_back({entry, 0, Box(), std::ssize(bytes_[number])});
       origins.push_back({nullptr, &bytes_[number]});
-      if (leaf.kind == EntryKind::kPerRank) subtrees_.at(number)->AddParts(entry, records, origins);
+      if (leaf.kind == EntryKind::kPerRank) subtree(number).AddParts(entry, records, origins);
       continue;
     }
     const Region* region = nullptr;
@@ -153,8 +204,10 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     origins.push_back({region, nullptr});
   }
 
+  output->source.device = device();
   output->source.fill = [first = records.data(),
                          origins = std::move(origins)](std::span<const Fragment> fragments) {
+    Copier copier;
     for (const auto& [record, bytes, out] : fragments) {
       const auto& [region, encoded] = origins[record - first];
       if (region == nullptr) {
@@ -162,10 +215,10 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
         continue;
       }
       const int64_t size = SizeOf(region->dtype);
-      Gather(*region, record->part == 0 ? record->box : region->box,
-             {bytes.start / size, bytes.stop / size}, out);
+      SK_RETURN_IF_ERROR(copier.Pack(*region, record->part == 0 ? record->box : region->box,
+                                     {bytes.start / size, bytes.stop / size}, out));
     }
-    return absl::OkStatus();
+    return copier.Finish();
   };
   return output;
 }

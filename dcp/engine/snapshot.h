@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,13 +18,25 @@ namespace shardkeep {
 class Snapshot {
  public:
   // Calls Capture on stateful objects. `state` must outlive the result.
-  static absl::StatusOr<Snapshot> Take(const State& state, int rank, int world_size,
-                                       const Path* inside = nullptr);
+  static absl::StatusOr<Snapshot> Take(const State& state, int rank, int world_size);
+  // For the full state of a scatter, which has no DTensor, and whose PerRanks stand for all ranks'.
+  static absl::StatusOr<Snapshot> TakeFull(const State& full);
+
+  const std::vector<Leaf>& leaves() const { return flat_.leaves; }
+  const std::string& bytes(int leaf) const { return bytes_[leaf]; }
+  // Of a PerRank: its value, or in a full state, all its values by key.
+  using Subtrees = std::map<int64_t, std::unique_ptr<Snapshot>>;
+  const Snapshot& subtree(int leaf) const { return *subtrees(leaf).begin()->second; }
+  const Subtrees& subtrees(int leaf) const { return subtrees_.at(leaf); }
+  // A GPU that one of its tensors is on, or null.
+  Device* device() const { return flat_.device; }
 
   std::vector<LeafSpec> Specs() const;
+  // The catalog that has each leaf whole, on rank 0.
+  Catalog AsWhole() const;
 
   // One for each box of a tensor, or one for a value.
-  Fingerprints::mapped_type Fingerprint(int leaf, ReplicaCheck check) const;
+  absl::StatusOr<Fingerprints::mapped_type> Fingerprint(int leaf, ReplicaCheck check) const;
 
   // The records of these writes, and their source, which refers to this snapshot.
   struct Output {
@@ -42,13 +55,16 @@ class Snapshot {
 
   Snapshot() = default;
 
-  std::string EncodeAsSubtree() const;
+  // Leaves out the subtrees.
+  static absl::StatusOr<Snapshot> TakeLeaves(const State& state, int rank, int world_size,
+                                             const Path* inside);
+  absl::Status AddSubtree(int leaf, int64_t key, const State& value);
   void AddParts(int entry, std::vector<Record>& records, std::vector<Origin>& origins) const;
 
   FlatState flat_;
   // By leaf: the encoded value, or the encoded catalog of a PerRank's subtree.
   std::vector<std::string> bytes_;
-  absl::flat_hash_map<int, std::unique_ptr<Snapshot>> subtrees_;
+  absl::flat_hash_map<int, Subtrees> subtrees_;
 };
 
 }  // namespace shardkeep

@@ -7,31 +7,42 @@
 namespace shardkeep {
 
 Stored Stored::Of(Checkpoint& checkpoint, int entry, int copy) {
-  return {&checkpoint, entry, copy, 0, &checkpoint.catalog().entries[entry]};
+  return {&checkpoint, &checkpoint.catalog(), entry, copy, 0, &checkpoint.catalog().entries[entry]};
 }
 
 Stored Stored::Inside(const Catalog& subtree, int leaf_number) const {
-  return {checkpoint, entry, copy, subtree.StoredAs(leaf_number) + 1,
+  return {checkpoint,
+          catalog,
+          entry,
+          copy,
+          subtree.StoredAs(leaf_number) + 1,
           &subtree.entries[leaf_number]};
 }
 
 absl::Status Stored::Blame(const absl::Status& damage) const {
+  absl::Status named = Within(Quoted(catalog->entries[entry].path), damage);
+  if (checkpoint == nullptr) return named;
   SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
-  return checkpoint->Blame(extent.file,
-                           Within(Quoted(checkpoint->catalog().entries[entry].path), damage));
+  return checkpoint->Blame(extent.file, named);
 }
 
 absl::StatusOr<Extent> Stored::Locate() const {
-  const int rank = checkpoint->catalog().entries[entry].copies->layouts[copy].lowest_rank();
-  return checkpoint->Locate(entry, part, {rank, Box()});
+  return checkpoint->Locate(entry, part, {writer(), Box()});
+}
+
+absl::Status Stored::Add(ReadRequest request, std::vector<ReadRequest>& requests) const {
+  request.entry = entry;
+  request.part = part;
+  if (checkpoint != nullptr) {
+    SK_RETURN_IF_ERROR(shardkeep::Locate(*checkpoint, request));
+    if (request.bytes != nullptr) request.WantBytes(request.extent.size);
+  }
+  requests.push_back(std::move(request));
+  return absl::OkStatus();
 }
 
 absl::Status Stored::RequestBytes(std::string& bytes, std::vector<ReadRequest>& requests) const {
-  SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
-  bytes.resize(extent.size);
-  requests.push_back(ReadRequest::Raw(entry, extent, AsWritableBytes(bytes).data()));
-  requests.back().shared = true;
-  return absl::OkStatus();
+  return Add({.shared = true, .writer = writer(), .bytes = &bytes}, requests);
 }
 
 absl::StatusOr<State> Stored::Decode(std::string_view bytes) const {
@@ -62,14 +73,17 @@ absl::StatusOr<Catalog> Stored::ReadSubtree() const {
 absl::Status Stored::Request(const Region& into, bool shared,
                              std::vector<ReadRequest>& requests) const {
   if (part > 0) {
-    SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
-    requests.push_back({entry, extent, Box::Whole(leaf->shape), leaf->dtype, into, false});
-    return absl::OkStatus();
+    return Add(
+        {.piece = Box::Whole(leaf->shape), .dtype = leaf->dtype, .into = into, .writer = writer()},
+        requests);
   }
-  for (Piece& piece : PiecesToRead(*leaf, copy, into.box)) {
-    SK_ASSIGN_OR_RETURN(const Extent extent,
-                        checkpoint->Locate(checkpoint->catalog().StoredAs(entry), 0, piece));
-    requests.push_back({entry, extent, std::move(piece.box), leaf->dtype, into, shared});
+  for (auto& [rank, box] : PiecesToRead(*leaf, copy, into.box)) {
+    SK_RETURN_IF_ERROR(Add({.piece = std::move(box),
+                            .dtype = leaf->dtype,
+                            .into = into,
+                            .shared = shared,
+                            .writer = rank},
+                           requests));
   }
   return absl::OkStatus();
 }
@@ -84,9 +98,8 @@ absl::Status Stored::RequestElements(const Box& box, Range elements, std::byte* 
 }
 
 bool Stored::IsSameData(const Stored& other) const {
-  const Catalog& catalog = checkpoint->catalog();
-  return checkpoint == other.checkpoint && copy == other.copy && part == other.part &&
-         catalog.StoredAs(entry) == catalog.StoredAs(other.entry);
+  return catalog == other.catalog && copy == other.copy && part == other.part &&
+         catalog->StoredAs(entry) == catalog->StoredAs(other.entry);
 }
 
 absl::StatusOr<std::vector<State>> ReadValues(const std::vector<Stored>& values) {

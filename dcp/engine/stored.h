@@ -12,8 +12,10 @@
 namespace shardkeep {
 
 struct Stored {
+  // Null if this rank cannot read the data. Then only the functions that make requests work.
   Checkpoint* checkpoint = nullptr;
-  // The entry of the checkpoint's catalog, and which of its copies.
+  const Catalog* catalog = nullptr;
+  // The entry of the catalog, and which of its copies.
   int entry = 0;
   int copy = 0;
   // As in Record.
@@ -29,7 +31,7 @@ struct Stored {
 
   // For anything but a tensor entry: its one run of bytes.
   absl::StatusOr<Extent> Locate() const;
-  // Sizes `bytes`, and adds the request that fills it.
+  // Adds the request that fills `bytes`.
   absl::Status RequestBytes(std::string& bytes, std::vector<ReadRequest>& requests) const;
   // For a plain value: what those bytes mean.
   absl::StatusOr<State> Decode(std::string_view bytes) const;
@@ -43,6 +45,8 @@ struct Stored {
   bool IsSameData(const Stored& other) const;
 
  private:
+  int writer() const { return catalog->entries[entry].copies->layouts[copy].lowest_rank(); }
+  absl::Status Add(ReadRequest request, std::vector<ReadRequest>& requests) const;
   absl::Status Blame(const absl::Status& damage) const;
 };
 

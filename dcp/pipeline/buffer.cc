@@ -3,9 +3,13 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <map>
 #include <mutex>
 #include <new>
 #include <vector>
+
+#include "shardkeep/dcp/pipeline/device.h"
+#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {
@@ -28,53 +32,85 @@ std::byte* MapBuffer() {
   return data;
 }
 
-class Pool {
+}  // namespace
+
+// Pools are never destroyed, so that a call during exit still finds them. Only the plain one ever
+// frees a buffer: pinning is slow, and both it and a GPU's allocator may stall the caller's
+// streams.
+class Buffer::Pool {
  public:
-  // Never destroyed, so that a call during exit still finds it.
-  static Pool& Get() {
-    static Pool& pool = *new Pool;
-    return pool;
+  static Pool& Plain() { return All().plain; }
+  static Pool& Pinned() { return All().pinned; }
+  static Pool& Of(const Device* device) {
+    const std::scoped_lock lock(All().mutex);
+    return All().scratch[device];
   }
 
+  // Null if none is idle.
   std::byte* Take() {
-    {
-      const std::scoped_lock lock(mutex_);
-      if (!idle_.empty()) {
-        std::byte* data = idle_.back();
-        idle_.pop_back();
-        return data;
-      }
-    }
-    return MapBuffer();
+    const std::scoped_lock lock(All().mutex);
+    if (idle_.empty()) return nullptr;
+    std::byte* data = idle_.back();
+    idle_.pop_back();
+    return data;
   }
 
-  void Return(std::byte* data) {
-    const std::scoped_lock lock(mutex_);
-    if (idle_.size() < kMostIdle) {
-      idle_.push_back(data);
-    } else {
+  void Put(std::byte* data) {
+    const std::scoped_lock lock(All().mutex);
+    if (this == &Plain() && idle_.size() >= kMostIdle) {
       ::munmap(data, kBufferSize);
+    } else {
+      idle_.push_back(data);
     }
   }
 
  private:
-  Pool() {
-    idle_.reserve(kMostIdle);
-    // A child has none of the buffers.
-    ::pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
-                     [] {
-                       Get().idle_.clear();
-                       Get().mutex_.unlock();
-                     });
+  struct Pools {
+    std::mutex mutex;
+    Pool& plain = *new Pool;
+    Pool& pinned = *new Pool;
+    std::map<const Device*, Pool> scratch;
+  };
+
+  static Pools& All() {
+    static Pools& pools = []() -> Pools& {
+      // A child has none of the buffers.
+      ::pthread_atfork([] { All().mutex.lock(); }, [] { All().mutex.unlock(); },
+                       [] {
+                         Plain().idle_.clear();
+                         Pinned().idle_.clear();
+                         All().mutex.unlock();
+                       });
+      return *new Pools;
+    }();
+    return pools;
   }
 
-  std::mutex mutex_;
   std::vector<std::byte*> idle_;
 };
 
-}  // namespace
+void Buffer::Return::operator()(std::byte* data) const { pool->Put(data); }
 
-Buffer::Buffer() : data_(Pool::Get().Take()) {}
-Buffer::~Buffer() { Pool::Get().Return(data_); }
+Buffer::Buffer() : Buffer(Pool::Plain(), Pool::Plain().Take()) {
+  if (data_ == nullptr) data_.reset(MapBuffer());
+}
+
+absl::StatusOr<Buffer> Buffer::For(Device* device) {
+  if (device == nullptr) return Buffer();
+  if (std::byte* idle = Pool::Pinned().Take()) return Buffer(Pool::Pinned(), idle);
+  Buffer plain;
+  SK_RETURN_IF_ERROR(device->Pin(plain.first(kBufferSize)));
+  return Buffer(Pool::Pinned(), plain.data_.release());
+}
+
+absl::StatusOr<Buffer> Buffer::On(Device* device) {
+  if (device == nullptr) return Buffer();
+  Pool& pool = Pool::Of(device);
+  std::byte* data = pool.Take();
+  if (data == nullptr) {
+    SK_ASSIGN_OR_RETURN(data, device->Allocate(kBufferSize));
+  }
+  return Buffer(pool, data);
+}
 
 }  // namespace shardkeep

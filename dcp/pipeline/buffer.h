@@ -3,28 +3,43 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 
+#include "absl/status/statusor.h"
+
 namespace shardkeep {
+
+class Device;
 
 inline constexpr int64_t kBufferSize = 4 << 20;
 // Data is copied and checksummed in windows of this size, so that it is still in the CPU's cache
 // for the second step.
 inline constexpr int64_t kWindowSize = 256 << 10;
 
-// Borrows a buffer, aligned for direct I/O, from the process's pool. Throws std::bad_alloc.
+// A buffer that is borrowed from one of the process's pools.
 class Buffer {
  public:
+  // In host memory, aligned for direct I/O. Throws std::bad_alloc.
   Buffer();
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
-  ~Buffer();
+  // The same and, unless `device` is null, pinned.
+  static absl::StatusOr<Buffer> For(Device* device);
+  // In the memory of `device`, or of the host if that is null.
+  static absl::StatusOr<Buffer> On(Device* device);
 
-  std::byte* data() const { return data_; }
-  std::span<std::byte> first(int64_t size) const { return {data_, static_cast<size_t>(size)}; }
+  std::byte* data() const { return data_.get(); }
+  std::span<std::byte> first(int64_t size) const { return {data(), static_cast<size_t>(size)}; }
 
  private:
-  std::byte* data_;
+  class Pool;
+  struct Return {
+    Pool* pool;
+    void operator()(std::byte* data) const;
+  };
+
+  Buffer(Pool& pool, std::byte* data) : data_(data, Return{&pool}) {}
+
+  std::unique_ptr<std::byte, Return> data_;
 };
 
 }  // namespace shardkeep

@@ -8,12 +8,6 @@
 namespace shardkeep {
 namespace {
 
-// Tasks do not cross multiples of this. Without checksums an element may cross one, and a task then
-// needs room for a little more.
-int64_t CellSize(const Checkpoint& checkpoint) {
-  return checkpoint.summary().has_checksums ? kBufferSize : kBufferSize - kWindowSize;
-}
-
 class Segmenter {
  public:
   Segmenter(const ReadRequest& request, int64_t block_size, int64_t cell, std::vector<Segment>& out)
@@ -64,6 +58,35 @@ ReadRequest ReadRequest::Raw(int entry, const Extent& extent, std::byte* out) {
   return {entry, extent, bytes, DType::kUInt8, Region::Packed(bytes, out, DType::kUInt8)};
 }
 
+void ReadRequest::WantBytes(int64_t size) {
+  if (bytes != nullptr) bytes->resize(size);
+  piece = Box::Whole({size});
+  dtype = DType::kUInt8;
+  into = Region::Packed(piece, bytes == nullptr ? nullptr : AsWritableBytes(*bytes).data(), dtype);
+}
+
+absl::Status Locate(Checkpoint& checkpoint, ReadRequest& request) {
+  const Catalog& catalog = checkpoint.catalog();
+  const bool boxed = catalog.entries.at(request.entry).kind == EntryKind::kTensor;
+  SK_ASSIGN_OR_RETURN(request.extent,
+                      checkpoint.Locate(catalog.StoredAs(request.entry), request.part,
+                                        {request.writer, boxed ? request.piece : Box()}));
+  return absl::OkStatus();
+}
+
+Device* AnyDevice(std::span<const ReadRequest> requests) {
+  for (const ReadRequest& request : requests) {
+    if (request.into.device != nullptr) return request.into.device;
+  }
+  return nullptr;
+}
+
+// Without checksums an element may cross the end of a cell, and a task needs room for a little
+// more.
+int64_t CellSize(const Checkpoint& checkpoint) {
+  return checkpoint.summary().has_checksums ? kBufferSize : kBufferSize - kWindowSize;
+}
+
 int64_t NextElement(const ReadRequest& request, int64_t offset) {
   const int64_t first = request.extent.offset;
   return first + RoundUp(std::max<int64_t>(offset - first, 0), SizeOf(request.dtype));
@@ -71,7 +94,7 @@ int64_t NextElement(const ReadRequest& request, int64_t offset) {
 
 absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadRequest> requests) {
   const int64_t cell = CellSize(checkpoint);
-  ReadPlan plan;
+  ReadPlan plan{.device = AnyDevice(requests)};
   plan.segments.reserve(requests.size());
   std::vector<int64_t> block_sizes(checkpoint.summary().files.size(), 0);
   for (const ReadRequest& request : requests) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,9 +24,27 @@ struct ReadRequest {
   // Whether other ranks are likely to read the same bytes, so that they are worth caching.
   bool shared = false;
 
+  // With `entry` and `piece`, these name the data without its extent, which only a rank that has
+  // the files can know. `part` is as in Record, and `writer` is the rank that the catalog gives.
+  int part = 0;
+  int writer = 0;
+  // For a plain value: where its bytes go, once it is known how many there are.
+  std::string* bytes = nullptr;
+
   // For all the bytes of an extent.
   static ReadRequest Raw(int entry, const Extent& extent, std::byte* out);
+  // Makes it a request for `size` bytes, into `bytes` if that is set.
+  void WantBytes(int64_t size);
+
+  // The elements that it wants. There must be some.
+  Box Wanted() const { return Intersect(piece, into.box).value_or(Box()); }
 };
+
+// Sets the extent of a request from its name.
+absl::Status Locate(Checkpoint& checkpoint, ReadRequest& request);
+
+// A GPU that one of the requests is for, or null.
+Device* AnyDevice(std::span<const ReadRequest> requests);
 
 // Bytes of a file, whole elements, that a request needs some of.
 struct Segment {
@@ -46,7 +65,12 @@ struct ReadPlan {
   std::vector<Segment> segments;
   std::vector<ReadTask> tasks;
   int64_t bytes = 0;
+  // As for AnyDevice.
+  Device* device = nullptr;
 };
+
+// Files are divided into cells of this size, and a task starts in the cell of all its elements.
+int64_t CellSize(const Checkpoint& checkpoint);
 
 // Each block that has a wanted element is in one task, and no other block is in any.
 absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadRequest> requests);

@@ -3,32 +3,55 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {
 
-// A request that has a segment always wants something.
-Box WantedBy(const ReadRequest& request) {
-  return Intersect(request.piece, request.into.box).value_or(Box());
+// `data` is whole blocks of the task, from `offset`.
+absl::Status Check(Checkpoint& checkpoint, const ReadTask& task, int64_t offset,
+                   std::span<const std::byte> data) {
+  SK_ASSIGN_OR_RETURN(const std::optional<Range> block,
+                      checkpoint.FindDamage(task.file, offset, data));
+  if (!block) return absl::OkStatus();
+  std::vector<std::string> keys;
+  for (const Segment& segment : task.segments) {
+    const int entry = segment.request->entry;
+    if (entry < 0 || segment.bytes.stop <= block->start || segment.bytes.start >= block->stop) {
+      continue;
+    }
+    std::string key = Quoted(checkpoint.catalog().entries[entry].path);
+    if (keys.empty() || keys.back() != key) keys.push_back(std::move(key));
+  }
+  return checkpoint.Blame(
+      task.file, absl::DataLossError(absl::StrCat("the checksum of bytes ", block->start, " to ",
+                                                  block->stop - 1, " does not match",
+                                                  keys.empty() ? "" : ", in " + ListSome(keys))));
 }
 
 // Runs one task, a window at a time. Data that is in the page cache is read by the window, where
 // possible straight into its tensor. Other data is first read whole, in one request to the device.
 class TaskReader {
  public:
-  TaskReader(Checkpoint& checkpoint, const ReadTask& task, const Backend* backend)
-      : checkpoint_(checkpoint), task_(task), backend_(backend) {}
+  TaskReader(Checkpoint& checkpoint, const ReadTask& task, const Buffer& buffer,
+             const Backend* backend)
+      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(backend) {}
 
   absl::Status Run() {
     SK_ASSIGN_OR_RETURN(file_, checkpoint_.Handle(task_.file));
     // A check of the stored bytes must not be answered from memory.
     const bool only_checking = task_.segments[0].request->into.data == nullptr;
-    whole_ = only_checking || task_.bytes.size() <= kWindowSize ||
-             !file_->IsCached(task_.bytes.start, task_.bytes.size());
+    // A copy to a GPU is still under way when the next window is read.
+    const bool for_device = std::ranges::any_of(task_.segments, [](const Segment& segment) {
+      return segment.request->into.device != nullptr;
+    });
+    const bool cached = !only_checking && task_.bytes.size() > kWindowSize &&
+                        file_->IsCached(task_.bytes.start, task_.bytes.size());
+    whole_ = for_device || !cached;
     if (whole_) {
-      const bool bypass = only_checking || IsAllMine();
+      const bool bypass = only_checking || (!cached && IsAllMine());
       SK_RETURN_IF_ERROR(file_->ReadAt(task_.bytes.start, buffer_.first(task_.bytes.size()),
                                        bypass ? Caching::kBypass : Caching::kUse));
     }
@@ -41,7 +64,7 @@ class TaskReader {
         active.push_back(*next++);
       SK_RETURN_IF_ERROR(ReadWindow(window, active));
     }
-    return absl::OkStatus();
+    return copier_.Finish();
   }
 
  private:
@@ -51,7 +74,7 @@ class TaskReader {
            std::ranges::all_of(task_.segments, [](const Segment& segment) {
              const ReadRequest& request = *segment.request;
              return !request.shared &&
-                    IsPacked(WantedBy(request).shape, RowMajorStrides(request.piece.shape));
+                    IsPacked(request.Wanted().shape, RowMajorStrides(request.piece.shape));
            });
   }
 
@@ -65,7 +88,7 @@ class TaskReader {
   static std::byte* Landing(const ReadRequest& request, Range bytes) {
     const Region& into = request.into;
     if (into.data == nullptr || into.dtype != request.dtype) return nullptr;
-    const Box wanted = WantedBy(request);
+    const Box wanted = request.Wanted();
     const Dims strides = RowMajorStrides(request.piece.shape);
     if (!IsPacked(wanted.shape, strides) || !IsPacked(wanted.shape, into.strides)) return nullptr;
     const int64_t skipped = Displacement(request.piece.offset, wanted.offset, strides);
@@ -80,7 +103,7 @@ class TaskReader {
       if (std::byte* landing = Landing(*segments[0].request, bytes)) {
         const std::span<std::byte> out(landing, bytes.size());
         SK_RETURN_IF_ERROR(file_->ReadAt(bytes.start, out, Caching::kUse));
-        return Check(bytes.start, out);
+        return Check(checkpoint_, task_, bytes.start, out);
       }
     }
 
@@ -99,37 +122,18 @@ class TaskReader {
       const int64_t size = SizeOf(request.dtype);
       const Range elements{(bytes.start - request.extent.offset) / size,
                            (bytes.stop - request.extent.offset) / size};
-      Scatter(data + (bytes.start - window.start), request.dtype, request.piece, elements,
-              request.into, backend_);
+      SK_RETURN_IF_ERROR(copier_.Unpack(data + (bytes.start - window.start), request.dtype,
+                                        request.piece, elements, request.into));
     }
     // Last, because the copy has by now brought the window into the CPU's cache.
-    return Check(window.start, std::span(data, window.size()));
-  }
-
-  absl::Status Check(int64_t offset, std::span<const std::byte> data) {
-    SK_ASSIGN_OR_RETURN(const std::optional<Range> block,
-                        checkpoint_.FindDamage(task_.file, offset, data));
-    if (!block) return absl::OkStatus();
-    std::vector<std::string> keys;
-    for (const Segment& segment : task_.segments) {
-      const int entry = segment.request->entry;
-      if (entry < 0 || segment.bytes.stop <= block->start || segment.bytes.start >= block->stop) {
-        continue;
-      }
-      std::string key = Quoted(checkpoint_.catalog().entries[entry].path);
-      if (keys.empty() || keys.back() != key) keys.push_back(std::move(key));
-    }
-    return checkpoint_.Blame(task_.file,
-                             absl::DataLossError(absl::StrCat(
-                                 "the checksum of bytes ", block->start, " to ", block->stop - 1,
-                                 " does not match", keys.empty() ? "" : ", in " + ListSome(keys))));
+    return Check(checkpoint_, task_, window.start, std::span(data, window.size()));
   }
 
   Checkpoint& checkpoint_;
   const ReadTask& task_;
-  const Backend* backend_;
+  const Buffer& buffer_;
+  Copier copier_;
   std::shared_ptr<ReadFile> file_;
-  Buffer buffer_;
   // Whether the buffer holds all of the task's bytes.
   bool whole_ = false;
 };
@@ -138,8 +142,9 @@ class TaskReader {
 
 absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Workers& workers,
                             const Backend* backend) {
-  return workers.ForEach(std::ssize(plan.tasks), 1, [&](int64_t t) {
-    SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], backend).Run());
+  return workers.ForEach(std::ssize(plan.tasks), plan.device == nullptr ? 1 : 2, [&](int64_t t) {
+    SK_ASSIGN_OR_RETURN(const Buffer buffer, Buffer::For(plan.device));
+    SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], buffer, backend).Run());
     workers.Advance(plan.tasks[t].bytes.size());
     return absl::OkStatus();
   });
@@ -147,8 +152,23 @@ absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Worker
 
 absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests) {
   SK_ASSIGN_OR_RETURN(const ReadPlan plan, PlanReads(checkpoint, requests));
+  const Buffer buffer;
   for (const ReadTask& task : plan.tasks) {
-    SK_RETURN_IF_ERROR(TaskReader(checkpoint, task, nullptr).Run());
+    SK_RETURN_IF_ERROR(TaskReader(checkpoint, task, buffer, nullptr).Run());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadBlocks(Checkpoint& checkpoint, const ReadTask& task, std::byte* out) {
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> file, checkpoint.Handle(task.file));
+  const Range bytes = task.bytes;
+  const bool cold = bytes.size() > kWindowSize && !file->IsCached(bytes.start, bytes.size());
+  const int64_t step = cold ? bytes.size() : kWindowSize;
+  for (int64_t start = bytes.start; start < bytes.stop; start += step) {
+    const std::span<std::byte> part(out + (start - bytes.start),
+                                    std::min(step, bytes.stop - start));
+    SK_RETURN_IF_ERROR(file->ReadAt(start, part, cold ? Caching::kBypass : Caching::kUse));
+    SK_RETURN_IF_ERROR(Check(checkpoint, task, start, part));
   }
   return absl::OkStatus();
 }

@@ -19,4 +19,7 @@ absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Worker
 // On this thread, with one buffer: for use within a worker's task.
 absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests);
 
+// Puts all the bytes of a task at `out`, whatever its requests' regions are.
+absl::Status ReadBlocks(Checkpoint& checkpoint, const ReadTask& task, std::byte* out);
+
 }  // namespace shardkeep

@@ -14,33 +14,6 @@ namespace {
 // Below the size at which LibTorch would start threads of its own.
 constexpr int64_t kCastElements = 16 << 10;
 
-// A dimension of a copy. Strides are in bytes.
-struct Axis {
-  int64_t count = 1;
-  int64_t from = 0;
-  int64_t to = 0;
-};
-using Axes = absl::InlinedVector<Axis, 4>;
-
-// Innermost first, without the dimensions of size 1, and with neighbours joined where they can be.
-Axes JoinAxes(const Dims& shape, const Region& from, const Region& to) {
-  const int64_t size = SizeOf(from.dtype);
-  Axes axes = {{1, size, size}};
-  for (size_t d = shape.size(); d-- > 0;) {
-    if (shape[d] == 1) continue;
-    const Axis axis{shape[d], from.strides[d] * size, to.strides[d] * size};
-    Axis& inner = axes.back();
-    if (inner.count == 1) {
-      inner = axis;
-    } else if (axis.from == inner.from * inner.count && axis.to == inner.to * inner.count) {
-      inner.count *= axis.count;
-    } else {
-      axes.push_back(axis);
-    }
-  }
-  return axes;
-}
-
 template <int64_t kSize>
 void CopyRow(const Axis& axis, const std::byte* from, std::byte* to) {
   if (axis.from == kSize && axis.to == kSize) {
@@ -94,17 +67,17 @@ void CastBox(const Box& box, const Region& from, const Region& to, const Backend
   std::vector<std::byte> after(most * SizeOf(to.dtype));
   for (int64_t start = 0; start < total; start += most) {
     const Range slab{start, std::min(total, start + most)};
-    Gather(from, box, slab, before.data());
+    Pack(from, box, slab, before.data());
     backend.Cast(before.data(), from.dtype, after.data(), to.dtype, slab.size());
-    Scatter(after.data(), to.dtype, box, slab, to, nullptr);
+    Unpack(after.data(), to.dtype, box, slab, to, nullptr);
   }
 }
 
 }  // namespace
 
-Region Region::Packed(Box box, std::byte* data, DType dtype) {
+Region Region::Packed(Box box, std::byte* data, DType dtype, Device* device) {
   Dims strides = RowMajorStrides(box.shape);
-  return {std::move(box), data, dtype, std::move(strides)};
+  return {std::move(box), data, dtype, std::move(strides), device};
 }
 
 std::byte* Region::At(const Dims& position) const {
@@ -120,6 +93,24 @@ bool IsPacked(const Dims& shape, const Dims& strides) {
   return true;
 }
 
+Axes JoinAxes(const Dims& shape, const Region& from, const Region& to) {
+  const int64_t size = SizeOf(from.dtype);
+  Axes axes = {{1, size, size}};
+  for (size_t d = shape.size(); d-- > 0;) {
+    if (shape[d] == 1) continue;
+    const Axis axis{shape[d], from.strides[d] * size, to.strides[d] * size};
+    Axis& inner = axes.back();
+    if (inner.count == 1) {
+      inner = axis;
+    } else if (axis.from == inner.from * inner.count && axis.to == inner.to * inner.count) {
+      inner.count *= axis.count;
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  return axes;
+}
+
 void CopyBox(const Box& box, const Region& from, const Region& to, const Backend* backend) {
   if (from.dtype != to.dtype) return CastBox(box, from, to, *backend);
   const Axes axes = JoinAxes(box.shape, from, to);
@@ -132,7 +123,7 @@ void CopyBox(const Box& box, const Region& from, const Region& to, const Backend
   copy(axes, axes.size() - 1, from.At(box.offset), to.At(box.offset));
 }
 
-void Gather(const Region& from, const Box& piece, Range elements, std::byte* out) {
+void Pack(const Region& from, const Box& piece, Range elements, std::byte* out) {
   const int64_t size = SizeOf(from.dtype);
   if (IsPacked(piece.shape, from.strides)) {
     std::memcpy(out, from.At(piece.offset) + elements.start * size, elements.size() * size);
@@ -144,8 +135,8 @@ void Gather(const Region& from, const Box& piece, Range elements, std::byte* out
   }
 }
 
-void Scatter(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
-             const Backend* backend) {
+void Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
+            const Backend* backend) {
   if (dtype == to.dtype && piece == to.box && IsPacked(piece.shape, to.strides)) {
     StreamCopy(to.data + elements.start * SizeOf(dtype), in, elements.size() * SizeOf(dtype));
     return;

@@ -17,26 +17,44 @@ struct Region {
   DType dtype = DType::kUInt8;
   // In elements.
   Dims strides;
+  // Null for host memory.
+  Device* device = nullptr;
 
   // A region whose elements are in row-major order.
-  static Region Packed(Box box, std::byte* data, DType dtype);
+  static Region Packed(Box box, std::byte* data, DType dtype, Device* device = nullptr);
 
   std::byte* At(const Dims& position) const;
+  // The region of a box that lies in this one.
+  Region Part(const Box& part) const { return {part, At(part.offset), dtype, strides, device}; }
+  int64_t bytes() const { return box.Volume() * SizeOf(dtype); }
   bool operator==(const Region&) const = default;
 };
 
 // Whether the elements of a box of this shape are consecutive, in row-major order.
 bool IsPacked(const Dims& shape, const Dims& strides);
 
+// A dimension of a copy. Strides are in bytes.
+struct Axis {
+  int64_t count = 1;
+  int64_t from = 0;
+  int64_t to = 0;
+};
+using Axes = absl::InlinedVector<Axis, 4>;
+
+// Innermost first, without the dimensions of size 1, and with neighbours joined where they can be.
+Axes JoinAxes(const Dims& shape, const Region& from, const Region& to);
+
+// The rest is for host memory. A Copier does the same for any memory.
+
 // Copies `box`, which lies in both regions. `backend` is needed only if their dtypes differ.
 void CopyBox(const Box& box, const Region& from, const Region& to,
              const Backend* backend = nullptr);
 
 // Writes these `elements` of `piece`, in row-major order, to `out`. `from` contains the piece.
-void Gather(const Region& from, const Box& piece, Range elements, std::byte* out);
+void Pack(const Region& from, const Box& piece, Range elements, std::byte* out);
 
 // The reverse: `in` has these `elements` of `piece`, and those that lie in `to` are copied there.
-void Scatter(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
-             const Backend* backend);
+void Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
+            const Backend* backend);
 
 }  // namespace shardkeep

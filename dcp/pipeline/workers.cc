@@ -9,6 +9,11 @@
 
 namespace shardkeep {
 
+int Workers::ThreadsFor(int buffers) const {
+  if (buffers == 0) return threads_;
+  return static_cast<int>(std::clamp<int64_t>(memory_ / (buffers * kBufferSize), 1, threads_));
+}
+
 absl::Status Workers::ForEach(int64_t count, int buffers,
                               absl::FunctionRef<absl::Status(int64_t)> task) {
   std::atomic<int64_t> next = 0;
@@ -25,10 +30,9 @@ absl::Status Workers::ForEach(int64_t count, int buffers,
       first_error.Update(status);
     }
   };
-  const int64_t affordable = buffers == 0 ? threads_ : memory_ / (buffers * kBufferSize);
   {
     std::vector<std::jthread> helpers;
-    for (int64_t t = 1; t < std::min({count, int64_t{threads_}, affordable}); ++t) {
+    for (int64_t t = 1; t < std::min<int64_t>(count, ThreadsFor(buffers)); ++t) {
       helpers.emplace_back(work);
     }
     work();

@@ -21,6 +21,9 @@ class Workers {
   // each for. Stops at the first error or exception, and returns it.
   absl::Status ForEach(int64_t count, int buffers, absl::FunctionRef<absl::Status(int64_t)> task);
 
+  // How many threads that is, at most.
+  int ThreadsFor(int buffers) const;
+
   void Cancel() { cancelled_ = true; }
 
   // Progress, in bytes.

@@ -46,7 +46,7 @@ class ShardWriter {
       workers.Expect(size);
     }
     absl::Status status =
-        workers.ForEach(std::ssize(tasks), source_.reads_files ? 2 : 1, [&](int64_t t) {
+        workers.ForEach(std::ssize(tasks), fills_slowly() ? 2 : 1, [&](int64_t t) {
           SK_RETURN_IF_ERROR(Write(tasks[t]));
           workers.Advance(tasks[t].bytes.size());
           return absl::OkStatus();
@@ -60,6 +60,8 @@ class ShardWriter {
   }
 
  private:
+  bool fills_slowly() const { return source_.reads_files || source_.device != nullptr; }
+
   absl::StatusOr<WriteFile*> FileOf(size_t f) {
     Progress& progress = progress_[f];
     const std::scoped_lock lock(progress.mutex);
@@ -95,8 +97,8 @@ class ShardWriter {
     SK_ASSIGN_OR_RETURN(WriteFile* const file, FileOf(task.file));
     FilePlan& plan = plans_[task.file];
     Progress& progress = progress_[task.file];
-    const Buffer buffer;
-    const int64_t step = source_.reads_files ? kBufferSize : kWindowSize;
+    SK_ASSIGN_OR_RETURN(const Buffer buffer, Buffer::For(source_.device));
+    const int64_t step = fills_slowly() ? kBufferSize : kWindowSize;
     for (int64_t start = task.bytes.start; start < task.bytes.stop; start += step) {
       const int64_t stop = std::min(start + step, task.bytes.stop);
       const auto at = [&](int64_t offset) { return buffer.data() + (offset - task.bytes.start); };

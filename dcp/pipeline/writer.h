@@ -27,6 +27,8 @@ struct Source {
   std::function<absl::Status(std::span<const Fragment>)> fill;
   // Whether `fill` reads files. It then has a buffer of its own, and is asked for more at a time.
   bool reads_files = false;
+  // A GPU that `fill` copies from, if any. It is then asked for more at a time, in pinned memory.
+  Device* device = nullptr;
 };
 
 // Writes and syncs the planned files, and completes their rows of the file table. Every file that

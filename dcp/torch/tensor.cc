@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -9,7 +10,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/engine/load.h"
+#include "shardkeep/dcp/engine/transfer.h"
 #include "shardkeep/dcp/pipeline/region.h"
+#include "shardkeep/dcp/torch/gpu.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
@@ -85,6 +88,7 @@ class TorchArray final : public Array {
     SK_RETURN_IF_ERROR(CheckSupported());
     View view{.dtype = DTypeOf(tensor_).value_or(DType::kUInt8),
               .identity = tensor_.unsafeGetTensorImpl()};
+    if (!tensor_.is_cpu()) SK_RETURN_IF_ERROR(FindGpu(tensor_.device(), view));
     const at::Tensor* source = &tensor_;
     if (tensor_.is_conj() || tensor_.is_neg()) {
       if (access == Access::kWrite) {
@@ -116,10 +120,6 @@ class TorchArray final : public Array {
     if (!tensor_.defined()) return absl::InvalidArgumentError("the tensor is undefined");
     if (tensor_.is_meta())
       return absl::InvalidArgumentError("a tensor on the meta device has no data");
-    if (!tensor_.is_cpu()) {
-      return absl::UnimplementedError(absl::StrCat("the tensor is on ", tensor_.device().str(),
-                                                   ", and only CPU tensors are supported"));
-    }
     if (tensor_.layout() != c10::kStrided || tensor_.is_nested() || tensor_.is_quantized()) {
       return absl::UnimplementedError("sparse, nested and quantized tensors are not supported");
     }
@@ -142,10 +142,21 @@ at::Tensor TensorOf(const State::Tensor& array) {
 
 at::IntArrayRef Sizes(const Dims& shape) { return {shape.data(), shape.size()}; }
 
+// Filling new memory is mostly page faults, of which there are then 512 times fewer.
+void AskForHugePages(const at::Tensor& tensor) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
+  const size_t lead = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (tensor.nbytes() < lead + kHugePage) return;
+  ::madvise(data + lead, (tensor.nbytes() - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 class TorchBackend final : public Backend {
  public:
   State::Tensor Allocate(DType dtype, const Dims& shape) const override {
-    return std::make_shared<TorchArray>(at::empty(Sizes(shape), ToScalarType(dtype)));
+    at::Tensor tensor = at::empty(Sizes(shape), ToScalarType(dtype));
+    AskForHugePages(tensor);
+    return std::make_shared<TorchArray>(std::move(tensor));
   }
 
   void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
@@ -188,7 +199,9 @@ absl::StatusOr<DTensor> DTensor::Zeros(DType dtype, Sharding sharding, int rank)
 absl::StatusOr<DTensor> DTensor::Slice(const at::Tensor& whole, Sharding sharding, int rank) {
   absl::StatusOr<DTensor> result;
   SK_RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
-    SK_ASSIGN_OR_RETURN(const View from, TorchArray(whole).Open(Access::kRead));
+    const bool on_gpu = whole.defined() && whole.is_cuda();
+    const at::Tensor on_host = on_gpu ? whole.detach().cpu() : whole;
+    SK_ASSIGN_OR_RETURN(const View from, TorchArray(on_host).Open(Access::kRead));
     if (from.shape != sharding.shape()) {
       return absl::InvalidArgumentError(absl::StrCat("the tensor has the shape ",
                                                      ToString(from.shape), ", and the sharding ",
@@ -201,6 +214,7 @@ absl::StatusOr<DTensor> DTensor::Slice(const at::Tensor& whole, Sharding shardin
       CopyBox(box, {Box::Whole(from.shape), from.data, from.dtype, from.strides},
               {box, to.data + start * SizeOf(to.dtype), to.dtype, strides});
     }
+    if (on_gpu) result = DTensor(result->local().to(whole.device()), std::move(sharding));
     return absl::OkStatus();
   }));
   return result;
@@ -213,6 +227,18 @@ absl::StatusOr<LoadReport> Load(State& state, const Location& location,
 
 absl::StatusOr<State> Read(const Location& location, const ReadOptions& options) {
   return ReadWith(TorchBackend(), location, options);
+}
+
+absl::StatusOr<State> Gather(const State& state, const GatherOptions& options) {
+  return GatherWith(TorchBackend(), state, options);
+}
+
+absl::StatusOr<LoadReport> Scatter(State& state, const State& full, const LoadOptions& options) {
+  return ScatterWith(TorchBackend(), state, full, options);
+}
+
+absl::StatusOr<LoadReport> Reshard(State& state, const State& source, const LoadOptions& options) {
+  return ReshardWith(TorchBackend(), state, source, options);
 }
 
 }  // namespace shardkeep

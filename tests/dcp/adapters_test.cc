@@ -7,6 +7,7 @@
 // LibTorch has a macro of this name too.
 #undef CHECK
 
+#include "shardkeep/planner/status.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -192,6 +193,42 @@ TEST_CASE("a sharded optimizer loads into a fresh one on other ranks") {
   run(2, false);
   const DiffReport report = Ok(Diff(root / "a", root / "b"));
   CHECK((report.compared == 8 && report.differences.empty()));
+}
+
+TEST_CASE("a gathered model and optimizer scatter into fresh ones, by name") {
+  const TempFolder root;
+  State full;
+  const auto run = [&](int ranks, bool first) {
+    Job job(ranks);
+    RequireOk(job.Run([&](int rank) -> absl::Status {
+      const Sharding sharding = Sharding::OnMesh({2, 5}, Mesh::Line(ranks), {Shard(first ? 0 : 1)});
+      torch::nn::Module module;
+      // The two parameters are in another order the second time.
+      for (const std::string name : {first ? "a" : "b", first ? "b" : "a"}) {
+        const double base = !first ? 0 : name == "a" ? 10 : -10;
+        const auto weight = module.register_parameter(name, Counting(sharding, rank, base).local());
+        if (first) weight.mutable_grad() = weight.detach().clone();
+      }
+      optim::AdamW adam(module.parameters(), optim::AdamWOptions(first ? 0.5 : 0.1));
+      const Shardings shardings = {{"a", sharding}, {"b", sharding}};
+      State state = Map{{"model", shardkeep::Module(module, shardings)},
+                        {"optimizer", Optimizer(adam, module, shardings)}};
+      if (first) {
+        adam.step();
+        SK_ASSIGN_OR_RETURN(State gathered, Gather(state, {.comm = job.comm(rank)}));
+        if (rank == 0) full = std::move(gathered);
+      } else {
+        SK_RETURN_IF_ERROR(
+            Scatter(state, rank == 0 ? full : State(), {.comm = job.comm(rank)}).status());
+      }
+      return job.SaveOn(rank, state, root / (first ? "a" : "b"));
+    }));
+  };
+  run(3, true);
+  CHECK(full["optimizer"]["state"]["a"]["exp_avg"].tensor().sizes() == at::IntArrayRef{2, 5});
+  run(2, false);
+  const DiffReport report = Ok(Diff(root / "a", root / "b"));
+  CHECK((report.compared == 18 && report.differences.empty()));
 }
 
 TEST_CASE("the generator repeats its draw") {

@@ -168,7 +168,9 @@ TEST_CASE("a path that is not shared fails, and nothing is published") {
   for (const Location& disk : disks) {
     CheckError(disk.store().List("c").status(), Code::kNotFound);
     RequireOk(Save(Map{{"n", 1}}, disk).status());
-    CheckError(job.Run([&](int rank) { return job.LoadOn(rank, states[rank], disks[rank]); }),
+    CheckError(job.Run([&](int rank) {
+      return job.LoadOn(rank, states[rank], disks[rank], {.mode = LoadMode::kDirect});
+    }),
                Code::kAborted, {"not shared"});
   }
 }

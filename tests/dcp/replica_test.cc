@@ -115,7 +115,7 @@ TEST_CASE("the plan is kept while the structure is, and follows every change") {
     RequireOk(job.Load(root / "c", [](int /*rank*/) { return Map{{"w", Of({-1})}}; }));
     CHECK(job.Held("w") == Held{{0}, {second}});
     CHECK(job.loads[0].unexpected == (extra ? Names{"extra"} : Names{}));
-    return job.comm(0)->session().plan;
+    return job.comm(0)->session().save_plan;
   };
   const auto plan = save(0, false);
   CHECK(save(0, false) == plan);

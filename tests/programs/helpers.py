@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -37,6 +38,17 @@ def run(*args, status=0, timeout=300, **options):
 
 def mpirun(ranks, *args, **options):
     return run(*MPIRUN, "-n", ranks, *args, **options)
+
+
+def outcomes(result):
+    """What each rank that got to the end printed."""
+    return {int(rank): text for rank, text in re.findall(r"^rank (\d+): (.*)", result.stdout, re.M)}
+
+
+def figures(result, label):
+    """The numbers that ranks printed as "LABEL RANK NUMBER"."""
+    found = re.findall(rf"^{label} (\d+) (\d+)$", result.stdout, re.M)
+    return {int(rank): int(number) for rank, number in found}
 
 
 def shardkeep(*args, **options):

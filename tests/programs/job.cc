@@ -3,11 +3,18 @@
 //   reshard SRC DST DIM     Loads SRC, sharded along DIM or the last dimension, and saves it
 //   random-save FOLDER N    Saves N random states, as FOLDER/0, FOLDER/1, ...
 //   random-load FOLDER N    Loads them in other layouts, and checks every element
+//   random-move FOLDER N [cuda]  Moves N random states in every way, and checks every element
+//   rchar PATH HOW          Saves 96 MiB by rows, or loads them in exchange mode by `columns` or
+//                           `whole`, and prints how many bytes the load asked the kernel for
+//   huge                    Scatters and gathers 2^32 + 1 bytes
+//   budget PATH             Prints what moving 1 GiB in each way adds to the peak memory
+//   stream PATH HOW         An exchange whose last rank is `frozen` or `failing`, and then another
 //   zoo PATH [FILE_SIZE]    On 4 ranks, saves every kind of entry and layout
 //   fill PATH BASE RANK N   Overwrites PATH with "w" = BASE + (0, 1, 2, ...). RANK is killed at its
 //                           Nth system call on the store
 //   fail PATH HOW           A save whose last rank is `absent`, `frozen`, `full` or out of `shape`
 //   groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
+//   gpus                    Prints how many there are
 //   forgetful PATH          Saves without initialising MPI
 #include <atomic>
 #include <csignal>
@@ -15,6 +22,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "programs/transfers.h"
 #include "shardkeep/dcp/comm/mpi.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/shardkeep.h"
@@ -27,9 +35,8 @@ namespace shardkeep::testing {
 namespace {
 
 using namespace std::chrono_literals;
-using Arguments = std::vector<std::string>;
 
-absl::Status Reshard(const Arguments& arguments, int rank, int ranks) {
+absl::Status Resave(const Arguments& arguments, int rank, int ranks) {
   SK_ASSIGN_OR_RETURN(const auto source, Checkpoint::Open(arguments.at(1)));
   const Mesh mesh = Mesh::Line(ranks);
   State state;
@@ -141,7 +148,13 @@ absl::Status Groups(const Arguments& arguments, int rank) {
 
 absl::Status Dispatch(const Arguments& arguments, int rank, int ranks) {
   const std::string& command = arguments.at(0);
-  if (command == "reshard") return Reshard(arguments, rank, ranks);
+  if (command == "reshard") return Resave(arguments, rank, ranks);
+  if (command == "random-move") return RandomMoves(arguments, rank);
+  if (command == "rchar") return CountReads(arguments, rank, ranks);
+  if (command == "huge") return Huge(rank);
+  if (command == "budget") return Budget(arguments, rank, ranks);
+  if (command == "stream") return FailInStream(arguments, rank, ranks);
+  if (command == "gpus") return PrintGpus();
   if (command.starts_with("random-")) return RandomStates(arguments, rank, ranks);
   if (command == "zoo") {
     SaveOptions options;

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from format_reader import Checkpoint, read
-from helpers import JOB, SHARDKEEP, contents, counting, flip, mpirun, shardkeep
+from helpers import JOB, SHARDKEEP, contents, counting, flip, mpirun, outcomes, shardkeep
 from safetensors.numpy import save_file
 
 OLD, NEW = 0, 1_000_000
@@ -16,11 +16,6 @@ NOBODY = -1
 
 def filled(base):
     return {"w": counting(1 << 18, base=base)}
-
-
-def outcomes(result):
-    """What each rank that got to the end printed."""
-    return {int(rank): text for rank, text in re.findall(r"^rank (\d+): (.*)", result.stdout, re.M)}
 
 
 @pytest.fixture(scope="module")
@@ -106,11 +101,11 @@ def test_a_frozen_rank_is_named(existing):
     assert read(existing) == filled(OLD)
 
 
-def test_an_absent_rank_does_not_hang_the_others(original, existing):
+def test_a_rank_that_misses_the_first_call_is_named(original, existing):
     printed = outcomes(mpirun(3, JOB, "fail", existing, "absent", status=1))
     assert printed.keys() == {0, 1}
     assert printed[0] == printed[1]
-    assert printed[0].startswith("DEADLINE_EXCEEDED: not every rank joined the call within 2 s")
+    assert printed[0].startswith("DEADLINE_EXCEEDED: no word from rank 2 within 2 s")
     assert contents(existing) == contents(original)
 
 

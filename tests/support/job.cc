@@ -1,10 +1,23 @@
 #include "support/job.h"
 
+#include <cstdlib>
 #include <thread>
 
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep::testing {
+namespace {
+
+LoadMode UsualMode() {
+  const char* name = std::getenv("SHARDKEEP_TEST_MODE");
+  if (name == nullptr) return LoadMode::kAuto;
+  for (const LoadMode mode : {LoadMode::kExchange, LoadMode::kRank0}) {
+    if (ToString(mode) == name) return mode;
+  }
+  throw std::invalid_argument("SHARDKEEP_TEST_MODE must be exchange or rank0");
+}
+
+}  // namespace
 
 absl::Status Job::Run(const std::function<absl::Status(int)>& body) {
   std::vector<absl::Status> outcomes(comms_.size());
@@ -29,6 +42,7 @@ absl::Status Job::SaveOn(int rank, const State& state, const Location& location,
 }
 
 absl::Status Job::LoadOn(int rank, State& state, const Location& location, LoadOptions options) {
+  if (options.mode == LoadMode::kAuto) options.mode = UsualMode();
   options.comm = comms_[rank];
   options.run.on_warning = [&](const std::string& warning) { warned.push_back(warning); };
   SK_ASSIGN_OR_RETURN(loads[rank], shardkeep::Load(state, location, options));

@@ -22,7 +22,8 @@ class Job {
   // Runs `body` on every rank, requires that all have the same outcome, and returns it.
   absl::Status Run(const std::function<absl::Status(int rank)>& body);
 
-  // For use within Run: a call on one rank, with the job's communicator and quiet warnings.
+  // For use within Run: a call on one rank, with the job's communicator and quiet warnings. A load
+  // without a mode takes the one in $SHARDKEEP_TEST_MODE, so that its rules are tested in all.
   absl::Status SaveOn(int rank, const State& state, const Location& location,
                       SaveOptions options = {});
   absl::Status LoadOn(int rank, State& state, const Location& location, LoadOptions options = {});
@@ -31,6 +32,7 @@ class Job {
   // The states are left in `states`.
   absl::Status Load(const Location& location, const Maker& make, const LoadOptions& options = {});
 
+  int size() const { return static_cast<int>(comms_.size()); }
   const std::shared_ptr<Communicator>& comm(int rank) const { return comms_[rank]; }
   // The local elements under a key of each rank's state.
   std::vector<Numbers> Held(const Key& key) const;

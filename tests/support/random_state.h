@@ -5,25 +5,30 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "shardkeep/dcp/state.h"
+#include "shardkeep/shardkeep.h"
+#include "support/memory.h"
 
 namespace shardkeep::testing {
 
 // One rank's part of some tensors. The seed fixes their dtypes, shapes and elements; the seed, the
-// world size and the `variant` fix their layouts over the ranks and in memory.
+// world size and the `variant` fix their layouts over the ranks and in memory. With `other`,
+// most tensors are in that memory, and some in the host's.
 class RandomState {
  public:
-  RandomState(uint64_t seed, int variant, int rank, int ranks);
+  RandomState(uint64_t seed, int variant, int rank, int ranks, Memory* other = nullptr);
 
   State& state() { return state_; }
 
   void Fill();
   // Fails unless every element is right, and no byte around the elements has changed.
   absl::Status Check() const;
+  // Fails unless `full` has all of the seed's tensors, whole and right.
+  static absl::Status CheckFull(uint64_t seed, const State& full);
 
  private:
   struct Local {
-    std::byte* memory = nullptr;
+    Memory* memory = nullptr;
+    std::byte* data = nullptr;
     std::vector<std::byte> expected;
   };
 
@@ -31,5 +36,10 @@ class RandomState {
   uint64_t seed_;
   std::vector<Local> locals_;
 };
+
+// One rank's part of a property test. Saves the seed's tensors at `path`, and checks the result of
+// every load mode, of Reshard, of Gather and of Scatter, each into another layout.
+absl::Status MoveEveryWay(uint64_t seed, const Location& path,
+                          const std::shared_ptr<Communicator>& comm, Memory* other = nullptr);
 
 }  // namespace shardkeep::testing

@@ -25,8 +25,12 @@ State::Tensor Of(const Numbers& numbers, const std::optional<Dims>& shape, DType
 
 State::Tensor Strided(const State::Tensor& base, const Dims& shape, const Dims& strides,
                       int64_t offset) {
-  return *State(State(base).tensor().as_strided(Sizes(shape), Sizes(strides), offset))
-              .As<State::Tensor>();
+  // Without an operator, of which a LibTorch for the CPU has none for CUDA tensors.
+  const at::Tensor old = State(base).tensor();
+  const at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(old.storage()),
+                                                                   old.key_set(), old.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(Sizes(shape), Sizes(strides), offset);
+  return *State(view).As<State::Tensor>();
 }
 
 Numbers NumbersOf(const State& tensor) {

@@ -1,0 +1,36 @@
+"""Running contenders in turn, and summing up their times."""
+
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+
+# Seconds, by phase.
+Times = dict[str, float]
+Trials = dict[str, Callable[[], Times]]
+# By contender.
+Spreads = dict[str, dict[str, float]]
+
+
+def interleave(trials: Trials, repeats: int) -> dict[str, Spreads]:
+    """By phase. Every other round runs backwards."""
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for repeat in range(repeats):
+        print(f"  round {repeat + 1} of {repeats}", file=sys.stderr)
+        for name in list(trials)[:: -1 if repeat % 2 else 1]:
+            for phase, seconds in trials[name]().items():
+                samples[phase][name].append(seconds)
+    return {
+        phase: {
+            name: {"median_s": statistics.median(times), "min_s": min(times), "max_s": max(times)}
+            for name, times in contenders.items()
+        }
+        for phase, contenders in samples.items()
+    }
+
+
+def describe_spreads(spreads: Spreads) -> list[str]:
+    return [
+        "  {:26}{median_s:7.3f} s  ({min_s:.3f} to {max_s:.3f})".format(name, **spread)
+        for name, spread in spreads.items()
+    ]

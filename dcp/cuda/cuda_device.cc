@@ -1,0 +1,130 @@
+#include "shardkeep/dcp/cuda/cuda_device.h"
+
+#include <cuda_runtime_api.h>
+
+#include <map>
+#include <mutex>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/cuda/nccl_transport.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status Select(int index) { return CheckCuda(cudaSetDevice(index), "select the GPU"); }
+
+// For the caller's thread. Shardkeep's own threads do not switch back, because that would make a
+// context on GPU 0, where every new thread starts.
+absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
+  int before = 0;
+  SK_RETURN_IF_ERROR(CheckCuda(cudaGetDevice(&before), "find the current GPU"));
+  SK_RETURN_IF_ERROR(Select(index));
+  absl::Status status = work();
+  if (before != index) status.Update(Select(before));
+  return status;
+}
+
+// Marks the work that is now on `stream`, and passes the mark to `use`.
+absl::Status WithEvent(cudaStream_t stream, absl::FunctionRef<cudaError_t(cudaEvent_t)> use) {
+  cudaEvent_t event = nullptr;
+  SK_RETURN_IF_ERROR(
+      CheckCuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync),
+                "make an event"));
+  const absl::Cleanup destroy = [&] { cudaEventDestroy(event); };
+  SK_RETURN_IF_ERROR(CheckCuda(cudaEventRecord(event, stream), "record an event"));
+  return CheckCuda(use(event), "wait for a stream");
+}
+
+class Gpu final : public Device {
+ public:
+  explicit Gpu(int index) : index_(index) {}
+
+  absl::Status Open() {
+    cudaDeviceProp properties{};
+    SK_RETURN_IF_ERROR(CheckCuda(cudaGetDeviceProperties(&properties, index_), "find the GPU"));
+    identity_.assign(properties.uuid.bytes, sizeof properties.uuid.bytes);
+    return Visit(index_, [&] {
+      return CheckCuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "make a stream");
+    });
+  }
+
+  const std::string& identity() const override { return identity_; }
+
+  absl::Status Follow(void* stream) override {
+    return Visit(index_, [&] {
+      return WithEvent(static_cast<cudaStream_t>(stream),
+                       [&](cudaEvent_t event) { return cudaStreamWaitEvent(stream_, event, 0); });
+    });
+  }
+
+  absl::StatusOr<std::string> Invite() override { return NcclInvitation(); }
+
+  std::unique_ptr<Transport> Connect(const std::string& invitation, int rank, int size) override {
+    return ConnectNccl(*this, index_, invitation, rank, size);
+  }
+
+  absl::Status Enqueue(const RowCopy& copy) override {
+    SK_RETURN_IF_ERROR(Select(index_));
+    return CheckCuda(
+        copy.count == 1
+            ? cudaMemcpyAsync(copy.to, copy.from, copy.width, cudaMemcpyDefault, stream_)
+            : cudaMemcpy2DAsync(copy.to, copy.to_pitch, copy.from, copy.from_pitch, copy.width,
+                                copy.count, cudaMemcpyDefault, stream_),
+        "copy");
+  }
+
+  absl::Status Finish() override {
+    SK_RETURN_IF_ERROR(Select(index_));
+    return WithEvent(stream_, cudaEventSynchronize);
+  }
+
+  absl::Status Pin(std::span<std::byte> host_memory) override {
+    SK_RETURN_IF_ERROR(Select(index_));
+    return CheckCuda(
+        cudaHostRegister(host_memory.data(), host_memory.size(), cudaHostRegisterPortable),
+        "pin a buffer");
+  }
+
+  absl::StatusOr<std::byte*> Allocate(int64_t size) override {
+    SK_RETURN_IF_ERROR(Select(index_));
+    void* memory = nullptr;
+    SK_RETURN_IF_ERROR(CheckCuda(cudaMalloc(&memory, size), "allocate a buffer on the GPU"));
+    return static_cast<std::byte*>(memory);
+  }
+
+ private:
+  int index_;
+  std::string identity_;
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace
+
+absl::Status CheckCuda(int code, const char* doing) {
+  if (code == cudaSuccess) return absl::OkStatus();
+  // Otherwise the caller's next kernel launch would be blamed.
+  cudaGetLastError();
+  return {code == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                            : absl::StatusCode::kUnavailable,
+          absl::StrCat("CUDA cannot ", doing, ": ",
+                       cudaGetErrorString(static_cast<cudaError_t>(code)))};
+}
+
+absl::StatusOr<Device*> CudaDevice(int index) {
+  // Never destroyed: the runtime may be gone by the time that static objects are.
+  static auto& gpus = *new std::map<int, std::unique_ptr<Gpu>>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  std::unique_ptr<Gpu>& known = gpus[index];
+  if (known == nullptr) {
+    auto gpu = std::make_unique<Gpu>(index);
+    SK_RETURN_IF_ERROR(gpu->Open());
+    known = std::move(gpu);
+  }
+  return known.get();
+}
+
+}  // namespace shardkeep

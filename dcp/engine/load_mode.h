@@ -1,0 +1,11 @@
+// The cost rule of LoadMode::kAuto.
+#pragma once
+
+#include "shardkeep/dcp/engine/loader.h"
+
+namespace shardkeep {
+
+// Collective. kDirect or kExchange, for a planned load whose direct reads on this rank are `reads`.
+absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader, const ReadPlan& reads);
+
+}  // namespace shardkeep

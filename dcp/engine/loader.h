@@ -1,0 +1,61 @@
+// The steps that a load, a scatter and a reshard have in common. Only the filling differs.
+#pragma once
+
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/dcp/engine/binder.h"
+#include "shardkeep/dcp/exchange/supply.h"
+
+namespace shardkeep {
+
+// Every function is collective.
+class Loader {
+ public:
+  // `supply` has the origin's data if that is remote. Sets `modified` before anything changes.
+  Loader(Operation& operation, const Origin& origin, Supply& supply, const Backend& backend,
+         const LoadOptions& options, bool& modified);
+  Loader(const Loader&) = delete;
+  Loader& operator=(const Loader&) = delete;
+  ~Loader();
+
+  // Changes nothing. `state` is null if this rank wants nothing. Errors call the origin by `name`.
+  absl::StatusOr<LoadReport> Plan(State* state, const std::string& name);
+
+  std::vector<ReadRequest>& requests() { return context_->plan.requests; }
+  // On rank 0: the size of the tensors that any rank wants a part of.
+  int64_t distinct_bytes() const { return distinct_bytes_; }
+
+  // One of these fills the requests.
+  absl::Status Read(const ReadPlan& reads);
+  absl::Status Receive();
+
+  // Assigns plain values, restores objects, and gives the warnings.
+  absl::Status Finish(const LoadReport& report);
+
+ private:
+  absl::Status BindClaims(const std::vector<Claim>& claims);
+  absl::Status CheckTies();
+  absl::StatusOr<LoadReport> Judge(Scope& scope, const std::string& name);
+  void BeginWriting();
+
+  Operation& operation_;
+  Supply& supply_;
+  const LoadOptions& options_;
+  bool& modified_;
+  std::shared_ptr<LoadContext> context_;
+  const State* state_ = nullptr;
+  int64_t distinct_bytes_ = 0;
+};
+
+// What the ranks must agree on, as for Operation::Agree.
+std::vector<std::pair<std::string, std::string>> TermsOf(const LoadOptions& options);
+
+// The result of a call that uses a Loader.
+absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified);
+
+}  // namespace shardkeep

@@ -1,0 +1,254 @@
+#include "shardkeep/dcp/exchange/exchange.h"
+
+#include <array>
+#include <atomic>
+#include <future>
+
+#include "absl/cleanup/cleanup.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/exchange/courier.h"
+#include "shardkeep/dcp/exchange/shelf.h"
+#include "shardkeep/dcp/exchange/transport_choice.h"
+#include "shardkeep/dcp/pipeline/copier.h"
+#include "shardkeep/dcp/pipeline/device.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status Cancelled() { return absl::CancelledError("the job has failed"); }
+
+int64_t BytesOf(const Step& step) {
+  int64_t bytes = 0;
+  for (const Message& message : step.messages) bytes += message.bytes;
+  for (const Item& item : step.own) bytes += item.bytes;
+  return bytes;
+}
+
+// One rank's part of an exchange. Some threads read batches, others take one step each, and the
+// caller's thread drives the transport.
+class Pipeline {
+ public:
+  Pipeline(Operation& operation, Supply& supply, std::span<const ReadRequest> requests,
+           const Backend* backend, const Schedule& schedule, Transport& transport, Device* device)
+      : operation_(operation),
+        workers_(operation.workers()),
+        supply_(supply),
+        requests_(requests),
+        backend_(backend),
+        schedule_(schedule),
+        wire_(transport.device()),
+        device_(wire_ != nullptr ? wire_ : device),
+        batches_(supply.reads() ? schedule.batches : 0),
+        buffers_(2 + (device_ != nullptr ? 1 : 0) + (batches_ > 0 ? 1 : 0)),
+        courier_(operation, transport, schedule.steps),
+        shelf_(schedule, workers_.ThreadsFor(buffers_)) {}
+
+  absl::Status Run(absl::FunctionRef<void()> before_writing) {
+    std::future<void> reading;
+    std::future<void> moving;
+    const absl::Status status = Guarded([&] {
+      SK_RETURN_IF_ERROR(Open());
+      before_writing();
+      for (const Step& step : schedule_.steps) workers_.Expect(BytesOf(step));
+      reading = std::async(std::launch::async, [&] { ReadAll(); });
+      moving = std::async(std::launch::async, [&] { MoveAll(); });
+      SK_RETURN_IF_ERROR(courier_.Serve([&] { return busy_ > 0; }));
+      return operation_.Barrier();
+    });
+    if (status.ok()) return status;
+
+    // The threads are joined last, since one may be waiting for a GPU that waits for the transport.
+    absl::Status verdict = operation_.Fail(status);
+    shelf_.Close();
+    if (!courier_.Recover(verdict) && wire_ != nullptr)
+      operation_.session().device_transport.reset();
+    return verdict;
+  }
+
+ private:
+  // The buffers that the transport may touch in one step.
+  struct Memory {
+    std::shared_ptr<const Buffer> batch;
+    // For incoming and for outgoing messages.
+    std::array<std::optional<Buffer>, 2> staging;
+    std::array<int64_t, 2> used = {0, 0};
+  };
+  using Runs = absl::InlinedVector<Region, 1>;
+
+  absl::Status Open() {
+    // The transport may use the caller's tensors, and has a stream of its own.
+    if (wire_ != nullptr) SK_RETURN_IF_ERROR(operation_.Work([&] { return wire_->Finish(); }));
+    return courier_.Open();
+  }
+
+  // Runs work that needs no other rank, and that therefore has a deadline.
+  absl::Status Busy(absl::FunctionRef<absl::Status()> work) {
+    ++busy_;
+    const absl::Cleanup done = [&] { --busy_; };
+    return work();
+  }
+
+  // Other threads may be waiting for a task, so its failure is made known at once.
+  absl::Status ForEach(int64_t count, absl::FunctionRef<absl::Status(int64_t)> task) {
+    const auto report = [&](absl::FunctionRef<absl::Status()> work) {
+      absl::Status status = Guarded(work);
+      if (!status.ok()) courier_.Close(status);
+      return status;
+    };
+    return report([&] {
+      return workers_.ForEach(count, buffers_,
+                              [&](int64_t i) { return report([&] { return task(i); }); });
+    });
+  }
+
+  void ReadAll() {
+    ForEach(batches_, [&](int64_t number) {
+      const auto batch = static_cast<int>(number);
+      if (!shelf_.AwaitRoom(batch)) return Cancelled();
+      return Busy([&]() -> absl::Status {
+        SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(device_));
+        SK_RETURN_IF_ERROR(supply_.Read(batch, buffer.data()));
+        shelf_.Put(batch, std::move(buffer));
+        return absl::OkStatus();
+      });
+    }).IgnoreError();  // The courier has it.
+  }
+
+  void MoveAll() {
+    courier_.Close(ForEach(std::ssize(schedule_.steps), [&](int64_t number) {
+      const Step& step = schedule_.steps[number];
+      SK_RETURN_IF_ERROR(Move(step));
+      if (batches_ > 0 && step.batch >= 0) shelf_.Release(step.batch);
+      workers_.Advance(BytesOf(step));
+      return absl::OkStatus();
+    }));
+  }
+
+  absl::Status Move(const Step& step) {
+    const auto memory = std::make_shared<Memory>();
+    if (batches_ > 0 && step.batch >= 0) {
+      memory->batch = shelf_.Take(step.batch);
+      if (memory->batch == nullptr) return Cancelled();
+    }
+    if (step.messages.empty()) return Busy([&] { return CopyOwn(step, *memory); });
+
+    std::vector<Transfer> transfers;
+    std::vector<std::pair<const Message*, std::byte*>> staged;
+    SK_RETURN_IF_ERROR(Busy([&]() -> absl::Status {
+      Copier copier;
+      for (const Message& message : step.messages) {
+        std::byte* data = InPlace(message, *memory);
+        if (data == nullptr) {
+          SK_ASSIGN_OR_RETURN(data, Stage(message, *memory));
+          if (message.outgoing) SK_RETURN_IF_ERROR(Copy(message, data, *memory, copier));
+          if (!message.outgoing) staged.emplace_back(&message, data);
+        }
+        transfers.push_back({message.kind, message.peer, {data, data + message.bytes}});
+      }
+      return copier.Finish();
+    }));
+    SK_RETURN_IF_ERROR(courier_.Carry(step, std::move(transfers), memory));
+    return Busy([&] {
+      Copier copier(backend_);
+      for (const auto& [message, data] : staged) {
+        SK_RETURN_IF_ERROR(Copy(*message, data, *memory, copier));
+      }
+      return copier.Finish();
+    });
+  }
+
+  // Where an item's elements are, or where they go, in their order.
+  Runs RunsOf(const Item& item, bool outgoing, const Memory& memory) const {
+    const auto locate = [&](const Box& box) {
+      if (!outgoing) return requests_[item.request].into.Part(box);
+      return supply_.Find(item.portion, box, memory.batch ? memory.batch->data() : nullptr);
+    };
+    const Box wanted = outgoing ? schedule_.orders[item.portion.order].request.into.box
+                                : requests_[item.request].Wanted();
+    Runs runs;
+    for (const Box& box : FlatRangeBoxes(wanted, item.portion.elements))
+      runs.push_back(locate(box));
+    return runs;
+  }
+
+  // The memory of a message's elements if the transport can use it as it is; otherwise null.
+  std::byte* InPlace(const Message& message, const Memory& memory) const {
+    const Item& item = message.items[0];
+    if (message.items.size() > 1) return nullptr;
+    const Runs runs = RunsOf(item, message.outgoing, memory);
+    if (runs[0].device != wire_) return nullptr;
+    if (!message.outgoing && runs[0].dtype != requests_[item.request].dtype) return nullptr;
+    const std::byte* next = runs[0].data;
+    for (const Region& run : runs) {
+      if (run.data != next || !IsPacked(run.box.shape, run.strides)) return nullptr;
+      next += run.bytes();
+    }
+    return runs[0].data;
+  }
+
+  absl::StatusOr<std::byte*> Stage(const Message& message, Memory& memory) const {
+    const int side = message.outgoing ? 1 : 0;
+    std::optional<Buffer>& buffer = memory.staging[side];
+    if (!buffer) {
+      SK_ASSIGN_OR_RETURN(buffer, wire_ != nullptr ? Buffer::On(wire_) : Buffer::For(device_));
+    }
+    return buffer->data() + std::exchange(memory.used[side], memory.used[side] + message.bytes);
+  }
+
+  // Fills an outgoing message, or empties an incoming one.
+  absl::Status Copy(const Message& message, std::byte* data, const Memory& memory,
+                    Copier& copier) const {
+    for (const Item& item : message.items) {
+      for (const Region& run : RunsOf(item, message.outgoing, memory)) {
+        const DType dtype = message.outgoing ? run.dtype : requests_[item.request].dtype;
+        const Region staged = Region::Packed(run.box, data, dtype, wire_);
+        SK_RETURN_IF_ERROR(message.outgoing ? copier.Copy(run.box, run, staged)
+                                            : copier.Copy(run.box, staged, run));
+        data += staged.bytes();
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CopyOwn(const Step& step, const Memory& memory) const {
+    Copier copier(backend_);
+    for (const Item& item : step.own) {
+      for (const Region& run : RunsOf(item, true, memory)) {
+        SK_RETURN_IF_ERROR(copier.Copy(run.box, run, requests_[item.request].into));
+      }
+    }
+    return copier.Finish();
+  }
+
+  Operation& operation_;
+  Workers& workers_;
+  Supply& supply_;
+  std::span<const ReadRequest> requests_;
+  const Backend* backend_;
+  const Schedule& schedule_;
+  // The GPU whose memory the transport moves, and one that buffers are pinned for.
+  Device* wire_;
+  Device* device_;
+  // How many this rank reads.
+  int batches_;
+  // For each thread that takes steps: two for messages, one for a copier, and one on the shelf.
+  int buffers_;
+  Courier courier_;
+  Shelf shelf_;
+  std::atomic<int> busy_ = 0;
+};
+
+}  // namespace
+
+absl::Status Exchange(Operation& operation, Supply& supply, std::span<ReadRequest> requests,
+                      const Backend* backend, absl::FunctionRef<void()> before_writing) {
+  SK_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Make(operation, supply, requests));
+  Device* device = AnyDevice(requests);
+  if (device == nullptr) device = supply.device();
+  SK_ASSIGN_OR_RETURN(Transport* const transport, ChooseTransport(operation, device));
+  return Pipeline(operation, supply, requests, backend, schedule, *transport, device)
+      .Run(before_writing);
+}
+
+}  // namespace shardkeep

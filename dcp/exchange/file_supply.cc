@@ -1,0 +1,168 @@
+#include "shardkeep/dcp/exchange/file_supply.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/planner/reader_choice.h"
+#include "shardkeep/storage/bytes.h"
+
+namespace shardkeep {
+namespace {
+
+// How many elements of `wanted` come before this element of `piece`, in row-major order.
+int64_t WantedBefore(const Box& piece, const Box& wanted, int64_t element) {
+  if (piece == wanted) return element;
+  int64_t slice = piece.Volume();
+  int64_t wanted_slice = wanted.Volume();
+  int64_t count = 0;
+  for (size_t d = 0; d < piece.shape.size(); ++d) {
+    slice /= piece.shape[d];
+    wanted_slice /= wanted.shape[d];
+    const int64_t index = piece.offset[d] + element / slice - wanted.offset[d];
+    count += std::clamp<int64_t>(index, 0, wanted.shape[d]) * wanted_slice;
+    if (index < 0 || index >= wanted.shape[d]) break;
+    element %= slice;
+  }
+  return count;
+}
+
+Range WantedIn(const Segment& segment) {
+  const ReadRequest& request = *segment.request;
+  const auto before = [&](int64_t offset) {
+    return WantedBefore(request.piece, request.into.box,
+                        (offset - request.extent.offset) / SizeOf(request.dtype));
+  };
+  return {before(segment.bytes.start), before(segment.bytes.stop)};
+}
+
+// Joins the portions of an order that continue each other, as the rows of a column do.
+void Tidy(Batch& batch) {
+  std::ranges::stable_sort(batch, {}, &Portion::order);
+  Batch joined;
+  for (const Portion& portion : batch) {
+    Portion* last = joined.empty() ? nullptr : &joined.back();
+    if (last != nullptr && last->order == portion.order && last->origin == portion.origin &&
+        last->elements.stop == portion.elements.start) {
+      last->elements.stop = portion.elements.stop;
+    } else if (portion.elements.size() > 0) {
+      joined.push_back(portion);
+    }
+  }
+  batch = std::move(joined);
+}
+
+}  // namespace
+
+int64_t FileSupply::CellOf(const ReadTask& task) const {
+  return first_cell_[task.file] + task.bytes.start / CellSize(*checkpoint_);
+}
+
+absl::StatusOr<Routes> FileSupply::Route(Operation& operation,
+                                         std::span<const ReadRequest> requests) {
+  rank_ = operation.rank();
+  Routes routes;
+  if (!shared_) {
+    routes[0].resize(requests.size());
+    std::iota(routes[0].begin(), routes[0].end(), 0);
+    return routes;
+  }
+
+  first_cell_ = {0};
+  for (const Checkpoint::File& file : checkpoint_->summary().files) {
+    first_cell_.push_back(first_cell_.back() + CeilDiv(file.data_size, CellSize(*checkpoint_)));
+  }
+  ReadPlan reads;
+  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(reads, PlanReads(*checkpoint_, requests));
+    return absl::OkStatus();
+  }));
+  // Pairs of a start and a stop.
+  std::vector<int64_t> runs;
+  for (const ReadTask& task : reads.tasks) {
+    const int64_t cell = CellOf(task);
+    if (runs.empty() || runs.back() < cell) runs.insert(runs.end(), {cell, cell});
+    runs.back() = cell + 1;
+  }
+  const auto choose = [&](const Grouped<std::string>& packed) -> absl::StatusOr<std::string> {
+    Grouped<std::vector<Range>> wanted{.group_of = packed.group_of};
+    for (const std::string& payload : packed.distinct) {
+      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> ends, UnpackNumbers(payload));
+      std::vector<Range>& cells = wanted.distinct.emplace_back();
+      for (size_t i = 0; i < ends.size(); i += 2) cells.push_back({ends[i], ends[i + 1]});
+    }
+    return PackNumbers(ChooseReaders(wanted, first_cell_.back()));
+  };
+  SK_ASSIGN_OR_RETURN(const std::string answer, operation.DistinctRound(PackNumbers(runs), choose));
+  SK_ASSIGN_OR_RETURN(readers_, UnpackNumbers(answer));
+
+  for (const ReadTask& task : reads.tasks) {
+    std::vector<int>& route = routes[static_cast<int>(readers_.at(CellOf(task)))];
+    for (const Segment& segment : task.segments) {
+      const auto number = static_cast<int>(segment.request - requests.data());
+      if (route.empty() || route.back() != number) route.push_back(number);
+    }
+  }
+  for (auto& [reader, route] : routes) {
+    std::ranges::sort(route);
+    route.erase(std::ranges::unique(route).begin(), route.end());
+  }
+  return routes;
+}
+
+absl::Status FileSupply::PlanOrders(std::span<Order> orders) {
+  orders_.clear();
+  orders_.reserve(orders.size());
+  for (auto& [request, unsized] : orders) {
+    SK_RETURN_IF_ERROR(Locate(*checkpoint_, request));
+    if (unsized) request.WantBytes(request.extent.size);
+    orders_.push_back(request);
+  }
+  SK_ASSIGN_OR_RETURN(plan_, PlanReads(*checkpoint_, orders_));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Batch>> FileSupply::Accept(std::span<Order> orders) {
+  batches_.clear();
+  std::vector<Batch> batches;
+  if (orders.empty()) return batches;
+  SK_RETURN_IF_ERROR(explain_(PlanOrders(orders)));
+
+  int64_t used = kBufferSize;
+  for (const ReadTask& task : plan_.tasks) {
+    if (shared_ && readers_.at(CellOf(task)) != rank_) continue;
+    if (used + task.bytes.size() > kBufferSize) {
+      batches_.emplace_back();
+      batches.emplace_back();
+      used = 0;
+    }
+    batches_.back().push_back({&task, used});
+    for (const Segment& segment : task.segments) {
+      batches.back().push_back({static_cast<int>(segment.request - orders_.data()),
+                                WantedIn(segment),
+                                used + segment.request->extent.offset - task.bytes.start});
+    }
+    used += RoundUp(task.bytes.size(), kIoAlignment);
+  }
+  for (Batch& batch : batches) Tidy(batch);
+  return batches;
+}
+
+absl::Status FileSupply::Read(int batch, std::byte* buffer) {
+  for (const auto& [task, offset] : batches_[batch]) {
+    SK_RETURN_IF_ERROR(explain_(ReadBlocks(*checkpoint_, *task, buffer + offset)));
+    bytes_read_ += task->bytes.size();
+  }
+  return absl::OkStatus();
+}
+
+Region FileSupply::Find(const Portion& portion, const Box& box, std::byte* buffer) const {
+  const ReadRequest& order = orders_[portion.order];
+  Dims strides = RowMajorStrides(order.piece.shape);
+  const int64_t skipped = Displacement(order.piece.offset, box.offset, strides);
+  return {box, buffer + (portion.origin + skipped * SizeOf(order.dtype)), order.dtype,
+          std::move(strides)};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,297 @@
+#include "shardkeep/dcp/exchange/schedule.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/types/span.h"
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+using Letters = Operation::Letters;
+using Numbers = std::vector<int64_t>;
+
+// An item of this size travels alone, so that it can go from tensor to tensor without a copy.
+constexpr int64_t kLargeItem = 128 << 10;
+// In place of a taker: every rank but the one that serves.
+constexpr int kEveryone = -1;
+
+// An order is these numbers, and then the offsets and shapes of its piece and of the wanted box.
+enum OrderField : uint8_t { kEntry, kPart, kWriter, kUnsized, kDType, kDims, kOrderFields };
+
+void AppendOrder(const ReadRequest& request, Numbers& out) {
+  const bool unsized = request.bytes != nullptr;
+  out.insert(out.end(),
+             {request.entry, request.part, request.writer, unsized, static_cast<int>(request.dtype),
+              unsized ? 0 : std::ssize(request.piece.shape)});
+  if (unsized) return;
+  const Box wanted = request.Wanted();
+  for (const Dims* dims :
+       {&request.piece.offset, &request.piece.shape, &wanted.offset, &wanted.shape}) {
+    out.insert(out.end(), dims->begin(), dims->end());
+  }
+}
+
+Order OrderFrom(absl::Span<const int64_t> numbers) {
+  const auto dims = [&](int which) {
+    const auto part = numbers.subspan(kOrderFields + which * numbers[kDims], numbers[kDims]);
+    return Dims(part.begin(), part.end());
+  };
+  return {{.entry = static_cast<int>(numbers[kEntry]),
+           .piece = {dims(0), dims(1)},
+           .dtype = static_cast<DType>(numbers[kDType]),
+           .into = {.box = {dims(2), dims(3)}},
+           .part = static_cast<int>(numbers[kPart]),
+           .writer = static_cast<int>(numbers[kWriter])},
+          numbers[kUnsized] != 0};
+}
+
+// What one rank gives one taker in one round.
+struct Parcel {
+  int64_t round = 0;
+  int server = 0;
+  int taker = 0;
+  int batch = -1;
+  int64_t bytes = 0;
+  std::vector<Item> items;
+};
+
+// The serving side of one rank.
+class Server {
+ public:
+  Server(int rank, int ranks, std::vector<Order>& orders)
+      : rank_(rank), ranks_(ranks), orders_(orders) {}
+
+  // A letter has, for each request, its number and its order. Equal orders become one.
+  absl::Status TakeOrders(const Letters& letters) {
+    std::vector<Numbers> lists;
+    size_t most = 0;
+    for (const auto& [from, letter] : letters) {
+      SK_ASSIGN_OR_RETURN(lists.emplace_back(), UnpackNumbers(letter));
+      most += lists.back().size() / (1 + kOrderFields + 4);
+    }
+    orders_.reserve(most);
+    absl::flat_hash_map<absl::Span<const int64_t>, size_t> known(most);
+    auto list = lists.begin();
+    for (const auto& [from, letter] : letters) {
+      for (absl::Span<const int64_t> rest = *list++; !rest.empty();) {
+        const auto order = rest.subspan(1, kOrderFields + 4 * rest.at(1 + kDims));
+        const auto [found, added] = known.try_emplace(order, orders_.size());
+        if (added) {
+          orders_.push_back(OrderFrom(order));
+          takers_.emplace_back();
+        }
+        takers_[found->second].push_back({from, static_cast<int>(rest[0])});
+        rest.remove_prefix(1 + order.size());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  void Divide(const std::vector<Batch>& batches) {
+    for (size_t o = 0; o < orders_.size(); ++o) {
+      if (!orders_[o].unsized) continue;
+      for (const Taker& taker : takers_[o]) {
+        Numbers& sizes = sizes_[taker.rank];
+        sizes.insert(sizes.end(), {taker.request, orders_[o].request.piece.Volume()});
+      }
+    }
+    for (batch_ = 0; batch_ < std::ssize(batches); ++batch_) {
+      first_round_ = std::ssize(largest);
+      open_.clear();
+      for (const Portion& portion : batches[batch_]) Give(portion);
+    }
+  }
+
+  // For each taker: the count of sizes, pairs of a request and a size, and then a row for each
+  // item.
+  Letters Manifests() {
+    for (const auto& [taker, rows] : rows_) sizes_.try_emplace(taker);
+    Letters letters;
+    for (auto& [taker, numbers] : sizes_) {
+      numbers.insert(numbers.begin(), std::ssize(numbers) / 2);
+      numbers.insert(numbers.end(), rows_[taker].begin(), rows_[taker].end());
+      letters[taker] = PackNumbers(numbers);
+    }
+    return letters;
+  }
+  enum RowField : uint8_t { kRound, kBroadcast, kRequest, kStart, kStop, kRowFields };
+
+  std::vector<Parcel> parcels;
+  // By round: the bytes of the largest parcel that leaves this rank.
+  Numbers largest;
+
+ private:
+  struct Taker {
+    int rank = 0;
+    int request = 0;
+  };
+  using Takers = absl::InlinedVector<Taker, 2>;
+
+  void Give(const Portion& portion) {
+    const Takers& takers = takers_[portion.order];
+    // They are ordered by rank. One rank may take an order twice, for two of its tensors.
+    const auto is_first_of_other_rank = [&](size_t i) {
+      return takers[i].rank != rank_ && (i == 0 || takers[i - 1].rank != takers[i].rank);
+    };
+    Takers others;
+    for (size_t i = 0; i < takers.size(); ++i) {
+      if (is_first_of_other_rank(i)) others.push_back(takers[i]);
+    }
+    const bool broadcast = std::ssize(others) == ranks_ - 1 && ranks_ > 1 && takers.size() > 1;
+    if (broadcast) Add(portion, kEveryone, others);
+    for (size_t i = 0; i < takers.size(); ++i) {
+      if (!broadcast || !is_first_of_other_rank(i)) Add(portion, takers[i].rank, {takers[i]});
+    }
+  }
+
+  void Add(Portion portion, int addressee, const Takers& takers) {
+    const int64_t size = SizeOf(orders_[portion.order].request.dtype);
+    for (Range rest = portion.elements; rest.size() > 0; rest.start = portion.elements.stop) {
+      Parcel& parcel = ParcelFor(addressee, size);
+      portion.elements = {rest.start,
+                          std::min(rest.stop, rest.start + (kBufferSize - parcel.bytes) / size)};
+      parcel.items.push_back({portion, takers[0].request, portion.elements.size() * size});
+      parcel.bytes += parcel.items.back().bytes;
+      if (addressee == rank_) continue;
+      largest[parcel.round] = std::max(largest[parcel.round], parcel.bytes);
+      for (const Taker& taker : takers) {
+        Numbers& rows = rows_[taker.rank];
+        rows.insert(rows.end(), {parcel.round, addressee == kEveryone, taker.request,
+                                 portion.elements.start, portion.elements.stop});
+      }
+    }
+  }
+
+  // The addressee's latest parcel of this batch, or a new one if that has no room for an element.
+  Parcel& ParcelFor(int addressee, int64_t room) {
+    const auto [found, added] = open_.try_emplace(addressee, parcels.size());
+    if (!added && parcels[found->second].bytes + room <= kBufferSize) return parcels[found->second];
+    const int64_t round = added ? first_round_ : parcels[found->second].round + 1;
+    largest.resize(std::max(std::ssize(largest), round + 1), 0);
+    found->second = parcels.size();
+    return parcels.emplace_back(Parcel{round, rank_, addressee, batch_});
+  }
+
+  int rank_;
+  int ranks_;
+  std::vector<Order>& orders_;
+  std::vector<Takers> takers_;
+  int batch_ = 0;
+  int64_t first_round_ = 0;
+  absl::flat_hash_map<int, size_t> open_;
+  // By taker.
+  std::map<int, Numbers> sizes_;
+  absl::flat_hash_map<int, Numbers> rows_;
+};
+
+// Adds the parcels that this rank gets from `server`.
+absl::Status ReadManifest(int rank, int server, const std::string& letter,
+                          std::span<ReadRequest> requests, std::vector<Parcel>& parcels) {
+  SK_ASSIGN_OR_RETURN(const Numbers numbers, UnpackNumbers(letter));
+  absl::Span<const int64_t> rest = absl::MakeConstSpan(numbers).subspan(1);
+  for (int64_t i = 0; i < numbers.at(0); ++i, rest.remove_prefix(2)) {
+    requests[rest[0]].WantBytes(rest[1]);
+  }
+  absl::flat_hash_map<std::pair<int64_t, int>, size_t> known;
+  for (; !rest.empty(); rest.remove_prefix(Server::kRowFields)) {
+    const int64_t round = rest[Server::kRound];
+    const int taker = rest[Server::kBroadcast] != 0 ? kEveryone : rank;
+    const auto [found, added] = known.try_emplace({round, taker}, parcels.size());
+    if (added) parcels.push_back({round, server, taker});
+    const Range elements{rest[Server::kStart], rest[Server::kStop]};
+    const auto request = static_cast<int>(rest[Server::kRequest]);
+    parcels[found->second].items.push_back(
+        {{.elements = elements}, request, elements.size() * SizeOf(requests[request].dtype)});
+  }
+  return absl::OkStatus();
+}
+
+// In a round come the broadcasts, by root, then the sends, by how far round the ring of ranks they
+// go, and last a rank's copies to itself. A step has as many of them as always fit in a buffer.
+int64_t StepOf(const Parcel& parcel, int ranks, int64_t largest) {
+  const int64_t width = kBufferSize / std::max<int64_t>(largest, 1);
+  const int distance = (parcel.taker - parcel.server + ranks) % ranks;
+  const int64_t place = parcel.taker == kEveryone ? parcel.server / width
+                        : distance > 0            ? ranks + (distance - 1) / width
+                                                  : 2 * ranks - 1;
+  return parcel.round * 2 * ranks + place;
+}
+
+// Both ends of a parcel divide it in the same way.
+void AddMessages(Parcel& parcel, int rank, std::vector<Message>& messages) {
+  Message blank{.outgoing = parcel.server == rank};
+  blank.kind = parcel.taker == kEveryone ? Transfer::Kind::kBroadcast
+               : blank.outgoing          ? Transfer::Kind::kSend
+                                         : Transfer::Kind::kReceive;
+  blank.peer = blank.kind == Transfer::Kind::kSend ? parcel.taker : parcel.server;
+  Message bucket = blank;
+  for (const Item& item : parcel.items) {
+    Message& message = item.bytes >= kLargeItem ? messages.emplace_back(blank) : bucket;
+    message.items.push_back(item);
+    message.bytes += item.bytes;
+  }
+  if (bucket.bytes > 0) messages.push_back(std::move(bucket));
+}
+
+std::vector<Step> StepsOf(std::vector<Parcel>& parcels, int rank, int ranks,
+                          const Numbers& largest) {
+  std::ranges::stable_sort(parcels, {}, &Parcel::server);
+  std::map<int64_t, Step> by_number;
+  for (Parcel& parcel : parcels) {
+    const int64_t number = StepOf(parcel, ranks, largest.at(parcel.round));
+    Step& step = by_number[number];
+    step.number = number;
+    step.batch = std::max(step.batch, parcel.batch);
+    if (parcel.server == parcel.taker) {
+      step.own = std::move(parcel.items);
+    } else {
+      AddMessages(parcel, rank, step.messages);
+    }
+  }
+  std::vector<Step> steps;
+  steps.reserve(by_number.size());
+  for (auto& [number, step] : by_number) steps.push_back(std::move(step));
+  return steps;
+}
+
+}  // namespace
+
+absl::StatusOr<Schedule> Schedule::Make(Operation& operation, Supply& supply,
+                                        std::span<ReadRequest> requests) {
+  const int rank = operation.rank();
+  SK_ASSIGN_OR_RETURN(const Routes routes, supply.Route(operation, requests));
+  Letters letters;
+  for (const auto& [server, route] : routes) {
+    Numbers numbers;
+    for (const int request : route) {
+      numbers.push_back(request);
+      AppendOrder(requests[request], numbers);
+    }
+    letters[server] = PackNumbers(numbers);
+  }
+  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
+
+  Schedule schedule;
+  Server server(rank, operation.size(), schedule.orders);
+  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+    SK_RETURN_IF_ERROR(server.TakeOrders(letters));
+    SK_ASSIGN_OR_RETURN(const std::vector<Batch> batches, supply.Accept(schedule.orders));
+    schedule.batches = static_cast<int>(batches.size());
+    server.Divide(batches);
+    letters = server.Manifests();
+    return absl::OkStatus();
+  }));
+  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
+  SK_ASSIGN_OR_RETURN(const Numbers largest, operation.Greatest(server.largest));
+  for (const auto& [from, letter] : letters) {
+    SK_RETURN_IF_ERROR(ReadManifest(rank, from, letter, requests, server.parcels));
+  }
+  schedule.steps = StepsOf(server.parcels, rank, operation.size(), largest);
+  return schedule;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,160 @@
+#include "shardkeep/dcp/pipeline/copier.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "shardkeep/dcp/pipeline/device.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+// The staging buffer has a half for each side of a copy.
+constexpr int64_t kHalf = kBufferSize / 2;
+// CUDA's limit for the distance between rows.
+constexpr int64_t kWidestPitch = INT32_MAX;
+
+Device* DeviceOf(const Region& from, const Region& to) {
+  return from.device != nullptr ? from.device : to.device;
+}
+
+bool IsRun(const Axis& axis, int64_t element_size) {
+  return axis.from == element_size && axis.to == element_size;
+}
+
+// The dimensions, from the one with the longest stride to the one with the shortest.
+Dims MemoryOrder(const Region& region) {
+  Dims order(region.strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return region.strides[d]; });
+  return order;
+}
+
+// The same memory, with the dimensions in another order.
+Region Reordered(const Region& region, const Dims& order) {
+  Region result = region;
+  for (size_t d = 0; d < order.size(); ++d) {
+    result.box.offset[d] = region.box.offset[order[d]];
+    result.box.shape[d] = region.box.shape[order[d]];
+    result.strides[d] = region.strides[order[d]];
+  }
+  return result;
+}
+
+// A region of host memory without gaps, whose elements lie in the order of those of `original`.
+Region Mirror(const Region& original, std::byte* memory) {
+  Region mirror{original.box, memory, original.dtype, original.strides};
+  const Dims order = MemoryOrder(original);
+  int64_t stride = 1;
+  for (size_t i = order.size(); i-- > 0;) {
+    mirror.strides[order[i]] = stride;
+    stride *= original.box.shape[order[i]];
+  }
+  return mirror;
+}
+
+// Repeats `copy` along `axes`, which are innermost first.
+absl::Status Repeat(Device& device, RowCopy copy, std::span<const Axis> axes) {
+  if (axes.empty()) return device.Enqueue(copy);
+  const Axis& outer = axes.back();
+  for (int64_t i = 0; i < outer.count; ++i, copy.from += outer.from, copy.to += outer.to) {
+    SK_RETURN_IF_ERROR(Repeat(device, copy, axes.first(axes.size() - 1)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Copier::Enqueue(const Region& from, const Region& to) {
+  Device* device = DeviceOf(from, to);
+  if (std::ranges::find(busy_, device) == busy_.end()) busy_.push_back(device);
+  const Dims order = MemoryOrder(from.device != nullptr ? from : to);
+  const Region source = Reordered(from, order);
+  const Axes joined = JoinAxes(source.box.shape, source, Reordered(to, order));
+  std::span<const Axis> axes = joined;
+
+  RowCopy copy{.from = from.data, .to = to.data, .width = SizeOf(from.dtype)};
+  if (IsRun(axes[0], copy.width)) {
+    copy.width *= axes[0].count;
+    axes = axes.subspan(1);
+  }
+  if (!axes.empty() && std::min(axes[0].from, axes[0].to) >= copy.width &&
+      std::max(axes[0].from, axes[0].to) <= kWidestPitch) {
+    copy.count = axes[0].count;
+    copy.from_pitch = axes[0].from;
+    copy.to_pitch = axes[0].to;
+    axes = axes.subspan(1);
+  }
+  return Repeat(*device, copy, axes);
+}
+
+absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
+  if (!staging_) {
+    SK_ASSIGN_OR_RETURN(staging_, Buffer::For(DeviceOf(from, to)));
+  }
+  const int64_t most = kHalf / std::max(SizeOf(from.dtype), SizeOf(to.dtype));
+  const int64_t total = from.box.Volume();
+  for (int64_t start = 0; start < total; start += most) {
+    for (const Box& slab : FlatRangeBoxes(from.box, {start, std::min(total, start + most)})) {
+      const Region source = from.Part(slab);
+      const Region target = to.Part(slab);
+      const Region before = from.device == nullptr ? source : Mirror(source, staging_->data());
+      const Region after = to.device == nullptr ? target : Mirror(target, staging_->data() + kHalf);
+      if (from.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(source, before));
+      // Also waits for the last slab to leave the other half.
+      SK_RETURN_IF_ERROR(Finish());
+      CopyBox(slab, before, after, backend_);
+      if (to.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(after, target));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Copier::Copy(const Box& box, const Region& from, const Region& to) {
+  if (from.device == nullptr && to.device == nullptr) {
+    CopyBox(box, from, to, backend_);
+    return absl::OkStatus();
+  }
+  const bool one_device =
+      from.device == nullptr || to.device == nullptr || from.device == to.device;
+  const bool plain = one_device && from.dtype == to.dtype &&
+                     IsRun(JoinAxes(box.shape, from, to)[0], SizeOf(from.dtype));
+  return plain ? Enqueue(from.Part(box), to.Part(box))
+               : CopyThroughHost(from.Part(box), to.Part(box));
+}
+
+absl::Status Copier::Pack(const Region& from, const Box& piece, Range elements, std::byte* out) {
+  if (from.device == nullptr) {
+    shardkeep::Pack(from, piece, elements, out);
+    return absl::OkStatus();
+  }
+  for (const Box& run : FlatRangeBoxes(piece, elements)) {
+    SK_RETURN_IF_ERROR(Copy(run, from, Region::Packed(run, out, from.dtype)));
+    out += run.Volume() * SizeOf(from.dtype);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Copier::Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
+                            const Region& to) {
+  if (to.device == nullptr) {
+    shardkeep::Unpack(in, dtype, piece, elements, to, backend_);
+    return absl::OkStatus();
+  }
+  for (const Box& run : FlatRangeBoxes(piece, elements)) {
+    if (const std::optional<Box> wanted = Intersect(run, to.box)) {
+      SK_RETURN_IF_ERROR(Copy(*wanted, Region::Packed(run, const_cast<std::byte*>(in), dtype), to));
+    }
+    in += run.Volume() * SizeOf(dtype);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Copier::Finish() {
+  absl::Status status;
+  for (Device* device : busy_) status.Update(device->Finish());
+  busy_.clear();
+  return status;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,44 @@
+// Copying between regions in any memory: the host's, or a GPU's.
+#pragma once
+
+#include <optional>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "shardkeep/dcp/pipeline/buffer.h"
+#include "shardkeep/dcp/pipeline/region.h"
+
+namespace shardkeep {
+
+// For one worker thread. Copies that involve a GPU may be under way until Finish, or until the
+// copier is destroyed, and their memory must stay in place that long.
+//
+// No kernels are used. What a GPU's copy engine cannot do, which is casting and reordering, is done
+// on the host, in one more buffer.
+class Copier {
+ public:
+  // `backend` is needed only for casts.
+  explicit Copier(const Backend* backend = nullptr) : backend_(backend) {}
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+  // Only an error leaves anything to wait for, and it is the one to report.
+  ~Copier() { Finish().IgnoreError(); }
+
+  // As the functions in region.h. `in` and `out` are host memory.
+  absl::Status Copy(const Box& box, const Region& from, const Region& to);
+  absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out);
+  absl::Status Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
+                      const Region& to);
+
+  absl::Status Finish();
+
+ private:
+  absl::Status Enqueue(const Region& from, const Region& to);
+  absl::Status CopyThroughHost(const Region& from, const Region& to);
+
+  const Backend* backend_;
+  std::optional<Buffer> staging_;
+  absl::InlinedVector<Device*, 1> busy_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,51 @@
+#include "shardkeep/planner/reader_choice.h"
+
+#include <algorithm>
+
+namespace shardkeep {
+namespace {
+
+// Less than this is read in about the time that it takes to arrange an exchange.
+constexpr int64_t kSmallestSaving = 64 << 20;
+
+// Ranks that want the same cells, and take turns.
+struct Group {
+  std::vector<int> ranks;
+  int64_t taken = 0;
+
+  int64_t load() const { return taken / std::ssize(ranks); }
+  int Take() { return ranks[taken++ % ranks.size()]; }
+};
+
+}  // namespace
+
+std::vector<int64_t> ChooseReaders(const Grouped<std::vector<Range>>& wanted, int64_t cells) {
+  std::vector<Group> groups(wanted.distinct.size());
+  for (int rank = 0; rank < std::ssize(wanted.group_of); ++rank) {
+    groups[wanted.group_of[rank]].ranks.push_back(rank);
+  }
+  std::vector<absl::InlinedVector<int, 2>> takers(cells);
+  for (int g = 0; g < std::ssize(groups); ++g) {
+    for (const Range& run : wanted.distinct[g]) {
+      for (int64_t cell = run.start; cell < run.stop; ++cell) takers.at(cell).push_back(g);
+    }
+  }
+  // Cells that leave no choice go first, so that the others can even out the load.
+  std::vector<int64_t> readers(cells, -1);
+  for (const bool forced : {true, false}) {
+    for (int64_t cell = 0; cell < cells; ++cell) {
+      if (takers[cell].empty() || (takers[cell].size() == 1) != forced) continue;
+      const int least = std::ranges::min(takers[cell], {}, [&](int g) { return groups[g].load(); });
+      readers[cell] = groups[least].Take();
+    }
+  }
+  return readers;
+}
+
+bool ExchangePays(const Demand& demand) {
+  // The ranks of one machine share their reads through its page cache.
+  const int64_t from_storage = std::min(demand.direct, demand.machines * demand.distinct);
+  return from_storage - demand.distinct >= std::max(demand.distinct / 2, kSmallestSaving);
+}
+
+}  // namespace shardkeep

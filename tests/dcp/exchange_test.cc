@@ -1,0 +1,193 @@
+// The load modes: who reads what, and what a failure in the middle of the transfers does.
+#include <atomic>
+#include <catch2/generators/catch_generators.hpp>
+#include <future>
+#include <mutex>
+
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/storage/posix_store.h"
+#include "support/job.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int64_t kBytes = 48 << 20;
+const Dims kShape = {3072, 4096};
+
+// A tensor that three ranks have saved by rows, and a job of four.
+struct SavedRows {
+  SavedRows() {
+    RequireOk(
+        Job(3).Save(path, [](int rank) { return Map{{"w", Counting(Rows(kShape, 3), rank)}}; }));
+  }
+
+  static Sharding As(Placement placement) {
+    return Sharding::OnMesh(kShape, Mesh::Line(4), {placement});
+  }
+
+  // Checks the elements if it succeeds.
+  absl::Status Load(Placement placement, const LoadOptions& options,
+                    const std::function<Location(int)>& location = {},
+                    const std::function<void(int)>& after = {}) {
+    job.states.assign(4, State());
+    absl::Status status = job.Run([&](int rank) {
+      State& state = job.states[rank] = Map{{"w", Blank(As(placement), rank)}};
+      absl::Status outcome = job.LoadOn(rank, state, location ? location(rank) : path, options);
+      if (after) after(rank);
+      return outcome;
+    });
+    for (int rank = 0; status.ok() && rank < 4; ++rank) {
+      CHECK((NumbersOf(job.states[rank]["w"]) == NumbersOf(Counting(As(placement), rank))));
+    }
+    return status;
+  }
+
+  // The path, through a store that calls `hook` before each read of a shard file.
+  Location Reading(std::function<int()> hook) const {
+    const auto intercept = [hook = std::move(hook)](std::string_view call,
+                                                    const std::string& file) {
+      return call == "pread" && file.ends_with(".shard") ? hook() : 0;
+    };
+    return {MakePosixStore({.intercept = intercept}), path};
+  }
+
+  std::vector<int64_t> BytesRead() const {
+    std::vector<int64_t> bytes;
+    bytes.reserve(job.loads.size());
+    for (const LoadReport& report : job.loads) bytes.push_back(report.bytes_read);
+    return bytes;
+  }
+
+  TempFolder root;
+  std::string path = root / "c";
+  Job job{4};
+};
+
+TEST_CASE_METHOD(SavedRows, "each mode reads what it promises") {
+  const Placement placement = GENERATE(Replicate(), Shard(1));
+  RequireOk(Load(placement, {.mode = LoadMode::kDirect}));
+  CHECK(BytesRead() == std::vector(4, kBytes));
+  RequireOk(Load(placement, {.mode = LoadMode::kExchange}));
+  CHECK(BytesRead() == std::vector(4, kBytes / 4));
+  RequireOk(Load(placement, {.mode = LoadMode::kRank0, .run = {.memory = 8 << 20}}));
+  CHECK(BytesRead() == std::vector<int64_t>{kBytes, 0, 0, 0});
+}
+
+TEST_CASE_METHOD(SavedRows, "auto exchanges when machines would read the same blocks") {
+  const auto mode = [&](Placement placement) {
+    RequireOk(Load(placement, {}));
+    return ToString(job.loads[3].mode);
+  };
+  CHECK(mode(Replicate()) == "direct");
+  for (int rank = 0; rank < 4; ++rank) job.comm(rank)->session().machine = rank;
+  CHECK(mode(Replicate()) == "exchange");
+  CHECK(mode(Shard(1)) == "exchange");
+  CHECK(mode(Shard(0)) == "direct");
+}
+
+TEST_CASE_METHOD(SavedRows, "only rank 0 needs to see the checkpoint") {
+  RequireOk(
+      Load(Shard(0), {.mode = LoadMode::kRank0}, [&](int rank) { return rank == 0 ? path : ""; }));
+  CheckError(Load(Shard(0), {.mode = LoadMode::kRank0},
+                  [&](int rank) { return rank == 0 ? root / "none" : path; }),
+             Code::kNotFound, {"none"});
+
+  const auto nothing = [](std::string_view /*call*/, const std::string& /*path*/) {
+    return ENOENT;
+  };
+  const Location elsewhere(MakePosixStore({.intercept = nothing}), path);
+  const auto blind = [&](int whom) {
+    return [=, this](int rank) { return rank == whom ? elsewhere : path; };
+  };
+  RequireOk(Load(Shard(0), {}, blind(2)));
+  CHECK(job.loads[2].mode == LoadMode::kRank0);
+  CheckError(Load(Shard(0), {.mode = LoadMode::kExchange}, blind(2)), Code::kAborted,
+             {"not shared"});
+  CheckError(Load(Shard(0), {}, blind(0)), Code::kAborted, {"not shared"});
+}
+
+TEST_CASE_METHOD(SavedRows,
+                 "a read that fails at any point is everyone's error, and the job goes on") {
+  const Placement placement = GENERATE(Replicate(), Shard(1));
+  const int culprit = GENERATE(0, 2);
+  const LoadOptions options{.mode = culprit == 0 ? LoadMode::kRank0 : LoadMode::kExchange,
+                            .run = {.threads = 2}};
+  int during_transfers = 0;
+  for (int reads = 0;; reads += 1 + reads / 3) {
+    std::atomic<int> left = reads;
+    const Location failing = Reading([&] { return --left < 0 ? EIO : 0; });
+    const absl::Status status =
+        Load(placement, options, [&](int rank) { return rank == culprit ? failing : path; });
+    if (status.ok()) break;
+    CheckError(status, Code::kUnavailable, {"rank " + std::to_string(culprit), "Input/output"});
+    during_transfers += StateModified(status) ? 1 : 0;
+  }
+  CHECK(during_transfers > 0);
+}
+
+TEST_CASE_METHOD(SavedRows, "rank 0 streams: data arrives before its last read") {
+  std::promise<void> arrival;
+  const std::shared_future<void> arrived = arrival.get_future().share();
+  std::once_flag once;
+  // Each file has a footer, and 16 MiB that take at least four reads.
+  std::atomic<int> reads = 0;
+  std::atomic<bool> in_time = true;
+  const Location slow = Reading([&] {
+    if (++reads >= 15 && arrived.wait_for(60s) != std::future_status::ready) in_time = false;
+    return 0;
+  });
+  RequireOk(job.Run([&](int rank) {
+    LoadOptions options{.mode = LoadMode::kRank0, .run = {.threads = 1}};
+    options.run.on_progress = [&, rank](int64_t done, int64_t /*total*/) {
+      if (rank == 3 && done > 0) std::call_once(once, [&] { arrival.set_value(); });
+    };
+    State state = Map{{"w", Zeros(kShape)}};
+    return job.LoadOn(rank, state, slow, options);
+  }));
+  CHECK((in_time && reads >= 15));
+}
+
+TEST_CASE_METHOD(SavedRows,
+                 "the rank whose storage is stuck is named, not those that wait for it") {
+  std::promise<void> other_done;
+  const std::shared_future<void> done = other_done.get_future().share();
+  std::atomic<int> footers = 3;
+  const Location stuck = Reading([&] {
+    if (--footers < 0) done.wait();
+    return 0;
+  });
+  LoadOptions options{.mode = LoadMode::kExchange};
+  options.run.deadlines.stalled = 1s;
+  CheckError(Load(
+                 Replicate(), options, [&](int rank) { return rank == 2 ? stuck : path; },
+                 [&](int rank) {
+                   if (rank == 1) other_done.set_value();
+                 }),
+             Code::kDeadlineExceeded, {"rank 2: its storage"});
+}
+
+TEST_CASE("a rank that never calls is named") {
+  for (const int call : {0, 1, 2}) {
+    Job fresh(3);
+    std::promise<void> first_done;
+    CheckError(fresh.Run([&](int rank) {
+      if (rank == 1) first_done.get_future().wait();
+      LoadOptions options{.comm = fresh.comm(rank)};
+      if (rank == 0) options.run.deadlines.absent = 500ms;
+      State state = Map{{"n", 1}};
+      const State source = state;
+      absl::Status status = call == 0
+                                ? Gather(state, {.comm = options.comm, .run = options.run}).status()
+                            : call == 1 ? Scatter(state, source, options).status()
+                                        : Reshard(state, source, options).status();
+      if (rank == 0) first_done.set_value();
+      return status;
+    }),
+               Code::kDeadlineExceeded, {"no word from rank 1"});
+  }
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,22 @@
+"""The other tests have the CUDA toolkit. This builds the library and the example without it."""
+
+from helpers import BIN, REPOSITORY, mpirun, run
+
+
+def test_the_trainer_builds_and_runs(tmp_path):
+    options = [
+        "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
+        "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
+        "-DCMAKE_BUILD_TYPE=None",
+    ]
+    # It is kept, so that only the first run is slow.
+    build = BIN.parent / "without-cuda"
+    assert (
+        "without CUDA"
+        in run("cmake", "-S", REPOSITORY, "-B", build, "-G", "Ninja", *options).stdout
+    )
+    run("cmake", "--build", build, "--target", "shardkeep_train", "-j", 2, timeout=1100)
+    trainer = build / "bin" / "shardkeep_train"
+    assert "libnccl" not in run("ldd", trainer).stdout
+    for start in "starting", "resumed":
+        assert start in mpirun(2, trainer, tmp_path / "c", 2, REPOSITORY / "README.md").stdout
