@@ -2,7 +2,6 @@
 // and answers each line with one line. team.py lists the commands.
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
-#include <malloc.h>
 #include <mpi.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -68,8 +67,6 @@ class Worker {
     if (command == "drop") {
       full_ = None();
       bare_.reset();
-      // Otherwise the next gather would find its small tensors' memory already touched.
-      ::malloc_trim(0);
     }
     if (command == "bare") {
       if (words.at(1) == "prepare") bare_ = std::make_unique<BareTransport>(bytes_);

@@ -27,8 +27,8 @@ if(SHARDKEEP_WITH_MPI)
 endif()
 
 shardkeep_library(shardkeep
-  SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/optimizer.cc
-          torch/optimizer_state.cc torch/tensor.cc
+  SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc
+          torch/optimizer.cc torch/optimizer_state.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
 

@@ -46,7 +46,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Contiguous, uninitialised, and in host memory.
+  // Contiguous, uninitialised, and in host memory. Called from one thread at a time.
   virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
   // Converts `count` consecutive elements. Called from worker threads.
   virtual void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,

@@ -77,6 +77,8 @@ absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& nam
   into = Map();
   SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));
   SK_ASSIGN_OR_RETURN(const auto entries, Select(scope.keys(), names));
+  // Growing a step at a time would move thousands of large requests again and again.
+  context.plan.requests.reserve(entries.size() * std::min(scope.catalog().world_size, 8));
   if (!entries.empty()) SK_RETURN_IF_ERROR(scope.Grow(entries, into));
   context.WarnOfBorrowed();
   return absl::OkStatus();

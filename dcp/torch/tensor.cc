@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -13,6 +12,7 @@
 #include "shardkeep/dcp/engine/transfer.h"
 #include "shardkeep/dcp/pipeline/region.h"
 #include "shardkeep/dcp/torch/gpu.h"
+#include "shardkeep/dcp/torch/new_tensors.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
@@ -142,21 +142,10 @@ at::Tensor TensorOf(const State::Tensor& array) {
 
 at::IntArrayRef Sizes(const Dims& shape) { return {shape.data(), shape.size()}; }
 
-// Filling new memory is mostly page faults, of which there are then 512 times fewer.
-void AskForHugePages(const at::Tensor& tensor) {
-  constexpr uintptr_t kHugePage = 2 << 20;
-  auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
-  const size_t lead = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-  if (tensor.nbytes() < lead + kHugePage) return;
-  ::madvise(data + lead, (tensor.nbytes() - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
-}
-
 class TorchBackend final : public Backend {
  public:
   State::Tensor Allocate(DType dtype, const Dims& shape) const override {
-    at::Tensor tensor = at::empty(Sizes(shape), ToScalarType(dtype));
-    AskForHugePages(tensor);
-    return std::make_shared<TorchArray>(std::move(tensor));
+    return std::make_shared<TorchArray>(new_tensors_.Make(Sizes(shape), ToScalarType(dtype)));
   }
 
   void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
@@ -164,6 +153,9 @@ class TorchBackend final : public Backend {
     at::from_blob(to, {count}, ToScalarType(to_type))
         .copy_(at::from_blob(const_cast<std::byte*>(from), {count}, ToScalarType(from_type)));
   }
+
+ private:
+  mutable NewTensors new_tensors_;
 };
 
 }  // namespace
