@@ -19,7 +19,10 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
     result = {}
     for layout in LAYOUTS:
         with shardkeep_team(setup, shapes, layout) as team:
-            chosen = team.ask("load", folder, "auto")[0]
+            chosen = {}
+            for phase, prepare in LOADS.items():
+                prepare(folder)
+                chosen[phase] = team.ask("load", folder, "auto")[0]
             digest = team.ask("digest")
             trials: Trials = {
                 mode: partial(load_trial, team, folder, digest, mode) for mode in MODES
@@ -28,7 +31,7 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
         for phase in LOADS:
             medians = {mode: spread["median_s"] for mode, spread in spreads[phase].items()}
             result[f"{layout}_{phase}"] = {
-                "auto_chose": chosen,
+                "auto_chose": chosen[phase],
                 "auto_over_best": medians.pop("auto") / min(medians.values()),
                 "contenders": spreads[phase],
             }

@@ -73,8 +73,9 @@ enum class Policy : uint8_t { kError, kReport };
 
 // Who reads what in a load.
 enum class LoadMode : uint8_t {
-  // kRank0 if only rank 0 sees the checkpoint. Otherwise kExchange if that spares storage enough,
-  // and else kDirect. docs/between-ranks.md has the rule.
+  // kRank0 if only rank 0 sees the checkpoint. Otherwise kExchange if ranks would read much the
+  // same
+  // uncached blocks, and else kDirect. docs/between-ranks.md has the rule.
   kAuto,
   // Each rank reads its own part.
   kDirect,

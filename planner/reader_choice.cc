@@ -42,10 +42,8 @@ std::vector<int64_t> ChooseReaders(const Grouped<std::vector<Range>>& wanted, in
   return readers;
 }
 
-bool ExchangePays(const Demand& demand) {
-  // The ranks of one machine share their reads through its page cache.
-  const int64_t from_storage = std::min(demand.direct, demand.machines * demand.distinct);
-  return from_storage - demand.distinct >= std::max(demand.distinct / 2, kSmallestSaving);
+bool ExchangePays(int64_t uncached, int64_t distinct) {
+  return uncached - distinct >= std::max(distinct / 2, kSmallestSaving);
 }
 
 }  // namespace shardkeep

@@ -12,16 +12,9 @@ namespace shardkeep {
 // A reader is always one of the ranks that want the cell, and the work is spread evenly over them.
 std::vector<int64_t> ChooseReaders(const Grouped<std::vector<Range>>& wanted, int64_t cells);
 
-// The size of a load, in bytes.
-struct Demand {
-  // What the ranks would read between them if each read its own part.
-  int64_t direct = 0;
-  // What they want, with each byte counted once.
-  int64_t distinct = 0;
-  int machines = 1;
-};
-
-// Whether reading each block once, and sending it on, is likely to beat direct reads.
-bool ExchangePays(const Demand& demand);
+// Whether reading each block once, and sending it on, is likely to beat direct reads. `uncached` is
+// the sum over the ranks of the bytes that each would read and does not have in its page cache.
+// `distinct` is what they want, with each byte counted once.
+bool ExchangePays(int64_t uncached, int64_t distinct);
 
 }  // namespace shardkeep

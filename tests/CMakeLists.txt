@@ -19,7 +19,7 @@ function(shardkeep_tests folder)
   catch_discover_tests(shardkeep_${folder}_tests TEST_PREFIX "${folder}: " PROPERTIES TIMEOUT 600)
 endfunction()
 
-shardkeep_tests(planner NAMES box plan text LINK shardkeep_test_support)
+shardkeep_tests(planner NAMES box plan reader_choice text LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep_proto)
 shardkeep_tests(dcp NAMES adapters commit damage exchange layout load_rules ranks replica transfer
                 LINK shardkeep_test_states)

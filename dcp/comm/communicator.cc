@@ -1,14 +1,10 @@
 #include "shardkeep/dcp/comm/communicator.h"
 
-#include <unistd.h>
-
-#include <array>
 #include <cstdlib>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/storage/checksum.h"
 
 #ifdef SHARDKEEP_WITH_MPI
 #include "shardkeep/dcp/comm/mpi.h"
@@ -17,12 +13,7 @@
 namespace shardkeep {
 
 Communicator::Communicator(int rank, int size)
-    : rank_(rank), size_(size), session_(std::make_unique<Session>()) {
-  std::array<char, 256> host{};
-  // Without a name, all ranks count as one machine.
-  ::gethostname(host.data(), host.size() - 1);
-  session_->machine = static_cast<int64_t>(Checksum(std::string_view(host.data())));
-}
+    : rank_(rank), size_(size), session_(std::make_unique<Session>()) {}
 
 Communicator::~Communicator() = default;
 

@@ -13,8 +13,6 @@ namespace shardkeep {
 struct SavePlan;
 
 struct Session {
-  // Equal on ranks that share a machine.
-  int64_t machine = 0;
   std::atomic<bool> busy = false;
   // Calls are numbered, so that a late message of one is not taken for a message of the next.
   uint64_t operations = 0;

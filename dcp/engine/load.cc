@@ -27,9 +27,13 @@ struct Attempt {
         SK_ASSIGN_OR_RETURN(reads, PlanReads(checkpoint, loader.requests()));
         return absl::OkStatus();
       }));
-      // The round also settles that every rank goes on to change its state.
-      SK_ASSIGN_OR_RETURN(const LoadMode cheaper, ChooseMode(operation, loader, reads));
-      if (report.mode == LoadMode::kAuto) report.mode = cheaper;
+    }
+    if (report.mode == LoadMode::kAuto && operation.size() > 1) {
+      SK_ASSIGN_OR_RETURN(report.mode, ChooseMode(operation, loader, checkpoint, reads));
+    } else if (report.mode != LoadMode::kExchange) {
+      report.mode = LoadMode::kDirect;
+      // Either every rank goes on to change its state, or none does.
+      SK_RETURN_IF_ERROR(operation.Barrier());
     }
     const bool direct = report.mode == LoadMode::kDirect;
     SK_RETURN_IF_ERROR(direct ? loader.Read(reads) : loader.Receive());

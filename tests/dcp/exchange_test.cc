@@ -1,10 +1,13 @@
 // The load modes: who reads what, and what a failure in the middle of the transfers does.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <catch2/generators/catch_generators.hpp>
 #include <future>
 #include <mutex>
 
-#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/storage/memory_store.h"
 #include "shardkeep/storage/posix_store.h"
 #include "support/job.h"
 
@@ -75,16 +78,26 @@ TEST_CASE_METHOD(SavedRows, "each mode reads what it promises") {
   CHECK(BytesRead() == std::vector<int64_t>{kBytes, 0, 0, 0});
 }
 
-TEST_CASE_METHOD(SavedRows, "auto exchanges when machines would read the same blocks") {
-  const auto mode = [&](Placement placement) {
+TEST_CASE_METHOD(SavedRows, "auto exchanges when ranks would read the same blocks from the disk") {
+  const auto mode = [&](Placement placement, bool cached) {
+    for (const std::string& file : FilesIn(path)) {
+      const int descriptor = ::open(file.c_str(), O_RDONLY);
+      ::posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+      ::close(descriptor);
+      if (cached) FileContents(file);
+    }
+    // A file system that lives in memory cannot drop them.
+    const std::string shard = FilesIn(path).at(0);
+    const bool still_cached = Ok(MakePosixStore()->Open(shard))->IsCached(0, 4 << 20);
     RequireOk(Load(placement, {}));
-    return ToString(job.loads[3].mode);
+    return std::pair(ToString(job.loads[3].mode), still_cached);
   };
-  CHECK(mode(Replicate()) == "direct");
-  for (int rank = 0; rank < 4; ++rank) job.comm(rank)->session().machine = rank;
-  CHECK(mode(Replicate()) == "exchange");
-  CHECK(mode(Shard(1)) == "exchange");
-  CHECK(mode(Shard(0)) == "direct");
+  for (const Placement placement : {Replicate(), Shard(1)}) {
+    const auto [chosen, cached] = mode(placement, false);
+    CHECK(chosen == (cached ? "direct" : "exchange"));
+    CHECK(mode(placement, true).first == "direct");
+  }
+  CHECK(mode(Shard(0), false).first == "direct");
 }
 
 TEST_CASE_METHOD(SavedRows, "only rank 0 needs to see the checkpoint") {
@@ -106,6 +119,12 @@ TEST_CASE_METHOD(SavedRows, "only rank 0 needs to see the checkpoint") {
   CheckError(Load(Shard(0), {.mode = LoadMode::kExchange}, blind(2)), Code::kAborted,
              {"not shared"});
   CheckError(Load(Shard(0), {}, blind(0)), Code::kAborted, {"not shared"});
+
+  // A rank that sees another checkpoint is not overruled.
+  const Location other(MakeMemoryStore(), path);
+  RequireOk(Save(Map{{"n", 1}}, other).status());
+  CheckError(Load(Shard(0), {}, [&](int rank) { return rank == 1 ? other : blind(2)(rank); }),
+             Code::kAborted, {"not shared"});
 }
 
 TEST_CASE_METHOD(SavedRows,
