@@ -11,7 +11,7 @@
 //   InvalidArgument     The state, path or options are wrong, or the ranks disagree on them.
 //   AlreadyExists       The path holds a checkpoint, and overwrite is off.
 //   Unimplemented       A newer format, or a kind of file or tensor that is not supported.
-//   ResourceExhausted, PermissionDenied, Unavailable  The store failed.
+//   ResourceExhausted, PermissionDenied, Unavailable  The store, MPI, CUDA or NCCL failed.
 //   DeadlineExceeded    A rank is absent, dead or stuck.
 //   Aborted             The checkpoint was replaced during each of several attempts to load it.
 #pragma once
@@ -32,7 +32,8 @@ absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options = {});
 
 // Loads a checkpoint, a safetensors file or a Hugging Face folder into `state`, whatever the number
-// of ranks and the layouts that saved it.
+// of ranks and the layouts that saved it. Where the mode passes data between ranks, what transfer.h
+// says of transfers applies.
 //
 // Tensors are filled in place. A map with entries is loaded key by key. A plain value, an empty map
 // or a list without tensors is replaced by whatever was saved there, unless that is sharded.
