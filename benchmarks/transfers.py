@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from benchmarks.team import Setup, Team, dcp_team, shardkeep_team
 from benchmarks.trials import Times, Trials, describe_spreads, interleave
-from benchmarks.workloads import Shapes
+from benchmarks.workloads import Shapes, size_of
 
 PHASES = ("gather", "scatter")
 BARE = "bare MPI"
@@ -13,9 +15,16 @@ BARE = "bare MPI"
 BARE_REUSING = "bare MPI, reused memory"
 
 
-def round_trip(team: Team) -> Times:
+def touch_free_memory(size: int) -> None:
+    """A virtual machine hands idle pages back to its host, and then faults on them ten times slower.
+    Without this, whichever contender follows a pause would pay for that."""
+    np.ones(size + size // 2, np.uint8)
+
+
+def round_trip(team: Team, size: int) -> Times:
     """Gathers, then scatters into cleared tensors, which must come back as they were."""
     digest = team.ask("digest")
+    touch_free_memory(size)
     times = {"gather": team.time("gather")}
     team.ask("clear")
     times["scatter"] = team.time("scatter")
@@ -25,8 +34,9 @@ def round_trip(team: Team) -> Times:
     return times
 
 
-def bare_trial(team: Team, reusing: bool) -> Times:
+def bare_trial(team: Team, size: int, reusing: bool) -> Times:
     team.ask("bare", "prepare")
+    touch_free_memory(size)
     if reusing:
         team.ask("bare", "gather")
     times = {phase: team.time("bare", phase) for phase in PHASES[: 1 if reusing else 2]}
@@ -35,14 +45,15 @@ def bare_trial(team: Team, reusing: bool) -> Times:
 
 
 def measure(shapes: Shapes, setup: Setup, repeats: int) -> dict[str, Any]:
+    size = size_of(shapes)
     with shardkeep_team(setup, shapes) as ours, dcp_team(setup, shapes) as theirs:
         trials: Trials = {
-            "shardkeep": partial(round_trip, ours),
-            "dcp": partial(round_trip, theirs),
+            "shardkeep": partial(round_trip, ours, size),
+            "dcp": partial(round_trip, theirs, size),
         }
         if setup.device == "cpu":
-            trials[BARE] = partial(bare_trial, ours, False)
-            trials[BARE_REUSING] = partial(bare_trial, ours, True)
+            trials[BARE] = partial(bare_trial, ours, size, False)
+            trials[BARE_REUSING] = partial(bare_trial, ours, size, True)
         spreads = interleave(trials, repeats)
 
     result = {}

@@ -91,7 +91,8 @@ class MpiRanks final : public Communicator {
   };
 
   // Whether messages can travel. Duplicating needs every rank, but does not block. If a rank is
-  // overdue, the others talk on the parent, only to name it: the job cannot go on after that.
+  // overdue, the others talk on the parent to name it. They keep to that if it comes after all,
+  // since messages on two communicators would lose their order.
   absl::StatusOr<bool> Connect() {
     if (connected_) return true;
     if (!duplicating_) {
@@ -103,7 +104,6 @@ class MpiRanks final : public Communicator {
     detour_ |= found != 0;
     SK_ASSIGN_OR_RETURN(const bool duplicated, IsDone(*duplicating_));
     if (!duplicated) return detour_;
-    if (detour_) return absl::DeadlineExceededError("a rank joined the first call too late");
     SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)));
     transport_.Attach(comm_);
     return connected_ = true;

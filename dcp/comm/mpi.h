@@ -10,10 +10,11 @@
 
 namespace shardkeep {
 
-// Not collective, and gives the same object each time for one `comm`. The first collective call
-// that uses it duplicates `comm`, so that Shardkeep's messages never meet the caller's; `comm` must
-// live until then. Only if a rank misses the deadline for that call do the others talk on `comm`
-// itself, with the tag 32767, to name it. MPI is called only from the thread that makes the call.
+// Not collective, and gives the same object each time for one `comm`, which must live as long as
+// that is used. MPI is called only from the thread that makes a collective call.
+//
+// The first such call duplicates `comm`, so that Shardkeep's messages never meet the caller's. The
+// tag 32767 on `comm` itself is reserved: the ranks use it instead if one is late for that call.
 absl::StatusOr<std::shared_ptr<Communicator>> MpiCommunicator(MPI_Comm comm);
 
 }  // namespace shardkeep

@@ -73,7 +73,7 @@ absl::Status Operation::Aftermath(absl::FunctionRef<absl::Status(Operation&)> bo
 }
 
 void Operation::RetainIfAbandoned(std::shared_ptr<const void> owner) {
-  if (session().transfers_abandoned) session().retained.push_back(std::move(owner));
+  if (abandoned_) session().retained.push_back(std::move(owner));
 }
 
 absl::Status Operation::Fail(const absl::Status& failure) {

@@ -74,7 +74,10 @@ class Operation {
   // ranks agree on which rounds came before a verdict, so all can get here together.
   absl::Status Aftermath(absl::FunctionRef<absl::Status(Operation&)> body);
 
-  // Keeps memory for good if an aborted transport may still touch it.
+  // Notes that a transport was aborted, and may still touch the memory of this call.
+  void Abandon() { abandoned_ = true; }
+  bool abandoned() const { return abandoned_; }
+  // Keeps memory for good in that case.
   void RetainIfAbandoned(std::shared_ptr<const void> owner);
 
   // Hands warnings to the caller's handler, on rank 0.
@@ -89,6 +92,7 @@ class Operation {
   const RunOptions& options_;
   Channel channel_;
   Workers workers_;
+  bool abandoned_ = false;
   // The workers' count when it was last seen to change, or when they last had nothing to do.
   int64_t ticks_ = 0;
   Channel::Clock::time_point moved_ = Channel::Clock::now();

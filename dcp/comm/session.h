@@ -26,8 +26,7 @@ struct Session {
   std::unique_ptr<Transport> device_transport;
   bool borrowed_transport = false;
 
-  // Whether a transport was aborted that may still touch memory, and the owners of that memory.
-  bool transfers_abandoned = false;
+  // The owners of memory that an aborted transport may still touch.
   std::vector<std::shared_ptr<const void>> retained;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <future>
 #include <map>
 #include <mutex>
 
@@ -16,15 +17,17 @@ namespace {
 
 absl::Status Select(int index) { return CheckCuda(cudaSetDevice(index), "select the GPU"); }
 
-// For the caller's thread. Shardkeep's own threads do not switch back, because that would make a
+// For the caller's thread, whose current GPU must stay. Switching there and back would make a
 // context on GPU 0, where every new thread starts.
 absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
-  int before = 0;
-  SK_RETURN_IF_ERROR(CheckCuda(cudaGetDevice(&before), "find the current GPU"));
-  SK_RETURN_IF_ERROR(Select(index));
-  absl::Status status = work();
-  if (before != index) status.Update(Select(before));
-  return status;
+  int current = 0;
+  SK_RETURN_IF_ERROR(CheckCuda(cudaGetDevice(&current), "find the current GPU"));
+  const auto select_and_work = [&] {
+    SK_RETURN_IF_ERROR(Select(index));
+    return work();
+  };
+  return current == index ? select_and_work()
+                          : std::async(std::launch::async, select_and_work).get();
 }
 
 // Marks the work that is now on `stream`, and passes the mark to `use`.

@@ -41,7 +41,7 @@ std::vector<Range> Joined(std::vector<Range> ranges) {
 }  // namespace
 
 LiveState::~LiveState() {
-  if (!operation_.session().transfers_abandoned || snapshot_ == nullptr) return;
+  if (!operation_.abandoned() || snapshot_ == nullptr) return;
   operation_.RetainIfAbandoned(snapshot_);
   operation_.RetainIfAbandoned(std::make_shared<State>(state_));
 }
@@ -143,10 +143,10 @@ absl::Status LiveState::SettleOverlaps(std::vector<ReadRequest>& requests) const
   absl::Status status;
   std::erase_if(requests, [&](const ReadRequest& request) {
     if (request.bytes != nullptr) return false;
-    const Range wanted = AddressesOf(request.into);
+    const Box box = request.Wanted();
+    const Range wanted = AddressesOf(request.into.Part(box));
     const auto next = std::ranges::upper_bound(held, wanted.start, {}, &Range::stop);
     if (next == held.end() || next->start >= wanted.stop) return false;
-    const Box box = request.Wanted();
     const Region* own = RegionFor(request, box);
     const Entry& entry = catalog().entries[request.entry];
     if (own != nullptr && Coincide(box, *own, request.into) &&

@@ -7,7 +7,6 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/checkpoint.h"
-#include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/exchange/exchange.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/planner/status.h"
@@ -71,7 +70,7 @@ Loader::Loader(Operation& operation, const Origin& origin, Supply& supply, const
           LoadContext{origin, backend, operation.rank(), operation.size()})) {}
 
 Loader::~Loader() {
-  if (!operation_.session().transfers_abandoned || state_ == nullptr) return;
+  if (!operation_.abandoned() || state_ == nullptr) return;
   operation_.RetainIfAbandoned(context_);
   operation_.RetainIfAbandoned(std::make_shared<State>(*state_));
 }
@@ -117,7 +116,7 @@ absl::Status Loader::CheckTies() {
     if (tie.first.leaf->dtype != tie.second.leaf->dtype) return Untied(tie);
   }
   std::vector<int64_t> differences;
-  if (context_->origin.checkpoint() == nullptr) {
+  if (context_->origin.checkpoint() == nullptr || options_.mode == LoadMode::kExchange) {
     const auto fetch = [&](std::span<ReadRequest> wanted) {
       return Exchange(operation_, supply_, wanted, nullptr, [] {});
     };

@@ -5,7 +5,6 @@
 #include <set>
 #include <thread>
 
-#include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
@@ -79,14 +78,13 @@ void Courier::Pause() {
 }
 
 absl::Status Courier::Blame(const absl::Status& failure) const {
+  if (finished_ == started_) return Within("while connecting or clearing up", failure);
+  const std::vector<Message>& messages = consignments_[finished_].step->messages;
   std::set<int> peers;
-  if (finished_ < started_) {
-    for (const Message& message : consignments_[finished_].step->messages)
-      peers.insert(message.peer);
-    peers.erase(operation_.rank());
-  }
-  return Within("in a transfer with " +
-                    (peers.empty() ? "all ranks" : RankList({peers.begin(), peers.end()})),
+  for (const Message& message : messages) peers.insert(message.peer);
+  const bool broadcast = messages[0].kind == Transfer::Kind::kBroadcast;
+  return Within((broadcast ? "in a broadcast from " : "in a transfer with ") +
+                    RankList({peers.begin(), peers.end()}),
                 failure);
 }
 
@@ -104,6 +102,14 @@ absl::Status Courier::Await(Operation& operation) {
     if (operation.IsAtStandstill()) return Standstill();
     Pause();
   }
+}
+
+absl::Status Courier::ReserveScratch() {
+  while (scratch_->size() < 2) {
+    SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::On(transport_.device()));
+    scratch_->push_back(std::move(buffer));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Courier::Open() {
@@ -156,15 +162,7 @@ absl::Status Courier::Drain(Operation& aftermath) {
   for (size_t next = started_; next < consignments_.size(); ++next) {
     const Step& step = *consignments_[next].step;
     if (step.number > furthest) break;
-    if (scratch.empty()) {
-      SK_RETURN_IF_ERROR(aftermath.Work([&]() -> absl::Status {
-        while (scratch.size() < 2) {
-          SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::On(transport_.device()));
-          scratch.push_back(std::move(buffer));
-        }
-        return absl::OkStatus();
-      }));
-    }
+    SK_RETURN_IF_ERROR(ReserveScratch());
     std::array<std::byte*, 2> free = {scratch[0].data(), scratch[1].data()};
     std::vector<Transfer> group;
     for (const Message& message : step.messages) {
@@ -187,7 +185,7 @@ bool Courier::Recover(const absl::Status& verdict) {
   const auto drain = [&](Operation& aftermath) { return Drain(aftermath); };
   // The verdict is what the caller gets, however this ends.
   if (!absl::IsDeadlineExceeded(verdict) && operation_.Aftermath(drain).ok()) return true;
-  operation_.session().transfers_abandoned |= !transport_.Abort();
+  if (!transport_.Abort()) operation_.Abandon();
   operation_.RetainIfAbandoned(scratch_);
   const std::scoped_lock lock(mutex_);
   for (size_t i = finished_; i < started_; ++i)

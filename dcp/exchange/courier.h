@@ -27,6 +27,10 @@ class Courier {
   // For workers: all steps are done, or one has failed. The first outcome counts.
   void Close(const absl::Status& outcome);
 
+  // Takes the buffers that Recover may need. For a transport between GPUs, a worker must do that
+  // before Open.
+  absl::Status ReserveScratch();
+
   // The rest is for the caller's thread.
 
   // Collective. Waits until the transport has connected the ranks.

@@ -1,5 +1,6 @@
 #include "shardkeep/dcp/exchange/exchange.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <future>
@@ -77,9 +78,29 @@ class Pipeline {
   using Runs = absl::InlinedVector<Region, 1>;
 
   absl::Status Open() {
-    // The transport may use the caller's tensors, and has a stream of its own.
-    if (wire_ != nullptr) SK_RETURN_IF_ERROR(operation_.Work([&] { return wire_->Finish(); }));
+    if (wire_ != nullptr) {
+      std::vector<Buffer> stock;
+      SK_RETURN_IF_ERROR(operation_.Work([&] {
+        SK_RETURN_IF_ERROR(FillPools(stock));
+        // The transport may use the caller's tensors, and has a stream of its own.
+        return wire_->Finish();
+      }));
+      // Once one rank starts to connect, all must.
+      SK_RETURN_IF_ERROR(operation_.Barrier());
+    }
     return courier_.Open();
+  }
+
+  // Allocating or pinning may wait for a GPU, and so for a transfer that waits for this rank.
+  absl::Status FillPools(std::vector<Buffer>& stock) {
+    const int most = workers_.ThreadsFor(buffers_);
+    const int64_t threads = std::min<int64_t>(most, std::ssize(schedule_.steps));
+    const int64_t pinned = threads + std::min(most, batches_);
+    for (int64_t i = 0; i < pinned + 2 * threads; ++i) {
+      SK_ASSIGN_OR_RETURN(Buffer buffer, i < pinned ? Buffer::For(wire_) : Buffer::On(wire_));
+      stock.push_back(std::move(buffer));
+    }
+    return threads == 0 ? absl::OkStatus() : courier_.ReserveScratch();
   }
 
   // Runs work that needs no other rank, and that therefore has a deadline.
@@ -202,7 +223,7 @@ class Pipeline {
     for (const Item& item : message.items) {
       for (const Region& run : RunsOf(item, message.outgoing, memory)) {
         const DType dtype = message.outgoing ? run.dtype : requests_[item.request].dtype;
-        const Region staged = Region::Packed(run.box, data, dtype, wire_);
+        const Region staged = Region::InBuffer(run.box, data, dtype, wire_);
         SK_RETURN_IF_ERROR(message.outgoing ? copier.Copy(run.box, run, staged)
                                             : copier.Copy(run.box, staged, run));
         data += staged.bytes();

@@ -161,8 +161,9 @@ Region FileSupply::Find(const Portion& portion, const Box& box, std::byte* buffe
   const ReadRequest& order = orders_[portion.order];
   Dims strides = RowMajorStrides(order.piece.shape);
   const int64_t skipped = Displacement(order.piece.offset, box.offset, strides);
-  return {box, buffer + (portion.origin + skipped * SizeOf(order.dtype)), order.dtype,
-          std::move(strides)};
+  return {box,         buffer + (portion.origin + skipped * SizeOf(order.dtype)),
+          order.dtype, std::move(strides),
+          nullptr,     true};
 }
 
 }  // namespace shardkeep

@@ -115,9 +115,10 @@ absl::Status Copier::Copy(const Box& box, const Region& from, const Region& to) 
     CopyBox(box, from, to, backend_);
     return absl::OkStatus();
   }
-  const bool one_device =
-      from.device == nullptr || to.device == nullptr || from.device == to.device;
-  const bool plain = one_device && from.dtype == to.dtype &&
+  const bool reachable = from.device == nullptr ? from.buffered
+                         : to.device == nullptr ? to.buffered
+                                                : from.device == to.device;
+  const bool plain = reachable && from.dtype == to.dtype &&
                      IsRun(JoinAxes(box.shape, from, to)[0], SizeOf(from.dtype));
   return plain ? Enqueue(from.Part(box), to.Part(box))
                : CopyThroughHost(from.Part(box), to.Part(box));
@@ -129,7 +130,7 @@ absl::Status Copier::Pack(const Region& from, const Box& piece, Range elements, 
     return absl::OkStatus();
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {
-    SK_RETURN_IF_ERROR(Copy(run, from, Region::Packed(run, out, from.dtype)));
+    SK_RETURN_IF_ERROR(Copy(run, from, Region::InBuffer(run, out, from.dtype)));
     out += run.Volume() * SizeOf(from.dtype);
   }
   return absl::OkStatus();
@@ -143,7 +144,8 @@ absl::Status Copier::Unpack(const std::byte* in, DType dtype, const Box& piece, 
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {
     if (const std::optional<Box> wanted = Intersect(run, to.box)) {
-      SK_RETURN_IF_ERROR(Copy(*wanted, Region::Packed(run, const_cast<std::byte*>(in), dtype), to));
+      SK_RETURN_IF_ERROR(
+          Copy(*wanted, Region::InBuffer(run, const_cast<std::byte*>(in), dtype), to));
     }
     in += run.Volume() * SizeOf(dtype);
   }

@@ -13,8 +13,8 @@ namespace shardkeep {
 // For one worker thread. Copies that involve a GPU may be under way until Finish, or until the
 // copier is destroyed, and their memory must stay in place that long.
 //
-// No kernels are used. What a GPU's copy engine cannot do, which is casting and reordering, is done
-// on the host, in one more buffer.
+// No kernels are used. What a GPU's copy engine cannot do well, which is casting, reordering and
+// reaching memory that is not pinned, is done on the host, in one more buffer.
 class Copier {
  public:
   // `backend` is needed only for casts.
@@ -24,7 +24,7 @@ class Copier {
   // Only an error leaves anything to wait for, and it is the one to report.
   ~Copier() { Finish().IgnoreError(); }
 
-  // As the functions in region.h. `in` and `out` are host memory.
+  // As the functions in region.h. `in` and `out` lie in a Buffer of the host's.
   absl::Status Copy(const Box& box, const Region& from, const Region& to);
   absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out);
   absl::Status Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,

@@ -75,9 +75,14 @@ void CastBox(const Box& box, const Region& from, const Region& to, const Backend
 
 }  // namespace
 
-Region Region::Packed(Box box, std::byte* data, DType dtype, Device* device) {
+Region Region::Packed(Box box, std::byte* data, DType dtype) {
   Dims strides = RowMajorStrides(box.shape);
-  return {std::move(box), data, dtype, std::move(strides), device};
+  return {std::move(box), data, dtype, std::move(strides)};
+}
+
+Region Region::InBuffer(Box box, std::byte* data, DType dtype, Device* device) {
+  Dims strides = RowMajorStrides(box.shape);
+  return {std::move(box), data, dtype, std::move(strides), device, true};
 }
 
 std::byte* Region::At(const Dims& position) const {

@@ -19,13 +19,18 @@ struct Region {
   Dims strides;
   // Null for host memory.
   Device* device = nullptr;
+  // Whether it lies in a Buffer, which is pinned if a GPU is involved.
+  bool buffered = false;
 
   // A region whose elements are in row-major order.
-  static Region Packed(Box box, std::byte* data, DType dtype, Device* device = nullptr);
+  static Region Packed(Box box, std::byte* data, DType dtype);
+  static Region InBuffer(Box box, std::byte* data, DType dtype, Device* device = nullptr);
 
   std::byte* At(const Dims& position) const;
   // The region of a box that lies in this one.
-  Region Part(const Box& part) const { return {part, At(part.offset), dtype, strides, device}; }
+  Region Part(const Box& part) const {
+    return {part, At(part.offset), dtype, strides, device, buffered};
+  }
   int64_t bytes() const { return box.Volume() * SizeOf(dtype); }
   bool operator==(const Region&) const = default;
 };

@@ -37,6 +37,8 @@ struct Faults {
   bool skip_stream_waits = false;
   bool skip_event_waits = false;
   bool out_of_memory = false;
+  // The GPU on which an earlier kernel has failed.
+  int broken_gpu = -1;
   // The NCCL rank whose kernels never end: without a word, or with an asynchronous error.
   int wedged_rank = -1;
   int failing_rank = -1;
@@ -60,6 +62,7 @@ struct World {
   std::condition_variable changed;
   Counts counts;
   Faults faults;
+  int running_nccl_kernels = 0;
   std::vector<std::string> violations;
 };
 

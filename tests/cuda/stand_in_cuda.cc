@@ -158,6 +158,11 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = CUDART_VERSION;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   prop->uuid.bytes[0] = static_cast<char>(device + 1);
   return device >= 0 && device < kGpus ? cudaSuccess : cudaErrorInvalidDevice;
@@ -176,6 +181,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   const Lock lock = Enter();
+  if (World::Get().running_nccl_kernels > 0) return Violate("an allocation may wait for NCCL");
   if (World::Get().faults.out_of_memory) return cudaErrorMemoryAllocation;
   *devPtr = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   runtime.allocations[static_cast<std::byte*>(*devPtr)] = {
@@ -200,6 +206,7 @@ cudaError_t cudaFree(void* devPtr) {
 
 cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned int flags) {
   const Lock lock = Enter();
+  if (World::Get().running_nccl_kernels > 0) return Violate("pinning may wait for NCCL");
   if (Find(ptr).first != nullptr) return Violate("memory is pinned twice");
   if ((flags & cudaHostRegisterPortable) == 0) return Violate("memory is pinned for one GPU only");
   runtime.allocations[static_cast<std::byte*>(ptr)] = {size};
@@ -281,6 +288,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   Lock lock = Enter();
   const auto& awaited = *reinterpret_cast<Event*>(event);
   if ((awaited.flags & cudaEventBlockingSync) == 0) return Violate("a wait would spin");
+  if (awaited.gpu == World::Get().faults.broken_gpu) return cudaErrorLaunchFailure;
   if (!World::Get().faults.skip_event_waits) awaited.mark.Await(lock);
   return cudaSuccess;
 }

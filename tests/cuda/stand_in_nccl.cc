@@ -122,7 +122,9 @@ void RunKernel(Comm& comm, std::vector<Operation> operations, Lock& lock) {
 void Launch(Comm& comm) {
   cudaStream_t stream = comm.launching[0].stream;
   Enqueue(stream, [&comm, operations = std::exchange(comm.launching, {})](Lock& lock) {
+    ++World::Get().running_nccl_kernels;
     RunKernel(comm, operations, lock);
+    --World::Get().running_nccl_kernels;
   });
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <barrier>
 #include <catch2/generators/catch_generators.hpp>
+#include <thread>
 
 #include "shardkeep/dcp/cuda/cuda_device.h"
 #include "shardkeep/dcp/cuda/nccl.h"
@@ -70,7 +71,7 @@ struct ThreeGpus {
   absl::Status SaveAndLoad(const stand_in::Faults& faults = {}, const RunOptions& run = {}) {
     const auto fill = [&](int rank, State& state, const State& source) {
       SK_RETURN_IF_ERROR(job.SaveOn(rank, source, root / "c", {.overwrite = true, .run = run}));
-      return job.LoadOn(rank, state, root / "c", {.run = run});
+      return job.LoadOn(rank, state, root / "c", {.mode = LoadMode::kDirect, .run = run});
     };
     return Run(Shard(1), fill, faults);
   }
@@ -121,16 +122,43 @@ TEST_CASE_METHOD(ThreeGpus, "dense tensors are broadcast and shards are sent, in
   CHECK(Grew(&Counts::broadcast_bytes) == 0);
   CHECK(Grew(&Counts::sent_bytes) == 32 * kMiB);
   CHECK(Grew(&Counts::communicators) == 0);
-  CHECK(Grew(&Counts::allocated_bytes) <= 3 * 8 * kMiB);
+  CHECK(Grew(&Counts::allocated_bytes) <= 3 * run.memory);
   CHECK(Grew(&Counts::pageable_bytes) == 0);
   CHECK(after.selections[0] == before.selections[0]);
   CHECK(wrong == 0);
 }
 
-TEST_CASE_METHOD(ThreeGpus, "NCCL can be turned off") {
-  RequireOk(Reshard(Shard(1), {}, {.use_nccl = false}));
-  CHECK(Grew(&Counts::communicators) == 0);
+TEST_CASE_METHOD(ThreeGpus, "a gather and a scatter use pinned buffers, with NCCL or without") {
+  const RunOptions run{.use_nccl = GENERATE(true, false)};
+  RequireOk(Run(Shard(1), [&](int rank, State& state, const State& source) -> absl::Status {
+    SK_ASSIGN_OR_RETURN(const State full, Gather(source, {.comm = job.comm(rank), .run = run}));
+    return Scatter(state, full, {.comm = job.comm(rank), .run = run}).status();
+  }));
+  CHECK(Grew(&Counts::pageable_bytes) == 0);
+  // Two thirds of the tensor, there and back.
+  CHECK((Grew(&Counts::sent_bytes) + kMiB / 2) / kMiB == (run.use_nccl ? 64 : 0));
   CHECK(wrong == 0);
+}
+
+TEST_CASE_METHOD(ThreeGpus, "a GPU that fails before NCCL has connected holds nobody up") {
+  CheckError(Reshard(Shard(1), {.broken_gpu = 2}), Code::kUnavailable,
+             {"rank 1", "CUDA cannot wait"});
+  RequireOk(Reshard(Shard(1)));
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("a thread's current GPU is left alone, and gets no context") {
+  const TempFolder root;
+  const State state = Map{{"w", GpuMemory(2).Upload(Of({1}))}};
+  const int64_t before = Count().selections[0];
+  int current = -1;
+  absl::Status saved;
+  std::jthread([&] {
+    saved = Save(state, root / "c").status();
+    cudaGetDevice(&current);
+  }).join();
+  RequireOk(saved);
+  CHECK((current == 0 && Count().selections[0] == before));
 }
 
 TEST_CASE_METHOD(ThreeGpus,
@@ -151,15 +179,18 @@ TEST_CASE_METHOD(ThreeGpus, "a transfer that never ends meets the deadline") {
                               {.comm = job.comm(rank), .run = rank == 0 ? run : RunOptions()})
         .status();
   };
-  CheckError(Run(Shard(1), fill, {.wedged_rank = 2}), Code::kDeadlineExceeded,
-             {"in a transfer with rank", "2: no rank has made progress"});
+  const auto [wanted, step] = GENERATE(std::pair(Shard(1), "in a transfer with ranks 1-2"),
+                                       std::pair(Replicate(), "in a broadcast from rank 0"));
+  CheckError(Run(wanted, fill, {.wedged_rank = 2}), Code::kDeadlineExceeded,
+             {step, "no rank has made progress"});
   CHECK(Grew(&Counts::aborts) == 3);
 }
 
 TEST_CASE_METHOD(ThreeGpus, "a failing disk leaves NCCL with nothing unmatched") {
   RequireOk(SaveAndLoad());
   const Placement wanted = GENERATE(Replicate(), Shard(1));
-  for (const int calls : {10, 30}) {
+  // It reads the index, three footers, and at least four batches.
+  for (const int calls : {5, 7}) {
     std::atomic<int> left = calls;
     const auto intercept = [&](std::string_view call, const std::string& /*path*/) {
       return call == "pread" && --left < 0 ? EIO : 0;
@@ -169,7 +200,7 @@ TEST_CASE_METHOD(ThreeGpus, "a failing disk leaves NCCL with nothing unmatched")
       return job.LoadOn(rank, state, rank == 1 ? failing : root / "c",
                         {.mode = LoadMode::kExchange});
     };
-    CheckError(Run(wanted, fill), Code::kUnavailable, {"rank 1", "Input/output error"});
+    CheckError(Run(wanted, fill), Code::kUnavailable, {"rank 1", "Input/output", "overwritten"});
     CHECK(Grew(&Counts::aborts) == 0);
   }
   RequireOk(Reshard(wanted));

@@ -201,6 +201,18 @@ TEST_CASE("a tensor may be its own source, but not another's") {
   CHECK(!StateModified(refused));
 }
 
+TEST_CASE("rows are gathered in place into the tensor that they are part of") {
+  const std::vector<State::Tensor> whole = {Of({1, 2, 0, 0}), Of({0, 0, 3, 4})};
+  Ranks job(2);
+  RequireOk(job.Reshard([&](int rank) { return Map{{"w", whole[rank]}}; },
+                        [&](int rank) {
+                          const State::Tensor rows =
+                              Strided(whole[rank], {2}, {1}, int64_t{2} * rank);
+                          return Map{{"w", DTensor(rows, Rows({4}, 2))}};
+                        }));
+  CHECK(job.Held("w") == Held(2, {1, 2, 3, 4}));
+}
+
 TEST_CASE("ranks that make different calls are told so") {
   Job job(2);
   CheckError(job.Run([&](int rank) {

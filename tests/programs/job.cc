@@ -1,6 +1,6 @@
 // A job for the tests that need real processes. Each rank prints "rank R: " and its outcome.
 //
-//   reshard SRC DST DIM     Loads SRC, sharded along DIM or the last dimension, and saves it
+//   reshard SRC DST DIM [MODE]  Loads SRC, sharded along DIM or the last dimension, and saves it
 //   random-save FOLDER N    Saves N random states, as FOLDER/0, FOLDER/1, ...
 //   random-load FOLDER N    Loads them in other layouts, and checks every element
 //   random-move FOLDER N [cuda]  Moves N random states in every way, and checks every element
@@ -12,10 +12,10 @@
 //   zoo PATH [FILE_SIZE]    On 4 ranks, saves every kind of entry and layout
 //   fill PATH BASE RANK N   Overwrites PATH with "w" = BASE + (0, 1, 2, ...). RANK is killed at its
 //                           Nth system call on the store
-//   fail PATH HOW           A save whose last rank is `absent`, `frozen`, `full` or out of `shape`
-//   groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
-//   gpus                    Prints how many there are
-//   forgetful PATH          Saves without initialising MPI
+//   fail PATH HOW           A save whose last rank is `absent`, `late`, `frozen`, `full` or out of
+//   `shape` groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and
+//   FOLDER/1 gpus                    Prints how many there are forgetful PATH          Saves
+//   without initialising MPI
 #include <atomic>
 #include <csignal>
 #include <iostream>
@@ -46,7 +46,11 @@ absl::Status Resave(const Arguments& arguments, int rank, int ranks) {
         Sharding::OnMesh(entry.shape, mesh, {dim < 0 ? Replicate() : Shard(dim)});
     SK_ASSIGN_OR_RETURN(state[Dotted(entry.path)], DTensor::Zeros(entry.dtype, sharding, rank));
   }
-  SK_RETURN_IF_ERROR(Load(state, arguments[1]).status());
+  LoadOptions options;
+  for (const LoadMode mode : {LoadMode::kExchange, LoadMode::kRank0}) {
+    if (arguments.back() == ToString(mode)) options.mode = mode;
+  }
+  SK_RETURN_IF_ERROR(Load(state, arguments[1], options).status());
   return Save(state, arguments.at(2)).status();
 }
 
@@ -122,6 +126,12 @@ absl::Status Fail(const Arguments& arguments, int rank, int ranks) {
   if (how == "absent") std::this_thread::sleep_for(1h);
   const State state = Map{{"w", Counting(Rows({how == "shape" ? 9 : 8}, ranks), rank)}};
   SaveOptions options{.overwrite = true};
+  if (arguments[2] == "late") {
+    // Only rank 1 loses patience, and it has no say in who is late.
+    if (rank == 1) options.run.deadlines.absent = 500ms;
+    if (how == "late") std::this_thread::sleep_for(3s);
+    SK_RETURN_IF_ERROR(Gather(state, {.run = options.run}).status());
+  }
   if (arguments[2] == "absent") options.run.deadlines.absent = 2s;
   if (arguments[2] == "frozen") options.run.deadlines.silent = 2s;
   return Save(state, {MakePosixStore({.intercept = intercept}), arguments[1]}, options).status();

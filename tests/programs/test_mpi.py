@@ -96,7 +96,8 @@ def test_one_ranks_error_is_every_ranks(original, existing, how, error):
 
 def test_a_frozen_rank_is_named(existing):
     printed = outcomes(mpirun(3, JOB, "fail", existing, "frozen", status=1))
-    assert printed == dict.fromkeys(range(2), printed[0])
+    # Rank 2 may print too, since mpirun wakes it before ending it.
+    assert printed[0] == printed[1]
     assert printed[0].startswith("DEADLINE_EXCEEDED: no heartbeat from rank 2")
     assert read(existing) == filled(OLD)
 
@@ -107,6 +108,11 @@ def test_a_rank_that_misses_the_first_call_is_named(original, existing):
     assert printed[0] == printed[1]
     assert printed[0].startswith("DEADLINE_EXCEEDED: no word from rank 2 within 2 s")
     assert contents(existing) == contents(original)
+
+
+def test_a_rank_that_comes_within_rank_0s_deadline_is_in_time(existing):
+    assert outcomes(mpirun(3, JOB, "fail", existing, "late")) == dict.fromkeys(range(3), "OK")
+    assert read(existing) == {"w": counting(8)}
 
 
 def test_groups_save_at_the_same_time(tmp_path):

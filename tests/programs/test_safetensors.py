@@ -84,8 +84,9 @@ def test_unaligned_tensors(tmp_path):
     source.write_bytes(pack(text + b" " * (len(text) % 2), data))
     check_converts(source, tmp_path / "whole", expected)
     check_converts(source, tmp_path / "rows", expected, "--world-size", 3, "--memory", "8MiB")
-    mpirun(3, JOB, "reshard", source, tmp_path / "columns", 1)
-    assert read(tmp_path / "columns") == expected
+    for mode in ("auto", "exchange", "rank0"):
+        mpirun(3, JOB, "reshard", source, tmp_path / mode, 1, mode)
+        assert read(tmp_path / mode) == expected
 
 
 @pytest.mark.parametrize(

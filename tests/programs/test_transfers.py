@@ -52,5 +52,6 @@ def test_a_failure_during_the_transfers_leaves_mpi_usable(layers):
 
 def test_a_rank_that_freezes_during_the_transfers_is_named(layers):
     printed = outcomes(mpirun(3, JOB, "stream", layers, "frozen", status=1))
-    assert printed == dict.fromkeys(range(2), printed[0])
+    # Rank 2 may print too, since mpirun wakes it before ending it.
+    assert printed[0] == printed[1]
     assert re.match(r"DEADLINE_EXCEEDED: no heartbeat from rank 2.*partly overwritten", printed[0])

@@ -33,7 +33,12 @@ void Dawdle(void* /*unused*/) { std::this_thread::sleep_for(std::chrono::millise
 
 int GpuCount() {
   int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  const cudaError_t code = cudaGetDeviceCount(&count);
+  if (code == cudaSuccess) return count;
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver != 0 && code != cudaErrorNoDevice) Require(code);
+  return 0;
 }
 
 GpuMemory::GpuMemory(int gpu) : gpu_(gpu) {

@@ -11,7 +11,7 @@
 
 namespace shardkeep::testing {
 
-// 0 if there is no GPU or no driver.
+// 0 if there is no GPU or no driver. Throws if there is a driver that does not work.
 int GpuCount();
 
 // While it lives, this thread's current GPU is the one given, and its current stream is a new one.
