@@ -26,10 +26,11 @@ def original():
         pytest.skip(f"no network to download {MODEL}: {error.__cause__}")
 
 
-def test_resharding_keeps_every_bit(original, tmp_path):
+@pytest.mark.parametrize("mode", ["auto", "exchange", "rank0"])
+def test_resharding_keeps_every_bit(original, tmp_path, mode):
     rows, columns = tmp_path / "rows", tmp_path / "columns"
-    mpirun(4, JOB, "reshard", original, rows, 0)
-    mpirun(3, JOB, "reshard", rows, columns, 1)
+    mpirun(4, JOB, "reshard", original, rows, 0, mode)
+    mpirun(3, JOB, "reshard", rows, columns, 1, mode)
 
     checkpoint = Checkpoint(columns)
     assert {rank for rank, _ in checkpoint.files} == {0, 1, 2}

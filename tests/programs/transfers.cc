@@ -107,7 +107,8 @@ absl::Status Budget(const Arguments& arguments, int rank, int ranks) {
   };
   const State rows = make(Shard(0));
   State columns = make(Shard(1));
-  SK_RETURN_IF_ERROR(Save(rows, arguments.at(1)).status());
+  // Its buffers stay in the pool, where they would hide those of the calls that are measured.
+  SK_RETURN_IF_ERROR(Save(rows, arguments.at(1), {.run = {.threads = 1}}).status());
 
   const RunOptions run{.memory = 32 << 20};
   const auto measure = [&](const std::string& label, const std::function<absl::Status()>& call) {
