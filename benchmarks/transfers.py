@@ -16,7 +16,7 @@ BARE_REUSING = "bare MPI, reused memory"
 
 
 def touch_free_memory(size: int) -> None:
-    """A virtual machine hands idle pages back to its host, and then faults on them ten times slower.
+    """A virtual machine hands idle pages back to its host, and is slow to fault them in again.
     Without this, whichever contender follows a pause would pay for that."""
     np.ones(size + size // 2, np.uint8)
 

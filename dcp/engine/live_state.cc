@@ -67,7 +67,8 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
     subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->snapshot_->bytes(leaf);
     live->subtrees_[{write.entry, operation.rank()}] = &live->snapshot_->subtree(leaf);
   }
-  SK_ASSIGN_OR_RETURN(live->origin_, Origin::Remote(operation, plan.catalog, subtrees));
+  SK_ASSIGN_OR_RETURN(Origin origin, Origin::Remote(operation, plan.catalog, subtrees));
+  live->origin_ = std::make_unique<Origin>(std::move(origin));
   return live;
 }
 
@@ -105,7 +106,8 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRank0(Operation& operati
   }
   SK_ASSIGN_OR_RETURN(Catalog shared, ShareCatalog(operation, &live->catalog_));
   if (operation.rank() != 0) live->catalog_ = std::move(shared);
-  SK_ASSIGN_OR_RETURN(live->origin_, Origin::Remote(operation, live->catalog_, subtrees));
+  SK_ASSIGN_OR_RETURN(Origin origin, Origin::Remote(operation, live->catalog_, subtrees));
+  live->origin_ = std::make_unique<Origin>(std::move(origin));
   return live;
 }
 

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "shardkeep/dcp/engine/origin.h"
@@ -57,7 +56,7 @@ class LiveState final : public Supply {
   Catalog catalog_;
   // By entry and writer.
   std::map<std::pair<int, int>, const Snapshot*> subtrees_;
-  std::optional<Origin> origin_;
+  std::unique_ptr<Origin> origin_;
   // By order.
   std::vector<Region> regions_;
 };

@@ -10,9 +10,9 @@ namespace shardkeep {
 namespace {
 
 // None stands for a state without keys.
-const State& OrEmpty(const State& state) {
+const State* OrEmpty(const State* state) {
   static const State& empty = *new State(Map());
-  return state.As<None>() != nullptr ? empty : state;
+  return state->As<None>() != nullptr ? &empty : state;
 }
 
 using Live = absl::StatusOr<std::unique_ptr<LiveState>>;
@@ -43,7 +43,7 @@ absl::StatusOr<State> GatherWith(const Backend& backend, const State& state,
   const auto body = [&](Operation& operation) -> absl::Status {
     const ReplicaRules rules{options.replica_check, options.fail_on_differing};
     SK_RETURN_IF_ERROR(operation.Agree("Gather", rules.Terms()));
-    SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, OrEmpty(state), rules));
+    SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, *OrEmpty(&state), rules));
     const auto context = std::make_shared<LoadContext>(
         LoadContext{.origin = live->origin(), .backend = backend, .reading = true});
     const absl::Cleanup retain = [&] {
@@ -71,10 +71,10 @@ absl::StatusOr<LoadReport> ScatterWith(const Backend& backend, State& state, con
 
 absl::StatusOr<LoadReport> ReshardWith(const Backend& backend, State& state, const State& source,
                                        const LoadOptions& options) {
-  const Map* map = OrEmpty(state).As<Map>();
+  const Map* map = OrEmpty(&state)->As<Map>();
   return LoadLive(
       backend, map != nullptr && map->empty() ? nullptr : &state, "Reshard", "the source", options,
-      [&](Operation& operation) { return LiveState::OfRanks(operation, OrEmpty(source), {}); });
+      [&](Operation& operation) { return LiveState::OfRanks(operation, *OrEmpty(&source), {}); });
 }
 
 }  // namespace shardkeep

@@ -48,7 +48,7 @@ class Pipeline {
   absl::Status Run(absl::FunctionRef<void()> before_writing) {
     std::future<void> reading;
     std::future<void> moving;
-    const absl::Status status = Guarded([&] {
+    absl::Status status = Guarded([&] {
       SK_RETURN_IF_ERROR(Open());
       before_writing();
       for (const Step& step : schedule_.steps) workers_.Expect(BytesOf(step));

@@ -89,8 +89,9 @@ absl::Status Copier::Enqueue(const Region& from, const Region& to) {
 }
 
 absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
-  if (!staging_) {
-    SK_ASSIGN_OR_RETURN(staging_, Buffer::For(DeviceOf(from, to)));
+  if (staging_ == nullptr) {
+    SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(DeviceOf(from, to)));
+    staging_ = std::make_unique<Buffer>(std::move(buffer));
   }
   const int64_t most = kHalf / std::max(SizeOf(from.dtype), SizeOf(to.dtype));
   const int64_t total = from.box.Volume();

@@ -1,7 +1,7 @@
 // Copying between regions in any memory: the host's, or a GPU's.
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
@@ -37,7 +37,7 @@ class Copier {
   absl::Status CopyThroughHost(const Region& from, const Region& to);
 
   const Backend* backend_;
-  std::optional<Buffer> staging_;
+  std::unique_ptr<Buffer> staging_;
   absl::InlinedVector<Device*, 1> busy_;
 };
 
