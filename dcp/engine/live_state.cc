@@ -11,12 +11,8 @@ namespace {
 
 // From the first byte of a region to its last.
 Range AddressesOf(const Region& region) {
-  int64_t reach = 1;
-  for (size_t d = 0; d < region.strides.size(); ++d) {
-    reach += (region.box.shape[d] - 1) * region.strides[d];
-  }
   const auto start = reinterpret_cast<int64_t>(region.data);
-  return {start, start + reach * SizeOf(region.dtype)};
+  return {start, start + Reach(region.box.shape, region.strides) * SizeOf(region.dtype)};
 }
 
 // Whether the elements of a box have the same addresses in two regions.

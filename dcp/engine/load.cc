@@ -48,12 +48,11 @@ struct Attempt {
     if (checkpoint != nullptr) {
       SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
         SK_ASSIGN_OR_RETURN(subtrees, ReadSubtrees(*checkpoint, operation.workers()));
-        for (const auto& [key, subtree] : subtrees) {
-          if (subtree.ok()) continue;
-          const absl::Status explained = ExplainDamage(*checkpoint, location, subtree.status());
-          return absl::IsAborted(explained) ? explained : absl::OkStatus();
-        }
-        return absl::OkStatus();
+        // Damage can wait until a rank needs that subtree, but an overwrite cannot.
+        absl::Status damage;
+        for (const auto& [key, subtree] : subtrees) damage.Update(subtree.status());
+        damage = ExplainDamage(*checkpoint, location, damage);
+        return absl::IsAborted(damage) ? damage : absl::OkStatus();
       }));
     }
     SK_ASSIGN_OR_RETURN(const Catalog shared, ShareCatalog(operation, own));

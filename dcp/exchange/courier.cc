@@ -39,7 +39,7 @@ absl::Status Courier::Carry(const Step& step, std::vector<Transfer> transfers,
   news_ = true;
   for_caller_.notify_one();
   for_workers_.wait(lock, [&] { return finished_ > turn || outcome_.has_value(); });
-  return finished_ > turn ? absl::OkStatus() : absl::CancelledError("the job has failed");
+  return finished_ > turn ? absl::OkStatus() : Cancelled();
 }
 
 void Courier::Close(const absl::Status& outcome) {

@@ -17,8 +17,6 @@
 namespace shardkeep {
 namespace {
 
-absl::Status Cancelled() { return absl::CancelledError("the job has failed"); }
-
 int64_t BytesOf(const Step& step) {
   int64_t bytes = 0;
   for (const Message& message : step.messages) bytes += message.bytes;

@@ -21,8 +21,7 @@ class Segmenter {
   // block. The outermost dimension has the widest gaps.
   void Add(Box box) {
     const int64_t size = SizeOf(request_.dtype);
-    int64_t reach = 1;
-    for (size_t d = 0; d < strides_.size(); ++d) reach += (box.shape[d] - 1) * strides_[d];
+    const int64_t reach = Reach(box.shape, strides_);
     const auto outer = std::ranges::find_if(box.shape, [](int64_t extent) { return extent > 1; });
     if (outer != box.shape.end()) {
       const size_t d = outer - box.shape.begin();

@@ -89,6 +89,12 @@ std::byte* Region::At(const Dims& position) const {
   return data + Displacement(box.offset, position, strides) * SizeOf(dtype);
 }
 
+int64_t Reach(const Dims& shape, const Dims& strides) {
+  int64_t reach = 1;
+  for (size_t d = 0; d < shape.size(); ++d) reach += (shape[d] - 1) * strides[d];
+  return reach;
+}
+
 bool IsPacked(const Dims& shape, const Dims& strides) {
   int64_t expected = 1;
   for (size_t d = shape.size(); d-- > 0;) {

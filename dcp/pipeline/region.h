@@ -38,6 +38,9 @@ struct Region {
 // Whether the elements of a box of this shape are consecutive, in row-major order.
 bool IsPacked(const Dims& shape, const Dims& strides);
 
+// How many elements of memory a non-empty box of this shape spans, from its first to its last.
+int64_t Reach(const Dims& shape, const Dims& strides);
+
 // A dimension of a copy. Strides are in bytes.
 struct Axis {
   int64_t count = 1;

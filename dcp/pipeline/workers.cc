@@ -21,8 +21,7 @@ absl::Status Workers::ForEach(int64_t count, int buffers,
   absl::Status first_error;
   const auto work = [&] {
     for (int64_t i = next++; i < count; i = next++) {
-      const absl::Status status = cancelled_ ? absl::CancelledError("the job has failed")
-                                             : Guarded([&] { return task(i); });
+      const absl::Status status = cancelled_ ? Cancelled() : Guarded([&] { return task(i); });
       Tick();
       if (status.ok()) continue;
       next = count;

@@ -13,6 +13,9 @@ namespace shardkeep {
 // Work that both reads and writes takes two buffers.
 inline constexpr int64_t kLeastMemory = 2 * kBufferSize;
 
+// For work that is dropped because of an error elsewhere, which is the one that gets reported.
+inline absl::Status Cancelled() { return absl::CancelledError("the job has failed"); }
+
 class Workers {
  public:
   Workers(int threads, int64_t memory) : threads_(threads), memory_(memory) {}
