@@ -1,8 +1,9 @@
-// `inspect --json`. docs/command-line.md lists the fields.
+// `inspect --json` and `ls --json`. docs/command-line.md lists the fields.
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "shardkeep/cli/listing.h"
+#include "shardkeep/cli/run_commands.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -90,6 +91,29 @@ std::string PiecesAsJson(const Checkpoint& checkpoint, int e) {
   Json out = EntryOf(checkpoint, e);
   out["pieces"] = std::move(pieces);
   return Text(out);
+}
+
+std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints) {
+  Json list = Json::array();
+  for (const CheckpointInfo& info : checkpoints) {
+    Json out = {{"name", info.name},
+                {"step", info.label.step},
+                {"condition", ToString(info.condition)},
+                {"pinned", info.pinned}};
+    if (info.condition == Condition::kDamaged) out["damage"] = info.damage;
+    if (info.sequence > 0) {
+      out.update({{"sequence", info.sequence},
+                  {"parent", info.parent.empty() ? Json() : Json(info.parent)},
+                  {"time", info.time},
+                  {"bytes", info.bytes},
+                  {"epoch", info.label.epoch ? Json(*info.label.epoch) : Json()},
+                  {"tag", info.label.tag},
+                  {"metrics", Json::object()}});
+    }
+    for (const auto& [name, value] : info.label.metrics) out["metrics"][name] = ValueOf(value);
+    list.push_back(std::move(out));
+  }
+  return Text(list);
 }
 
 }  // namespace shardkeep::cli

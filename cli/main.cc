@@ -5,6 +5,7 @@
 
 #include "absl/strings/strip.h"
 #include "shardkeep/cli/commands.h"
+#include "shardkeep/cli/run_commands.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
@@ -16,7 +17,8 @@ namespace shardkeep::cli {
 namespace {
 
 constexpr char kFooter[] =
-    R"(A PATH is a checkpoint folder, a safetensors file or a Hugging Face folder.
+    R"(A PATH is a checkpoint folder, a run folder (its newest checkpoint), a safetensors file or a
+Hugging Face folder.
 Under mpirun, the ranks share the work of verify, diff and convert.
 Exit status: 0 fine, 1 damaged or different, 2 anything else.)";
 
@@ -58,8 +60,27 @@ void AddRunOptions(CLI::App& command, RunOptions& run) {
       ->default_str("256MiB");
 }
 
+void AddPruneOptions(CLI::App& command, Retention& retention, PruneOptions& options) {
+  command.add_option("--keep-last", retention.keep_last, "Keep the last N steps")->type_name("N");
+  command
+      .add_option("--keep-every", retention.keep_every, "Keep the steps that are multiples of N")
+      ->type_name("N");
+  CLI::Option* best =
+      command.add_option("--keep-best", retention.keep_best, "Keep the N with the lowest --metric")
+          ->type_name("N");
+  best->needs(command.add_option("--metric", retention.metric, "The metric for --keep-best")
+                  ->type_name("NAME")
+                  ->needs(best));
+  command.add_flag("--higher-is-better", retention.higher_is_better, "Keep the highest instead")
+      ->needs(best);
+  command.add_flag("--unfinished", options.unfinished,
+                   "Also clear unfinished saves, which fails one that is under way");
+  command.add_flag("--dry-run", options.dry_run, "Only say what would be removed");
+  command.footer("The newest checkpoint always stays, and so do pinned and damaged ones.");
+}
+
 absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Communicator>& comm) {
-  CLI::App app("Inspect, check, compare and convert sharded checkpoints.", "shardkeep");
+  CLI::App app("Inspect, check, compare, convert and prune sharded checkpoints.", "shardkeep");
   app.footer(kFooter);
   app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION);
   app.require_subcommand(0, 1);
@@ -101,6 +122,17 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   convert.add_flag("--overwrite", conversion.overwrite, "Replace a checkpoint at DST, safely");
   AddRunOptions(convert, run);
 
+  CLI::App& ls = *app.add_subcommand("ls", "List the checkpoints of a run, the newest last");
+  ls.add_option("ROOT", first, "The run folder")->required()->type_name("");
+  ls.add_flag("--json", listing.json, "Print JSON");
+
+  Retention retention;
+  PruneOptions pruning;
+  CLI::App& prune =
+      *app.add_subcommand("prune", "Remove the checkpoints of a run that no rule keeps");
+  prune.add_option("ROOT", first, "The run folder")->required()->type_name("");
+  AddPruneOptions(prune, retention, pruning);
+
   const bool speaks = comm->rank() == 0;
   try {
     app.parse(argc, argv);
@@ -115,6 +147,8 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   if (verify.parsed()) return RunVerify(first, {comm, run});
   if (diff.parsed()) return RunDiff(first, second, {comm, run});
   if (convert.parsed()) return RunConvert(first, second, conversion);
+  if (ls.parsed()) return speaks ? RunLs(first, listing.json) : kFine;
+  if (prune.parsed()) return speaks ? RunPrune(first, retention, pruning) : kFine;
   if (speaks) std::cerr << app.help();
   return kOtherFailure;
 }

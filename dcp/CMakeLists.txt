@@ -1,20 +1,22 @@
 # The engine knows nothing of LibTorch, so that it compiles quickly and the command need not load it.
 shardkeep_library(engine
   SOURCES state.cc
-          comm/channel.cc comm/communicator.cc comm/operation.cc comm/thread_transport.cc
-          comm/threads.cc
-          engine/binder.cc engine/compare.cc engine/convert.cc engine/diff.cc engine/findings.cc
-          engine/flat_state.cc engine/live_state.cc engine/load.cc engine/load_mode.cc
-          engine/load_plan.cc engine/loader.cc engine/origin.cc engine/publication.cc
-          engine/reading.cc engine/save.cc engine/save_plan.cc engine/saved_keys.cc engine/scope.cc
-          engine/snapshot.cc engine/stored.cc engine/transfer.cc engine/value_codec.cc
-          engine/verify.cc
+          comm/channel.cc comm/communicator.cc comm/operation.cc comm/socket_communicator.cc
+          comm/sockets.cc comm/thread_transport.cc comm/threads.cc
+          engine/binder.cc engine/compare.cc engine/convert.cc engine/deferral.cc engine/diff.cc
+          engine/findings.cc engine/flat_state.cc engine/key_rules.cc engine/live_state.cc
+          engine/load.cc engine/load_mode.cc engine/load_plan.cc engine/loader.cc engine/origin.cc
+          engine/pending_save.cc engine/publication.cc engine/reading.cc engine/save.cc
+          engine/save_async.cc engine/save_plan.cc engine/saved_keys.cc engine/scope.cc
+          engine/snapshot.cc engine/staging.cc engine/stored.cc engine/transfer.cc
+          engine/value_codec.cc engine/verify.cc
           exchange/courier.cc exchange/exchange.cc exchange/file_supply.cc exchange/schedule.cc
           exchange/shelf.cc exchange/transport_choice.cc
           pipeline/buffer.cc pipeline/copier.cc pipeline/read_plan.cc pipeline/reader.cc
           pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
-  HEADERS array.h checkpoint.h dtensor.h options.h state.h stateful.h tools.h transfer.h
-          comm/communicator.h comm/transport.h
+          run/checkpointer.cc run/journal.cc run/resume.cc run/signals.cc run/trigger.cc
+  HEADERS array.h async.h checkpoint.h checkpointer.h dtensor.h options.h state.h stateful.h tools.h
+          transfer.h comm/communicator.h comm/transport.h
   PUBLIC shardkeep_storage Threads::Threads
   PRIVATE shardkeep_proto absl::cleanup absl::cord)
 shardkeep_expose_headers(shardkeep_engine)
@@ -28,7 +30,7 @@ endif()
 
 shardkeep_library(shardkeep
   SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc
-          torch/optimizer.cc torch/optimizer_state.cc torch/tensor.cc
+          torch/optimizer.cc torch/optimizer_state.cc torch/scheduler.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
 

@@ -31,6 +31,15 @@ struct View {
 
 enum class Access : uint8_t { kRead, kWrite };
 
+// Keeps a tensor's present memory alive. May be used from any thread.
+class Watch {
+ public:
+  virtual ~Watch() = default;
+
+  // Whether the tensor's library has seen that memory written to, or freed, since.
+  virtual bool Changed() const = 0;
+};
+
 // A handle of a local tensor.
 class Array {
  public:
@@ -39,6 +48,8 @@ class Array {
   virtual absl::StatusOr<View> Open(Access access) const = 0;
   // Called before the memory of a view is changed.
   virtual void MarkChanged() const = 0;
+  // Null if there is no telling.
+  virtual std::unique_ptr<Watch> StartWatch() const { return nullptr; }
 };
 
 // What a load needs from the tensor library.

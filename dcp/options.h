@@ -1,4 +1,4 @@
-// The options and reports of the calls in checkpoint.h and transfer.h.
+// The options and reports of the calls in checkpoint.h, async.h and transfer.h.
 #pragma once
 
 #include <chrono>
@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/state.h"
+#include "shardkeep/storage/run.h"
 
 namespace shardkeep {
 
@@ -35,10 +37,33 @@ struct RunOptions {
   // If any rank turns this off, CUDA tensors pass between ranks through host memory.
   bool use_nccl = true;
   Deadlines deadlines;
-  // Called on the caller's thread with this rank's bytes so far and in all. Must return quickly.
+  // These two are called on the caller's thread, or by a background save on its own.
+  // With this rank's bytes so far and in all. Must return quickly.
   std::function<void(int64_t done, int64_t total)> on_progress;
-  // Called on rank 0 for each of a report's warnings. By default they go to standard error.
+  // On rank 0, for each of a report's warnings. By default they go to standard error.
   std::function<void(const std::string& warning)> on_warning;
+};
+
+struct Phase {
+  std::string name;
+  std::chrono::system_clock::time_point start;
+  double seconds = 0;
+};
+
+// The times are this rank's, and include waiting for the others.
+struct Timing {
+  // Of a save: wait (for the save before), capture, plan, stage (in the background only), write,
+  // commit. Of a load: open, plan, read, apply.
+  std::vector<Phase> phases;
+  double seconds = 0;
+  // How much of that the call itself took.
+  double blocked_seconds = 0;
+  // Written or read by all ranks together.
+  int64_t job_bytes = 0;
+
+  double bytes_per_second() const {
+    return seconds > 0 ? static_cast<double>(job_bytes) / seconds : 0;
+  }
 };
 
 // How a save compares the copies of a tensor that several ranks hold without saying so.
@@ -56,17 +81,26 @@ struct SaveOptions {
   bool fail_on_differing = false;
   // A rank starts another file rather than pass this size. One tensor's shard is never split.
   int64_t max_file_size = int64_t{16} << 30;
+  // For SaveAsync: return before an optimizer's parameters and state are copied.
+  bool deferred = false;
+  // For SaveAsync: the most bytes of this rank's copy. What does not fit is written to storage
+  // before the tensors are free.
+  std::optional<int64_t> snapshot_memory;
   // Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;
 };
 
-// Keys are dotted names. Except for the bytes, a report is the same on every rank.
+// Keys are dotted names. Except for bytes and times, a report is the same on every rank.
 struct SaveReport {
+  // The checkpoint's folder.
+  std::string path;
+  // By this rank.
   int64_t bytes_written = 0;
   // Keys whose copies differ between ranks.
   std::vector<std::string> differing;
   std::vector<std::string> warnings;
+  Timing timing;
 };
 
 enum class Policy : uint8_t { kError, kReport };
@@ -74,8 +108,7 @@ enum class Policy : uint8_t { kError, kReport };
 // Who reads what in a load.
 enum class LoadMode : uint8_t {
   // kRank0 if only rank 0 sees the checkpoint. Otherwise kExchange if ranks would read much the
-  // same
-  // uncached blocks, and else kDirect. docs/between-ranks.md has the rule.
+  // same uncached blocks, and else kDirect. docs/between-ranks.md has the rule.
   kAuto,
   // Each rank reads its own part.
   kDirect,
@@ -87,6 +120,9 @@ enum class LoadMode : uint8_t {
 
 // "auto", "direct", "exchange" or "rank0".
 std::string ToString(LoadMode mode);
+
+// What becomes of the elements that a tensor has beyond the saved shape.
+enum class Padding : uint8_t { kKeep, kZeros };
 
 struct LoadOptions {
   // Makes each of the three policies that is not given kError; otherwise they are kReport.
@@ -101,8 +137,27 @@ struct LoadOptions {
   // Load only what lies under this dotted name, as if it were the root.
   std::string prefix;
   // Dotted names {saved, wanted}, of keys or of subtrees, applied after `prefix`. The first that
-  // matches a saved key counts. An empty name is the root.
+  // matches a saved key counts. An empty name is the root. A renamed key takes the place of one
+  // that was saved under its new name, so {"ema", "model"} loads the EMA as the model.
   std::vector<std::pair<std::string, std::string>> rename;
+
+  // The rest goes by the state's names, which saved keys have after those two. A pattern is a
+  // dotted name with a shell's wildcards, where `*` matches dots too. It covers what lies under the
+  // names that it matches.
+
+  // Load only what lies under these dotted names. None means everything.
+  std::vector<std::string> parts;
+  // Patterns of keys to leave out. They keep their values, and are not missing or unexpected.
+  std::vector<std::string> drop;
+  // Whole tensors and plain values, by dotted name, to load in place of what was saved.
+  Map overrides;
+  // Accept shapes that differ only by trailing ones, such as [8, 4] and [8, 4, 1, 1].
+  bool ignore_trailing_ones = false;
+  // Patterns of tensors that may be longer or shorter than saved, in any dimension. Elements keep
+  // their indices.
+  std::vector<std::string> resize;
+  Padding padding = Padding::kKeep;
+
   std::shared_ptr<Communicator> comm;
   RunOptions run;
 };
@@ -116,8 +171,10 @@ struct Mismatch {
   bool operator==(const Mismatch&) const = default;
 };
 
-// Except for the bytes, the same on every rank.
+// Except for bytes and times, the same on every rank.
 struct LoadReport {
+  // If a Checkpointer saved what a Load read.
+  std::optional<RunRecord> record;
   // From storage, by this rank.
   int64_t bytes_read = 0;
   // The mode that a Load used.
@@ -128,7 +185,11 @@ struct LoadReport {
   std::vector<Mismatch> mismatched;
   // Tensors that were converted to another floating type.
   std::vector<Mismatch> cast;
+  // Tensors that were loaded into another shape.
+  std::vector<Mismatch> resized;
   std::vector<std::string> warnings;
+  // Of a Load.
+  Timing timing;
 };
 
 struct GatherOptions {

@@ -1,8 +1,10 @@
-// Everything that a trainer needs. Start reading at dcp/checkpoint.h.
+// Everything that a trainer needs. Start reading at dcp/checkpointer.h or dcp/checkpoint.h.
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "shardkeep/dcp/async.h"
 #include "shardkeep/dcp/checkpoint.h"
+#include "shardkeep/dcp/checkpointer.h"
 #include "shardkeep/dcp/stateful.h"
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/dcp/torch/adapters.h"

@@ -15,6 +15,14 @@
 
 namespace shardkeep {
 
+// In which ways the options of a load let a tensor's shape differ from the saved one.
+struct Leeway {
+  bool trailing_ones = false;
+  bool resize = false;
+
+  bool Allows(const Dims& saved, const Dims& wanted) const;
+};
+
 // A tensor that the checkpoint holds for a stateful object.
 struct SavedTensor {
   // From the object downwards.
@@ -22,10 +30,12 @@ struct SavedTensor {
   DType dtype = DType::kUInt8;
   // Of the whole tensor.
   Dims shape;
+  Leeway leeway;
 };
 
 // Its functions are called on the thread that called Save or Load. An error, or an exception, from
-// any of them fails that call on every rank. NotFound and Aborted become FailedPrecondition.
+// any of them fails that call on every rank. NotFound, Aborted and DataLoss become
+// FailedPrecondition.
 class Stateful {
  public:
   virtual ~Stateful() = default;
@@ -42,6 +52,13 @@ class Stateful {
   // Receives the state from Prepare after every rank has read its data, with any further plain
   // values that were saved for the object.
   virtual absl::Status Restore(State loaded) = 0;
+
+  // For an optimizer: the local tensors of its parameters. It promises that only its step changes
+  // those and the tensors from Capture, so that a deferred save may copy them late.
+  virtual std::vector<State::Tensor> SteppedParameters() { return {}; }
+
+  // A run that takes a scheduler from its initial checkpoint goes on from that checkpoint's step.
+  virtual bool IsScheduler() const { return false; }
 };
 
 // Stores a loaded plain value in a bool, a number or a string. An error if it does not fit.

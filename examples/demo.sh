@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains on this project's own manual with 4 ranks, stops, and resumes with 3. Run by `./dev demo`.
+# Trains on this project's own manual with 4 ranks, kills the job in the middle of a save, and
+# resumes with 3. Run by `./dev demo`.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -7,12 +8,14 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-# Shows every twentieth step, and the steps on both sides of the restart.
+# Shows every twentieth step, and what Shardkeep and mpirun have to say.
 train() {
-  printf '\n== mpirun -n %s shardkeep_train checkpoint %s README.md docs/*.md\n' "$1" "$2"
-  mpirun --oversubscribe --bind-to none --mca btl self,sm -n "$1" \
-    shardkeep_train checkpoint "$2" "$root/README.md" "$root"/docs/*.md |
-    awk '$1 != "step" || $2 == 1 || $2 % 20 == 0 || ($2 > 97 && $2 < 104)'
+  local ranks=$1
+  shift
+  printf '\n== mpirun -n %s shardkeep_train %s README.md docs/*.md\n' "$ranks" "$*"
+  mpirun --oversubscribe --bind-to none --mca btl self,sm -n "$ranks" \
+    shardkeep_train "$@" "$root/README.md" "$root"/docs/*.md 2>&1 |
+    awk '!/^-+$/ && ($1 != "step" || $2 == 1 || $2 % 20 == 0)'
 }
 
 show() {
@@ -20,8 +23,13 @@ show() {
   shardkeep "$@"
 }
 
-train 4 100
-show inspect checkpoint --map model.tokens.weight
-train 3 200
-show inspect checkpoint --map model.tokens.weight
-show verify checkpoint
+if train 4 --save-every 40 --die-saving 120 run 200; then
+  echo "The job was meant to die." >&2
+  exit 1
+fi
+show ls run
+show inspect run --map model.tokens.weight
+train 3 --save-every 40 run 200
+show ls run
+show inspect run --map model.tokens.weight
+show verify run

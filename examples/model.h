@@ -14,13 +14,13 @@ inline constexpr int64_t kHeads = 4;
 inline constexpr int64_t kLayers = 2;
 
 struct Block : torch::nn::Module {
-  torch::Tensor Forward(torch::Tensor x) {
+  torch::Tensor Forward(torch::Tensor x, double dropout) {
     const auto qkv = attend(norm1(x)).view({x.size(0), kContext, 3, kHeads, kWidth / kHeads});
     const auto parts = qkv.permute({2, 0, 3, 1, 4}).unbind();
     const auto mixed = torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0.0,
                                                            /*is_causal=*/true);
     x = x + project(mixed.transpose(1, 2).flatten(2));
-    return x + down(torch::gelu(up(norm2(x))));
+    return x + torch::dropout(down(torch::gelu(up(norm2(x)))), dropout, /*train=*/true);
   }
 
   torch::nn::LayerNorm norm1 = register_module("norm1", torch::nn::LayerNorm(std::vector{kWidth}));
@@ -37,9 +37,9 @@ struct Transformer : torch::nn::Module {
   }
 
   // From bytes [batch, kContext] to the scores of each next byte.
-  torch::Tensor Forward(const torch::Tensor& bytes) {
+  torch::Tensor Forward(const torch::Tensor& bytes, double dropout) {
     torch::Tensor x = tokens(bytes) + positions->weight;
-    for (const auto& block : *blocks) x = block->as<Block>()->Forward(x);
+    for (const auto& block : *blocks) x = block->as<Block>()->Forward(x, dropout);
     return head(x);
   }
 

@@ -1,29 +1,30 @@
 // Trains a transformer whose parameters and AdamW state are sharded by rows over the ranks.
 //
-//   mpirun -n 4 shardkeep_train [--device cpu|cuda] CHECKPOINT STEPS TEXT...
+//   mpirun -n 4 shardkeep_train [OPTION]... RUN STEPS TEXT...
 //
-// It resumes from CHECKPOINT if there is one, on any number of ranks, trains up to step STEPS, and
-// saves there.
+// It resumes from the newest checkpoint in the folder RUN, on any number of ranks, and trains up to
+// step STEPS, saving in the background. On SIGUSR1 it saves and stops. arguments.h has the options.
 #include <mpi.h>
 #include <shardkeep/shardkeep.h>
+#include <shardkeep/storage/posix_store.h>
 #include <torch/cuda.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/schedulers/step_lr.h>
 #include <torch/utils.h>
 
-#include <algorithm>
-#include <cstdio>
+#include <csignal>
 #include <fstream>
 #include <iostream>
 #include <iterator>
-#include <random>
 
+#include "absl/strings/str_format.h"
+#include "arguments.h"
+#include "loader.h"
 #include "model.h"
 
 namespace sk = shardkeep;
 
 namespace {
-
-constexpr int64_t kBatch = 12;
 
 struct World {
   int rank = 0;
@@ -64,20 +65,10 @@ torch::Tensor ReadText(const std::vector<std::string>& paths) {
   return torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8).to(torch::kLong);
 }
 
-// The batch depends on the step alone, so that any number of ranks sees the same data.
-torch::Tensor Batch(const torch::Tensor& text, int64_t step) {
-  std::mt19937_64 random(step);
-  std::vector<torch::Tensor> rows(kBatch);
-  for (torch::Tensor& row : rows) {
-    row = text.narrow(0, static_cast<int64_t>(random() % (text.size(0) - kContext)), kContext + 1);
-  }
-  return torch::stack(rows);
-}
-
 // As FSDP does, in the plainest way: assemble the whole model, work out the gradients of this
 // rank's part of the batch, add them up, and keep this rank's rows. Returns the loss.
 float Backward(const World& world, Transformer& shards, Transformer& whole,
-               const torch::Tensor& batch) {
+               const torch::Tensor& batch, double dropout) {
   const std::vector<torch::Tensor> mine = shards.parameters();
   const std::vector<torch::Tensor> all = whole.parameters();
   for (size_t i = 0; i < all.size(); ++i) {
@@ -87,7 +78,7 @@ float Backward(const World& world, Transformer& shards, Transformer& whole,
   }
   torch::Tensor loss = torch::zeros({}, world.device);
   if (const torch::Tensor rows = world.Rows(batch); rows.size(0) > 0) {
-    const torch::Tensor scores = whole.Forward(rows.narrow(1, 0, kContext)).log_softmax(2);
+    const torch::Tensor scores = whole.Forward(rows.narrow(1, 0, kContext), dropout).log_softmax(2);
     loss = -scores.gather(2, rows.narrow(1, 1, kContext).unsqueeze(2)).sum() / (kBatch * kContext);
     loss.backward();
   }
@@ -99,8 +90,19 @@ float Backward(const World& world, Transformer& shards, Transformer& whole,
   return loss.item<float>();
 }
 
-absl::Status Train(const World& world, const std::string& path, int64_t steps,
-                   const torch::Tensor& text) {
+// Only for the demonstration: a trainer would simply give the path.
+sk::Location RunFolder(const World& world, const Arguments& arguments) {
+  if (!arguments.die_saving || world.rank != world.size - 1) return arguments.run;
+  const std::string victim = absl::StrFormat("step-%09d-", *arguments.die_saving);
+  const auto die = [victim](std::string_view call, const std::string& path) {
+    const bool now =
+        call == "fsync" && path.ends_with(".shard") && path.find(victim) != std::string::npos;
+    return now ? std::raise(SIGKILL) : 0;
+  };
+  return {sk::MakePosixStore({.intercept = die}), arguments.run};
+}
+
+absl::Status Train(const World& world, const Arguments& arguments) {
   torch::manual_seed(0);
   Transformer model;
   Transformer whole;
@@ -116,24 +118,49 @@ absl::Status Train(const World& world, const std::string& path, int64_t steps,
     item->set_data(world.Rows(item->detach()).clone());
   }
   torch::optim::AdamW optimizer(model.parameters(), torch::optim::AdamWOptions(3e-3));
+  torch::optim::StepLR scheduler(optimizer, /*step_size=*/50, /*gamma=*/0.8);
+  Loader loader{ReadText(arguments.texts)};
+  // From here on each rank draws numbers of its own, for dropout.
+  torch::manual_seed(1 + world.rank);
 
-  int64_t step = 0;
-  sk::State state = sk::Map{{"model", sk::Module(model, shardings)},
-                            {"optimizer", sk::Optimizer(optimizer, model, shardings)},
-                            {"step", sk::Ref(step)}};
-  absl::Status resumed = sk::Load(state, path).status();
-  if (!resumed.ok() && !absl::IsNotFound(resumed)) return resumed;
-  if (world.rank == 0) {
-    std::cout << (resumed.ok() ? "resumed" : "starting") << " at step " << step << " on "
-              << world.size << " ranks\n";
-  }
+  sk::State state = sk::Map{
+      {"model", sk::Module(model, shardings)},
+      {"optimizer", sk::Optimizer(optimizer, model, shardings)},
+      {"scheduler", sk::Scheduler(scheduler, optimizer)},
+      {"loader", sk::Map{{"epoch", sk::Ref(loader.epoch)}, {"position", sk::Ref(loader.position)}}},
+      {"rng", sk::RngState()}};
 
-  while (step < steps) {
-    const float loss = Backward(world, model, whole, Batch(text, ++step).to(world.device));
+  auto run = sk::Checkpointer::Open(
+      RunFolder(world, arguments),
+      {.retention = {.keep_last = 2, .keep_best = 1, .metric = "loss"},
+       .when = {.steps = arguments.save_every, .signals = {sk::PreemptionSignal()}},
+       .deferred = true,
+       .trace_file = arguments.trace});
+  if (!run.ok()) return run.status();
+  sk::ResumeOptions from{.initial_load = {.parts = {"model"}}};
+  if (!arguments.initial.empty()) from.initial = arguments.initial;
+  const auto resumed = run->Resume(state, from);
+  if (!resumed.ok()) return resumed.status();
+
+  for (int64_t step = resumed->step + 1; step <= arguments.steps; ++step) {
+    const float loss =
+        Backward(world, model, whole, loader.Next().to(world.device), arguments.dropout);
+    // The last save has had the forward and backward pass in which to copy the parameters.
+    run->WaitStaged();
     optimizer.step();
-    if (world.rank == 0) std::printf("step %4d  loss %.9g\n", static_cast<int>(step), loss);
+    scheduler.step();
+    if (world.rank == 0)
+      std::cout << absl::StrFormat("step %4d  loss %.9g", step, loss) << '\n' << std::flush;
+
+    const absl::StatusOr<sk::Due> due = run->IsDue(step);
+    if (!due.ok()) return due.status();
+    if (*due == sk::Due::kNo && step < arguments.steps) continue;
+    const auto saving =
+        run->Save(state, step, {.epoch = loader.epoch, .metrics = {{"loss", loss}}});
+    if (!saving.ok()) return saving.status();
+    if (*due == sk::Due::kSignal) break;
   }
-  return sk::Save(state, path, {.overwrite = true}).status();
+  return run->Close();
 }
 
 }  // namespace
@@ -146,19 +173,11 @@ int main(int argc, char** argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &world.size);
   absl::Status status;
   try {
-    std::vector<std::string> words(argv + 1, argv + argc);
-    if (const auto flag = std::ranges::find(words, "--device"); words.end() - flag >= 2) {
-      world.device = DeviceFor(world.rank, flag[1]);
-      words.erase(flag, flag + 2);
-    }
-    int64_t steps = 0;
-    if (words.size() < 3 || !absl::SimpleAtoi(words[1], &steps)) {
-      throw std::runtime_error(
-          "usage: shardkeep_train [--device cpu|cuda] CHECKPOINT STEPS TEXT...");
-    }
+    const Arguments arguments({argv + 1, argv + argc});
+    world.device = DeviceFor(world.rank, arguments.device);
     const c10::DeviceGuard current(world.device);
     torch::set_num_threads(1);
-    status = Train(world, words[0], steps, ReadText({words.begin() + 2, words.end()}));
+    status = Train(world, arguments);
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
     MPI_Abort(MPI_COMM_WORLD, 2);

@@ -35,7 +35,22 @@ absl::Status Within(const std::string& context, const absl::Status& status);
 // The same message under the code for damaged data. OK stays OK.
 absl::Status AsDamage(const absl::Status& status);
 
+// OK in place of NotFound.
+inline absl::Status IgnoreAbsence(const absl::Status& status) {
+  return absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
+
 // Runs `body`, turning an exception into an error.
 absl::Status Guarded(absl::FunctionRef<absl::Status()> body);
+
+template <typename T>
+absl::StatusOr<T> GuardedOr(absl::FunctionRef<absl::StatusOr<T>()> body) {
+  absl::StatusOr<T> result;
+  SK_RETURN_IF_ERROR(Guarded([&] {
+    result = body();
+    return absl::OkStatus();
+  }));
+  return result;
+}
 
 }  // namespace shardkeep

@@ -3,9 +3,9 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 shardkeep_library(storage
   SOURCES checkpoint.cc checksum.cc commit.cc footer.cc index.cc location.cc memory_store.cc
-          posix_file.cc posix_store.cc formats/hugging_face.cc formats/native.cc
-          formats/safetensors.cc
-  HEADERS location.h memory_store.h posix_store.h store.h
+          posix_file.cc posix_store.cc retention.cc run_destination.cc run_folder.cc
+          formats/hugging_face.cc formats/native.cc formats/safetensors.cc
+  HEADERS location.h memory_store.h posix_store.h run.h store.h
   PUBLIC shardkeep_planner
   PRIVATE shardkeep_proto)
 shardkeep_expose_headers(shardkeep_storage)

@@ -9,6 +9,7 @@
 #include "shardkeep/storage/formats/native.h"
 #include "shardkeep/storage/formats/safetensors.h"
 #include "shardkeep/storage/index.h"
+#include "shardkeep/storage/run_folder.h"
 
 namespace shardkeep {
 namespace {
@@ -24,6 +25,31 @@ absl::Status UnreadFormat(const Location& location) {
       "checkpoints, safetensors files and Hugging Face folders of them"));
 }
 
+// Only a Checkpointer falls back to an older one, since only it can tell its caller.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNewest(const Location& root) {
+  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root));
+  const CheckpointInfo* newest = nullptr;
+  for (const CheckpointInfo& info : all) {
+    if (info.sequence > 0) newest = &info;
+  }
+  for (const CheckpointInfo& info : all) {
+    if (info.condition == Condition::kDamaged && info.sequence == 0 &&
+        (newest == nullptr || info.label.step >= newest->label.step)) {
+      return absl::DataLossError(info.damage);
+    }
+  }
+  if (newest == nullptr) {
+    return absl::NotFoundError("the run " + Quoted(root.path()) + " has no finished checkpoint");
+  }
+  const Location folder = root / newest->name;
+  const absl::StatusOr<Index> index = ReadIndex(folder);
+  if (absl::IsNotFound(index.status())) {
+    return absl::AbortedError(Quoted(folder.path()) + " was pruned while it was being read");
+  }
+  if (!index.ok()) return index.status();
+  return OpenNative(folder, *index);
+}
+
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFolder(const Location& folder) {
   // Listing a folder of many thousand files is slow, so the index is tried first.
   const absl::StatusOr<Index> index = ReadIndex(folder);
@@ -33,6 +59,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFolder(const Location& folder) {
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
   if (std::ranges::any_of(names, IsHuggingFaceWeights)) return OpenHuggingFace(folder, names);
   if (std::ranges::any_of(names, IsUnreadFormat)) return UnreadFormat(folder);
+  if (std::ranges::any_of(names, IsRunEntry)) return OpenNewest(folder);
   const bool begun = std::ranges::any_of(
       names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
   return absl::NotFoundError(absl::StrCat(

@@ -14,6 +14,7 @@
 #include "shardkeep/planner/catalog.h"
 #include "shardkeep/storage/location.h"
 #include "shardkeep/storage/record.h"
+#include "shardkeep/storage/run.h"
 
 namespace shardkeep {
 
@@ -49,10 +50,12 @@ class Checkpoint {
     bool has_checksums = false;
     Catalog catalog;
     std::vector<File> files;
+    std::optional<RunRecord> run;
   };
 
-  // Recognises the format by content, and reads the index. NotFound if there is no finished
-  // checkpoint; Unimplemented for a format that this release does not read.
+  // Recognises the format by content, and reads the index. A run folder stands for its newest
+  // checkpoint. NotFound if there is no finished checkpoint; Unimplemented for a format that this
+  // release does not read.
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Open(const Location& location);
 
   virtual ~Checkpoint() = default;

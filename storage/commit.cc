@@ -1,9 +1,15 @@
 #include "shardkeep/storage/commit.h"
 
+#include <algorithm>
+#include <optional>
+
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/random_id.h"
 
 namespace shardkeep {
 namespace {
@@ -14,65 +20,108 @@ absl::Status Occupied(const Location& folder, const std::string& name) {
                                                "). Choose another path, or ask to overwrite it"));
 }
 
-// Whether a failed Publish is known to have had no effect. After other errors the request may
-// still be on its way to a server.
-bool CertainlyUnpublished(const Location& folder, const Index& index, const absl::Status& failure) {
-  if (!absl::IsAlreadyExists(failure) && !absl::IsResourceExhausted(failure) &&
-      !absl::IsPermissionDenied(failure)) {
-    return false;
-  }
-  const absl::StatusOr<Index> current = ReadIndex(folder);
-  return current.ok() ? current->save_id != index.save_id : absl::IsNotFound(current.status());
+absl::Status Fenced(const Location& folder) {
+  return absl::AbortedError(absl::StrCat(
+      "the unfinished files in ", Quoted(folder.path()),
+      " were cleared away before the save could commit. Is another job saving there?"));
 }
+
+// Nothing for a name that no save would give to a file.
+std::optional<uint64_t> SaveOf(std::string_view name) {
+  const std::optional<uint64_t> id = ParseId(name.substr(0, kIdLength));
+  if (!id) return std::nullopt;
+  name.remove_prefix(kIdLength);
+  if (name == kTicketSuffix || name == kTombstoneSuffix || name == kLinkSuffix) return id;
+  const bool is_shard =
+      absl::ConsumeSuffix(&name, kShardSuffix) && std::ranges::count(name, '-') == 2 &&
+      std::ranges::all_of(name, [](char c) { return c == '-' || absl::ascii_isdigit(c); });
+  return is_shard ? id : std::nullopt;
+}
+
+class FolderDestination final : public Destination {
+ public:
+  FolderDestination(Location folder, IfExists if_exists)
+      : folder_(std::move(folder)), if_exists_(if_exists) {}
+
+  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
+    SK_ASSIGN_OR_RETURN(const std::string path, folder_.Spelling());
+    return std::vector<std::pair<std::string, std::string>>{
+        {"the path", path}, {"`overwrite`", absl::StrCat(if_exists_ == IfExists::kReplace)}};
+  }
+
+  Location Folder(uint64_t /*save_id*/) const override { return folder_; }
+
+  absl::Status Check() override {
+    const absl::StatusOr<FileInfo> info = folder_.store().Stat(folder_.path());
+    if (!info.ok()) return IgnoreAbsence(info.status());
+    if (!info->is_folder) {
+      return absl::AlreadyExistsError(
+          absl::StrCat(Quoted(folder_.path()), " is a file, and a checkpoint is a folder"));
+    }
+    SK_ASSIGN_OR_RETURN(const auto names, folder_.store().List(folder_.path()));
+    for (const std::string& name : names) {
+      if (if_exists_ == IfExists::kFail && MarksCheckpoint(name)) return Occupied(folder_, name);
+    }
+    earlier_ = SavesIn(names);
+    return absl::OkStatus();
+  }
+
+  absl::Status Open(uint64_t save_id, Warnings& warnings) override {
+    WarnOfLitter(DiscardEarlier(), warnings);
+    return IssueTicket(folder_, save_id);
+  }
+
+  absl::Status Commit(Index& index, Warnings& warnings) override {
+    const absl::StatusOr<Index> replaced =
+        if_exists_ == IfExists::kReplace ? ReadIndex(folder_) : absl::NotFoundError("");
+    SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
+    // Files that had lost their index had to stay until there was another.
+    WarnOfLitter(replaced.ok() ? RemoveShards(folder_, replaced->save_id, replaced->files)
+                               : DiscardEarlier(),
+                 warnings);
+    return absl::OkStatus();
+  }
+
+  // The save's own error is the one to report, and the next save clears what is left.
+  void Abandon(uint64_t save_id) override { Discard(folder_, save_id).IgnoreError(); }
+
+ private:
+  absl::Status DiscardEarlier() const {
+    absl::Status status;
+    for (const uint64_t id : earlier_) status.Update(Discard(folder_, id));
+    return status;
+  }
+
+  static void WarnOfLitter(const absl::Status& removal, Warnings& warnings) {
+    if (removal.ok()) return;
+    warnings.push_back(
+        absl::StrCat("files of earlier saves may have been left behind: ", removal.message()));
+  }
+
+  Location folder_;
+  IfExists if_exists_;
+  std::set<uint64_t> earlier_;
+};
 
 }  // namespace
 
-absl::Status CheckDestination(const Location& folder, IfExists if_exists) {
-  const absl::StatusOr<FileInfo> info = folder.store().Stat(folder.path());
-  if (!info.ok()) return absl::IsNotFound(info.status()) ? absl::OkStatus() : info.status();
-  if (!info->is_folder) {
-    return absl::AlreadyExistsError(
-        absl::StrCat(Quoted(folder.path()), " is a file, and a checkpoint is a folder"));
-  }
-  if (if_exists == IfExists::kReplace) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
-  for (const std::string& name : names) {
-    if (MarksCheckpoint(name)) return Occupied(folder, name);
-  }
-  return absl::OkStatus();
+std::unique_ptr<Destination> InFolder(Location folder, bool overwrite) {
+  return std::make_unique<FolderDestination>(std::move(folder),
+                                             overwrite ? IfExists::kReplace : IfExists::kFail);
 }
 
 absl::Status CheckVisible(const Location& folder, uint64_t save_id, const ShardFile& file) {
   const std::string path = (folder / ShardName(save_id, file)).path();
   // Opening, unlike stat, makes an NFS client ask the server for the size.
   const auto opened = folder.store().Open(path);
-  if (!opened.ok() && !absl::IsNotFound(opened.status())) return opened.status();
+  SK_RETURN_IF_ERROR(IgnoreAbsence(opened.status()));
   if (opened.ok() && (*opened)->size() == file.size) return absl::OkStatus();
+  if (absl::IsNotFound(folder.store().Stat(FileOfSave(folder, save_id, kTicketSuffix)).status())) {
+    return Fenced(folder);
+  }
   return absl::InvalidArgumentError(absl::StrCat(
       "rank 0 cannot see ", opened.ok() ? "all of " : "", Quoted(path), ", which rank ", file.rank,
       " wrote. The path must lead to the same shared folder on every rank"));
-}
-
-absl::StatusOr<std::vector<std::string>> Commit(const Location& folder, const Index& index,
-                                                IfExists if_exists) {
-  const absl::StatusOr<Index> replaced =
-      if_exists == IfExists::kReplace ? ReadIndex(folder) : absl::NotFoundError("");
-
-  const absl::Status published =
-      folder.store().Publish((folder / kIndexName).path(), EncodeIndex(index), if_exists);
-  if (!published.ok()) {
-    if (CertainlyUnpublished(folder, index, published)) {
-      RemoveShards(folder, index.save_id, index.files).IgnoreError();
-    }
-    return absl::IsAlreadyExists(published) ? Occupied(folder, kIndexName) : published;
-  }
-
-  if (absl::IsNotFound(replaced.status())) return std::vector<std::string>();
-  const absl::Status removed =
-      replaced.ok() ? RemoveShards(folder, replaced->save_id, replaced->files) : replaced.status();
-  if (removed.ok()) return std::vector<std::string>();
-  return std::vector{
-      absl::StrCat("files of the replaced checkpoint were left behind: ", removed.message())};
 }
 
 absl::Status RemoveShards(const Location& folder, uint64_t save_id,
@@ -82,6 +131,62 @@ absl::Status RemoveShards(const Location& folder, uint64_t save_id,
     status.Update(folder.store().Remove((folder / ShardName(save_id, file)).path()));
   }
   return status;
+}
+
+std::string FileOfSave(const Location& folder, uint64_t save_id, const char* suffix) {
+  return (folder / (IdText(save_id) + suffix)).path();
+}
+
+std::set<uint64_t> SavesIn(const std::vector<std::string>& names) {
+  std::set<uint64_t> saves;
+  for (const std::string& name : names) {
+    if (const std::optional<uint64_t> id = SaveOf(name)) saves.insert(*id);
+  }
+  return saves;
+}
+
+absl::Status IssueTicket(const Location& folder, uint64_t save_id) {
+  SK_RETURN_IF_ERROR(folder.store().Touch(FileOfSave(folder, save_id, kTicketSuffix)));
+  // No crash may leave shard files without their ticket.
+  return folder.store().Sync(folder.path());
+}
+
+absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists) {
+  const absl::Status status =
+      folder.store().Publish(FileOfSave(folder, index.save_id, kTicketSuffix),
+                             (folder / kIndexName).path(), EncodeIndex(index), if_exists);
+  if (absl::IsAlreadyExists(status)) return Occupied(folder, kIndexName);
+  return absl::IsNotFound(status) ? Fenced(folder) : status;
+}
+
+absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombstone) {
+  Store& store = folder.store();
+  const std::string marker = FileOfSave(folder, save_id, kTombstoneSuffix);
+  SK_RETURN_IF_ERROR(
+      IgnoreAbsence(store.Rename(FileOfSave(folder, save_id, kTicketSuffix), marker)));
+  const absl::Status fenced = store.Stat(marker).status();
+  SK_RETURN_IF_ERROR(IgnoreAbsence(fenced));
+
+  // Files go only for a reason that can be seen: the tombstone, or the index of another save.
+  const absl::StatusOr<Index> index = ReadIndex(folder);
+  if (!fenced.ok() && (absl::IsNotFound(index.status()) || absl::IsDataLoss(index.status()))) {
+    return absl::OkStatus();
+  }
+  SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
+  // A save that publishes with a hard link has both an index and a ticket for a moment.
+  if (index.ok() && index->save_id == save_id) return store.Remove(marker);
+
+  // No crash may take that reason back once a file is gone.
+  SK_RETURN_IF_ERROR(store.Sync(folder.path()));
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, store.List(folder.path()));
+  for (const std::string& name : names) {
+    if (SaveOf(name) != save_id || name.ends_with(kTombstoneSuffix)) continue;
+    SK_RETURN_IF_ERROR(store.Remove((folder / name).path()));
+  }
+  if (!fenced.ok() || tombstone == Tombstone::kKeep) return absl::OkStatus();
+  // Nor may it bring a file back once the tombstone is gone.
+  SK_RETURN_IF_ERROR(store.Sync(folder.path()));
+  return store.Remove(marker);
 }
 
 }  // namespace shardkeep

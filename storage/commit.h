@@ -1,16 +1,25 @@
 // How a save becomes a checkpoint. If the job dies during a step, a reader sees what is on the
 // right.
 //
-//   1. One rank checks the destination (CheckDestination).                  the old checkpoint
-//   2. Each rank writes and syncs its files, under names unique to the save. the old checkpoint
-//   3. One rank checks that it sees every file (CheckVisible).              the old checkpoint
-//   4. Every rank promises not to remove its files.                         the old checkpoint
-//   5. One rank publishes index.pb in one atomic, durable step (Commit).    the old or the new one
-//   6. It removes the files that the replaced index named, and no others.   the new checkpoint
+//   1. One rank checks the destination.                                      the old checkpoint
+//   2. It clears what earlier saves left, and makes the save's ticket.       the old checkpoint
+//   3. Each rank writes and syncs its files, under names unique to the save. the old checkpoint
+//   4. One rank checks that it sees every file (CheckVisible).               the old checkpoint
+//   5. Every rank promises not to remove its files.                          the old checkpoint
+//   6. One rank turns the ticket into index.pb, in one durable step.         the old or the new one
+//   7. It removes the files that the replaced index named.                   the new checkpoint
+//
+// Files without an index may belong to a job that is still alive. So whoever clears them first
+// renames their ticket to a tombstone. Only one of that rename and step 6 can succeed, and a save
+// never publishes an index whose files are gone. The tombstone goes last, so that files with none
+// of the three are known to have lost their index, and are left alone.
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,19 +28,60 @@
 
 namespace shardkeep {
 
-// AlreadyExists if the folder holds a checkpoint, of any known format, that may not be replaced.
-absl::Status CheckDestination(const Location& folder, IfExists if_exists);
+using Warnings = std::vector<std::string>;
+
+// Where one save goes. All functions but Terms and Folder are called on one rank only.
+class Destination {
+ public:
+  virtual ~Destination() = default;
+
+  // What the ranks must agree on: pairs of a name and a value. An error if any is invalid.
+  virtual absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const = 0;
+  virtual Location Folder(uint64_t save_id) const = 0;
+
+  // Step 1, which changes nothing.
+  virtual absl::Status Check() = 0;
+  // Step 2.
+  virtual absl::Status Open(uint64_t save_id, Warnings& warnings) = 0;
+  // Steps 6 and 7. After an error the new checkpoint is whole or absent.
+  virtual absl::Status Commit(Index& index, Warnings& warnings) = 0;
+  // After any failure from step 2 on: clears what it can, unless the save did commit.
+  virtual void Abandon(uint64_t save_id) = 0;
+};
+
+// A folder that holds one checkpoint.
+std::unique_ptr<Destination> InFolder(Location folder, bool overwrite);
 
 // Catches a path that leads to different disks on different ranks.
 absl::Status CheckVisible(const Location& folder, uint64_t save_id, const ShardFile& file);
 
-// Returns warnings about replaced files that are still there. After an error the folder holds the
-// old checkpoint or the new one, whole.
-absl::StatusOr<std::vector<std::string>> Commit(const Location& folder, const Index& index,
-                                                IfExists if_exists);
-
 // Tries every file, and returns the first error.
 absl::Status RemoveShards(const Location& folder, uint64_t save_id,
                           const std::vector<ShardFile>& files);
+
+// The rest is what destinations are made of.
+
+inline constexpr char kTicketSuffix[] = ".pending";
+inline constexpr char kTombstoneSuffix[] = ".discarded";
+// A symbolic link that is about to be moved elsewhere.
+inline constexpr char kLinkSuffix[] = ".link";
+
+// The path of a save's file with one of these suffixes.
+std::string FileOfSave(const Location& folder, uint64_t save_id, const char* suffix);
+
+// The saves that any of these files belong to.
+std::set<uint64_t> SavesIn(const std::vector<std::string>& names);
+
+absl::Status IssueTicket(const Location& folder, uint64_t save_id);
+
+// Aborted if the ticket was taken away.
+absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists);
+
+enum class Tombstone : uint8_t { kRemove, kKeep };
+
+// Makes sure that a save cannot commit, and removes its files. Does nothing to one that has
+// committed and is still the folder's checkpoint.
+absl::Status Discard(const Location& folder, uint64_t save_id,
+                     Tombstone tombstone = Tombstone::kRemove);
 
 }  // namespace shardkeep

@@ -19,6 +19,7 @@ constexpr char kChecksumTag = 0x79;
 constexpr size_t kSealSize = 9;
 constexpr int64_t kLargestIndex = std::numeric_limits<int32_t>::max();
 constexpr int64_t kLargestFile = int64_t{1} << 56;
+constexpr int64_t kLargestSequence = int64_t{1} << 62;
 
 void ToTable(const std::vector<ShardFile>& files, proto::FileTable& table) {
   for (const ShardFile& file : files) {
@@ -65,6 +66,7 @@ std::string EncodeIndex(const Index& index) {
   out.set_save_id(index.save_id);
   out.set_catalog(index.catalog);
   ToTable(index.files, *out.mutable_files());
+  out.set_run(EncodeRunRecord(index.run));
   std::string bytes = out.SerializeAsString();
   const uint64_t checksum = Checksum(bytes);
   bytes += kChecksumTag;
@@ -95,6 +97,7 @@ absl::StatusOr<Index> DecodeIndex(std::string_view bytes) {
   }
   Index index{.save_id = in.save_id(), .catalog = std::move(*in.mutable_catalog())};
   SK_ASSIGN_OR_RETURN(index.files, FromTable(in.files()));
+  SK_ASSIGN_OR_RETURN(index.run, DecodeRunRecord(in.run()));
   return index;
 }
 
@@ -121,6 +124,38 @@ absl::StatusOr<std::vector<ShardFile>> DecodeShardFiles(std::string_view bytes) 
   proto::FileTable table;
   SK_RETURN_IF_ERROR(Parse(bytes, "a file table", table));
   return FromTable(table);
+}
+
+std::string EncodeRunRecord(const std::optional<RunRecord>& record) {
+  if (!record) return "";
+  proto::RunRecord out;
+  out.set_step(record->label.step);
+  if (record->label.epoch) out.set_epoch(*record->label.epoch);
+  out.set_tag(record->label.tag);
+  for (const auto& [name, value] : record->label.metrics) {
+    proto::Metric& metric = *out.add_metrics();
+    metric.set_name(name);
+    metric.set_value(value);
+  }
+  out.set_sequence(record->sequence);
+  out.set_parent(record->parent);
+  out.set_time(record->time);
+  return out.SerializeAsString();
+}
+
+absl::StatusOr<std::optional<RunRecord>> DecodeRunRecord(std::string_view bytes) {
+  if (bytes.empty()) return std::nullopt;
+  proto::RunRecord in;
+  SK_RETURN_IF_ERROR(Parse(bytes, "the run record", in));
+  if (in.step() < 0 || in.sequence() < 1 || in.sequence() > kLargestSequence) {
+    return absl::DataLossError("its step or sequence number is invalid");
+  }
+  RunRecord record{{.step = in.step(), .tag = in.tag()}, in.sequence(), in.parent(), in.time()};
+  if (in.has_epoch()) record.label.epoch = in.epoch();
+  for (const proto::Metric& metric : in.metrics()) {
+    record.label.metrics[metric.name()] = metric.value();
+  }
+  return record;
 }
 
 }  // namespace shardkeep

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "shardkeep/storage/location.h"
+#include "shardkeep/storage/run.h"
 
 namespace shardkeep {
 
@@ -31,6 +33,7 @@ struct Index {
   std::string catalog;
   // Ordered by rank, then by first entry.
   std::vector<ShardFile> files;
+  std::optional<RunRecord> run;
 };
 
 // The index stores no file names, so it cannot point outside its folder.
@@ -47,5 +50,9 @@ absl::StatusOr<Index> ReadIndex(const Location& folder);
 // For sending to another rank.
 std::string EncodeShardFiles(const std::vector<ShardFile>& files);
 absl::StatusOr<std::vector<ShardFile>> DecodeShardFiles(std::string_view bytes);
+
+// No record is no bytes.
+std::string EncodeRunRecord(const std::optional<RunRecord>& record);
+absl::StatusOr<std::optional<RunRecord>> DecodeRunRecord(std::string_view bytes);
 
 }  // namespace shardkeep

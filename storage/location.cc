@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/posix_store.h"
 
@@ -35,6 +36,11 @@ absl::Status Location::Validate() const {
         absl::StrCat(Quoted(path_), " is a URL; only paths of a file system are supported"));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Location::Spelling() const {
+  SK_RETURN_IF_ERROR(Validate());
+  return store_->Normalize(path_);
 }
 
 Location Location::operator/(std::string_view name) const {

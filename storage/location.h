@@ -23,6 +23,8 @@ class Location {
 
   // Refuses an empty path, a NUL byte, and a URL.
   absl::Status Validate() const;
+  // Validates it, and gives the one spelling by which ranks compare it.
+  absl::StatusOr<std::string> Spelling() const;
 
   Store& store() const { return *store_; }
   const std::string& path() const { return path_; }

@@ -95,15 +95,34 @@ class MemoryStore final : public Store {
                                                     int64_t size) override {
     auto contents = std::make_shared<Contents>();
     contents->bytes.resize(size);
-    SK_RETURN_IF_ERROR(Place(path, contents, IfExists::kFail));
+    const std::scoped_lock lock(mutex_);
+    if (!files_.try_emplace(Normalize(path), contents).second) return Taken(path);
     return std::make_unique<MemoryFile>(path, std::move(contents));
   }
 
-  absl::Status Publish(const std::string& path, std::string_view bytes,
+  absl::Status Touch(const std::string& path) override {
+    const std::scoped_lock lock(mutex_);
+    files_.try_emplace(Normalize(path), std::make_shared<Contents>());
+    return absl::OkStatus();
+  }
+
+  absl::Status Publish(const std::string& ticket, const std::string& path, std::string_view bytes,
                        IfExists if_exists) override {
     auto contents = std::make_shared<Contents>();
     contents->bytes = bytes;
-    return Place(path, std::move(contents), if_exists);
+    const std::scoped_lock lock(mutex_);
+    if (if_exists == IfExists::kFail && files_.contains(Normalize(path))) return Taken(path);
+    if (files_.erase(Normalize(ticket)) == 0) return Absent(ticket);
+    files_[Normalize(path)] = std::move(contents);
+    return absl::OkStatus();
+  }
+
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    const std::scoped_lock lock(mutex_);
+    auto moved = files_.extract(Normalize(from));
+    if (moved.empty()) return Absent(from);
+    files_[Normalize(to)] = std::move(moved.mapped());
+    return absl::OkStatus();
   }
 
   absl::Status Remove(const std::string& path) override {
@@ -112,26 +131,32 @@ class MemoryStore final : public Store {
     return absl::OkStatus();
   }
 
+  // A folder is only the common part of some paths.
+  absl::Status RemoveFolder(const std::string& /*folder*/) override { return absl::OkStatus(); }
+  absl::Status Sync(const std::string& /*folder*/) override { return absl::OkStatus(); }
+
+  absl::Status Link(const std::string& /*target*/, const std::string& /*path*/) override {
+    return absl::UnimplementedError("the memory store has no symbolic links");
+  }
+
+  absl::StatusOr<std::string> ReadLink(const std::string& path) override {
+    SK_RETURN_IF_ERROR(Stat(path).status());
+    return "";
+  }
+
  private:
   static absl::Status Absent(const std::string& path) {
     return absl::NotFoundError(absl::StrCat(Quoted(path), " does not exist"));
+  }
+
+  static absl::Status Taken(const std::string& path) {
+    return absl::AlreadyExistsError(absl::StrCat(Quoted(path), " already exists"));
   }
 
   std::shared_ptr<Contents> Find(const std::string& path) {
     const std::scoped_lock lock(mutex_);
     const auto found = files_.find(Normalize(path));
     return found == files_.end() ? nullptr : found->second;
-  }
-
-  absl::Status Place(const std::string& path, std::shared_ptr<Contents> contents,
-                     IfExists if_exists) {
-    const std::scoped_lock lock(mutex_);
-    std::shared_ptr<Contents>& slot = files_[Normalize(path)];
-    if (slot != nullptr && if_exists == IfExists::kFail) {
-      return absl::AlreadyExistsError(absl::StrCat(Quoted(path), " already exists"));
-    }
-    slot = std::move(contents);
-    return absl::OkStatus();
   }
 
   std::mutex mutex_;

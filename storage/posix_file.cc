@@ -228,6 +228,13 @@ absl::StatusOr<std::unique_ptr<ReadFile>> OpenForReading(const SharedOptions& op
   return std::make_unique<PosixReadFile>(options, path, std::move(descriptor), info.st_size);
 }
 
+absl::StatusOr<std::unique_ptr<WriteFile>> OpenForWriting(const SharedOptions& options,
+                                                          const std::string& path) {
+  Descriptor descriptor(*options, path, O_WRONLY);
+  if (!descriptor.is_open()) return Failure(-descriptor.get(), "open", path);
+  return std::make_unique<PosixWriteFile>(options, path, std::move(descriptor), 0);
+}
+
 absl::StatusOr<std::unique_ptr<WriteFile>> CreateForWriting(const SharedOptions& options,
                                                             const std::string& path, int64_t size) {
   Descriptor descriptor(*options, path, O_WRONLY | O_CREAT | O_EXCL);

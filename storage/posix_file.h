@@ -56,6 +56,10 @@ using SharedOptions = std::shared_ptr<const PosixOptions>;
 absl::StatusOr<std::unique_ptr<ReadFile>> OpenForReading(const SharedOptions& options,
                                                          const std::string& path);
 
+// For a file that exists, and is empty.
+absl::StatusOr<std::unique_ptr<WriteFile>> OpenForWriting(const SharedOptions& options,
+                                                          const std::string& path);
+
 // The folder must exist. Leaves no file behind if it fails.
 absl::StatusOr<std::unique_ptr<WriteFile>> CreateForWriting(const SharedOptions& options,
                                                             const std::string& path, int64_t size);

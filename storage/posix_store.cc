@@ -5,13 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstdio>
 #include <filesystem>
 
-#include "absl/strings/str_cat.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/posix_file.h"
-#include "shardkeep/storage/random_id.h"
 
 namespace shardkeep {
 namespace {
@@ -74,29 +73,67 @@ class PosixStore final : public Store {
     return posix::CreateForWriting(options_, path, size);
   }
 
-  absl::Status Publish(const std::string& path, std::string_view contents,
-                       IfExists if_exists) override {
-    const std::string draft = absl::StrCat(path, ".", IdText(RandomId()), ".tmp");
+  absl::Status Touch(const std::string& path) override {
+    const absl::Status created = Create(path, 0).status();
+    return absl::IsAlreadyExists(created) ? absl::OkStatus() : created;
+  }
+
+  absl::Status Publish(const std::string& ticket, const std::string& path,
+                       std::string_view contents, IfExists if_exists) override {
     const fs::path folder = FolderOf(path);
-    absl::Status placed = [&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(const auto file, Create(draft, 0));
-      SK_RETURN_IF_ERROR(file->WriteAt(0, AsBytes(contents)));
-      SK_RETURN_IF_ERROR(file->Finish());
-      SK_RETURN_IF_ERROR(SyncFolder(folder));
-      SK_RETURN_IF_ERROR(SyncAncestors(folder));
-      const int error =
-          if_exists == IfExists::kReplace ? Rename(draft, path) : RenameIfAbsent(draft, path);
-      return error == 0 ? absl::OkStatus() : Failure(error, "publish", path);
-    }();
-    if (placed.ok()) return SyncFolder(folder);
-    // A draft that stays behind is ignored by readers.
-    Remove(draft).IgnoreError();
-    return placed;
+    SK_ASSIGN_OR_RETURN(const auto file, posix::OpenForWriting(options_, ticket));
+    SK_RETURN_IF_ERROR(file->WriteAt(0, AsBytes(contents)));
+    SK_RETURN_IF_ERROR(file->Finish());
+    SK_RETURN_IF_ERROR(Sync(folder));
+    SK_RETURN_IF_ERROR(SyncAncestors(folder));
+    const int error =
+        if_exists == IfExists::kReplace ? Replace(ticket, path) : RenameIfAbsent(ticket, path);
+    return error == 0 ? Sync(folder) : Failure(error, "publish", path);
+  }
+
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    const int error = Replace(from, to);
+    return error == 0 ? absl::OkStatus() : Failure(error, "rename", from);
   }
 
   absl::Status Remove(const std::string& path) override {
     const int error = Call("unlink", path, [&] { return ::unlink(path.c_str()); });
     return error == 0 || error == ENOENT ? absl::OkStatus() : Failure(error, "remove", path);
+  }
+
+  absl::Status RemoveFolder(const std::string& folder) override {
+    const int error = Call("rmdir", folder, [&] { return ::rmdir(folder.c_str()); });
+    if (error == 0 || error == ENOENT || error == ENOTEMPTY || error == EEXIST) {
+      return absl::OkStatus();
+    }
+    return Failure(error, "remove", folder);
+  }
+
+  absl::Status Sync(const std::string& folder) override {
+    const posix::Descriptor descriptor(*options_, folder, O_RDONLY | O_DIRECTORY);
+    if (!descriptor.is_open()) return Failure(-descriptor.get(), "open", folder);
+    const int error = Call("fsync", folder, [&] { return ::fsync(descriptor.get()); });
+    // File systems that cannot sync a folder change folders synchronously, or not durably at all.
+    return error == 0 || Unsupported(error) ? absl::OkStatus() : Failure(error, "sync", folder);
+  }
+
+  absl::Status Link(const std::string& target, const std::string& path) override {
+    const int error =
+        Call("symlink", path, [&] { return ::symlink(target.c_str(), path.c_str()); });
+    if (Unsupported(error) || error == EPERM) {
+      return absl::UnimplementedError("the file system has no symbolic links");
+    }
+    return error == 0 ? absl::OkStatus() : Failure(error, "make the link", path);
+  }
+
+  absl::StatusOr<std::string> ReadLink(const std::string& path) override {
+    std::string target(PATH_MAX, '\0');
+    const int64_t size = posix::Call(*options_, "readlink", path, [&] {
+      return ::readlink(path.c_str(), target.data(), target.size());
+    });
+    if (size >= 0) return target.substr(0, size);
+    if (size == -EINVAL) return "";
+    return Failure(static_cast<int>(-size), "find", path);
   }
 
  private:
@@ -118,17 +155,9 @@ class PosixStore final : public Store {
     return error == 0 || error == EEXIST ? absl::OkStatus() : Failure(error, "make", folder);
   }
 
-  absl::Status SyncFolder(const std::string& folder) const {
-    const posix::Descriptor descriptor(*options_, folder, O_RDONLY | O_DIRECTORY);
-    if (!descriptor.is_open()) return Failure(-descriptor.get(), "open", folder);
-    const int error = Call("fsync", folder, [&] { return ::fsync(descriptor.get()); });
-    // File systems that cannot sync a folder change folders synchronously, or not durably at all.
-    return error == 0 || Unsupported(error) ? absl::OkStatus() : Failure(error, "sync", folder);
-  }
-
   // Any rank, or an earlier save that failed, may have made a folder on the way. So this syncs all
   // of them that the user could have changed, up to the root of the file system.
-  absl::Status SyncAncestors(const fs::path& folder) const {
+  absl::Status SyncAncestors(const fs::path& folder) {
     std::error_code code;
     fs::path current = fs::canonical(folder, code);
     if (code) return Failure(code.value(), "resolve", folder);
@@ -142,12 +171,12 @@ class PosixStore final : public Store {
           ::faccessat(AT_FDCWD, current.c_str(), R_OK | W_OK, AT_EACCESS) != 0) {
         break;
       }
-      SK_RETURN_IF_ERROR(SyncFolder(current));
+      SK_RETURN_IF_ERROR(Sync(current));
     }
     return absl::OkStatus();
   }
 
-  int Rename(const std::string& from, const std::string& to) const {
+  int Replace(const std::string& from, const std::string& to) const {
     return Call("rename", to, [&] { return ::rename(from.c_str(), to.c_str()); });
   }
 
@@ -163,7 +192,7 @@ class PosixStore final : public Store {
     if (!Unsupported(error) && error != EPERM) return error;
     struct stat info{};
     error = Call("stat", to, [&] { return ::lstat(to.c_str(), &info); });
-    if (error == ENOENT) return Rename(from, to);
+    if (error == ENOENT) return Replace(from, to);
     return error == 0 ? EEXIST : error;
   }
 

@@ -37,7 +37,7 @@ class WriteFile {
 
   // Writes may come in any order, and at the same time, but must not overlap.
   virtual absl::Status WriteAt(int64_t offset, std::span<const std::byte> data) = 0;
-  // Makes the contents durable. The name is made durable by the next Publish in its folder.
+  // Makes the contents durable. The name is made durable by the next Publish or Sync of its folder.
   virtual absl::Status Finish() = 0;
 };
 
@@ -67,14 +67,32 @@ class Store {
   virtual absl::StatusOr<std::unique_ptr<WriteFile>> Create(const std::string& path,
                                                             int64_t size) = 0;
 
-  // Gives `path` these contents in one step: readers, and a crash, see the old file or the new one.
-  // Files of the same folder that were finished before become durable first. On success the new
-  // file is durable. After an error other than AlreadyExists, either file may be there.
-  virtual absl::Status Publish(const std::string& path, std::string_view contents,
-                               IfExists if_exists) = 0;
+  // Makes an empty file, unless the path is taken, and any folders above it.
+  virtual absl::Status Touch(const std::string& path) = 0;
 
+  // Turns `ticket`, an empty file of the same folder, into the file `path` with these contents, in
+  // one step: readers, and a crash, see the old file or the new one. So whoever renames the ticket
+  // first makes this fail, with NotFound.
+  //
+  // Files of the folder that were finished before become durable first. On success the new file is
+  // durable. After an error either file may be there, and so may the ticket.
+  virtual absl::Status Publish(const std::string& ticket, const std::string& path,
+                               std::string_view contents, IfExists if_exists) = 0;
+
+  // In one step, replacing any file at `to`.
+  virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
   // Removing a file that is absent succeeds.
   virtual absl::Status Remove(const std::string& path) = 0;
+  // Only if it is empty. Otherwise, or if it is absent, this does nothing and succeeds.
+  virtual absl::Status RemoveFolder(const std::string& folder) = 0;
+
+  // Until this is called, a crash may undo any of the changes to a folder's names.
+  virtual absl::Status Sync(const std::string& folder) = 0;
+
+  // Makes `path` a symbolic link. Unimplemented where there are none.
+  virtual absl::Status Link(const std::string& target, const std::string& path) = 0;
+  // What a symbolic link holds. Empty for anything else that is there.
+  virtual absl::StatusOr<std::string> ReadLink(const std::string& path) = 0;
 };
 
 }  // namespace shardkeep

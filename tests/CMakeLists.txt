@@ -7,7 +7,8 @@ target_include_directories(shardkeep_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_
 target_link_libraries(shardkeep_test_support PUBLIC shardkeep_storage Catch2::Catch2)
 
 add_library(shardkeep_test_states STATIC
-            support/job.cc support/memory.cc support/random_state.cc support/tensors.cc)
+            support/job.cc support/memory.cc support/random_state.cc support/run.cc
+            support/tensors.cc)
 target_link_libraries(shardkeep_test_states PUBLIC shardkeep_test_support Shardkeep::shardkeep)
 
 # The tests of one folder: <folder>/<name>_test.cc for each of NAMES.
@@ -21,13 +22,20 @@ endfunction()
 
 shardkeep_tests(planner NAMES box plan reader_choice text LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep_proto)
-shardkeep_tests(dcp NAMES adapters commit damage exchange layout load_rules ranks replica transfer
+shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange fine_tuning layout
+                          load_rules ranks replica resume retention transfer
                 LINK shardkeep_test_states)
+
+shardkeep_tests(crash NAMES power_cut LINK shardkeep_test_states)
+target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc)
+foreach(call fallocate fsync link mkdir open pwrite rename renameat2 rmdir symlink unlink)
+  target_link_options(shardkeep_crash_tests PRIVATE LINKER:--wrap=${call})
+endforeach()
 
 foreach(mode exchange rank0)
   set(name "dcp: the rules of a load hold in ${mode} mode")
   add_test(NAME ${name} COMMAND shardkeep_dcp_tests --filenames-as-tags
-           "[#adapters_test],[#commit_test],[#damage_test],[#load_rules_test],[#replica_test]")
+           "[#adapters_test],[#commit_test],[#damage_test],[#fine_tuning_test],[#load_rules_test],[#replica_test]")
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT SHARDKEEP_TEST_MODE=${mode})
 endforeach()
 
@@ -47,11 +55,12 @@ endif()
 
 # The tests that run whole programs are in Python.
 if(SHARDKEEP_WITH_MPI)
-  add_executable(shardkeep_test_job programs/job.cc programs/transfers.cc)
+  add_executable(shardkeep_test_job programs/background.cc programs/job.cc programs/transfers.cc)
   target_link_libraries(shardkeep_test_job
                         PRIVATE shardkeep_test_states $<TARGET_NAME_IF_EXISTS:shardkeep_test_gpus>)
 
-  set(programs command_line format install mpi published_model safetensors trainer transfers)
+  set(programs background command_line format install mpi published_model runs safetensors trainer
+               transfers)
   if(SHARDKEEP_WITH_CUDA)
     list(APPEND programs gpu without_cuda)
   endif()

@@ -35,6 +35,11 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Default() {
   return alone;
 }
 
+absl::StatusOr<std::shared_ptr<Communicator>> OrDefault(std::shared_ptr<Communicator> comm) {
+  if (comm != nullptr) return comm;
+  return Communicator::Default();
+}
+
 int LaunchedRanks() {
   for (const char* name :
        {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}) {

@@ -14,7 +14,8 @@ namespace shardkeep {
 
 struct Session;
 
-// Keep one for the life of the job: it holds the cached plans, and the NCCL communicator.
+// Keep one for the life of the job: it holds the cached plans, the NCCL communicator, and the
+// memory of background saves.
 class Communicator {
  public:
   // MPI_COMM_WORLD if MPI is initialised, else this process alone. An error if a launcher started
@@ -52,8 +53,8 @@ class Communicator {
   // now finds another way, so that the late rank can be named. Returns whether it had to.
   virtual bool Insist() { return false; }
 
-  // For tensors in host memory.
-  virtual Transport& transport() = 0;
+  // For tensors in host memory. Null if it is only ever used for saving.
+  virtual Transport* transport() = 0;
 
   Session& session() { return *session_; }
 
@@ -65,6 +66,9 @@ class Communicator {
   int size_;
   std::unique_ptr<Session> session_;
 };
+
+// `comm`, or the default one for null.
+absl::StatusOr<std::shared_ptr<Communicator>> OrDefault(std::shared_ptr<Communicator> comm);
 
 // The number of ranks that mpirun, srun or torchrun started, or 1.
 int LaunchedRanks();

@@ -77,7 +77,7 @@ class MpiRanks final : public Communicator {
     return !std::exchange(insisted_, true);
   }
 
-  Transport& transport() override { return transport_; }
+  Transport* transport() override { return &transport_; }
 
  private:
   struct Outgoing {

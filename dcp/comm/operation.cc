@@ -46,9 +46,7 @@ Operation::Operation(Communicator& comm, const RunOptions& options)
 absl::Status Operation::Run(std::shared_ptr<Communicator> comm, const RunOptions& options,
                             absl::FunctionRef<absl::Status(Operation&)> body) {
   return Guarded([&]() -> absl::Status {
-    if (comm == nullptr) {
-      SK_ASSIGN_OR_RETURN(comm, Communicator::Default());
-    }
+    SK_ASSIGN_OR_RETURN(comm, OrDefault(std::move(comm)));
     if (comm->session().busy.exchange(true)) {
       return absl::InvalidArgumentError("the communicator is in use by another call");
     }
@@ -179,20 +177,34 @@ absl::Status Operation::Barrier() { return Collect({}).status(); }
 
 absl::Status Operation::Agree(std::string call,
                               const std::vector<std::pair<std::string, std::string>>& terms) {
+  return AgreeOnGreatest(std::move(call), terms, 0).status();
+}
+
+absl::StatusOr<int64_t> Operation::AgreeOnGreatest(
+    std::string call, const std::vector<std::pair<std::string, std::string>>& terms,
+    int64_t number) {
   Payloads values = {std::move(call)};
   for (const auto& [name, value] : terms) values.push_back(value);
   const auto compare = [&](const Payloads& payloads) -> absl::StatusOr<std::string> {
+    const auto packed = [&](int r) { return std::string_view(payloads[r]).substr(sizeof number); };
+    int64_t greatest = number;
     for (int r = 1; r < size(); ++r) {
-      if (payloads[r] == payloads[0]) continue;
-      SK_ASSIGN_OR_RETURN(const Payloads theirs, UnpackStrings(payloads[r]));
+      greatest = std::max(greatest, static_cast<int64_t>(Fixed64(payloads[r])));
+      if (packed(r) == packed(0)) continue;
+      SK_ASSIGN_OR_RETURN(const Payloads theirs, UnpackStrings(packed(r)));
       const auto at = std::ranges::mismatch(values, theirs).in1 - values.begin();
       return absl::InvalidArgumentError(absl::StrCat(
           "the ranks disagree on ", at == 0 ? "the call" : terms.at(at - 1).first, ": rank 0 has ",
           Quoted(values.at(at)), " and rank ", r, " has ", Quoted(theirs.at(at))));
     }
-    return "";
+    std::string answer;
+    AppendFixed64(greatest, answer);
+    return answer;
   };
-  return Round(PackStrings(values), compare).status();
+  std::string payload;
+  AppendFixed64(number, payload);
+  SK_ASSIGN_OR_RETURN(const std::string answer, Round(payload + PackStrings(values), compare));
+  return static_cast<int64_t>(Fixed64(answer));
 }
 
 absl::Status Operation::Watch(bool busy) {
@@ -236,15 +248,17 @@ absl::Status Operation::Away(Step step) {
 
 void Operation::Warn(const std::vector<std::string>& warnings) const {
   if (rank() != 0) return;
-  for (const std::string& warning : warnings) {
-    // The outcome is settled, so a handler that throws only loses its turn.
-    const auto handle = [&] {
-      options_.on_warning(warning);
-      return absl::OkStatus();
-    };
-    if (!options_.on_warning || !Guarded(handle).ok()) {
-      std::fputs(absl::StrCat("shardkeep: warning: ", warning, "\n").c_str(), stderr);
-    }
+  for (const std::string& warning : warnings) shardkeep::Warn(options_, warning);
+}
+
+void Warn(const RunOptions& options, const std::string& warning) {
+  // The outcome is settled, so a handler that throws only loses its turn.
+  const auto handle = [&] {
+    options.on_warning(warning);
+    return absl::OkStatus();
+  };
+  if (!options.on_warning || !Guarded(handle).ok()) {
+    std::fputs(absl::StrCat("shardkeep: warning: ", warning, "\n").c_str(), stderr);
   }
 }
 

@@ -32,7 +32,7 @@ class Operation {
   int size() const { return comm_.size(); }
   Session& session() { return comm_.session(); }
   Workers& workers() { return workers_; }
-  Transport& host_transport() { return comm_.transport(); }
+  Transport& host_transport() { return *comm_.transport(); }
   const RunOptions& options() const { return options_; }
 
   absl::StatusOr<std::string> Round(std::string payload, Decide<std::vector<std::string>> decide);
@@ -54,6 +54,10 @@ class Operation {
   // Fails unless all ranks make the same call with the same terms: pairs of a name and a value.
   absl::Status Agree(std::string call,
                      const std::vector<std::pair<std::string, std::string>>& terms);
+  // The same, and in the same round every rank gets the greatest of the ranks' numbers.
+  absl::StatusOr<int64_t> AgreeOnGreatest(
+      std::string call, const std::vector<std::pair<std::string, std::string>>& terms,
+      int64_t number);
 
   // Runs anything that may be slow on another thread, while this one keeps up the heartbeats. If
   // the job fails meanwhile, the workers are cancelled. Never returns before `step` has.
@@ -97,6 +101,9 @@ class Operation {
   int64_t ticks_ = 0;
   Channel::Clock::time_point moved_ = Channel::Clock::now();
 };
+
+// Hands a warning to the caller's handler.
+void Warn(const RunOptions& options, const std::string& warning);
 
 // Payloads that are lists.
 std::string PackStrings(const std::vector<std::string>& items);

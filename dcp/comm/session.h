@@ -4,13 +4,34 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "shardkeep/dcp/comm/communicator.h"
 
 namespace shardkeep {
 
+struct Background;
+class PendingSave;
 struct SavePlan;
+
+// A pointer that is also used outside of operations, and so perhaps by two threads.
+template <typename T>
+class SharedSlot {
+ public:
+  std::shared_ptr<T> Get() const {
+    const std::scoped_lock lock(mutex_);
+    return value_;
+  }
+  void Set(std::shared_ptr<T> value) {
+    const std::scoped_lock lock(mutex_);
+    value_.swap(value);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<T> value_;
+};
 
 struct Session {
   std::atomic<bool> busy = false;
@@ -21,6 +42,10 @@ struct Session {
   // Of the last save, and of the last state that was gathered or resharded.
   std::shared_ptr<SavePlan> save_plan;
   std::shared_ptr<SavePlan> live_plan;
+
+  // Null until the first background save, and until one has begun since the last other save.
+  SharedSlot<Background> background;
+  SharedSlot<PendingSave> last_save;
 
   // Between the ranks' GPUs. Null until it is needed or borrowed, and after it has failed.
   std::unique_ptr<Transport> device_transport;

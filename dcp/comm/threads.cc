@@ -49,7 +49,7 @@ class ThreadCommunicator final : public Communicator {
     box.filled.wait_for(lock, longest, [&] { return !box.messages.empty(); });
   }
 
-  Transport& transport() override { return *transport_; }
+  Transport* transport() override { return transport_.get(); }
 
  private:
   std::shared_ptr<std::vector<Mailbox>> mailboxes_;

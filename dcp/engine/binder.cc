@@ -49,10 +49,12 @@ class Binder {
 
     sources_.resize(entries.size());
     if (flat_.inside == nullptr) context_.plan.requests.reserve(entries.size());
+    SK_RETURN_IF_ERROR(BindOverrides());
     std::vector<int> absent;
     for (int i = 0; i < std::ssize(entries); ++i) {
       const Leaf& leaf = flat_.leaves[i];
-      if (entries[i] == SavedKeys::kAmbiguous) {
+      if (overridden_[FirstOfTie(i)]) continue;
+      if (entries[i] == SavedKeys::kAmbiguous && !Forgives(leaf)) {
         return absl::FailedPreconditionError(
             absl::StrCat(Quoted(NameOf(leaf)),
                          " is ambiguous: keys that are nested differently have that name"));
@@ -78,9 +80,39 @@ class Binder {
   LoadReport& report() { return context_.findings.report; }
   std::string NameOf(const Leaf& leaf) const { return Dotted(Under(flat_.inside, leaf.path)); }
 
+  bool Forgives(const Leaf& leaf) const { return context_.rules.Forgives(flat_.inside, leaf.path); }
+  int FirstOfTie(int i) const { return flat_.leaves[i].tied_to < 0 ? i : flat_.leaves[i].tied_to; }
+
   // What fills the memory of a leaf, and of those tied to it.
-  std::optional<Stored>& SourceOf(int i) {
-    return sources_[flat_.leaves[i].tied_to < 0 ? i : flat_.leaves[i].tied_to];
+  std::optional<Stored>& SourceOf(int i) { return sources_[FirstOfTie(i)]; }
+
+  static std::string KindOf(const Leaf& leaf) {
+    return Describe(leaf.kind, leaf.view.dtype, leaf.shape());
+  }
+
+  absl::Status BindOverrides() {
+    overridden_.assign(flat_.leaves.size(), false);
+    for (int i = 0; i < std::ssize(flat_.leaves); ++i) {
+      const Leaf& leaf = flat_.leaves[i];
+      const Leaf* given = context_.rules.OverrideFor(flat_.inside, leaf.path);
+      if (given == nullptr || overridden_[FirstOfTie(i)]) continue;
+      overridden_[FirstOfTie(i)] = true;
+      if (leaf.kind == EntryKind::kValue) {
+        context_.plan.changes.push_back({NodeOf(leaf), {}, *given->node});
+        continue;
+      }
+      if (given->kind != leaf.kind || given->shape() != leaf.shape() ||
+          (given->view.dtype != leaf.view.dtype && !CanCast(given->view.dtype, leaf.view.dtype))) {
+        return absl::InvalidArgumentError(absl::StrCat("`overrides` has ", KindOf(*given), " for ",
+                                                       Quoted(NameOf(leaf)), ", which is ",
+                                                       KindOf(leaf)));
+      }
+      context_.plan.targets.push_back(leaf.array);
+      for (const Region& region : leaf.regions) {
+        context_.plan.copies.push_back({given->regions[0], region});
+      }
+    }
+    return absl::OkStatus();
   }
 
   // False if nothing was saved for the leaf.
@@ -90,13 +122,15 @@ class Binder {
     if (entry < 0) return false;
     const Entry& saved = scope_.catalog().entries[entry];
     const bool same_type = saved.dtype == leaf.view.dtype;
-    const bool fits = saved.kind == leaf.kind && saved.shape == leaf.shape() &&
+    const Leeway leeway = context_.rules.LeewayFor(flat_.inside, leaf.path);
+    const bool fits = saved.kind == leaf.kind && leeway.Allows(saved.shape, leaf.shape()) &&
                       (same_type || CanCast(saved.dtype, leaf.view.dtype));
-    if (!fits || !same_type) {
-      (fits ? report().cast : report().mismatched)
-          .push_back(
-              {NameOf(leaf), Describe(saved), Describe(leaf.kind, leaf.view.dtype, leaf.shape())});
-    }
+    const auto note = [&](std::vector<Mismatch>& list) {
+      list.push_back({NameOf(leaf), Describe(saved), KindOf(leaf)});
+    };
+    if (!fits) note(report().mismatched);
+    if (fits && !same_type) note(report().cast);
+    if (fits && saved.shape != leaf.shape()) note(report().resized);
     if (!fits) return true;
     if (leaf.kind == EntryKind::kTensor) {
       SK_ASSIGN_OR_RETURN(const Stored stored, scope_.Take(entry, &leaf));
@@ -113,12 +147,19 @@ class Binder {
     LoadPlan& plan = context_.plan;
     std::optional<Stored>& source = SourceOf(i);
     plan.targets.push_back(leaf.array);
+    const auto fill = [&](const Region& region) {
+      if (!source)
+        return stored.Request(region, IsReplicated(leaf, context_.world_size), plan.requests);
+      if (!source->IsSameData(stored)) plan.ties.push_back({*source, stored, region.box});
+      return absl::OkStatus();
+    };
+    const Dims& saved = stored.leaf->shape;
     for (const Region& region : leaf.regions) {
-      if (!source) {
-        SK_RETURN_IF_ERROR(
-            stored.Request(region, IsReplicated(leaf, context_.world_size), plan.requests));
-      } else if (!source->IsSameData(stored)) {
-        plan.ties.push_back({*source, stored, region.box});
+      if (saved == leaf.shape()) {
+        SK_RETURN_IF_ERROR(fill(region));
+      } else if (const auto part =
+                     plan.Fit(region, saved, source ? Padding::kKeep : context_.rules.padding())) {
+        SK_RETURN_IF_ERROR(fill(*part));
       }
     }
     if (!source) source = stored;
@@ -131,6 +172,12 @@ class Binder {
       entries = scope_.keys().Subtree(leaf.path);
       std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsUsed(below.entry); });
       if (entries.empty()) return leaf.path.empty();
+    }
+    for (const SavedKeys::Below& below : entries) {
+      if (scope_.CanGrow(below.entry) || !Forgives(leaf)) continue;
+      report().mismatched.push_back(
+          {NameOf(leaf), Describe(scope_.catalog().entries[below.entry]), KindOf(leaf)});
+      return true;
     }
     State& replacement = context_.plan.changes.emplace_back(LoadPlan::Change{NodeOf(leaf)}).state;
     SK_RETURN_IF_ERROR(scope_.Grow(entries, replacement));
@@ -157,6 +204,8 @@ class Binder {
   LoadContext& context_;
   FlatState& flat_;
   std::vector<std::optional<Stored>> sources_;
+  // By the first leaf of a tie.
+  std::vector<bool> overridden_;
   std::vector<Claim> claims_;
 };
 
@@ -171,18 +220,20 @@ int CopyWithKey(const Entry& entry, int rank, int64_t key) {
 }  // namespace
 
 absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside) {
+  LoadContext& context = scope.context();
   const auto prepare = [&](const Path& path, Stateful& object) {
     std::vector<SavedTensor> tensors;
     for (auto& [entry, rest] : scope.keys().Subtree(path)) {
       const Entry& saved = scope.catalog().entries[entry];
-      if (saved.kind == EntryKind::kTensor)
-        tensors.push_back({std::move(rest), saved.dtype, saved.shape});
+      if (saved.kind != EntryKind::kTensor) continue;
+      tensors.push_back({std::move(rest), saved.dtype, saved.shape,
+                         context.rules.LeewayFor(inside, *scope.keys().PathOf(entry))});
     }
     return object.Prepare(tensors);
   };
-  LoadContext& context = scope.context();
-  SK_ASSIGN_OR_RETURN(FlatState flat, FlatState::Make(state, {context.rank, context.world_size,
-                                                              Access::kWrite, prepare, inside}));
+  SK_ASSIGN_OR_RETURN(FlatState flat,
+                      FlatState::Make(state, {context.rank, context.world_size, Access::kWrite,
+                                              prepare, inside, context.rules.Skipper(inside)}));
   return &context.plan.states.emplace_back(std::move(flat));
 }
 
@@ -202,7 +253,10 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
     std::vector<std::string>& warnings = context.findings.report.warnings;
     switch (claim.own->on_resize()) {
       case OnResize::kError:
-        return absl::FailedPreconditionError(change + ". Give the PerRank an OnResize policy");
+        if (!context.rules.Forgives(nullptr, *claim.path)) {
+          return absl::FailedPreconditionError(change + ". Give the PerRank an OnResize policy");
+        }
+        [[fallthrough]];
       case OnResize::kSkip:
         warnings.push_back(change + ", so it is not loaded");
         return absl::OkStatus();
@@ -214,7 +268,8 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
   }
   const int copy = CopyWithKey(saved, context.rank, claim.key);
   if (copy < 0) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfPerRank(context, context.origin.At(claim.entry, copy)));
+  SK_ASSIGN_OR_RETURN(Scope scope,
+                      Scope::OfPerRank(context, context.origin.At(claim.entry, copy), claim.path));
   SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, claim.own->value(), claim.path));
   SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
   context.findings.AddUnexpected(scope.keys(), scope.marks(), claim.path);

@@ -6,6 +6,7 @@
 #include "shardkeep/dcp/engine/publication.h"
 #include "shardkeep/dcp/engine/reading.h"
 #include "shardkeep/dcp/engine/stored.h"
+#include "shardkeep/dcp/engine/timeline.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/planner/relayout.h"
@@ -114,6 +115,7 @@ SaveReport ReportDiffering(const Catalog& source, const Catalog& target) {
 absl::StatusOr<SaveReport> Convert(const Location& source, const Location& destination,
                                    const ConvertOptions& options) {
   SaveReport report;
+  Timeline timeline("plan");
   const auto convert = [&](Operation& operation, Checkpoints& checkpoints) -> absl::Status {
     Checkpoint& from = *checkpoints[0];
     const int world_size = options.world_size.value_or(from.catalog().world_size);
@@ -121,13 +123,11 @@ absl::StatusOr<SaveReport> Convert(const Location& source, const Location& desti
       return absl::InvalidArgumentError(
           absl::StrCat("the world size must be from 1 to ", kMaxRanks));
     }
-    SK_ASSIGN_OR_RETURN(const std::string path, Spelling(destination));
-    SK_RETURN_IF_ERROR(
-        operation.Agree("Convert", {{"the destination", path},
-                                    {"the world size", absl::StrCat(world_size)},
-                                    {"`overwrite`", absl::StrCat(options.overwrite)}}));
-    SK_ASSIGN_OR_RETURN(Publication publication,
-                        Publication::Begin(operation, destination, options.overwrite));
+    const std::unique_ptr<Destination> folder = InFolder(destination, options.overwrite);
+    SK_ASSIGN_OR_RETURN(auto terms, folder->Terms());
+    terms.emplace_back("the world size", absl::StrCat(world_size));
+    SK_RETURN_IF_ERROR(operation.Agree("Convert", terms));
+    SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation, *folder));
 
     const bool shard_all = from.summary().format != "native" && world_size > 1;
     const Catalog target = Relayout(from.catalog(), world_size, shard_all);
@@ -135,13 +135,19 @@ absl::StatusOr<SaveReport> Convert(const Location& source, const Location& desti
     SK_RETURN_IF_ERROR(
         operation.Work([&] { return conversion.Plan(operation.rank(), operation.size()); }));
     report = ReportDiffering(from.catalog(), target);
-    const auto fill = [&](std::span<const Fragment> fragments) {
+    const auto fill = [&](std::span<const Fragment> fragments, Reuse /*reuse*/) {
       // The publication reports a failure at once, so the question must be asked here.
       return ExplainDamage(from, source, conversion.Fill(fragments));
     };
-    return publication.Finish(EncodeCatalog(target), conversion.files(), {fill, true}, report);
+    timeline.Enter("write");
+    const Source pieces{fill, true};
+    ShardWriter writer = publication.WriterOf(conversion.files(), pieces);
+    const auto write = [&] { return operation.Work([&] { return writer.WriteAll(); }); };
+    return publication.Finish({.catalog = EncodeCatalog(target), .run = from.summary().run}, writer,
+                              write, report);
   };
   SK_RETURN_IF_ERROR((Reading{"Convert", {source}}.Run(options.comm, options.run, convert)));
+  timeline.Finish(report.timing);
   return report;
 }
 

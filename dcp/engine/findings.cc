@@ -5,7 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "shardkeep/dcp/engine/flat_state.h"
+#include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/planner/proto_convert.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
@@ -46,6 +46,11 @@ void AddNew(const MismatchList& more, std::vector<Mismatch>& mismatches) {
   }
 }
 
+void AddBits(const std::string& more, std::string& bytes) {
+  bytes.resize(std::max(bytes.size(), more.size()));
+  for (size_t i = 0; i < more.size(); ++i) bytes[i] = static_cast<char>(bytes[i] | more[i]);
+}
+
 std::string QuotedList(Names names) {
   for (std::string& name : names) name = Quoted(name);
   return ListSome(names);
@@ -56,11 +61,13 @@ std::string QuotedList(Names names) {
 std::string Findings::Encode() const {
   proto::Findings out;
   out.set_marks(marks);
+  out.set_used_rules(used_rules);
   Put(report.missing, *out.mutable_missing());
   Put(report.unexpected, *out.mutable_unexpected());
   Put(intruders, *out.mutable_intruders());
   Put(report.mismatched, *out.mutable_mismatched());
   Put(report.cast, *out.mutable_cast());
+  Put(report.resized, *out.mutable_resized());
   Put(report.warnings, *out.mutable_warnings());
   return out.SerializeAsString();
 }
@@ -68,14 +75,14 @@ std::string Findings::Encode() const {
 absl::Status Findings::Merge(std::string_view encoded) {
   proto::Findings in;
   SK_RETURN_IF_ERROR(Parse(encoded, "a message between ranks", in));
-  marks.resize(std::max(marks.size(), in.marks().size()));
-  for (size_t e = 0; e < in.marks().size(); ++e)
-    marks[e] = static_cast<char>(marks[e] | in.marks()[e]);
+  AddBits(in.marks(), marks);
+  AddBits(in.used_rules(), used_rules);
   AddNew(in.missing(), report.missing);
   AddNew(in.unexpected(), report.unexpected);
   AddNew(in.intruders(), intruders);
   AddNew(in.mismatched(), report.mismatched);
   AddNew(in.cast(), report.cast);
+  AddNew(in.resized(), report.resized);
   AddNew(in.warnings(), report.warnings);
   return absl::OkStatus();
 }
@@ -97,23 +104,28 @@ std::vector<Policy> PoliciesOf(const LoadOptions& options) {
 
 absl::Status Findings::Enforce(const LoadOptions& options) const {
   const std::vector<Policy> policies = PoliciesOf(options);
+  // Without `strict`, a policy of its own does not reach a module's extra state.
+  const auto counts = [&](const std::string& key) { return options.strict || !IsExtraState(key); };
+  Names lacking;
+  Names unwanted;
+  Names unfit;
+  std::ranges::copy_if(report.missing, std::back_inserter(lacking), counts);
+  std::ranges::copy_if(intruders, std::back_inserter(unwanted), counts);
+  for (const auto& [key, saved, wanted] : report.mismatched) {
+    if (!counts(key)) continue;
+    unfit.push_back(absl::StrCat(Quoted(key), " is saved as ", saved, " but wanted as ", wanted));
+  }
   Names reasons;
-  if (policies[0] == Policy::kError && !report.missing.empty()) {
-    reasons.push_back("it lacks " + QuotedList(report.missing));
+  if (policies[0] == Policy::kError && !lacking.empty()) {
+    reasons.push_back("it lacks " + QuotedList(lacking));
     if (intruders.empty() && !report.unexpected.empty()) {
       reasons.back() += " (its unused keys are " + QuotedList(report.unexpected) + ")";
     }
   }
-  if (policies[1] == Policy::kError && !intruders.empty()) {
-    reasons.push_back("no rank wants " + QuotedList(intruders));
+  if (policies[1] == Policy::kError && !unwanted.empty()) {
+    reasons.push_back("no rank wants " + QuotedList(unwanted));
   }
-  if (policies[2] == Policy::kError && !report.mismatched.empty()) {
-    Names each;
-    for (const auto& [key, saved, wanted] : report.mismatched) {
-      each.push_back(absl::StrCat(Quoted(key), " is saved as ", saved, " but wanted as ", wanted));
-    }
-    reasons.push_back(ListSome(each));
-  }
+  if (policies[2] == Policy::kError && !unfit.empty()) reasons.push_back(ListSome(unfit));
   if (reasons.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrJoin(reasons, "; ") +
                                        ". To load the rest, turn `strict` off");

@@ -18,6 +18,8 @@ inline constexpr char kInsideObject = 2;
 struct Findings {
   // A byte of those bits for each entry of the checkpoint.
   std::string marks;
+  // As in KeyRules.
+  std::string used_rules;
   LoadReport report;
   // The unexpected keys that lie inside a stateful object.
   std::vector<std::string> intruders;

@@ -53,7 +53,7 @@ class Flattener {
 
   absl::Status VisitChild(const Key& key, const State& child, size_t depth) {
     path_.push_back(key);
-    SK_RETURN_IF_ERROR(Visit(child, depth + 1));
+    if (!context_.skip || !context_.skip(path_)) SK_RETURN_IF_ERROR(Visit(child, depth + 1));
     path_.pop_back();
     return absl::OkStatus();
   }
@@ -69,7 +69,10 @@ class Flattener {
     const Map* map = opened.state.As<Map>();
     if (context_.access == Access::kWrite && map != nullptr && map->empty())
       return absl::OkStatus();
-    return Visit(opened.state, depth + 1);
+    opened.leaves.start = std::ssize(flat_.leaves);
+    SK_RETURN_IF_ERROR(Visit(opened.state, depth + 1));
+    opened.leaves.stop = std::ssize(flat_.leaves);
+    return absl::OkStatus();
   }
 
   absl::Status AddLeaf(const State& node) {
@@ -168,7 +171,9 @@ absl::StatusOr<FlatState> FlatState::Make(const State& root, const Context& cont
 }
 
 absl::Status FromObject(const absl::Status& status) {
-  if (!absl::IsNotFound(status) && !absl::IsAborted(status)) return status;
+  if (!absl::IsNotFound(status) && !absl::IsAborted(status) && !absl::IsDataLoss(status)) {
+    return status;
+  }
   return absl::FailedPreconditionError(status.message());
 }
 

@@ -1,6 +1,7 @@
 // A state tree as a list of leaves, with its stateful objects opened up.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Leaf {
   absl::InlinedVector<Region, 1> regions;
   // The first leaf that is the same tensor, or -1 if this is it.
   int tied_to = -1;
+  // Whether the regions stay as they are after the call of a save has returned.
+  bool steady = false;
 
   const Dims& shape() const { return sharding != nullptr ? sharding->shape() : view.shape; }
 };
@@ -37,6 +40,8 @@ struct FlatState {
     Path path;
     Stateful* object = nullptr;
     State state;
+    // The leaves of `state`.
+    Range leaves;
   };
 
   struct Context {
@@ -47,6 +52,8 @@ struct FlatState {
     absl::FunctionRef<absl::StatusOr<State>(const Path&, Stateful&)> expand;
     // The path of the PerRank whose value this is, or null for a whole state.
     const Path* inside = nullptr;
+    // Whether to leave out the node at a path. May be null.
+    std::function<bool(const Path&)> skip;
   };
 
   // Errors name the key. From now on, copies to and from GPUs come after the caller's work there.
@@ -61,7 +68,7 @@ struct FlatState {
 };
 
 // An error of a stateful object, under a code that the caller cannot take for "there is no
-// checkpoint", and the engine cannot take for "start over".
+// checkpoint" or "it is damaged", and the engine cannot take for "start over".
 absl::Status FromObject(const absl::Status& status);
 
 // `path` under `base`, which may be null.

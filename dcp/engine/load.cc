@@ -2,7 +2,9 @@
 
 #include "shardkeep/dcp/engine/load_mode.h"
 #include "shardkeep/dcp/engine/loader.h"
+#include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/engine/reading.h"
+#include "shardkeep/dcp/engine/timeline.h"
 #include "shardkeep/dcp/exchange/file_supply.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/planner/status.h"
@@ -15,6 +17,7 @@ namespace {
 struct Attempt {
   // Every rank has the checkpoint open.
   absl::Status LoadShared(Operation& operation, Checkpoint& checkpoint) {
+    timeline.Enter("plan");
     const Origin origin(checkpoint);
     FileSupply supply = SupplyOf(&checkpoint, true);
     Loader loader(operation, origin, supply, backend, options, modified);
@@ -35,14 +38,16 @@ struct Attempt {
       // Either every rank goes on to change its state, or none does.
       SK_RETURN_IF_ERROR(operation.Barrier());
     }
+    timeline.Enter("read");
     const bool direct = report.mode == LoadMode::kDirect;
     SK_RETURN_IF_ERROR(direct ? loader.Read(reads) : loader.Receive());
     report.bytes_read = direct ? reads.bytes : supply.bytes_read();
-    return loader.Finish(report);
+    return Finish(loader, &checkpoint);
   }
 
   // `checkpoint` is null on the other ranks.
   absl::Status LoadFromRank0(Operation& operation, Checkpoint* checkpoint) {
+    timeline.Enter("plan");
     Subtrees subtrees;
     const Catalog* own = checkpoint == nullptr ? nullptr : &checkpoint->catalog();
     if (checkpoint != nullptr) {
@@ -62,9 +67,18 @@ struct Attempt {
     Loader loader(operation, origin, supply, backend, options, modified);
     SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
     report.mode = LoadMode::kRank0;
+    timeline.Enter("read");
     SK_RETURN_IF_ERROR(loader.Receive());
     report.bytes_read = supply.bytes_read();
-    return loader.Finish(report);
+    return Finish(loader, checkpoint);
+  }
+
+  absl::Status Finish(Loader& loader, const Checkpoint* checkpoint) {
+    timeline.Enter("apply");
+    if (checkpoint != nullptr) report.record = checkpoint->summary().run;
+    SK_RETURN_IF_ERROR(loader.Finish(report));
+    timeline.Finish(report.timing);
+    return absl::OkStatus();
   }
 
   // An exchange reports a failure at once, so it must be explained where it happens.
@@ -78,27 +92,38 @@ struct Attempt {
   State& state;
   const Location& location;
   const LoadOptions& options;
-  LoadReport report;
   // By this attempt or an earlier one.
-  bool modified = false;
+  bool& modified;
+  LoadReport report;
+  Timeline timeline{"open"};
 };
 
 }  // namespace
 
 absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
-                                    const LoadOptions& options) {
+                                    const LoadOptions& options, bool& modified) {
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> comm, OrDefault(options.comm));
+  // Its failure is for the next save to report.
+  SK_RETURN_IF_ERROR(AwaitLastSave(*comm).status());
   Reading reading{"Load", {location}, TermsOf(options)};
   reading.terms.emplace_back("`mode`", ToString(options.mode));
   reading.viewers = options.mode == LoadMode::kRank0  ? Viewers::kRank0
                     : options.mode == LoadMode::kAuto ? Viewers::kAllOrRank0
                                                       : Viewers::kAll;
-  Attempt attempt{backend, state, location, options};
+  Attempt attempt{backend, state, location, options, modified};
   const auto load = [&](Operation& operation, Checkpoints& checkpoints) {
     return checkpoints.shared ? attempt.LoadShared(operation, *checkpoints[0])
                               : attempt.LoadFromRank0(operation, checkpoints[0].get());
   };
-  const absl::Status status = reading.Run(options.comm, options.run, load);
-  return Outcome(status, std::move(attempt.report), attempt.modified);
+  SK_RETURN_IF_ERROR(reading.Run(comm, options.run, load));
+  return std::move(attempt.report);
+}
+
+absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
+                                    const LoadOptions& options) {
+  bool modified = false;
+  absl::StatusOr<LoadReport> report = LoadWith(backend, state, location, options, modified);
+  return report.ok() ? report : Outcome(report.status(), {}, modified);
 }
 
 absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,

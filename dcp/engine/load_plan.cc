@@ -1,10 +1,35 @@
 #include "shardkeep/dcp/engine/load_plan.h"
 
+#include <algorithm>
+#include <array>
 #include <ranges>
 
+#include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
+
+std::optional<Region> LoadPlan::Fit(Region region, const Dims& saved, Padding padding) {
+  // The dimensions that only one of them has are trailing ones.
+  region.box.offset.resize(saved.size(), 0);
+  region.box.shape.resize(saved.size(), 1);
+  region.strides.resize(saved.size(), 1);
+  alignas(16) static constinit std::array<std::byte, 16> zero{};
+  Box rest = region.box;
+  for (size_t d = 0; d < saved.size(); ++d) {
+    const int64_t inside = std::clamp<int64_t>(saved[d] - rest.offset[d], 0, rest.shape[d]);
+    Box beyond = rest;
+    beyond.offset[d] += inside;
+    beyond.shape[d] -= inside;
+    if (padding == Padding::kZeros && beyond.shape[d] > 0) {
+      copies.push_back(
+          {{beyond, zero.data(), region.dtype, Dims(saved.size(), 0)}, region.Part(beyond)});
+    }
+    if (inside == 0) return std::nullopt;
+    rest.shape[d] = inside;
+  }
+  return region.Part(rest);
+}
 
 absl::Status LoadPlan::AddValue(const Stored& stored, State& into) {
   return stored.RequestBytes(values.emplace_back(Value{stored, &into}).bytes, requests);
@@ -17,7 +42,7 @@ absl::Status LoadPlan::DecodeValues() {
   return absl::OkStatus();
 }
 
-absl::Status LoadPlan::Apply() {
+absl::Status LoadPlan::Apply(const KeyRules& rules, std::vector<std::string>& warnings) {
   for (auto& [own, all] : collections) own->all() = std::move(all);
   for (Change& change : changes) {
     State* node = change.node;
@@ -30,7 +55,10 @@ absl::Status LoadPlan::Apply() {
       const absl::Status status =
           FromObject(Guarded([&] { return opened.object->Restore(std::move(opened.state)); }));
       const Path path = Under(flat.inside, opened.path);
-      if (!status.ok()) return path.empty() ? status : Within(Quoted(path), status);
+      if (status.ok()) continue;
+      if (!rules.Forgives(nullptr, path))
+        return path.empty() ? status : Within(Quoted(path), status);
+      warnings.push_back(absl::StrCat(Quoted(path), " is not loaded: ", status.message()));
     }
   }
   return absl::OkStatus();

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "shardkeep/dcp/engine/compare.h"
-#include "shardkeep/dcp/engine/flat_state.h"
+#include "shardkeep/dcp/engine/key_rules.h"
 
 namespace shardkeep {
 
@@ -26,13 +27,24 @@ struct LoadPlan {
     State state;
   };
 
+  // Elements that do not come from the origin. `from` contains the box of `to`.
+  struct Copy {
+    Region from;
+    Region to;
+  };
+
+  // Plans to fill a region of a tensor from a saved one of another shape, as far as they overlap.
+  // Returns the region to read into, with as many dimensions as were saved, if there is any.
+  std::optional<Region> Fit(Region region, const Dims& saved, Padding padding);
+
   absl::Status AddValue(const Stored& stored, State& into);
 
   // Once the requests are filled.
   absl::Status DecodeValues();
 
-  // Makes the changes, and restores the stateful objects. Runs the caller's code.
-  absl::Status Apply();
+  // Makes the changes, and restores the stateful objects. Runs the caller's code. Adds a warning
+  // for an object that fails and is forgiven.
+  absl::Status Apply(const KeyRules& rules, std::vector<std::string>& warnings);
 
   std::deque<FlatState> states;
   std::deque<Catalog> subtrees;
@@ -41,6 +53,7 @@ struct LoadPlan {
   std::vector<ReadRequest> requests;
   // The tensors of the caller that the requests write into.
   std::vector<const Array*> targets;
+  std::vector<Copy> copies;
   std::deque<Value> values;
   std::deque<Change> changes;
   // What goes into PerRank::all().

@@ -6,11 +6,15 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "shardkeep/dcp/checkpoint.h"
 #include "shardkeep/dcp/exchange/exchange.h"
+#include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/index.h"
 
 namespace shardkeep {
 namespace {
@@ -52,6 +56,15 @@ int64_t UsedBytes(const Catalog& catalog, const std::string& marks) {
   return bytes;
 }
 
+std::string NamesIn(const Map& map) {
+  std::string names;
+  for (const auto& [key, value] : map) {
+    const Map* inner = value.As<Map>();
+    absl::StrAppend(&names, key.Text(), inner == nullptr ? "" : " {" + NamesIn(*inner) + "}", "; ");
+  }
+  return names;
+}
+
 absl::Status Untied(const Comparison& tie) {
   return absl::FailedPreconditionError(
       absl::StrCat(Quoted(tie.first.leaf->path), " and ", Quoted(tie.second.leaf->path),
@@ -77,6 +90,7 @@ Loader::~Loader() {
 
 absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
   state_ = state;
+  SK_ASSIGN_OR_RETURN(context_->rules, KeyRules::Of(options_));
   SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(*context_, options_.prefix, options_.rename));
   std::vector<Claim> claims;
   if (state != nullptr) {
@@ -113,7 +127,9 @@ absl::Status Loader::BindClaims(const std::vector<Claim>& claims) {
 absl::Status Loader::CheckTies() {
   const std::vector<Comparison>& ties = context_->plan.ties;
   for (const Comparison& tie : ties) {
-    if (tie.first.leaf->dtype != tie.second.leaf->dtype) return Untied(tie);
+    const Entry& first = *tie.first.leaf;
+    const Entry& second = *tie.second.leaf;
+    if (first.dtype != second.dtype || first.shape != second.shape) return Untied(tie);
   }
   std::vector<int64_t> differences;
   if (context_->origin.checkpoint() == nullptr || options_.mode == LoadMode::kExchange) {
@@ -136,9 +152,11 @@ absl::Status Loader::CheckTies() {
 absl::StatusOr<LoadReport> Loader::Judge(Scope& scope, const std::string& name) {
   context_->WarnOfBorrowed();
   context_->findings.marks = scope.marks();
+  context_->findings.used_rules = context_->rules.used();
   const auto judge = [&](const Grouped<std::string>& ranks) -> absl::StatusOr<std::string> {
     Findings all;
     for (const std::string& encoded : ranks.distinct) SK_RETURN_IF_ERROR(all.Merge(encoded));
+    SK_RETURN_IF_ERROR(context_->rules.JudgeIdle(all.used_rules, all.report.warnings));
     distinct_bytes_ = UsedBytes(scope.catalog(), all.marks);
     all.AddUnexpected(scope.keys(), std::exchange(all.marks, {}), nullptr);
     SK_RETURN_IF_ERROR(Within(name + " does not match the state", all.Enforce(options_)));
@@ -169,11 +187,50 @@ absl::Status Loader::Receive() {
   return Exchange(operation_, supply_, requests(), &context_->backend, [&] { BeginWriting(); });
 }
 
-absl::Status Loader::Finish(const LoadReport& report) {
+absl::Status Loader::MakeCopies() {
+  const std::vector<LoadPlan::Copy>& copies = context_->plan.copies;
+  if (copies.empty()) return absl::OkStatus();
+  return operation_.Work([&] {
+    return operation_.workers().ForEach(std::ssize(copies), 1, [&](int64_t i) {
+      Copier copier(&context_->backend);
+      SK_RETURN_IF_ERROR(copier.Copy(copies[i].to.box, copies[i].from, copies[i].to));
+      return copier.Finish();
+    });
+  });
+}
+
+// A rank sends its bytes and its late warnings. The answer has the job's, and rank 0's record.
+absl::Status Loader::ShareEnding(Payloads warnings, LoadReport& report) {
+  const auto combine = [&](const Payloads& endings) -> absl::StatusOr<std::string> {
+    int64_t bytes = 0;
+    std::set<std::string> distinct;
+    for (const std::string& ending : endings) {
+      SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(ending));
+      bytes += static_cast<int64_t>(Fixed64(parts.back()));
+      distinct.insert(parts.begin(), parts.end() - 1);
+    }
+    Payloads answer = {"", EncodeRunRecord(report.record)};
+    AppendFixed64(bytes, answer[0]);
+    answer.insert(answer.end(), distinct.begin(), distinct.end());
+    return PackStrings(answer);
+  };
+  AppendFixed64(report.bytes_read, warnings.emplace_back());
+  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Round(PackStrings(warnings), combine));
+  SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(answer));
+  report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.at(0)));
+  SK_ASSIGN_OR_RETURN(report.record, DecodeRunRecord(parts.at(1)));
+  report.warnings.insert(report.warnings.end(), parts.begin() + 2, parts.end());
+  return absl::OkStatus();
+}
+
+absl::Status Loader::Finish(LoadReport& report) {
+  SK_RETURN_IF_ERROR(MakeCopies());
   SK_RETURN_IF_ERROR(context_->plan.DecodeValues());
   SK_RETURN_IF_ERROR(operation_.Barrier());
-  SK_RETURN_IF_ERROR(operation_.Away([&] { return context_->plan.Apply(); }));
-  SK_RETURN_IF_ERROR(operation_.Barrier());
+  Payloads warnings;
+  SK_RETURN_IF_ERROR(
+      operation_.Away([&] { return context_->plan.Apply(context_->rules, warnings); }));
+  SK_RETURN_IF_ERROR(ShareEnding(std::move(warnings), report));
   operation_.Warn(report.warnings);
   return absl::OkStatus();
 }
@@ -187,7 +244,15 @@ std::vector<std::pair<std::string, std::string>> TermsOf(const LoadOptions& opti
   for (const Policy policy : PoliciesOf(options)) {
     policies += policy == Policy::kError ? "error; " : "report; ";
   }
-  return {{"`prefix`", options.prefix}, {"`rename`", renames}, {"the policies", policies}};
+  return {{"`prefix`", options.prefix},
+          {"`rename`", renames},
+          {"the policies", policies},
+          {"`parts`", absl::StrJoin(options.parts, "; ")},
+          {"`drop`", absl::StrJoin(options.drop, "; ")},
+          {"`overrides`", NamesIn(options.overrides)},
+          {"`ignore_trailing_ones`", absl::StrCat(options.ignore_trailing_ones)},
+          {"`resize`", absl::StrJoin(options.resize, "; ")},
+          {"`padding`", options.padding == Padding::kKeep ? "keep" : "zeros"}};
 }
 
 absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified) {

@@ -34,14 +34,17 @@ class Loader {
   absl::Status Read(const ReadPlan& reads);
   absl::Status Receive();
 
-  // Assigns plain values, restores objects, and gives the warnings.
-  absl::Status Finish(const LoadReport& report);
+  // Assigns plain values, restores objects, and gives the warnings. Completes `report`, whose
+  // record matters on rank 0 only.
+  absl::Status Finish(LoadReport& report);
 
  private:
   absl::Status BindClaims(const std::vector<Claim>& claims);
   absl::Status CheckTies();
   absl::StatusOr<LoadReport> Judge(Scope& scope, const std::string& name);
   void BeginWriting();
+  absl::Status MakeCopies();
+  absl::Status ShareEnding(std::vector<std::string> warnings, LoadReport& report);
 
   Operation& operation_;
   Supply& supply_;

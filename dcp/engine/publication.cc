@@ -3,35 +3,33 @@
 #include <algorithm>
 
 #include "shardkeep/storage/bytes.h"
-#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/random_id.h"
 
 namespace shardkeep {
 
 using Payloads = std::vector<std::string>;
 
-absl::StatusOr<std::string> Spelling(const Location& location) {
-  SK_RETURN_IF_ERROR(location.Validate());
-  return location.store().Normalize(location.path());
-}
-
-absl::StatusOr<Publication> Publication::Begin(Operation& operation, Location folder,
-                                               bool overwrite) {
-  const IfExists if_exists = overwrite ? IfExists::kReplace : IfExists::kFail;
-  const auto check = [&](const Payloads& /*payloads*/) -> absl::StatusOr<std::string> {
-    SK_RETURN_IF_ERROR(CheckDestination(folder, if_exists));
+absl::StatusOr<Publication> Publication::Begin(Operation& operation, Destination& destination) {
+  const auto check = [&]() -> absl::StatusOr<std::string> {
+    SK_RETURN_IF_ERROR(destination.Check());
     std::string id;
     AppendFixed64(RandomId(), id);
     return id;
   };
-  SK_ASSIGN_OR_RETURN(const std::string id, operation.Round("", check));
-  return Publication(operation, std::move(folder), if_exists, Fixed64(id));
+  SK_ASSIGN_OR_RETURN(const std::string id, operation.Announce(check));
+  return Publication(operation, destination, Fixed64(id));
 }
 
-absl::Status Publication::Write(std::span<FilePlan> files, const Source& source, Index& index) {
-  SK_RETURN_IF_ERROR(operation_.Work([&] {
-    return WriteShards(folder_, save_id_, files, source, operation_.workers(), created_);
-  }));
+absl::Status Publication::Open() {
+  const auto open = [&]() -> absl::StatusOr<std::string> {
+    opened_ = true;
+    SK_RETURN_IF_ERROR(destination_.Open(save_id_, warnings_));
+    return "";
+  };
+  return operation_.Announce(open).status();
+}
+
+absl::Status Publication::ListFiles(const std::vector<ShardFile>& own, Index& index) {
   const auto gather = [&](const Payloads& tables) -> absl::StatusOr<std::string> {
     for (const std::string& table : tables) {
       SK_ASSIGN_OR_RETURN(const std::vector<ShardFile> some, DecodeShardFiles(table));
@@ -43,28 +41,43 @@ absl::Status Publication::Write(std::span<FilePlan> files, const Source& source,
     }));
     return "";
   };
-  return operation_.Round(EncodeShardFiles(created_), gather).status();
+  return operation_.Round(EncodeShardFiles(own), gather).status();
 }
 
-absl::Status Publication::Finish(const std::string& catalog, std::span<FilePlan> files,
-                                 const Source& source, SaveReport& report) {
-  Index index{.save_id = save_id_};
-  if (const absl::Status written = Guarded([&] { return Write(files, source, index); });
-      !written.ok()) {
-    // Rank 0 commits only after every rank has entered the round below, which this one never will.
-    absl::Status verdict = operation_.Fail(written);
-    RemoveShards(folder_, save_id_, created_).IgnoreError();
+absl::Status Publication::Commit(Index& index, SaveReport& report) {
+  const auto commit = [&]() -> absl::StatusOr<std::string> {
+    SK_RETURN_IF_ERROR(destination_.Commit(index, warnings_));
+    int64_t bytes = 0;
+    for (const ShardFile& file : index.files) bytes += file.size;
+    AppendFixed64(bytes, warnings_.emplace_back());
+    return PackStrings(warnings_);
+  };
+  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Announce(commit));
+  SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(answer));
+  report.warnings.insert(report.warnings.end(), parts.begin(), parts.end() - 1);
+  report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.back()));
+  return absl::OkStatus();
+}
+
+absl::Status Publication::Finish(Index index, const ShardWriter& writer, Operation::Step write,
+                                 SaveReport& report) {
+  index.save_id = save_id_;
+  absl::Status status = Guarded([&] {
+    SK_RETURN_IF_ERROR(Open());
+    SK_RETURN_IF_ERROR(write());
+    return ListFiles(writer.Created(), index);
+  });
+  // Rank 0 commits only after every rank has entered the round. One that has not may remove files.
+  const bool promised = status.ok();
+  if (promised) status = Commit(index, report);
+  if (!status.ok()) {
+    absl::Status verdict = operation_.Fail(status);
+    if (!promised) RemoveShards(folder_, save_id_, writer.Created()).IgnoreError();
+    if (opened_) destination_.Abandon(save_id_);
     return verdict;
   }
-  const auto commit = [&](const Payloads& /*promises*/) -> absl::StatusOr<std::string> {
-    index.catalog = catalog;
-    SK_ASSIGN_OR_RETURN(const Payloads warnings, Commit(folder_, index, if_exists_));
-    return PackStrings(warnings);
-  };
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Round("", commit));
-  SK_ASSIGN_OR_RETURN(const Payloads warnings, UnpackStrings(answer));
-  report.warnings.insert(report.warnings.end(), warnings.begin(), warnings.end());
-  for (const ShardFile& file : created_) report.bytes_written += file.size;
+  report.path = folder_.path();
+  for (const ShardFile& file : writer.Created()) report.bytes_written += file.size;
   operation_.Warn(report.warnings);
   return absl::OkStatus();
 }

@@ -1,4 +1,4 @@
-// The ranks' side of the commit protocol in storage/commit.h, shared by Save and Convert.
+// The ranks' side of the commit protocol in storage/commit.h, shared by all that write checkpoints.
 #pragma once
 
 #include <cstdint>
@@ -8,39 +8,43 @@
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/pipeline/writer.h"
+#include "shardkeep/storage/commit.h"
 
 namespace shardkeep {
 
-// Every function is collective.
 class Publication {
  public:
-  // Checks the destination, and names the save.
-  static absl::StatusOr<Publication> Begin(Operation& operation, Location folder, bool overwrite);
+  // Collective. Checks the destination, which must outlive the result, and names the save.
+  static absl::StatusOr<Publication> Begin(Operation& operation, Destination& destination);
 
-  uint64_t save_id() const { return save_id_; }
+  ShardWriter WriterOf(std::span<FilePlan> files, const Source& source) const {
+    return {folder_, save_id_, files, source, operation_.workers()};
+  }
 
-  // Writes this rank's files and commits. This is the last round of the operation. Adds this rank's
-  // bytes and any warnings to `report`. A failure before the commit removes the files.
-  absl::Status Finish(const std::string& catalog, std::span<FilePlan> files, const Source& source,
+  // Collective, and the end of the operation. Calls `write`, which must do all of the writer's
+  // tasks, and commits `index`, to which it adds the id and the files. Adds the path, the bytes and
+  // any warnings to `report`. A failure before the commit removes the files.
+  absl::Status Finish(Index index, const ShardWriter& writer, Operation::Step write,
                       SaveReport& report);
 
  private:
-  Publication(Operation& operation, Location folder, IfExists if_exists, uint64_t save_id)
+  Publication(Operation& operation, Destination& destination, uint64_t save_id)
       : operation_(operation),
-        folder_(std::move(folder)),
-        if_exists_(if_exists),
+        destination_(destination),
+        folder_(destination.Folder(save_id)),
         save_id_(save_id) {}
 
-  absl::Status Write(std::span<FilePlan> files, const Source& source, Index& index);
+  absl::Status Open();
+  absl::Status ListFiles(const std::vector<ShardFile>& own, Index& index);
+  absl::Status Commit(Index& index, SaveReport& report);
 
   Operation& operation_;
+  Destination& destination_;
   Location folder_;
-  IfExists if_exists_;
   uint64_t save_id_;
-  std::vector<ShardFile> created_;
+  // On rank 0.
+  bool opened_ = false;
+  Warnings warnings_;
 };
-
-// Validates a location, and gives the spelling by which the ranks compare it.
-absl::StatusOr<std::string> Spelling(const Location& location);
 
 }  // namespace shardkeep

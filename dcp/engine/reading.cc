@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/dcp/engine/publication.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
@@ -66,7 +65,7 @@ absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOp
     for (const Location& location : locations) {
       std::string& path = all_terms.emplace_back("the path", "").second;
       if (viewers == Viewers::kRank0) continue;
-      SK_ASSIGN_OR_RETURN(path, Spelling(location));
+      SK_ASSIGN_OR_RETURN(path, location.Spelling());
     }
     SK_RETURN_IF_ERROR(operation.Agree(call, all_terms));
     checkpoints.clear();

@@ -1,10 +1,9 @@
-// Save.
-#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/save.h"
+
 #include "shardkeep/dcp/checkpoint.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/dcp/engine/publication.h"
+#include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/engine/save_plan.h"
-#include "shardkeep/dcp/engine/snapshot.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
@@ -19,40 +18,92 @@ void ReportDiffering(const SavePlan& plan, SaveReport& report) {
                             ". Every copy is saved, but another world size loads only the first");
 }
 
-absl::Status SaveIn(Operation& operation, const State& state, const Location& location,
-                    const SaveOptions& options, SaveReport& report) {
-  if (options.max_file_size < 1) {
-    return absl::InvalidArgumentError("`max_file_size` must be positive");
+// The ranks have the same outcome of the last save, but may differ in whether they have asked for
+// it. If one has not, all must fail, or they would go different ways.
+absl::Status SettleLastSave(const SaveOptions& options) {
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<PendingSave> last, AwaitLastSave(*options.comm));
+  options.comm->session().last_save.Set(nullptr);
+  if (last == nullptr || last->failure().ok()) return absl::OkStatus();
+  bool untold = !last->TakeUntoldFailure().ok();
+  if (!absl::IsDeadlineExceeded(last->failure())) {
+    SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
+      SK_ASSIGN_OR_RETURN(
+          const int64_t any,
+          operation.AgreeOnGreatest("a save after one that failed", {}, untold ? 1 : 0));
+      untold = any != 0;
+      return absl::OkStatus();
+    }));
   }
-  SK_ASSIGN_OR_RETURN(const std::string path, Spelling(location));
-  SK_ASSIGN_OR_RETURN(const Snapshot snapshot,
-                      Snapshot::Take(state, operation.rank(), operation.size()));
-  const ReplicaRules rules{options.replica_check, options.fail_on_differing};
-  auto terms = rules.Terms();
-  terms.insert(terms.begin(),
-               {{"the path", path}, {"`overwrite`", absl::StrCat(options.overwrite)}});
-  SK_RETURN_IF_ERROR(operation.Agree("Save", terms));
-  SK_ASSIGN_OR_RETURN(Publication publication,
-                      Publication::Begin(operation, location, options.overwrite));
-
-  SK_RETURN_IF_ERROR(AgreeOnPlan(operation, snapshot, rules, operation.session().save_plan));
-  const SavePlan& plan = *operation.session().save_plan;
-  ReportDiffering(plan, report);
-
-  const auto output = snapshot.Prepare(plan.writes, plan.leaf_of_entry);
-  std::vector<FilePlan> files = PlanFiles(operation.rank(), output->records, options.max_file_size);
-  return publication.Finish(plan.encoded, files, output->source, report);
+  return untold ? last->failure() : absl::OkStatus();
 }
 
 }  // namespace
 
+absl::StatusOr<SaveCall> SaveCall::Begin(SaveOptions options,
+                                         std::unique_ptr<Destination> destination) {
+  SaveCall call{std::move(options), std::move(destination), Timeline("wait")};
+  SK_ASSIGN_OR_RETURN(call.options.comm, OrDefault(call.options.comm));
+  SK_RETURN_IF_ERROR(SettleLastSave(call.options));
+  call.timeline.Enter("capture");
+  if (call.options.max_file_size < 1) {
+    call.trouble = absl::InvalidArgumentError("`max_file_size` must be positive");
+  }
+  if (call.options.snapshot_memory.value_or(0) < 0) {
+    call.trouble = absl::InvalidArgumentError("`snapshot_memory` must not be negative");
+  }
+  return call;
+}
+
+absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::string& name,
+                                              SaveCall& call, const Snapshot& snapshot,
+                                              SaveReport& report) {
+  call.timeline.Enter("plan");
+  const ReplicaRules rules{call.options.replica_check, call.options.fail_on_differing};
+  SK_ASSIGN_OR_RETURN(auto terms, call.destination->Terms());
+  for (auto& term : rules.Terms()) terms.push_back(std::move(term));
+  SK_RETURN_IF_ERROR(operation.Agree(name, terms));
+
+  SK_RETURN_IF_ERROR(AgreeOnPlan(operation, snapshot, rules, operation.session().save_plan));
+  const SavePlan& plan = *operation.session().save_plan;
+  ReportDiffering(plan, report);
+  auto output = snapshot.Prepare(plan.writes, plan.leaf_of_entry);
+  std::vector<FilePlan> files =
+      PlanFiles(operation.rank(), output->records, call.options.max_file_size);
+
+  SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation, *call.destination));
+  return PlannedSave{
+      std::move(publication), {.catalog = plan.encoded}, std::move(output), std::move(files)};
+}
+
+absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
+  SaveReport report;
+  const auto save = [&](Operation& operation) -> absl::Status {
+    SK_RETURN_IF_ERROR(call.trouble);
+    SK_ASSIGN_OR_RETURN(const Snapshot snapshot,
+                        Snapshot::Take(state, operation.rank(), operation.size()));
+    SK_ASSIGN_OR_RETURN(PlannedSave planned,
+                        PlannedSave::Make(operation, "Save", call, snapshot, report));
+    call.timeline.Enter("write");
+    ShardWriter writer = planned.publication.WriterOf(planned.files, planned.output->source);
+    const auto write = [&] {
+      SK_RETURN_IF_ERROR(operation.Work([&] { return writer.WriteAll(); }));
+      call.timeline.Enter("commit");
+      return absl::OkStatus();
+    };
+    return planned.publication.Finish(std::move(planned.index), writer, write, report);
+  };
+  SK_RETURN_IF_ERROR(Operation::Run(call.options.comm, call.options.run, save));
+  call.timeline.Finish(report.timing);
+  return report;
+}
+
 absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options) {
-  SaveReport report;
-  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
-    return SaveIn(operation, state, location, options, report);
-  }));
-  return report;
+  return GuardedOr<SaveReport>([&]() -> absl::StatusOr<SaveReport> {
+    SK_ASSIGN_OR_RETURN(SaveCall call,
+                        SaveCall::Begin(options, InFolder(location, options.overwrite)));
+    return SaveNow(std::move(call), state);
+  });
 }
 
 }  // namespace shardkeep

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
 namespace shardkeep {
@@ -15,32 +17,60 @@ std::optional<Path> After(const Path& path, std::string_view name) {
   return name.empty() ? path : StripPrefix(path, name);
 }
 
-Path Renamed(Path path, const SavedKeys::Renames& rename) {
-  for (const auto& [saved, wanted] : rename) {
-    const std::optional<Path> rest = After(path, saved);
+// Returns the position of the rename that applied, or -1.
+int Apply(const SavedKeys::Renames& rename, Path& path) {
+  for (int r = 0; r < std::ssize(rename); ++r) {
+    const std::optional<Path> rest = After(path, rename[r].first);
     if (!rest) continue;
-    const std::vector<std::string> steps = absl::StrSplit(wanted, '.', absl::SkipEmpty());
-    Path result(steps.begin(), steps.end());
-    result.insert(result.end(), rest->begin(), rest->end());
-    return result;
+    const std::vector<std::string> steps = absl::StrSplit(rename[r].second, '.', absl::SkipEmpty());
+    path.assign(steps.begin(), steps.end());
+    path.insert(path.end(), rest->begin(), rest->end());
+    return r;
   }
-  return path;
+  return -1;
 }
 
 }  // namespace
 
-absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::string& prefix,
-                                          const Renames& rename) {
-  SavedKeys keys;
-  const bool changes = !prefix.empty() || !rename.empty();
-  if (changes) keys.changed_.reserve(catalog.entries.size());
-  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
-    const Path* path = &catalog.entries[e].path;
-    if (changes) {
-      std::optional<Path> rest = After(*path, prefix);
-      path = rest ? &keys.changed_.emplace_back(Renamed(*std::move(rest), rename)) : nullptr;
+absl::Status SavedKeys::Rename(const std::string& prefix, const Renames& rename) {
+  changed_.reserve(paths_.size());
+  std::vector<bool> applied(rename.size(), false);
+  absl::flat_hash_set<std::string> new_names;
+  std::vector<const Path**> untouched;
+  for (const Path*& path : paths_) {
+    std::optional<Path> rest = After(*path, prefix);
+    path = nullptr;
+    if (!rest) continue;
+    path = &changed_.emplace_back(*std::move(rest));
+    if (const int r = Apply(rename, changed_.back()); r >= 0) {
+      applied[r] = true;
+      new_names.insert(Dotted(*path));
+    } else {
+      untouched.push_back(&path);
     }
-    keys.paths_.push_back(path);
+  }
+  if (!prefix.empty() && changed_.empty()) {
+    return absl::FailedPreconditionError("nothing is saved under the prefix " + Quoted(prefix));
+  }
+  for (const Path** path : untouched) {
+    if (!new_names.empty() && new_names.contains(Dotted(**path))) *path = nullptr;
+  }
+  for (size_t r = 0; r < rename.size(); ++r) {
+    if (!applied[r]) idle_renames_.push_back(rename[r].first);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::string& prefix,
+                                          const Renames& rename,
+                                          const std::function<bool(const Path&)>& skip) {
+  SavedKeys keys;
+  keys.paths_.reserve(catalog.entries.size());
+  for (const Entry& entry : catalog.entries) keys.paths_.push_back(&entry.path);
+  if (!prefix.empty() || !rename.empty()) SK_RETURN_IF_ERROR(keys.Rename(prefix, rename));
+  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
+    const Path*& path = keys.paths_[e];
+    if (path != nullptr && skip && skip(*path)) path = nullptr;
     if (path == nullptr) continue;
     const int other = std::exchange(keys.tree_[keys.tree_.Insert(*path)].leaf, e);
     if (other != PathTree::kNone) {
@@ -48,9 +78,6 @@ absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::str
                                                      " and ", Quoted(catalog.entries[e].path),
                                                      " would be loaded as ", Quoted(*path)));
     }
-  }
-  if (!prefix.empty() && keys.changed_.empty()) {
-    return absl::FailedPreconditionError("nothing is saved under the prefix " + Quoted(prefix));
   }
   return keys;
 }

@@ -1,6 +1,7 @@
 // The keys of a catalog, as a load sees them after its prefix and renames.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,11 +20,16 @@ class SavedKeys {
   static constexpr int kAbsent = -1;
   static constexpr int kAmbiguous = -2;
 
-  // Refuses a prefix that selects nothing, and renames that give two keys one path.
+  // Refuses a prefix that selects nothing, and renames that give two keys one path. `skip`, which
+  // may be null, hides keys by their new paths.
   static absl::StatusOr<SavedKeys> Make(const Catalog& catalog, const std::string& prefix = "",
-                                        const Renames& rename = {});
+                                        const Renames& rename = {},
+                                        const std::function<bool(const Path&)>& skip = nullptr);
 
-  // Null for an entry outside the prefix.
+  // The saved names of the renames that match no key.
+  const std::vector<std::string>& idle_renames() const { return idle_renames_; }
+
+  // Null for an entry that is hidden, or outside the prefix.
   const Path* PathOf(int entry) const { return paths_[entry]; }
 
   // The entry for each wanted path: the one with that very path, or else, of the entries and paths
@@ -42,12 +48,14 @@ class SavedKeys {
   using Named = std::pair<std::string, int>;
 
   SavedKeys() = default;
+  absl::Status Rename(const std::string& prefix, const Renames& rename);
   // The first of names_ that is not before `name`.
   std::vector<Named>::const_iterator Seek(const std::string& name);
 
   std::vector<const Path*> paths_;
   // The paths that differ from the catalog's.
   std::vector<Path> changed_;
+  std::vector<std::string> idle_renames_;
   PathTree tree_;
   // Sorted. Made when first needed.
   std::vector<Named> names_;

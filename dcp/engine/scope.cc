@@ -87,14 +87,22 @@ absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& nam
 absl::StatusOr<Scope> Scope::OfOrigin(LoadContext& context, const std::string& prefix,
                                       const SavedKeys::Renames& rename) {
   const Catalog& catalog = context.origin.catalog();
-  SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(catalog, prefix, rename));
+  SK_ASSIGN_OR_RETURN(SavedKeys keys,
+                      SavedKeys::Make(catalog, prefix, rename, context.rules.Skipper(nullptr)));
+  for (const std::string& name : keys.idle_renames()) {
+    context.findings.report.warnings.push_back("`rename` has " + Quoted(name) +
+                                               ", but nothing is saved under that name");
+  }
   return Scope(context, catalog, std::move(keys), std::nullopt);
 }
 
-absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holder) {
+absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holder,
+                                       const Path* path) {
   SK_ASSIGN_OR_RETURN(Catalog subtree, context.origin.SubtreeOf(holder));
   const Catalog& kept = context.plan.subtrees.emplace_back(std::move(subtree));
-  SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(kept));
+  SK_ASSIGN_OR_RETURN(
+      SavedKeys keys,
+      SavedKeys::Make(kept, "", {}, path == nullptr ? nullptr : context.rules.Skipper(path)));
   return Scope(context, kept, std::move(keys), holder);
 }
 
@@ -144,6 +152,7 @@ absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& in
   for (const auto& [entry, rest] : entries) Descend(into, rest);
   for (const auto& [entry, rest] : entries) {
     State& leaf = Descend(into, rest);
+    SK_RETURN_IF_ERROR(CheckGrowable(catalog_.entries[entry]));
     const EntryKind kind = catalog_.entries[entry].kind;
     SK_RETURN_IF_ERROR(kind == EntryKind::kValue    ? TakeValue(entry, leaf)
                        : kind == EntryKind::kTensor ? GrowTensor(entry, leaf)
@@ -152,14 +161,27 @@ absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& in
   return absl::OkStatus();
 }
 
-absl::Status Scope::GrowTensor(int entry, State& into) {
-  SK_ASSIGN_OR_RETURN(const Stored stored, Take(entry));
-  const Entry& saved = *stored.leaf;
-  if (!context_.reading && saved.copies->layouts[0].is_sharded()) {
+absl::Status Scope::CheckGrowable(const Entry& saved) const {
+  if (context_.reading) return absl::OkStatus();
+  if (saved.kind == EntryKind::kTensor && saved.copies->layouts[0].is_sharded()) {
     return absl::FailedPreconditionError(absl::StrCat(
         Quoted(saved.path), " was saved sharded, and the state has no tensor there to say which ",
         "part each rank wants. Put a DTensor or an Optimizer there, or use Read to get all of it"));
   }
+  // A conversion changes the world size, and leaves the copies with their ranks.
+  const int saved_ranks =
+      std::max(catalog_.world_size, saved.copies->layouts.back().lowest_rank() + 1);
+  if (saved.kind == EntryKind::kPerRank && context_.world_size != saved_ranks) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Quoted(saved.path), " is a per-rank value of a job of ", Counted(saved_ranks, "rank"),
+        ", and this job has ", context_.world_size, ". Put a PerRank there to say what to do"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Scope::GrowTensor(int entry, State& into) {
+  SK_ASSIGN_OR_RETURN(const Stored stored, Take(entry));
+  const Entry& saved = *stored.leaf;
   State::Tensor& tensor = grown_[catalog_.StoredAs(entry)];
   if (tensor == nullptr) {
     tensor = context_.backend.Allocate(saved.dtype, saved.shape);
@@ -180,14 +202,6 @@ absl::Status Scope::GrowPerRank(int entry, State& into) {
   if (context_.reading) {
     into = PerRank(State());
     return GrowAll(context_, entry, into.As<PerRank>()->all());
-  }
-  // A conversion changes the world size, and leaves the copies with their ranks.
-  const int saved_ranks =
-      std::max(catalog_.world_size, saved.copies->layouts.back().lowest_rank() + 1);
-  if (context_.world_size != saved_ranks) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        Quoted(saved.path), " is a per-rank value of a job of ", Counted(saved_ranks, "rank"),
-        ", and this job has ", context_.world_size, ". Put a PerRank there to say what to do"));
   }
   const int copy = CopyHeldBy(saved, context_.rank);
   if (copy < 0) {

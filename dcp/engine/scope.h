@@ -5,6 +5,7 @@
 #include <string>
 
 #include "shardkeep/dcp/engine/findings.h"
+#include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/dcp/engine/load_plan.h"
 #include "shardkeep/dcp/engine/origin.h"
 #include "shardkeep/dcp/engine/saved_keys.h"
@@ -19,6 +20,7 @@ struct LoadContext {
   int world_size = 1;
   // For Read and Gather: sharded tensors may be made whole, and a PerRank gets every saved value.
   bool reading = false;
+  KeyRules rules;
   LoadPlan plan;
   Findings findings;
   // Keys whose copies differ, and of which this rank gets another rank's.
@@ -31,8 +33,9 @@ class Scope {
  public:
   static absl::StatusOr<Scope> OfOrigin(LoadContext& context, const std::string& prefix,
                                         const SavedKeys::Renames& rename);
-  // Reads the catalog of the subtree.
-  static absl::StatusOr<Scope> OfPerRank(LoadContext& context, const Stored& holder);
+  // Reads the catalog of the subtree. The rules for keys apply if it is for a PerRank at `path`.
+  static absl::StatusOr<Scope> OfPerRank(LoadContext& context, const Stored& holder,
+                                         const Path* path = nullptr);
 
   LoadContext& context() const { return context_; }
   const Catalog& catalog() const { return catalog_; }
@@ -45,6 +48,8 @@ class Scope {
   // Plans to read a plain value.
   absl::Status TakeValue(int entry, State& into);
 
+  // Whether Grow would take an entry.
+  bool CanGrow(int entry) const { return CheckGrowable(catalog_.entries[entry]).ok(); }
   // Plans to make `into` the tree of these entries, with new tensors. `into` must stay in place.
   absl::Status Grow(const std::vector<SavedKeys::Below>& entries, State& into);
   // Plans to make `into` a copy of a per-rank entry.
@@ -61,6 +66,7 @@ class Scope {
         marks_(catalog.entries.size(), 0) {}
 
   absl::StatusOr<int> OwnCopyFor(const Entry& saved, const Leaf* into) const;
+  absl::Status CheckGrowable(const Entry& saved) const;
   absl::Status GrowTensor(int entry, State& into);
   absl::Status GrowPerRank(int entry, State& into);
 

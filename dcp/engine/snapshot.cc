@@ -117,6 +117,14 @@ absl::StatusOr<Snapshot> Snapshot::TakeFull(const State& full) {
   return snapshot;
 }
 
+std::vector<FlatState*> Snapshot::FlatStates() {
+  std::vector<FlatState*> states = {&flat_};
+  for (auto& [leaf, by_key] : subtrees_) {
+    for (auto& [key, subtree] : by_key) states.push_back(&subtree->flat_);
+  }
+  return states;
+}
+
 Catalog Snapshot::AsWhole() const {
   const auto copies = std::make_shared<const Copies>(Copies{{Layout(0)}, {}});
   Catalog catalog;
@@ -167,7 +175,7 @@ void Snapshot::AddParts(int entry, std::vector<Record>& records,
     const int64_t size =
         region != nullptr ? region->box.Volume() * SizeOf(region->dtype) : std::ssize(bytes_[k]);
     records.push_back({entry, k + 1, Box(), size});
-    origins.push_back({region, &bytes_[k]});
+    origins.push_back({region, &bytes_[k], region == nullptr || leaf.steady});
   }
 }
 
@@ -201,22 +209,23 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     if (region == nullptr)
       throw std::logic_error("the plan has a box that this rank does not hold");
     records.push_back({entry, 0, box, box.Volume() * SizeOf(region->dtype)});
-    origins.push_back({region, nullptr});
+    origins.push_back({region, nullptr, leaf.steady});
   }
 
+  for (const Origin& origin : origins) output->steady.push_back(origin.steady);
   output->source.device = device();
-  output->source.fill = [first = records.data(),
-                         origins = std::move(origins)](std::span<const Fragment> fragments) {
+  output->source.fill = [first = records.data(), origins = std::move(origins)](
+                            std::span<const Fragment> fragments, Reuse reuse) {
     Copier copier;
     for (const auto& [record, bytes, out] : fragments) {
-      const auto& [region, encoded] = origins[record - first];
+      const auto& [region, encoded, steady] = origins[record - first];
       if (region == nullptr) {
         std::memcpy(out, encoded->data() + bytes.start, bytes.size());
         continue;
       }
       const int64_t size = SizeOf(region->dtype);
       SK_RETURN_IF_ERROR(copier.Pack(*region, record->part == 0 ? record->box : region->box,
-                                     {bytes.start / size, bytes.stop / size}, out));
+                                     {bytes.start / size, bytes.stop / size}, out, reuse));
     }
     return copier.Finish();
   };

@@ -31,6 +31,9 @@ class Snapshot {
   // A GPU that one of its tensors is on, or null.
   Device* device() const { return flat_.device; }
 
+  // Its own, and those of the subtrees.
+  std::vector<FlatState*> FlatStates();
+
   std::vector<LeafSpec> Specs() const;
   // The catalog that has each leaf whole, on rank 0.
   Catalog AsWhole() const;
@@ -41,6 +44,8 @@ class Snapshot {
   // The records of these writes, and their source, which refers to this snapshot.
   struct Output {
     std::vector<Record> records;
+    // For each record, as in Leaf.
+    std::vector<bool> steady;
     Source source;
   };
   std::unique_ptr<Output> Prepare(const std::vector<Write>& writes,
@@ -51,6 +56,7 @@ class Snapshot {
   struct Origin {
     const Region* region = nullptr;
     const std::string* bytes = nullptr;
+    bool steady = true;
   };
 
   Snapshot() = default;

@@ -46,6 +46,8 @@ class Buffer::Pool {
     return All().scratch[device];
   }
 
+  static int Generation() { return All().generation; }
+
   // Null if none is idle.
   std::byte* Take() {
     const std::scoped_lock lock(All().mutex);
@@ -67,6 +69,7 @@ class Buffer::Pool {
  private:
   struct Pools {
     std::mutex mutex;
+    int generation = 0;
     Pool& plain = *new Pool;
     Pool& pinned = *new Pool;
     std::map<const Device*, Pool> scratch;
@@ -77,6 +80,7 @@ class Buffer::Pool {
       // A child has none of the buffers.
       ::pthread_atfork([] { All().mutex.lock(); }, [] { All().mutex.unlock(); },
                        [] {
+                         ++All().generation;
                          Plain().idle_.clear();
                          Pinned().idle_.clear();
                          All().mutex.unlock();
@@ -89,7 +93,11 @@ class Buffer::Pool {
   std::vector<std::byte*> idle_;
 };
 
-void Buffer::Return::operator()(std::byte* data) const { pool->Put(data); }
+void Buffer::Return::operator()(std::byte* data) const {
+  if (generation == Pool::Generation()) pool->Put(data);
+}
+
+Buffer::Buffer(Pool& pool, std::byte* data) : data_(data, Return{&pool, Pool::Generation()}) {}
 
 Buffer::Buffer() : Buffer(Pool::Plain(), Pool::Plain().Take()) {
   if (data_ == nullptr) data_.reset(MapBuffer());

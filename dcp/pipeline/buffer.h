@@ -17,6 +17,9 @@ inline constexpr int64_t kBufferSize = 4 << 20;
 // for the second step.
 inline constexpr int64_t kWindowSize = 256 << 10;
 
+// When the target of a copy will be read: while it could still be in the CPU's cache, or not.
+enum class Reuse : uint8_t { kSoon, kLater };
+
 // A buffer that is borrowed from one of the process's pools.
 class Buffer {
  public:
@@ -34,10 +37,12 @@ class Buffer {
   class Pool;
   struct Return {
     Pool* pool;
+    // How many forks lay behind the process that borrowed it.
+    int generation;
     void operator()(std::byte* data) const;
   };
 
-  Buffer(Pool& pool, std::byte* data) : data_(data, Return{&pool}) {}
+  Buffer(Pool& pool, std::byte* data);
 
   std::unique_ptr<std::byte, Return> data_;
 };

@@ -125,9 +125,10 @@ absl::Status Copier::Copy(const Box& box, const Region& from, const Region& to) 
                : CopyThroughHost(from.Part(box), to.Part(box));
 }
 
-absl::Status Copier::Pack(const Region& from, const Box& piece, Range elements, std::byte* out) {
+absl::Status Copier::Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
+                          Reuse reuse) {
   if (from.device == nullptr) {
-    shardkeep::Pack(from, piece, elements, out);
+    shardkeep::Pack(from, piece, elements, out, reuse);
     return absl::OkStatus();
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {

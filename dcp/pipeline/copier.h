@@ -26,7 +26,8 @@ class Copier {
 
   // As the functions in region.h. `in` and `out` lie in a Buffer of the host's.
   absl::Status Copy(const Box& box, const Region& from, const Region& to);
-  absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out);
+  absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
+                    Reuse reuse = Reuse::kSoon);
   absl::Status Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
                       const Region& to);
 

@@ -134,10 +134,12 @@ void CopyBox(const Box& box, const Region& from, const Region& to, const Backend
   copy(axes, axes.size() - 1, from.At(box.offset), to.At(box.offset));
 }
 
-void Pack(const Region& from, const Box& piece, Range elements, std::byte* out) {
+void Pack(const Region& from, const Box& piece, Range elements, std::byte* out, Reuse reuse) {
   const int64_t size = SizeOf(from.dtype);
   if (IsPacked(piece.shape, from.strides)) {
-    std::memcpy(out, from.At(piece.offset) + elements.start * size, elements.size() * size);
+    const std::byte* first = from.At(piece.offset) + elements.start * size;
+    if (reuse == Reuse::kLater) return StreamCopy(out, first, elements.size() * size);
+    std::memcpy(out, first, elements.size() * size);
     return;
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "shardkeep/dcp/array.h"
+#include "shardkeep/dcp/pipeline/buffer.h"
 #include "shardkeep/planner/box.h"
 
 namespace shardkeep {
@@ -59,7 +60,8 @@ void CopyBox(const Box& box, const Region& from, const Region& to,
              const Backend* backend = nullptr);
 
 // Writes these `elements` of `piece`, in row-major order, to `out`. `from` contains the piece.
-void Pack(const Region& from, const Box& piece, Range elements, std::byte* out);
+void Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
+          Reuse reuse = Reuse::kSoon);
 
 // The reverse: `in` has these `elements` of `piece`, and those that lie in `to` are copied there.
 void Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,

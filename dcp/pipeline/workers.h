@@ -28,6 +28,7 @@ class Workers {
   int ThreadsFor(int buffers) const;
 
   void Cancel() { cancelled_ = true; }
+  bool cancelled() const { return cancelled_; }
 
   // Progress, in bytes.
   void Expect(int64_t bytes) { expected_ += bytes; }

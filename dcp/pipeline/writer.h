@@ -1,9 +1,11 @@
 // Streaming a rank's records into shard files.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -24,16 +26,65 @@ struct Fragment {
 // Where the bytes of records come from.
 struct Source {
   // Called from several threads at once.
-  std::function<absl::Status(std::span<const Fragment>)> fill;
+  std::function<absl::Status(std::span<const Fragment>, Reuse)> fill;
   // Whether `fill` reads files. It then has a buffer of its own, and is asked for more at a time.
   bool reads_files = false;
   // A GPU that `fill` copies from, if any. It is then asked for more at a time, in pinned memory.
   Device* device = nullptr;
 };
 
-// Writes and syncs the planned files, and completes their rows of the file table. Every file that
-// it created is added to `created`, also when it fails.
-absl::Status WriteShards(const Location& folder, uint64_t save_id, std::span<FilePlan> plans,
-                         const Source& source, Workers& workers, std::vector<ShardFile>& created);
+// Writes and syncs planned files, and completes their rows of the file table. The work is divided
+// into numbered tasks, of a buffer each. Every task must be written once, in any order.
+class ShardWriter {
+ public:
+  ShardWriter(Location folder, uint64_t save_id, std::span<FilePlan> plans, const Source& source,
+              Workers& workers);
+
+  int64_t tasks() const { return std::ssize(tasks_); }
+  std::span<const Record> RecordsOf(int64_t task) const {
+    return RecordsIn(tasks_[task].file, tasks_[task].bytes);
+  }
+
+  // Copies a task's bytes into `buffer`, from where they will be written. The source is not asked
+  // for them again. May be called for several tasks at once.
+  absl::Status Stage(int64_t task, const Buffer& buffer);
+
+  absl::Status Write(std::span<const int64_t> tasks);
+  absl::Status WriteAll();
+
+  // Every file that it has created, also after a failure.
+  std::vector<ShardFile> Created() const;
+
+ private:
+  // A file is created by the first of its tasks and finished by the last, so that few are open at a
+  // time, and syncing one overlaps with writing the next.
+  struct Progress {
+    std::mutex mutex;
+    absl::StatusOr<std::unique_ptr<WriteFile>> file = nullptr;
+    std::vector<uint64_t> checksums;
+    std::atomic<int64_t> tasks_left = 0;
+  };
+
+  struct Task {
+    size_t file = 0;
+    Range bytes;
+    std::byte* staged = nullptr;
+  };
+
+  bool fills_slowly() const { return source_.reads_files || source_.device != nullptr; }
+
+  std::span<const Record> RecordsIn(size_t file, Range bytes) const;
+  absl::StatusOr<WriteFile*> FileOf(size_t f);
+  absl::Status Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const;
+  absl::Status Write(const Task& task);
+
+  Location folder_;
+  uint64_t save_id_;
+  std::span<FilePlan> plans_;
+  const Source& source_;
+  Workers& workers_;
+  std::vector<Progress> progress_;
+  std::vector<Task> tasks_;
+};
 
 }  // namespace shardkeep

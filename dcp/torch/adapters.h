@@ -1,4 +1,4 @@
-// LibTorch's modules, optimizers and random generator as parts of a State.
+// LibTorch's modules, optimizers, schedulers and random generator as parts of a State.
 //
 //   State state = Map{{"model", Module(*model)}, {"optimizer", Optimizer(adam, *model)}};
 //
@@ -14,8 +14,9 @@ namespace torch::nn {
 class Module;
 }
 namespace torch::optim {
+class LRScheduler;
 class Optimizer;
-}
+}  // namespace torch::optim
 
 namespace shardkeep {
 
@@ -32,6 +33,10 @@ State Module(torch::nn::Module& module, Shardings shardings = {});
 // parameters that share a group must have been saved with the same settings.
 State Optimizer(torch::optim::Optimizer& optimizer, torch::nn::Module& module,
                 Shardings shardings = {});
+
+// The step count of a scheduler, and the rates that it has set. A load sets those in `optimizer`,
+// whether that is loaded too or not.
+State Scheduler(torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer);
 
 // This rank's default CPU generator. On another world size, new ranks keep their own seed.
 State RngState();

@@ -55,6 +55,13 @@ Fields SettingsOf(optim::OptimizerOptions& options) {
 
 #undef FIELD
 
+bool IsBlank(const State& settings) {
+  const Map* fields = settings.As<Map>();
+  return fields == nullptr || std::ranges::all_of(*fields, [](const Map::Item& field) {
+           return field.value.As<None>() != nullptr;
+         });
+}
+
 class OptimizerAdapter final : public Stateful {
  public:
   OptimizerAdapter(optim::Optimizer& optimizer, torch::nn::Module& module, Shardings shardings)
@@ -88,14 +95,18 @@ class OptimizerAdapter final : public Stateful {
     for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       const State* settings =
           group.params().empty() ? &loaded["empty_groups"][empty_groups++] : nullptr;
-      const size_t first = known.size();
+      const std::string* first = nullptr;
       for (size_t i = 0; i < group.params().size(); ++i, ++parameter) {
+        // A load may be told to leave out the settings, or some of them.
         State& own = loaded["settings"][parameter->name];
-        if (own["lr"].As<None>() != nullptr) continue;
-        known.push_back(*parameter);
+        const bool has_settings = !IsBlank(own);
+        if (has_settings || loaded.Find({"state", parameter->name}) != nullptr)
+          known.push_back(*parameter);
+        if (!has_settings) continue;
+        if (first == nullptr) first = &parameter->name;
         if (settings != nullptr && own.is_plain() && *settings != own) {
           return absl::FailedPreconditionError(
-              absl::StrCat(Quoted(known[first].name), " and ", Quoted(parameter->name),
+              absl::StrCat(Quoted(*first), " and ", Quoted(parameter->name),
                            " share a group, but were saved with the settings ", ToString(*settings),
                            " and ", ToString(own)));
         }
@@ -105,6 +116,15 @@ class OptimizerAdapter final : public Stateful {
         SK_RETURN_IF_ERROR(SetFields(SettingsOf(group.options()), *settings));
     }
     return state_->Restore(known, loaded);
+  }
+
+  std::vector<State::Tensor> SteppedParameters() override {
+    std::vector<State::Tensor> tensors;
+    tensors.reserve(parameters_.size());
+    for (const Parameter& parameter : parameters_) {
+      tensors.push_back(*State(parameter.tensor).As<State::Tensor>());
+    }
+    return tensors;
   }
 
  private:

@@ -1,6 +1,7 @@
 #include "shardkeep/dcp/torch/optimizer_state.h"
 
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -119,8 +120,11 @@ class ElementwiseState final : public OptimizerState {
       if (!fits) unfit_.insert(parameter.name);
       State& node = out["state"][parameter.name] = BlanksFor(members.fields);
       for (const Buffer& buffer : members.buffers) {
-        node[buffer.name] = parameter.Wrap(
-            fits && buffer.tensor->defined() ? *buffer.tensor : at::empty_like(parameter.tensor));
+        // What lies beyond the saved shape is not filled.
+        const bool resized = fits && find(buffer)->leeway.resize;
+        node[buffer.name] = parameter.Wrap(fits && buffer.tensor->defined() ? *buffer.tensor
+                                           : resized ? at::zeros_like(parameter.tensor)
+                                                     : at::empty_like(parameter.tensor));
       }
     }
   }
@@ -188,7 +192,7 @@ bool Parameter::Takes(const SavedTensor* saved) const {
   const std::optional<DType> dtype = DTypeOf(tensor);
   const Dims local(tensor.sizes().begin(), tensor.sizes().end());
   return saved != nullptr && dtype && (saved->dtype == *dtype || CanCast(saved->dtype, *dtype)) &&
-         saved->shape == (sharding == nullptr ? local : sharding->shape());
+         saved->leeway.Allows(saved->shape, sharding == nullptr ? local : sharding->shape());
 }
 
 SavedTensors::SavedTensors(const std::vector<SavedTensor>& tensors) {

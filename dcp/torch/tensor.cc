@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/checkpointer.h"
 #include "shardkeep/dcp/engine/load.h"
 #include "shardkeep/dcp/engine/transfer.h"
 #include "shardkeep/dcp/pipeline/region.h"
@@ -78,6 +79,23 @@ bool HasItsMemory(const at::Tensor& tensor) {
          std::cmp_less_equal((last + 1) * tensor.element_size(), tensor.storage().nbytes());
 }
 
+// It holds what the tensor has now, so that it never looks at a tensor that its owner is changing.
+class TorchWatch final : public Watch {
+ public:
+  explicit TorchWatch(const at::Tensor& tensor)
+      : storage_(tensor.storage()), counter_(tensor.unsafeGetTensorImpl()->version_counter()) {}
+
+  bool Changed() const override {
+    return counter_.current_version() != version_ || storage_.data() != data_;
+  }
+
+ private:
+  c10::Storage storage_;
+  c10::VariableVersion counter_;
+  uint32_t version_ = counter_.current_version();
+  const void* data_ = storage_.data();
+};
+
 class TorchArray final : public Array {
  public:
   explicit TorchArray(at::Tensor tensor) : tensor_(std::move(tensor)) {}
@@ -113,6 +131,11 @@ class TorchArray final : public Array {
 
   void MarkChanged() const override {
     if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
+  }
+
+  std::unique_ptr<Watch> StartWatch() const override {
+    if (!tensor_.unsafeGetTensorImpl()->version_counter().enabled()) return nullptr;
+    return std::make_unique<TorchWatch>(tensor_);
   }
 
  private:
@@ -215,6 +238,10 @@ absl::StatusOr<DTensor> DTensor::Slice(const at::Tensor& whole, Sharding shardin
 absl::StatusOr<LoadReport> Load(State& state, const Location& location,
                                 const LoadOptions& options) {
   return LoadWith(TorchBackend(), state, location, options);
+}
+
+absl::StatusOr<Checkpointer> Checkpointer::Open(const Location& root, CheckpointerOptions options) {
+  return OpenWith([] { return std::make_unique<TorchBackend>(); }, root, std::move(options));
 }
 
 absl::StatusOr<State> Read(const Location& location, const ReadOptions& options) {

@@ -138,7 +138,8 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNative(const Location& folder, c
                               .folder = folder,
                               .id = index.save_id,
                               .has_checksums = true,
-                              .catalog = *std::move(catalog)};
+                              .catalog = *std::move(catalog),
+                              .run = index.run};
   summary.files.reserve(index.files.size());
   for (const ShardFile& file : index.files) {
     summary.files.push_back({ShardName(index.save_id, file), file.size, file.data_size, file.rank});

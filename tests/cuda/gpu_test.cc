@@ -8,6 +8,7 @@
 #include "support/gpu_memory.h"
 #include "support/job.h"
 #include "support/random_state.h"
+#include "support/stepped.h"
 
 namespace shardkeep::testing {
 namespace {
@@ -90,6 +91,43 @@ TEST_CASE_METHOD(Gpus,
                       {.replica_check = check});
   }));
   CHECK(job.saves[0].differing == std::vector<std::string>{"other"});
+}
+
+TEST_CASE_METHOD(Gpus, "a background save has what the stream had made at the call") {
+  const bool deferred = GENERATE(false, true);
+  const Sharding rows = Rows({3 << 20}, 2);
+  Job job(2);
+  RequireOk(Run(job, [&](int rank, GpuMemory& gpu) -> absl::Status {
+    const State weight = gpu.Upload(Counting(rows, rank));
+    const State buffer = gpu.Upload(Of({5, 6}));
+    const State state =
+        Map{{"w", weight},
+            {"buffer", buffer},
+            {"optimizer", std::make_shared<Stepped>(weight.As<DTensor>()->array(), Map())}};
+    SK_ASSIGN_OR_RETURN(
+        const SaveHandle handle,
+        SaveAsync(state, root / "c", {.deferred = deferred, .comm = job.comm(rank)}));
+    const std::vector<std::byte> junk(8, std::byte{0x55});
+    gpu.Write(ViewOf(buffer).data, junk);
+    if (deferred) handle.WaitStaged();
+    gpu.Write(ViewOf(weight).data, junk);
+    return handle.Result().status();
+  }));
+  CHECK((Saved(root / "c", {"w"}) == NumbersOf(Counting(Rows({3 << 20}, 1), 0))));
+  CHECK(Saved(root / "c", {"buffer"}) == Numbers{5, 6});
+}
+
+TEST_CASE_METHOD(Gpus, "overrides and padding reach a GPU") {
+  RequireOk(Save(Map{{"grown", Of({1, 2})}}, root / "c").status());
+  GpuMemory gpu(0);
+  State state = Map{{"grown", gpu.Upload(Of({9, 9, 9}))}, {"given", gpu.Upload(Of({9}))}};
+  RequireOk(Load(state, root / "c",
+                 {.overrides = {{"given", gpu.Upload(Of({4}))}},
+                  .resize = {"grown"},
+                  .padding = Padding::kZeros})
+                .status());
+  CHECK(gpu.Download(state["grown"]) == Numbers{1, 2, 0});
+  CHECK(gpu.Download(state["given"]) == Numbers{4});
 }
 
 TEST_CASE_METHOD(Gpus, "one rank may have tensors on several GPUs, and in a PerRank") {

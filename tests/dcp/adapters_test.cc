@@ -8,6 +8,7 @@
 #undef CHECK
 
 #include "shardkeep/planner/status.h"
+#include "support/gate.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -238,6 +239,96 @@ TEST_CASE("the generator repeats its draw") {
   const torch::Tensor draw = torch::rand({4});
   RequireOk(Load(state, root / "c").status());
   CHECK(torch::rand({4}).equal(draw));
+}
+
+TEST_CASE("a deferred save sees a step that comes too early, also one that bypasses the counter") {
+  const TempFolder root;
+  const auto save = [&](const std::string& name, Net& net, optim::Optimizer& optimizer,
+                        bool waits) {
+    Gate gate("stat");
+    const SaveHandle handle =
+        Ok(SaveAsync(net.With(optimizer), gate.Before(root / name),
+                     {.deferred = true, .run = {.on_warning = [](const std::string&) {}}}));
+    // This changes the statistics of the norm, which are not the optimizer's.
+    net.Loss().backward();
+    if (!waits) optimizer.step();
+    gate.Open();
+    handle.WaitStaged();
+    optimizer.step();
+    return handle.Result().status();
+  };
+  Net net(1);
+  optim::AdamW adam(net.parameters());
+  optim::SGD plain(net.parameters(), 0.1);
+  net.Step(adam);
+  RequireOk(Save(net.With(adam), root / "before").status());
+  RequireOk(save("deferred", net, adam, true));
+  CHECK(Ok(Diff(root / "before", root / "deferred")).differences.empty());
+  CheckError(save("early", net, adam, false), Code::kFailedPrecondition, {"WaitStaged"});
+  CheckError(save("early", net, plain, false), Code::kFailedPrecondition, {"WaitStaged"});
+}
+
+TEST_CASE(
+    "a scheduler without its optimizer sets the rate of its step, and the run goes on there") {
+  const TempFolder root;
+  struct Trainer {
+    void Step() {
+      net.Step(adam);
+      scheduler.step();
+    }
+    double rate() { return adam.param_groups()[0].options().get_lr(); }
+
+    Net net{1};
+    optim::Adam adam{net.parameters(), 0.5};
+    optim::StepLR scheduler{adam, 2, 0.5};
+    State state = Map{{"model", Module(net)},
+                      {"optimizer", Optimizer(adam, net)},
+                      {"scheduler", Scheduler(scheduler, adam)}};
+  };
+  Trainer original;
+  for (int step = 0; step < 5; ++step) original.Step();
+  Ok(Ok(Checkpointer::Open(root / "a", {.quiet = true})).Save(original.state, 5));
+
+  const auto start = [&](Trainer& trainer, const std::vector<std::string>& parts) {
+    Checkpointer run = Ok(Checkpointer::Open(root / "b", {.quiet = true}));
+    return Ok(run.Resume(trainer.state, {.initial = root / "a", .initial_load = {.parts = parts}}))
+        .step;
+  };
+  Trainer weights;
+  CHECK(start(weights, {"model"}) == 0);
+  CHECK(weights.rate() == 0.5);
+  Trainer scheduled;
+  CHECK(start(scheduled, {"model", "scheduler"}) == 5);
+  CHECK(scheduled.adam.state().empty());
+  CHECK(scheduled.net.Equals(original.net));
+  CHECK(scheduled.rate() == 0.125);
+  for (int step = 0; step < 4; ++step) {
+    original.Step();
+    scheduled.Step();
+    CHECK(scheduled.rate() == original.rate());
+  }
+}
+
+TEST_CASE("an optimizer's moments grow with a vocabulary, and load without its settings") {
+  const TempFolder root;
+  torch::nn::Linear small(2, 3);
+  optim::Adam before(small->parameters(), 0.5);
+  small(torch::ones({1, 2})).sum().backward();
+  before.step();
+  RequireOk(Save(Map{{"optimizer", Optimizer(before, *small)}}, root / "c").status());
+
+  torch::nn::Linear grown(2, 5000);
+  optim::Adam after(grown->parameters(), 0.25);
+  State state = Map{{"optimizer", Optimizer(after, *grown)}};
+  RequireOk(
+      Load(state, root / "c", {.drop = {"optimizer.settings"}, .resize = {"optimizer"}}).status());
+  CHECK(after.param_groups()[0].options().get_lr() == 0.25);
+  const auto moment = [](optim::Adam& adam, const torch::Tensor& parameter) {
+    return dynamic_cast<optim::AdamParamState&>(*adam.state().at(parameter.unsafeGetTensorImpl()))
+        .exp_avg();
+  };
+  CHECK(moment(after, grown->weight)
+            .equal(torch::cat({moment(before, small->weight), torch::zeros({4997, 2})})));
 }
 
 TEST_CASE("lazy views are saved by value, and tensors without plain memory are refused") {

@@ -178,8 +178,8 @@ TEST_CASE_METHOD(OnDisk, "a prefix and renames choose what is loaded where") {
   CHECK(NumbersOf(state["new"]["w"]) == Numbers{1});
   CHECK(NumbersOf(state["b"]) == Numbers{2});
   CheckError(Load(state, path, {.prefix = "em"}).status(), Code::kFailedPrecondition, {"'em'"});
-  CheckError(Load(state, path, {.rename = {{"ema", "model"}}}).status(), Code::kInvalidArgument,
-             {"'ema.b'", "'model.b'"});
+  CheckError(Load(state, path, {.rename = {{"ema", "x"}, {"model", "x"}}}).status(),
+             Code::kInvalidArgument, {"'ema.b'", "'model.b'"});
 }
 
 TEST_CASE_METHOD(OnDisk, "Read takes chosen keys") {

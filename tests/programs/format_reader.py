@@ -250,6 +250,9 @@ class Checkpoint:
         self.entries = [Entry(message) for message in catalog.messages(2)]
         self.copies, self.layouts, self.meshes = map(catalog.messages, (3, 4, 5))
 
+        record = index.message(6)
+        self.step, self.sequence = record.number(1), record.number(5)
+
         save_id, table = index.fixed(3), index.message(5)
         self.names, self.files = [], {}
         for rank, first, *row in zip(

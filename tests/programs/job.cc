@@ -12,16 +12,22 @@
 //   zoo PATH [FILE_SIZE]    On 4 ranks, saves every kind of entry and layout
 //   fill PATH BASE RANK N   Overwrites PATH with "w" = BASE + (0, 1, 2, ...). RANK is killed at its
 //                           Nth system call on the store
-//   fail PATH HOW           A save whose last rank is `absent`, `late`, `frozen`, `full` or out of
-//   `shape` groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and
-//   FOLDER/1 gpus                    Prints how many there are forgetful PATH          Saves
-//   without initialising MPI
+//   fail PATH HOW           A save whose last rank is `absent`, `late`, `frozen`, `full` or `shape`
+//   groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
+//   gpus                    Prints how many there are
+//   forgetful PATH          Saves without initialising MPI
+//   repeat FOLDER           Saves 128 MiB in the background 20 times, between barriers of its own,
+//                           and prints how its memory grows
+//   leave PATH HOW          Exits during a background save that is `slow` or `full`
+//   fork PATH               Forks a child that saves too, and exits, during a background save
+//   fill-run ROOT N         Saves steps 1 to N with a Checkpointer
 #include <atomic>
 #include <csignal>
 #include <iostream>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "programs/background.h"
 #include "programs/transfers.h"
 #include "shardkeep/dcp/comm/mpi.h"
 #include "shardkeep/planner/status.h"
@@ -164,6 +170,10 @@ absl::Status Dispatch(const Arguments& arguments, int rank, int ranks) {
   if (command == "huge") return Huge(rank);
   if (command == "budget") return Budget(arguments, rank, ranks);
   if (command == "stream") return FailInStream(arguments, rank, ranks);
+  if (command == "repeat") return Repeat(arguments, rank, ranks);
+  if (command == "leave") return Leave(arguments, rank, ranks);
+  if (command == "fork") return Fork(arguments, rank, ranks);
+  if (command == "fill-run") return FillRun(arguments, rank, ranks);
   if (command == "gpus") return PrintGpus();
   if (command.starts_with("random-")) return RandomStates(arguments, rank, ranks);
   if (command == "zoo") {

@@ -16,14 +16,13 @@ def test_random_states_move_every_way(tmp_path, ranks):
 def test_the_trainer_resumes_on_gpus_if_libtorch_can_use_them(tmp_path):
     import torch
 
-    def train(ranks, device, path, **options):
+    def train(ranks, device, path, steps=4, **options):
         text = REPOSITORY / "README.md"
-        return mpirun(ranks, TRAIN, "--device", device, path, 4, text, **options)
+        return mpirun(ranks, TRAIN, "--device", device, path, steps, text, **options)
 
     if not torch.cuda.is_available():
         assert "LibTorch sees no GPU" in train(1, "cuda", tmp_path / "a", status=2).stderr
         return
     train(2, "cuda", tmp_path / "a")
-    shardkeep("convert", tmp_path / "a", tmp_path / "b")
-    assert train(3, "cuda", tmp_path / "b").stdout.startswith("resumed at step 4")
-    assert "identical" in shardkeep("diff", tmp_path / "a", tmp_path / "b").stdout
+    assert "resumed at step 4" in train(3, "cuda", tmp_path / "a", steps=6).stderr
+    shardkeep("verify", tmp_path / "a")

@@ -1,20 +1,52 @@
 """The example trainer stops and resumes without a trace, on any number of ranks."""
 
+import json
+import os
+import random
 import re
 import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from format_reader import Checkpoint
-from helpers import REPOSITORY, TRAIN, contents, flip, mpirun, shardkeep
+from helpers import ALLOW_ROOT, MPIRUN, REPOSITORY, TRAIN, flip, mpirun, shardkeep
 
 TEXT = REPOSITORY / "docs" / "format.md"
 HALF, END = 4, 8
+KILLS = 50
 
 
-def train(ranks, path, steps):
-    """Returns the first line, and the losses, which are printed to their last bit."""
-    out = mpirun(ranks, TRAIN, path, steps, TEXT).stdout
-    return out.splitlines()[0], [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+def train(ranks, path, steps, *options):
+    """Returns what Shardkeep logged, and the losses, which are printed to their last bit."""
+    result = mpirun(ranks, TRAIN, *options, path, steps, TEXT)
+    return result.stderr, [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+
+def start(path, steps, *options):
+    command = map(str, [*MPIRUN, "-n", 2, TRAIN, *options, path, steps, TEXT])
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(list(command), env=os.environ | ALLOW_ROOT, text=True, **streams)
+
+
+def read_until(job, pattern):
+    seen = []
+    for line in job.stdout:
+        seen.append(line)
+        if re.search(pattern, line):
+            return seen
+    raise AssertionError("".join(seen))
+
+
+def ranks_of(job):
+    children = Path(f"/proc/{job.pid}/task").glob("*/children")
+    return [int(pid) for path in children for pid in path.read_text().split()]
+
+
+def listed(run):
+    return json.loads(shardkeep("ls", run, "--json").stdout)
 
 
 @pytest.fixture(scope="module")
@@ -24,46 +56,103 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def uninterrupted(folder):
-    start, losses = train(2, folder / "end", END)
-    assert start == "starting at step 0 on 2 ranks"
+    log, losses = train(2, folder / "end", END, "--dropout", 0)
+    assert "starting afresh" in log
     assert len(losses) == END
     return losses
 
 
 @pytest.fixture(scope="module")
 def half(folder):
-    train(2, folder / "half", HALF)
+    train(2, folder / "half", HALF, "--dropout", 0, "--save-every", 2)
     return folder / "half"
 
 
 @pytest.fixture
 def path(half, tmp_path):
-    return shutil.copytree(half, tmp_path / "checkpoint")
+    return shutil.copytree(half, tmp_path / "run", symlinks=True)
 
 
 def test_the_loss_goes_down(uninterrupted):
     assert uninterrupted[-1] < 0.8 * uninterrupted[0]
 
 
-def test_resuming_on_the_same_ranks_is_exact(folder, uninterrupted, path):
-    shardkeep("diff", folder / "end", path, status=1)
-    assert train(2, path, END) == (f"resumed at step {HALF} on 2 ranks", uninterrupted[HALF:])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_resuming_on_other_ranks(uninterrupted, path, ranks):
+    log, losses = train(ranks, path, END, "--dropout", 0)
+    assert f"resumed at step {HALF}" in log
+    assert Checkpoint(path / "latest").world_size == ranks
+    # Gradients are now added up in another order.
+    assert losses == pytest.approx(uninterrupted[HALF:], rel=1e-4)
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, uninterrupted, path):
+    flip(max((path / "latest").glob("*.shard")), 0)
+    log, losses = train(2, path, END, "--dropout", 0)
+    assert f"STEP {HALF} IS DAMAGED" in log
+    assert losses == uninterrupted[2:]
     assert "identical" in shardkeep("diff", folder / "end", path).stdout
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_resuming_on_other_ranks(uninterrupted, half, path, ranks):
-    assert train(ranks, path, HALF)[1] == []
-    assert "identical" in shardkeep("diff", half, path).stdout
-    assert Checkpoint(path).world_size == ranks
-    assert Checkpoint(path).state() == Checkpoint(half).state()
-    # Gradients are now added up in another order.
-    assert train(ranks, path, END)[1] == pytest.approx(uninterrupted[HALF:], rel=1e-4)
+def test_fine_tuning_takes_the_weights_alone(uninterrupted, half, tmp_path):
+    log, losses = train(3, tmp_path, 1, "--initial", half)
+    assert "starting at step 0 from" in log
+    assert losses[0] < 0.9 * uninterrupted[0]
 
 
-def test_a_damaged_checkpoint_is_not_trained_over(path):
-    shard = max(path.glob("*.shard"))
-    flip(shard, 0)
-    before = contents(path)
-    assert f"{shard.name}' is damaged" in mpirun(2, TRAIN, path, END, TEXT, status=1).stderr
-    assert contents(path) == before
+def test_killed_at_random_moments_it_ends_with_the_same_bits(tmp_path):
+    moments = random.Random(1)
+    # With a save at every step, one is nearly always under way.
+    options = ("--save-every", 1)
+    interrupted = 0
+    for _ in range(KILLS):
+        with start(tmp_path / "killed", 1_000_000, *options) as job:
+            read_until(job, "resumed at|starting afresh")
+            time.sleep(moments.uniform(0, 0.15))
+            os.kill(moments.choice(ranks_of(job)), signal.SIGKILL)
+            assert "DAMAGED" not in job.communicate(timeout=60)[0]
+        if (tmp_path / "killed").exists():
+            interrupted += any(e["condition"] == "unfinished" for e in listed(tmp_path / "killed"))
+    assert interrupted > 0
+
+    end = listed(tmp_path / "killed")[-1]["step"] + 20
+    assert len(train(2, tmp_path / "killed", end, *options)[1]) == 20
+    train(2, tmp_path / "control", end)
+    assert "identical" in shardkeep("diff", tmp_path / "killed", tmp_path / "control").stdout
+    kept = listed(tmp_path / "killed")
+    assert len(kept) <= 3
+    assert {entry["condition"] for entry in kept} == {"committed"}
+    assert kept[-1]["epoch"] > 0
+
+
+def test_a_signal_to_mpirun_saves_and_stops(tmp_path):
+    with start(tmp_path, 1_000_000, "--save-every", 1_000_000) as job:
+        seen = "".join(read_until(job, r"^step +3 "))
+        job.send_signal(signal.SIGUSR1)
+        seen += job.stdout.read()
+    assert job.returncode == 0, seen
+    last = max(map(int, re.findall(r"step +(\d+)  loss", seen)))
+    assert [entry["step"] for entry in listed(tmp_path)] == [last]
+
+
+def test_the_trace_has_every_ranks_phases_and_survives_a_torn_end(path, tmp_path):
+    trace = tmp_path / "traces" / "trace.json"
+    train(2, path, HALF + 1, "--trace", trace)
+    trace.write_bytes(trace.read_bytes()[:-3] + b',\n{"name":"tor')
+    train(2, path, HALF + 2, "--trace", trace)
+    slices = [event for event in json.loads(trace.read_text()) if event["ph"] == "X"]
+    for track in 1, 2:
+        own = [event for event in slices if event["tid"] == track]
+        calls = [event for event in own if " step " in event["name"]]
+        titles = ["load step 4", "save step 5", "load step 5", "save step 6"]
+        assert [call["name"] for call in calls] == titles
+        phases = own[own.index(calls[-1]) + 1 :]
+        assert [phase["name"] for phase in phases] == [
+            "capture",
+            "plan",
+            "stage",
+            "write",
+            "commit",
+        ]
+        assert sum(phase["dur"] for phase in phases) == calls[-1]["dur"]
+        assert phases[0]["ts"] == calls[-1]["ts"]

@@ -19,20 +19,6 @@
 namespace shardkeep::testing {
 namespace {
 
-// The number after a word in a file of /proc/self.
-int64_t OwnFigure(const std::string& file, const std::string& label) {
-  std::ifstream in("/proc/self/" + file);
-  int64_t number = 0;
-  for (std::string word; in >> word;) {
-    if (word == label && in >> number) return number;
-  }
-  throw std::runtime_error(file + " has no " + label);
-}
-
-void Print(const std::string& label, int rank, int64_t number) {
-  std::cout << absl::StrCat(label, " ", rank, " ", number, "\n") << std::flush;
-}
-
 // 24 tensors of 4 MiB.
 State Layers(Placement placement, int rank, int ranks, bool filled) {
   const Sharding sharding = Sharding::OnMesh({1024, 1024}, Mesh::Line(ranks), {placement});

@@ -41,6 +41,15 @@ struct AnyStore {
     return Ok(ReadString(*file, 0, file->size()));
   }
 
+  absl::Status Publish(const std::string& path, const std::string& contents,
+                       IfExists if_exists) const {
+    const std::string ticket = path + "." + contents;
+    SK_RETURN_IF_ERROR(store->Touch(ticket));
+    absl::Status published = store->Publish(ticket, path, contents, if_exists);
+    if (!published.ok()) published.Update(store->Remove(ticket));
+    return published;
+  }
+
   std::string kind =
       GENERATE("direct", "buffered", "like NFS", "like FUSE", "interrupted", "memory");
   std::shared_ptr<Store> store = MakeStore(kind);
@@ -94,11 +103,11 @@ TEST_CASE_METHOD(AnyStore,
                  "only a replacing publish replaces, and open files keep their contents") {
   CAPTURE(kind);
   const std::string path = root / "new/index";
-  RequireOk(store->Publish(path, "one", IfExists::kFail));
-  CheckError(store->Publish(path, "two", IfExists::kFail), Code::kAlreadyExists);
+  RequireOk(Publish(path, "one", IfExists::kFail));
+  CheckError(Publish(path, "two", IfExists::kFail), Code::kAlreadyExists);
   CheckError(store->Create(path, 0).status(), Code::kAlreadyExists);
   const auto old = Ok(store->Open(path));
-  RequireOk(store->Publish(path, "three", IfExists::kReplace));
+  RequireOk(Publish(path, "three", IfExists::kReplace));
   CHECK(Contents(path) == "three");
   CHECK(Ok(ReadString(*old, 0, 3)) == "one");
   CHECK(Ok(store->List(root / "new")) == std::vector<std::string>{"index"});
@@ -122,12 +131,38 @@ TEST_CASE_METHOD(AnyStore, "of racing publishes that may not replace, one wins")
   std::atomic<int> winners = 0;
   {
     std::vector<std::jthread> threads(8);
-    for (std::jthread& thread : threads) {
-      thread = std::jthread(
-          [&] { winners += store->Publish(root / "f/index", "x", IfExists::kFail).ok() ? 1 : 0; });
+    for (size_t t = 0; t < threads.size(); ++t) {
+      threads[t] = std::jthread([&, t] {
+        winners += Publish(root / "f/index", std::to_string(t), IfExists::kFail).ok() ? 1 : 0;
+      });
     }
   }
   CHECK(winners == 1);
+}
+
+TEST_CASE_METHOD(AnyStore, "whoever renames a ticket first stops its publication") {
+  CAPTURE(kind);
+  for (const IfExists if_exists : {IfExists::kFail, IfExists::kReplace}) {
+    RequireOk(store->Touch(root / "f/ticket"));
+    RequireOk(store->Touch(root / "f/ticket"));
+    RequireOk(store->Rename(root / "f/ticket", root / "f/tombstone"));
+    CheckError(store->Rename(root / "f/ticket", root / "f/tombstone"), Code::kNotFound);
+    CheckError(store->Publish(root / "f/ticket", root / "f/index", "x", if_exists),
+               Code::kNotFound);
+    RequireOk(store->Sync(root / "f"));
+    CHECK(Ok(store->List(root / "f")) == std::vector<std::string>{"tombstone"});
+  }
+}
+
+TEST_CASE_METHOD(AnyStore, "only an empty folder is removed") {
+  CAPTURE(kind);
+  RequireOk(store->Touch(root / "f/file"));
+  RequireOk(store->RemoveFolder(root / "f"));
+  CHECK(Ok(store->ReadLink(root / "f/file")).empty());
+  RequireOk(store->Remove(root / "f/file"));
+  RequireOk(store->RemoveFolder(root / "f"));
+  RequireOk(store->RemoveFolder(root / "f"));
+  CheckError(store->ReadLink(root / "f").status(), Code::kNotFound);
 }
 
 TEST_CASE("a named pipe is refused, not waited for") {

@@ -123,8 +123,14 @@ absl::Status MoveEveryWay(uint64_t seed, const Location& path,
   const RunOptions run{.threads = seed % 3 == 0 ? 1 : 4};
   RandomState source = make();
   source.Fill();
-  SK_RETURN_IF_ERROR(
-      Save(source.state(), path, {.fail_on_differing = true, .comm = comm, .run = run}).status());
+  const SaveOptions saving{
+      .fail_on_differing = true, .deferred = seed % 4 == 3, .comm = comm, .run = run};
+  if (seed % 2 == 0) {
+    SK_RETURN_IF_ERROR(Save(source.state(), path, saving).status());
+  } else {
+    SK_ASSIGN_OR_RETURN(const SaveHandle handle, SaveAsync(source.state(), path, saving));
+    SK_RETURN_IF_ERROR(handle.Result().status());
+  }
   for (const LoadMode mode :
        {LoadMode::kAuto, LoadMode::kDirect, LoadMode::kExchange, LoadMode::kRank0}) {
     RandomState loaded = make();

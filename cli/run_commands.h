@@ -1,0 +1,18 @@
+// The subcommands for run folders. Each prints its result, and returns the process's exit status.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/storage/run.h"
+
+namespace shardkeep::cli {
+
+absl::StatusOr<int> RunLs(const std::string& root, bool json);
+absl::StatusOr<int> RunPrune(const std::string& root, const Retention& retention,
+                             const PruneOptions& options);
+
+// For `ls --json`.
+std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints);
+
+}  // namespace shardkeep::cli

@@ -1,0 +1,185 @@
+// A run's checkpoints: when to save, what to keep, and where to resume.
+//
+//   auto run = Checkpointer::Open("runs/a", {.retention = {.keep_last = 3}, .when = {.steps =
+//   500}}); for (int64_t step = run->Resume(state)->step; step < 100'000;) {
+//     Train(++step);
+//     if (*run->IsDue(step) != Due::kNo) run->Save(state, step);
+//   }
+//   run->Close();
+//
+// Each of those calls returns a status to check. Collective ones are as those of checkpoint.h, and
+// fail on every rank alike. Use a Checkpointer from one thread at a time.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/dcp/async.h"
+#include "shardkeep/dcp/options.h"
+#include "shardkeep/storage/run.h"
+
+namespace shardkeep {
+
+// When IsDue asks for a save.
+struct When {
+  // At each multiple of this.
+  std::optional<int64_t> steps;
+  // This long after the last save, or after the start.
+  std::optional<double> seconds;
+  // After any rank has had one of these, such as PreemptionSignal(). They are caught until Close.
+  std::vector<int> signals;
+  // The ranks compare clocks and signals at each multiple of this many steps, which takes a round
+  // of messages.
+  int64_t check_steps = 1;
+};
+
+// The signal that the launcher passes on in time for a save: SIGTERM under torchrun, else SIGUSR1.
+int PreemptionSignal();
+
+enum class Due : uint8_t { kNo, kSteps, kSeconds, kSignal };
+
+enum class ResumeSource : uint8_t { kRun, kInitial, kFresh };
+
+// "run", "initial" or "fresh".
+std::string ToString(ResumeSource source);
+
+struct ResumeResult {
+  ResumeSource source = ResumeSource::kFresh;
+  // The label of the checkpoint. Its step is 0 for a run that begins now.
+  int64_t step = 0;
+  std::optional<int64_t> epoch;
+  std::string tag;
+  std::map<std::string, double> metrics;
+  // Empty for a fresh start.
+  std::string path;
+  // Its warnings include one for each damaged checkpoint that was passed over.
+  LoadReport report;
+};
+
+// Each may be null, and is called on every rank. Where one returns a status, an error or exception
+// fails the call on all ranks. An exception from another becomes a warning.
+struct Callbacks {
+  // These three run on the thread that called Save.
+  std::function<absl::Status(const Label&)> on_save_start;
+  // What it puts in `extras`, plain values and whole tensors, is saved too.
+  std::function<absl::Status(const Label&, const State& state, Map& extras)> on_state_captured;
+  std::function<void(const Label&)> on_save_returned;
+  // One of these ends each save. In the background it runs on the save's thread, perhaps before
+  // on_save_returned, and must not call the Checkpointer.
+  std::function<void(const Label&, const SaveReport&)> on_committed;
+  std::function<void(const Label&, const absl::Status&)> on_failed;
+
+  // These three run on the thread that called Resume.
+  std::function<absl::Status()> on_load_start;
+  // After `state` has been loaded, with what on_state_captured added. Not for a fresh start.
+  std::function<absl::Status(State& state, const Map& extras)> on_state_read;
+  std::function<void(const ResumeResult&)> on_load_end;
+};
+
+struct CheckpointerOptions {
+  Retention retention;
+  When when;
+
+  // Otherwise Save returns after the commit.
+  bool background = true;
+  // As in SaveOptions.
+  bool deferred = false;
+  std::optional<int64_t> snapshot_memory;
+  ReplicaCheck replica_check = SaveOptions().replica_check;
+  bool fail_on_differing = false;
+  int64_t max_file_size = SaveOptions().max_file_size;
+
+  Callbacks callbacks;
+  // Rank 0 logs a line for each save, resume and removal, by default to standard error. `quiet`
+  // drops those; warnings go to run.on_warning regardless. Both may be called from other threads.
+  bool quiet = false;
+  std::function<void(const std::string& line)> on_log;
+  // A local file to which rank 0 adds all ranks' phases, in the JSON that Perfetto opens.
+  std::string trace_file;
+
+  std::shared_ptr<Communicator> comm;
+  RunOptions run;
+};
+
+// What is kept with a checkpoint besides its step. The metrics are rank 0's.
+struct SaveDetails {
+  std::optional<int64_t> epoch;
+  std::string tag;
+  std::map<std::string, double> metrics;
+  // Retention never removes it.
+  bool pinned = false;
+};
+
+// The `comm` and `run` of the load options are the Checkpointer's, whatever they say here.
+struct ResumeOptions {
+  // Take the newest checkpoint of this step, which must exist. The next save makes it the parent.
+  std::optional<int64_t> step;
+  // Another run folder, to resume from while the Checkpointer's own has no checkpoint. It is only
+  // read.
+  std::optional<Location> from;
+  LoadOptions load;
+
+  // What to start from if there is nothing to resume: any path that Load takes. It must exist then.
+  std::optional<Location> initial;
+  // Its `parts` choose what is taken, such as {"model"} or {"model", "scheduler"}.
+  LoadOptions initial_load;
+  // Whether to go on from the step of `initial`. By default, if all parts or a scheduler are taken.
+  std::optional<bool> initial_step;
+};
+
+class Checkpointer {
+ public:
+  // Collective. Checks the options and the folder, which need not exist, and changes nothing there.
+  static absl::StatusOr<Checkpointer> Open(const Location& root, CheckpointerOptions options = {});
+
+  Checkpointer(Checkpointer&& other) noexcept;
+  Checkpointer& operator=(Checkpointer&& other) noexcept;
+  // Waits as Close does. A failure is left for the communicator's next save, or for the exit.
+  ~Checkpointer();
+
+  // Collective. Loads the newest checkpoint of the run, else the initial one, else nothing.
+  //
+  // A damaged checkpoint is marked, and the one before it is tried, with a warning. If all are
+  // damaged the error is DataLoss. No other error leads to an older checkpoint or a fresh start.
+  absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options = {});
+
+  // Collective. The same on every rank. A step that was just saved or resumed is not due by steps.
+  absl::StatusOr<Due> IsDue(int64_t step);
+
+  // Collective. Adds a checkpoint, as SaveAsync does, and afterwards prunes in the background. The
+  // first save also clears away unfinished ones, which makes them fail if their job is still alive.
+  absl::StatusOr<SaveHandle> Save(const State& state, int64_t step, SaveDetails details = {});
+
+  // As the last handle's. With `deferred`, call it before each step of the optimizer.
+  void WaitStaged();
+  // Not collective. Waits for the save and the pruning that are under way, and returns a failure of
+  // that save unless this rank has been told of it.
+  absl::Status Wait();
+  // The same, and then frees the snapshot and stops catching signals. Resume and Save then fail.
+  absl::Status Close();
+
+  // Not collective, and they do not wait for a save.
+  absl::StatusOr<std::vector<CheckpointInfo>> List();
+  // Of the committed checkpoints, in increasing order.
+  absl::StatusOr<std::vector<int64_t>> Steps();
+
+  // Collective. Waits, and then pins the newest checkpoint of a step, or unpins all of that step.
+  absl::Status Pin(int64_t step, bool pinned = true);
+
+ private:
+  class Impl;
+  using MakeBackend = std::function<std::unique_ptr<Backend>()>;
+
+  explicit Checkpointer(std::unique_ptr<Impl> impl);
+  static absl::StatusOr<Checkpointer> OpenWith(MakeBackend make_backend, const Location& root,
+                                               CheckpointerOptions options);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace shardkeep

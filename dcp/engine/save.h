@@ -1,0 +1,53 @@
+// What Save, SaveAsync and a Checkpointer have in common.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "shardkeep/dcp/async.h"
+#include "shardkeep/dcp/engine/publication.h"
+#include "shardkeep/dcp/engine/snapshot.h"
+#include "shardkeep/dcp/engine/timeline.h"
+
+namespace shardkeep {
+
+struct SaveCall {
+  // Collective. Waits for the communicator's last save. An error is that save's, of which some rank
+  // had not been told.
+  static absl::StatusOr<SaveCall> Begin(SaveOptions options,
+                                        std::unique_ptr<Destination> destination);
+
+  // With a communicator.
+  SaveOptions options;
+  std::unique_ptr<Destination> destination;
+  Timeline timeline;
+  // An error of this rank's so far, which the save will make every rank's.
+  absl::Status trouble;
+};
+
+// Collective.
+absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state);
+
+// Runs on the background thread when a save has ended, with a communicator that it may use.
+using Epilogue =
+    std::function<void(const std::shared_ptr<Communicator>&, const absl::StatusOr<SaveReport>&)>;
+
+// Collective. As SaveAsync.
+absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,
+                                                        Epilogue epilogue = nullptr);
+
+// A save that the ranks have agreed on, and that has not touched the destination yet.
+struct PlannedSave {
+  // Collective, and ends with a round. `name` is the call's.
+  static absl::StatusOr<PlannedSave> Make(Operation& operation, const std::string& name,
+                                          SaveCall& call, const Snapshot& snapshot,
+                                          SaveReport& report);
+
+  Publication publication;
+  Index index;
+  std::unique_ptr<Snapshot::Output> output;
+  std::vector<FilePlan> files;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,314 @@
+#include "shardkeep/dcp/checkpointer.h"
+
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/engine/pending_save.h"
+#include "shardkeep/dcp/engine/save.h"
+#include "shardkeep/dcp/run/resume.h"
+#include "shardkeep/dcp/run/trigger.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status CheckIsRunFolder(const Location& root) {
+  const absl::StatusOr<FileInfo> info = root.store().Stat(root.path());
+  if (!info.ok()) return IgnoreAbsence(info.status());
+  if (!info->is_folder) {
+    return absl::InvalidArgumentError(Quoted(root.path()) + " is a file, and a run is a folder");
+  }
+  const absl::Status index = root.store().Stat((root / kIndexName).path()).status();
+  if (!index.ok()) return IgnoreAbsence(index);
+  return absl::InvalidArgumentError(
+      Quoted(root.path()) +
+      " is one checkpoint, not a run folder. To start from it, give it to Resume as `initial`");
+}
+
+}  // namespace
+
+class Checkpointer::Impl {
+ public:
+  Impl(MakeBackend make_backend, const Location& root, CheckpointerOptions options)
+      : make_backend_(std::move(make_backend)), options_(std::move(options)), folder_(root) {}
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  // The threads of its saves refer to it.
+  ~Impl() {
+    if (last_ != nullptr) last_->Await(PendingSave::Stage::kDone).IgnoreError();
+    AwaitPruning();
+  }
+
+  absl::Status Open() {
+    return Together([&](Operation& operation) {
+      SK_RETURN_IF_ERROR(options_.retention.Validate());
+      if (options_.deferred && !options_.background) {
+        return absl::InvalidArgumentError("`deferred` needs `background`");
+      }
+      SK_ASSIGN_OR_RETURN(trigger_, Trigger::Make(options_.when));
+      SK_ASSIGN_OR_RETURN(const std::string path, folder_.root().Spelling());
+      const When& when = options_.when;
+      SK_RETURN_IF_ERROR(operation.Agree(
+          "Checkpointer::Open",
+          {{"the run folder", path},
+           {"`background`", absl::StrCat(options_.background)},
+           {"whether there is a trace", absl::StrCat(!options_.trace_file.empty())},
+           {"`when`",
+            absl::StrFormat("%d steps, %g s, %d signals, checked each %d", when.steps.value_or(0),
+                            when.seconds.value_or(0), when.signals.size(), when.check_steps)}}));
+      const auto check = [&]() -> absl::StatusOr<std::string> {
+        SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
+        SK_RETURN_IF_ERROR(journal_.OpenTrace());
+        return "";
+      };
+      return operation.Announce(check).status();
+    });
+  }
+
+  absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options) {
+    SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm).status());
+    AwaitPruning();
+    SK_ASSIGN_OR_RETURN(
+        ResumeResult result,
+        ResumeRun({*make_backend_(), options_, journal_, folder_, lineage_}, state, options));
+    trigger->Reset(result.step);
+    if (result.source == ResumeSource::kFresh) {
+      journal_.Log("starting afresh: " + Quoted(folder_.root().path()) + " has no checkpoint");
+    } else {
+      journal_.Log(absl::StrCat(result.source == ResumeSource::kRun ? "resumed" : "starting",
+                                " at step ", result.step, " from ", Quoted(result.path), ": ",
+                                Describe(result.report.timing)));
+      journal_.Trace(options_.comm, absl::StrCat("load step ", result.step), result.report.timing);
+    }
+    Notify("on_load_end", options_.callbacks.on_load_end, result);
+    return result;
+  }
+
+  absl::StatusOr<Due> IsDue(int64_t step) {
+    SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    return trigger->Check(step, options_.comm, options_.run);
+  }
+
+  absl::StatusOr<SaveHandle> Save(const State& state, const Label& label, bool pinned) {
+    SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    SK_ASSIGN_OR_RETURN(SaveCall call,
+                        SaveCall::Begin({.replica_check = options_.replica_check,
+                                         .fail_on_differing = options_.fail_on_differing,
+                                         .max_file_size = options_.max_file_size,
+                                         .deferred = options_.deferred,
+                                         .snapshot_memory = options_.snapshot_memory,
+                                         .comm = options_.comm,
+                                         .run = journal_.run()},
+                                        InRun(folder_, lineage_, label, pinned)));
+    State whole;
+    call.trouble.Update(Guarded([&] { return Compose(state, label, whole); }));
+    auto epilogue = [this, label](const std::shared_ptr<Communicator>& comm,
+                                  const absl::StatusOr<SaveReport>& result) {
+      Conclude(label, comm, result);
+    };
+    if (options_.background) {
+      SK_ASSIGN_OR_RETURN(last_, SaveBehind(std::move(call), std::move(whole), epilogue));
+    } else {
+      absl::StatusOr<SaveReport> result = SaveNow(std::move(call), whole);
+      epilogue(options_.comm, result);
+      SK_RETURN_IF_ERROR(result.status());
+      last_ = std::make_shared<PendingSave>(nullptr);
+      last_->End({std::move(result)});
+    }
+    trigger->Reset(label.step);
+    Notify("on_save_returned", options_.callbacks.on_save_returned, label);
+    return SaveHandle(last_);
+  }
+
+  void WaitStaged() {
+    if (last_ != nullptr) SaveHandle(last_).WaitStaged();
+  }
+
+  absl::Status Wait() {
+    if (last_ == nullptr) return absl::OkStatus();
+    SK_RETURN_IF_ERROR(last_->Await(PendingSave::Stage::kDone));
+    AwaitPruning();
+    return last_->TakeUntoldFailure();
+  }
+
+  absl::Status Close() {
+    if (!trigger_) return absl::OkStatus();
+    absl::Status status = Wait();
+    status.Update(FinishSaves(options_.comm));
+    trigger_.reset();
+    return status;
+  }
+
+  RunFolder& folder() { return folder_; }
+
+  absl::Status Pin(int64_t step, bool pinned) {
+    SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm).status());
+    const auto pin = [&]() -> absl::StatusOr<std::string> {
+      AwaitPruning();
+      SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, folder_.ListIfThere());
+      std::erase_if(all, [&](const CheckpointInfo& info) {
+        return info.condition != Condition::kCommitted || info.label.step != step;
+      });
+      if (all.empty()) {
+        return absl::NotFoundError(absl::StrCat("the run ", Quoted(folder_.root().path()),
+                                                " has no checkpoint of step ", step));
+      }
+      for (const CheckpointInfo& info : std::span(all).last(pinned ? 1 : all.size())) {
+        SK_RETURN_IF_ERROR(folder_.SetPinned(info.name, pinned));
+      }
+      return "";
+    };
+    return Together([&](Operation& operation) {
+      SK_RETURN_IF_ERROR(operation.Agree(
+          "Pin", {{"the step", absl::StrCat(step)}, {"`pinned`", absl::StrCat(pinned)}}));
+      return operation.Announce(pin).status();
+    });
+  }
+
+ private:
+  absl::Status Together(absl::FunctionRef<absl::Status(Operation&)> body) {
+    return Operation::Run(options_.comm, journal_.run(), body);
+  }
+
+  absl::StatusOr<Trigger*> IfOpen() {
+    if (!trigger_) return absl::FailedPreconditionError("the Checkpointer is closed");
+    return &*trigger_;
+  }
+
+  template <typename Callback, typename... Arguments>
+  void Notify(const char* name, const Callback& callback, const Arguments&... arguments) {
+    if (callback) journal_.Notify(name, [&] { callback(arguments...); });
+  }
+
+  // Makes `whole` the state and what the callbacks add to it.
+  absl::Status Compose(const State& state, const Label& label, State& whole) const {
+    const Callbacks& callbacks = options_.callbacks;
+    if (callbacks.on_save_start) {
+      SK_RETURN_IF_ERROR(Within("`on_save_start`", FromObject(callbacks.on_save_start(label))));
+    }
+    whole = state;
+    if (!callbacks.on_state_captured) return absl::OkStatus();
+    Map extras;
+    SK_RETURN_IF_ERROR(Within("`on_state_captured`",
+                              FromObject(callbacks.on_state_captured(label, whole, extras))));
+    if (extras.empty()) return absl::OkStatus();
+    if (whole.As<Map>() == nullptr || whole.Find({kExtrasKey}) != nullptr) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("to take extras, the state must be a map without the key ",
+                       Quoted(std::string(kExtrasKey))));
+    }
+    whole[kExtrasKey] = std::move(extras);
+    return absl::OkStatus();
+  }
+
+  // On the thread that the save ended on.
+  void Conclude(const Label& label, const std::shared_ptr<Communicator>& comm,
+                const absl::StatusOr<SaveReport>& result) {
+    if (!result.ok()) {
+      return Notify("on_failed", options_.callbacks.on_failed, label, result.status());
+    }
+    journal_.Log(absl::StrFormat("saved step %d as %s: %s, blocking for %.3f s", label.step,
+                                 Quoted(result->path), Describe(result->timing),
+                                 result->timing.blocked_seconds));
+    const std::string& metric = options_.retention.metric;
+    if (!metric.empty() && !label.metrics.empty() && !label.metrics.contains(metric)) {
+      journal_.Warn(absl::StrCat("step ", label.step, " has metrics, but not ", Quoted(metric),
+                                 ", by which the best are kept"));
+    }
+    journal_.Trace(comm, absl::StrCat("save step ", label.step), result->timing);
+    Notify("on_committed", options_.callbacks.on_committed, label, *result);
+    if (comm->rank() == 0) StartPruning();
+  }
+
+  // On a thread of its own, so that a slow removal does not hold up the next save.
+  void StartPruning() {
+    const auto pruning = std::make_shared<PendingSave>(nullptr);
+    pruning->Start([this, before = pruning_.Get()] {
+      if (before != nullptr) before->Await(PendingSave::Stage::kDone).IgnoreError();
+      const auto removed =
+          GuardedOr<std::vector<CheckpointInfo>>([&] { return folder_.Prune(options_.retention); });
+      if (!removed.ok()) {
+        journal_.Warn(
+            absl::StrCat("old checkpoints were left behind: ", removed.status().message()));
+        return PendingSave::Ending{SaveReport()};
+      }
+      for (const CheckpointInfo& info : *removed) {
+        journal_.Log("removed " + Quoted((folder_.root() / info.name).path()));
+      }
+      return PendingSave::Ending{SaveReport()};
+    });
+    pruning_.Set(pruning);
+  }
+
+  void AwaitPruning() {
+    if (const auto pruning = pruning_.Get())
+      pruning->Await(PendingSave::Stage::kDone).IgnoreError();
+  }
+
+  const MakeBackend make_backend_;
+  const CheckpointerOptions options_;
+  Journal journal_{options_};
+  RunFolder folder_;
+  // Used by one save or resume at a time.
+  Lineage lineage_;
+  // Empty once it is closed.
+  std::optional<Trigger> trigger_;
+  std::shared_ptr<PendingSave> last_;
+  SharedSlot<PendingSave> pruning_;
+};
+
+absl::StatusOr<Checkpointer> Checkpointer::OpenWith(MakeBackend make_backend, const Location& root,
+                                                    CheckpointerOptions options) {
+  return GuardedOr<Checkpointer>([&]() -> absl::StatusOr<Checkpointer> {
+    SK_ASSIGN_OR_RETURN(options.comm, OrDefault(options.comm));
+    auto impl = std::make_unique<Impl>(std::move(make_backend), root, std::move(options));
+    SK_RETURN_IF_ERROR(impl->Open());
+    return Checkpointer(std::move(impl));
+  });
+}
+
+Checkpointer::Checkpointer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Checkpointer::Checkpointer(Checkpointer&& other) noexcept = default;
+Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept = default;
+Checkpointer::~Checkpointer() = default;
+
+absl::StatusOr<ResumeResult> Checkpointer::Resume(State& state, const ResumeOptions& options) {
+  return GuardedOr<ResumeResult>([&] { return impl_->Resume(state, options); });
+}
+
+absl::StatusOr<Due> Checkpointer::IsDue(int64_t step) { return impl_->IsDue(step); }
+
+absl::StatusOr<SaveHandle> Checkpointer::Save(const State& state, int64_t step,
+                                              SaveDetails details) {
+  return GuardedOr<SaveHandle>([&] {
+    return impl_->Save(state,
+                       {step, details.epoch, std::move(details.tag), std::move(details.metrics)},
+                       details.pinned);
+  });
+}
+
+void Checkpointer::WaitStaged() { impl_->WaitStaged(); }
+absl::Status Checkpointer::Wait() { return impl_->Wait(); }
+absl::Status Checkpointer::Close() { return impl_->Close(); }
+
+absl::StatusOr<std::vector<CheckpointInfo>> Checkpointer::List() {
+  return impl_->folder().ListIfThere();
+}
+
+absl::StatusOr<std::vector<int64_t>> Checkpointer::Steps() {
+  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, List());
+  std::set<int64_t> steps;
+  for (const CheckpointInfo& info : all) {
+    if (info.condition == Condition::kCommitted) steps.insert(info.label.step);
+  }
+  return std::vector(steps.begin(), steps.end());
+}
+
+absl::Status Checkpointer::Pin(int64_t step, bool pinned) { return impl_->Pin(step, pinned); }
+
+}  // namespace shardkeep

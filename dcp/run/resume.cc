@@ -1,0 +1,285 @@
+#include "shardkeep/dcp/run/resume.h"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/key_rules.h"
+#include "shardkeep/dcp/engine/load.h"
+#include "shardkeep/dcp/engine/loader.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+using Payloads = std::vector<std::string>;
+
+bool TakesScheduler(const State& node, const std::string& name, const Payloads& parts) {
+  const auto covers = [&](const std::string& part) { return IsWithin(name, part); };
+  if (const auto* object = node.As<State::Object>()) {
+    return *object != nullptr && (*object)->IsScheduler() && std::ranges::any_of(parts, covers);
+  }
+  if (const auto* own = node.As<PerRank>()) return TakesScheduler(own->value(), name, parts);
+  const auto visit = [&](const Key& key, const State& child) {
+    return TakesScheduler(child, name.empty() ? key.Text() : name + "." + key.Text(), parts);
+  };
+  if (const Map* map = node.As<Map>()) {
+    return std::ranges::any_of(*map, [&](const Map::Item& it) { return visit(it.key, it.value); });
+  }
+  for (size_t i = 0; node.items() != nullptr && i < node.items()->size(); ++i) {
+    if (visit(i, (*node.items())[i])) return true;
+  }
+  return false;
+}
+
+// Rank 0's side: it lists the folders anew for each attempt, since another job may be pruning.
+class Search {
+ public:
+  Search(const RunContext& context, const ResumeOptions& options)
+      : context_(context), options_(options) {
+    if (options.from) other_.emplace(*options.from);
+  }
+
+  // Which folder ("own" or "other") and which checkpoint there, or nothing if there is none.
+  absl::StatusOr<Payloads> Next() {
+    for (RunFolder* folder : {&context_.folder, other_ ? &*other_ : nullptr}) {
+      if (folder == nullptr) continue;
+      // A folder that the caller named for reading must be there.
+      SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all,
+                          IsOwn(folder) ? folder->ListIfThere() : folder->List());
+      std::vector<const CheckpointInfo*> wanted;
+      for (const CheckpointInfo& info : all) {
+        if (info.condition == Condition::kUnfinished || tried_.contains(PathOf(*folder, info)) ||
+            info.label.step != options_.step.value_or(info.label.step)) {
+          continue;
+        }
+        wanted.push_back(&info);
+        // Without its index, there is no telling whether it was the newest.
+        if (info.sequence == 0) PassOver(*folder, info, info.damage);
+      }
+      if (wanted.empty() || wanted.back()->sequence == 0) continue;
+      current_ = {folder, *wanted.back()};
+      return Payloads{IsOwn(folder) ? "own" : "other", wanted.back()->name};
+    }
+    if (!damage_.empty()) {
+      return absl::DataLossError("every checkpoint to resume from is damaged: " +
+                                 ListSome(damage_));
+    }
+    if (!options_.step) return Payloads();
+    return absl::NotFoundError(absl::StrCat("the run ", Quoted(context_.folder.root().path()),
+                                            " has no checkpoint of step ", *options_.step));
+  }
+
+  // After the load of the last answer has failed. OK if there is a reason to try another.
+  absl::Status Failed(const absl::Status& failure) {
+    auto& [folder, info] = current_;
+    SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, folder->ListIfThere());
+    const auto now = std::ranges::find(all, info.name, &CheckpointInfo::name);
+    if (now == all.end() || now->condition == Condition::kUnfinished) {
+      tried_.insert(PathOf(*folder, info));
+      return absl::OkStatus();
+    }
+    if (!absl::IsDataLoss(failure)) return failure;
+    PassOver(*folder, info, std::string(failure.message()));
+    Mark(true);
+    return absl::OkStatus();
+  }
+
+  void Succeeded() {
+    if (current_.second.condition == Condition::kDamaged) Mark(false);
+    context_.lineage.name = current_.second.name;
+    context_.lineage.sequence = std::max(context_.lineage.sequence, current_.second.sequence);
+  }
+
+  const Payloads& warnings() const { return warnings_; }
+
+ private:
+  bool IsOwn(const RunFolder* folder) const { return folder == &context_.folder; }
+
+  static std::string PathOf(const RunFolder& folder, const CheckpointInfo& info) {
+    return (folder.root() / info.name).path();
+  }
+
+  void PassOver(const RunFolder& folder, const CheckpointInfo& info, const std::string& damage) {
+    tried_.insert(PathOf(folder, info));
+    damage_.push_back(damage);
+    Warn(absl::StrCat("THE CHECKPOINT OF STEP ", info.label.step,
+                      " IS DAMAGED, and is passed over: ", damage));
+  }
+
+  void Mark(bool damaged) {
+    if (!IsOwn(current_.first)) return;
+    const absl::Status marked = context_.folder.SetDamaged(current_.second.name, damaged);
+    if (!marked.ok()) Warn(absl::StrCat("the mark of damage is out of date: ", marked.message()));
+  }
+
+  void Warn(std::string warning) {
+    context_.journal.Warn(warning);
+    warnings_.push_back(std::move(warning));
+  }
+
+  const RunContext& context_;
+  const ResumeOptions& options_;
+  std::optional<RunFolder> other_;
+  std::set<std::string> tried_;
+  std::pair<RunFolder*, CheckpointInfo> current_;
+  Payloads damage_;
+  Payloads warnings_;
+};
+
+class Resumption {
+ public:
+  Resumption(const RunContext& context, State& state, const ResumeOptions& options)
+      : context_(context), state_(state), options_(options), search_(context, options) {}
+
+  absl::StatusOr<ResumeResult> Run() {
+    const absl::Status status = Steps();
+    SK_RETURN_IF_ERROR(Outcome(status, {}, modified_).status());
+    return std::move(result_);
+  }
+
+ private:
+  absl::Status Together(absl::FunctionRef<absl::Status(Operation&)> body) const {
+    return Operation::Run(context_.options.comm, context_.journal.run(), body);
+  }
+
+  // Every rank gets what rank 0's `make` returns.
+  absl::StatusOr<Payloads> Ask(absl::FunctionRef<absl::StatusOr<Payloads>()> make) const {
+    std::string answer;
+    const auto pack = [&]() -> absl::StatusOr<std::string> {
+      SK_ASSIGN_OR_RETURN(const Payloads items, make());
+      return PackStrings(items);
+    };
+    SK_RETURN_IF_ERROR(Together([&](Operation& operation) {
+      SK_ASSIGN_OR_RETURN(answer, operation.Announce(pack));
+      return absl::OkStatus();
+    }));
+    return UnpackStrings(answer);
+  }
+
+  absl::Status Steps() {
+    SK_RETURN_IF_ERROR(Together([&](Operation& operation) { return Begin(operation); }));
+    SK_RETURN_IF_ERROR(TryRun());
+    if (result_.source == ResumeSource::kFresh && modified_) {
+      return absl::AbortedError("the checkpoint was removed while it was being read");
+    }
+    if (result_.source == ResumeSource::kFresh && options_.initial) {
+      SK_RETURN_IF_ERROR(
+          Within("the initial checkpoint", Load(*options_.initial, options_.initial_load)));
+      result_.source = ResumeSource::kInitial;
+    }
+    if (result_.source == ResumeSource::kFresh) return absl::OkStatus();
+
+    const bool goes_on =
+        result_.source == ResumeSource::kRun ||
+        options_.initial_step.value_or(options_.initial_load.parts.empty() || takes_scheduler_);
+    if (const std::optional<RunRecord>& record = result_.report.record; record && goes_on) {
+      result_.step = record->label.step;
+      result_.epoch = record->label.epoch;
+      result_.tag = record->label.tag;
+      result_.metrics = record->label.metrics;
+    }
+    return Together([&](Operation& operation) {
+      const auto& on_read = context_.options.callbacks.on_state_read;
+      if (on_read) {
+        SK_RETURN_IF_ERROR(Within("`on_state_read`", FromObject(operation.Away([&] {
+                                    return on_read(state_, extras_);
+                                  }))));
+      }
+      return operation.Barrier();
+    });
+  }
+
+  absl::Status Begin(Operation& operation) {
+    if (const auto& on_start = context_.options.callbacks.on_load_start) {
+      SK_RETURN_IF_ERROR(Within("`on_load_start`", FromObject(Guarded(on_start))));
+    }
+    std::vector<std::pair<std::string, std::string>> terms = {
+        {"the step", options_.step ? absl::StrCat(*options_.step) : ""},
+        {"`initial_step`", options_.initial_step ? absl::StrCat(*options_.initial_step) : ""},
+        {"whether there is an `initial`", absl::StrCat(options_.initial.has_value())},
+        {"`from`", ""}};
+    if (options_.from) {
+      SK_ASSIGN_OR_RETURN(terms.back().second, options_.from->Spelling());
+    }
+    SK_RETURN_IF_ERROR(operation.Agree("Resume", terms));
+    SK_ASSIGN_OR_RETURN(
+        const std::vector<int64_t> any,
+        operation.Greatest({TakesScheduler(state_, "", options_.initial_load.parts) ? 1 : 0,
+                            context_.options.callbacks.on_state_read ? 1 : 0}));
+    takes_scheduler_ = any.at(0) != 0;
+    wants_extras_ = any.at(1) != 0;
+    return absl::OkStatus();
+  }
+
+  absl::Status TryRun() {
+    absl::Status failure;
+    do {
+      SK_ASSIGN_OR_RETURN(const Payloads choice, Ask([&]() -> absl::StatusOr<Payloads> {
+                            if (!failure.ok()) SK_RETURN_IF_ERROR(search_.Failed(failure));
+                            return search_.Next();
+                          }));
+      if (choice.empty()) return absl::OkStatus();
+      const Location& root = context_.folder.root();
+      failure = Load((choice[0] == "own" ? root : options_.from.value_or(root)) / choice[1],
+                     options_.load);
+      // The others are what a checkpoint gives that is pruned meanwhile.
+    } while (absl::IsDataLoss(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure) ||
+             absl::IsUnavailable(failure));
+    SK_RETURN_IF_ERROR(failure);
+    SK_ASSIGN_OR_RETURN(const Payloads warnings, Ask([&] {
+                          search_.Succeeded();
+                          return search_.warnings();
+                        }));
+    Payloads& all = result_.report.warnings;
+    all.insert(all.begin(), warnings.begin(), warnings.end());
+    result_.source = ResumeSource::kRun;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<LoadReport> LoadInto(State& state, const Location& location, LoadOptions options) {
+    options.comm = context_.options.comm;
+    options.run = context_.journal.run();
+    return LoadWith(context_.backend, state, location, options, modified_);
+  }
+
+  absl::Status Load(const Location& location, const LoadOptions& options) {
+    SK_ASSIGN_OR_RETURN(result_.report, LoadInto(state_, location, options));
+    result_.path = location.path();
+    extras_ = Map();
+    const auto is_extra = [](const std::string& key) { return IsWithin(key, kExtrasKey); };
+    if (std::erase_if(result_.report.unexpected, is_extra) == 0 || !wants_extras_) {
+      return absl::OkStatus();
+    }
+    State holder = Map{{kExtrasKey, Map()}};
+    SK_RETURN_IF_ERROR(LoadInto(holder, location, {.mode = options.mode}).status());
+    if (Map* extras = holder[kExtrasKey].As<Map>()) extras_ = std::move(*extras);
+    return absl::OkStatus();
+  }
+
+  const RunContext& context_;
+  State& state_;
+  const ResumeOptions& options_;
+  Search search_;
+  ResumeResult result_;
+  Map extras_;
+  bool takes_scheduler_ = false;
+  bool wants_extras_ = false;
+  bool modified_ = false;
+};
+
+}  // namespace
+
+std::string ToString(ResumeSource source) {
+  if (source == ResumeSource::kRun) return "run";
+  return source == ResumeSource::kInitial ? "initial" : "fresh";
+}
+
+absl::StatusOr<ResumeResult> ResumeRun(const RunContext& context, State& state,
+                                       const ResumeOptions& options) {
+  return Resumption(context, state, options).Run();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,26 @@
+// Finding the checkpoint that a job starts from, and loading it.
+#pragma once
+
+#include "shardkeep/dcp/checkpointer.h"
+#include "shardkeep/dcp/run/journal.h"
+#include "shardkeep/storage/run_destination.h"
+
+namespace shardkeep {
+
+// The part of a saved state that holds what on_state_captured added.
+inline constexpr char kExtrasKey[] = "_callbacks";
+
+// The parts of a Checkpointer that a resume uses.
+struct RunContext {
+  const Backend& backend;
+  const CheckpointerOptions& options;
+  Journal& journal;
+  RunFolder& folder;
+  Lineage& lineage;
+};
+
+// Collective. As Checkpointer::Resume.
+absl::StatusOr<ResumeResult> ResumeRun(const RunContext& context, State& state,
+                                       const ResumeOptions& options);
+
+}  // namespace shardkeep

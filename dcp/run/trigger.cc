@@ -1,0 +1,43 @@
+#include "shardkeep/dcp/run/trigger.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+
+absl::StatusOr<Trigger> Trigger::Make(const When& when) {
+  if (when.steps.value_or(1) < 1 || when.check_steps < 1 || !(when.seconds.value_or(1) > 0)) {
+    return absl::InvalidArgumentError("`steps`, `seconds` and `check_steps` must be positive");
+  }
+  Trigger trigger(when);
+  SK_ASSIGN_OR_RETURN(trigger.catcher_, SignalCatcher::Make(when.signals));
+  return trigger;
+}
+
+absl::StatusOr<Due> Trigger::Check(int64_t step, const std::shared_ptr<Communicator>& comm,
+                                   const RunOptions& run) {
+  const bool by_steps = when_.steps && step % *when_.steps == 0 && step != last_step_;
+  Due due = by_steps ? Due::kSteps : Due::kNo;
+  if ((!when_.seconds && when_.signals.empty()) || step % when_.check_steps != 0) return due;
+
+  const std::chrono::duration<double> elapsed = Clock::now() - last_time_;
+  if (when_.seconds && elapsed.count() >= *when_.seconds) due = Due::kSeconds;
+  if (catcher_->Take()) due = Due::kSignal;
+  if (comm->size() == 1) return due;
+  SK_RETURN_IF_ERROR(Operation::Run(comm, run, [&](Operation& operation) {
+    SK_ASSIGN_OR_RETURN(const int64_t greatest,
+                        operation.AgreeOnGreatest("IsDue", {{"the step", absl::StrCat(step)}},
+                                                  static_cast<int64_t>(due)));
+    due = static_cast<Due>(greatest);
+    return absl::OkStatus();
+  }));
+  return due;
+}
+
+void Trigger::Reset(int64_t step) {
+  last_step_ = step;
+  last_time_ = Clock::now();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,90 @@
+// The checkpoints of a run folder, which a Checkpointer writes. These calls involve no other rank,
+// and are safe while a job is saving there.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/storage/location.h"
+
+namespace shardkeep {
+
+// What a trainer says about a checkpoint.
+struct Label {
+  int64_t step = 0;
+  std::optional<int64_t> epoch;
+  std::string tag;
+  std::map<std::string, double> metrics;
+};
+
+// What a checkpoint's index says about its place in a run.
+struct RunRecord {
+  Label label;
+  // Rises with each commit, from 1. It alone says which checkpoint is newer.
+  int64_t sequence = 0;
+  // The name of the checkpoint that the job had last resumed from or saved, if any.
+  std::string parent;
+  // Of the commit, in seconds since 1970.
+  int64_t time = 0;
+};
+
+enum class Condition : uint8_t {
+  kCommitted,
+  // Its index is damaged or missing, or a resume found damage in it.
+  kDamaged,
+  // A save that is under way or was interrupted, or what is left of a removal.
+  kUnfinished,
+};
+
+// "committed", "damaged" or "unfinished".
+std::string ToString(Condition condition);
+
+// Without a sound index, the sequence is 0, and the rest of the record has only the step.
+struct CheckpointInfo : RunRecord {
+  // Of its folder, in the run folder.
+  std::string name;
+  Condition condition = Condition::kUnfinished;
+  // What is wrong with a damaged one.
+  std::string damage;
+  int64_t bytes = 0;
+  bool pinned = false;
+};
+
+// Oldest first, after those that have no sequence number. Reads only their indexes. NotFound if
+// there is no such folder.
+absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root);
+
+// A checkpoint stays if any rule that is given keeps it, and so do the newest, the pinned and the
+// damaged. With no rule, all stay. Damaged ones count for no rule.
+struct Retention {
+  // The newest checkpoint of each of this many steps, from the newest backwards.
+  std::optional<int> keep_last;
+  // The newest checkpoint of each step that is a multiple of this.
+  std::optional<int64_t> keep_every;
+  // This many with the lowest `metric`, or the highest. Of equals, the newer is better.
+  std::optional<int> keep_best;
+  std::string metric;
+  bool higher_is_better = false;
+
+  absl::Status Validate() const;
+  // The positions of those that go, in a list from ListCheckpoints.
+  std::vector<size_t> Rejects(const std::vector<CheckpointInfo>& checkpoints) const;
+};
+
+struct PruneOptions {
+  // Also clear away unfinished saves. One that is still under way then fails.
+  bool unfinished = false;
+  // Only say what would go.
+  bool dry_run = false;
+};
+
+// Removes the checkpoints that `retention` does not keep, and returns them. It removes no file that
+// Shardkeep did not write. After an error or a crash, each is whole or no longer a checkpoint.
+absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Retention& retention,
+                                                  const PruneOptions& options = {});
+
+}  // namespace shardkeep

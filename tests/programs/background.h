@@ -1,0 +1,14 @@
+// The commands of job.cc that save in the background.
+#pragma once
+
+#include "absl/status/status.h"
+#include "programs/figures.h"
+
+namespace shardkeep::testing {
+
+absl::Status Repeat(const Arguments& arguments, int rank, int ranks);
+absl::Status Leave(const Arguments& arguments, int rank, int ranks);
+absl::Status Fork(const Arguments& arguments, int rank, int ranks);
+absl::Status FillRun(const Arguments& arguments, int rank, int ranks);
+
+}  // namespace shardkeep::testing
