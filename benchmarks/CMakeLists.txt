@@ -5,7 +5,7 @@ endif()
 add_executable(shardkeep_bench_plan plan.cc)
 target_link_libraries(shardkeep_bench_plan PRIVATE shardkeep_engine)
 
-add_executable(shardkeep_bench_worker bare_transport.cc raw_device.cc worker.cc)
+add_executable(shardkeep_bench_worker bare_transport.cc raw_device.cc stall_probe.cc worker.cc)
 target_link_libraries(shardkeep_bench_worker PRIVATE Shardkeep::shardkeep)
 
 add_custom_target(shardkeep_benchmarks DEPENDS shardkeep_bench_plan shardkeep_bench_worker)

@@ -1,5 +1,5 @@
-"""Runs benchmarks: dense, many (save and load), transfers (gather and scatter), modes (of a load),
-memory, plan. With no name, runs them all."""
+"""Runs benchmarks: dense, many (save and load), stall (of a save in the background), transfers
+(gather and scatter), modes (of a load), memory, plan. With no name, runs them all."""
 
 import argparse
 import json
@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import memory, modes, planning, speed, transfers
+from benchmarks import memory, modes, planning, speed, stall, transfers
 from benchmarks.team import Setup
 from benchmarks.workloads import WORKLOADS
 
-NAMES = (*WORKLOADS, "transfers", "modes", "memory", "plan")
+NAMES = (*WORKLOADS, "stall", "transfers", "modes", "memory", "plan")
 
 
 def positive(text: str) -> int:
@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda takes a GPU for each rank"
     )
     parser.add_argument(
-        "--workload", choices=WORKLOADS, help="for transfers and modes (default: both)"
+        "--workload", choices=WORKLOADS, help="for stall, transfers and modes (default: both)"
     )
     parser.add_argument("--tensors", type=positive, default=1024, help="for plan (default: 1024)")
     parser.add_argument("--layout", choices=planning.LAYOUTS, help="for plan (default: all)")
@@ -63,8 +63,9 @@ def run_workloads(
             results[workload] = transfers.measure(shapes, setup, arguments.repeats)
             lines += [f"-- {workload}", *transfers.describe(results[workload])]
         else:
-            results[workload] = modes.measure(shapes, setup, arguments.repeats, folder)
-            lines += [f"-- {workload}", *modes.describe(results[workload])]
+            benchmark = stall if name == "stall" else modes
+            results[workload] = benchmark.measure(shapes, setup, arguments.repeats, folder)
+            lines += [f"-- {workload}", *benchmark.describe(results[workload])]
     return results, lines
 
 
@@ -76,7 +77,7 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
         )
         return result, planning.describe(result)
     setup = Setup(arguments.ranks or 2, arguments.device)
-    if name in ("transfers", "modes"):
+    if name in ("stall", "transfers", "modes"):
         return run_workloads(name, arguments, setup, folder)
     if name == "memory":
         result = memory.measure(setup, folder)

@@ -2,13 +2,16 @@
 
 import socket
 import sys
+import time
 import warnings
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import xxhash
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -25,6 +28,8 @@ class Worker:
         # The state-dict calls need the same tensors in a module.
         self.module = torch.nn.Module()
         self.full: dict[str, Any] = {}
+        self.stagers: dict[str, DefaultStager] = {}
+        self.saving: Future[Any] = Future()
 
     def make(self, _layout: str, *specs: str) -> None:
         for spec in specs:
@@ -50,6 +55,33 @@ class Worker:
             storage_writer=dcp.FileSystemWriter(folder, thread_count=int(threads), sync_files=True),
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
         )
+
+    def stall(self, command: str, folder: str = "", stager: str = "") -> str:
+        start = time.perf_counter()
+        if command == "finish":
+            self.saving.result()
+        else:
+            started = dcp.async_save(
+                self.state,
+                storage_writer=dcp.FileSystemWriter(folder, sync_files=True),
+                planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
+                async_stager=self.stager(stager),
+            )
+            self.saving = started if isinstance(started, Future) else started.upload_completion
+        return str(time.perf_counter() - start)
+
+    def stager(self, name: str) -> DefaultStager | None:
+        """All but the default keep their buffers from one save to the next."""
+        if name != "default" and name not in self.stagers:
+            on_gpu = self.mesh.device_type == "cuda"
+            options = StagingOptions(
+                use_pinned_memory=on_gpu,
+                use_shared_memory=name == "shared",
+                use_async_staging=False,
+                use_non_blocking_copy=on_gpu,
+            )
+            self.stagers[name] = DefaultStager(options)
+        return self.stagers.get(name)
 
     def load(self, folder: str, _mode: str) -> None:
         dcp.load(self.state, storage_reader=dcp.FileSystemReader(folder))

@@ -17,6 +17,7 @@
 #include "shardkeep/dcp/engine/snapshot.h"
 #include "shardkeep/planner/interner.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/commit.h"
 
 namespace shardkeep::bench {
 namespace {
@@ -194,8 +195,8 @@ class Simulation {
       SK_RETURN_IF_ERROR(file->WriteAt(plan.file.data_size, AsBytes(footer)));
       SK_RETURN_IF_ERROR(file->Finish());
     }
-    SK_RETURN_IF_ERROR(folder_.store().Publish((folder_ / kIndexName).path(), EncodeIndex(index_),
-                                               IfExists::kReplace));
+    SK_RETURN_IF_ERROR(IssueTicket(folder_, index_.save_id));
+    SK_RETURN_IF_ERROR(PublishIndex(folder_, index_, IfExists::kReplace));
     for (const std::string& name : names) {
       const int file = ::open((folder_ / name).path().c_str(), O_RDONLY);
       ::posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);

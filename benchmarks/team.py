@@ -8,11 +8,16 @@ A command is a line of words separated by tabs, and every rank answers with a li
     save FOLDER SETTING      Save them, durably
     load FOLDER MODE         Load into them
     gather, scatter, drop    Make the full state on rank 0, load it into them, and free it
+    stall start FOLDER SETTING, stall finish     Begin and end a save in the background
 
-DCP's ranks know only the layout `rows`, and ignore the mode. Shardkeep's also know these:
+Each `stall` answers with its own seconds. DCP's ranks know only the layout `rows`, and ignore the
+mode. Shardkeep's also know these:
 
     bare prepare|gather|scatter                  Move as many bytes with one MPI call
     write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls
+    stall copy               Copy the shards into memory that is kept for that
+    stall train              Compute while the save runs, and answer with the mean time of a step
+    stall idle FOLDER        Hold a save up, and answer with the share of a core that it uses
     mark, peak               Answer with the growth of peak resident memory since the mark
 """
 

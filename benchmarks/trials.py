@@ -29,8 +29,6 @@ def interleave(trials: Trials, repeats: int) -> dict[str, Spreads]:
     }
 
 
-def describe_spreads(spreads: Spreads) -> list[str]:
-    return [
-        "  {:26}{median_s:7.3f} s  ({min_s:.3f} to {max_s:.3f})".format(name, **spread)
-        for name, spread in spreads.items()
-    ]
+def describe_spreads(spreads: Spreads, digits: int = 3) -> list[str]:
+    line = "  {:26}{median_s:7.{digits}f} s  ({min_s:.{digits}f} to {max_s:.{digits}f})"
+    return [line.format(name, digits=digits, **spread) for name, spread in spreads.items()]

@@ -15,18 +15,14 @@
 #include "absl/strings/str_split.h"
 #include "bare_transport.h"
 #include "raw_device.h"
+#include "require.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/shardkeep.h"
 #include "shardkeep/storage/checksum.h"
+#include "stall_probe.h"
 
 namespace shardkeep::bench {
 namespace {
-
-template <typename T>
-T Require(absl::StatusOr<T> result) {
-  if (!result.ok()) throw std::runtime_error(result.status().ToString());
-  return *std::move(result);
-}
 
 int64_t StatusBytes(const std::string& field) {
   std::ifstream status("/proc/self/status");
@@ -61,6 +57,10 @@ class Worker {
     }
     if (command == "load") {
       return ToString(Require(Load(state_, words.at(1), {.mode = ModeNamed(words.at(2))})).mode);
+    }
+    if (command == "stall") {
+      if (probe_ == nullptr) probe_ = std::make_unique<StallProbe>(state_);
+      return absl::StrCat(probe_->Run({words.begin() + 1, words.end()}));
     }
     if (command == "gather") full_ = Require(Gather(state_));
     if (command == "scatter") Require(Scatter(state_, full_));
@@ -120,6 +120,7 @@ class Worker {
   State state_;
   State full_;
   std::unique_ptr<BareTransport> bare_;
+  std::unique_ptr<StallProbe> probe_;
   std::vector<at::Tensor> locals_;
   int64_t bytes_ = 0;
   int64_t resident_ = 0;

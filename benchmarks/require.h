@@ -1,0 +1,17 @@
+// A benchmark ends at the first error.
+#pragma once
+
+#include <stdexcept>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep::bench {
+
+template <typename T>
+T Require(absl::StatusOr<T> result) {
+  if (!result.ok()) throw std::runtime_error(result.status().ToString());
+  return *std::move(result);
+}
+
+}  // namespace shardkeep::bench
