@@ -3,7 +3,7 @@
 // Save and Load are collective: every rank of the communicator calls them, in the same order, with
 // the same path and options, and one call at a time. They succeed or fail on every rank, with one
 // error that names the rank, key, file and cause. The communicator stays usable after an error,
-// except DeadlineExceeded. No exception leaves these calls.
+// except DeadlineExceeded. No exception leaves these calls. Both first wait for a background save.
 //
 //   NotFound            There is no finished checkpoint at the path.
 //   DataLoss            A file is damaged or missing.
@@ -13,7 +13,8 @@
 //   Unimplemented       A newer format, or a kind of file or tensor that is not supported.
 //   ResourceExhausted, PermissionDenied, Unavailable  The store, MPI, CUDA or NCCL failed.
 //   DeadlineExceeded    A rank is absent, dead or stuck.
-//   Aborted             The checkpoint was replaced during each of several attempts to load it.
+//   Aborted             Another job cleared this save away, or replaced the checkpoint during each
+//                       of several attempts to load it.
 #pragma once
 
 #include "absl/status/statusor.h"

@@ -1,7 +1,7 @@
 // A run's checkpoints: when to save, what to keep, and where to resume.
 //
-//   auto run = Checkpointer::Open("runs/a", {.retention = {.keep_last = 3}, .when = {.steps =
-//   500}}); for (int64_t step = run->Resume(state)->step; step < 100'000;) {
+//   auto run = Checkpointer::Open("runs/a", {.when = {.steps = 500}});
+//   for (int64_t step = run->Resume(state)->step; step < 100'000;) {
 //     Train(++step);
 //     if (*run->IsDue(step) != Due::kNo) run->Save(state, step);
 //   }

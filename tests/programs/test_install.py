@@ -49,6 +49,6 @@ def test_the_readme_example_builds_and_resumes(tmp_path):
     output("cmake", "-S", tmp_path, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     subprocess.run(["cmake", "--build", build], check=True)
 
-    assert output(build / "trainer", cwd=tmp_path).split() == [str(step) for step in range(1000)]
+    assert output(build / "trainer", cwd=tmp_path).split() == list(map(str, range(1, 1001)))
     assert output(build / "trainer", cwd=tmp_path) == ""
-    assert "ok" in output(prefix / "bin/shardkeep", "verify", tmp_path / "checkpoint")
+    assert "ok" in output(prefix / "bin/shardkeep", "verify", tmp_path / "runs/first")
