@@ -17,11 +17,16 @@ dependencies:
   - cmake>=3.25
   - ninja
   - ccache
+  # The Python package
+  - python=3.13
+  - pybind11=3
+  - numpy
   # Tests and benchmarks
   - catch2=3.16
-  - python=3.13
   - pytest
-  - numpy
+  - pip
+  - mpi4py
+  - transformers=5
   - safetensors
   - huggingface_hub
   - python-xxhash

@@ -57,9 +57,9 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFolder(const Location& folder) {
   if (!absl::IsNotFound(index.status())) return index.status();
 
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
+  if (std::ranges::any_of(names, IsRunEntry)) return OpenNewest(folder);
   if (std::ranges::any_of(names, IsHuggingFaceWeights)) return OpenHuggingFace(folder, names);
   if (std::ranges::any_of(names, IsUnreadFormat)) return UnreadFormat(folder);
-  if (std::ranges::any_of(names, IsRunEntry)) return OpenNewest(folder);
   const bool begun = std::ranges::any_of(
       names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
   return absl::NotFoundError(absl::StrCat(

@@ -83,7 +83,9 @@ class FolderDestination final : public Destination {
   }
 
   // The save's own error is the one to report, and the next save clears what is left.
-  void Abandon(uint64_t save_id) override { Discard(folder_, save_id).IgnoreError(); }
+  void Abandon(uint64_t save_id) override {
+    Withdraw(folder_, save_id, Tombstone::kRemove).IgnoreError();
+  }
 
  private:
   absl::Status DiscardEarlier() const {
@@ -187,6 +189,16 @@ absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombsto
   // Nor may it bring a file back once the tombstone is gone.
   SK_RETURN_IF_ERROR(store.Sync(folder.path()));
   return store.Remove(marker);
+}
+
+absl::Status Withdraw(const Location& folder, uint64_t save_id, Tombstone tombstone) {
+  const auto names = folder.store().List(folder.path());
+  if (names.ok() && SavesIn(*names).contains(save_id) &&
+      std::ranges::count(*names, kIndexName) == 0) {
+    // Without it, Discard removes less, but nothing wrongly.
+    folder.store().Touch(FileOfSave(folder, save_id, kTombstoneSuffix)).IgnoreError();
+  }
+  return Discard(folder, save_id, tombstone);
 }
 
 }  // namespace shardkeep

@@ -84,4 +84,8 @@ enum class Tombstone : uint8_t { kRemove, kKeep };
 absl::Status Discard(const Location& folder, uint64_t save_id,
                      Tombstone tombstone = Tombstone::kRemove);
 
+// The same for the caller's own save, which has failed. Its ranks may have made files after another
+// job took away both the ticket and the tombstone.
+absl::Status Withdraw(const Location& folder, uint64_t save_id, Tombstone tombstone);
+
 }  // namespace shardkeep

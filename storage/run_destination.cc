@@ -41,13 +41,13 @@ class RunDestination final : public Destination {
   }
 
   absl::Status Commit(Index& index, Warnings& warnings) override {
-    SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, run_.ListIfThere());
-    const int64_t sequence = 1 + std::max(lineage_.sequence, all.empty() ? 0 : all.back().sequence);
+    SK_ASSIGN_OR_RETURN(const int64_t sequence, NextSequence(warnings));
     index.run = {label_, sequence, lineage_.name, std::time(nullptr)};
     // No other save has this folder, so there is nothing to replace.
     SK_RETURN_IF_ERROR(PublishIndex(Folder(index.save_id), index, IfExists::kReplace));
     lineage_.name = NameOf(index.save_id);
     lineage_.sequence = sequence;
+    lineage_.has_committed = true;
     if (const absl::Status linked = run_.LinkLatest(lineage_.name, index.save_id); !linked.ok()) {
       warnings.push_back(absl::StrCat("the link `latest` is out of date: ", linked.message()));
     }
@@ -56,12 +56,22 @@ class RunDestination final : public Destination {
 
   // The tombstone stays for now, because a slow rank may yet make a file.
   void Abandon(uint64_t save_id) override {
-    Discard(Folder(save_id), save_id, Tombstone::kKeep).IgnoreError();
+    Withdraw(Folder(save_id), save_id, Tombstone::kKeep).IgnoreError();
     lineage_.failed.push_back(NameOf(save_id));
   }
 
  private:
   std::string NameOf(uint64_t save_id) const { return RunEntryName(label_.step, save_id); }
+
+  // An old checkpoint that has become unreadable must not cost a running job its new ones.
+  absl::StatusOr<int64_t> NextSequence(Warnings& warnings) {
+    const absl::StatusOr<std::vector<CheckpointInfo>> all = run_.ListIfThere();
+    if (all.ok()) return 1 + std::max(lineage_.sequence, all->empty() ? 0 : all->back().sequence);
+    if (!lineage_.has_committed) return all.status();
+    warnings.push_back(absl::StrCat("the run cannot be listed, so this checkpoint is numbered ",
+                                    "after the job's last: ", all.status().message()));
+    return 1 + lineage_.sequence;
+  }
 
   // Comes before the writing, since the remains may be what has filled the disk.
   absl::Status ClearRemains() {

@@ -18,6 +18,7 @@ struct Lineage {
   // A job clears the unfinished saves of others only before its first, so that an old job that is
   // still alive does not keep failing the saves of its successor.
   bool has_saved = false;
+  bool has_committed = false;
   // Its own failed saves, which it has yet to clear.
   std::vector<std::string> failed;
 };

@@ -200,13 +200,18 @@ absl::Status RunFolder::Clear(const std::string& name) {
   return root_.store().RemoveFolder(folder.path());
 }
 
-absl::Status RunFolder::Remove(const std::string& name) {
+absl::StatusOr<bool> RunFolder::Remove(const std::string& name) {
   const Location folder = root_ / name;
   const absl::StatusOr<Index> index = ReadIndex(folder);
-  if (!index.ok()) return IgnoreAbsence(index.status());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
+  if (!index.ok()) return true;
+  // The scan may be long past.
+  SK_ASSIGN_OR_RETURN(const bool pinned, Exists(folder / kPinName));
+  if (pinned) return false;
   SK_RETURN_IF_ERROR(IgnoreAbsence(root_.store().Rename(
       (folder / kIndexName).path(), FileOfSave(folder, index->save_id, kTombstoneSuffix))));
-  return Clear(name);
+  SK_RETURN_IF_ERROR(Clear(name));
+  return true;
 }
 
 absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::Prune(const Retention& retention,
@@ -236,11 +241,19 @@ absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::Prune(const Retention& re
     SK_RETURN_IF_ERROR(synced);
   }
   absl::Status status;
+  std::vector<CheckpointInfo> gone;
   for (const CheckpointInfo& info : going) {
-    status.Update(info.condition == Condition::kCommitted ? Remove(info.name) : Clear(info.name));
+    absl::StatusOr<bool> removed = true;
+    if (info.condition == Condition::kCommitted) {
+      removed = Remove(info.name);
+    } else {
+      status.Update(Clear(info.name));
+    }
+    status.Update(removed.status());
+    if (removed.value_or(false)) gone.push_back(info);
   }
   SK_RETURN_IF_ERROR(status);
-  return going;
+  return gone;
 }
 
 absl::Status RunFolder::SetPinned(const std::string& name, bool pinned) {

@@ -60,7 +60,8 @@ class RunFolder {
   absl::StatusOr<Entry> Inspect(const std::string& name);
   absl::Status InspectIndex(CheckpointInfo& info);
   absl::Status InspectFiles(Entry& entry);
-  absl::Status Remove(const std::string& name);
+  // False if it has been pinned meanwhile.
+  absl::StatusOr<bool> Remove(const std::string& name);
 
   const Location root_;
   std::mutex mutex_;

@@ -16,23 +16,31 @@ namespace {
 
 using Payloads = std::vector<std::string>;
 
-bool TakesScheduler(const State& node, const std::string& name, const Payloads& parts) {
-  const auto covers = [&](const std::string& part) { return IsWithin(name, part); };
-  if (const auto* object = node.As<State::Object>()) {
-    return *object != nullptr && (*object)->IsScheduler() && std::ranges::any_of(parts, covers);
+// What the options of the initial load take of a state's objects.
+struct Taken {
+  using Skip = std::function<bool(const Path&)>;
+
+  void Visit(const State& node, const Skip& skip, Path& path, bool skipped) {
+    const auto child = [&](Key key, const State& value) {
+      path.push_back(std::move(key));
+      Visit(value, skip, path, skipped || (skip && skip(path)));
+      path.pop_back();
+    };
+    if (const auto* object = node.As<State::Object>(); object != nullptr && *object != nullptr) {
+      drops_object |= skipped;
+      scheduler |= !skipped && (*object)->IsScheduler();
+    } else if (const auto* own = node.As<PerRank>()) {
+      Visit(own->value(), skip, path, skipped);
+    } else if (const Map* map = node.As<Map>()) {
+      for (const auto& [key, value] : *map) child(key, value);
+    } else if (const std::vector<State>* items = node.items()) {
+      for (size_t i = 0; i < items->size(); ++i) child(i, (*items)[i]);
+    }
   }
-  if (const auto* own = node.As<PerRank>()) return TakesScheduler(own->value(), name, parts);
-  const auto visit = [&](const Key& key, const State& child) {
-    return TakesScheduler(child, name.empty() ? key.Text() : name + "." + key.Text(), parts);
-  };
-  if (const Map* map = node.As<Map>()) {
-    return std::ranges::any_of(*map, [&](const Map::Item& it) { return visit(it.key, it.value); });
-  }
-  for (size_t i = 0; node.items() != nullptr && i < node.items()->size(); ++i) {
-    if (visit(i, (*node.items())[i])) return true;
-  }
-  return false;
-}
+
+  bool scheduler = false;
+  bool drops_object = false;
+};
 
 // Rank 0's side: it lists the folders anew for each attempt, since another job may be pruning.
 class Search {
@@ -45,7 +53,8 @@ class Search {
   // Which folder ("own" or "other") and which checkpoint there, or nothing if there is none.
   absl::StatusOr<Payloads> Next() {
     for (RunFolder* folder : {&context_.folder, other_ ? &*other_ : nullptr}) {
-      if (folder == nullptr) continue;
+      // Going back to `from` would silently give up all of this run's progress.
+      if (folder == nullptr || (!IsOwn(folder) && own_is_damaged_)) continue;
       // A folder that the caller named for reading must be there.
       SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all,
                           IsOwn(folder) ? folder->ListIfThere() : folder->List());
@@ -105,6 +114,7 @@ class Search {
   void PassOver(const RunFolder& folder, const CheckpointInfo& info, const std::string& damage) {
     tried_.insert(PathOf(folder, info));
     damage_.push_back(damage);
+    own_is_damaged_ |= IsOwn(&folder);
     Warn(absl::StrCat("THE CHECKPOINT OF STEP ", info.label.step,
                       " IS DAMAGED, and is passed over: ", damage));
   }
@@ -126,6 +136,7 @@ class Search {
   std::set<std::string> tried_;
   std::pair<RunFolder*, CheckpointInfo> current_;
   Payloads damage_;
+  bool own_is_damaged_ = false;
   Payloads warnings_;
 };
 
@@ -173,8 +184,7 @@ class Resumption {
     if (result_.source == ResumeSource::kFresh) return absl::OkStatus();
 
     const bool goes_on =
-        result_.source == ResumeSource::kRun ||
-        options_.initial_step.value_or(options_.initial_load.parts.empty() || takes_scheduler_);
+        result_.source == ResumeSource::kRun || options_.initial_step.value_or(initial_goes_on_);
     if (const std::optional<RunRecord>& record = result_.report.record; record && goes_on) {
       result_.step = record->label.step;
       result_.epoch = record->label.epoch;
@@ -205,12 +215,17 @@ class Resumption {
       SK_ASSIGN_OR_RETURN(terms.back().second, options_.from->Spelling());
     }
     SK_RETURN_IF_ERROR(operation.Agree("Resume", terms));
-    SK_ASSIGN_OR_RETURN(
-        const std::vector<int64_t> any,
-        operation.Greatest({TakesScheduler(state_, "", options_.initial_load.parts) ? 1 : 0,
-                            context_.options.callbacks.on_state_read ? 1 : 0}));
-    takes_scheduler_ = any.at(0) != 0;
-    wants_extras_ = any.at(1) != 0;
+    const LoadOptions choice{.parts = options_.initial_load.parts,
+                             .drop = options_.initial_load.drop};
+    SK_ASSIGN_OR_RETURN(KeyRules rules, KeyRules::Of(choice));
+    Taken taken;
+    Path path;
+    taken.Visit(state_, rules.Skipper(nullptr), path, false);
+    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> any,
+                        operation.Greatest({taken.scheduler ? 1 : 0, taken.drops_object ? 1 : 0,
+                                            context_.options.callbacks.on_state_read ? 1 : 0}));
+    initial_goes_on_ = any.at(0) != 0 || (choice.parts.empty() && any.at(1) == 0);
+    wants_extras_ = any.at(2) != 0;
     return absl::OkStatus();
   }
 
@@ -265,7 +280,7 @@ class Resumption {
   Search search_;
   ResumeResult result_;
   Map extras_;
-  bool takes_scheduler_ = false;
+  bool initial_goes_on_ = false;
   bool wants_extras_ = false;
   bool modified_ = false;
 };

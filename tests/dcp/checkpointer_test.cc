@@ -50,6 +50,11 @@ TEST_CASE_METHOD(Driving, "a save is due after so many seconds, on the steps tha
   CHECK(DueAt(patient, 2) == Due::kNo);
   CHECK(DueAt(job, 1) == Due::kNo);
   CHECK(DueAt(job, 2) == Due::kSeconds);
+  RunJob saving(1, path, {.when = {.seconds = 1}});
+  std::this_thread::sleep_for(1s);
+  CHECK(DueAt(saving, 1) == Due::kSeconds);
+  RequireOk(saving.Start(1));
+  CHECK(DueAt(saving, 2) == Due::kNo);
   CheckError(job.Each([](int rank, Checkpointer& run) { return run.IsDue(2 * rank).status(); }),
              Code::kInvalidArgument, {"the step"});
 }

@@ -51,6 +51,19 @@ TEST_CASE_METHOD(InRun, "the run comes first, then the initial checkpoint, then 
   CHECK((own.epoch == 2 && own.tag == "warm" && own.metrics.at("loss") == 0.5));
 }
 
+TEST_CASE_METHOD(InRun, "a run that drops an object of its initial checkpoint starts at step 0") {
+  int epoch = 3;
+  State state = Map{{"w", Of({1})}, {"epoch", Ref(epoch)}};
+  Checkpointer pretraining = Ok(Checkpointer::Open(root / "old", {.quiet = true}));
+  RequireOk(pretraining.Save(state, 7).status());
+  Checkpointer run = Ok(Checkpointer::Open(path, {.quiet = true}));
+  const auto step_without = [&](const std::string& key) {
+    return Ok(run.Resume(state, {.initial = root / "old", .initial_load = {.drop = {key}}})).step;
+  };
+  CHECK(step_without("epoch") == 0);
+  CHECK(step_without("w") == 7);
+}
+
 TEST_CASE_METHOD(InRun, "the newest is the last committed, so rolling back works") {
   Given({9, 10, 20}, path);
   RunJob job(1, path);
@@ -68,6 +81,8 @@ TEST_CASE_METHOD(InRun, "the newest is the last committed, so rolling back works
   // Neither the link nor the times of the files have a say.
   fs::remove(path + "/latest");
   fs::create_symlink(fs::path(FolderOfStep(path, 20)).filename(), path + "/latest");
+  WriteContents(path + "/model.safetensors", "an export");
+  CHECK(Saved(path, {"w"})[0] == 100);
   fs::copy(path, root / "copy", fs::copy_options::recursive);
   for (const std::string& folder : {path, root / "copy"})
     CHECK(Ok(RunJob(2, folder).Resume()).step == 10);
@@ -127,6 +142,7 @@ TEST_CASE_METHOD(InRun, "a run that is broken or unreadable is never started afr
     Damage(1, GENERATE("flip a shard", "lose the index"));
     Damage(2, GENERATE("lose a shard", "flip the index"));
     CheckError(RunJob(2, path).Resume(options).status(), Code::kDataLoss, {"every checkpoint"});
+    CheckError(RunJob(2, path).Resume({.from = root / "initial"}).status(), Code::kDataLoss);
   }
   SECTION("a passing error is no reason to take an older one") {
     const std::string ending = GENERATE("run", ".shard", "index.pb");

@@ -165,6 +165,42 @@ TEST_CASE_METHOD(Kept, "a restarted job cleans up while the old one is still wri
   CHECK(Ok(new_job.Resume()).step == 3);
 }
 
+TEST_CASE_METHOD(Kept, "a save that is cleared away before its first file leaves none behind") {
+  Gate gate("open", ".shard");
+  RunJob job(1, gate.Before(path));
+  RequireOk(job.Start(1));
+  gate.AwaitArrival();
+  CHECK(Ok(Prune(path, {}, {.unfinished = true})).size() == 1);
+  gate.Open();
+  CheckError(job.Wait(), Code::kAborted, {"another job"});
+  CHECK(Ok(RunJob(2, path).Resume()).source == ResumeSource::kFresh);
+}
+
+TEST_CASE_METHOD(Kept, "a checkpoint that is pinned while a prune is under way stays") {
+  RunJob job(1, path);
+  for (const int64_t step : {1, 2, 3}) RequireOk(job.Save(step));
+  Gate gate("unlink", ".shard");
+  auto pruning =
+      std::async(std::launch::async, [&] { return Prune(gate.Before(path), {.keep_last = 1}); });
+  gate.AwaitArrival();
+  RequireOk(job.Each([](int /*rank*/, Checkpointer& run) { return run.Pin(2); }));
+  gate.Open();
+  CHECK(Ok(pruning.get()).size() == 1);
+  CHECK(job.Steps() == Steps{2, 3});
+}
+
+TEST_CASE_METHOD(Kept, "a job goes on saving when an old checkpoint becomes unreadable") {
+  RequireOk(RunJob(1, path).Save(1));
+  Gate gate("stat", FolderOfStep(path, 1));
+  gate.Open();
+  RunJob job(2, gate.Before(path));
+  RequireOk(job.Save(2));
+  gate.Open(EIO);
+  RequireOk(job.Save(3));
+  CHECK_FALSE(job.warned.empty());
+  CHECK(Ok(RunJob(1, path).Resume()).step == 3);
+}
+
 TEST_CASE_METHOD(Kept, "a reader, and prune without being asked, leave a save under way alone") {
   Gate gate("fsync", ".shard");
   RunJob job(2, gate.Before(path));

@@ -19,4 +19,4 @@ def test_the_trainer_builds_and_runs(tmp_path):
     trainer = build / "bin" / "shardkeep_train"
     assert "libnccl" not in run("ldd", trainer).stdout
     for start in "starting", "resumed":
-        assert start in mpirun(2, trainer, tmp_path / "c", 2, REPOSITORY / "README.md").stdout
+        assert start in mpirun(2, trainer, tmp_path / "c", 2, REPOSITORY / "README.md").stderr
