@@ -33,13 +33,6 @@ int64_t StatusBytes(const std::string& field) {
   throw std::runtime_error("/proc/self/status has no " + field);
 }
 
-LoadMode ModeNamed(const std::string& name) {
-  for (const LoadMode mode : {LoadMode::kDirect, LoadMode::kExchange, LoadMode::kRank0}) {
-    if (ToString(mode) == name) return mode;
-  }
-  return LoadMode::kAuto;
-}
-
 class Worker {
  public:
   explicit Worker(c10::Device device) : device_(device) {}
@@ -56,7 +49,9 @@ class Worker {
       Require(Save(state_, words.at(1)));
     }
     if (command == "load") {
-      return ToString(Require(Load(state_, words.at(1), {.mode = ModeNamed(words.at(2))})).mode);
+      return ToString(Require(Load(state_, words.at(1),
+                                   {.mode = LoadModeNamed(words.at(2)).value_or(LoadMode::kAuto)}))
+                          .mode);
     }
     if (command == "stall") {
       if (probe_ == nullptr) probe_ = std::make_unique<StallProbe>(state_);

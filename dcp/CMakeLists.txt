@@ -1,8 +1,9 @@
 # The engine knows nothing of LibTorch, so that it compiles quickly and the command need not load it.
 shardkeep_library(engine
   SOURCES state.cc
-          comm/channel.cc comm/communicator.cc comm/operation.cc comm/socket_communicator.cc
-          comm/sockets.cc comm/thread_transport.cc comm/threads.cc
+          comm/bulletin.cc comm/channel.cc comm/communicator.cc comm/handshake.cc comm/interrupt.cc
+          comm/operation.cc comm/socket_communicator.cc comm/sockets.cc comm/thread_transport.cc
+          comm/threads.cc
           engine/binder.cc engine/compare.cc engine/convert.cc engine/deferral.cc engine/diff.cc
           engine/findings.cc engine/flat_state.cc engine/key_rules.cc engine/live_state.cc
           engine/load.cc engine/load_mode.cc engine/load_plan.cc engine/loader.cc engine/origin.cc

@@ -32,6 +32,8 @@ class SaveHandle {
   bool Done() const;
   // Waits for the outcome, which is as Save's and the same on every rank.
   absl::StatusOr<SaveReport> Result() const;
+  // The same for an onlooker: a failure does not count as told.
+  absl::StatusOr<SaveReport> Peek() const;
 
  private:
   std::shared_ptr<PendingSave> save_;

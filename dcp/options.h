@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -120,6 +121,7 @@ enum class LoadMode : uint8_t {
 
 // "auto", "direct", "exchange" or "rank0".
 std::string ToString(LoadMode mode);
+std::optional<LoadMode> LoadModeNamed(std::string_view name);
 
 // What becomes of the elements that a tensor has beyond the saved shape.
 enum class Padding : uint8_t { kKeep, kZeros };
@@ -157,6 +159,10 @@ struct LoadOptions {
   // their indices.
   std::vector<std::string> resize;
   Padding padding = Padding::kKeep;
+
+  // Called last, on the caller's thread, when the state is whole. An error fails the load on every
+  // rank, as that of a stateful object does.
+  std::function<absl::Status(State& state)> on_loaded;
 
   std::shared_ptr<Communicator> comm;
   RunOptions run;

@@ -22,6 +22,8 @@ struct Equality {
   bool operator()(const T& a, const T& b) const {
     if constexpr (std::derived_from<T, Sequence>) {
       return a.items == b.items;
+    } else if constexpr (std::same_as<T, Typed>) {
+      return a.type == b.type && a.parts == b.parts;
     } else if constexpr (std::same_as<T, Map>) {
       return std::ranges::equal(a, b, [](const Map::Item& x, const Map::Item& y) {
         return x.key == y.key && x.value == y.value;
@@ -49,9 +51,12 @@ struct Printer {
   }
   std::string operator()(const std::string& text) const { return Quoted(text); }
   std::string operator()(const Bytes& bytes) const { return "b" + Quoted(bytes.data); }
-  std::string operator()(const List& list) const { return "[" + Join(list) + "]"; }
+  std::string operator()(const List& list) const { return "[" + Join(list.items) + "]"; }
   std::string operator()(const Tuple& tuple) const {
-    return "(" + Join(tuple) + (tuple.items.size() == 1 ? ",)" : ")");
+    return "(" + Join(tuple.items) + (tuple.items.size() == 1 ? ",)" : ")");
+  }
+  std::string operator()(const Typed& typed) const {
+    return Printable(typed.type) + "(" + Join(typed.parts) + ")";
   }
   std::string operator()(const Map& map) const {
     const auto print = [](std::string* out, const Map::Item& item) {
@@ -68,8 +73,8 @@ struct Printer {
   }
   std::string operator()(const State::Object& /*object*/) const { return "<stateful object>"; }
 
-  static std::string Join(const Sequence& sequence) {
-    return absl::StrJoin(sequence.items, ", ",
+  static std::string Join(const std::vector<State>& items) {
+    return absl::StrJoin(items, ", ",
                          [](std::string* out, const State& item) { *out += ToString(item); });
   }
 };
@@ -133,6 +138,7 @@ const std::vector<State>* State::items() const {
 
 bool State::is_plain() const {
   if (const auto* all = items()) return std::ranges::all_of(*all, &State::is_plain);
+  if (const auto* typed = As<Typed>()) return std::ranges::all_of(typed->parts, &State::is_plain);
   if (const auto* map = As<Map>())
     return std::ranges::all_of(*map, &State::is_plain, &Map::Item::value);
   return As<Tensor>() == nullptr && As<DTensor>() == nullptr && As<PerRank>() == nullptr &&

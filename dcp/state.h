@@ -52,6 +52,13 @@ struct Tuple : Sequence {
   Tuple(std::initializer_list<State> values);
 };
 
+// A plain value of a type that C++ does not have, such as a Python set: the name of the type, and
+// the plain values that it is made of. docs/format.md lists the names.
+struct Typed {
+  std::string type;
+  std::vector<State> parts;
+};
+
 // Keys are strings or integers, and keep their order. Adding a key moves no value.
 class Map {
  public:
@@ -119,7 +126,7 @@ class State {
   using Tensor = std::shared_ptr<const Array>;
   using Object = std::shared_ptr<Stateful>;
   using Variant = std::variant<None, bool, int64_t, BigInt, double, std::string, Bytes, List, Tuple,
-                               Map, Tensor, DTensor, PerRank, Object>;
+                               Typed, Map, Tensor, DTensor, PerRank, Object>;
 
   State() = default;
   template <std::integral T>
@@ -142,6 +149,7 @@ class State {
   State(Bytes bytes) : value_(std::move(bytes)) {}
   State(List list) : value_(std::move(list)) {}
   State(Tuple tuple) : value_(std::move(tuple)) {}
+  State(Typed typed) : value_(std::move(typed)) {}
   State(Map map) : value_(std::move(map)) {}
   // A plain tensor is assumed to be the same on every rank that has it, and a save checks that.
   State(const at::Tensor& tensor);
@@ -166,7 +174,7 @@ class State {
   // A tensor, or a DTensor's local one; otherwise an undefined tensor.
   at::Tensor tensor() const;
 
-  // Whether this is, and holds, nothing but None, numbers, text, bytes, lists, tuples and maps.
+  // Whether this is, and holds, no tensor, PerRank or stateful object.
   bool is_plain() const;
 
   // The item at a position that a list or tuple has, or at a key of a map, added if it is new.

@@ -4,6 +4,11 @@ set(root ${PROJECT_BINARY_DIR}/include/proto)
 set(folder ${root}/shardkeep/proto)
 file(MAKE_DIRECTORY ${folder})
 
+if(TARGET protobuf::protoc)
+  set(has_protoc TRUE)
+endif()
+shardkeep_require(has_protoc protoc protobuf-compiler libprotobuf)
+
 set(schemas index footer value control)
 list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE inputs)
 list(TRANSFORM schemas PREPEND ${folder}/ OUTPUT_VARIABLE stems)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/comm/interrupt.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/planner/proto_convert.h"
 #include "shardkeep/planner/status.h"
@@ -131,6 +132,9 @@ absl::Status Channel::Exchange() {
     SK_RETURN_IF_ERROR(Accept(*std::move(message)));
   }
   if (!verdict_.ok()) return absl::OkStatus();
+  if (const absl::Status go_on = InterruptScope::Check(); !go_on.ok()) {
+    return Within(absl::StrCat("rank ", comm_.rank()), go_on);
+  }
   if (!present_ || Between(last_post_, now) >= std::min(deadlines_.silent / 8, kLongestHeartbeat)) {
     SK_RETURN_IF_ERROR(Post(Envelope::HEARTBEAT, ""));
   }
@@ -213,6 +217,7 @@ void Channel::Flush() {
                                           : deadlines_.absent;
   const Clock::time_point start = Clock::now();
   while (!comm_.AllSent() && Between(start, Clock::now()) < limit) {
+    if (!InterruptScope::Check().ok() && Between(start, Clock::now()) > kLastFlush) return;
     auto message = comm_.Poll();
     if (!message.ok()) return;
     if (message->has_value()) {

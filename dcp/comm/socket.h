@@ -32,11 +32,16 @@ class Socket {
   int number_ = -1;
 };
 
+// A connection to a rank.
+struct Link {
+  int peer = 0;
+  Socket socket;
+};
+
 // For the call that has just failed.
 inline absl::Status SocketFailure(const char* action) {
   const std::string cause = std::generic_category().message(errno);
-  return absl::UnavailableError(std::string("cannot ") + action +
-                                " for background saves: " + cause);
+  return absl::UnavailableError(std::string("cannot ") + action + " between the ranks: " + cause);
 }
 
 inline bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }

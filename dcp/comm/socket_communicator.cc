@@ -1,7 +1,8 @@
-// SocketCommunicator. A message is its length in 8 bytes, and then its bytes.
+// SocketCommunicator. A message is a Header, and then its bytes.
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <deque>
 
@@ -12,47 +13,46 @@
 namespace shardkeep {
 namespace {
 
-constexpr size_t kHeaderSize = sizeof(uint64_t);
+struct Header {
+  uint64_t length = 0;
+  // On the way to rank 0, whom the message is for. On the way from there, whom it is from.
+  uint64_t party = 0;
+};
+constexpr size_t kHeaderSize = sizeof(Header);
 
 class SocketRanks final : public Communicator {
  public:
-  SocketRanks(int rank, std::vector<Socket> sockets)
-      : Communicator(rank, static_cast<int>(sockets.size())), links_(sockets.size()) {
-    for (size_t peer = 0; peer < sockets.size(); ++peer) {
-      links_[peer].socket = std::move(sockets[peer]);
-    }
-  }
+  SocketRanks(int rank, int size, Linker linker, std::unique_ptr<Transport> transport)
+      : Communicator(rank, size),
+        linker_(std::move(linker)),
+        transport_(std::move(transport)),
+        lines_(rank == 0 ? size : 1),
+        unlinked_(rank == 0 ? size - 1 : 1) {}
 
   absl::Status Open() {
     events_ = Socket(::epoll_create1(EPOLL_CLOEXEC));
-    if (!events_.is_open()) return SocketFailure("watch sockets");
-    for (int peer = 0; peer < size(); ++peer) {
-      if (links_[peer].socket.is_open()) SK_RETURN_IF_ERROR(Watch(peer, EPOLL_CTL_ADD, EPOLLIN));
-    }
-    return absl::OkStatus();
+    return events_.is_open() ? absl::OkStatus() : SocketFailure("watch sockets");
   }
 
   absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
-    if (rank() != 0 && to != 0) return absl::UnimplementedError("sockets lead only to rank 0");
-    Link& link = links_[to];
-    if (!link.socket.is_open()) return absl::OkStatus();
-    link.outgoing.push_back(std::move(bytes));
-    ++unsent_;
-    return Push(to);
+    return rank() == 0 ? Enqueue(to, 0, std::move(bytes)) : Enqueue(0, to, std::move(bytes));
   }
 
   absl::StatusOr<std::optional<Message>> Poll() override {
     if (arrived_.empty()) {
+      SK_RETURN_IF_ERROR(Extend());
       std::array<epoll_event, 256> ready{};
       const int count = ::epoll_wait(events_.get(), ready.data(), ready.size(), 0);
       if (count < 0 && errno != EINTR) return SocketFailure("watch sockets");
       for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
         SK_RETURN_IF_ERROR(Push(static_cast<int>(event.data.u32)));
-        Pull(static_cast<int>(event.data.u32));
+        SK_RETURN_IF_ERROR(Pull(static_cast<int>(event.data.u32)));
       }
     }
-    // What a rank said before it went still counts.
-    if (arrived_.empty() && !lost_.ok()) return lost_;
+    // What a rank said before it went still counts, and the others still get their last answer.
+    if (arrived_.empty() && !lost_.ok() && std::ranges::none_of(lines_, &Line::watching_room)) {
+      return lost_;
+    }
     if (arrived_.empty()) return std::nullopt;
     Message message = std::move(arrived_.front());
     arrived_.pop_front();
@@ -68,12 +68,17 @@ class SocketRanks final : public Communicator {
                  static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(longest).count()));
   }
 
-  Transport* transport() override { return nullptr; }
+  Transport* transport() override { return transport_.get(); }
 
  private:
-  struct Link {
+  struct Outgoing {
+    Header header;
+    std::shared_ptr<const std::string> body;
+  };
+  struct Line {
     Socket socket;
-    std::deque<std::shared_ptr<const std::string>> outgoing;
+    bool lost = false;
+    std::deque<Outgoing> outgoing;
     // How much has left of the first message, with its header.
     size_t sent = 0;
     bool watching_room = false;
@@ -82,70 +87,103 @@ class SocketRanks final : public Communicator {
 
   absl::Status Watch(int peer, int change, uint32_t events) {
     epoll_event event{.events = events, .data = {.u32 = static_cast<uint32_t>(peer)}};
-    if (::epoll_ctl(events_.get(), change, links_[peer].socket.get(), &event) != 0) {
+    if (::epoll_ctl(events_.get(), change, lines_[peer].socket.get(), &event) != 0) {
       return SocketFailure("watch a socket");
     }
     return absl::OkStatus();
   }
 
-  void DropOutgoing(Link& link) {
-    unsent_ -= std::ssize(link.outgoing);
-    link.outgoing.clear();
-    link.sent = 0;
+  absl::Status Extend() {
+    if (unlinked_ == 0) return absl::OkStatus();
+    SK_ASSIGN_OR_RETURN(std::vector<Link> made, linker_());
+    for (auto& [peer, socket] : made) {
+      lines_[peer].socket = std::move(socket);
+      if (--unlinked_ == 0) linker_ = nullptr;
+      SK_RETURN_IF_ERROR(Watch(peer, EPOLL_CTL_ADD, EPOLLIN));
+      SK_RETURN_IF_ERROR(Push(peer));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Enqueue(uint64_t peer, uint64_t party, std::shared_ptr<const std::string> bytes) {
+    if (peer >= lines_.size()) return absl::InternalError("a message is for no rank");
+    Line& line = lines_[peer];
+    if (line.lost) return absl::OkStatus();
+    const Header header{bytes->size(), party};
+    line.outgoing.push_back({header, std::move(bytes)});
+    ++unsent_;
+    return line.socket.is_open() ? Push(static_cast<int>(peer)) : absl::OkStatus();
+  }
+
+  void DropOutgoing(Line& line) {
+    unsent_ -= std::ssize(line.outgoing);
+    line.outgoing.clear();
+    line.sent = 0;
   }
 
   absl::Status Push(int peer) {
-    Link& link = links_[peer];
-    while (!link.outgoing.empty()) {
-      const std::string& body = *link.outgoing.front();
-      uint64_t length = body.size();
-      const size_t of_header = std::min(link.sent, kHeaderSize);
-      const size_t of_body = link.sent - of_header;
+    Line& line = lines_[peer];
+    while (!line.outgoing.empty()) {
+      Header& header = line.outgoing.front().header;
+      const std::string& body = *line.outgoing.front().body;
+      const size_t of_header = std::min(line.sent, kHeaderSize);
+      const size_t of_body = line.sent - of_header;
       std::array<iovec, 2> parts = {
-          iovec{reinterpret_cast<char*>(&length) + of_header, kHeaderSize - of_header},
+          iovec{reinterpret_cast<char*>(&header) + of_header, kHeaderSize - of_header},
           iovec{const_cast<char*>(body.data()) + of_body, body.size() - of_body}};
       const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-      const ssize_t count = ::sendmsg(link.socket.get(), &message, MSG_NOSIGNAL);
+      const ssize_t count = ::sendmsg(line.socket.get(), &message, MSG_NOSIGNAL);
       if (count < 0) {
         // Pull reports a lost rank, once it has read that rank's last words.
-        if (!WouldBlock()) DropOutgoing(link);
+        if (!WouldBlock()) DropOutgoing(line);
         break;
       }
-      link.sent += count;
-      if (link.sent < kHeaderSize + body.size()) continue;
-      link.outgoing.pop_front();
-      link.sent = 0;
+      line.sent += count;
+      if (line.sent < kHeaderSize + body.size()) continue;
+      line.outgoing.pop_front();
+      line.sent = 0;
       --unsent_;
     }
-    const bool full = !link.outgoing.empty();
-    if (std::exchange(link.watching_room, full) == full) return absl::OkStatus();
+    const bool full = !line.outgoing.empty();
+    if (std::exchange(line.watching_room, full) == full) return absl::OkStatus();
     return Watch(peer, EPOLL_CTL_MOD, full ? EPOLLIN | EPOLLOUT : EPOLLIN);
   }
 
-  void Pull(int peer) {
-    Link& link = links_[peer];
+  absl::Status Pull(int peer) {
+    Line& line = lines_[peer];
     ssize_t count = 0;
-    while ((count = ::recv(link.socket.get(), chunk_.data(), chunk_.size(), 0)) > 0) {
-      link.incoming.append(chunk_.data(), count);
+    while ((count = ::recv(line.socket.get(), chunk_.data(), chunk_.size(), 0)) > 0) {
+      line.incoming.append(chunk_.data(), count);
     }
     const bool closed = count == 0 || !WouldBlock();
-    std::string_view rest = link.incoming;
+    std::string_view rest = line.incoming;
     while (rest.size() >= kHeaderSize && rest.size() - kHeaderSize >= Fixed64(rest)) {
-      arrived_.push_back({peer, std::string(rest.substr(kHeaderSize, Fixed64(rest)))});
+      const uint64_t party = Fixed64(rest.substr(offsetof(Header, party)));
+      std::string body(rest.substr(kHeaderSize, Fixed64(rest)));
+      if (rank() == 0 && party != 0) {
+        SK_RETURN_IF_ERROR(Enqueue(party, peer, std::make_shared<std::string>(std::move(body))));
+      } else {
+        arrived_.push_back({rank() == 0 ? peer : static_cast<int>(party), std::move(body)});
+      }
       rest.remove_prefix(kHeaderSize + Fixed64(rest));
     }
-    if (rest.size() < link.incoming.size()) link.incoming = std::string(rest);
-    if (!closed) return;
+    if (rest.size() < line.incoming.size()) line.incoming = std::string(rest);
+    if (!closed) return absl::OkStatus();
     // A forked child may have the descriptor too, so closing it would not end the watch.
     Watch(peer, EPOLL_CTL_DEL, 0).IgnoreError();
-    DropOutgoing(link);
-    link = Link();
+    DropOutgoing(line);
+    line = Line{.lost = true};
     lost_.Update(absl::DeadlineExceededError(
         absl::StrCat("the connection to rank ", peer, " is lost: it has died or exited")));
+    return absl::OkStatus();
   }
 
+  Linker linker_;
+  std::unique_ptr<Transport> transport_;
   Socket events_;
-  std::vector<Link> links_;
+  // By peer.
+  std::vector<Line> lines_;
+  int unlinked_;
   int64_t unsent_ = 0;
   std::deque<Message> arrived_;
   std::array<char, 64 << 10> chunk_{};
@@ -154,9 +192,9 @@ class SocketRanks final : public Communicator {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Communicator>> SocketCommunicator(int rank,
-                                                                 std::vector<Socket> links) {
-  auto ranks = std::make_shared<SocketRanks>(rank, std::move(links));
+absl::StatusOr<std::shared_ptr<Communicator>> SocketCommunicator(
+    int rank, int size, Linker linker, std::unique_ptr<Transport> transport) {
+  auto ranks = std::make_shared<SocketRanks>(rank, size, std::move(linker), std::move(transport));
   SK_RETURN_IF_ERROR(ranks->Open());
   return ranks;
 }

@@ -43,6 +43,14 @@ std::string ToString(LoadMode mode) {
   return absl::StrCat(static_cast<int>(mode));
 }
 
+std::optional<LoadMode> LoadModeNamed(std::string_view name) {
+  for (const LoadMode mode :
+       {LoadMode::kAuto, LoadMode::kDirect, LoadMode::kExchange, LoadMode::kRank0}) {
+    if (ToString(mode) == name) return mode;
+  }
+  return std::nullopt;
+}
+
 absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader, Checkpoint& checkpoint,
                                     const ReadPlan& reads) {
   int64_t uncached = 0;

@@ -228,8 +228,11 @@ absl::Status Loader::Finish(LoadReport& report) {
   SK_RETURN_IF_ERROR(context_->plan.DecodeValues());
   SK_RETURN_IF_ERROR(operation_.Barrier());
   Payloads warnings;
-  SK_RETURN_IF_ERROR(
-      operation_.Away([&] { return context_->plan.Apply(context_->rules, warnings); }));
+  SK_RETURN_IF_ERROR(operation_.Away([&] {
+    SK_RETURN_IF_ERROR(context_->plan.Apply(context_->rules, warnings));
+    if (!options_.on_loaded || state_ == nullptr) return absl::OkStatus();
+    return FromObject(options_.on_loaded(*state_));
+  }));
   SK_RETURN_IF_ERROR(ShareEnding(std::move(warnings), report));
   operation_.Warn(report.warnings);
   return absl::OkStatus();

@@ -51,7 +51,7 @@ class Loader {
   const LoadOptions& options_;
   bool& modified_;
   std::shared_ptr<LoadContext> context_;
-  const State* state_ = nullptr;
+  State* state_ = nullptr;
   int64_t distinct_bytes_ = 0;
 };
 

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/async.h"
+#include "shardkeep/dcp/comm/interrupt.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/planner/status.h"
 
@@ -35,6 +36,20 @@ class PendingSave::Registry {
     return saves_.erase(save) > 0;
   }
 
+  // Returns those that it has waited for.
+  std::vector<std::shared_ptr<PendingSave>> AwaitAll() {
+    std::vector<std::shared_ptr<PendingSave>> done;
+    // A forked child has none of the threads, and perhaps a locked mutex.
+    if (process_ != ::getpid()) return done;
+    // One may start another as it ends.
+    std::set<std::shared_ptr<PendingSave>> seen;
+    while (const std::shared_ptr<PendingSave> save = AnyBut(seen)) {
+      seen.insert(save);
+      if (save->Await(Stage::kDone).ok()) done.push_back(save);
+    }
+    return done;
+  }
+
  private:
   Registry() {
     std::atexit([] { Get().FinishAll(); });
@@ -48,14 +63,8 @@ class PendingSave::Registry {
   }
 
   void FinishAll() {
-    // A forked child has none of the threads, and perhaps a locked mutex.
-    if (process_ != ::getpid()) return;
     bool failed = false;
-    // One may start another as it ends.
-    std::set<std::shared_ptr<PendingSave>> seen;
-    while (const std::shared_ptr<PendingSave> save = AnyBut(seen)) {
-      seen.insert(save);
-      if (!save->Await(Stage::kDone).ok()) continue;
+    for (const std::shared_ptr<PendingSave>& save : AwaitAll()) {
       const absl::Status failure = save->TakeUntoldFailure();
       if (failure.ok()) continue;
       failed = true;
@@ -71,6 +80,8 @@ class PendingSave::Registry {
   std::atomic<pid_t> process_ = 0;
   std::set<std::shared_ptr<PendingSave>> saves_;
 };
+
+void PendingSave::AwaitAll() { Registry::Get().AwaitAll(); }
 
 PendingSave::PendingSave(std::function<absl::Status()> check)
     : process_(::getpid()), check_(std::move(check)) {}
@@ -126,7 +137,13 @@ absl::Status PendingSave::Await(Stage stage) {
   if (stage_ < stage && thread_ == std::this_thread::get_id()) {
     return absl::FailedPreconditionError("a callback cannot wait for the save that called it");
   }
-  advanced_.wait(lock, [&] { return stage_ >= stage; });
+  const auto reached = [&] { return stage_ >= stage; };
+  if (!InterruptScope::IsActive()) advanced_.wait(lock, reached);
+  while (!advanced_.wait_for(lock, InterruptScope::kInterval, reached)) {
+    lock.unlock();
+    SK_RETURN_IF_ERROR(InterruptScope::Check());
+    lock.lock();
+  }
   return absl::OkStatus();
 }
 
@@ -140,10 +157,14 @@ absl::Status PendingSave::ConfirmStaged() {
   return checked_;
 }
 
-absl::StatusOr<SaveReport> PendingSave::TakeResult() {
+absl::StatusOr<SaveReport> PendingSave::result() {
   const std::scoped_lock lock(mutex_);
-  Registry::Get().Remove(shared_from_this());
   return ending_.result;
+}
+
+absl::StatusOr<SaveReport> PendingSave::TakeResult() {
+  Registry::Get().Remove(shared_from_this());
+  return result();
 }
 
 absl::Status PendingSave::failure() {
@@ -176,6 +197,11 @@ bool SaveHandle::Done() const { return save_->HasReached(PendingSave::Stage::kDo
 absl::StatusOr<SaveReport> SaveHandle::Result() const {
   SK_RETURN_IF_ERROR(save_->Await(PendingSave::Stage::kDone));
   return save_->TakeResult();
+}
+
+absl::StatusOr<SaveReport> SaveHandle::Peek() const {
+  SK_RETURN_IF_ERROR(save_->Await(PendingSave::Stage::kDone));
+  return save_->result();
 }
 
 }  // namespace shardkeep

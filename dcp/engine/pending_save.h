@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -35,6 +36,9 @@ class PendingSave : public std::enable_shared_from_this<PendingSave> {
     bool told = false;
   };
 
+  // Waits for all of this process, as its exit will. It stops early if the thread is interrupted.
+  static void AwaitAll();
+
   // `check` says whether tensors that were to stay as they are have done so. It may be null.
   explicit PendingSave(std::function<absl::Status()> check);
 
@@ -47,13 +51,19 @@ class PendingSave : public std::enable_shared_from_this<PendingSave> {
 
   void Reach(Stage stage);
   bool HasReached(Stage stage);
-  // An error where waiting would never end: in a forked child, and on the save's own thread.
+  // An error where waiting would never end: in a forked child, and on the save's own thread. Also
+  // if this thread is interrupted.
   absl::Status Await(Stage stage);
+
+  // Says that the call which started the save has been interrupted.
+  void Interrupt() { interrupted_ = true; }
+  bool interrupted() const { return interrupted_; }
 
   // Waits for kStaged. The first call runs the check, and every call returns what that found.
   absl::Status ConfirmStaged();
 
   // The rest is for a save that is done.
+  absl::StatusOr<SaveReport> result();
   absl::StatusOr<SaveReport> TakeResult();
   // The error as a later call reports it. OK if the starting call returned it.
   absl::Status failure();
@@ -65,6 +75,7 @@ class PendingSave : public std::enable_shared_from_this<PendingSave> {
   class Registry;
 
   const pid_t process_;
+  std::atomic<bool> interrupted_ = false;
   std::mutex mutex_;
   std::condition_variable advanced_;
   std::thread::id thread_;

@@ -28,9 +28,8 @@ absl::Status SettleLastSave(const SaveOptions& options) {
   // A rank may be lost, so there is no asking.
   if (absl::IsDeadlineExceeded(last->failure())) return last->failure();
   SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
-    SK_ASSIGN_OR_RETURN(
-        const int64_t any,
-        operation.AgreeOnGreatest("a save after one that failed", {}, untold ? 1 : 0));
+    SK_ASSIGN_OR_RETURN(const int64_t any, operation.AgreeOnGreatest("a save after one that failed",
+                                                                     {}, untold ? 1 : 0));
     untold = any != 0;
     return absl::OkStatus();
   }));

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/comm/interrupt.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/comm/sockets.h"
 #include "shardkeep/dcp/engine/deferral.h"
@@ -71,6 +72,8 @@ class BackgroundSave {
 
   PendingSave::Ending Run() {
     if (pending_.HasReached(Stage::kReleased)) Reach(Stage::kReleased);
+    // Once every rank is there, an interrupted caller waits for the copy, and the save goes on.
+    const InterruptScope scope([&] { return !planned_ && pending_.interrupted(); });
     const absl::Status status =
         Operation::Run(background_->comm, call_.options.run,
                        [&](Operation& operation) { return Save(operation); });
@@ -183,7 +186,12 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
                       std::move(call), std::move(captured), *std::move(background), *pending,
                       std::move(epilogue))] { return save->Run(); });
   comm->session().last_save.Set(pending);
-  SK_RETURN_IF_ERROR(pending->Await(Stage::kReleased));
+  if (!pending->Await(Stage::kReleased).ok()) {
+    pending->Interrupt();
+    // The caller must not get its tensors back while they are being read.
+    const InterruptScope none(nullptr);
+    SK_RETURN_IF_ERROR(pending->Await(Stage::kReleased));
+  }
   if (pending->failed_in_call()) return pending->TakeResult().status();
   return pending;
 }

@@ -44,6 +44,13 @@ absl::Status ToProto(const State& value, size_t depth, Value& out) {
     for (const State& item : *items)
       SK_RETURN_IF_ERROR(ToProto(item, depth + 1, *list.add_items()));
   }
+  if (const auto* typed = value.As<Typed>()) {
+    if (!value.is_plain()) return absl::InvalidArgumentError("a Typed must hold plain values");
+    Value::Sequence& parts = *out.mutable_typed();
+    parts.add_items()->set_text(typed->type);
+    for (const State& part : typed->parts)
+      SK_RETURN_IF_ERROR(ToProto(part, depth + 1, *parts.add_items()));
+  }
   if (const auto* map = value.As<Map>()) {
     Value::Sequence& pairs = *out.mutable_map();
     for (const auto& [key, item] : *map) {
@@ -84,6 +91,17 @@ absl::StatusOr<State> MapFromProto(const Value::Sequence& in) {
   return State(std::move(map));
 }
 
+absl::StatusOr<State> TypedFromProto(const Value::Sequence& in) {
+  if (in.items_size() == 0 || in.items(0).kind_case() != Value::kText) {
+    return absl::DataLossError("a typed value has no type");
+  }
+  Typed typed{in.items(0).text()};
+  for (int i = 1; i < in.items_size(); ++i) {
+    SK_ASSIGN_OR_RETURN(typed.parts.emplace_back(), FromProto(in.items(i)));
+  }
+  return State(std::move(typed));
+}
+
 absl::StatusOr<State> FromProto(const Value& in) {
   switch (in.kind_case()) {
     case Value::kBoolean:
@@ -105,6 +123,8 @@ absl::StatusOr<State> FromProto(const Value& in) {
       return SequenceFromProto<Tuple>(in.tuple());
     case Value::kMap:
       return MapFromProto(in.map());
+    case Value::kTyped:
+      return TypedFromProto(in.typed());
     case Value::KIND_NOT_SET:
       break;
   }

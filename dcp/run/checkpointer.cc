@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "shardkeep/dcp/comm/interrupt.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/engine/save.h"
@@ -39,6 +40,7 @@ class Checkpointer::Impl {
 
   // The threads of its saves refer to it.
   ~Impl() {
+    const InterruptScope none(nullptr);
     if (last_ != nullptr) last_->Await(PendingSave::Stage::kDone).IgnoreError();
     AwaitPruning();
   }

@@ -11,9 +11,7 @@ namespace {
 LoadMode UsualMode() {
   const char* name = std::getenv("SHARDKEEP_TEST_MODE");
   if (name == nullptr) return LoadMode::kAuto;
-  for (const LoadMode mode : {LoadMode::kExchange, LoadMode::kRank0}) {
-    if (ToString(mode) == name) return mode;
-  }
+  if (const std::optional<LoadMode> mode = LoadModeNamed(name)) return *mode;
   throw std::invalid_argument("SHARDKEEP_TEST_MODE must be exchange or rank0");
 }
 
