@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
 project(Shardkeep VERSION 0.1.0 LANGUAGES C CXX)
 
-option(SHARDKEEP_WITH_MPI "Build the MPI communicator" ON)
+set(SHARDKEEP_WITH_MPI ON CACHE STRING "Build the MPI communicator: ON, OFF, or AUTO if found")
 set(SHARDKEEP_WITH_CUDA AUTO CACHE STRING "Support CUDA tensors and NCCL: ON, OFF, or AUTO if found")
 option(SHARDKEEP_BUILD_CLI "Build the shardkeep command" ON)
 option(SHARDKEEP_BUILD_EXAMPLES "Build the example trainer" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDKEEP_BUILD_PYTHON "Build the Python package" OFF)
 option(SHARDKEEP_BUILD_TESTS "Build the tests" OFF)
 option(SHARDKEEP_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 
@@ -25,6 +26,10 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initial
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 include(GNUInstallDirs)
+include(cmake/Require.cmake)
+if(SHARDKEEP_BUILD_PYTHON)
+  include(cmake/PythonTorch.cmake)
+endif()
 include(cmake/ShardkeepDependencies.cmake)
 include(cmake/Libraries.cmake)
 
@@ -34,6 +39,9 @@ add_subdirectory(storage)
 add_subdirectory(dcp)
 if(SHARDKEEP_BUILD_CLI)
   add_subdirectory(cli)
+endif()
+if(SHARDKEEP_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 if(SHARDKEEP_BUILD_EXAMPLES AND SHARDKEEP_WITH_MPI)
   add_subdirectory(examples)

@@ -1,5 +1,6 @@
 """Runs benchmarks: dense, many (save and load), stall (of a save in the background), transfers
-(gather and scatter), modes (of a load), memory, plan. With no name, runs them all."""
+(gather and scatter), modes (of a load), python (save, load and stall from there), memory, plan.
+With no name, runs them all."""
 
 import argparse
 import json
@@ -8,11 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import memory, modes, planning, speed, stall, transfers
+from benchmarks import from_python, memory, modes, planning, speed, stall, transfers
 from benchmarks.team import Setup
 from benchmarks.workloads import WORKLOADS
 
-NAMES = (*WORKLOADS, "stall", "transfers", "modes", "memory", "plan")
+NAMES = (*WORKLOADS, "stall", "transfers", "modes", "python", "memory", "plan")
 
 
 def positive(text: str) -> int:
@@ -30,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda takes a GPU for each rank"
     )
     parser.add_argument(
-        "--workload", choices=WORKLOADS, help="for stall, transfers and modes (default: both)"
+        "--workload", choices=WORKLOADS, help="for stall, transfers, modes and python"
     )
     parser.add_argument("--tensors", type=positive, default=1024, help="for plan (default: 1024)")
     parser.add_argument("--layout", choices=planning.LAYOUTS, help="for plan (default: all)")
@@ -63,7 +64,7 @@ def run_workloads(
             results[workload] = transfers.measure(shapes, setup, arguments.repeats)
             lines += [f"-- {workload}", *transfers.describe(results[workload])]
         else:
-            benchmark = stall if name == "stall" else modes
+            benchmark = {"stall": stall, "modes": modes, "python": from_python}[name]
             results[workload] = benchmark.measure(shapes, setup, arguments.repeats, folder)
             lines += [f"-- {workload}", *benchmark.describe(results[workload])]
     return results, lines
@@ -77,7 +78,7 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
         )
         return result, planning.describe(result)
     setup = Setup(arguments.ranks or 2, arguments.device)
-    if name in ("stall", "transfers", "modes"):
+    if name in ("stall", "transfers", "modes", "python"):
         return run_workloads(name, arguments, setup, folder)
     if name == "memory":
         result = memory.measure(setup, folder)

@@ -1,57 +1,38 @@
 """One rank of torch.distributed.checkpoint in a benchmark. team.py lists the commands."""
 
-import socket
-import sys
 import time
-import warnings
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import xxhash
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
+    get_state_dict,
     set_model_state_dict,
+    set_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard, zeros
+
+from benchmarks.torch_worker import TorchWorker, serve
 
 
-class Worker:
+class Worker(TorchWorker):
     def __init__(self, device: str, ranks: int) -> None:
-        self.mesh = init_device_mesh(device, (ranks,))
-        self.state: dict[str, DTensor] = {}
-        # The state-dict calls need the same tensors in a module.
-        self.module = torch.nn.Module()
+        super().__init__(device, ranks)
         self.full: dict[str, Any] = {}
         self.stagers: dict[str, DefaultStager] = {}
         self.saving: Future[Any] = Future()
 
-    def make(self, _layout: str, *specs: str) -> None:
-        for spec in specs:
-            name, *shape = spec.split(",")
-            self.state[name] = zeros(*map(int, shape), device_mesh=self.mesh, placements=[Shard(0)])
-            self.state[name].to_local().uniform_()
-            parameter = torch.nn.Parameter(self.state[name])
-            self.module.register_parameter(name.replace(".", "_"), parameter)
-
-    def clear(self) -> None:
-        for tensor in self.state.values():
-            tensor.to_local().zero_()
-
-    def digest(self) -> str:
-        digest = xxhash.xxh3_64()
-        for tensor in self.state.values():
-            digest.update(tensor.to_local().cpu().numpy().data)
-        return digest.hexdigest()
+    def state_dict(self) -> dict[str, Any]:
+        if self.optimizer is None:
+            return self.state
+        model, optim = get_state_dict(self.module, self.optimizer)
+        return {"model": model, "optim": optim}
 
     def save(self, folder: str, threads: str) -> None:
         dcp.save(
-            self.state,
+            self.state_dict(),
             storage_writer=dcp.FileSystemWriter(folder, thread_count=int(threads), sync_files=True),
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
         )
@@ -62,7 +43,7 @@ class Worker:
             self.saving.result()
         else:
             started = dcp.async_save(
-                self.state,
+                self.state_dict(),
                 storage_writer=dcp.FileSystemWriter(folder, sync_files=True),
                 planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
                 async_stager=self.stager(stager),
@@ -84,7 +65,15 @@ class Worker:
         return self.stagers.get(name)
 
     def load(self, folder: str, _mode: str) -> None:
-        dcp.load(self.state, storage_reader=dcp.FileSystemReader(folder))
+        state = self.state_dict()
+        dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
+        if self.optimizer is not None:
+            set_state_dict(
+                self.module,
+                self.optimizer,
+                model_state_dict=state["model"],
+                optim_state_dict=state["optim"],
+            )
 
     def gather(self) -> None:
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -99,24 +88,5 @@ class Worker:
         self.full = {}
 
 
-def main(device: str, ranks: int, rank: int, address: str) -> None:
-    warnings.simplefilter("ignore", FutureWarning)
-    backend = "gloo"
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-        backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, f"file://{address}.group", rank=rank, world_size=ranks)
-    worker = Worker(device, ranks)
-    with socket.socket(socket.AF_UNIX) as connection, torch.no_grad():
-        connection.connect(address)
-        for line in connection.makefile():
-            command, *words = line.rstrip("\n").split("\t")
-            answer = getattr(worker, command)(*words)
-            if device == "cuda":
-                torch.cuda.synchronize()
-            connection.sendall(f"{answer or ''}\n".encode())
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    serve(Worker)

@@ -10,8 +10,8 @@ A command is a line of words separated by tabs, and every rank answers with a li
     gather, scatter, drop    Make the full state on rank 0, load it into them, and free it
     stall start FOLDER SETTING, stall finish     Begin and end a save in the background
 
-Each `stall` answers with its own seconds. DCP's ranks know only the layout `rows`, and ignore the
-mode. Shardkeep's also know these:
+Each `stall` answers with its own seconds. The ranks in Python ignore the mode, and know the layouts
+`rows` and `live`, which is rows in a module and its optimizer. Those in C++ also know these:
 
     bare prepare|gather|scatter                  Move as many bytes with one MPI call
     write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls
@@ -97,11 +97,21 @@ def shardkeep_team(
     return _team(lambda address: [[*worker, address]], setup.ranks, shapes, layout)
 
 
-def dcp_team(setup: Setup, shapes: Shapes) -> AbstractContextManager[Team]:
-    worker = [sys.executable, "-m", "benchmarks.dcp_worker", setup.device, str(setup.ranks)]
+def _torch_team(
+    module: str, setup: Setup, shapes: Shapes, layout: str
+) -> AbstractContextManager[Team]:
+    worker = [sys.executable, "-m", f"benchmarks.{module}", setup.device, str(setup.ranks)]
     return _team(
         lambda address: [[*worker, str(rank), address] for rank in range(setup.ranks)],
         setup.ranks,
         shapes,
-        "rows",
+        layout,
     )
+
+
+def dcp_team(setup: Setup, shapes: Shapes, layout: str = "rows") -> AbstractContextManager[Team]:
+    return _torch_team("dcp_worker", setup, shapes, layout)
+
+
+def python_team(setup: Setup, shapes: Shapes, layout: str) -> AbstractContextManager[Team]:
+    return _torch_team("python_worker", setup, shapes, layout)

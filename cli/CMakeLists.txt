@@ -1,4 +1,5 @@
-find_package(CLI11 2 REQUIRED)
+find_package(CLI11 2 QUIET)
+shardkeep_require(CLI11_FOUND "CLI11 2" libcli11-dev cli11)
 find_package(nlohmann_json 3 REQUIRED)
 
 add_executable(shardkeep_cli commands.cc listing.cc listing_json.cc main.cc progress_bar.cc

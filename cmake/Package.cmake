@@ -7,7 +7,7 @@ configure_file(cmake/ShardkeepConfig.cmake.in ShardkeepConfig.cmake @ONLY)
 write_basic_package_version_file(ShardkeepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(EXPORT ShardkeepTargets NAMESPACE Shardkeep:: DESTINATION ${package_folder})
 install(
-  FILES cmake/FindNCCL.cmake cmake/ShardkeepDependencies.cmake
+  FILES cmake/FindNCCL.cmake cmake/Require.cmake cmake/ShardkeepDependencies.cmake
         ${PROJECT_BINARY_DIR}/ShardkeepConfig.cmake
         ${PROJECT_BINARY_DIR}/ShardkeepConfigVersion.cmake
   DESTINATION ${package_folder})

@@ -1,5 +1,7 @@
-find_package(nlohmann_json 3 REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_package(nlohmann_json 3 QUIET)
+shardkeep_require(nlohmann_json_FOUND "nlohmann/json 3" nlohmann-json3-dev nlohmann_json)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+shardkeep_require(XXHASH_INCLUDE_DIR xxHash libxxhash-dev xxhash)
 
 shardkeep_library(storage
   SOURCES checkpoint.cc checksum.cc commit.cc footer.cc index.cc location.cc memory_store.cc

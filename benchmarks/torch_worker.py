@@ -1,0 +1,69 @@
+"""What the ranks of the contenders in Python share. team.py lists the commands."""
+
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, zeros
+
+
+class TorchWorker:
+    def __init__(self, device: str, ranks: int) -> None:
+        self.mesh = init_device_mesh(device, (ranks,))
+        self.state: dict[str, DTensor] = {}
+        # The same tensors. In the layout `live`, a third are here, and the rest are their moments.
+        self.module = torch.nn.Module()
+        self.optimizer: torch.optim.Optimizer | None = None
+
+    def make(self, layout: str, *specs: str) -> None:
+        for spec in specs:
+            name, *shape = spec.split(",")
+            self.state[name] = zeros(*map(int, shape), device_mesh=self.mesh, placements=[Shard(0)])
+            self.state[name].to_local().uniform_()
+        tensors = list(self.state.values())
+        count = len(tensors) // 3 if layout == "live" else len(tensors)
+        for name, tensor in list(self.state.items())[:count]:
+            self.module.register_parameter(name.replace(".", "_"), torch.nn.Parameter(tensor))
+        if layout == "live":
+            self.optimizer = torch.optim.AdamW(self.module.parameters())
+            for i, parameter in enumerate(self.module.parameters()):
+                self.optimizer.state[parameter] = {
+                    "step": torch.tensor(1.0),
+                    "exp_avg": tensors[count + i],
+                    "exp_avg_sq": tensors[2 * count + i],
+                }
+
+    def clear(self) -> None:
+        for tensor in self.state.values():
+            tensor.to_local().zero_()
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_64()
+        for tensor in self.state.values():
+            digest.update(tensor.to_local().cpu().numpy().data)
+        return digest.hexdigest()
+
+
+def serve(make_worker: Callable[[str, int], TorchWorker]) -> None:
+    device, ranks, rank, address = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+    warnings.simplefilter("ignore", FutureWarning)
+    backend = "gloo"
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, f"file://{address}.group", rank=rank, world_size=ranks)
+    worker = make_worker(device, ranks)
+    with socket.socket(socket.AF_UNIX) as connection, torch.no_grad():
+        connection.connect(address)
+        for line in connection.makefile():
+            command, *words = line.rstrip("\n").split("\t")
+            answer = getattr(worker, command)(*words)
+            if device == "cuda":
+                torch.cuda.synchronize()
+            connection.sendall(f"{answer or ''}\n".encode())
+    dist.destroy_process_group()

@@ -1,0 +1,113 @@
+// The module, and its free functions. Each takes the call, its states, and a dict of the rest.
+#include "shardkeep/binding/reports.h"
+#include "shardkeep/binding/targets.h"
+#include "shardkeep/dcp/checkpoint.h"
+#include "shardkeep/dcp/engine/pending_save.h"
+#include "shardkeep/dcp/transfer.h"
+
+namespace shardkeep::python {
+namespace {
+
+py::object PySave(py::handle call, py::handle state, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  const SaveOptions options = arguments.ForSave(false);
+  const State lowered = ToSave(*converter, state, arguments);
+  return ReportOf(Check(Released([&] { return Save(lowered, path, options); })));
+}
+
+SaveHandle PySaveAsync(py::handle call, py::handle state, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  const SaveOptions options = arguments.ForSave(true);
+  const State lowered = ToSave(*converter, state, arguments);
+  return Check(Released([&] { return SaveAsync(lowered, path, options); }));
+}
+
+py::object PyRead(py::handle call, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  const ReadOptions options{arguments.Take<std::vector<std::string>>("keys"), arguments.Run()};
+  Check(arguments.Finish());
+  return Check(converter->Lift(Check(Released([&] { return Read(path, options); }))));
+}
+
+py::object PyGather(py::handle call, py::handle state, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const GatherOptions options = arguments.ForGather();
+  const State lowered = arguments.Unless(converter->Lower(state));
+  arguments.RefuseIfMistaken();
+  return Check(converter->Lift(Check(Released([&] { return Gather(lowered, options); }))));
+}
+
+using Fill = absl::FunctionRef<absl::StatusOr<LoadReport>(State&, const LoadOptions&)>;
+
+py::object FillWith(py::handle call, Converter& converter, py::handle state, Arguments& arguments,
+                    Fill fill) {
+  LoadOptions options = arguments.LoadRules(converter);
+  options.comm = arguments.comm();
+  options.run = arguments.Run();
+  Target target(call, converter, state, arguments);
+  target.Attach(options);
+  arguments.RefuseIfMistaken();
+  return ReportOf(Check(Released([&] { return fill(target.state(), options); })), call);
+}
+
+py::object PyLoad(py::handle call, py::handle state, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  return FillWith(call, *converter, state, arguments,
+                  [&](State& into, const LoadOptions& rules) { return Load(into, path, rules); });
+}
+
+template <auto kTransfer>
+py::object PyTransfer(py::handle call, py::handle state, py::handle source, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const State from = arguments.Unless(converter->Lower(source));
+  call.attr("end_source")();
+  return FillWith(call, *converter, state, arguments, [&](State& into, const LoadOptions& rules) {
+    return kTransfer(into, from, rules);
+  });
+}
+
+}  // namespace
+
+void DefineCalls(py::module_& module) {
+  module.def("save", PySave);
+  module.def("async_save", PySaveAsync);
+  module.def("load", PyLoad);
+  module.def("read", PyRead);
+  module.def("gather", PyGather);
+  module.def("scatter", PyTransfer<Scatter>);
+  module.def("reshard", PyTransfer<Reshard>);
+  module.def("finish_saves", [](const std::shared_ptr<Communicator>& comm) {
+    Check(Released([&] { return FinishSaves(comm); }));
+  });
+  module.def("await_all_saves", [] { Released(PendingSave::AwaitAll); });
+
+  py::class_<SaveHandle>(module, "SaveHandle")
+      .def("wait_staged", [](const SaveHandle& save) { Released([&] { save.WaitStaged(); }); })
+      .def("done", &SaveHandle::Done, py::call_guard<py::gil_scoped_release>())
+      .def("result",
+           [](const SaveHandle& save) {
+             return ReportOf(Check(Released([&] { return save.Result(); })));
+           })
+      .def("peek", [](const SaveHandle& save) {
+        return ReportOf(Check(Released([&] { return save.Peek(); })));
+      });
+}
+
+}  // namespace shardkeep::python
+
+PYBIND11_MODULE(_core, module) {
+  shardkeep::python::DefineRanks(module);
+  shardkeep::python::DefineShardings(module);
+  shardkeep::python::DefineCalls(module);
+  shardkeep::python::DefineCheckpointer(module);
+}

@@ -1,0 +1,147 @@
+// From the engine to Python.
+#include <pybind11/stl.h>
+
+#include "shardkeep/binding/converter.h"
+#include "shardkeep/binding/tensors.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep::python {
+namespace {
+
+class Lifting {
+ public:
+  explicit Lifting(py::object call) : call_(std::move(call)) {}
+
+  absl::StatusOr<py::object> Run(absl::FunctionRef<py::object()> body) const {
+    py::object result;
+    const absl::Status status = InPython([&] { result = body(); });
+    if (status.ok()) return result;
+    return path_.empty() ? status : Within(Quoted(path_), status);
+  }
+
+  py::object Lift(const State& state) {
+    if (const auto* flag = state.As<bool>()) return py::bool_(*flag);
+    if (const auto* integer = state.As<int64_t>()) return py::int_(*integer);
+    if (const auto* real = state.As<double>()) return py::float_(*real);
+    if (const auto* text = state.As<std::string>()) return Text(*text);
+    if (const auto* bytes = state.As<Bytes>()) return py::bytes(bytes->data);
+    if (const auto* big = state.As<BigInt>()) {
+      return py::int_(py::module_::import("decimal").attr("Decimal")(big->digits));
+    }
+    if (const auto* list = state.As<List>()) return LiftAll(list->items);
+    if (const auto* tuple = state.As<Tuple>()) return py::tuple(LiftAll(tuple->items));
+    if (const auto* map = state.As<Map>()) return LiftMap(*map);
+    if (const auto* typed = state.As<Typed>()) {
+      return call_.attr("decode")(Text(typed->type), LiftAll(typed->parts));
+    }
+    if (const auto* own = state.As<PerRank>()) {
+      return call_.attr("new_per_rank")(Lift(own->value()), own->key(), AllOf(*own));
+    }
+    return state.As<None>() != nullptr ? py::none() : TensorOf(state);
+  }
+
+  py::object WriteBack(const Slot& slot, const State& loaded) {
+    switch (slot.kind) {
+      case Slot::Kind::kKept:
+        break;
+      case Slot::Kind::kBlank:
+        if (IsBlank(loaded)) break;
+        return Lift(loaded);
+      case Slot::Kind::kMap:
+        // A root without entries is replaced by whatever was saved.
+        if (loaded.As<Map>() == nullptr) return Lift(loaded);
+        WriteMap(slot, *loaded.As<Map>());
+        break;
+      case Slot::Kind::kSequence:
+        return WriteSequence(slot, *loaded.items());
+      case Slot::Kind::kPerRank:
+        WritePerRank(slot, *loaded.As<PerRank>());
+    }
+    return slot.source;
+  }
+
+ private:
+  py::object At(const Key& key, absl::FunctionRef<py::object()> body) {
+    path_.push_back(key);
+    py::object result = body();
+    path_.pop_back();
+    return result;
+  }
+
+  py::list LiftAll(const std::vector<State>& items) {
+    py::list list;
+    for (const State& item : items) list.append(Lift(item));
+    return list;
+  }
+
+  void Add(const py::object& mapping, const Map::Item& item) {
+    const Key& key = item.key;
+    mapping[key.kind() == Key::Kind::kName ? py::object(Text(key.name()))
+                                           : py::int_(key.number())] =
+        At(key, [&] { return Lift(item.value); });
+  }
+
+  py::object LiftMap(const Map& map) {
+    const py::dict dict;
+    for (const Map::Item& item : map) Add(dict, item);
+    return dict;
+  }
+
+  py::object AllOf(const PerRank& own) {
+    return own.all().empty() ? py::none() : LiftMap(own.all());
+  }
+
+  void WriteMap(const Slot& slot, const Map& loaded) {
+    auto child = slot.children.begin();
+    size_t position = 0;
+    for (const Map::Item& item : loaded) {
+      if (position >= slot.size) {
+        Add(slot.entries, item);
+      } else if (child != slot.children.end() && child->position == position) {
+        const py::object value = At(item.key, [&] { return WriteBack(*child, item.value); });
+        if (!value.is(child->source)) slot.entries[child->key] = value;
+        ++child;
+      }
+      ++position;
+    }
+  }
+
+  py::object WriteSequence(const Slot& slot, const std::vector<State>& loaded) {
+    // The list itself, or a copy of a tuple.
+    const py::list items = slot.source;
+    bool changed = false;
+    for (const Slot& child : slot.children) {
+      const py::object value =
+          At(child.position, [&] { return WriteBack(child, loaded[child.position]); });
+      changed |= !value.is(child.source);
+      items[child.position] = value;
+    }
+    if (!changed || items.is(slot.source)) return slot.source;
+    return py::tuple(items);
+  }
+
+  void WritePerRank(const Slot& slot, const PerRank& loaded) {
+    for (const Slot& child : slot.children) {
+      slot.source.attr("value") = WriteBack(child, loaded.value());
+    }
+    slot.source.attr("all") = AllOf(loaded);
+  }
+
+  const py::object call_;
+  // After an error, where it was.
+  Path path_;
+};
+
+}  // namespace
+
+absl::StatusOr<py::object> Converter::WriteBack(const Slot& slot, const State& loaded) {
+  Lifting lifting(call_);
+  return lifting.Run([&] { return lifting.WriteBack(slot, loaded); });
+}
+
+absl::StatusOr<py::object> Converter::Lift(const State& state) {
+  Lifting lifting(call_);
+  return lifting.Run([&] { return lifting.Lift(state); });
+}
+
+}  // namespace shardkeep::python

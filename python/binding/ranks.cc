@@ -1,0 +1,67 @@
+// Communicators.
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "shardkeep/binding/torch_group.h"
+
+#ifdef SHARDKEEP_WITH_MPI
+#include "shardkeep/dcp/comm/mpi.h"
+#endif
+
+namespace shardkeep::python {
+namespace {
+
+#ifdef SHARDKEEP_WITH_MPI
+
+bool MpiIsInitialised() {
+  int initialised = 0;
+  MPI_Initialized(&initialised);
+  return initialised != 0;
+}
+
+void InitialiseMpi() {
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  static const pid_t process = ::getpid();
+  // Finalising waits for every rank. One that has failed skips it, so that mpirun ends the job.
+  const auto finalise = [](int status, void* /*nothing*/) {
+    int finalised = 0;
+    MPI_Finalized(&finalised);
+    if (status == 0 && finalised == 0 && process == ::getpid()) MPI_Finalize();
+  };
+  ::on_exit(finalise, nullptr);
+}
+
+void DefineMpi(py::module_& module) {
+  module.attr("HAS_MPI") = true;
+  module.def("mpi_is_initialised", MpiIsInitialised);
+  module.def("mpi_world", [] {
+    return Check(Released([] {
+      if (!MpiIsInitialised()) InitialiseMpi();
+      return MpiCommunicator(MPI_COMM_WORLD);
+    }));
+  });
+  module.def("mpi_communicator",
+             [](MPI_Fint handle) { return Check(MpiCommunicator(MPI_Comm_f2c(handle))); });
+}
+
+#else
+
+void DefineMpi(py::module_& module) { module.attr("HAS_MPI") = false; }
+
+#endif
+
+}  // namespace
+
+void DefineRanks(py::module_& module) {
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def_property_readonly("rank", &Communicator::rank)
+      .def_property_readonly("size", &Communicator::size);
+  module.def("alone", Communicator::Single);
+  module.def("launched_ranks", LaunchedRanks);
+  module.def("torch_communicator", TorchCommunicator);
+  DefineMpi(module);
+}
+
+}  // namespace shardkeep::python

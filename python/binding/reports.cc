@@ -1,0 +1,79 @@
+#include "shardkeep/binding/reports.h"
+
+#include <pybind11/stl.h>
+
+namespace shardkeep::python {
+namespace {
+
+using pybind11::literals::operator""_a;
+
+py::object Class(const char* name) { return py::module_::import("shardkeep._reports").attr(name); }
+
+py::list ListOf(const std::vector<std::string>& texts) {
+  py::list list;
+  for (const std::string& text : texts) list.append(Text(text));
+  return list;
+}
+
+py::list ListOf(const std::vector<Mismatch>& mismatches) {
+  const py::object make = Class("Mismatch");
+  py::list list;
+  for (const auto& [key, saved, wanted] : mismatches) list.append(make(Text(key), saved, wanted));
+  return list;
+}
+
+py::object TimingOf(const Timing& timing) {
+  py::dict phases;
+  for (const Phase& phase : timing.phases) {
+    phases[Text(phase.name)] = phases.attr("get")(phase.name, 0).cast<double>() + phase.seconds;
+  }
+  return Class("Timing")("phases"_a = phases, "seconds"_a = timing.seconds,
+                         "blocked_seconds"_a = timing.blocked_seconds,
+                         "job_bytes"_a = timing.job_bytes);
+}
+
+py::dict FieldsOf(const Label& label) {
+  py::dict metrics;
+  for (const auto& [name, value] : label.metrics) metrics[Text(name)] = value;
+  return py::dict("step"_a = label.step, "epoch"_a = label.epoch, "tag"_a = Text(label.tag),
+                  "metrics"_a = metrics);
+}
+
+}  // namespace
+
+py::object ReportOf(const SaveReport& report) {
+  return Class("SaveReport")("path"_a = Text(report.path), "bytes_written"_a = report.bytes_written,
+                             "differing"_a = ListOf(report.differing),
+                             "warnings"_a = ListOf(report.warnings),
+                             "timing"_a = TimingOf(report.timing));
+}
+
+py::object ReportOf(const LoadReport& report, py::handle call) {
+  return Class("LoadReport")(
+      "missing"_a = ListOf(report.missing), "unexpected"_a = ListOf(report.unexpected),
+      "mismatched"_a = ListOf(report.mismatched), "cast"_a = ListOf(report.cast),
+      "resized"_a = ListOf(report.resized), "unfilled"_a = call.attr("unfilled"),
+      "bytes_read"_a = report.bytes_read, "mode"_a = ToString(report.mode),
+      "label"_a = report.record ? ReportOf(report.record->label) : py::none(),
+      "warnings"_a = ListOf(report.warnings), "timing"_a = TimingOf(report.timing));
+}
+
+py::object ReportOf(const ResumeResult& result, py::handle call) {
+  return Class("ResumeResult")(
+      "source"_a = ToString(result.source),
+      "path"_a = result.path.empty() ? py::none() : py::object(Text(result.path)),
+      "report"_a = ReportOf(result.report, call),
+      **FieldsOf({result.step, result.epoch, result.tag, result.metrics}));
+}
+
+py::object ReportOf(const Label& label) { return Class("Label")(**FieldsOf(label)); }
+
+py::object ReportOf(const CheckpointInfo& info) {
+  return Class("CheckpointInfo")(
+      "name"_a = Text(info.name), "condition"_a = ToString(info.condition),
+      "damage"_a = Text(info.damage), "bytes"_a = info.bytes, "pinned"_a = info.pinned,
+      "sequence"_a = info.sequence, "parent"_a = Text(info.parent), "time"_a = info.time,
+      **FieldsOf(info.label));
+}
+
+}  // namespace shardkeep::python

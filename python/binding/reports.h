@@ -1,0 +1,16 @@
+// The engine's reports as the classes of shardkeep._reports.
+#pragma once
+
+#include "shardkeep/binding/bridge.h"
+#include "shardkeep/dcp/checkpointer.h"
+
+namespace shardkeep::python {
+
+py::object ReportOf(const SaveReport& report);
+// `call` knows what is still unfilled.
+py::object ReportOf(const LoadReport& report, py::handle call);
+py::object ReportOf(const ResumeResult& result, py::handle call);
+py::object ReportOf(const Label& label);
+py::object ReportOf(const CheckpointInfo& info);
+
+}  // namespace shardkeep::python

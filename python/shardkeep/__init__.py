@@ -1,0 +1,92 @@
+"""Sharded checkpoints for PyTorch: save on any ranks, load on any others.
+
+    import shardkeep as sk
+
+    sk.save({"model": model, "optim": optimizer}, "checkpoint")
+    sk.load({"model": model, "optim": optimizer}, "checkpoint")
+
+A collective call is made by every rank, in the same order, and succeeds or fails on all of them.
+"""
+
+from shardkeep._api import (
+    SaveHandle,
+    async_save,
+    finish_saves,
+    gather,
+    load,
+    read,
+    reshard,
+    save,
+    scatter,
+)
+from shardkeep._checkpointer import Callbacks, Checkpointer, preemption_signal
+from shardkeep._errors import (
+    ArgumentError,
+    CorruptError,
+    Error,
+    ExistsError,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+    TimeoutError,
+    UnsupportedError,
+)
+from shardkeep._native import VERSION as __version__
+from shardkeep._notices import CheckpointWarning
+from shardkeep._options import LoadRules
+from shardkeep._parts import ModelState, OptimizerState, PerRank, RngState, Sharded
+from shardkeep._ranks import ALONE
+from shardkeep._reports import (
+    CheckpointInfo,
+    Label,
+    LoadReport,
+    Mismatch,
+    ResumeResult,
+    SaveReport,
+    Timing,
+)
+
+__all__ = [
+    "ALONE",
+    "ArgumentError",
+    "Callbacks",
+    "CheckpointInfo",
+    "CheckpointWarning",
+    "Checkpointer",
+    "CorruptError",
+    "Error",
+    "ExistsError",
+    "Label",
+    "LoadReport",
+    "LoadRules",
+    "Mismatch",
+    "MismatchError",
+    "ModelState",
+    "NotFoundError",
+    "OptimizerState",
+    "PerRank",
+    "ResumeResult",
+    "RngState",
+    "SaveHandle",
+    "SaveReport",
+    "Sharded",
+    "StorageError",
+    "TimeoutError",
+    "Timing",
+    "UnsupportedError",
+    "__version__",
+    "async_save",
+    "finish_saves",
+    "gather",
+    "load",
+    "preemption_signal",
+    "read",
+    "reshard",
+    "save",
+    "scatter",
+]
+
+# Tracebacks and help() then show the names that users write.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,117 @@
+"""Saving, loading, and moving state between ranks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from typing_extensions import Unpack
+
+from shardkeep._call import calling
+from shardkeep._errors import in_engine
+from shardkeep._native import core
+from shardkeep._optimizers import hold_steps
+from shardkeep._options import (
+    BackgroundOptions,
+    GatherOptions,
+    LoadOptions,
+    Path,
+    RunOptions,
+    SaveOptions,
+)
+from shardkeep._ranks import ALONE, ranks_of
+from shardkeep._reports import LoadReport, SaveReport
+
+
+class SaveHandle:
+    """A save in the background. No method is collective, and dropping it does not stop the save."""
+
+    def __init__(self, save: core.SaveHandle) -> None:
+        self._save = save
+
+    def wait_staged(self) -> None:
+        """Waits until every tensor may change. An optimizer's step does that by itself."""
+        with in_engine():
+            self._save.wait_staged()
+
+    def done(self) -> bool:
+        """Whether `result` would return at once. Ranks may differ, so do not branch on it."""
+        return self._save.done()
+
+    def result(self) -> SaveReport:
+        """Waits for the commit. Raises what `save` would have."""
+        with in_engine():
+            return self._save.result()
+
+
+def save(
+    state: Any, path: Path, *, overwrite: bool = False, **options: Unpack[SaveOptions]
+) -> SaveReport:
+    """Collective. Saves the ranks' states as one checkpoint, in a folder that all of them share.
+
+    After success it is durable. After an error or a crash, the folder holds what it held before, or
+    the new checkpoint, whole.
+    """
+    given = dict(options, path=path, overwrite=overwrite)
+    with calling(state, given) as call:
+        return core.save(call, state, given)
+
+
+def async_save(
+    state: Any, path: Path, *, overwrite: bool = False, **options: Unpack[BackgroundOptions]
+) -> SaveHandle:
+    """Collective. As `save`, but returns once this rank has copied what it is to write.
+
+    With `deferred`, it returns before the optimizers' parameters and state are copied, and their
+    next step waits for that. A failure that not every rank has asked for fails the next save.
+    """
+    given = dict(options, path=path, overwrite=overwrite)
+    with calling(state, given) as call:
+        started = core.async_save(call, state, given)
+        hold_steps(call.deferred_optimizers, started)
+        return SaveHandle(started)
+
+
+def finish_saves(*, group: Any = None) -> None:
+    """Not collective. Waits for the background save, and frees the memory kept for the next."""
+    with in_engine():
+        core.finish_saves(ranks_of(group).communicator)
+
+
+def load(state: Any, path: Path, **options: Unpack[LoadOptions]) -> LoadReport:
+    """Collective. Loads a checkpoint into `state`, in place, whatever ranks and layouts saved it.
+
+    Keys, shapes and dtypes are checked on all ranks before anything changes. After an error,
+    `state` is as it was unless the error's `state_modified` says otherwise.
+    """
+    given = dict(options, path=path)
+    with calling(state, given) as call:
+        return core.load(call, state, given)
+
+
+def read(
+    path: Path, keys: Iterable[str] | None = None, **options: Unpack[RunOptions]
+) -> dict[Any, Any]:
+    """Not collective. The saved tree, or what lies under these dotted names, with whole tensors."""
+    given = dict(options, path=path, keys=keys)
+    with calling(None, given, ranks_of(ALONE)) as call:
+        return core.read(call, given)
+
+
+def gather(state: Any, **options: Unpack[GatherOptions]) -> dict[Any, Any] | None:
+    """Collective. On rank 0, the whole job's state as `read` would return it. Elsewhere, None."""
+    given = dict(options)
+    with calling(state, given) as call:
+        return core.gather(call, state, given)
+
+
+def scatter(state: Any, full: Any, **options: Unpack[LoadOptions]) -> LoadReport:
+    """Collective. Loads rank 0's `full`, which has whole tensors, into every rank's `state`."""
+    given = dict(options)
+    with calling(state, given) as call:
+        return core.scatter(call, state, full if call.communicator.rank == 0 else None, given)
+
+
+def reshard(state: Any, source: Any, **options: Unpack[LoadOptions]) -> LoadReport:
+    """Collective. Loads the ranks' `source` into their `state`, with no disk. Either may be None."""
+    given = dict(options)
+    with calling(state, given) as call:
+        return core.reshard(call, state, source, given)

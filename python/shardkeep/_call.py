@@ -1,0 +1,163 @@
+"""One call: what the extension asks about the objects in its states, and what those share."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep import _tensors, _values
+from shardkeep._errors import ArgumentError, in_engine
+from shardkeep._fsdp import Member, Stepped
+from shardkeep._kinds import dotted, leaves, loaded
+from shardkeep._modules import Model, ModelAdapter, is_stage, module_of
+from shardkeep._native import core
+from shardkeep._notices import warn
+from shardkeep._objects import Adapter, GeneratorAdapter, SchedulerAdapter, StatefulAdapter
+from shardkeep._optimizers import OptimizerAdapter, parameters_of
+from shardkeep._parts import ModelState, OptimizerState, PerRank, Sharded
+from shardkeep._ranks import Ranks, ranks_of
+from shardkeep._stand_ins import StandIns
+
+# In the order of OnResize.
+_ON_RESIZE = ("error", "skip", "all", "keep")
+_SHOWN_NAMES = 5
+
+
+class Call:
+    def __init__(self, ranks: Ranks, state: object, allow_pickle: bool, device: Any = None) -> None:
+        self.communicator = ranks.communicator
+        self._ranks = ranks
+        self._state = state
+        self._allow_pickle = allow_pickle is True
+        self._models: dict[int, Model] = {}
+        # Those of the state that an optimizer is in, by dotted name.
+        self._named: list[tuple[str, list[Model]]] = []
+
+        self.stand_ins = StandIns(device)
+        self.after_load: list[Callable[[], None]] = []
+        self.optimizers_with_settings: set[int] = set()
+        self.deferred_optimizers: list[Any] = []
+        self.unfilled: list[str] = []
+
+    def _models_of(self, parts: Sequence[Any]) -> list[Model]:
+        modules = [module_of(part) for part in parts]
+        for module in modules:
+            if id(module) not in self._models:
+                self._models[id(module)] = Model(module)
+        return [self._models[id(module)] for module in modules]
+
+    def _adapter(self, value: Any, name: str) -> Adapter | None:
+        if isinstance(value, Adapter):
+            return value
+        if isinstance(value, nn.Module | ModelState) or is_stage(value):
+            models = self._models_of(value.parts if isinstance(value, ModelState) else [value])
+            self._named.append((name, models))
+            return ModelAdapter(self, name, models)
+        if isinstance(value, OptimizerState):
+            models = self._models_of(value.model.parts)
+            return OptimizerAdapter(self, value.optimizers, lambda: _stepped_in(models))
+        if isinstance(value, torch.optim.Optimizer):
+            named, state = self._named, self._state
+            return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            return SchedulerAdapter(self, value)
+        if isinstance(value, torch.Generator):
+            return GeneratorAdapter(value)
+        methods = (getattr(value, method, None) for method in ("state_dict", "load_state_dict"))
+        if not isinstance(value, type) and all(callable(method) for method in methods):
+            return StatefulAdapter(self, value)
+        return None
+
+    # The rest is for the extension.
+
+    def live(self, value: Any, name: str) -> tuple[Any, ...] | None:
+        """What to make of an object that is not built in. None for a plain value."""
+        if _tensors.is_sharded_tensor(value):
+            value = _tensors.from_sharded_tensor(value)
+        if isinstance(value, Sharded):
+            return "tensor", _tensors.unwrap(value.local), value._owner, value._sharding
+        if isinstance(value, torch.Tensor):
+            return "tensor", _tensors.unwrap(value), value, None
+        if isinstance(value, PerRank):
+            return ("per_rank",)
+        if adapter := self._adapter(value, name):
+            return "object", adapter
+        entries = _values.entries_of(value)
+        return None if entries is None else ("map", entries)
+
+    def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
+        return _values.encode(value, self._allow_pickle)
+
+    def decode(self, name: str, parts: Sequence[Any]) -> Any:
+        return _values.decode(name, parts, self._allow_pickle)
+
+    def dtensor_type(self) -> Any:
+        return loaded("torch.distributed.tensor", "DTensor")
+
+    def placing(self, spec: Any) -> core.Placing:
+        return _tensors.placing(spec, self._ranks)
+
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _tensors.unwrap(tensor)
+
+    def open_per_rank(self, own: PerRank) -> tuple[Any, int | None, int, Any]:
+        if own.on_resize not in _ON_RESIZE:
+            raise ArgumentError(f"`on_resize` must be one of {_ON_RESIZE}, not {own.on_resize!r}")
+        key = None if own.key is None else operator.index(own.key)
+        return own.value, key, _ON_RESIZE.index(own.on_resize), own.all
+
+    def new_per_rank(self, value: Any, key: int | None, values: dict[int, Any] | None) -> PerRank:
+        own = PerRank(value, key)
+        own.all = values
+        return own
+
+    def end_source(self) -> None:
+        """The objects from here on are those of the state that is loaded into."""
+        self._named = []
+
+    def finish_load(self) -> None:
+        while self.after_load:
+            self.after_load.pop()()
+
+
+def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:
+    return {key: stepped for model in reversed(models) for key, stepped in model.stepped.items()}
+
+
+def _find(
+    optimizer: Any, named: Sequence[tuple[str, list[Model]]], state: object
+) -> Mapping[int, Stepped]:
+    """The names in the first model that has all its parameters, or else those in the state."""
+    wanted = {id(parameter) for parameter in parameters_of(optimizer)}
+    for _, models in named:
+        if wanted <= (stepped := _stepped_in(models)).keys():
+            return stepped
+    found = {
+        id(value): Stepped(value, [Member([name], value.shape)])
+        for name, value in leaves(state)
+        if id(value) in wanted
+    }
+    for name, models in reversed(named):
+        for key, own in _stepped_in(models).items():
+            members = [replace(m, names=[dotted(name, n) for n in m.names]) for m in own.members]
+            found[key] = replace(own, members=members)
+    return found
+
+
+@contextmanager
+def calling(state: object, options: dict[str, Any], ranks: Ranks | None = None) -> Iterator[Call]:
+    """Takes those of the options that the extension does not know."""
+    with in_engine():
+        ranks = ranks or ranks_of(options.pop("group", None))
+        call = Call(ranks, state, options.pop("allow_pickle", False), options.pop("device", None))
+        yield call
+    if call.unfilled and call.communicator.rank == 0:
+        more = len(call.unfilled) - _SHOWN_NAMES
+        warn(
+            f"the checkpoint does not fill {', '.join(map(repr, call.unfilled[:_SHOWN_NAMES]))}"
+            f"{f' and {more} more' if more > 0 else ''}, which still have no memory"
+        )

@@ -1,0 +1,37 @@
+"""Telling what an object is, without importing what the program has not."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def loaded(module: str, name: str) -> Any:
+    """An attribute of a module, or None if that has not been imported."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    kind = loaded(module, name)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_dtensor(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+
+
+def dotted(*names: object) -> str:
+    return ".".join(str(name) for name in names if name != "")
+
+
+def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
+    """What lies in nested mappings, lists and tuples, with its dotted name."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, dotted(name, key))
+    else:
+        yield name, value

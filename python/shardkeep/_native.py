@@ -1,0 +1,42 @@
+"""Loads the extension, after checking that it was built for the torch that is here."""
+
+import atexit
+import threading
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import torch
+
+_REBUILD = "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps SOURCE"
+
+try:
+    _build = import_module("shardkeep._build")
+except ModuleNotFoundError:
+    raise ImportError(f"This is Shardkeep's source, not its package. Run: {_REBUILD}") from None
+
+VERSION: str = _build.VERSION
+
+if str(torch.__version__) != _build.TORCH_VERSION:
+    raise ImportError(
+        f"Shardkeep was built for torch {_build.TORCH_VERSION}, and this is torch "
+        f"{torch.__version__}. Build it again: {_REBUILD}"
+    )
+
+if TYPE_CHECKING:
+    from shardkeep import _core as core
+else:
+    try:
+        core = import_module("shardkeep._core")
+    except ImportError as error:
+        raise ImportError(
+            f"Shardkeep cannot load a library that it was built with: {error}. Install Protocol "
+            "Buffers, Abseil and MPI as they were on the machine that built it (on Debian: apt "
+            f"install libprotobuf-dev libabsl-dev libopenmpi-dev), or build it here: {_REBUILD}"
+        ) from error
+
+__all__ = ["VERSION", "core"]
+
+# Background saves may need the interpreter, so they end before it does. A process that
+# multiprocessing has forked runs only the second kind of handler.
+atexit.register(core.await_all_saves)
+threading._register_atexit(core.await_all_saves)  # type: ignore[attr-defined]

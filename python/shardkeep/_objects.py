@@ -1,0 +1,131 @@
+"""Live objects as the engine takes them: the interface, and the simple kinds."""
+
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._errors import MismatchError
+from shardkeep._native import core
+
+if TYPE_CHECKING:
+    from shardkeep._call import Call
+
+
+class _Blank:
+    """In a template: takes whatever was saved there, and stays if nothing was."""
+
+
+BLANK = _Blank()
+
+
+class Adapter:
+    """The counterpart of Stateful in dcp/stateful.h, which has the contract."""
+
+    is_scheduler = False
+
+    def capture(self) -> Any:
+        raise NotImplementedError
+
+    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+        return self.capture()
+
+    def restore(self, loaded: Any) -> None:
+        raise NotImplementedError
+
+    def stepped_parameters(self) -> list[Any]:
+        return []
+
+
+class StatefulAdapter(Adapter):
+    """Anything with state_dict and load_state_dict."""
+
+    def __init__(self, call: "Call", stateful: Any) -> None:
+        self._call = call
+        self._stateful = stateful
+
+    def capture(self) -> Any:
+        return self._stateful.state_dict()
+
+    def restore(self, loaded: Any) -> None:
+        self._call.stand_ins.commit()
+        self._stateful.load_state_dict(loaded)
+
+
+class SchedulerAdapter(Adapter):
+    """Takes what was saved and keeps the rest, since a C++ scheduler saves only two values."""
+
+    is_scheduler = True
+
+    def __init__(self, call: "Call", scheduler: Any) -> None:
+        self._call = call
+        self._scheduler = scheduler
+
+    def capture(self) -> Any:
+        return self._scheduler.state_dict()
+
+    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+        return BLANK
+
+    def restore(self, loaded: Any) -> None:
+        if loaded is BLANK:
+            return
+        if not isinstance(loaded, Mapping):
+            raise MismatchError("what was saved is not the state of a scheduler")
+        self._scheduler.load_state_dict({**self._scheduler.state_dict(), **loaded})
+        if "_last_lr" in loaded:
+            self._call.after_load.append(lambda: self._set_rates(loaded["_last_lr"]))
+
+    def _set_rates(self, rates: Sequence[Any]) -> None:
+        """Many schedulers work each rate out from the one that the optimizer has."""
+        optimizer = self._scheduler.optimizer
+        if id(optimizer) in self._call.optimizers_with_settings:
+            return
+        if len(rates) != len(optimizer.param_groups):
+            raise MismatchError(
+                f"the scheduler was saved with {len(rates)} parameter groups, and its optimizer "
+                f"has {len(optimizer.param_groups)}"
+            )
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(float(rate))
+            else:
+                group["lr"] = float(rate)
+
+
+class GeneratorAdapter(Adapter):
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def capture(self) -> Any:
+        return self._generator.get_state()
+
+    def restore(self, loaded: Any) -> None:
+        self._generator.set_state(loaded)
+
+
+class DefaultGenerators(Adapter):
+    """All but torch's CPU generator are plain values, which a program or machine may do without."""
+
+    def capture(self) -> Any:
+        state: dict[str, Any] = {"torch_cpu": torch.get_rng_state(), "random": random.getstate()}
+        if torch.cuda.is_initialized():
+            state["torch_cuda"] = bytes(torch.cuda.get_rng_state().tolist())
+        if "numpy" in sys.modules:
+            state["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
+        return state
+
+    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+        return {"torch_cpu": torch.get_rng_state()}
+
+    def restore(self, loaded: Any) -> None:
+        torch.set_rng_state(loaded["torch_cpu"])
+        if "random" in loaded:
+            random.setstate(loaded["random"])
+        if "torch_cuda" in loaded and torch.cuda.is_available():
+            state = torch.tensor(list(loaded["torch_cuda"]), dtype=torch.uint8, device="cpu")
+            torch.cuda.set_rng_state(state)
+        if "numpy" in loaded and "numpy" in sys.modules:
+            sys.modules["numpy"].random.set_state(loaded["numpy"])

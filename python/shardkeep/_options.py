@@ -1,0 +1,67 @@
+"""The keyword arguments that calls share. docs/python-api.md says what each means."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from shardkeep._reports import Mode
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_Policy = Literal["error", "report"]
+
+
+class RunOptions(TypedDict, total=False):
+    allow_pickle: bool
+    threads: int
+    memory: int
+    use_nccl: bool
+    absent_timeout: float
+    silent_timeout: float
+    stalled_timeout: float
+    on_progress: Callable[[int, int], object] | None
+
+
+class CollectiveOptions(RunOptions, total=False):
+    group: Any
+
+
+class GatherOptions(CollectiveOptions, total=False):
+    replica_check: Literal["sampled", "whole"]
+    fail_on_differing: bool
+
+
+class SaveOptions(GatherOptions, total=False):
+    max_file_size: int
+
+
+class BackgroundOptions(SaveOptions, total=False):
+    deferred: bool
+    snapshot_memory: int | None
+
+
+class LoadRules(TypedDict, total=False):
+    """What a load takes from a checkpoint, and what it forgives."""
+
+    strict: bool
+    on_missing: _Policy | None
+    on_unexpected: _Policy | None
+    on_mismatch: _Policy | None
+    mode: Mode
+    prefix: str | None
+    rename: Mapping[str, str] | Iterable[tuple[str, str]] | None
+    parts: Iterable[str] | None
+    drop: Iterable[str] | None
+    overrides: Mapping[str, Any] | None
+    ignore_trailing_ones: bool
+    resize: Iterable[str] | None
+    padding: Literal["keep", "zeros"]
+
+
+class ResumeOptions(LoadRules, total=False):
+    device: Any
+
+
+class LoadOptions(ResumeOptions, CollectiveOptions, total=False):
+    pass

@@ -1,0 +1,87 @@
+"""Parameters and buffers that have no memory yet, or that take the shape that was saved.
+
+A load can be refused after it has been prepared, so it fills new tensors, which only then take the
+place of the old ones' contents. The old objects stay, and with them ties and optimizers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from shardkeep._kinds import is_dtensor
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """A load raises it for each tensor that it fills."""
+    return int((tensor._local_tensor if is_dtensor(tensor) else tensor)._version)
+
+
+@dataclass
+class _StandIn:
+    target: torch.Tensor
+    tensor: torch.Tensor
+    version: int = 0
+
+    def commit(self) -> None:
+        target, tensor = self.target, self.tensor
+        if is_lazy(target):
+            target.materialize(tensor.shape, device=tensor.device)
+            target.detach().copy_(tensor)
+        elif not target.is_meta:
+            target.resize_(tensor.shape).copy_(tensor)
+        else:
+            # The engine still holds `tensor`, and swapping needs one that nothing else does.
+            new = tensor.detach().requires_grad_(target.requires_grad)
+            if not is_dtensor(target):
+                new = torch.Tensor._make_subclass(type(target), tensor, target.requires_grad)
+            vars(new).update(vars(target))
+            torch.utils.swap_tensors(target, new)
+
+
+class StandIns:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._waiting: dict[int, _StandIn] = {}
+        self._committed: set[int] = set()
+
+    def device_of(self, tensor: torch.Tensor) -> torch.device:
+        """Where a tensor is, or where it goes if it is on the meta device."""
+        if not tensor.is_meta:
+            return tensor.device
+        if self._device is not None:
+            return torch.device(self._device)
+        if is_dtensor(tensor):
+            return torch.device(tensor.device_mesh.device_type)
+        default = torch.get_default_device()
+        return torch.device("cpu") if default.type == "meta" else default
+
+    def add(self, target: torch.Tensor, shape: Sequence[int] | None, zeros: bool) -> torch.Tensor:
+        """The tensor to load into. Without a `shape` it is like `target`."""
+        known = self._waiting.get(id(target))
+        if known is None or (shape is not None and list(known.tensor.shape) != list(shape)):
+            with torch.inference_mode(False), torch.no_grad():
+                device = self.device_of(target.data if is_lazy(target) else target)
+                if shape is None:
+                    tensor = torch.empty_like(target, device=device)
+                else:
+                    tensor = torch.empty(shape, dtype=target.data.dtype, device=device)
+            known = self._waiting[id(target)] = _StandIn(target, tensor)
+        if zeros:
+            known.tensor.zero_()
+        known.version = _version(known.tensor)
+        return known.tensor
+
+    def commit(self) -> None:
+        """For each object that is restored, since it may refer to another's parameters."""
+        waiting, self._waiting = self._waiting, {}
+        for key, stand_in in waiting.items():
+            if _version(stand_in.tensor) != stand_in.version:
+                with torch.inference_mode(False):
+                    stand_in.commit()
+                self._committed.add(key)
+
+    def was_filled(self, target: torch.Tensor) -> bool:
+        return id(target) in self._committed
