@@ -72,4 +72,11 @@ if(SHARDKEEP_WITH_MPI)
       ENVIRONMENT "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1"
       SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")
   endforeach()
+
+  # One test, since its files share their jobs.
+  if(SHARDKEEP_BUILD_PYTHON)
+    add_test(NAME python COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/python)
+    set_tests_properties(python PROPERTIES TIMEOUT 1800 ENVIRONMENT
+      "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+  endif()
 endif()

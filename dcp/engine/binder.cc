@@ -254,7 +254,7 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
     switch (claim.own->on_resize()) {
       case OnResize::kError:
         if (!context.rules.Forgives(nullptr, *claim.path)) {
-          return absl::FailedPreconditionError(change + ". Give the PerRank an OnResize policy");
+          return absl::FailedPreconditionError(change + ". Give the PerRank an `on_resize` policy");
         }
         [[fallthrough]];
       case OnResize::kSkip:

@@ -104,7 +104,7 @@ absl::Status Deferral::Check() const {
     if (!watch->Changed() && SampleOf(*leaf) == sample) continue;
     return absl::FailedPreconditionError(
         Quoted(Under(inside, leaf->path)) +
-        " changed during a deferred save. Call WaitStaged before the optimizer's step");
+        " changed during a deferred save. Call WaitStaged (wait_staged in Python) first");
   }
   return absl::OkStatus();
 }

@@ -166,7 +166,8 @@ absl::Status Scope::CheckGrowable(const Entry& saved) const {
   if (saved.kind == EntryKind::kTensor && saved.copies->layouts[0].is_sharded()) {
     return absl::FailedPreconditionError(absl::StrCat(
         Quoted(saved.path), " was saved sharded, and the state has no tensor there to say which ",
-        "part each rank wants. Put a DTensor or an Optimizer there, or use Read to get all of it"));
+        "part each rank wants. Put a DTensor or the optimizer there (OptimizerState in Python), ",
+        "or use Read to get all of it"));
   }
   // A conversion changes the world size, and leaves the copies with their ranks.
   const int saved_ranks =

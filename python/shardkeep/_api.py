@@ -83,7 +83,7 @@ def load(state: Any, path: Path, **options: Unpack[LoadOptions]) -> LoadReport:
     `state` is as it was unless the error's `state_modified` says otherwise.
     """
     given = dict(options, path=path)
-    with calling(state, given) as call:
+    with calling(state, given, loads=True) as call:
         return core.load(call, state, given)
 
 
@@ -106,12 +106,12 @@ def gather(state: Any, **options: Unpack[GatherOptions]) -> dict[Any, Any] | Non
 def scatter(state: Any, full: Any, **options: Unpack[LoadOptions]) -> LoadReport:
     """Collective. Loads rank 0's `full`, which has whole tensors, into every rank's `state`."""
     given = dict(options)
-    with calling(state, given) as call:
+    with calling(state, given, loads=True) as call:
         return core.scatter(call, state, full if call.communicator.rank == 0 else None, given)
 
 
 def reshard(state: Any, source: Any, **options: Unpack[LoadOptions]) -> LoadReport:
     """Collective. Loads the ranks' `source` into their `state`, with no disk. Either may be None."""
     given = dict(options)
-    with calling(state, given) as call:
+    with calling(state, given, loads=True) as call:
         return core.reshard(call, state, source, given)

@@ -28,16 +28,19 @@ _SHOWN_NAMES = 5
 
 
 class Call:
-    def __init__(self, ranks: Ranks, state: object, allow_pickle: bool, device: Any = None) -> None:
+    def __init__(self, ranks: Ranks, state: object, options: dict[str, Any], loads: bool) -> None:
+        """Takes those of the options that the extension does not know."""
         self.communicator = ranks.communicator
         self._ranks = ranks
         self._state = state
-        self._allow_pickle = allow_pickle is True
+        self._allow_pickle = options.pop("allow_pickle", False) is True
+        # For shardkeep.compat: an optimizer without a model has its own state_dict saved.
+        self._by_position = options.pop("_by_position", False)
         self._models: dict[int, Model] = {}
         # Those of the state that an optimizer is in, by dotted name.
         self._named: list[tuple[str, list[Model]]] = []
 
-        self.stand_ins = StandIns(device)
+        self.stand_ins = StandIns(options.pop("device", None) if loads else None)
         self.after_load: list[Callable[[], None]] = []
         self.optimizers_with_settings: set[int] = set()
         self.deferred_optimizers: list[Any] = []
@@ -62,6 +65,8 @@ class Call:
             return OptimizerAdapter(self, value.optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
+            if self._by_position and not any(isinstance(v, nn.Module) for _, v in leaves(state)):
+                return StatefulAdapter(self, value)
             return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return SchedulerAdapter(self, value)
@@ -149,11 +154,11 @@ def _find(
 
 
 @contextmanager
-def calling(state: object, options: dict[str, Any], ranks: Ranks | None = None) -> Iterator[Call]:
-    """Takes those of the options that the extension does not know."""
+def calling(
+    state: object, options: dict[str, Any], ranks: Ranks | None = None, *, loads: bool = False
+) -> Iterator[Call]:
     with in_engine():
-        ranks = ranks or ranks_of(options.pop("group", None))
-        call = Call(ranks, state, options.pop("allow_pickle", False), options.pop("device", None))
+        call = Call(ranks or ranks_of(options.pop("group", None)), state, options, loads)
         yield call
     if call.unfilled and call.communicator.rank == 0:
         more = len(call.unfilled) - _SHOWN_NAMES

@@ -138,7 +138,7 @@ class Checkpointer:
             initial_rules=initial_rules,
             initial_step=initial_step,
         )
-        with calling(state, given, self._ranks) as call:
+        with calling(state, given, self._ranks, loads=True) as call:
             return self._run.resume(call, state, given)
 
     def is_due(self, step: int) -> Literal["steps", "seconds", "signal"] | None:

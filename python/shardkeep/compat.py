@@ -49,8 +49,9 @@ def _path(checkpoint_id: Path | None, argument: str, storage: Any) -> Any:
     return storage.path
 
 
-def _group(process_group: Any, no_dist: bool) -> Any:
-    return sk.ALONE if no_dist else process_group
+def _common(process_group: Any, no_dist: bool, allow_pickle: bool) -> dict[str, Any]:
+    group = sk.ALONE if no_dist else process_group
+    return {"group": group, "allow_pickle": allow_pickle, "_by_position": True}
 
 
 def _save_arguments(
@@ -82,8 +83,7 @@ def save(
     """Collective. Overwrites, as DCP does, but keeps the old checkpoint until the new is whole."""
     return sk.save(
         state_dict,
-        group=_group(process_group, no_dist),
-        allow_pickle=allow_pickle,
+        **_common(process_group, no_dist, allow_pickle),
         **_save_arguments(checkpoint_id, storage_writer, planner, use_collectives),
     )
 
@@ -141,8 +141,7 @@ def async_save(
     upload = _Upload(
         sk.async_save(
             state_dict,
-            group=_group(process_group, no_dist),
-            allow_pickle=allow_pickle,
+            **_common(process_group, no_dist, allow_pickle),
             **_save_arguments(checkpoint_id, storage_writer, planner, use_collectives),
         )
     )
@@ -172,6 +171,5 @@ def load(
         _path(checkpoint_id, "storage_reader", storage_reader),
         on_missing="report" if planner is not None and planner.allow_partial_load else "error",
         on_unexpected="report",
-        group=_group(process_group, no_dist),
-        allow_pickle=allow_pickle,
+        **_common(process_group, no_dist, allow_pickle),
     )

@@ -58,7 +58,8 @@ def test_killing_rank_0_leaves_all_old_or_all_new(original, tmp_path):
     seen = {}
 
     def values_left(call):
-        seen[call] = kill_during_save(original, tmp_path / str(call), 0, call)
+        if call not in seen:
+            seen[call] = kill_during_save(original, tmp_path / str(call), 0, call)
         return seen[call][1]
 
     # The number of calls depends on the depth of the path, so search for the one that publishes.

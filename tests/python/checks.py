@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -35,6 +36,17 @@ def warns_on_rank_0(match):
     if dist.is_initialized() and dist.get_rank() > 0:
         return contextlib.nullcontext()
     return pytest.warns(sk.CheckpointWarning, match=match)
+
+
+@contextlib.contextmanager
+def files_up_to(size):
+    """A larger file fails as if the disk were full."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def mlp(seed=0, width=6):
