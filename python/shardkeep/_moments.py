@@ -141,6 +141,10 @@ class Moments:
         if not found or not _is_held(self._stepped):
             return {}
         fields = {f: v for f, v in state[found[0]].items() if v is not BLANK} | self._made
+        for field, value in fields.items():
+            # The members of a flat parameter are saved with one count, and must not load with one.
+            if isinstance(value, torch.Tensor) and value.dim() == 0:
+                fields[field] = value if value is self._live.get(field) else value.clone()
         for name in found[1:]:
             if "step" in fields and float(state[name].get("step", -1)) != float(fields["step"]):
                 raise MismatchError(

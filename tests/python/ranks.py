@@ -17,7 +17,7 @@ from pathlib import Path
 from helpers import ALLOW_ROOT, MPIRUN
 
 HERE = Path(__file__).resolve().parent
-TIMEOUT_S = 300
+TIMEOUT_S = 180
 ENVIRONMENT = ALLOW_ROOT | {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
