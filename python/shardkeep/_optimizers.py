@@ -155,6 +155,10 @@ class OptimizerAdapter(Adapter):
         for tensor in saved:
             if len(path := tensor.path) > 2 and path[0] == "state":
                 by_name[path[1]][path[2]] = tensor if len(path) == 3 else None
+            elif tensor.name.startswith("state."):
+                # A flat format has only dotted names.
+                name, _, field = tensor.name.removeprefix("state.").rpartition(".")
+                by_name[name][field] = tensor
         # A tied parameter was saved under the name that came first then.
         self._names = {
             member.names[0]: next((n for n in member.names if n in by_name), member.names[0])

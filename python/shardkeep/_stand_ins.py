@@ -33,12 +33,11 @@ class _StandIn:
         elif not target.is_meta:
             target.resize_(tensor.shape).copy_(tensor)
         else:
-            # The engine still holds `tensor`, and swapping needs one that nothing else does.
+            # torch.utils.swap_tensors would refuse a parameter with a weak reference, as in an LSTM.
             new = tensor.detach().requires_grad_(target.requires_grad)
-            if not is_dtensor(target):
-                new = torch.Tensor._make_subclass(type(target), tensor, target.requires_grad)
-            vars(new).update(vars(target))
-            torch.utils.swap_tensors(target, new)
+            if is_dtensor(target):
+                target._local_tensor = new._local_tensor
+            torch._C._swap_tensor_impl(target, new)
 
 
 class StandIns:

@@ -124,6 +124,8 @@ def plain_value(data):
         decoders = (bool, zigzag, int, lambda b: struct.unpack("<d", b)[0], bytes.decode, bytes)
         return decoders[field - 1](value)
     items = [plain_value(item) for item in Message(value).all(1)]
+    if field == 10:
+        return {"type": items[0], "parts": items[1:]}
     if field == 9:
         return dict(zip(items[::2], items[1::2], strict=True))
     return items if field == 7 else tuple(items)

@@ -73,6 +73,12 @@ def test_a_meta_model_gets_memory_for_what_is_loaded_and_keeps_its_ties(path):
     assert_same(weight, saved["embed"].weight)
 
 
+def test_a_recurrent_meta_model_runs(path):
+    sk.save(saved := nn.LSTM(2, 3), path)
+    sk.load(model := nn.LSTM(2, 3, device="meta"), path)
+    assert_same(model(counting(4, 2))[0], saved(counting(4, 2))[0])
+
+
 def test_lazy_parameters_take_the_saved_shape(path):
     def make():
         model = nn.Sequential(nn.LazyLinear(6), nn.LazyBatchNorm1d())

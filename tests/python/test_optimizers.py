@@ -6,9 +6,11 @@ import functools
 import pytest
 import torch
 from checks import assert_same, counting, mlp, train
+from safetensors.torch import save_file
 from torch import optim
 
 import shardkeep as sk
+from shardkeep._kinds import leaves
 
 KINDS = {
     name: getattr(optim, name)
@@ -55,6 +57,15 @@ def test_a_fresh_one_takes_no_step_and_leaves_gradients_alone(path):
     sk.load(state, path)
     assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
     assert_same(state["model"][0].weight.grad, gradient)
+
+
+def test_it_loads_from_a_flat_file(tmp_path):
+    saved, state = make("Adam", 0), make("Adam", 1)
+    go_on(saved)
+    flat = {name: v for name, v in leaves(sk.gather(saved)) if isinstance(v, torch.Tensor)}
+    save_file(flat, tmp_path / "flat.safetensors")
+    sk.load(state, tmp_path / "flat.safetensors", drop="optim.settings")
+    assert_same(go_on(state), go_on(saved))
 
 
 def test_saving_a_new_one_has_no_side_effect(path):
