@@ -111,7 +111,7 @@ def scatter(state: Any, full: Any, **options: Unpack[LoadOptions]) -> LoadReport
 
 
 def reshard(state: Any, source: Any, **options: Unpack[LoadOptions]) -> LoadReport:
-    """Collective. Loads the ranks' `source` into their `state`, with no disk. Either may be None."""
+    """Collective. Loads the ranks' `source` into their `state`, in memory. Either may be None."""
     given = dict(options)
     with calling(state, given, loads=True) as call:
         return core.reshard(call, state, source, given)

@@ -33,7 +33,7 @@ class _StandIn:
         elif not target.is_meta:
             target.resize_(tensor.shape).copy_(tensor)
         else:
-            # torch.utils.swap_tensors would refuse a parameter with a weak reference, as in an LSTM.
+            # torch.utils.swap_tensors would refuse a weakly referenced parameter, as in an LSTM.
             new = tensor.detach().requires_grad_(target.requires_grad)
             if is_dtensor(target):
                 target._local_tensor = new._local_tensor

@@ -16,7 +16,11 @@ def test_snippets(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_name():
-    reference = "".join((REPOSITORY / "docs" / n).read_text() for n in ("python-api.md", "python.md"))
-    options = sk._options.LoadOptions.__annotations__ | sk._options.BackgroundOptions.__annotations__
+    reference = "".join(
+        (REPOSITORY / "docs" / n).read_text() for n in ("python-api.md", "python.md")
+    )
+    options = (
+        sk._options.LoadOptions.__annotations__ | sk._options.BackgroundOptions.__annotations__
+    )
     names = {*sk.__all__, *options} - {"__version__", "LoadRules"}
     assert {name for name in names if not re.search(rf"[`.]{name}\b", reference)} == set()

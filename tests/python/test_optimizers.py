@@ -14,7 +14,18 @@ from shardkeep._kinds import leaves
 
 KINDS = {
     name: getattr(optim, name)
-    for name in "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam Rprop".split()
+    for name in [
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "ASGD",
+        "NAdam",
+        "RAdam",
+        "Rprop",
+    ]
 } | {
     "amsgrad": functools.partial(optim.Adam, amsgrad=True, fused=True),
     "tensor rate": lambda parameters: optim.Adam(parameters, lr=torch.tensor(0.01)),

@@ -107,7 +107,8 @@ def test_a_published_model_with_tied_weights(jobs, path):
 
 @pytest.mark.usefixtures("hub")
 def test_the_example_resumes(tmp_path, path):
-    source = f"import runpy; runpy.run_path({str(HERE.parents[1] / 'examples/fine_tune.py')!r}, run_name='__main__')"
+    example = str(HERE.parents[1] / "examples/fine_tune.py")
+    source = f"import runpy; runpy.run_path({example!r}, run_name='__main__')"
     text = HERE.parents[1] / "README.md"
     assert "step    1" in run_program(tmp_path, source, path, 1, text, ranks=2).stdout
     again = run_program(tmp_path, source, path, 2, text, ranks=1)
@@ -177,6 +178,6 @@ def test_an_optimizer_is_rebuilt_in_shards(path):
         moment = optimizer.state[ours]["exp_avg"]
         assert isinstance(moment, DTensor)
         assert_same(moment.full_tensor(), trainer.optimizer.state[theirs]["exp_avg"])
+    sk.save({"optim": sk.OptimizerState(model, optimizer)}, path, overwrite=True)
     with pytest.raises(sk.MismatchError, match="OptimizerState"):
-        sk.save({"optim": sk.OptimizerState(model, optimizer)}, path, overwrite=True)
         sk.load({"optim": {}}, path)

@@ -135,7 +135,7 @@ def test_a_state_that_holds_itself_is_refused(path):
     loop = []
     loop += [loop, loop]
     for call in sk.save, sk.load:
-        with pytest.raises(sk.ArgumentError, match="'loop.*nested more than"):
+        with pytest.raises(sk.ArgumentError, match=r"'loop.*nested more than"):
             call({"loop": loop}, path)
 
 
@@ -217,7 +217,7 @@ def test_each_failure_has_its_exception(path):
     sk.save(state, path)
     with pytest.raises(FileExistsError):
         sk.save(state, path)
-    with pytest.raises(sk.UnsupportedError, match="'w'.*sparse"):
+    with pytest.raises(sk.UnsupportedError, match=r"'w'.*sparse"):
         sk.save({"w": torch.eye(2).to_sparse()}, path, overwrite=True)
     with pytest.raises(sk.StorageError), files_up_to(1 << 20):
         sk.save({"w": torch.ones(1 << 20)}, path, overwrite=True)
