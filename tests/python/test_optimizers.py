@@ -13,19 +13,19 @@ import shardkeep as sk
 from shardkeep._kinds import leaves
 
 KINDS = {
-    name: getattr(optim, name)
-    for name in [
-        "Adadelta",
-        "Adafactor",
-        "Adagrad",
-        "Adam",
-        "AdamW",
-        "Adamax",
-        "ASGD",
-        "NAdam",
-        "RAdam",
-        "Rprop",
-    ]
+    kind.__name__: kind
+    for kind in (
+        optim.Adadelta,
+        optim.Adafactor,
+        optim.Adagrad,
+        optim.Adam,
+        optim.AdamW,
+        optim.Adamax,
+        optim.ASGD,
+        optim.NAdam,
+        optim.RAdam,
+        optim.Rprop,
+    )
 } | {
     "amsgrad": functools.partial(optim.Adam, amsgrad=True, fused=True),
     "tensor rate": lambda parameters: optim.Adam(parameters, lr=torch.tensor(0.01)),
