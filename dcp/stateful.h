@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -25,12 +26,20 @@ struct Leeway {
 
 // A tensor that the checkpoint holds for a stateful object.
 struct SavedTensor {
-  // From the object downwards.
   Path path;
   DType dtype = DType::kUInt8;
   // Of the whole tensor.
   Dims shape;
   Leeway leeway;
+};
+
+// What a load has for a stateful object. Paths are from the object downwards.
+struct Saved {
+  std::vector<SavedTensor> tensors;
+  // Whether anything is saved at or under a path.
+  std::function<bool(const Path&)> has;
+  // Whether the options of the load leave a path out. The other two do not show what they do.
+  std::function<bool(const Path&)> leaves_out;
 };
 
 // Its functions are called on the thread that called Save or Load. An error, or an exception, from
@@ -44,8 +53,8 @@ class Stateful {
   virtual absl::StatusOr<State> Capture() = 0;
 
   // What to load into. An object that makes its tensors lazily makes them here, from `saved`. It
-  // must not change yet, because the load can still be refused.
-  virtual absl::StatusOr<State> Prepare(const std::vector<SavedTensor>& /*saved*/) {
+  // must not change yet, because the load can still be refused. `saved` lasts only for the call.
+  virtual absl::StatusOr<State> Prepare(const Saved& /*saved*/) {
     return Capture();
   }
 

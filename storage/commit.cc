@@ -5,7 +5,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/checkpoint.h"
@@ -32,8 +31,10 @@ std::optional<uint64_t> SaveOf(std::string_view name) {
   if (!id) return std::nullopt;
   name.remove_prefix(kIdLength);
   if (name == kTicketSuffix || name == kTombstoneSuffix || name == kLinkSuffix) return id;
+  if (!name.ends_with(kShardSuffix)) return std::nullopt;
+  name.remove_suffix(std::string_view(kShardSuffix).size());
   const bool is_shard =
-      absl::ConsumeSuffix(&name, kShardSuffix) && std::ranges::count(name, '-') == 2 &&
+      std::ranges::count(name, '-') == 2 &&
       std::ranges::all_of(name, [](char c) { return c == '-' || absl::ascii_isdigit(c); });
   return is_shard ? id : std::nullopt;
 }

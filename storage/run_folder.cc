@@ -108,7 +108,7 @@ absl::StatusOr<RunFolder::Entry> RunFolder::Inspect(const std::string& name) {
   absl::Status status = InspectIndex(info);
   if (absl::IsNotFound(status)) status = InspectFiles(entry);
   if (absl::IsDataLoss(status)) {
-    info.damage = status.message();
+    info.damage = std::string(status.message());
   } else {
     SK_RETURN_IF_ERROR(status);
   }

@@ -221,6 +221,7 @@ int CopyWithKey(const Entry& entry, int rank, int64_t key) {
 
 absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside) {
   LoadContext& context = scope.context();
+  const std::function<bool(const Path&)> skip = context.rules.Skipper(inside);
   const auto prepare = [&](const Path& path, Stateful& object) {
     std::vector<SavedTensor> tensors;
     for (auto& [entry, rest] : scope.keys().Subtree(path)) {
@@ -229,11 +230,15 @@ absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* 
       tensors.push_back({std::move(rest), saved.dtype, saved.shape,
                          context.rules.LeewayFor(inside, *scope.keys().PathOf(entry))});
     }
-    return object.Prepare(tensors);
+    const auto has = [&](const Path& below) {
+      return !scope.keys().Subtree(Under(&path, below)).empty();
+    };
+    const auto leaves_out = [&](const Path& below) { return skip && skip(Under(&path, below)); };
+    return object.Prepare({std::move(tensors), has, leaves_out});
   };
   SK_ASSIGN_OR_RETURN(FlatState flat,
                       FlatState::Make(state, {context.rank, context.world_size, Access::kWrite,
-                                              prepare, inside, context.rules.Skipper(inside)}));
+                                              prepare, inside, skip}));
   return &context.plan.states.emplace_back(std::move(flat));
 }
 

@@ -25,8 +25,8 @@ bool IsExtraState(std::string_view name) {
 }
 
 bool IsWithin(std::string_view name, std::string_view part) {
-  absl::ConsumeSuffix(&part, ".");
-  return absl::ConsumePrefix(&name, part) && (name.empty() || name[0] == '.');
+  if (part.ends_with('.')) part.remove_suffix(1);
+  return name.starts_with(part) && (name.size() == part.size() || name[part.size()] == '.');
 }
 
 absl::StatusOr<KeyRules> KeyRules::Of(const LoadOptions& options) {

@@ -3,7 +3,8 @@
 //   {"state": {name: {"step": 7, "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
 //
 // Settings are kept for each parameter, not for each group, so that ranks may hold different
-// parameters, and a load may have them grouped differently.
+// parameters, and a load may have them grouped differently. It also loads the state_dict of a Python
+// optimizer, which has "param_groups", and names parameters or goes by their positions.
 #include <torch/nn/module.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -62,6 +63,11 @@ bool IsBlank(const State& settings) {
          });
 }
 
+bool IsUnderPosition(const SavedTensor& tensor) {
+  int position = 0;
+  return tensor.path.size() > 2 && absl::SimpleAtoi(tensor.path[1].Text(), &position);
+}
+
 class OptimizerAdapter final : public Stateful {
  public:
   OptimizerAdapter(optim::Optimizer& optimizer, torch::nn::Module& module, Shardings shardings)
@@ -80,15 +86,24 @@ class OptimizerAdapter final : public Stateful {
     return out;
   }
 
-  absl::StatusOr<State> Prepare(const std::vector<SavedTensor>& saved) override {
+  absl::StatusOr<State> Prepare(const Saved& saved) override {
     SK_RETURN_IF_ERROR(NameParameters());
     State out = Map();
+    const bool has_groups = saved.has({"param_groups"});
+    if (has_groups && std::ranges::any_of(saved.tensors, IsUnderPosition)) NumberParameters();
     state_->Prepare(parameters_, SavedTensors(saved), out);
-    AddSettings(BlanksFor, out);
+    if (has_groups) {
+      out["param_groups"] = None();
+    } else {
+      AddSettings(BlanksFor, out);
+    }
     return out;
   }
 
   absl::Status Restore(State loaded) override {
+    if (const State* groups = loaded.Find({"param_groups"}); groups != nullptr && groups->items() != nullptr) {
+      SK_RETURN_IF_ERROR(SpreadSettings(*groups->items(), loaded["settings"]));
+    }
     Parameters known;
     auto parameter = parameters_.begin();
     int empty_groups = 0;
@@ -153,6 +168,33 @@ class OptimizerAdapter final : public Stateful {
       }
     }
     return absl::OkStatus();
+  }
+
+  void NumberParameters() {
+    for (size_t i = 0; i < parameters_.size(); ++i) parameters_[i].name = absl::StrCat(i);
+  }
+
+  // Gives each parameter the settings of its saved group.
+  absl::Status SpreadSettings(const std::vector<State>& groups, State& settings) {
+    size_t positions = 0;
+    for (const State& group : groups) {
+      const State* members = group.Find({"params"});
+      if (members == nullptr || members->items() == nullptr) continue;
+      Map values;
+      for (const auto& [key, value] : *group.As<Map>()) {
+        if (key != "params" && key != "param_names") values[key] = value;
+      }
+      for (const State& member : *members->items()) {
+        if (const auto* name = member.As<std::string>()) {
+          settings[*name] = values;
+        } else if (positions++ < parameters_.size()) {
+          settings[parameters_[positions - 1].name] = values;
+        }
+      }
+    }
+    if (positions == 0 || positions == parameters_.size()) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        absl::StrCat("it was saved by position, with ", positions, " parameters, and has ", parameters_.size()));
   }
 
   void AddSettings(Map (*describe)(const Fields&), State& out) {

@@ -111,6 +111,7 @@ class ElementwiseState final : public OptimizerState {
       ParamState copy = live != nullptr ? *live : ParamState();
       Members members = MembersOf(copy);
       const auto find = [&](const Buffer& buffer) { return saved.Find(parameter, buffer.name); };
+      if (saved.LeavesOut(parameter)) unfit_.insert(parameter.name);
       if (std::ranges::none_of(members.buffers, find)) continue;
       std::erase_if(members.buffers,
                     [&](const Buffer& b) { return b.optional && find(b) == nullptr; });
@@ -195,8 +196,8 @@ bool Parameter::Takes(const SavedTensor* saved) const {
          saved->leeway.Allows(saved->shape, sharding == nullptr ? local : sharding->shape());
 }
 
-SavedTensors::SavedTensors(const std::vector<SavedTensor>& tensors) {
-  for (const SavedTensor& tensor : tensors) by_name_[Dotted(tensor.path)] = &tensor;
+SavedTensors::SavedTensors(const Saved& saved) : saved_(saved) {
+  for (const SavedTensor& tensor : saved.tensors) by_name_[Dotted(tensor.path)] = &tensor;
 }
 
 const SavedTensor* SavedTensors::Find(const Parameter& parameter, const std::string& field) const {

@@ -46,11 +46,16 @@ using Parameters = std::vector<Parameter>;
 // The saved tensors of an optimizer, by dotted name.
 class SavedTensors {
  public:
-  explicit SavedTensors(const std::vector<SavedTensor>& tensors);
+  explicit SavedTensors(const Saved& saved);
   // Null if there is none.
   const SavedTensor* Find(const Parameter& parameter, const std::string& field) const;
+  // Whether the load is told to leave out the parameter's state.
+  bool LeavesOut(const Parameter& parameter) const {
+    return saved_.leaves_out({"state", parameter.name});
+  }
 
  private:
+  const Saved& saved_;
   absl::flat_hash_map<std::string, const SavedTensor*> by_name_;
 };
 

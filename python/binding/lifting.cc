@@ -46,7 +46,8 @@ class Lifting {
         break;
       case Slot::Kind::kBlank:
         if (IsBlank(loaded)) break;
-        return Lift(loaded);
+        if (loaded.As<Map>() == nullptr) return Lift(loaded);
+        return call_.attr("refill")(slot.source, Lift(loaded));
       case Slot::Kind::kMap:
         // A root without entries is replaced by whatever was saved.
         if (loaded.As<Map>() == nullptr) return Lift(loaded);

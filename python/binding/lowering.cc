@@ -26,11 +26,11 @@ class Adapter final : public Stateful {
     return state;
   }
 
-  absl::StatusOr<State> Prepare(const std::vector<SavedTensor>& saved) override {
+  absl::StatusOr<State> Prepare(const Saved& saved) override {
     absl::StatusOr<State> state;
     SK_RETURN_IF_ERROR(InPython([&] {
-      const py::object tensors = py::cast(saved, py::return_value_policy::copy);
-      state = converter_.LowerTemplate(Ask("prepare", tensors), slot_, name_);
+      const py::object lent = py::cast(saved, py::return_value_policy::reference);
+      state = converter_.LowerTemplate(Ask("prepare", lent), slot_, name_);
     }));
     return state;
   }

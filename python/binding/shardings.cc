@@ -26,6 +26,14 @@ Sharding Ranges(const Numbers& shape, int dim, const Pairs& pairs) {
   return Sharding::Ranges(DimsOf(shape), dim, std::move(ranges));
 }
 
+Path PathFrom(const py::args& keys) {
+  Path path;
+  for (const py::handle key : keys) {
+    path.push_back(py::isinstance<py::int_>(key) ? Key(key.cast<int64_t>()) : Key(Utf8(py::str(key))));
+  }
+  return path;
+}
+
 py::tuple PathOf(const SavedTensor& saved) {
   py::list keys;
   for (const Key& key : saved.path) {
@@ -72,6 +80,12 @@ void DefineShardings(py::module_& module) {
             {Mesh(DimsOf(shape), std::move(ranks), std::move(names)), std::move(placements)},
             own_rank};
       }));
+
+  py::class_<Saved>(module, "Saved")
+      .def("tensors", [](const Saved& saved) { return saved.tensors; })
+      .def("has", [](const Saved& saved, const py::args& keys) { return saved.has(PathFrom(keys)); })
+      .def("leaves_out",
+           [](const Saved& saved, const py::args& keys) { return saved.leaves_out(PathFrom(keys)); });
 
   py::class_<SavedTensor>(module, "SavedTensor")
       .def_property_readonly("path", PathOf)

@@ -65,7 +65,7 @@ class Call:
             return OptimizerAdapter(self, value.optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
-            if self._by_position and not any(isinstance(v, nn.Module) for _, v in leaves(state)):
+            if self._by_position and not _has_model(value, state):
                 return StatefulAdapter(self, value)
             return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
@@ -100,6 +100,9 @@ class Call:
     def decode(self, name: str, parts: Sequence[Any]) -> Any:
         return _values.decode(name, parts, self._allow_pickle)
 
+    def refill(self, old: Any, entries: dict[Any, Any]) -> Any:
+        return _values.refill(old, entries)
+
     def dtensor_type(self) -> Any:
         return loaded("torch.distributed.tensor", "DTensor")
 
@@ -129,6 +132,12 @@ class Call:
             self.after_load.pop()()
 
 
+def _has_model(optimizer: Any, state: object) -> bool:
+    modules = [value for _, value in leaves(state) if isinstance(value, nn.Module)]
+    known = _stepped_in([Model(module) for module in modules])
+    return all(id(parameter) in known for parameter in parameters_of(optimizer))
+
+
 def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:
     return {key: stepped for model in reversed(models) for key, stepped in model.stepped.items()}
 
@@ -136,18 +145,21 @@ def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:
 def _find(
     optimizer: Any, named: Sequence[tuple[str, list[Model]]], state: object
 ) -> Mapping[int, Stepped]:
-    """The names in the first model that has all its parameters, or else those in the state."""
+    """The names in the largest model that has all its parameters, or else those in the state."""
     wanted = {id(parameter) for parameter in parameters_of(optimizer)}
-    for _, models in named:
-        if wanted <= (stepped := _stepped_in(models)).keys():
+    # So that the order of the state's keys does not matter.
+    candidates = [(name, _stepped_in(models)) for name, models in named]
+    candidates.sort(key=lambda candidate: (-len(candidate[1]), candidate[0]))
+    for _, stepped in candidates:
+        if wanted <= stepped.keys():
             return stepped
     found = {
         id(value): Stepped(value, [Member([name], value.shape)])
         for name, value in leaves(state)
         if id(value) in wanted
     }
-    for name, models in reversed(named):
-        for key, own in _stepped_in(models).items():
+    for name, stepped in reversed(candidates):
+        for key, own in stepped.items():
             members = [replace(m, names=[dotted(name, n) for n in m.names]) for m in own.members]
             found[key] = replace(own, members=members)
     return found
@@ -160,7 +172,7 @@ def calling(
     with in_engine():
         call = Call(ranks or ranks_of(options.pop("group", None)), state, options, loads)
         yield call
-    if call.unfilled and call.communicator.rank == 0:
+    if call.unfilled:
         more = len(call.unfilled) - _SHOWN_NAMES
         warn(
             f"the checkpoint does not fill {', '.join(map(repr, call.unfilled[:_SHOWN_NAMES]))}"

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep._errors import UnsupportedError
-from shardkeep._kinds import dotted, is_instance
+from shardkeep._errors import ArgumentError, UnsupportedError
+from shardkeep._kinds import dotted, is_instance, loaded
 from shardkeep._names import PlainNames
 from shardkeep._parts import Sharded
 
@@ -68,6 +68,24 @@ class Units:
         self._paths: defaultdict[int, list[str]] = defaultdict(list)
         for name, module in modules if self._handles else ():
             self._paths[id(module)].append(plain(name))
+        if loaded("torch.distributed.fsdp", "FullyShardedDataParallel") is not None:
+            self._refuse_strays(modules)
+
+    def _refuse_strays(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
+        """A module from within a wrapper lacks its parameters, or shows only shards of them."""
+        wrapped = tuple(
+            f"{name}." if name else "" for name, m in modules if id(m) in self._wrappers
+        )
+        for name, module in modules:
+            if f"{name}.".startswith(wrapped):
+                continue
+            has_views = vars(module).get("_fsdp_use_orig_params") is False and any(
+                isinstance(value, torch.Tensor) for value in vars(module).values()
+            )
+            if has_views or any(hasattr(p, "_fsdp_flattened") for p in module._parameters.values()):
+                raise ArgumentError(
+                    "FSDP1 keeps parameters of this module in a wrapper around it. Pass that wrapper"
+                )
 
     def stepped(self) -> Iterator[Stepped]:
         for _, handle in self._handles:

@@ -191,8 +191,8 @@ class ModelAdapter(Adapter):
             _merge(whole, own | model.flattened)
         return whole
 
-    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
-        by_name = {tensor.name: tensor for tensor in saved}
+    def prepare(self, saved: core.Saved) -> Any:
+        by_name = {tensor.name: tensor for tensor in saved.tensors()}
         self._loadings = [_Loading(self._call, model, by_name) for model in self._models]
         whole: dict[str, Any] = {}
         for loading in self._loadings:

@@ -7,7 +7,7 @@ from types import FrameType
 
 
 class CheckpointWarning(UserWarning):
-    """Something about a call that did succeed, or a failure in the background. Given on rank 0."""
+    """Something about a call that did succeed, or a failure in the background."""
 
 
 def warn(message: str) -> None:
@@ -15,7 +15,11 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__package__") == "shardkeep":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, CheckpointWarning, stacklevel=level if frame else 1)
+    try:
+        warnings.warn(message, CheckpointWarning, stacklevel=level if frame else 1)
+    except CheckpointWarning:
+        # A filter has made it an error, which would part this rank from the others.
+        print(f"shardkeep: warning: {message}", file=sys.stderr)
 
 
 def log(line: str) -> None:

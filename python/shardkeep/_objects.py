@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ class Adapter:
     def capture(self) -> Any:
         raise NotImplementedError
 
-    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+    def prepare(self, saved: core.Saved) -> Any:
         return self.capture()
 
     def restore(self, loaded: Any) -> None:
@@ -54,6 +55,17 @@ class StatefulAdapter(Adapter):
         self._stateful.load_state_dict(loaded)
 
 
+def _with_counters(loaded: Any, live: Any) -> Any:
+    """DCP saves the milestones of a scheduler as a dict with strings for keys."""
+    if isinstance(live, Counter) and type(loaded) is dict:
+        return Counter({int(step): count for step, count in loaded.items()})
+    if type(live) is dict and type(loaded) is dict:
+        return {key: _with_counters(value, live.get(key)) for key, value in loaded.items()}
+    if type(live) is list and type(loaded) is list and len(live) == len(loaded):
+        return [_with_counters(*pair) for pair in zip(loaded, live, strict=True)]
+    return loaded
+
+
 class SchedulerAdapter(Adapter):
     """Takes what was saved and keeps the rest, since a C++ scheduler saves only two values."""
 
@@ -66,7 +78,7 @@ class SchedulerAdapter(Adapter):
     def capture(self) -> Any:
         return self._scheduler.state_dict()
 
-    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+    def prepare(self, saved: core.Saved) -> Any:
         return BLANK
 
     def restore(self, loaded: Any) -> None:
@@ -74,20 +86,29 @@ class SchedulerAdapter(Adapter):
             return
         if not isinstance(loaded, Mapping):
             raise MismatchError("what was saved is not the state of a scheduler")
-        self._scheduler.load_state_dict({**self._scheduler.state_dict(), **loaded})
+        live = self._scheduler.state_dict()
+        self._scheduler.load_state_dict({**live, **_with_counters(loaded, live)})
         if "_last_lr" in loaded:
             self._call.after_load.append(lambda: self._set_rates(loaded["_last_lr"]))
 
     def _set_rates(self, rates: Sequence[Any]) -> None:
         """Many schedulers work each rate out from the one that the optimizer has."""
         optimizer = self._scheduler.optimizer
-        if id(optimizer) in self._call.optimizers_with_settings:
-            return
         if len(rates) != len(optimizer.param_groups):
             raise MismatchError(
                 f"the scheduler was saved with {len(rates)} parameter groups, and its optimizer "
                 f"has {len(optimizer.param_groups)}"
             )
+        if id(optimizer) in self._call.optimizers_with_settings:
+            for key, own in ("lr", rates), ("initial_lr", getattr(self._scheduler, "base_lrs", [])):
+                ours = [float(rate) for rate in own]
+                theirs = [float(group.get(key, -1)) for group in optimizer.param_groups]
+                if ours != theirs and sorted(ours) == sorted(theirs):
+                    raise MismatchError(
+                        "a scheduler goes by the order of its optimizer's groups, and they were "
+                        "saved in another"
+                    )
+            return
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(float(rate))
@@ -117,7 +138,7 @@ class DefaultGenerators(Adapter):
             state["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
         return state
 
-    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+    def prepare(self, saved: core.Saved) -> Any:
         return {"torch_cpu": torch.get_rng_state()}
 
     def restore(self, loaded: Any) -> None:

@@ -3,11 +3,11 @@
     {"state": {name: {"step": ..., "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
 
 Settings are kept for each parameter, so that ranks may hold different parameters, and a load may
-have them grouped differently.
+have them grouped differently. A load also takes torch's own layout, which has "param_groups", and
+names parameters or goes by their positions.
 """
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ import torch
 from shardkeep._errors import ArgumentError, MismatchError, UnsupportedError, in_engine
 from shardkeep._fsdp import Member, Stepped
 from shardkeep._kinds import is_instance, leaves, type_name
-from shardkeep._moments import Moments, capture_state
+from shardkeep._moments import Moments, SavedState, capture_state
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Adapter
 
@@ -30,11 +30,47 @@ def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
+def _copied_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A scheduler may change a tensor among them while a deferred save is under way."""
+    settings = _settings_of(group)
+    return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in settings.items()}
+
+
+def _uncast(ours: Any, theirs: Any) -> Any:
+    """load_state_dict casts tensors to their parameter's dtype and device, and mangles strings."""
+    if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+        if theirs.is_meta:
+            return ours
+        return theirs if theirs.dtype == ours.dtype else ours.to(theirs.device)
+    if type(ours) is not type(theirs):
+        return theirs
+    if isinstance(ours, dict):
+        return {
+            k: _uncast(ours[k], v) if k in ours and k != "step" else v for k, v in theirs.items()
+        }
+    if type(ours) in (list, tuple) and len(ours) == len(theirs):
+        return type(ours)(map(_uncast, ours, theirs))
+    return ours if isinstance(ours, str) else theirs
+
+
 def _same(first: Any, second: Any) -> bool:
     def comparable(settings: Any) -> dict[str, Any]:
         return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in leaves(settings)}
 
     return comparable(first) == comparable(second)
+
+
+def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
+    names = [name for member in members for name in member.names if name in settings]
+    for name in names[1:]:
+        if settings[name] is not settings[names[0]] and not _same(
+            settings[names[0]], settings[name]
+        ):
+            raise MismatchError(
+                f"{names[0]!r} and {name!r} share a group, but were saved with the settings "
+                f"{settings[names[0]]} and {settings[name]}"
+            )
+    return settings[names[0]] if names else BLANK
 
 
 class _Optimizer:
@@ -78,22 +114,20 @@ class _Optimizer:
                 self.packed["param_groups"], self.optimizer.param_groups, settings, strict=True
             )
         ]
+        before = [_settings_of(group) for group in self.optimizer.param_groups]
         self.inner.load_state_dict(
             {**shared, "state": {**shared.get("state", {}), **state}, "param_groups": groups}
         )
-        if self.inner is not self.optimizer:
-            for group, new in zip(self.optimizer.param_groups, settings, strict=True):
+        for group, old, new in zip(self.optimizer.param_groups, before, settings, strict=True):
+            if self.inner is not self.optimizer:
                 group.update(new)
-        # load_state_dict casts tensors to their parameter's dtype and device, and mangles strings.
+            for key, value in old.items():
+                # The trainer, or a CUDA graph, may hold on to it.
+                if isinstance(value, torch.Tensor) and value.numel() == 1 and key in group:
+                    group[key] = value.fill_(float(group[key]))
         for key, fields in state.items():
-            taken = self.inner.state.get(self.own[key].parameter, {})
-            for field in fields.keys() & taken.keys() - {"step"}:
-                ours, theirs = fields[field], taken[field]
-                if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
-                    if theirs.is_meta or theirs.dtype != ours.dtype:
-                        taken[field] = ours if theirs.is_meta else ours.to(theirs.device)
-                elif isinstance(ours, str):
-                    taken[field] = ours
+            if (parameter := self.own[key].parameter) in self.inner.state:
+                self.inner.state[parameter] = _uncast(fields, self.inner.state[parameter])
 
 
 class OptimizerAdapter(Adapter):
@@ -107,7 +141,7 @@ class OptimizerAdapter(Adapter):
         self._stepped: Mapping[int, Stepped] = {}
         self._optimizers: list[_Optimizer] = []
         self._moments: list[dict[Any, Moments]] = []
-        self._names: dict[str, str] = {}
+        self._positions: dict[str, Any] = {}
 
     def _open(self) -> None:
         self._stepped = self._find()
@@ -122,24 +156,26 @@ class OptimizerAdapter(Adapter):
                     )
         self._optimizers = [_Optimizer(optimizer, self._stepped) for optimizer in self._given]
 
-    def _assemble(self, state: dict[str, Any], settings_of: Callable[[Any], Any]) -> dict[str, Any]:
+    def _assemble(
+        self,
+        state: dict[Any, Any],
+        settings_of: Callable[[Any], Any],
+        names_of: Callable[[Member], Sequence[str]],
+    ) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         empty: dict[int, Any] = {}
-        for optimizer in self._optimizers:
-            for group, members in optimizer.groups():
-                values = settings_of(group)
-                settings |= {self._name_of(member): values for member in members}
-                if not members:
-                    empty[len(empty)] = values
-        shared = {
-            i: own for i, optimizer in enumerate(self._optimizers) if (own := optimizer.shared())
-        }
+        for group, members in self._groups():
+            values = settings_of(group)
+            settings |= {name: values for member in members for name in names_of(member)}
+            if not members:
+                empty[len(empty)] = values
+        shared = {i: own for i, each in enumerate(self._optimizers) if (own := each.shared())}
         whole = {"state": state, "settings": settings, "empty_groups": empty, "shared": shared}
         # An empty one would be a blank, to be filled with what other ranks saved.
         return {key: part for key, part in whole.items() if part}
 
-    def _name_of(self, member: Member) -> str:
-        return self._names.get(member.names[0], member.names[0])
+    def _groups(self) -> list[tuple[dict[str, Any], list[Member]]]:
+        return [group for optimizer in self._optimizers for group in optimizer.groups()]
 
     def capture(self) -> Any:
         self._open()
@@ -147,31 +183,37 @@ class OptimizerAdapter(Adapter):
         for optimizer in self._optimizers:
             for key, stepped in optimizer.own.items():
                 state |= capture_state(stepped, optimizer.packed["state"].get(key))
-        return self._assemble(state, _settings_of)
+        return self._assemble(state, _copied_settings, lambda member: member.names)
 
-    def prepare(self, saved: Sequence[core.SavedTensor]) -> Any:
+    def _number_parameters(self) -> None:
+        given = [
+            self._stepped[id(p)] for optimizer in self._given for p in parameters_of(optimizer)
+        ]
+        if any(len(stepped.members) > 1 for stepped in given):
+            raise UnsupportedError(
+                "it was saved by position, which FSDP1 keeps only with use_orig_params=True"
+            )
+        self._positions = {stepped.members[0].names[0]: i for i, stepped in enumerate(given)}
+
+    def _keys_of(self, member: Member) -> Sequence[Any]:
+        """DCP makes a string of a position."""
+        position = self._positions.get(member.names[0])
+        return member.names if position is None else (position, str(position))
+
+    def prepare(self, saved: core.Saved) -> Any:
         self._open()
-        by_name: defaultdict[Any, dict[Any, core.SavedTensor | None]] = defaultdict(dict)
-        for tensor in saved:
-            if len(path := tensor.path) > 2 and path[0] == "state":
-                by_name[path[1]][path[2]] = tensor if len(path) == 3 else None
-            elif tensor.name.startswith("state."):
-                # A flat format has only dotted names.
-                name, _, field = tensor.name.removeprefix("state.").rpartition(".")
-                by_name[name][field] = tensor
-        # A tied parameter was saved under the name that came first then.
-        self._names = {
-            member.names[0]: next((n for n in member.names if n in by_name), member.names[0])
-            for stepped in self._stepped.values()
-            for member in stepped.members
-        }
+        tensors = SavedState(saved)
+        has_groups = saved.has("param_groups")
+        self._positions = {}
+        if has_groups and any(str(key).isdigit() for key in tensors.fields):
+            self._number_parameters()
         self._moments = [
             {
                 key: Moments(
                     stepped,
-                    [self._name_of(member) for member in stepped.members],
+                    [self._keys_of(member) for member in stepped.members],
                     optimizer.packed["state"].get(key),
-                    by_name,
+                    tensors,
                     self._call.stand_ins,
                     optimizer.inner,
                 )
@@ -179,41 +221,61 @@ class OptimizerAdapter(Adapter):
             }
             for optimizer in self._optimizers
         ]
-        state: dict[str, Any] = {}
+        state: dict[Any, Any] = {}
         for moments in self._moments:
             for own in moments.values():
                 state |= own.template
-        return self._assemble(state, lambda _: BLANK)
+        if has_groups:
+            return {"param_groups": BLANK} | ({"state": state} if state else {})
 
-    def _group_settings(self, members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
-        # A load may be told to leave out the settings, or some of them.
-        names = [
-            name for m in members if settings.get(name := self._name_of(m), BLANK) is not BLANK
-        ]
-        for name in names[1:]:
-            if not _same(settings[names[0]], settings[name]):
-                raise MismatchError(
-                    f"{names[0]!r} and {name!r} share a group, but were saved with the settings "
-                    f"{settings[names[0]]} and {settings[name]}"
-                )
-        return settings[names[0]] if names else BLANK
+        def names_of(member: Member) -> Sequence[str]:
+            """A tied parameter needs to have been saved under only one of them."""
+            tied = len(member.names) > 1
+            return [n for n in member.names if tied and saved.has("settings", n)] or member.names[
+                :1
+            ]
+
+        return self._assemble(state, lambda _: BLANK, names_of)
+
+    def _spread(self, groups: Any) -> dict[str, Any]:
+        """The settings by name, from torch's `param_groups`."""
+        settings: dict[Any, Any] = {}
+        for key, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
+            if isinstance(key, str):
+                # From DCP's flatten_optimizer_state_dict.
+                name, _, setting = key.rpartition(".")
+                settings.setdefault(name, {})[setting] = group
+            else:
+                settings |= dict.fromkeys(group.get("params", ()), _settings_of(group))
+        if all(isinstance(key, str) for key in settings):
+            return settings
+        self._number_parameters()
+        if len(settings) != len(self._positions):
+            raise MismatchError(
+                f"it was saved by position, with {len(settings)} parameters, and has {len(self._positions)}"
+            )
+        return dict(zip(self._positions, settings.values(), strict=True))
 
     def restore(self, loaded: Any) -> None:
         self._call.stand_ins.commit()
-        state, settings = loaded.get("state", {}), loaded.get("settings", {})
+        # A load may be told to leave out the settings, or some of them.
+        settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
+        if loaded.get("param_groups", BLANK) is not BLANK:
+            settings = self._spread(loaded["param_groups"])
         empty = iter(loaded.get("empty_groups", {}).values())
         for i, (optimizer, moments) in enumerate(zip(self._optimizers, self._moments, strict=True)):
             groups = [
-                self._group_settings(members, settings) if members else next(empty)
+                _group_settings(members, settings) if members else next(empty, BLANK)
                 for _, members in optimizer.groups()
             ]
             groups = [{} if group is BLANK else group for group in groups]
-            fields = {key: own.restored(state, settings) for key, own in moments.items()}
-            optimizer.restore(
-                {key: own for key, own in fields.items() if own},
-                groups,
-                loaded.get("shared", {}).get(i, {}),
-            )
+            with torch.inference_mode(False):
+                state = {}
+                for key, own in moments.items():
+                    known = any(n in settings for m in optimizer.own[key].members for n in m.names)
+                    if fields := own.restored(loaded.get("state", {}), known):
+                        state[key] = fields
+                optimizer.restore(state, groups, loaded.get("shared", {}).get(i, {}))
             if any("lr" in group for group in groups):
                 self._call.optimizers_with_settings.add(id(optimizer.optimizer))
 

@@ -2,11 +2,12 @@
 
 import argparse
 import collections
+import io
 import pathlib
 import pickle
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -77,6 +78,7 @@ _CODECS = [
     _Codec("frozenset", frozenset, _members, frozenset),
     _Codec("complex", complex, lambda z: [z.real, z.imag], complex),
     _Codec("bytearray", bytearray, lambda data: [bytes(data)], lambda data: bytearray(b"" + data)),
+    _Codec("BytesIO", io.BytesIO, lambda stream: [stream.getvalue()], io.BytesIO),
     _Codec("range", range, lambda r: [r.start, r.stop, r.step], range),
     _Codec("OrderedDict", collections.OrderedDict, _pairs, collections.OrderedDict),
     _Codec("Counter", collections.Counter, _pairs, lambda items: collections.Counter(dict(items))),
@@ -154,3 +156,14 @@ def entries_of(value: object) -> Any:
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
     return value if isinstance(value, Mapping) else None
+
+
+def refill(old: Any, entries: dict[Any, Any]) -> Any:
+    """What takes the place of `old`, if a dict was saved there. Another mapping keeps its type."""
+    own = entries_of(old)
+    if type(old) is dict or not isinstance(own, MutableMapping):
+        return entries
+    own.clear()
+    for key, value in entries.items():
+        own[key] = value
+    return old

@@ -1,6 +1,7 @@
 """Programs that were written for torch.distributed.checkpoint."""
 
 import concurrent.futures
+import io
 
 import pytest
 import torch
@@ -102,7 +103,9 @@ def test_it_behaves_as_dcp_does(path, package):
     )
     assert state["n"] == 4
 
-    package.save({"optim": optimizer}, checkpoint_id=path / "alone")
+    package.save(
+        {"optim": optimizer, "other": mlp(), "raw": io.BytesIO(b"a")}, checkpoint_id=path / "alone"
+    )
     other = torch.optim.SGD(model.parameters(), lr=9)
     package.load({"optim": other}, checkpoint_id=path / "alone")
     assert other.param_groups[0]["lr"] == 0.5

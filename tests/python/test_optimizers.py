@@ -131,7 +131,7 @@ def test_parameters_of_several_models_take_their_keys_as_names(path):
 
 
 def test_state_follows_a_cast_model(path):
-    saved, state = make("NAdam", 0), make("NAdam", 1, torch.bfloat16)
+    saved, state = make("NAdam", 0), make(type("Mine", (optim.NAdam,), {}), 1, torch.bfloat16)
     go_on(saved)
     sk.save(saved, path)
     assert "optim.state.0.bias.exp_avg" in [cast.key for cast in sk.load(state, path).cast]
@@ -151,6 +151,10 @@ class Custom(optim.Optimizer):
         for parameter in self.param_groups[0]["params"]:
             master = parameter.detach().float() + 1e-4
             self.state[parameter] = {"master": master, "square": counting(7, 7), "phase": "warm"}
+            self.state[parameter]["inner"] = {
+                "bases": [master[:1], "text"],
+                "n": torch.tensor(1001),
+            }
 
 
 def test_an_optimizer_of_ones_own_loses_nothing(path):
@@ -174,3 +178,76 @@ def test_state_of_another_shape_is_reported_or_resized(path):
     moment = state["optim"].state[state["model"][0].bias]["exp_avg"]
     assert_same(moment[:6], saved["optim"].state[saved["model"][0].bias]["exp_avg"])
     assert moment[6:].tolist() == [0, 0]
+
+
+def test_state_that_is_dropped_keeps_its_values(path):
+    saved, state = make("Adam", 0), make("Adam", 1)
+    go_on(saved)
+    go_on(state, 3)
+    sk.save(saved, path)
+    before = copy.deepcopy(state["optim"].state_dict()["state"])
+    sk.load(state, path, drop="optim.state")
+    assert_same(state["optim"].state_dict()["state"], before)
+    sk.load(state, path, drop="*.exp_avg_sq")
+    wanted = saved["optim"].state_dict()["state"][0] | {"exp_avg_sq": before[0]["exp_avg_sq"]}
+    assert_same(state["optim"].state_dict()["state"][0], wanted)
+
+
+def test_a_rate_in_a_tensor_stays_that_tensor(path):
+    saved, state = make("tensor rate", 0), make("tensor rate", 1)
+    rate = state["optim"].param_groups[0]["lr"].fill_(5)
+    handle = sk.async_save(saved, path, deferred=True)
+    saved["optim"].param_groups[0]["lr"].fill_(7)
+    handle.result()
+    sk.load(state, path)
+    assert state["optim"].param_groups[0]["lr"] is rate
+    assert rate == torch.tensor(0.01)
+
+
+def test_a_load_in_inference_mode_can_be_trained_on(path):
+    saved, state = make("Adam", 0), make("Adam", 1)
+    go_on(saved)
+    sk.save(saved, path)
+    with torch.inference_mode():
+        sk.load(state, path)
+    assert_same(go_on(state), go_on(saved))
+
+
+def test_a_scheduler_refuses_groups_in_another_order(path):
+    def scheduled(*order):
+        model = mlp()
+        optimizer = optim.SGD([{"params": model[i].parameters(), "lr": 0.1 + i} for i in order])
+        return {
+            "m": model,
+            "o": optimizer,
+            "s": optim.lr_scheduler.LambdaLR(optimizer, lambda n: n),
+        }
+
+    sk.save(scheduled(0, 2), path)
+    with pytest.raises(sk.MismatchError, match="order of its optimizer's groups"):
+        sk.load(scheduled(2, 0), path)
+
+
+def test_state_crosses_between_tied_and_untied_models(path):
+    def pair(tied):
+        model = torch.nn.Sequential(*(torch.nn.Linear(5, 5, bias=False) for _ in range(2)))
+        if tied:
+            model[1].weight = model[0].weight
+        return {"model": model, "optim": optim.Adam(model.parameters())}
+
+    saved, apart, again = pair(True), pair(False), pair(True)
+    go_on(saved)
+    sk.save(saved, path)
+    sk.load(apart, path)
+    fields = saved["optim"].state_dict()["state"][0]
+    assert_same(apart["optim"].state_dict()["state"], {0: fields, 1: fields})
+    sk.save(apart, path, overwrite=True)
+    sk.load(again, path)
+    assert_same(go_on(again), go_on(saved))
+
+
+def test_names_do_not_depend_on_the_order_of_the_state(path):
+    model = mlp()
+    optimizer = optim.SGD(model[2].parameters())
+    sk.save({"head": model[2], "model": model, "optim": optimizer}, path)
+    assert list(sk.read(path)["optim"]["settings"]) == ["2.weight", "2.bias"]

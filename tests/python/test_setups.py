@@ -6,7 +6,7 @@ import statistics
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_same, run_program, warns_on_rank_0
+from checks import assert_same, run_program
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from ranks import HERE, on_ranks
@@ -130,6 +130,17 @@ def test_a_load_after_a_forward_pass_takes_effect(path, setup):
     assert_same(sk.read(path / "own")["model"], dict(llama(2).state_dict()))
 
 
+@pytest.mark.parametrize("setup", ["fsdp1", "fsdp1_original"])
+@on_ranks(2)
+def test_a_module_from_within_fsdp1_is_refused(path, setup):
+    wrapper = SETUPS[setup](llama(0)).model
+    for module in wrapper.module, wrapper.lm_head:
+        with pytest.raises(sk.ArgumentError, match="Pass that wrapper"):
+            sk.save({"model": module}, path)
+    sk.save({"layer": wrapper.model.layers[0]}, path)
+    assert_same(sk.read(path)["layer"], dict(llama(0).model.layers[0].state_dict()))
+
+
 @pytest.mark.parametrize("source", ["load", "scatter"])
 @on_ranks(3)
 def test_a_sharded_model_on_the_meta_device_trains_on(path, source):
@@ -139,7 +150,7 @@ def test_a_sharded_model_on_the_meta_device_trains_on(path, source):
     with torch.device("meta"):
         model = llama(1)
     trainer = SETUPS["fsdp2"](model)
-    with warns_on_rank_0("inv_freq"):
+    with pytest.warns(sk.CheckpointWarning, match="inv_freq"):
         if source == "load":
             sk.save(whole.state, path)
             report = sk.load(trainer.state, path)

@@ -172,6 +172,16 @@ def test_a_state_grows_into_what_was_saved(path):
     assert repr(state) == "{'history': [{'loss': tensor([1., 1.])}, {'loss': 2.5}]}"
 
 
+def test_a_mapping_that_gets_tensors_keeps_its_type(path):
+    sk.save(
+        {"log": collections.defaultdict(list, a=[counting(1)]), "args": {"w": counting(1)}}, path
+    )
+    sk.load(
+        state := {"log": collections.defaultdict(list), "args": argparse.Namespace(w=None)}, path
+    )
+    assert (state["log"]["new"], state["log"]["a"], state["args"].w) == ([], [0], 0)
+
+
 def test_odd_tensors(path):
     state = {
         "scalar": torch.tensor(3),
