@@ -9,6 +9,8 @@ dependencies:
   - libabseil=20260526
   - openmpi=5.0.11
   - xxhash=0.8
+  - zlib
+  - zstd
   - nlohmann_json=3
   - cli11=2
   # Build
@@ -27,6 +29,7 @@ dependencies:
   - pip
   - mpi4py
   - transformers=5
+  - zstandard
   - safetensors
   - huggingface_hub
   - python-xxhash

@@ -131,15 +131,23 @@ std::string Headline(const Checkpoint& checkpoint) {
   int64_t tensor_bytes = 0;
   for (const Entry& entry : entries) tensor_bytes += entry.tied_to < 0 ? entry.bytes() : 0;
   int64_t file_bytes = 0;
-  for (const Checkpoint::File& file : summary.files) file_bytes += file.size;
+  for (const Checkpoint::File& file : summary.stored_files()) file_bytes += file.size;
   const int64_t tensors = std::ranges::count(entries, EntryKind::kTensor, &Entry::kind);
   return absl::StrCat(
-      summary.format == "native" ? "checkpoint of " + Counted(summary.catalog.world_size, "rank")
-      : summary.format == "hf"   ? "Hugging Face folder"
-                                 : "safetensors file",
+      summary.format == "native"  ? "checkpoint of " + Counted(summary.catalog.world_size, "rank")
+      : summary.format == "hf"    ? "Hugging Face folder"
+      : summary.format == "dcp"   ? "DCP checkpoint"
+      : summary.format == "torch" ? "torch.save checkpoint"
+                                  : "safetensors file",
       ", ", Counted(tensors, "tensor"), " (", HumanBytes(tensor_bytes), ") and ",
       Counted(std::ssize(entries) - tensors, "value"), " in ",
-      Counted(std::ssize(summary.files), "file"), " (", HumanBytes(file_bytes), ")");
+      Counted(std::ssize(summary.stored_files()), "file"), " (", HumanBytes(file_bytes), ")");
+}
+
+bool IsPlacedByFile(const Checkpoint& checkpoint, const Entry& entry) {
+  const std::string& format = checkpoint.summary().format;
+  return format != "native" && format != "dcp" && checkpoint.catalog().world_size == 1 &&
+         entry.copies->layouts[0].is_whole();
 }
 
 std::string Placing(const Checkpoint& checkpoint, int e) {
@@ -148,7 +156,8 @@ std::string Placing(const Checkpoint& checkpoint, int e) {
   const std::vector<Layout>& layouts = entry.copies->layouts;
   if (entry.tied_to >= 0)
     return "tied to " + Printable(Dotted(summary.catalog.entries[entry.tied_to].path));
-  if (summary.format != "native") return Printable(summary.files[layouts[0].lowest_rank()].name);
+  if (IsPlacedByFile(checkpoint, entry))
+    return Printable(summary.files[layouts[0].lowest_rank()].name);
   if (entry.kind != EntryKind::kPerRank && !entry.differs()) return ToString(layouts[0]);
   std::vector<int> ranks;
   ranks.reserve(layouts.size());

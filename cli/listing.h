@@ -33,4 +33,7 @@ std::string ListingAsTree(const Listing& listing, const std::string& path);
 std::string ListingAsJson(const Listing& listing);
 std::string PiecesAsJson(const Checkpoint& checkpoint, int entry);
 
+// Whether the "rank" that holds an entry is only the position of its file.
+bool IsPlacedByFile(const Checkpoint& checkpoint, const Entry& entry);
+
 }  // namespace shardkeep::cli

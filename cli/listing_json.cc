@@ -63,7 +63,7 @@ Json EntryOf(const Checkpoint& checkpoint, int e) {
 std::string ListingAsJson(const Listing& listing) {
   const Checkpoint::Summary& summary = listing.checkpoint.summary();
   Json files = Json::array();
-  for (const Checkpoint::File& file : summary.files) {
+  for (const Checkpoint::File& file : summary.stored_files()) {
     files.push_back({{"name", file.name}, {"bytes", file.size}});
   }
   Json entries = Json::array();

@@ -141,7 +141,7 @@ std::string DrawShardMap(const Checkpoint& checkpoint, int e) {
   const Entry& entry = checkpoint.catalog().entries[e];
   std::string text = absl::StrCat(Printable(Dotted(entry.path)), ": ", Describe(entry), ", ",
                                   HumanBytes(entry.bytes()), ", ", Placing(checkpoint, e), "\n");
-  if (checkpoint.summary().format != "native" || entry.bytes() == 0) return text;
+  if (IsPlacedByFile(checkpoint, entry) || entry.bytes() == 0) return text;
   for (int copy = 0; copy < std::ssize(entry.copies->layouts); ++copy) {
     const std::vector<Piece> pieces = PiecesToRead(entry, copy, Box::Whole(entry.shape));
     if (copy == 0) text += DrawGrid(entry, copy, pieces);

@@ -13,6 +13,9 @@ if(NOT Protobuf_FOUND)
 endif()
 shardkeep_require(Protobuf_FOUND "Protocol Buffers" "libprotobuf-dev protobuf-compiler" libprotobuf)
 
+find_package(ZLIB QUIET)
+shardkeep_require(ZLIB_FOUND zlib zlib1g-dev zlib)
+
 if(NOT TARGET torch)
   find_package(Torch REQUIRED)
 endif()

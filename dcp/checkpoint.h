@@ -32,7 +32,7 @@ namespace shardkeep {
 absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options = {});
 
-// Loads a checkpoint, a safetensors file or a Hugging Face folder into `state`, whatever the number
+// Loads a checkpoint, in any format that docs/other-formats.md lists or in our own, into `state`, whatever the number
 // of ranks and the layouts that saved it. Where the mode passes data between ranks, what transfer.h
 // says of transfers applies.
 //

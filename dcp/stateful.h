@@ -54,9 +54,7 @@ class Stateful {
 
   // What to load into. An object that makes its tensors lazily makes them here, from `saved`. It
   // must not change yet, because the load can still be refused. `saved` lasts only for the call.
-  virtual absl::StatusOr<State> Prepare(const Saved& /*saved*/) {
-    return Capture();
-  }
+  virtual absl::StatusOr<State> Prepare(const Saved& /*saved*/) { return Capture(); }
 
   // Receives the state from Prepare after every rank has read its data, with any further plain
   // values that were saved for the object.

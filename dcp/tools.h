@@ -24,7 +24,8 @@ struct ToolOptions {
 struct VerifyReport {
   int64_t files = 0;
   int64_t bytes = 0;
-  // False for safetensors, where only the structure can be checked.
+  // False for safetensors and the legacy form of torch.save, where only the structure can be
+  // checked.
   bool has_checksums = false;
   // The first fault of each damaged file. None means that the checkpoint is sound.
   std::vector<std::string> damage;

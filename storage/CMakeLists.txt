@@ -2,18 +2,24 @@ find_package(nlohmann_json 3 QUIET)
 shardkeep_require(nlohmann_json_FOUND "nlohmann/json 3" nlohmann-json3-dev nlohmann_json)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 shardkeep_require(XXHASH_INCLUDE_DIR xxHash libxxhash-dev xxhash)
+find_path(ZSTD_INCLUDE_DIR zstd.h)
+find_library(ZSTD_LIBRARY zstd)
+shardkeep_require(ZSTD_INCLUDE_DIR Zstandard libzstd-dev zstd)
 
 shardkeep_library(storage
   SOURCES checkpoint.cc checksum.cc commit.cc footer.cc index.cc location.cc memory_store.cc
           posix_file.cc posix_store.cc retention.cc run_destination.cc run_folder.cc
-          formats/hugging_face.cc formats/native.cc formats/safetensors.cc
+          formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/native.cc
+          formats/packing.cc formats/pickle.cc formats/safetensors.cc formats/torch_archive.cc
+          formats/torch_dcp.cc formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc
+          formats/zip.cc
   HEADERS location.h memory_store.h posix_store.h run.h store.h
   PUBLIC shardkeep_planner
-  PRIVATE shardkeep_proto)
+  PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY})
 shardkeep_expose_headers(shardkeep_storage)
 
-# Both are used as headers only, so that users of the installed library need neither.
-target_include_directories(shardkeep_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}
+# xxHash and the JSON library are used as headers only, so users of the installed one need neither.
+target_include_directories(shardkeep_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR}
   $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -8,22 +8,14 @@
 #include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/native.h"
 #include "shardkeep/storage/formats/safetensors.h"
+#include "shardkeep/storage/formats/torch_archive.h"
+#include "shardkeep/storage/formats/torch_dcp.h"
+#include "shardkeep/storage/formats/torch_files.h"
 #include "shardkeep/storage/index.h"
 #include "shardkeep/storage/run_folder.h"
 
 namespace shardkeep {
 namespace {
-
-bool IsUnreadFormat(const std::string& name) {
-  return name == ".metadata" || (name.starts_with("pytorch_model") && name.ends_with(".bin"));
-}
-
-absl::Status UnreadFormat(const Location& location) {
-  return absl::UnimplementedError(absl::StrCat(
-      Quoted(location.path()),
-      " is from torch.save or torch.distributed.checkpoint. This release reads its own "
-      "checkpoints, safetensors files and Hugging Face folders of them"));
-}
 
 // Only a Checkpointer falls back to an older one, since only it can tell its caller.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNewest(const Location& root) {
@@ -58,8 +50,15 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFolder(const Location& folder) {
 
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
   if (std::ranges::any_of(names, IsRunEntry)) return OpenNewest(folder);
+  if (std::ranges::any_of(names, IsDcpMetadata)) return OpenDcp(folder, names);
+  if (std::ranges::any_of(names, IsRankFile)) return OpenRankFiles(folder, names);
   if (std::ranges::any_of(names, IsHuggingFaceWeights)) return OpenHuggingFace(folder, names);
-  if (std::ranges::any_of(names, IsUnreadFormat)) return UnreadFormat(folder);
+  if (std::ranges::any_of(names,
+                          [](const std::string& name) { return name.ends_with(".distcp"); })) {
+    return absl::NotFoundError(absl::StrCat(
+        Quoted(folder.path()), " has DCP's data files but no .metadata, so a save is unfinished, ",
+        "or a copy has left out hidden files"));
+  }
   const bool begun = std::ranges::any_of(
       names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
   return absl::NotFoundError(absl::StrCat(
@@ -72,22 +71,20 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFile(const Location& location) {
   SK_ASSIGN_OR_RETURN(const auto file, location.store().Open(location.path()));
   SK_ASSIGN_OR_RETURN(const std::string start,
                       ReadString(*file, 0, std::min<int64_t>(file->size(), 64)));
-  if (!LooksLikeSafetensors(start)) {
-    if (name == kIndexName) return OpenFolder(location.Parent());
-    if (name.ends_with(".json") && IsHuggingFaceWeights(name)) {
-      return OpenHuggingFace(location.Parent(), {name});
-    }
-    if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) return UnreadFormat(location);
-    if (start.starts_with("version https://git-lfs")) {
-      return absl::NotFoundError(absl::StrCat(
-          Quoted(location.path()), " is a Git LFS pointer, not the data. Run `git lfs pull`"));
-    }
-    if (!IsHuggingFaceWeights(name)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Quoted(location.path()), " is neither a checkpoint folder nor a safetensors file"));
-    }
+  const Location folder = location.Parent();
+  if (LooksLikeSafetensors(start)) return OpenSafetensors("safetensors", folder, {name}, {});
+  if (name == kIndexName || IsDcpMetadata(name) || name.ends_with(".distcp"))
+    return OpenFolder(folder);
+  if (LooksLikeTorchArchive(start)) {
+    return IsRankFile(name) ? OpenRankFiles(folder, {name})
+                            : OpenTorchFiles("torch", folder, {name}, {});
   }
-  return OpenSafetensors("safetensors", location.Parent(), {name}, {});
+  SK_RETURN_IF_ERROR(RefuseLfsPointer(*file, location.path()));
+  // Its reader says what is wrong with it, if it is no index.
+  if (IsHuggingFaceWeights(name)) return OpenHuggingFace(folder, {name});
+  return absl::InvalidArgumentError(
+      absl::StrCat(Quoted(location.path()), start.empty() ? " is empty, and so" : "",
+                   " is neither a checkpoint folder nor a file of safetensors or torch.save"));
 }
 
 }  // namespace
@@ -106,8 +103,9 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& loc
 absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
   {
     const std::scoped_lock lock(handles_mutex_);
-    if (handles_[file] != nullptr) return handles_[file];
+    if (const auto known = handles_.find(file); known != handles_.end()) return known->second;
   }
+  if (summary_.files[file].derived) return OpenDerived();
   auto opened = summary_.folder.store().Open(PathOf(file));
   if (absl::IsNotFound(opened.status())) {
     return absl::DataLossError(absl::StrCat(Quoted(PathOf(file)), " is missing"));
@@ -123,9 +121,9 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
 
 std::shared_ptr<ReadFile> Checkpoint::Keep(int file, std::shared_ptr<ReadFile> handle) {
   const std::scoped_lock lock(handles_mutex_);
-  if (handles_[file] == nullptr) {
+  if (!handles_.contains(file)) {
     if (opened_.size() == kMostOpenFiles) {
-      handles_[opened_.front()] = nullptr;
+      handles_.erase(opened_.front());
       opened_.pop_front();
     }
     handles_[file] = std::move(handle);
@@ -138,8 +136,22 @@ absl::Status Checkpoint::Blame(int file, const absl::Status& status) const {
   return absl::IsDataLoss(status) ? Within(Quoted(PathOf(file)) + " is damaged", status) : status;
 }
 
+absl::Status Checkpoint::BlameAny(int file, const absl::Status& status) const {
+  const bool of_kind = absl::IsUnimplemented(status) || absl::IsInvalidArgument(status);
+  return of_kind ? Within(Quoted(PathOf(file)), status) : Blame(file, status);
+}
+
+absl::Status RefuseLfsPointer(ReadFile& file, const std::string& path) {
+  SK_ASSIGN_OR_RETURN(const std::string start,
+                      ReadString(file, 0, std::min<int64_t>(file.size(), 32)));
+  if (!start.starts_with("version https://git-lfs")) return absl::OkStatus();
+  return absl::NotFoundError(Quoted(path) +
+                             " is a Git LFS pointer, not the data. Run `git lfs pull`");
+}
+
 bool MarksCheckpoint(const std::string& name) {
-  return name == kIndexName || IsHuggingFaceWeights(name) || IsUnreadFormat(name);
+  return name == kIndexName || IsHuggingFaceWeights(name) || IsDcpMetadata(name) ||
+         IsRankFile(name);
 }
 
 }  // namespace shardkeep

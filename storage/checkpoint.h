@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/planner/catalog.h"
 #include "shardkeep/storage/location.h"
@@ -38,19 +39,28 @@ class Checkpoint {
     int64_t data_size = 0;
     // The rank that the catalog gives as the writer of its pieces.
     int rank = 0;
+    // It is in no store, but is worked out from the others as it is read. Only the last can be.
+    bool derived = false;
   };
 
   struct Summary {
-    // "native", "safetensors" or "hf".
+    // "native", "safetensors", "hf", "torch" or "dcp".
     std::string format;
     Location folder;
     // Changes when the checkpoint is replaced. For formats with no id, a hash of headers and
     // samples.
     uint64_t id = 0;
+    // Those that each read checks, and those that only Audit does.
     bool has_checksums = false;
+    bool has_crcs = false;
     Catalog catalog;
     std::vector<File> files;
     std::optional<RunRecord> run;
+
+    std::span<const File> stored_files() const {
+      return std::span(files).first(files.size() -
+                                    (!files.empty() && files.back().derived ? 1 : 0));
+    }
   };
 
   // Recognises the format by content, and reads the index. A run folder stands for its newest
@@ -86,10 +96,16 @@ class Checkpoint {
 
   // Names the file in a DataLoss error. Other errors stay as they are.
   absl::Status Blame(int file, const absl::Status& status) const;
+  // Also names it in an error about its kind, as opposed to one of the store's.
+  absl::Status BlameAny(int file, const absl::Status& status) const;
 
  protected:
-  explicit Checkpoint(Summary summary)
-      : summary_(std::move(summary)), handles_(summary_.files.size()) {}
+  explicit Checkpoint(Summary summary) : summary_(std::move(summary)) {}
+
+  Summary& mutable_summary() { return summary_; }
+  virtual absl::StatusOr<std::shared_ptr<ReadFile>> OpenDerived() {
+    return absl::InternalError("this format has no derived file");
+  }
 
   // Makes `handle` the file's, unless it has one, and returns the one that it has.
   std::shared_ptr<ReadFile> Keep(int file, std::shared_ptr<ReadFile> handle);
@@ -97,9 +113,12 @@ class Checkpoint {
  private:
   Summary summary_;
   std::mutex handles_mutex_;
-  std::vector<std::shared_ptr<ReadFile>> handles_;
+  absl::flat_hash_map<int, std::shared_ptr<ReadFile>> handles_;
   std::deque<int> opened_;
 };
+
+// NotFound if the file is what Git LFS leaves in place of one that was not fetched.
+absl::Status RefuseLfsPointer(ReadFile& file, const std::string& path);
 
 // Whether a folder with a file of this name holds a checkpoint, ours or another tool's.
 bool MarksCheckpoint(const std::string& name);

@@ -33,9 +33,9 @@ std::optional<uint64_t> SaveOf(std::string_view name) {
   if (name == kTicketSuffix || name == kTombstoneSuffix || name == kLinkSuffix) return id;
   if (!name.ends_with(kShardSuffix)) return std::nullopt;
   name.remove_suffix(std::string_view(kShardSuffix).size());
-  const bool is_shard =
-      std::ranges::count(name, '-') == 2 &&
-      std::ranges::all_of(name, [](char c) { return c == '-' || absl::ascii_isdigit(c); });
+  const bool is_shard = std::ranges::count(name, '-') == 2 && std::ranges::all_of(name, [](char c) {
+                          return c == '-' || absl::ascii_isdigit(c);
+                        });
   return is_shard ? id : std::nullopt;
 }
 

@@ -129,7 +129,8 @@ absl::StatusOr<SaveReport> Convert(const Location& source, const Location& desti
     SK_RETURN_IF_ERROR(operation.Agree("Convert", terms));
     SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation, *folder));
 
-    const bool shard_all = from.summary().format != "native" && world_size > 1;
+    const bool shard_all =
+        from.summary().format != "native" && from.catalog().world_size == 1 && world_size > 1;
     const Catalog target = Relayout(from.catalog(), world_size, shard_all);
     Conversion conversion(from, target);
     SK_RETURN_IF_ERROR(

@@ -9,6 +9,22 @@
 
 namespace shardkeep {
 
+namespace {
+
+// The first part of a plain value that only names what was saved, or null.
+const State* FindOpaque(const State& value) {
+  const auto* typed = value.As<Typed>();
+  if (typed != nullptr && typed->type == "opaque") return &value;
+  const State* found = nullptr;
+  const auto look = [&](const State& part) { found = found != nullptr ? found : FindOpaque(part); };
+  if (typed != nullptr) std::ranges::for_each(typed->parts, look);
+  if (const auto* items = value.items()) std::ranges::for_each(*items, look);
+  if (const Map* map = value.As<Map>()) std::ranges::for_each(*map, look, &Map::Item::value);
+  return found;
+}
+
+}  // namespace
+
 std::optional<Region> LoadPlan::Fit(Region region, const Dims& saved, Padding padding) {
   // The dimensions that only one of them has are trailing ones.
   region.box.offset.resize(saved.size(), 0);
@@ -38,6 +54,17 @@ absl::Status LoadPlan::AddValue(const Stored& stored, State& into) {
 absl::Status LoadPlan::DecodeValues() {
   for (const Value& value : values) {
     SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(value.bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LoadPlan::RefuseOpaque() const {
+  for (const Value& value : values) {
+    const State* opaque = FindOpaque(*value.into);
+    if (opaque == nullptr) continue;
+    return absl::UnimplementedError(absl::StrCat(
+        Quoted(value.stored.leaf->path), " has ", ToString(*opaque),
+        ", which cannot be loaded without running its code. Leave it out with `drop`"));
   }
   return absl::OkStatus();
 }

@@ -41,6 +41,8 @@ struct LoadPlan {
 
   // Once the requests are filled.
   absl::Status DecodeValues();
+  // Fails if one of them stands for an object of a class that is not known.
+  absl::Status RefuseOpaque() const;
 
   // Makes the changes, and restores the stateful objects. Runs the caller's code. Adds a warning
   // for an object that fails and is forgiven.

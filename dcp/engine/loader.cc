@@ -226,6 +226,7 @@ absl::Status Loader::ShareEnding(Payloads warnings, LoadReport& report) {
 absl::Status Loader::Finish(LoadReport& report) {
   SK_RETURN_IF_ERROR(MakeCopies());
   SK_RETURN_IF_ERROR(context_->plan.DecodeValues());
+  SK_RETURN_IF_ERROR(context_->plan.RefuseOpaque());
   SK_RETURN_IF_ERROR(operation_.Barrier());
   Payloads warnings;
   SK_RETURN_IF_ERROR(operation_.Away([&] {

@@ -50,7 +50,7 @@ absl::Status CheckFile(Checkpoint& checkpoint, int file, int share, int shares, 
 
 absl::Status CheckAll(Operation& operation, Checkpoint& checkpoint, const Location& location,
                       VerifyReport& report) {
-  const std::vector<Checkpoint::File>& files = checkpoint.summary().files;
+  const std::span<const Checkpoint::File> files = checkpoint.summary().stored_files();
   const int count = static_cast<int>(files.size());
   // With more ranks than files, several share each file.
   const int shares = std::max(1, operation.size() / std::max(1, count));
@@ -73,7 +73,8 @@ absl::Status CheckAll(Operation& operation, Checkpoint& checkpoint, const Locati
     }
     return absl::OkStatus();
   }));
-  report = {.files = count, .has_checksums = checkpoint.summary().has_checksums};
+  report = {.files = count,
+            .has_checksums = checkpoint.summary().has_checksums || checkpoint.summary().has_crcs};
   for (const Checkpoint::File& file : files) report.bytes += file.size;
   SK_ASSIGN_OR_RETURN(report.damage, operation.Collect(damage));
   std::ranges::sort(report.damage);

@@ -3,8 +3,8 @@
 //   {"state": {name: {"step": 7, "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
 //
 // Settings are kept for each parameter, not for each group, so that ranks may hold different
-// parameters, and a load may have them grouped differently. It also loads the state_dict of a Python
-// optimizer, which has "param_groups", and names parameters or goes by their positions.
+// parameters, and a load may have them grouped differently. It also loads the state_dict of a
+// Python optimizer, which has "param_groups", and names parameters or goes by their positions.
 #include <torch/nn/module.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -101,7 +101,8 @@ class OptimizerAdapter final : public Stateful {
   }
 
   absl::Status Restore(State loaded) override {
-    if (const State* groups = loaded.Find({"param_groups"}); groups != nullptr && groups->items() != nullptr) {
+    if (const State* groups = loaded.Find({"param_groups"});
+        groups != nullptr && groups->items() != nullptr) {
       SK_RETURN_IF_ERROR(SpreadSettings(*groups->items(), loaded["settings"]));
     }
     Parameters known;
@@ -193,8 +194,8 @@ class OptimizerAdapter final : public Stateful {
       }
     }
     if (positions == 0 || positions == parameters_.size()) return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        absl::StrCat("it was saved by position, with ", positions, " parameters, and has ", parameters_.size()));
+    return absl::FailedPreconditionError(absl::StrCat("it was saved by position, with ", positions,
+                                                      " parameters, and has ", parameters_.size()));
   }
 
   void AddSettings(Map (*describe)(const Fields&), State& out) {

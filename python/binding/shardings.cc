@@ -29,7 +29,8 @@ Sharding Ranges(const Numbers& shape, int dim, const Pairs& pairs) {
 Path PathFrom(const py::args& keys) {
   Path path;
   for (const py::handle key : keys) {
-    path.push_back(py::isinstance<py::int_>(key) ? Key(key.cast<int64_t>()) : Key(Utf8(py::str(key))));
+    path.push_back(py::isinstance<py::int_>(key) ? Key(key.cast<int64_t>())
+                                                 : Key(Utf8(py::str(key))));
   }
   return path;
 }
@@ -83,9 +84,11 @@ void DefineShardings(py::module_& module) {
 
   py::class_<Saved>(module, "Saved")
       .def("tensors", [](const Saved& saved) { return saved.tensors; })
-      .def("has", [](const Saved& saved, const py::args& keys) { return saved.has(PathFrom(keys)); })
-      .def("leaves_out",
-           [](const Saved& saved, const py::args& keys) { return saved.leaves_out(PathFrom(keys)); });
+      .def("has",
+           [](const Saved& saved, const py::args& keys) { return saved.has(PathFrom(keys)); })
+      .def("leaves_out", [](const Saved& saved, const py::args& keys) {
+        return saved.leaves_out(PathFrom(keys));
+      });
 
   py::class_<SavedTensor>(module, "SavedTensor")
       .def_property_readonly("path", PathOf)

@@ -45,6 +45,7 @@ from shardkeep._reports import (
     SaveReport,
     Timing,
 )
+from shardkeep._values import Opaque
 
 __all__ = [
     "ALONE",
@@ -63,6 +64,7 @@ __all__ = [
     "MismatchError",
     "ModelState",
     "NotFoundError",
+    "Opaque",
     "OptimizerState",
     "PerRank",
     "ResumeResult",

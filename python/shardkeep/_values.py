@@ -8,6 +8,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -22,6 +23,13 @@ _FACTORIES: dict[str, Any] = {
     getattr(kind, "__name__", "None"): kind
     for kind in (None, bool, int, float, str, bytes, list, tuple, set, dict)
 } | {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict)}
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """What `read` gives for an object of another tool's pickle that it does not know."""
+
+    description: str
 
 
 class _Unfit(Exception):
@@ -79,6 +87,7 @@ _CODECS = [
     _Codec("complex", complex, lambda z: [z.real, z.imag], complex),
     _Codec("bytearray", bytearray, lambda data: [bytes(data)], lambda data: bytearray(b"" + data)),
     _Codec("BytesIO", io.BytesIO, lambda stream: [stream.getvalue()], io.BytesIO),
+    _Codec("opaque", Opaque, lambda opaque: [opaque.description], Opaque),
     _Codec("range", range, lambda r: [r.start, r.stop, r.step], range),
     _Codec("OrderedDict", collections.OrderedDict, _pairs, collections.OrderedDict),
     _Codec("Counter", collections.Counter, _pairs, lambda items: collections.Counter(dict(items))),

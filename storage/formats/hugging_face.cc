@@ -7,28 +7,47 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/json.h"
 #include "shardkeep/storage/formats/safetensors.h"
+#include "shardkeep/storage/formats/torch_files.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr char kFormat[] = "hf";
 
-bool IsIndex(const std::string& name) {
-  return absl::StrContains(name, ".safetensors.index.") && name.ends_with(".json");
+// As in pytorch_model.bin, diffusion_pytorch_model.bin and adapter_model.bin. A trainer's other
+// files, such as training_args.bin, are not weights.
+bool IsPickled(const std::string& name) {
+  return absl::StrContains(name, ".bin") &&
+         (absl::StrContains(name, "pytorch_model") || name.starts_with("adapter_model"));
 }
 
-bool IsData(const std::string& name) { return name.ends_with(".safetensors"); }
+bool IsIndex(const std::string& name) {
+  return name.ends_with(".json") && (absl::StrContains(name, ".safetensors.index.") ||
+                                     (IsPickled(name) && absl::StrContains(name, ".bin.index.")));
+}
+
+bool IsData(const std::string& name) {
+  return name.ends_with(".safetensors") || (IsPickled(name) && name.ends_with(".bin"));
+}
+
+// As in shard-00002-model-00001-of-00001.safetensors, from the second rank.
+bool IsFromRank(const std::string& name) {
+  return name.starts_with("shard-") && name.ends_with(".safetensors");
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenData(
+    const Location& folder, const std::vector<std::string>& names,
+    const std::map<std::string, std::string>& homes = {}) {
+  return (names[0].ends_with(".bin") ? OpenTorchFiles : OpenSafetensors)(kFormat, folder, names,
+                                                                         homes);
+}
 
 // As in model-00001-of-00003.safetensors.
 bool IsOneOfSeveral(const std::string& name) {
   return absl::StrContains(name, "-of-0") && !absl::StrContains(name, "-of-00001.");
-}
-
-bool StaysInFolder(const std::string& name) {
-  return !name.empty() && name != "." && name != ".." &&
-         name.find_first_of(std::string_view("/\0", 2)) == std::string::npos;
 }
 
 absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_view text) {
@@ -63,7 +82,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenIndexed(const Location& folder,
   if (!homes.ok()) return Within(Quoted(path) + " is damaged", homes.status());
   std::set<std::string> files;
   for (const auto& [tensor, home] : *homes) files.insert(home);
-  return OpenSafetensors(kFormat, folder, {files.begin(), files.end()}, *homes);
+  return OpenData(folder, {files.begin(), files.end()}, *homes);
 }
 
 }  // namespace
@@ -78,15 +97,20 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenHuggingFace(const Location& fold
   };
   collect([](const std::string& name) { return name == "model.safetensors"; });
   collect([](const std::string& name) { return name == "model.safetensors.index.json"; });
-  collect(IsIndex);
-  collect(IsData);
+  for (const bool pickled : {false, true}) {
+    collect([&](const std::string& name) { return pickled && name == "pytorch_model.bin"; });
+    collect([&](const std::string& name) { return IsPickled(name) == pickled && IsIndex(name); });
+    collect([&](const std::string& name) { return IsPickled(name) == pickled && IsData(name); });
+  }
+  if (std::ranges::all_of(choices, IsFromRank)) return OpenData(folder, choices);
   if (IsIndex(choices[0]) && choices.size() == 1) return OpenIndexed(folder, choices[0]);
   if (std::ranges::all_of(choices, IsOneOfSeveral)) {
-    return absl::NotFoundError(absl::StrCat(
-        Quoted(folder.path()), " has ", Quoted(choices[0]),
-        " but no model.safetensors.index.json, so a save or a download is unfinished"));
+    return absl::NotFoundError(
+        absl::StrCat(Quoted(folder.path()), " has ", Quoted(choices[0]), " but no ",
+                     IsPickled(choices[0]) ? "pytorch_model.bin" : "model.safetensors",
+                     ".index.json, so a save or a download is unfinished"));
   }
-  if (choices.size() == 1) return OpenSafetensors(kFormat, folder, choices, {});
+  if (choices.size() == 1) return OpenData(folder, choices);
   for (std::string& choice : choices) choice = Quoted(choice);
   return absl::InvalidArgumentError(absl::StrCat(Quoted(folder.path()), " holds several models (",
                                                  ListSome(choices), "). Give the path of one"));

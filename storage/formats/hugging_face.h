@@ -9,12 +9,13 @@
 
 namespace shardkeep {
 
-// Whether this is the name of a safetensors file, or of an index of them.
+// Whether this is the name of a file of weights, safetensors or pickled, or of an index of them.
 bool IsHuggingFaceWeights(const std::string& name);
 
 // Opens, of the folder's `names`, the first that there is of: model.safetensors, its index, the
-// only other index, the only other safetensors file. Symbolic links in the folder are followed, as
-// the hub's cache needs; a name in an index that has a folder in it is refused.
+// only other index, the only other safetensors file or those that DCP's ranks wrote, and then the
+// same of pytorch_model.bin. Symbolic links in the folder are followed, as the hub's cache needs; a
+// name in an index that has a folder in it is refused.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenHuggingFace(const Location& folder,
                                                             const std::vector<std::string>& names);
 

@@ -4,10 +4,10 @@
 #include <cstring>
 #include <limits>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/json.h"
 
 namespace shardkeep {
@@ -45,6 +45,8 @@ struct Stored {
   DType dtype = DType::kUInt8;
   Dims shape;
   Extent extent;
+  // In the files that DCP writes for each rank: where in the whole tensor this chunk lies.
+  std::optional<Dims> place;
 };
 
 absl::StatusOr<Dims> Counts(const json& tensor, const char* field) {
@@ -92,8 +94,23 @@ absl::StatusOr<Stored> ParseTensor(const std::string& name, const json& tensor) 
   return stored;
 }
 
-// Appends the header to `identity`.
-absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, std::string& identity) {
+absl::Status ReadPlaces(const json& header, std::vector<Stored>& tensors) {
+  const json::json_pointer where("/__metadata__/DCP_SHARDING_INFO");
+  if (!header.contains(where) || !header[where].is_string()) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const json places,
+                      ParseJsonObject(header[where].get_ref<const std::string&>(), "its sharding"));
+  for (Stored& tensor : tensors) {
+    if (!places.contains(tensor.name)) continue;
+    SK_ASSIGN_OR_RETURN(const Dims place, Counts(places[tensor.name], "saved_offsets"));
+    if (place.size() != tensor.shape.size() || !CheckShape(place).ok()) {
+      return absl::DataLossError("the offsets of " + Quoted(tensor.name) + " are invalid");
+    }
+    tensor.place = place;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoint) {
   if (file.size() < kLengthSize) return absl::DataLossError("it is too short to have a header");
   SK_ASSIGN_OR_RETURN(const std::string start, ReadString(file, 0, kLengthSize));
   const uint64_t length = Fixed64(start);
@@ -103,7 +120,7 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, std::string& iden
   }
   SK_ASSIGN_OR_RETURN(const std::string text,
                       ReadString(file, kLengthSize, static_cast<int64_t>(length)));
-  AppendFixed64(Checksum(text), identity);
+  checkpoint.AddToId(Checksum(text));
   SK_ASSIGN_OR_RETURN(const json header, ParseJsonObject(text, "its header"));
 
   std::vector<Stored> tensors;
@@ -131,55 +148,35 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, std::string& iden
     tensor.extent.offset += data_start;
   }
   if (data_start + end != file.size()) return absl::DataLossError("it has bytes after the data");
+  SK_RETURN_IF_ERROR(ReadPlaces(header, tensors));
   return tensors;
 }
 
-// Two fine-tunes of a model have the same header, so some of the data goes into the identity too.
-absl::Status AddSamples(ReadFile& file, std::string& identity) {
-  constexpr int64_t kSamples = 16;
-  const int64_t size = std::min(file.size(), kIoAlignment);
-  for (int64_t i = 0; i < kSamples; ++i) {
-    const int64_t offset = (file.size() - size) / kSamples * i;
-    SK_ASSIGN_OR_RETURN(const std::string sample,
-                        ReadString(file, file.size() - size - offset, size));
-    AppendFixed64(Checksum(sample), identity);
-  }
-  return absl::OkStatus();
-}
-
-class SafetensorsCheckpoint final : public Checkpoint {
- public:
-  // Data is read through the handles that the headers were, in case a file is replaced meanwhile.
-  SafetensorsCheckpoint(Summary summary, std::vector<Extent> extents,
-                        const std::vector<std::shared_ptr<ReadFile>>& handles)
-      : Checkpoint(std::move(summary)), extents_(std::move(extents)) {
-    for (int f = 0; f < std::ssize(handles); ++f) Keep(f, handles[f]);
-  }
-
-  absl::StatusOr<Extent> Locate(int entry, int /*part*/, const Piece& /*piece*/) override {
-    return extents_[entry];
-  }
-
-  absl::StatusOr<std::vector<Record>> Audit(int file) override {
-    std::vector<Record> records;
-    for (int e = 0; e < std::ssize(extents_); ++e) {
-      if (extents_[e].file != file) continue;
-      records.push_back(
-          {e, 0, Box::Whole(catalog().entries[e].shape), extents_[e].size, extents_[e].offset});
+// One whole tensor, or its chunks.
+absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks) {
+  const Stored& first = chunks[0];
+  Dims shape = first.shape;
+  std::vector<std::vector<Foreign::Shard>> copies(1);
+  for (const Stored& chunk : chunks) {
+    if (&chunk != &first && (!chunk.place || !first.place || chunk.shape.size() != shape.size())) {
+      return absl::DataLossError(
+          absl::StrCat("tensor ", Quoted(first.name), " is in both ",
+                       Quoted(checkpoint.summary().files[first.extent.file].name), " and ",
+                       Quoted(checkpoint.PathOf(chunk.extent.file))));
     }
-    return records;
+    const Box box{chunk.place.value_or(Dims(shape.size(), 0)), chunk.shape};
+    for (size_t d = 0; d < shape.size(); ++d) shape[d] = std::max(shape[d], box.Along(d).stop);
+    const auto& [file, offset, size] = chunk.extent;
+    copies[0].push_back({{file, box},
+                         file,
+                         Foreign::At({{{offset, offset + size}},
+                                      0,
+                                      chunk.dtype,
+                                      chunk.shape,
+                                      RowMajorStrides(chunk.shape)})});
   }
-
-  absl::StatusOr<int64_t> BlockSize(int /*file*/) override { return kIoAlignment; }
-
-  absl::StatusOr<std::optional<Range>> FindDamage(int /*file*/, int64_t /*offset*/,
-                                                  std::span<const std::byte> /*data*/) override {
-    return std::nullopt;
-  }
-
- private:
-  std::vector<Extent> extents_;
-};
+  return checkpoint.AddTensor({first.name}, first.dtype, std::move(shape), std::move(copies));
+}
 
 }  // namespace
 
@@ -192,58 +189,38 @@ bool LooksLikeSafetensors(std::string_view start) {
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
     std::string format, const Location& folder, const std::vector<std::string>& names,
     const std::map<std::string, std::string>& homes) {
-  Checkpoint::Summary summary{.format = std::move(format), .folder = folder};
-  std::string identity;
+  auto checkpoint = std::make_unique<Foreign>(std::move(format), folder);
   std::vector<Stored> tensors;
-  absl::flat_hash_map<std::string, int> found_in;
-  std::vector<std::shared_ptr<const Copies>> copies;
-  std::vector<std::shared_ptr<ReadFile>> handles;
-  for (int f = 0; f < std::ssize(names); ++f) {
-    const std::string path = (folder / names[f]).path();
-    auto file = folder.store().Open(path);
-    if (absl::IsNotFound(file.status())) return absl::DataLossError(Quoted(path) + " is missing");
-    if (!file.ok()) return file.status();
-    auto header = ReadHeader(**file, identity);
-    if (!header.ok()) {
-      return Within(Quoted(path) + (absl::IsDataLoss(header.status()) ? " is damaged" : ""),
-                    header.status());
-    }
-    SK_RETURN_IF_ERROR(AddSamples(**file, identity));
+  std::map<std::string, std::string> unfound = homes;
+  for (const std::string& name : names) {
+    SK_ASSIGN_OR_RETURN(const int file, checkpoint->AddFile(name));
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint->Handle(file));
+    SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint->PathOf(file)));
+    auto header = ReadHeader(*handle, *checkpoint);
+    if (!header.ok()) return checkpoint->BlameAny(file, header.status());
+    SK_RETURN_IF_ERROR(checkpoint->AddSamplesToId(file));
     for (Stored& tensor : *header) {
       const auto home = homes.find(tensor.name);
-      if (home != homes.end() && home->second != names[f]) continue;
-      if (const auto [first, added] = found_in.try_emplace(tensor.name, f); !added) {
-        return absl::DataLossError(absl::StrCat("tensor ", Quoted(tensor.name), " is in both ",
-                                                Quoted(names[first->second]), " and ",
-                                                Quoted(path)));
-      }
-      tensor.extent.file = f;
+      if (home != homes.end() && home->second != name) continue;
+      unfound.erase(tensor.name);
+      tensor.extent.file = file;
       tensors.push_back(std::move(tensor));
     }
-    summary.files.push_back({names[f], (*file)->size(), (*file)->size(), f});
-    copies.push_back(std::make_shared<Copies>(Copies{{Layout(f)}, {}}));
-    if (handles.size() < kMostOpenFiles) handles.push_back(*std::move(file));
   }
-  for (const auto& [tensor, home] : homes) {
-    if (found_in.contains(tensor)) continue;
-    return absl::DataLossError(absl::StrCat(Quoted((folder / home).path()), " lacks tensor ",
-                                            Quoted(tensor), ", which the index places there"));
-  }
+  if (!unfound.empty()) return Misplaced(folder, *unfound.begin());
 
-  // Version order puts layer 2 before layer 10.
+  // Version order puts layer 2 before layer 10. It stops at a NUL, which a name may have.
   std::ranges::stable_sort(tensors, [](const Stored& a, const Stored& b) {
-    return ::strverscmp(a.name.c_str(), b.name.c_str()) < 0;
+    const int order = ::strverscmp(a.name.c_str(), b.name.c_str());
+    return order != 0 ? order < 0 : a.name < b.name;
   });
-  std::vector<Extent> extents;
-  for (Stored& tensor : tensors) {
-    summary.catalog.entries.push_back({.path = {Key(std::move(tensor.name))},
-                                       .dtype = tensor.dtype,
-                                       .shape = std::move(tensor.shape),
-                                       .copies = copies[tensor.extent.file]});
-    extents.push_back(tensor.extent);
+  for (auto first = tensors.begin(); first != tensors.end();) {
+    const auto last = std::find_if(first, tensors.end(),
+                                   [&](const Stored& next) { return next.name != first->name; });
+    SK_RETURN_IF_ERROR(AddTensor(*checkpoint, {first, last}));
+    first = last;
   }
-  summary.id = Checksum(identity);
-  return std::make_unique<SafetensorsCheckpoint>(std::move(summary), std::move(extents), handles);
+  return Foreign::Finish(std::move(checkpoint));
 }
 
 }  // namespace shardkeep

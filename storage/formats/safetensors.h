@@ -16,7 +16,8 @@ bool LooksLikeSafetensors(std::string_view start);
 
 // One checkpoint of every tensor in these files of a folder. `homes` gives, for some tensors, the
 // file that must have it, and whose copy counts if other files have one too. In the catalog each
-// tensor has a one-step path, and is whole on the "rank" that is its file's position.
+// tensor has a one-step path, and its "ranks" are its files' positions. It is in several only if
+// DCP wrote them.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
     std::string format, const Location& folder, const std::vector<std::string>& names,
     const std::map<std::string, std::string>& homes);

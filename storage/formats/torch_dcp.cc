@@ -1,0 +1,291 @@
+// The metadata is a pickle that lists each key's chunks, and where each is. Each such item is a
+// whole archive of torch.save, perhaps compressed, in a run of a data file.
+#include "shardkeep/storage/formats/torch_dcp.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/formats/foreign.h"
+#include "shardkeep/storage/formats/torch_tree.h"
+
+namespace shardkeep {
+namespace {
+
+using pickle::Node;
+
+constexpr char kMetadataName[] = ".metadata";
+
+// An item's archive, and the file that has it unpacked.
+struct OpenItem {
+  std::shared_ptr<ReadFile> unpacked;
+  ReadFile* source = nullptr;
+  TorchArchive::Opened opened;
+};
+
+struct Item {
+  int file = 0;
+  Packed run;
+
+  absl::StatusOr<OpenItem> Open(ReadFile& handle, Foreign& checkpoint) const {
+    OpenItem item{.source = &handle};
+    Range bytes = run.bytes;
+    if (run.packing != Packing::kStored) {
+      SK_ASSIGN_OR_RETURN(item.unpacked, checkpoint.Unpacked(file, run));
+      item.source = item.unpacked.get();
+      bytes = {0, item.source->size()};
+    }
+    SK_ASSIGN_OR_RETURN(item.opened, TorchArchive::Open(*item.source, bytes));
+    return item;
+  }
+
+  absl::StatusOr<Elements> Locate(const OpenItem& item, const TorchTensor& tensor) const {
+    SK_ASSIGN_OR_RETURN(Elements elements, item.opened.archive->Locate(*item.source, tensor));
+    if (run.packing == Packing::kStored) return elements;
+    if (elements.storage.packing != Packing::kStored)
+      return absl::DataLossError("it is compressed twice");
+    elements.start += elements.storage.bytes.start;
+    elements.storage = run;
+    return elements;
+  }
+
+  // For a chunk, which is one tensor.
+  absl::StatusOr<Elements> operator()(ReadFile& handle, Foreign& checkpoint) const {
+    SK_ASSIGN_OR_RETURN(const OpenItem item, Open(handle, checkpoint));
+    SK_ASSIGN_OR_RETURN(const auto tensor, TorchTensor::Of(*item.opened.graph.root));
+    if (!tensor) return absl::UnimplementedError("it is no dense tensor");
+    return Locate(item, *tensor);
+  }
+
+  absl::Status CheckCrcs(ReadFile& handle, Foreign& checkpoint) const {
+    SK_ASSIGN_OR_RETURN(const OpenItem item, Open(handle, checkpoint));
+    const Zip* zip = item.opened.archive->zip();
+    return zip == nullptr ? absl::OkStatus() : zip->CheckCrcs(*item.source);
+  }
+};
+
+// What all metadata files say of one key.
+struct SavedKey {
+  std::string name;
+  Path path;
+  // Its TensorStorageMetadata, from each file that has it.
+  std::vector<const Node*> descriptions;
+};
+
+// As in __3_0.distcp.
+int RankIn(std::string_view name) {
+  int rank = 0;
+  if (name.starts_with("__")) std::from_chars(name.begin() + 2, name.end(), rank);
+  return rank >= 0 && rank < kMaxRanks ? rank : 0;
+}
+
+class Reader {
+ public:
+  explicit Reader(const Location& folder) : checkpoint_(std::make_unique<Foreign>("dcp", folder)) {}
+
+  absl::Status AddMetadata(const std::string& name) {
+    SK_ASSIGN_OR_RETURN(const int file, checkpoint_->AddFile(name));
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(file));
+    SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint_->PathOf(file)));
+    SK_RETURN_IF_ERROR(checkpoint_->BlameAny(file, Parse(*handle)));
+    const Node& places = graphs_.back().root->Attribute("storage_data");
+    for (size_t i = 0; places.kind == Node::Kind::kDict && i < places.items.size(); i += 2) {
+      const Node& place = *places.items[i + 1];
+      SK_ASSIGN_OR_RETURN(const int data, FileNamed(place.Attribute("relative_path").text));
+      SK_RETURN_IF_ERROR(AddItem(file, data, *places.items[i], place));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<Checkpoint>> Finish() {
+    for (const SavedKey& key : keys_) {
+      SK_RETURN_IF_ERROR(key.descriptions[0]->ShortName() == "BytesStorageMetadata"
+                             ? AddObject(key)
+                             : checkpoint_->BlameAny(0, AddTensor(key)));
+    }
+    return Foreign::Finish(std::move(checkpoint_), world_size_);
+  }
+
+ private:
+  absl::Status Parse(ReadFile& handle) {
+    SK_ASSIGN_OR_RETURN(std::string bytes,
+                        Unpack(handle, {{0, handle.size()}}, pickle::kLargestPickle));
+    checkpoint_->AddToId(Checksum(bytes));
+    SK_ASSIGN_OR_RETURN(pickle::Graph graph, pickle::ParseWhole(std::move(bytes)));
+    const Node& root = *graphs_.emplace_back(std::move(graph)).root;
+    const Node& described = root.Attribute("state_dict_metadata");
+    if (described.kind != Node::Kind::kDict) return absl::DataLossError("it is not DCP's metadata");
+
+    // The only way to tell a dot in a key from nesting.
+    absl::flat_hash_map<std::string_view, const Node*> steps;
+    const Node& nesting = root.Attribute("planner_data");
+    for (size_t i = 0; nesting.kind == Node::Kind::kDict && i < nesting.items.size(); i += 2) {
+      steps[nesting.items[i]->text] = nesting.items[i + 1];
+    }
+    for (size_t i = 0; i < described.items.size(); i += 2) {
+      const std::string_view name = described.items[i]->text;
+      const auto [number, added] = key_named_.try_emplace(name, keys_.size());
+      if (added) keys_.push_back({std::string(name), PathOf(name, steps[name])});
+      keys_[number->second].descriptions.push_back(described.items[i + 1]);
+    }
+    return absl::OkStatus();
+  }
+
+  static Path PathOf(std::string_view name, const Node* steps) {
+    Path path;
+    size_t length = 0;
+    for (size_t i = 0; steps != nullptr && i < steps->items.size() && length <= name.size(); ++i) {
+      const Node& step = (*steps)[i];
+      const bool is_position = step.kind == Node::Kind::kInteger && step.number >= 0 && i > 0;
+      path.push_back(is_position ? Key(Key::Kind::kListIndex, step.number)
+                                 : Key(std::string(step.text)));
+      length += step.text.size() + 1;
+    }
+    return !path.empty() && Dotted(path) == name ? path : Path{std::string(name)};
+  }
+
+  absl::StatusOr<int> FileNamed(std::string_view name) {
+    if (const auto known = file_named_.find(name); known != file_named_.end()) return known->second;
+    SK_ASSIGN_OR_RETURN(const int file, checkpoint_->AddFile(std::string(name)));
+    world_size_ = std::max(world_size_, RankIn(name) + 1);
+    return file_named_[name] = file;
+  }
+
+  // An object's item has no offset in its index, and so that of a scalar.
+  absl::Status AddItem(int metadata, int file, const Node& index, const Node& place) {
+    const auto offset = index.Attribute("offset").is_none()
+                            ? Dims()
+                            : index.Attribute("offset").Counts("an offset");
+    const auto start = place.Attribute("offset").Count("an item's offset");
+    const auto length = place.Attribute("length").Count("an item's length");
+    for (const absl::Status& status : {offset.status(), start.status(), length.status()}) {
+      SK_RETURN_IF_ERROR(checkpoint_->Blame(metadata, status));
+    }
+    const int64_t size = checkpoint_->summary().files[file].size;
+    if (*start > size || *length > size - *start) {
+      SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(file));
+      SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint_->PathOf(file)));
+      return checkpoint_->Blame(
+          file,
+          absl::DataLossError("it ends within " + Quoted(std::string(index.Attribute("fqn").text)) +
+                              ", as after an unfinished copy"));
+    }
+    Item item{file, {{*start, *start + *length}}};
+    for (const Node* transform : place.Attribute("transform_descriptors").items) {
+      if (transform->text != "stream.zstd/1" || item.run.packing != Packing::kStored) {
+        return checkpoint_->BlameAny(
+            file, absl::UnimplementedError("it is transformed by " +
+                                           Quoted(std::string(transform->text))));
+      }
+      item.run.packing = Packing::kZstd;
+    }
+    items_.try_emplace(std::pair(index.Attribute("fqn").text, *offset), item);
+    checkpoint_->AddChecker(file, [item](ReadFile& handle, Foreign& checkpoint) {
+      return item.CheckCrcs(handle, checkpoint);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Item> ItemOf(const SavedKey& key, const Dims& offset) const {
+    const auto found = items_.find(std::pair(std::string_view(key.name), offset));
+    if (found != items_.end()) return found->second;
+    return absl::DataLossError("it does not say where " + Quoted(key.name) + " is");
+  }
+
+  int RankOf(const Item& item) const {
+    return RankIn(checkpoint_->summary().files[item.file].name);
+  }
+
+  absl::Status AddTensor(const SavedKey& key) {
+    const Node& properties = key.descriptions[0]->Attribute("properties");
+    const Node& type = properties.state != nullptr && properties.state->is_sequence() &&
+                               !(*properties.state)[0].Name().empty()
+                           ? (*properties.state)[0]
+                           : properties.Attribute("dtype");
+    const std::optional<DType> dtype = DTypeNamed(type.ShortName());
+    if (!dtype) {
+      checkpoint_->AddValue(key.path,
+                            {{0, OpaqueValue("a tensor of " + std::string(type.Name()))}});
+      return absl::OkStatus();
+    }
+    SK_ASSIGN_OR_RETURN(Dims shape,
+                        key.descriptions[0]->Attribute("size").Counts("a tensor's shape"));
+    std::vector<std::vector<Foreign::Shard>> copies(1);
+    absl::flat_hash_set<Box> taken;
+    for (const Node* description : key.descriptions) {
+      for (const Node* chunk : description->Attribute("chunks").items) {
+        if (++chunks_ > kMostVisits) return absl::DataLossError("it has too many chunks");
+        Box box;
+        SK_ASSIGN_OR_RETURN(box.offset, chunk->Attribute("offsets").Counts("a chunk's offset"));
+        SK_ASSIGN_OR_RETURN(box.shape, chunk->Attribute("sizes").Counts("a chunk's shape"));
+        if (std::ranges::count(box.shape, 0) > 0 || !taken.insert(box).second) continue;
+        SK_ASSIGN_OR_RETURN(const Item item, ItemOf(key, box.offset));
+        copies[0].push_back({{RankOf(item), std::move(box)}, item.file, item});
+      }
+    }
+    return checkpoint_->AddTensor(key.path, *dtype, std::move(shape), std::move(copies));
+  }
+
+  // It may be anything, tensors included, and only its item tells.
+  absl::Status AddObject(const SavedKey& key) {
+    const absl::StatusOr<Item> item = ItemOf(key, {});
+    if (!item.ok()) return checkpoint_->Blame(0, item.status());
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(item->file));
+    return checkpoint_->BlameAny(item->file, AddLeaves(key, *item, *handle));
+  }
+
+  absl::Status AddLeaves(const SavedKey& key, const Item& item, ReadFile& handle) {
+    const absl::StatusOr<OpenItem> open = item.Open(handle, *checkpoint_);
+    if (!open.ok()) return Within(Quoted(key.name), open.status());
+    SK_ASSIGN_OR_RETURN(std::vector<TorchLeaf> leaves,
+                        LeavesOf(*open->opened.graph.root, key.path));
+    for (TorchLeaf& leaf : leaves) {
+      if (leaf.kind != TorchLeaf::Kind::kTensor) {
+        const bool is_value = leaf.kind == TorchLeaf::Kind::kValue;
+        checkpoint_->AddValue(
+            std::move(leaf.path),
+            {{RankOf(item), is_value ? std::move(leaf.value) : OpaqueValue("one rank's shards")}});
+        continue;
+      }
+      SK_ASSIGN_OR_RETURN(const Elements elements, item.Locate(*open, leaf.parts[0].tensor));
+      Foreign::Shard shard{{RankOf(item), leaf.parts[0].box}, item.file, Foreign::At(elements)};
+      SK_RETURN_IF_ERROR(checkpoint_->AddTensor(std::move(leaf.path), leaf.dtype, leaf.shape,
+                                                {{std::move(shard)}}));
+    }
+    return absl::OkStatus();
+  }
+
+  std::unique_ptr<Foreign> checkpoint_;
+  // What the names below point into.
+  std::vector<pickle::Graph> graphs_;
+  std::vector<SavedKey> keys_;
+  absl::flat_hash_map<std::string_view, size_t> key_named_;
+  absl::flat_hash_map<std::string_view, int> file_named_;
+  absl::flat_hash_map<std::pair<std::string_view, Dims>, Item> items_;
+  int64_t chunks_ = 0;
+  int world_size_ = 1;
+};
+
+}  // namespace
+
+bool IsDcpMetadata(const std::string& name) {
+  return name == kMetadataName || (name.starts_with("__") && name.ends_with(kMetadataName));
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
+                                                    const std::vector<std::string>& names) {
+  const bool shared = std::ranges::count(names, kMetadataName) > 0;
+  Reader reader(folder);
+  for (const std::string& name : names) {
+    if (shared ? name == kMetadataName : IsDcpMetadata(name))
+      SK_RETURN_IF_ERROR(reader.AddMetadata(name));
+  }
+  return reader.Finish();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,19 @@
+// Reading the folders of torch.distributed.checkpoint.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardkeep/storage/checkpoint.h"
+
+namespace shardkeep {
+
+// .metadata, or what a rank writes in its place if it saves without collectives.
+bool IsDcpMetadata(const std::string& name);
+
+// `names` are those of the folder's files.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
+                                                    const std::vector<std::string>& names);
+
+}  // namespace shardkeep

@@ -1,0 +1,26 @@
+// Reading the files of torch.save: one, those of a Hugging Face folder, or one for each rank.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardkeep/storage/checkpoint.h"
+
+namespace shardkeep {
+
+// One checkpoint of the keys in all these files of a folder. `homes` is as for OpenSafetensors.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenTorchFiles(
+    std::string format, const Location& folder, const std::vector<std::string>& names,
+    const std::map<std::string, std::string>& homes);
+
+// As in rank_0-world_4.pt or model_world_size_4_rank_0.pt.
+bool IsRankFile(const std::string& name);
+
+// Opens the sets of files, one file for each rank, that any of these names belongs to. If there are
+// several, each is under the key that its names begin with.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder,
+                                                          const std::vector<std::string>& names);
+
+}  // namespace shardkeep

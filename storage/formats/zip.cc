@@ -1,0 +1,211 @@
+// The records are those of PKWARE's APPNOTE.TXT, section 4.3.
+#include "shardkeep/storage/formats/zip.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/checksum.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kLocalHeader = "PK\3\4";
+constexpr std::string_view kDirectoryHeader = "PK\1\2";
+constexpr std::string_view kEnd = "PK\5\6";
+constexpr std::string_view kEnd64 = "PK\6\6";
+constexpr std::string_view kEnd64Locator = "PK\6\7";
+constexpr int64_t kLocalHeaderSize = 30;
+constexpr size_t kDirectoryHeaderSize = 46;
+constexpr int64_t kEndSize = 22;
+constexpr int64_t kEnd64Size = 56;
+constexpr int64_t kEnd64LocatorSize = 20;
+constexpr int64_t kLongestComment = 0xffff;
+// A field with this value is in the zip64 extra field instead.
+constexpr int64_t kElsewhere = 0xffffffff;
+constexpr int kStored = 0;
+constexpr int kDeflated = 8;
+// Enough for the whole directory of an archive with one tensor.
+constexpr int64_t kFirstTail = 1024;
+constexpr int64_t kCrcStep = 4 << 20;
+
+// Little-endian. Bytes beyond the end count as zeros, and a number beyond int64_t is negative.
+int64_t Field(std::string_view record, size_t at, size_t size) {
+  int64_t number = 0;
+  if (at < record.size()) record.copy(reinterpret_cast<char*>(&number), size, at);
+  return number;
+}
+
+bool LiesIn(int64_t offset, int64_t size, int64_t total) {
+  return offset >= 0 && size >= 0 && offset <= total && size <= total - offset;
+}
+
+// The end of an archive, which grows backwards as more of it is needed.
+class Tail {
+ public:
+  Tail(ReadFile& file, Range bytes) : file_(file), bytes_(bytes) {}
+
+  // Valid until the next call.
+  absl::StatusOr<std::string_view> From(int64_t offset) {
+    const int64_t size = bytes_.size() - offset;
+    if (offset < 0 || size < 0 || size > kLargestZipDirectory) {
+      return absl::DataLossError("its zip directory is out of place, or larger than " +
+                                 HumanBytes(kLargestZipDirectory));
+    }
+    if (size > std::ssize(held_)) {
+      SK_ASSIGN_OR_RETURN(held_, ReadString(file_, bytes_.start + offset, size));
+    }
+    return std::string_view(held_).substr(held_.size() - size);
+  }
+
+  // Where the directory is.
+  absl::StatusOr<Range> FindDirectory() {
+    SK_ASSIGN_OR_RETURN(const int64_t end, FindEnd());
+    SK_ASSIGN_OR_RETURN(std::string_view record, From(end));
+    int64_t size = Field(record, 12, 4);
+    int64_t offset = Field(record, 16, 4);
+    SK_ASSIGN_OR_RETURN(record, From(std::max<int64_t>(end - kEnd64LocatorSize, 0)));
+    if (record.starts_with(kEnd64Locator)) {
+      SK_ASSIGN_OR_RETURN(record, From(Field(record, 8, 8)));
+      if (!record.starts_with(kEnd64) || std::ssize(record) < kEnd64Size) {
+        return absl::DataLossError("its zip64 end record is missing");
+      }
+      size = Field(record, 40, 8);
+      offset = Field(record, 48, 8);
+    }
+    if (!LiesIn(offset, size, end)) return absl::DataLossError("its zip directory is out of place");
+    return Range{offset, offset + size};
+  }
+
+ private:
+  absl::StatusOr<int64_t> FindEnd() {
+    for (const int64_t reach : {kFirstTail, kLongestComment + kEndSize}) {
+      const int64_t start = std::max<int64_t>(bytes_.size() - reach, 0);
+      SK_ASSIGN_OR_RETURN(const std::string_view tail, From(start));
+      for (int64_t at = std::ssize(tail) - kEndSize; at >= 0; --at) {
+        if (tail.substr(at).starts_with(kEnd) &&
+            at + kEndSize + Field(tail, at + 20, 2) == std::ssize(tail)) {
+          return start + at;
+        }
+      }
+    }
+    return absl::DataLossError(
+        "it has no zip directory at its end, as after an unfinished download");
+  }
+
+  ReadFile& file_;
+  Range bytes_;
+  std::string held_;
+};
+
+void ApplyZip64(std::string_view extras, Zip::Member& member) {
+  while (extras.size() >= 4) {
+    const std::string_view body = extras.substr(4, Field(extras, 2, 2));
+    size_t at = 0;
+    for (int64_t* field : {&member.size, &member.packed_size, &member.offset}) {
+      if (Field(extras, 0, 2) == 1 && *field == kElsewhere) *field = Field(body, 8 * at++, 8);
+    }
+    extras.remove_prefix(4 + body.size());
+  }
+}
+
+uint32_t Crc(uint32_t before, std::string_view bytes) {
+  return static_cast<uint32_t>(
+      crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
+
+// torch.save can be told to store zeros in place of CRCs.
+absl::Status CheckContents(const Zip::Member& member, int64_t size, uint32_t crc) {
+  if (size == member.size && (member.crc == 0 || member.crc == crc)) return absl::OkStatus();
+  return absl::DataLossError("the CRC of " + Quoted(member.name) + " does not match");
+}
+
+}  // namespace
+
+absl::StatusOr<Zip> Zip::Open(ReadFile& file, Range bytes) {
+  Tail tail(file, bytes);
+  SK_ASSIGN_OR_RETURN(const Range place, tail.FindDirectory());
+  SK_ASSIGN_OR_RETURN(std::string_view rest, tail.From(place.start));
+  rest = rest.substr(0, place.size());
+  Zip zip;
+  zip.bytes_ = bytes;
+  zip.id_ = Checksum(AsBytes(rest));
+  while (!rest.empty()) {
+    const size_t name_size = Field(rest, 28, 2);
+    const size_t extras_size = Field(rest, 30, 2);
+    const size_t size = kDirectoryHeaderSize + name_size + extras_size + Field(rest, 32, 2);
+    if (!rest.starts_with(kDirectoryHeader) || size > rest.size()) {
+      return absl::DataLossError("its zip directory is invalid");
+    }
+    Member member{.name = std::string(rest.substr(kDirectoryHeaderSize, name_size)),
+                  .offset = Field(rest, 42, 4),
+                  .packed_size = Field(rest, 20, 4),
+                  .size = Field(rest, 24, 4),
+                  .crc = static_cast<uint32_t>(Field(rest, 16, 4)),
+                  .method = static_cast<int>(Field(rest, 10, 2)),
+                  .encrypted = (Field(rest, 8, 2) & 1) != 0};
+    ApplyZip64(rest.substr(kDirectoryHeaderSize + name_size, extras_size), member);
+    if (!LiesIn(member.offset, member.packed_size, bytes.size()) || member.size < 0 ||
+        (member.method == kStored && !member.encrypted && member.size != member.packed_size)) {
+      return absl::DataLossError("the sizes of " + Quoted(member.name) + " are invalid");
+    }
+    zip.members_.push_back(std::move(member));
+    rest.remove_prefix(size);
+  }
+  std::ranges::sort(zip.members_, {}, &Member::name);
+  const auto twice = std::ranges::adjacent_find(zip.members_, {}, &Member::name);
+  if (twice != zip.members_.end()) return absl::DataLossError("it has two " + Quoted(twice->name));
+  return zip;
+}
+
+const Zip::Member* Zip::Find(std::string_view name) const {
+  const auto found = std::ranges::lower_bound(members_, name, {}, &Member::name);
+  return found != members_.end() && found->name == name ? &*found : nullptr;
+}
+
+absl::StatusOr<Packed> Zip::Locate(ReadFile& file, const Member& member) const {
+  if (member.encrypted || (member.method != kStored && member.method != kDeflated)) {
+    return absl::UnimplementedError(Quoted(member.name) +
+                                    " is encrypted, or zipped by another method than deflate");
+  }
+  const int64_t size = std::min(kLocalHeaderSize, bytes_.size() - member.offset);
+  SK_ASSIGN_OR_RETURN(const std::string header,
+                      ReadString(file, bytes_.start + member.offset, size));
+  const int64_t start =
+      member.offset + kLocalHeaderSize + Field(header, 26, 2) + Field(header, 28, 2);
+  if (!header.starts_with(kLocalHeader) || !LiesIn(start, member.packed_size, bytes_.size())) {
+    return absl::DataLossError("the header of " + Quoted(member.name) + " is invalid");
+  }
+  return Packed{{bytes_.start + start, bytes_.start + start + member.packed_size},
+                member.method == kStored ? Packing::kStored : Packing::kDeflate};
+}
+
+absl::StatusOr<std::string> Zip::Read(ReadFile& file, const Member& member, int64_t most) const {
+  SK_ASSIGN_OR_RETURN(const Packed run, Locate(file, member));
+  SK_ASSIGN_OR_RETURN(std::string contents, Unpack(file, run, std::min(member.size, most)));
+  SK_RETURN_IF_ERROR(CheckContents(member, std::ssize(contents), Crc(0, contents)));
+  return contents;
+}
+
+absl::Status Zip::CheckCrcs(ReadFile& file) const {
+  for (const Member& member : members_) {
+    SK_ASSIGN_OR_RETURN(const Packed run, Locate(file, member));
+    if (run.packing != Packing::kStored) {
+      SK_RETURN_IF_ERROR(Read(file, member, kLargestUnpacked).status());
+      continue;
+    }
+    uint32_t crc = 0;
+    for (int64_t at = run.bytes.start; at < run.bytes.stop; at += kCrcStep) {
+      SK_ASSIGN_OR_RETURN(const std::string part,
+                          ReadString(file, at, std::min(kCrcStep, run.bytes.stop - at)));
+      crc = Crc(crc, part);
+    }
+    SK_RETURN_IF_ERROR(CheckContents(member, run.bytes.size(), crc));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep
