@@ -17,8 +17,8 @@ namespace shardkeep::cli {
 namespace {
 
 constexpr char kFooter[] =
-    R"(A PATH is a checkpoint folder, a run folder (its newest checkpoint), a safetensors file or a
-Hugging Face folder.
+    R"(A PATH is a checkpoint folder, a run folder (its newest checkpoint), a file of safetensors or
+torch.save, or a folder of Hugging Face or torch.distributed.checkpoint.
 Under mpirun, the ranks share the work of verify, diff and convert.
 Exit status: 0 fine, 1 damaged or different, 2 anything else.)";
 

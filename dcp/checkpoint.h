@@ -32,9 +32,9 @@ namespace shardkeep {
 absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options = {});
 
-// Loads a checkpoint, in any format that docs/other-formats.md lists or in our own, into `state`, whatever the number
-// of ranks and the layouts that saved it. Where the mode passes data between ranks, what transfer.h
-// says of transfers applies.
+// Loads a checkpoint, in any format that docs/other-formats.md lists or in our own, into `state`,
+// whatever the number of ranks and the layouts that saved it. Where the mode passes data between
+// ranks, what transfer.h says of transfers applies.
 //
 // Tensors are filled in place. A map with entries is loaded key by key. A plain value, an empty map
 // or a list without tensors is replaced by whatever was saved there, unless that is sharded.

@@ -84,7 +84,7 @@ class Units:
             )
             if has_views or any(hasattr(p, "_fsdp_flattened") for p in module._parameters.values()):
                 raise ArgumentError(
-                    "FSDP1 keeps parameters of this module in a wrapper around it. Pass that wrapper"
+                    "FSDP1 keeps this module's parameters in a wrapper around it. Pass that wrapper"
                 )
 
     def stepped(self) -> Iterator[Stepped]:

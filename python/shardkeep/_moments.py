@@ -32,7 +32,7 @@ def _is_reduced(saved: Sequence[int], shape: Sequence[int]) -> bool:
 
 
 def capture_state(stepped: Stepped, fields: Fields | None) -> dict[str, Fields]:
-    """Under every name of the model's parameters. That of a tied one is stored once all the same."""
+    """Under every name of the model's parameters. That of a tied one is still stored once."""
     if not fields or not _is_held(stepped):
         return {}
     if stepped.shard is None:

@@ -70,7 +70,7 @@ def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> A
                 f"{names[0]!r} and {name!r} share a group, but were saved with the settings "
                 f"{settings[names[0]]} and {settings[name]}"
             )
-    return settings[names[0]] if names else BLANK
+    return settings[names[0]] if names else {}
 
 
 class _Optimizer:
@@ -252,7 +252,8 @@ class OptimizerAdapter(Adapter):
         self._number_parameters()
         if len(settings) != len(self._positions):
             raise MismatchError(
-                f"it was saved by position, with {len(settings)} parameters, and has {len(self._positions)}"
+                f"it was saved by position, with {len(settings)} parameters, and has "
+                f"{len(self._positions)}"
             )
         return dict(zip(self._positions, settings.values(), strict=True))
 
@@ -262,13 +263,12 @@ class OptimizerAdapter(Adapter):
         settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
         if loaded.get("param_groups", BLANK) is not BLANK:
             settings = self._spread(loaded["param_groups"])
-        empty = iter(loaded.get("empty_groups", {}).values())
+        empty = ({} if own is BLANK else own for own in loaded.get("empty_groups", {}).values())
         for i, (optimizer, moments) in enumerate(zip(self._optimizers, self._moments, strict=True)):
             groups = [
-                _group_settings(members, settings) if members else next(empty, BLANK)
+                _group_settings(members, settings) if members else next(empty, {})
                 for _, members in optimizer.groups()
             ]
-            groups = [{} if group is BLANK else group for group in groups]
             with torch.inference_mode(False):
                 state = {}
                 for key, own in moments.items():

@@ -7,6 +7,8 @@
 // LibTorch has a macro of this name too.
 #undef CHECK
 
+#include <catch2/generators/catch_generators.hpp>
+
 #include "shardkeep/planner/status.h"
 #include "support/gate.h"
 #include "support/job.h"
@@ -95,6 +97,34 @@ TEST_CASE("every optimizer resumes bit for bit, and saving does not disturb it")
   CheckResumes<optim::SGD>(optim::SGDOptions(0.01));
   CheckResumes<optim::LBFGS>(optim::LBFGSOptions(0.05).max_iter(3).history_size(4).max_eval(5));
   CheckResumes<optim::LBFGS>(optim::LBFGSOptions(0.5).max_iter(2).line_search_fn("strong_wolfe"));
+}
+
+TEST_CASE("an optimizer takes Python's layout, and keeps state that is dropped") {
+  const bool by_position = GENERATE(false, true);
+  Net saved(1);
+  optim::Adam original(saved.parameters(), optim::AdamOptions(0.1));
+  saved.Step(original, 2);
+  State full = Ok(Gather(saved.With(original)));
+  State ours = full["optimizer"];
+  State group = ours["settings"]["first.weight"];
+  List members;
+  full["optimizer"] = Map();
+  for (const std::string& name : saved.named_parameters().keys()) {
+    const int64_t position = std::ssize(members.items);
+    members.items.push_back(by_position ? State(position) : State(name));
+    full["optimizer"]["state"][by_position ? Key(position) : Key(name)] = ours["state"][name];
+  }
+  group["params"] = members;
+  full["optimizer"]["param_groups"] = List{group};
+
+  Net resumed(2);
+  optim::Adam fresh(resumed.parameters(), optim::AdamOptions(0.5));
+  State state = resumed.With(fresh);
+  RequireOk(Scatter(state, full).status());
+  RequireOk(Scatter(state, full, {.drop = {"optimizer.state"}}).status());
+  saved.Step(original, 2);
+  resumed.Step(fresh, 2);
+  CHECK(resumed.Equals(saved));
 }
 
 TEST_CASE("LBFGS resumes with a parameter that it lists twice") {

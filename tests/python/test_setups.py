@@ -150,12 +150,10 @@ def test_a_sharded_model_on_the_meta_device_trains_on(path, source):
     with torch.device("meta"):
         model = llama(1)
     trainer = SETUPS["fsdp2"](model)
+    sk.save(whole.state, path)
+    fill, origin = (sk.load, path) if source == "load" else (sk.scatter, sk.gather(whole.state))
     with pytest.warns(sk.CheckpointWarning, match="inv_freq"):
-        if source == "load":
-            sk.save(whole.state, path)
-            report = sk.load(trainer.state, path)
-        else:
-            report = sk.scatter(trainer.state, sk.gather(whole.state))
+        report = fill(trainer.state, origin)
     assert report.unfilled == [
         f"model.model.rotary_emb.{n}" for n in ("inv_freq", "original_inv_freq")
     ]
