@@ -12,7 +12,7 @@ shardkeep_library(storage
           formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/native.cc
           formats/packing.cc formats/pickle.cc formats/safetensors.cc formats/torch_archive.cc
           formats/torch_dcp.cc formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc
-          formats/zip.cc
+          formats/rank_merge.cc formats/zip.cc
   HEADERS location.h memory_store.h posix_store.h run.h store.h
   PUBLIC shardkeep_planner
   PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY})

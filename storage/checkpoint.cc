@@ -72,6 +72,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFile(const Location& location) {
   SK_ASSIGN_OR_RETURN(const std::string start,
                       ReadString(*file, 0, std::min<int64_t>(file->size(), 64)));
   const Location folder = location.Parent();
+  if (IsFromRank(name)) return OpenFolder(folder);
   if (LooksLikeSafetensors(start)) return OpenSafetensors("safetensors", folder, {name}, {});
   if (name == kIndexName || IsDcpMetadata(name) || name.ends_with(".distcp"))
     return OpenFolder(folder);

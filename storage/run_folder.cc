@@ -87,7 +87,7 @@ absl::Status RunFolder::InspectFiles(Entry& entry) {
   entry.discarded = has(kTombstoneSuffix);
   if (entry.discarded || has(kTicketSuffix)) return absl::OkStatus();
   if (has(kShardSuffix) || std::ranges::count(names, kIndexName) > 0) {
-    const absl::Status again = InspectIndex(entry.info);
+    absl::Status again = InspectIndex(entry.info);
     if (!absl::IsNotFound(again)) return again;
     return absl::DataLossError(Quoted((folder / kIndexName).path()) + " is missing");
   }

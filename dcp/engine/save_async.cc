@@ -103,11 +103,13 @@ class BackgroundSave {
 
   absl::Status Save(Operation& operation) {
     SK_RETURN_IF_ERROR(call_.trouble);
+    const std::optional<Snapshot>& snapshot = captured_->snapshot;
+    if (!snapshot) return absl::InternalError("the state was not captured");
     const bool deferred = call_.options.deferred;
     SK_ASSIGN_OR_RETURN(
         PlannedSave planned,
         PlannedSave::Make(operation, deferred ? "a deferred SaveAsync" : "SaveAsync", call_,
-                          captured_->snapshot.value(), report_));
+                          *snapshot, report_));
     planned_ = true;
 
     call_.timeline.Enter("stage");

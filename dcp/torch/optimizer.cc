@@ -102,7 +102,11 @@ class OptimizerAdapter final : public Stateful {
 
   absl::Status Restore(State loaded) override {
     if (const State* groups = loaded.Find({"param_groups"});
-        groups != nullptr && groups->items() != nullptr) {
+        groups != nullptr && groups->As<None>() == nullptr) {
+      if (groups->items() == nullptr) {
+        return absl::UnimplementedError(
+            "its `param_groups` were flattened, and load only in Python");
+      }
       SK_RETURN_IF_ERROR(SpreadSettings(*groups->items(), loaded["settings"]));
     }
     Parameters known;

@@ -60,7 +60,8 @@ std::string Utf8(py::handle text) {
 py::str Text(std::string_view utf8) {
   for (const char* errors : {"surrogatepass", "surrogateescape"}) {
     PyErr_Clear();
-    if (PyObject* text = PyUnicode_DecodeUTF8(utf8.data(), std::ssize(utf8), errors)) {
+    if (PyObject* text =
+            PyUnicode_DecodeUTF8(utf8.data(), static_cast<Py_ssize_t>(utf8.size()), errors)) {
       return py::reinterpret_steal<py::str>(text);
     }
   }

@@ -83,7 +83,7 @@ class Lifting {
   }
 
   py::object LiftMap(const Map& map) {
-    const py::dict dict;
+    py::dict dict;
     for (const Map::Item& item : map) Add(dict, item);
     return dict;
   }

@@ -16,7 +16,8 @@ namespace {
 constexpr int64_t kDerivedBlock = 16;
 // An expanded view can claim any size. No model comes near this.
 constexpr int64_t kLargestState = int64_t{1} << 48;
-// Beside the last unpacked run, earlier ones are kept up to this.
+// Unpacked runs are kept up to this. The last two are regardless, since threads read on both sides
+// of where one ends.
 constexpr int64_t kKeptBytes = 64 << 20;
 
 absl::Status CheckIsTree(const std::vector<Entry>& entries) {
@@ -30,6 +31,26 @@ absl::Status CheckIsTree(const std::vector<Entry>& entries) {
     }
   }
   return AsDamage(tree.Validate());
+}
+
+// A tool may leave out items of a list, which then becomes a map by position.
+void UnlistGaps(std::vector<Entry>& entries) {
+  PathTree tree;
+  for (const Entry& entry : entries) tree.Insert(entry.path);
+  absl::flat_hash_map<int, bool> has_gap;
+  for (Entry& entry : entries) {
+    Path parent;
+    for (Key& key : std::span(entry.path).first(std::min(entry.path.size(), kMaxDepth))) {
+      const int node = tree.Find(parent);
+      const std::vector<int>& children = tree[node].children;
+      const auto is_beyond = [&](int child) {
+        return tree[child].key.number() >= std::ssize(children);
+      };
+      if (!has_gap.contains(node)) has_gap[node] = std::ranges::any_of(children, is_beyond);
+      parent.push_back(key);
+      if (key.is_position() && has_gap[node]) key = Key(key.number());
+    }
+  }
 }
 
 }  // namespace
@@ -178,10 +199,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Fore
   Summary& summary = checkpoint->mutable_summary();
   absl::Status status = CheckIsTree(summary.catalog.entries);
   if (!status.ok()) {
-    // A tool may leave out items of a list, which then is one no more.
-    for (Entry& entry : summary.catalog.entries) {
-      for (Key& key : entry.path) key = key.is_position() ? Key(key.number()) : key;
-    }
+    UnlistGaps(summary.catalog.entries);
     status = CheckIsTree(summary.catalog.entries);
   }
   if (checkpoint->derived_size_ > kLargestState) {
@@ -209,11 +227,16 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::Unpacked(int file, const Pack
     if (kept.file == file && kept.start == run.bytes.start) return kept.contents;
   }
   int64_t bytes = 0;
-  std::erase_if(kept_, [&](const Kept& kept) {
-    return (bytes += kept.contents->size() + kIoAlignment) > kKeptBytes;
-  });
+  auto beyond = kept_.begin();
+  while (beyond != kept_.end() &&
+         ((bytes += beyond->contents->size() + kIoAlignment) <= kKeptBytes ||
+          beyond == kept_.begin())) {
+    ++beyond;
+  }
+  kept_.erase(beyond, kept_.end());
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, Handle(file));
-  SK_ASSIGN_OR_RETURN(std::string contents, Unpack(*handle, run, kLargestUnpacked));
+  SK_ASSIGN_OR_RETURN(std::string contents,
+                      Unpack(*handle, run, std::min(run.most, kLargestUnpacked)));
   return kept_.emplace_front(Kept{file, run.bytes.start, FileOf(std::move(contents))}).contents;
 }
 

@@ -33,11 +33,6 @@ bool IsData(const std::string& name) {
   return name.ends_with(".safetensors") || (IsPickled(name) && name.ends_with(".bin"));
 }
 
-// As in shard-00002-model-00001-of-00001.safetensors, from the second rank.
-bool IsFromRank(const std::string& name) {
-  return name.starts_with("shard-") && name.ends_with(".safetensors");
-}
-
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenData(
     const Location& folder, const std::vector<std::string>& names,
     const std::map<std::string, std::string>& homes = {}) {
@@ -86,6 +81,11 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenIndexed(const Location& folder,
 }
 
 }  // namespace
+
+bool IsFromRank(const std::string& name) {
+  return name.starts_with("shard-") && absl::StrContains(name, "-model-") &&
+         name.ends_with(".safetensors");
+}
 
 bool IsHuggingFaceWeights(const std::string& name) { return IsIndex(name) || IsData(name); }
 

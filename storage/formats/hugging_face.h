@@ -12,6 +12,9 @@ namespace shardkeep {
 // Whether this is the name of a file of weights, safetensors or pickled, or of an index of them.
 bool IsHuggingFaceWeights(const std::string& name);
 
+// As in shard-00002-model-00001-of-00001.safetensors, which DCP's second rank writes.
+bool IsFromRank(const std::string& name);
+
 // Opens, of the folder's `names`, the first that there is of: model.safetensors, its index, the
 // only other index, the only other safetensors file or those that DCP's ranks wrote, and then the
 // same of pytorch_model.bin. Symbolic links in the folder are followed, as the hub's cache needs; a

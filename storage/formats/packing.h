@@ -19,6 +19,8 @@ enum class Packing : uint8_t { kStored, kDeflate, kZstd };
 struct Packed {
   Range bytes;
   Packing packing = Packing::kStored;
+  // What it holds is no larger.
+  int64_t most = kLargestUnpacked;
 };
 
 // What the run holds. DataLoss if that is more than `most` bytes.

@@ -17,6 +17,7 @@ constexpr std::string_view kPickleName = "data.pkl";
 constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 constexpr std::string_view kLegacyMagicText = "L119547037146038801333356L";
 constexpr int64_t kLargestStorage = int64_t{1} << 60;
+constexpr size_t kLongestKey = 64;
 constexpr int kMostWrappers = 8;
 
 constexpr std::pair<std::string_view, DType> kStorageTypes[] = {
@@ -52,7 +53,8 @@ absl::StatusOr<Storage> StorageOf(const Node& node) {
   const auto* type = std::ranges::find(kStorageTypes, node.Argument(1).ShortName(),
                                        &std::pair<std::string_view, DType>::first);
   if (node.kind != Node::Kind::kPersistent || node.Argument(0).text != "storage" ||
-      type == std::end(kStorageTypes) || node.Argument(2).kind != Node::Kind::kText) {
+      type == std::end(kStorageTypes) || node.Argument(2).kind != Node::Kind::kText ||
+      node.Argument(2).text.size() > kLongestKey) {
     return absl::DataLossError("a tensor's storage is of no known kind");
   }
   SK_ASSIGN_OR_RETURN(const int64_t count, node.Argument(4).Count("the size of a storage"));
@@ -77,6 +79,12 @@ absl::Status CheckFits(const Elements& view, int64_t offset, int64_t storage_siz
   return fits ? absl::OkStatus() : absl::DataLossError("a tensor does not lie within its storage");
 }
 
+// Whether flipping one bit negates every number.
+bool HasSignBit(DType dtype) {
+  return dtype == DType::kFloat64 || dtype == DType::kFloat32 || dtype == DType::kFloat16 ||
+         dtype == DType::kBFloat16 || ToString(dtype).starts_with("complex");
+}
+
 // The arguments are (storage, offset, shape, strides, requires_grad, hooks), then the dtype in
 // version 3, and then perhaps the flags.
 absl::StatusOr<std::optional<TorchTensor>> Rebuild(std::string_view function,
@@ -95,11 +103,7 @@ absl::StatusOr<std::optional<TorchTensor>> Rebuild(std::string_view function,
     return flags.Entry(flag).kind == Node::Kind::kBool && flags.Entry(flag).number != 0;
   };
   Elements view{.dtype = *dtype, .conjugated = has("conj"), .negated = has("neg")};
-  // Only there is the sign one bit.
-  if (view.negated && !ToString(*dtype).starts_with("complex") &&
-      !CanCast(*dtype, DType::kFloat32) && *dtype != DType::kFloat32) {
-    return std::nullopt;
-  }
+  if (view.negated && !HasSignBit(*dtype)) return std::nullopt;
   SK_ASSIGN_OR_RETURN(const int64_t offset, arguments[1].Count("a tensor's offset"));
   SK_ASSIGN_OR_RETURN(view.shape, arguments[2].Counts("a tensor's shape"));
   SK_ASSIGN_OR_RETURN(view.strides, arguments[3].Counts("a tensor's strides"));

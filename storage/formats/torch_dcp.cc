@@ -6,12 +6,11 @@
 #include <charconv>
 #include <map>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
-#include "shardkeep/storage/formats/foreign.h"
+#include "shardkeep/storage/formats/rank_merge.h"
 #include "shardkeep/storage/formats/torch_tree.h"
 
 namespace shardkeep {
@@ -69,12 +68,11 @@ struct Item {
   }
 };
 
-// What all metadata files say of one key.
+// What a metadata file says of one key.
 struct SavedKey {
   std::string name;
   Path path;
-  // Its TensorStorageMetadata, from each file that has it.
-  std::vector<const Node*> descriptions;
+  const Node* description = nullptr;
 };
 
 // As in __3_0.distcp.
@@ -86,12 +84,16 @@ int RankIn(std::string_view name) {
 
 class Reader {
  public:
-  explicit Reader(const Location& folder) : checkpoint_(std::make_unique<Foreign>("dcp", folder)) {}
+  Reader(const Location& folder, bool alone)
+      : checkpoint_(std::make_unique<Foreign>("dcp", folder)), alone_(alone) {}
 
   absl::Status AddMetadata(const std::string& name) {
     SK_ASSIGN_OR_RETURN(const int file, checkpoint_->AddFile(name));
     SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(file));
     SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint_->PathOf(file)));
+    rank_ = RankIn(name);
+    keys_.clear();
+    items_.clear();
     SK_RETURN_IF_ERROR(checkpoint_->BlameAny(file, Parse(*handle)));
     const Node& places = graphs_.back().root->Attribute("storage_data");
     for (size_t i = 0; places.kind == Node::Kind::kDict && i < places.items.size(); i += 2) {
@@ -99,15 +101,16 @@ class Reader {
       SK_ASSIGN_OR_RETURN(const int data, FileNamed(place.Attribute("relative_path").text));
       SK_RETURN_IF_ERROR(AddItem(file, data, *places.items[i], place));
     }
+    for (const SavedKey& key : keys_) {
+      SK_RETURN_IF_ERROR(key.description->ShortName() == "BytesStorageMetadata"
+                             ? AddObject(key)
+                             : checkpoint_->BlameAny(file, AddTensor(key)));
+    }
     return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<Checkpoint>> Finish() {
-    for (const SavedKey& key : keys_) {
-      SK_RETURN_IF_ERROR(key.descriptions[0]->ShortName() == "BytesStorageMetadata"
-                             ? AddObject(key)
-                             : checkpoint_->BlameAny(0, AddTensor(key)));
-    }
+    SK_RETURN_IF_ERROR(checkpoint_->Blame(0, merge_.MoveTo(*checkpoint_)));
     return Foreign::Finish(std::move(checkpoint_), world_size_);
   }
 
@@ -129,9 +132,7 @@ class Reader {
     }
     for (size_t i = 0; i < described.items.size(); i += 2) {
       const std::string_view name = described.items[i]->text;
-      const auto [number, added] = key_named_.try_emplace(name, keys_.size());
-      if (added) keys_.push_back({std::string(name), PathOf(name, steps[name])});
-      keys_[number->second].descriptions.push_back(described.items[i + 1]);
+      keys_.push_back({std::string(name), PathOf(name, steps[name]), described.items[i + 1]});
     }
     return absl::OkStatus();
   }
@@ -202,33 +203,35 @@ class Reader {
   }
 
   absl::Status AddTensor(const SavedKey& key) {
-    const Node& properties = key.descriptions[0]->Attribute("properties");
-    const Node& type = properties.state != nullptr && properties.state->is_sequence() &&
-                               !(*properties.state)[0].Name().empty()
-                           ? (*properties.state)[0]
-                           : properties.Attribute("dtype");
+    const Node& properties = key.description->Attribute("properties");
+    const bool in_tuple = properties.state != nullptr && !(*properties.state)[0].Name().empty();
+    const Node& type = in_tuple ? (*properties.state)[0] : properties.Attribute("dtype");
     const std::optional<DType> dtype = DTypeNamed(type.ShortName());
     if (!dtype) {
-      checkpoint_->AddValue(key.path,
-                            {{0, OpaqueValue("a tensor of " + std::string(type.Name()))}});
+      merge_.Add(
+          {rank_,
+           {.path = key.path, .value = OpaqueValue("a tensor of " + std::string(type.Name()))}});
       return absl::OkStatus();
     }
-    SK_ASSIGN_OR_RETURN(Dims shape,
-                        key.descriptions[0]->Attribute("size").Counts("a tensor's shape"));
-    std::vector<std::vector<Foreign::Shard>> copies(1);
-    absl::flat_hash_set<Box> taken;
-    for (const Node* description : key.descriptions) {
-      for (const Node* chunk : description->Attribute("chunks").items) {
-        if (++chunks_ > kMostVisits) return absl::DataLossError("it has too many chunks");
-        Box box;
-        SK_ASSIGN_OR_RETURN(box.offset, chunk->Attribute("offsets").Counts("a chunk's offset"));
-        SK_ASSIGN_OR_RETURN(box.shape, chunk->Attribute("sizes").Counts("a chunk's shape"));
-        if (std::ranges::count(box.shape, 0) > 0 || !taken.insert(box).second) continue;
-        SK_ASSIGN_OR_RETURN(const Item item, ItemOf(key, box.offset));
-        copies[0].push_back({{RankOf(item), std::move(box)}, item.file, item});
-      }
+    Holding holding{rank_, {.path = key.path, .kind = TorchLeaf::Kind::kShards, .dtype = *dtype}};
+    SK_ASSIGN_OR_RETURN(holding.leaf.shape,
+                        key.description->Attribute("size").Counts("a tensor's shape"));
+    SK_RETURN_IF_ERROR(AsDamage(CheckShape(holding.leaf.shape)));
+    const std::vector<const Node*>& chunks = key.description->Attribute("chunks").items;
+    for (const Node* chunk : chunks) {
+      if (++chunks_ > kMostVisits) return absl::DataLossError("it has too many chunks");
+      Box box;
+      SK_ASSIGN_OR_RETURN(box.offset, chunk->Attribute("offsets").Counts("a chunk's offset"));
+      SK_ASSIGN_OR_RETURN(box.shape, chunk->Attribute("sizes").Counts("a chunk's shape"));
+      if (std::ranges::count(box.shape, 0) > 0) continue;
+      SK_ASSIGN_OR_RETURN(const Item item, ItemOf(key, box.offset));
+      // It may be each rank's own, if the ranks saved without collectives.
+      if (chunks.size() == 1 && box.shape == holding.leaf.shape)
+        holding.leaf.kind = TorchLeaf::Kind::kTensor;
+      holding.parts.push_back({{{alone_ ? rank_ : RankOf(item), std::move(box)}, item.file, item}});
     }
-    return checkpoint_->AddTensor(key.path, *dtype, std::move(shape), std::move(copies));
+    merge_.Add(std::move(holding));
+    return absl::OkStatus();
   }
 
   // It may be anything, tensors included, and only its item tells.
@@ -245,27 +248,27 @@ class Reader {
     SK_ASSIGN_OR_RETURN(std::vector<TorchLeaf> leaves,
                         LeavesOf(*open->opened.graph.root, key.path));
     for (TorchLeaf& leaf : leaves) {
-      if (leaf.kind != TorchLeaf::Kind::kTensor) {
-        const bool is_value = leaf.kind == TorchLeaf::Kind::kValue;
-        checkpoint_->AddValue(
-            std::move(leaf.path),
-            {{RankOf(item), is_value ? std::move(leaf.value) : OpaqueValue("one rank's shards")}});
-        continue;
+      Holding holding{rank_};
+      for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
+        SK_ASSIGN_OR_RETURN(const Elements elements, item.Locate(*open, tensor));
+        holding.parts.push_back({{{rank_, std::move(box)}, item.file, Foreign::At(elements)}});
       }
-      SK_ASSIGN_OR_RETURN(const Elements elements, item.Locate(*open, leaf.parts[0].tensor));
-      Foreign::Shard shard{{RankOf(item), leaf.parts[0].box}, item.file, Foreign::At(elements)};
-      SK_RETURN_IF_ERROR(checkpoint_->AddTensor(std::move(leaf.path), leaf.dtype, leaf.shape,
-                                                {{std::move(shard)}}));
+      holding.leaf = std::move(leaf);
+      merge_.Add(std::move(holding));
     }
     return absl::OkStatus();
   }
 
   std::unique_ptr<Foreign> checkpoint_;
+  // Whether each rank has written a metadata file of its own.
+  bool alone_;
+  RankMerge merge_;
   // What the names below point into.
   std::vector<pickle::Graph> graphs_;
-  std::vector<SavedKey> keys_;
-  absl::flat_hash_map<std::string_view, size_t> key_named_;
   absl::flat_hash_map<std::string_view, int> file_named_;
+  // Of the metadata file that is being read.
+  int rank_ = 0;
+  std::vector<SavedKey> keys_;
   absl::flat_hash_map<std::pair<std::string_view, Dims>, Item> items_;
   int64_t chunks_ = 0;
   int world_size_ = 1;
@@ -279,12 +282,15 @@ bool IsDcpMetadata(const std::string& name) {
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
                                                     const std::vector<std::string>& names) {
-  const bool shared = std::ranges::count(names, kMetadataName) > 0;
-  Reader reader(folder);
-  for (const std::string& name : names) {
-    if (shared ? name == kMetadataName : IsDcpMetadata(name))
-      SK_RETURN_IF_ERROR(reader.AddMetadata(name));
+  std::vector<std::string> own = {kMetadataName};
+  const bool alone = std::ranges::count(names, kMetadataName) == 0;
+  if (alone) {
+    own.clear();
+    std::ranges::copy_if(names, std::back_inserter(own), IsDcpMetadata);
+    std::ranges::stable_sort(own, {}, RankIn);
   }
+  Reader reader(folder, alone);
+  for (const std::string& name : own) SK_RETURN_IF_ERROR(reader.AddMetadata(name));
   return reader.Finish();
 }
 

@@ -23,8 +23,8 @@ absl::StatusOr<bool> ReadShardedTensor(const Node& state, TorchLeaf& leaf) {
         Dims offset,
         shard->Attribute("metadata").Attribute("shard_offsets").Counts("a shard's offset"));
     Box box{std::move(offset), local->elements.shape};
-    if (box.Volume() == 0) continue;
-    if (!box.FitsIn(leaf.shape)) return absl::DataLossError("a shard lies outside its tensor");
+    if (box.Volume() > 0 && !box.FitsIn(leaf.shape))
+      return absl::DataLossError("a shard lies outside its tensor");
     leaf.parts.push_back({std::move(box), *std::move(local)});
   }
   return true;

@@ -102,7 +102,6 @@ class Walker {
       leaf.kind = TorchLeaf::Kind::kTensor;
       leaf.dtype = tensor->elements.dtype;
       leaf.shape = tensor->elements.shape;
-      SK_RETURN_IF_ERROR(Visit(0, std::ssize(tensor->storage) / kBytesPerVisit));
       leaf.parts.push_back({Box::Whole(leaf.shape), *std::move(tensor)});
     } else if (!sharded) {
       SK_ASSIGN_OR_RETURN(const bool spread, Spread(node));
@@ -284,6 +283,17 @@ class Walker {
       if ((name == "builtins.set" || name == "builtins.frozenset" || name == "torch.Size") &&
           first.is_sequence()) {
         return ConvertMembers(type == "Size" ? "torch.Size" : type.c_str(), first, depth, out);
+      }
+      if (name == "_io.BytesIO" && node.state != nullptr && BytesOf((*node.state)[0])) {
+        return SetBytes(BytesOf((*node.state)[0]).value_or(""), *Typed(out, "BytesIO").add_items());
+      }
+      if (name == "collections.deque" && first.items.empty() && !node.has_pairs) {
+        SK_RETURN_IF_ERROR(ConvertMembers("deque", node, depth, out));
+        return Convert(node.Argument(1), depth + 1, *out.mutable_typed()->add_items());
+      }
+      if (name.starts_with("numpy.") && type == "_frombuffer") {
+        return ConvertNumPy("numpy.ndarray", node.Argument(1), node.Argument(2), first,
+                            node.Argument(3).text != "C", depth, out);
       }
       if (name == "builtins.complex") return ConvertAll(arguments, depth, Typed(out, "complex"));
       if (name == "builtins.range" || name == "builtins.xrange") {

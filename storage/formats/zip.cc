@@ -50,7 +50,7 @@ class Tail {
 
   // Valid until the next call.
   absl::StatusOr<std::string_view> From(int64_t offset) {
-    const int64_t size = bytes_.size() - offset;
+    const int64_t size = bytes_.size() - std::max<int64_t>(offset, 0);
     if (offset < 0 || size < 0 || size > kLargestZipDirectory) {
       return absl::DataLossError("its zip directory is out of place, or larger than " +
                                  HumanBytes(kLargestZipDirectory));
@@ -180,7 +180,8 @@ absl::StatusOr<Packed> Zip::Locate(ReadFile& file, const Member& member) const {
     return absl::DataLossError("the header of " + Quoted(member.name) + " is invalid");
   }
   return Packed{{bytes_.start + start, bytes_.start + start + member.packed_size},
-                member.method == kStored ? Packing::kStored : Packing::kDeflate};
+                member.method == kStored ? Packing::kStored : Packing::kDeflate,
+                member.size};
 }
 
 absl::StatusOr<std::string> Zip::Read(ReadFile& file, const Member& member, int64_t most) const {

@@ -42,10 +42,10 @@ def save_tree(path, how):
     writer = dcp.FileSystemWriter(
         path, single_file_per_rank=how != "many files", _extensions=[ZStandard()] * (how == "zstd")
     )
-    dcp.save(state, storage_writer=writer, use_collectives=how != "no collectives")
+    dcp.save(state, storage_writer=writer)
 
 
-@pytest.mark.parametrize("how", ["plain", "zstd", "many files", "no collectives"])
+@pytest.mark.parametrize("how", ["plain", "zstd", "many files"])
 def test_nesting_values_and_chunks(jobs, path, how):
     jobs(4).run(save_tree, path, how)
     assert_same(sk.read(path), tree())
@@ -57,7 +57,27 @@ def test_nesting_values_and_chunks(jobs, path, how):
 
 def test_each_ranks_safetensors(jobs, path):
     jobs(4).run(save_tree, path, "safetensors")
-    assert_same(sk.read(path), {"x": counting(5, 3), "y": counting(3, 700)})
+    for source in path, min(path.glob("shard-*")):
+        assert_same(sk.read(source), {"x": counting(5, 3), "y": counting(3, 700)})
+
+
+@on_ranks(2)
+def test_ranks_that_saved_without_collectives_get_their_own(path):
+    def make(own):
+        rows = distribute_tensor(counting(5) * (own >= 0), mesh(2), [Shard(0)], src_data_rank=None)
+        return {"rows": rows, "rng": torch.full((2,), own), "position": own}
+
+    saved = make(torch.distributed.get_rank())
+    dcp.save(saved, checkpoint_id=path, use_collectives=False)
+    torch.distributed.barrier()
+    sk.load(state := make(-1), path)
+    assert_same(state.pop("rows").full_tensor(), counting(5))
+    assert_same(state, {key: saved[key] for key in state})
+
+
+def test_only_a_list_that_has_lost_an_item_becomes_a_dict(path):
+    dcp.save({"gap": [{}, {"n": 1}], "whole": [{"n": 2}]}, checkpoint_id=path)
+    assert sk.read(path) == {"gap": {1: {"n": 1}}, "whole": [{"n": 2}]}
 
 
 def save_trainer(path, flat):

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import fractions
+import io
 import json
 import pathlib
 import pickle
@@ -76,6 +77,7 @@ VALUES = [
     1j,
     bytearray(b"\x80"),
     range(3),
+    collections.deque([1], 4),
     collections.Counter({5: 1}),
     collections.defaultdict(int, a=1),
     argparse.Namespace(out=pathlib.Path("/a/b"), n=[collections.OrderedDict(a=1)]),
@@ -268,6 +270,10 @@ def save_by_rank(folder):
     folder.mkdir(exist_ok=True)
     torch.save(state | {"buffer": counting(2)}, folder / f"model_world_size_4_rank_{rank}.pt")
     own = {"seed": rank, "flat": counting(3) + rank, "odd": counting(rank)}
+    own["staged"] = distribute_tensor(
+        counting(4) + rank // 2, grid["inner"], [Shard(0)], src_data_rank=None
+    )
+    own["best"] = {"loss": 1} if rank else None
     torch.save(own, folder / f"extra_state_world_size_4_rank_{rank}.pt")
     torch.save(state, folder.parent / f"rank_{rank}-world_4.pt")
 
@@ -286,13 +292,21 @@ def test_one_file_for_each_rank(jobs, path):
     assert_same(sk.read(path / "model_world_size_4_rank_2.pt"), wanted | {"buffer": counting(2)})
     assert jobs(4).run(load_own, path) == [(rank, rank) for rank in range(4)]
     with pytest.warns(sk.CheckpointWarning, match=r"'extra_state\.seed', 'extra_state\.flat'"):
-        assert isinstance(sk.read(path)["extra_state"]["odd"], sk.Opaque)
+        extra = sk.read(path)["extra_state"]
+    assert [type(extra[key]) for key in ("odd", "staged", "best")] == [sk.Opaque, sk.Opaque, dict]
 
     (path.parent / "rank_2-world_4.pt").rename(alone := path.parent / "alone.pt")
     with pytest.raises(sk.CorruptError, match=r"rank_2-world_4\.pt' is missing"):
         sk.read(path.parent)
     with pytest.raises(sk.CorruptError, match="one rank's shards"):
         sk.read(alone)
+
+
+def test_ranks_with_leading_zeros(tmp_path):
+    for rank in range(11):
+        torch.save({rank: io.BytesIO(bytes([rank]))}, tmp_path / f"rank_{rank:02}-world_11.pt")
+    state = sk.read(tmp_path / "rank_10-world_11.pt")
+    assert [stream.read()[0] for stream in state.values()] == list(range(11))
 
 
 def test_training_goes_on_from_an_initial_file(path):
