@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ALLOW_ROOT, MPIRUN, REPOSITORY
+from helpers import ALLOW_ROOT, REPOSITORY
 
 # Nothing of the development environment.
 SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/bin:/usr/bin:/bin"
@@ -24,6 +24,8 @@ INSTALL = (
     "--force-reinstall",
     "--no-deps",
 )
+# Open MPI 4 has no other name than this for shared memory.
+MPIRUN = ("mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader")
 
 PROGRAM = """
 import os, sys
