@@ -7,10 +7,10 @@ def test_the_trainer_builds_and_runs(tmp_path):
     options = [
         "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
         "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
-        "-DCMAKE_BUILD_TYPE=None",
+        "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache",
     ]
-    # It is kept, so that only the first run is slow.
-    build = BIN.parent / "without-cuda"
+    # Beside the main build, relative paths are the same, so the compiler cache has most objects.
+    build = BIN.parent.with_name(f"{BIN.parent.name}-without-cuda")
     assert (
         "without CUDA"
         in run("cmake", "-S", REPOSITORY, "-B", build, "-G", "Ninja", *options).stdout
