@@ -53,6 +53,11 @@ class Call:
                 self._models[id(module)] = Model(module)
         return [self._models[id(module)] for module in modules]
 
+    def _has_model(self, optimizer: Any) -> bool:
+        modules = [value for _, value in leaves(self._state) if isinstance(value, nn.Module)]
+        known = _stepped_in(self._models_of(modules))
+        return all(id(parameter) in known for parameter in parameters_of(optimizer))
+
     def _adapter(self, value: Any, name: str) -> Adapter | None:
         if isinstance(value, Adapter):
             return value
@@ -65,7 +70,7 @@ class Call:
             return OptimizerAdapter(self, value.optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
-            if self._by_position and not _has_model(value, state):
+            if self._by_position and not self._has_model(value):
                 return StatefulAdapter(self, value)
             return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
@@ -130,12 +135,6 @@ class Call:
     def finish_load(self) -> None:
         while self.after_load:
             self.after_load.pop()()
-
-
-def _has_model(optimizer: Any, state: object) -> bool:
-    modules = [value for _, value in leaves(state) if isinstance(value, nn.Module)]
-    known = _stepped_in([Model(module) for module in modules])
-    return all(id(parameter) in known for parameter in parameters_of(optimizer))
 
 
 def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:

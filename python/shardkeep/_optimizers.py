@@ -108,13 +108,11 @@ class _Optimizer:
         return rest | ({"state": loose} if loose else {})
 
     def restore(self, state: dict[Any, Any], settings: Sequence[Any], shared: Any) -> None:
-        groups = [
-            packed | _settings_of(group) | new
-            for packed, group, new in zip(
-                self.packed["param_groups"], self.optimizer.param_groups, settings, strict=True
-            )
-        ]
         before = [_settings_of(group) for group in self.optimizer.param_groups]
+        groups = [
+            packed | old | new
+            for packed, old, new in zip(self.packed["param_groups"], before, settings, strict=True)
+        ]
         self.inner.load_state_dict(
             {**shared, "state": {**shared.get("state", {}), **state}, "param_groups": groups}
         )
@@ -185,10 +183,11 @@ class OptimizerAdapter(Adapter):
                 state |= capture_state(stepped, optimizer.packed["state"].get(key))
         return self._assemble(state, _copied_settings, lambda member: member.names)
 
+    def _in_order(self) -> list[Stepped]:
+        return [self._stepped[id(p)] for given in self._given for p in parameters_of(given)]
+
     def _number_parameters(self) -> None:
-        given = [
-            self._stepped[id(p)] for optimizer in self._given for p in parameters_of(optimizer)
-        ]
+        given = self._in_order()
         if any(len(stepped.members) > 1 for stepped in given):
             raise UnsupportedError(
                 "it was saved by position, which FSDP1 keeps only with use_orig_params=True"
@@ -284,10 +283,9 @@ class OptimizerAdapter(Adapter):
         if not all(hasattr(stepper, "_optimizer_step_pre_hooks") for stepper in steppers):
             return []
         self._call.deferred_optimizers += steppers
-        stepped = [self._stepped[id(p)] for given in self._given for p in parameters_of(given)]
         return [
             member.part_of(own.parameter if own.shard is None else own.shard)
-            for own in stepped
+            for own in self._in_order()
             for member in own.members
             if not torch.nn.parameter.is_lazy(own.parameter)
         ]

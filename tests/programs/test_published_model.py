@@ -4,13 +4,11 @@ SHARDKEEP_TEST_MODEL names another model on the Hugging Face hub.
 """
 
 import os
-from pathlib import Path
 
 import pytest
 from format_reader import Checkpoint, Tensor
 from helpers import JOB, mpirun, shardkeep
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from hub import weights_of
 from safetensors import safe_open
 
 MODEL = os.environ.get("SHARDKEEP_TEST_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
@@ -18,12 +16,7 @@ MODEL = os.environ.get("SHARDKEEP_TEST_MODEL", "sentence-transformers/all-MiniLM
 
 @pytest.fixture
 def original():
-    try:
-        return Path(hf_hub_download(MODEL, "model.safetensors"))
-    except LocalEntryNotFoundError as error:
-        if isinstance(error.__cause__, HfHubHTTPError):
-            raise  # The hub answered, so the network is there.
-        pytest.skip(f"no network to download {MODEL}: {error.__cause__}")
+    return weights_of(MODEL)
 
 
 @pytest.mark.parametrize("mode", ["auto", "exchange", "rank0"])

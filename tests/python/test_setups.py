@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_same, run_program
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from hub import weights_of
 from ranks import HERE, on_ranks
 from setups import SETUPS, distilgpt2, llama, mesh, plain, shard
 from torch.distributed.tensor import DTensor
@@ -90,12 +89,7 @@ def test_under_mpirun(jobs, path):
 
 @pytest.fixture
 def hub():
-    try:
-        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    except LocalEntryNotFoundError as error:
-        if isinstance(error.__cause__, HfHubHTTPError):
-            raise  # The hub answered, so the network is there.
-        pytest.skip(f"no network to download distilgpt2: {error.__cause__}")
+    weights_of("distilbert/distilgpt2")
 
 
 @pytest.mark.usefixtures("hub")
