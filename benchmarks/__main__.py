@@ -1,6 +1,6 @@
 """Runs benchmarks: dense, many (save and load), stall (of a save in the background), transfers
-(gather and scatter), modes (of a load), python (save, load and stall from there), memory, plan.
-With no name, runs them all."""
+(gather and scatter), modes (of a load), python (save, load and stall from there), formats (on a
+folder of DCP), memory, convert (its memory), plan. With no name, runs them all."""
 
 import argparse
 import json
@@ -9,11 +9,22 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import from_python, memory, modes, planning, speed, stall, transfers
+from benchmarks import (
+    conversion,
+    formats,
+    from_python,
+    memory,
+    modes,
+    planning,
+    speed,
+    stall,
+    transfers,
+)
 from benchmarks.team import Setup
 from benchmarks.workloads import WORKLOADS
 
-NAMES = (*WORKLOADS, "stall", "transfers", "modes", "python", "memory", "plan")
+ON_EACH_WORKLOAD = ("stall", "transfers", "modes", "python", "formats")
+NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "convert", "plan")
 
 
 def positive(text: str) -> int:
@@ -30,9 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda takes a GPU for each rank"
     )
-    parser.add_argument(
-        "--workload", choices=WORKLOADS, help="for stall, transfers, modes and python"
-    )
+    parser.add_argument("--workload", choices=WORKLOADS, help=f"for {', '.join(ON_EACH_WORKLOAD)}")
     parser.add_argument("--tensors", type=positive, default=1024, help="for plan (default: 1024)")
     parser.add_argument("--layout", choices=planning.LAYOUTS, help="for plan (default: all)")
     parser.add_argument(
@@ -64,7 +73,9 @@ def run_workloads(
             results[workload] = transfers.measure(shapes, setup, arguments.repeats)
             lines += [f"-- {workload}", *transfers.describe(results[workload])]
         else:
-            benchmark = {"stall": stall, "modes": modes, "python": from_python}[name]
+            benchmark = {"stall": stall, "modes": modes, "python": from_python, "formats": formats}[
+                name
+            ]
             results[workload] = benchmark.measure(shapes, setup, arguments.repeats, folder)
             lines += [f"-- {workload}", *benchmark.describe(results[workload])]
     return results, lines
@@ -77,8 +88,11 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
             arguments.layout, ranks, arguments.tensors, arguments.repeats, folder
         )
         return result, planning.describe(result)
+    if name == "convert":
+        result = conversion.measure(folder)
+        return result, conversion.describe(result)
     setup = Setup(arguments.ranks or 2, arguments.device)
-    if name in ("stall", "transfers", "modes", "python"):
+    if name in ON_EACH_WORKLOAD:
         return run_workloads(name, arguments, setup, folder)
     if name == "memory":
         result = memory.measure(setup, folder)

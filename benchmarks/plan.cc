@@ -18,6 +18,7 @@
 #include "shardkeep/planner/interner.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/commit.h"
+#include "shardkeep/storage/footer.h"
 
 namespace shardkeep::bench {
 namespace {

@@ -5,6 +5,7 @@
 #include "shardkeep/cli/listing.h"
 #include "shardkeep/cli/progress_bar.h"
 #include "shardkeep/cli/shard_map.h"
+#include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
@@ -86,7 +87,19 @@ absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
 }
 
 absl::StatusOr<int> RunConvert(const std::string& source, const std::string& destination,
-                               ConvertOptions options) {
+                               const std::vector<std::string>& assets, ExportOptions options) {
+  // Only rank 0's count, and the others must learn of its failure.
+  const auto read = [&]() -> absl::StatusOr<std::string> {
+    for (const std::string& path : assets) {
+      SK_ASSIGN_OR_RETURN(Assets found, ReadAssets(path));
+      found.merge(options.assets);
+      options.assets = std::move(found);
+    }
+    return "";
+  };
+  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
+    return operation.Announce(read).status();
+  }));
   SK_RETURN_IF_ERROR(WithProgress("converting", options, [&] {
                        return Convert(source, destination, options);
                      }).status());

@@ -3,8 +3,10 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "shardkeep/dcp/export.h"
 #include "shardkeep/dcp/tools.h"
 
 namespace shardkeep::cli {
@@ -23,7 +25,8 @@ absl::StatusOr<int> RunInspect(const InspectArguments& arguments);
 absl::StatusOr<int> RunVerify(const std::string& path, ToolOptions options);
 absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
                             ToolOptions options);
+// `assets` are paths, of which later ones win.
 absl::StatusOr<int> RunConvert(const std::string& source, const std::string& destination,
-                               ConvertOptions options);
+                               const std::vector<std::string>& assets, ExportOptions options);
 
 }  // namespace shardkeep::cli

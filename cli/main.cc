@@ -60,6 +60,58 @@ void AddRunOptions(CLI::App& command, RunOptions& run) {
       ->default_str("256MiB");
 }
 
+void AddConvertOptions(CLI::App& command, ExportOptions& options,
+                       std::vector<std::string>& assets) {
+  using Words = std::vector<std::string>;
+  const auto set_format = [&](const std::string& name) { options.format = FormatNamed(name); };
+  command
+      .add_option_function<std::string>("--to", set_format,
+                                        "By default as DST's extension says, or else native")
+      ->check(CLI::IsMember({"native", "safetensors", "hf", "torch", "dcp"}))
+      ->type_name("FORMAT");
+  const auto set_prefix = [&](const std::string& prefix) { options.prefix = prefix; };
+  command
+      .add_option_function<std::string>("--prefix", set_prefix,
+                                        "Take only what lies under KEY, as if it were the root")
+      ->type_name("KEY");
+  const auto set_renames = [&](const Words& pairs) {
+    for (const std::string& pair : pairs) {
+      const size_t middle = pair.find('=');
+      if (middle == std::string::npos) throw CLI::ValidationError("--rename", "it must be OLD=NEW");
+      options.rename.emplace_back(pair.substr(0, middle), pair.substr(middle + 1));
+    }
+  };
+  for (CLI::Option* repeated :
+       {command.add_option_function<Words>("--rename", set_renames, "Rename a key or a subtree")
+            ->type_name("OLD=NEW"),
+        command.add_option("--part", options.parts, "Take only these keys and subtrees")
+            ->type_name("KEY"),
+        command.add_option("--drop", options.drop, "Leave out keys, with wildcards")
+            ->type_name("PATTERN"),
+        command
+            .add_option("--assets", assets,
+                        "For hf: a file, or a folder with config and tokenizer files")
+            ->type_name("PATH")}) {
+    repeated->allow_extra_args(false);
+  }
+  const auto set_dtype = [&](const std::string& name) { options.dtype = DTypeNamed(name); };
+  const std::map<std::string, std::string> short_names = {
+      {"fp16", "float16"}, {"bf16", "bfloat16"}, {"fp32", "float32"}, {"fp64", "float64"}};
+  command.add_option_function<std::string>("--dtype", set_dtype, "Cast floating tensors")
+      ->transform(CLI::Transformer(short_names).description(""))
+      ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}))
+      ->type_name("TYPE");
+  command.add_option("--max-file-size", options.max_file_size, "For hf and native, such as 2GB")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->type_name("SIZE");
+  command
+      .add_option("--world-size", options.world_size,
+                  "For native and dcp: ranks to shard for; by default, as many as SRC has")
+      ->type_name("N");
+  command.add_flag("--overwrite", options.overwrite, "Replace what is at DST, in one step");
+  command.footer("--rename, --part, --drop and --assets may be repeated.");
+}
+
 void AddPruneOptions(CLI::App& command, Retention& retention, PruneOptions& options) {
   command.add_option("--keep-last", retention.keep_last, "Keep the last N steps")->type_name("N");
   command
@@ -106,20 +158,13 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   diff.add_option("B", second, "The second checkpoint")->required()->type_name("");
   AddRunOptions(diff, run);
 
-  ConvertOptions conversion{.comm = comm};
+  ExportOptions conversion{.comm = comm};
+  std::vector<std::string> assets;
   CLI::App& convert =
-      *app.add_subcommand("convert", "Write a native checkpoint for some number of ranks");
+      *app.add_subcommand("convert", "Write a checkpoint in another format, or for other ranks");
   convert.add_option("SRC", first, "The checkpoint to read")->required()->type_name("");
-  convert.add_option("DST", second, "The folder to write")->required()->type_name("");
-  convert.add_option("--to", "The format to write")
-      ->check(CLI::IsMember({"native"}))
-      ->type_name("FORMAT")
-      ->default_str("native");
-  convert
-      .add_option("--world-size", conversion.world_size,
-                  "Ranks to shard for; by default, as many as SRC has")
-      ->type_name("N");
-  convert.add_flag("--overwrite", conversion.overwrite, "Replace a checkpoint at DST, safely");
+  convert.add_option("DST", second, "The folder or file to write")->required()->type_name("");
+  AddConvertOptions(convert, conversion, assets);
   AddRunOptions(convert, run);
 
   CLI::App& ls = *app.add_subcommand("ls", "List the checkpoints of a run, the newest last");
@@ -146,7 +191,7 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   if (inspect.parsed()) return speaks ? RunInspect(listing) : kFine;
   if (verify.parsed()) return RunVerify(first, {comm, run});
   if (diff.parsed()) return RunDiff(first, second, {comm, run});
-  if (convert.parsed()) return RunConvert(first, second, conversion);
+  if (convert.parsed()) return RunConvert(first, second, assets, conversion);
   if (ls.parsed()) return speaks ? RunLs(first, listing.json) : kFine;
   if (prune.parsed()) return speaks ? RunPrune(first, retention, pruning) : kFine;
   if (speaks) std::cerr << app.help();

@@ -4,7 +4,7 @@ shardkeep_library(engine
           comm/bulletin.cc comm/channel.cc comm/communicator.cc comm/handshake.cc comm/interrupt.cc
           comm/operation.cc comm/socket_communicator.cc comm/sockets.cc comm/thread_transport.cc
           comm/threads.cc
-          engine/binder.cc engine/compare.cc engine/convert.cc engine/deferral.cc engine/diff.cc
+          engine/binder.cc engine/compare.cc engine/deferral.cc engine/diff.cc
           engine/findings.cc engine/flat_state.cc engine/key_rules.cc engine/live_state.cc
           engine/load.cc engine/load_mode.cc engine/load_plan.cc engine/loader.cc engine/origin.cc
           engine/pending_save.cc engine/publication.cc engine/reading.cc engine/save.cc
@@ -13,14 +13,19 @@ shardkeep_library(engine
           engine/value_codec.cc engine/verify.cc
           exchange/courier.cc exchange/exchange.cc exchange/file_supply.cc exchange/schedule.cc
           exchange/shelf.cc exchange/transport_choice.cc
-          pipeline/buffer.cc pipeline/copier.cc pipeline/read_plan.cc pipeline/reader.cc
-          pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
-          run/checkpointer.cc run/journal.cc run/resume.cc run/signals.cc run/trigger.cc
-  HEADERS array.h async.h checkpoint.h checkpointer.h dtensor.h options.h state.h stateful.h tools.h
-          transfer.h comm/communicator.h comm/transport.h
+          export/convert.cc export/export.cc export/exporter.cc export/model_part.cc
+          export/selection.cc
+          pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/read_plan.cc
+          pipeline/reader.cc pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
+          run/checkpointer.cc run/journal.cc run/resume.cc run/signals.cc run/takeover.cc
+          run/trigger.cc
+  HEADERS array.h async.h checkpoint.h checkpointer.h dtensor.h export.h options.h state.h stateful.h
+          tools.h transfer.h comm/communicator.h comm/transport.h
   PUBLIC shardkeep_storage Threads::Threads
   PRIVATE shardkeep_proto absl::cleanup absl::cord)
 shardkeep_expose_headers(shardkeep_engine)
+# So that its loops are vectorised.
+set_source_files_properties(pipeline/float_caster.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 if(SHARDKEEP_WITH_MPI)
   target_sources(shardkeep_engine PRIVATE comm/mpi.cc comm/mpi_transport.cc)

@@ -52,16 +52,20 @@ class Array {
   virtual std::unique_ptr<Watch> StartWatch() const { return nullptr; }
 };
 
-// What a load needs from the tensor library.
-class Backend {
+class Caster {
  public:
-  virtual ~Backend() = default;
+  virtual ~Caster() = default;
 
-  // Contiguous, uninitialised, and in host memory. Called from one thread at a time.
-  virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
   // Converts `count` consecutive elements. Called from worker threads.
   virtual void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
                     int64_t count) const = 0;
+};
+
+// What a load needs from the tensor library.
+class Backend : public Caster {
+ public:
+  // Contiguous, uninitialised, and in host memory. Called from one thread at a time.
+  virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
 };
 
 }  // namespace shardkeep

@@ -20,6 +20,7 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/async.h"
+#include "shardkeep/dcp/export.h"
 #include "shardkeep/dcp/options.h"
 #include "shardkeep/storage/run.h"
 
@@ -94,6 +95,13 @@ struct CheckpointerOptions {
   bool fail_on_differing = false;
   int64_t max_file_size = SaveOptions().max_file_size;
 
+  // Rank 0's are saved in each checkpoint, from where an export to Hugging Face takes them.
+  Assets assets;
+  // Saves whose step is a multiple of this are exported, besides those that ask for it.
+  std::optional<int64_t> export_every;
+  // Its `overwrite`, `comm` and `run` are the Checkpointer's, whatever they say here.
+  ExportOptions export_rules;
+
   Callbacks callbacks;
   // Rank 0 logs a line for each save, resume and removal, by default to standard error. `quiet`
   // drops those; warnings go to run.on_warning regardless. Both may be called from other threads.
@@ -113,6 +121,9 @@ struct SaveDetails {
   std::map<std::string, double> metrics;
   // Retention never removes it.
   bool pinned = false;
+  // After the commit, convert it to `export-<step>` in the run folder, which is never pruned. That
+  // is part of the save: the next one waits for it, and its failure is the handle's.
+  bool exported = false;
 };
 
 // The `comm` and `run` of the load options are the Checkpointer's, whatever they say here.
@@ -142,7 +153,8 @@ class Checkpointer {
   // Waits as Close does. A failure is left for the communicator's next save, or for the exit.
   ~Checkpointer();
 
-  // Collective. Loads the newest checkpoint of the run, else the initial one, else nothing.
+  // Collective. Loads the newest checkpoint of the run, else the initial one, else nothing. A run
+  // may have been started by another trainer, as docs/other-formats.md describes.
   //
   // A damaged checkpoint is marked, and the one before it is tried, with a warning. If all are
   // damaged the error is DataLoss. No other error leads to an older checkpoint or a fresh start.

@@ -5,6 +5,7 @@
 #include "shardkeep/dcp/async.h"
 #include "shardkeep/dcp/checkpoint.h"
 #include "shardkeep/dcp/checkpointer.h"
+#include "shardkeep/dcp/export.h"
 #include "shardkeep/dcp/stateful.h"
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/dcp/torch/adapters.h"

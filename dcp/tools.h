@@ -1,4 +1,4 @@
-// Work on checkpoints that needs no live state: what the shardkeep command does.
+// Checking and comparing checkpoints, with no live state.
 //
 // These calls are collective, as Save is, and the ranks share the work. Their memory does not grow
 // with the size of the tensors.
@@ -6,7 +6,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,19 +48,5 @@ struct DiffReport {
 // Compares keys, types, shapes and bits, whatever the formats and layouts.
 absl::StatusOr<DiffReport> Diff(const Location& first, const Location& second,
                                 const ToolOptions& options = {});
-
-struct ConvertOptions {
-  // The number of ranks that the result is laid out for. By default the source's, or 1.
-  std::optional<int> world_size;
-  bool overwrite = false;
-  std::shared_ptr<Communicator> comm;
-  RunOptions run;
-};
-
-// Writes a native checkpoint, with the guarantees of Save. Sharded tensors stay sharded along their
-// dimension and whole ones stay whole; those of other formats are sharded by rows. Per-rank values
-// are kept as they are.
-absl::StatusOr<SaveReport> Convert(const Location& source, const Location& destination,
-                                   const ConvertOptions& options = {});
 
 }  // namespace shardkeep

@@ -49,6 +49,15 @@ Dims RowMajorStrides(const Dims& shape) {
   return strides;
 }
 
+bool IsPacked(const Dims& shape, const Dims& strides) {
+  int64_t expected = 1;
+  for (size_t d = shape.size(); d-- > 0;) {
+    if (shape[d] != 1 && strides[d] != expected) return false;
+    expected *= shape[d];
+  }
+  return true;
+}
+
 int64_t Displacement(const Dims& origin, const Dims& position, const Dims& strides) {
   int64_t distance = 0;
   for (size_t d = 0; d < strides.size(); ++d) distance += (position[d] - origin[d]) * strides[d];

@@ -52,6 +52,9 @@ absl::Status CheckShape(const Dims& shape);
 int64_t Volume(const Dims& shape);
 Dims RowMajorStrides(const Dims& shape);
 
+// Whether the elements of a box of this shape are consecutive, in row-major order.
+bool IsPacked(const Dims& shape, const Dims& strides);
+
 // The distance in elements from `origin` to `position`, in memory with these strides.
 int64_t Displacement(const Dims& origin, const Dims& position, const Dims& strides);
 

@@ -1,14 +1,65 @@
 #include "shardkeep/planner/catalog.h"
 
 #include <algorithm>
+#include <span>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/planner/path_tree.h"
+#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
+namespace {
+
+absl::Status CheckIsTree(const std::vector<Entry>& entries) {
+  PathTree tree;
+  for (const Entry& entry : entries) {
+    if (entry.path.empty() || entry.path.size() > kMaxDepth) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("a key is nested more than ", kMaxDepth, " deep"));
+    }
+    SK_RETURN_IF_ERROR(tree.Attach(entry.path, 0));
+  }
+  return tree.Validate();
+}
+
+void UnlistGaps(std::vector<Entry>& entries) {
+  PathTree tree;
+  for (const Entry& entry : entries) tree.Insert(entry.path);
+  absl::flat_hash_map<int, bool> has_gap;
+  for (Entry& entry : entries) {
+    Path parent;
+    for (Key& key : std::span(entry.path).first(std::min(entry.path.size(), kMaxDepth))) {
+      const int node = tree.Find(parent);
+      const std::vector<int>& children = tree[node].children;
+      const auto is_beyond = [&](int child) {
+        return tree[child].key.number() >= std::ssize(children);
+      };
+      if (!has_gap.contains(node)) has_gap[node] = std::ranges::any_of(children, is_beyond);
+      parent.push_back(key);
+      if (key.is_position() && has_gap[node]) key = Key(key.number());
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status MakeTree(std::vector<Entry>& entries) {
+  if (CheckIsTree(entries).ok()) return absl::OkStatus();
+  UnlistGaps(entries);
+  return CheckIsTree(entries);
+}
 
 std::string Describe(EntryKind kind, DType dtype, const Dims& shape) {
   if (kind == EntryKind::kTensor) return absl::StrCat(ToString(dtype), " ", ToString(shape));
   return kind == EntryKind::kValue ? "a plain value" : "a per-rank value";
+}
+
+int WriterCount(const Catalog& catalog) {
+  int count = catalog.world_size;
+  for (const Entry& entry : catalog.entries) {
+    count = std::max(count, entry.copies->layouts.back().lowest_rank() + 1);
+  }
+  return count;
 }
 
 int CopyHeldBy(const Entry& entry, int rank) {

@@ -44,9 +44,17 @@ struct Entry {
   bool differs() const { return kind != EntryKind::kPerRank && copies->layouts.size() > 1; }
 };
 
+// What a load must allow for in another tool's checkpoint.
+struct Habits {
+  // Only the first few ranks saved, so a rank's copy is its own on any world size.
+  bool saves_first_ranks = false;
+  bool omits_empty_maps = false;
+};
+
 struct Catalog {
   int world_size = 1;
   std::vector<Entry> entries;
+  Habits habits;
 
   // The entry whose pieces hold the data of `entry`.
   int StoredAs(int entry) const {
@@ -59,6 +67,9 @@ std::string Describe(EntryKind kind, DType dtype, const Dims& shape);
 inline std::string Describe(const Entry& entry) {
   return Describe(entry.kind, entry.dtype, entry.shape);
 }
+
+// Checks that the paths are those of some state. A list that lacks items becomes a map by position.
+absl::Status MakeTree(std::vector<Entry>& entries);
 
 // The serialized form, which has each mesh and layout once.
 std::string EncodeCatalog(const Catalog& catalog);
@@ -75,6 +86,10 @@ struct Write {
 
 // What `rank` writes, ordered by entry.
 std::vector<Write> WritesOf(const Catalog& catalog, int rank);
+
+// One more than the highest rank that may write. A conversion leaves per-rank values with their
+// ranks, even beyond the world size.
+int WriterCount(const Catalog& catalog);
 
 // The position of the copy that `rank` holds, or -1.
 int CopyHeldBy(const Entry& entry, int rank);

@@ -164,7 +164,8 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
     copies.push_back(std::make_shared<const Copies>(std::move(decoded)));
   }
 
-  Catalog catalog{.world_size = in.world_size()};
+  Catalog catalog{.world_size = in.world_size(),
+                  .habits = {in.saves_first_ranks(), in.omits_empty_maps()}};
   catalog.entries.reserve(in.entries_size());
   PathTree tree;
   for (const proto::Entry& stored : in.entries()) {
@@ -172,9 +173,7 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
     if (const absl::Status status = Resolve(stored, catalog.entries, copies, entry); !status.ok()) {
       return Within(Quoted(entry.path), status);
     }
-    if (std::exchange(tree[tree.Insert(entry.path)].leaf, 0) != PathTree::kNone) {
-      return absl::DataLossError(absl::StrCat(Quoted(entry.path), " is listed twice"));
-    }
+    SK_RETURN_IF_ERROR(tree.Attach(entry.path, 0));
     catalog.entries.push_back(std::move(entry));
   }
   SK_RETURN_IF_ERROR(tree.Validate());
@@ -187,6 +186,8 @@ std::string EncodeCatalog(const Catalog& catalog) {
   google::protobuf::Arena arena;
   proto::Catalog& out = NewMessage<proto::Catalog>(arena);
   out.set_world_size(catalog.world_size);
+  out.set_saves_first_ranks(catalog.habits.saves_first_ranks);
+  out.set_omits_empty_maps(catalog.habits.omits_empty_maps);
   Encoder encoder(out);
   for (const Entry& entry : catalog.entries) encoder.Add(entry);
   return out.SerializeAsString();

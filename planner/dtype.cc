@@ -70,6 +70,10 @@ bool CanCast(DType from, DType to) {
   return TraitsOf(from).family != kExact && TraitsOf(from).family == TraitsOf(to).family;
 }
 
+bool IsComplex(DType dtype) { return TraitsOf(dtype).family == kComplex; }
+
+bool IsOrdinaryFloat(DType dtype) { return TraitsOf(dtype).family == kReal && SizeOf(dtype) > 1; }
+
 std::string ToString(DType dtype) { return std::string(TraitsOf(dtype).name); }
 
 std::optional<DType> DTypeNamed(std::string_view name) {

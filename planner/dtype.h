@@ -62,6 +62,11 @@ int64_t SizeOf(DType dtype);
 // Whether a load converts between two different types: both real floating, or both complex.
 bool CanCast(DType from, DType to);
 
+// Whether an element is two real numbers.
+bool IsComplex(DType dtype);
+// Whether it is float16, bfloat16, float32 or float64.
+bool IsOrdinaryFloat(DType dtype);
+
 std::string ToString(DType dtype);
 std::optional<DType> DTypeNamed(std::string_view name);
 

@@ -18,6 +18,12 @@ int PathTree::Insert(const Path& path) {
   return node;
 }
 
+absl::Status PathTree::Attach(const Path& path, int leaf) {
+  const int node = Insert(path);
+  if (std::exchange(nodes_[node].leaf, leaf) == kNone) return absl::OkStatus();
+  return absl::InvalidArgumentError(Quoted(path) + " is there twice");
+}
+
 int PathTree::Find(const Path& path) const {
   int node = kRoot;
   for (const Key& key : path) {

@@ -27,6 +27,8 @@ class PathTree {
 
   // The node at `path`, which is added if it is new.
   int Insert(const Path& path);
+  // Attaches `leaf` to the node at `path`. An error if that has one.
+  absl::Status Attach(const Path& path, int leaf);
   // The node at `path`, or kNone.
   int Find(const Path& path) const;
 

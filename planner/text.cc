@@ -9,28 +9,47 @@
 namespace shardkeep {
 namespace {
 
-// The length of the character that starts `text`, or 0 if it is invalid or unsafe to print.
-size_t SafeCharacterLength(std::string_view text) {
+struct Character {
+  // 0 if it is invalid.
+  size_t length = 0;
+  uint32_t code = 0;
+};
+
+Character FirstCharacter(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  if (lead < 0xc2 || lead > 0xf4) return 0;
+  if (lead < 0x80) return {1, lead};
+  if (lead < 0xc2 || lead > 0xf4) return {};
   const size_t length = 2 + static_cast<size_t>(lead >= 0xe0) + static_cast<size_t>(lead >= 0xf0);
-  if (text.size() < length) return 0;
+  if (text.size() < length) return {};
   uint32_t code = lead & (0x7fU >> length);
   for (size_t i = 1; i < length; ++i) {
     const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xc0U) != 0x80) return 0;
+    if ((next & 0xc0U) != 0x80) return {};
     code = code << 6U | (next & 0x3fU);
   }
-  // The two-byte minimum also leaves out the C1 controls.
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
-  const bool invalid =
-      code < kSmallest[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff);
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
+  if (code < kSmallest[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff)) return {};
+  return {length, code};
+}
+
+// The length of the character that starts `text`, or 0 if it is invalid or unsafe to print.
+size_t SafeCharacterLength(std::string_view text) {
+  const auto [length, code] = FirstCharacter(text);
+  const bool controls = code < 0x20 || (code >= 0x7f && code < 0xa0);
   const bool reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return invalid || reorders ? 0 : length;
+  return controls || reorders ? 0 : length;
 }
 
 }  // namespace
+
+bool IsUtf8(std::string_view text) {
+  while (!text.empty()) {
+    const size_t length = FirstCharacter(text).length;
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
 
 std::string Printable(std::string_view text) {
   std::string result;

@@ -8,6 +8,8 @@
 
 namespace shardkeep {
 
+bool IsUtf8(std::string_view text);
+
 // `text` as valid UTF-8 that cannot control a terminal: control characters, direction overrides
 // and invalid bytes become \xNN.
 std::string Printable(std::string_view text);

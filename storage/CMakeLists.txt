@@ -7,13 +7,16 @@ find_library(ZSTD_LIBRARY zstd)
 shardkeep_require(ZSTD_INCLUDE_DIR Zstandard libzstd-dev zstd)
 
 shardkeep_library(storage
-  SOURCES checkpoint.cc checksum.cc commit.cc footer.cc index.cc location.cc memory_store.cc
-          posix_file.cc posix_store.cc retention.cc run_destination.cc run_folder.cc
+  SOURCES assets.cc checkpoint.cc checksum.cc commit.cc export_target.cc footer.cc index.cc
+          location.cc memory_store.cc output_file.cc posix_file.cc posix_store.cc retention.cc
+          run_destination.cc run_folder.cc
+          writers/framed_file.cc writers/hugging_face.cc writers/pickle_writer.cc
+          writers/safetensors.cc writers/stock_tree.cc writers/torch_dcp.cc writers/torch_file.cc
           formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/native.cc
           formats/packing.cc formats/pickle.cc formats/safetensors.cc formats/torch_archive.cc
           formats/torch_dcp.cc formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc
-          formats/rank_merge.cc formats/zip.cc
-  HEADERS location.h memory_store.h posix_store.h run.h store.h
+          formats/other_runs.cc formats/rank_merge.cc formats/torch_xla.cc formats/zip.cc
+  HEADERS assets.h location.h memory_store.h posix_store.h run.h store.h
   PUBLIC shardkeep_planner
   PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY})
 shardkeep_expose_headers(shardkeep_storage)

@@ -7,6 +7,7 @@
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/native.h"
+#include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/formats/safetensors.h"
 #include "shardkeep/storage/formats/torch_archive.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
@@ -42,25 +43,46 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNewest(const Location& root) {
   return OpenNative(folder, *index);
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFolder(const Location& folder) {
+using Opened = absl::StatusOr<std::unique_ptr<Checkpoint>>;
+
+// Null if the folder is no run of another trainer. `name` becomes that of the checkpoint.
+Opened OpenOtherRun(const Location& folder, const std::vector<std::string>& names,
+                    std::string& name);
+
+// With `name`, which is as for OpenOtherRun, the folder may be such a run.
+Opened OpenFolder(const Location& folder, std::string* name = nullptr) {
   // Listing a folder of many thousand files is slow, so the index is tried first.
   const absl::StatusOr<Index> index = ReadIndex(folder);
   if (index.ok()) return OpenNative(folder, *index);
   if (!absl::IsNotFound(index.status())) return index.status();
 
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
-  if (std::ranges::any_of(names, IsRunEntry)) return OpenNewest(folder);
+  if (std::ranges::any_of(names, IsRunEntry)) {
+    Opened newest = OpenNewest(folder);
+    // Our first save in another trainer's run may be unfinished.
+    if (name == nullptr || !absl::IsNotFound(newest.status())) return newest;
+    Opened other = OpenOtherRun(folder, names, *name);
+    return other.ok() && *other == nullptr ? std::move(newest) : std::move(other);
+  }
   if (std::ranges::any_of(names, IsDcpMetadata)) return OpenDcp(folder, names);
   if (std::ranges::any_of(names, IsRankFile)) return OpenRankFiles(folder, names);
+  if (Opened parts = OpenParts(folder, names); !parts.ok() || *parts != nullptr) return parts;
   if (std::ranges::any_of(names, IsHuggingFaceWeights)) return OpenHuggingFace(folder, names);
+  if (name != nullptr) {
+    if (Opened other = OpenOtherRun(folder, names, *name); !other.ok() || *other != nullptr)
+      return other;
+    if (std::ranges::binary_search(names, "checkpoints") && folder.Name() != "checkpoints") {
+      return OpenFolder(folder / "checkpoints", name);
+    }
+  }
   if (std::ranges::any_of(names,
-                          [](const std::string& name) { return name.ends_with(".distcp"); })) {
+                          [](const std::string& file) { return file.ends_with(".distcp"); })) {
     return absl::NotFoundError(absl::StrCat(
         Quoted(folder.path()), " has DCP's data files but no .metadata, so a save is unfinished, ",
         "or a copy has left out hidden files"));
   }
   const bool begun = std::ranges::any_of(
-      names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
+      names, [](const std::string& file) { return file.ends_with(kShardSuffix); });
   return absl::NotFoundError(absl::StrCat(
       "there is no checkpoint in ", Quoted(folder.path()),
       begun ? ": it has shard files but no index.pb, so a save or a copy is unfinished" : ""));
@@ -88,6 +110,17 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFile(const Location& location) {
                    " is neither a checkpoint folder nor a file of safetensors or torch.save"));
 }
 
+Opened OpenOtherRun(const Location& folder, const std::vector<std::string>& names,
+                    std::string& name) {
+  SK_ASSIGN_OR_RETURN(const std::optional<std::string> newest, FindNewest(folder, names));
+  if (!newest) return nullptr;
+  name = *newest;
+  SK_ASSIGN_OR_RETURN(const FileInfo info, folder.store().Stat((folder / name).path()));
+  if (info.is_folder) return OpenFolder(folder / name);
+  Opened together = OpenWithSiblings(folder, names, name);
+  return together.ok() && *together == nullptr ? OpenFile(folder / name) : std::move(together);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& location) {
@@ -98,7 +131,10 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& loc
                                             ": the path does not exist"));
   }
   if (!info.ok()) return info.status();
-  return info->is_folder ? OpenFolder(location) : OpenFile(location);
+  std::string name = location.At(location.store().Normalize(location.path())).Name();
+  Opened opened = info->is_folder ? OpenFolder(location, &name) : OpenFile(location);
+  if (opened.ok()) (*opened)->summary_.name = std::move(name);
+  return opened;
 }
 
 absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
@@ -107,17 +143,21 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
     if (const auto known = handles_.find(file); known != handles_.end()) return known->second;
   }
   if (summary_.files[file].derived) return OpenDerived();
-  auto opened = summary_.folder.store().Open(PathOf(file));
-  if (absl::IsNotFound(opened.status())) {
-    return absl::DataLossError(absl::StrCat(Quoted(PathOf(file)), " is missing"));
+  SK_ASSIGN_OR_RETURN(std::unique_ptr<ReadFile> opened,
+                      OpenListed(summary_.folder / summary_.files[file].name));
+  if (opened->size() != summary_.files[file].size) {
+    return Blame(file,
+                 absl::DataLossError(absl::StrCat("it has ", opened->size(), " bytes instead of ",
+                                                  summary_.files[file].size)));
   }
-  if (!opened.ok()) return opened.status();
-  if ((*opened)->size() != summary_.files[file].size) {
-    return Blame(
-        file, absl::DataLossError(absl::StrCat("it has ", (*opened)->size(), " bytes instead of ",
-                                               summary_.files[file].size)));
-  }
-  return Keep(file, *std::move(opened));
+  return Keep(file, std::move(opened));
+}
+
+absl::StatusOr<std::unique_ptr<ReadFile>> Checkpoint::OpenListed(const Location& file) {
+  auto opened = file.store().Open(file.path());
+  if (absl::IsNotFound(opened.status()))
+    return absl::DataLossError(Quoted(file.path()) + " is missing");
+  return opened;
 }
 
 std::shared_ptr<ReadFile> Checkpoint::Keep(int file, std::shared_ptr<ReadFile> handle) {

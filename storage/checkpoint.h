@@ -56,6 +56,8 @@ class Checkpoint {
     Catalog catalog;
     std::vector<File> files;
     std::optional<RunRecord> run;
+    // Of the file or folder that was opened, which for a run folder is its newest checkpoint.
+    std::string name;
 
     std::span<const File> stored_files() const {
       return std::span(files).first(files.size() -
@@ -63,9 +65,9 @@ class Checkpoint {
     }
   };
 
-  // Recognises the format by content, and reads the index. A run folder stands for its newest
-  // checkpoint. NotFound if there is no finished checkpoint; Unimplemented for a format that this
-  // release does not read.
+  // Recognises the format by content, and reads the index. A run folder, ours or another
+  // trainer's, stands for its newest checkpoint. NotFound if there is no finished checkpoint;
+  // Unimplemented for a format that this release does not read.
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Open(const Location& location);
 
   virtual ~Checkpoint() = default;
@@ -107,6 +109,8 @@ class Checkpoint {
     return absl::InternalError("this format has no derived file");
   }
 
+  // For a file that the checkpoint must have.
+  static absl::StatusOr<std::unique_ptr<ReadFile>> OpenListed(const Location& file);
   // Makes `handle` the file's, unless it has one, and returns the one that it has.
   std::shared_ptr<ReadFile> Keep(int file, std::shared_ptr<ReadFile> handle);
 

@@ -1,4 +1,4 @@
-// The checksum of every format structure: XXH3, 64 bits.
+// Checksums.
 #pragma once
 
 #include <cstddef>
@@ -8,8 +8,12 @@
 
 namespace shardkeep {
 
+// That of every structure of our own format: XXH3, 64 bits.
 uint64_t Checksum(std::span<const std::byte> data);
 
 inline uint64_t Checksum(std::string_view text) { return Checksum(std::as_bytes(std::span(text))); }
+
+// That of zip files, continued from `before`, which is 0 at the start.
+uint32_t Crc32(uint32_t before, std::span<const std::byte> data);
 
 }  // namespace shardkeep

@@ -19,10 +19,14 @@ absl::Status Occupied(const Location& folder, const std::string& name) {
                                                "). Choose another path, or ask to overwrite it"));
 }
 
-absl::Status Fenced(const Location& folder) {
-  return absl::AbortedError(absl::StrCat(
-      "the unfinished files in ", Quoted(folder.path()),
-      " were cleared away before the save could commit. Is another job saving there?"));
+// Tries every file, and returns the first error.
+absl::Status RemoveShards(const Location& folder, uint64_t save_id,
+                          const std::vector<ShardFile>& files) {
+  absl::Status status;
+  for (const ShardFile& file : files) {
+    status.Update(folder.store().Remove((folder / ShardName(save_id, file)).path()));
+  }
+  return status;
 }
 
 // Nothing for a name that no save would give to a file.
@@ -113,27 +117,19 @@ std::unique_ptr<Destination> InFolder(Location folder, bool overwrite) {
                                              overwrite ? IfExists::kReplace : IfExists::kFail);
 }
 
-absl::Status CheckVisible(const Location& folder, uint64_t save_id, const ShardFile& file) {
-  const std::string path = (folder / ShardName(save_id, file)).path();
+absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, int writer) {
+  const Location folder = file.Parent();
+  const std::string& path = file.path();
   // Opening, unlike stat, makes an NFS client ask the server for the size.
   const auto opened = folder.store().Open(path);
   SK_RETURN_IF_ERROR(IgnoreAbsence(opened.status()));
-  if (opened.ok() && (*opened)->size() == file.size) return absl::OkStatus();
+  if (opened.ok() && (*opened)->size() == size) return absl::OkStatus();
   if (absl::IsNotFound(folder.store().Stat(FileOfSave(folder, save_id, kTicketSuffix)).status())) {
     return Fenced(folder);
   }
   return absl::InvalidArgumentError(absl::StrCat(
-      "rank 0 cannot see ", opened.ok() ? "all of " : "", Quoted(path), ", which rank ", file.rank,
+      "rank 0 cannot see ", opened.ok() ? "all of " : "", Quoted(path), ", which rank ", writer,
       " wrote. The path must lead to the same shared folder on every rank"));
-}
-
-absl::Status RemoveShards(const Location& folder, uint64_t save_id,
-                          const std::vector<ShardFile>& files) {
-  absl::Status status;
-  for (const ShardFile& file : files) {
-    status.Update(folder.store().Remove((folder / ShardName(save_id, file)).path()));
-  }
-  return status;
 }
 
 std::string FileOfSave(const Location& folder, uint64_t save_id, const char* suffix) {
@@ -152,6 +148,12 @@ absl::Status IssueTicket(const Location& folder, uint64_t save_id) {
   SK_RETURN_IF_ERROR(folder.store().Touch(FileOfSave(folder, save_id, kTicketSuffix)));
   // No crash may leave shard files without their ticket.
   return folder.store().Sync(folder.path());
+}
+
+absl::Status Fenced(const Location& folder) {
+  return absl::AbortedError(absl::StrCat(
+      "the unfinished files in ", Quoted(folder.path()),
+      " were cleared away before the save could commit. Is another job saving there?"));
 }
 
 absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists) {

@@ -43,7 +43,8 @@ class Destination {
   virtual absl::Status Check() = 0;
   // Step 2.
   virtual absl::Status Open(uint64_t save_id, Warnings& warnings) = 0;
-  // Steps 6 and 7. After an error the new checkpoint is whole or absent.
+  // Steps 6 and 7. After an error the new checkpoint is whole or absent. Other tools' formats
+  // have no use for the index but its id.
   virtual absl::Status Commit(Index& index, Warnings& warnings) = 0;
   // After any failure from step 2 on: clears what it can, unless the save did commit.
   virtual void Abandon(uint64_t save_id) = 0;
@@ -53,11 +54,7 @@ class Destination {
 std::unique_ptr<Destination> InFolder(Location folder, bool overwrite);
 
 // Catches a path that leads to different disks on different ranks.
-absl::Status CheckVisible(const Location& folder, uint64_t save_id, const ShardFile& file);
-
-// Tries every file, and returns the first error.
-absl::Status RemoveShards(const Location& folder, uint64_t save_id,
-                          const std::vector<ShardFile>& files);
+absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, int writer);
 
 // The rest is what destinations are made of.
 
@@ -73,6 +70,9 @@ std::string FileOfSave(const Location& folder, uint64_t save_id, const char* suf
 std::set<uint64_t> SavesIn(const std::vector<std::string>& names);
 
 absl::Status IssueTicket(const Location& folder, uint64_t save_id);
+
+// The error of a save whose ticket was taken away.
+absl::Status Fenced(const Location& folder);
 
 // Aborted if the ticket was taken away.
 absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists);

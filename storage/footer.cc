@@ -64,6 +64,30 @@ auto* PageAt(Pages& pages, int64_t position) {
   return after == pages.begin() ? nullptr : &after[-1];
 }
 
+class ShardOutput final : public OutputFile {
+ public:
+  ShardOutput(uint64_t save_id, FilePlan& plan)
+      : save_id_(save_id), plan_(plan), checksums_(CeilDiv(plan.file.data_size, kBlockSize)) {}
+
+  std::string name() const override { return ShardName(save_id_, plan_.file); }
+  int64_t size() const override { return plan_.file.data_size; }
+  std::span<const Record> records() const override { return plan_.records; }
+
+  void Digest(Range bytes, const std::byte* data) override {
+    for (int64_t block = bytes.start; block < bytes.stop; block += kBlockSize) {
+      checksums_[block / kBlockSize] = Checksum(
+          std::span(data + (block - bytes.start), std::min(kBlockSize, bytes.stop - block)));
+    }
+  }
+
+  std::string Trailer() override { return EncodeFooter(save_id_, checksums_, plan_); }
+
+ private:
+  uint64_t save_id_;
+  FilePlan& plan_;
+  std::vector<uint64_t> checksums_;
+};
+
 }  // namespace
 
 std::vector<FilePlan> PlanFiles(int rank, std::span<Record> records, int64_t max_size) {
@@ -116,6 +140,10 @@ std::string EncodeFooter(uint64_t save_id, std::span<const uint64_t> checksums, 
   plan.file.footer_checksum = Checksum(ending);
   plan.file.size = plan.file.data_size + std::ssize(bytes);
   return bytes;
+}
+
+std::unique_ptr<OutputFile> ShardOf(uint64_t save_id, FilePlan& plan) {
+  return std::make_unique<ShardOutput>(save_id, plan);
 }
 
 absl::StatusOr<std::unique_ptr<FooterReader>> FooterReader::Open(ReadFile& file, uint64_t save_id,

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/storage/index.h"
-#include "shardkeep/storage/record.h"
+#include "shardkeep/storage/output_file.h"
 #include "shardkeep/storage/store.h"
 
 namespace shardkeep {
@@ -32,6 +32,9 @@ std::vector<FilePlan> PlanFiles(int rank, std::span<Record> records, int64_t max
 
 // The bytes that follow the data, given each block's checksum. Completes `plan.file`.
 std::string EncodeFooter(uint64_t save_id, std::span<const uint64_t> checksums, FilePlan& plan);
+
+// The file of a plan, which must outlive it. Its trailer is the footer.
+std::unique_ptr<OutputFile> ShardOf(uint64_t save_id, FilePlan& plan);
 
 // Reads the pages of a footer as they are needed. Thread-safe. Errors do not name the file.
 class FooterReader {

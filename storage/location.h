@@ -30,6 +30,8 @@ class Location {
   const std::string& path() const { return path_; }
 
   Location operator/(std::string_view name) const;
+  // Another path of the same store.
+  Location At(std::string path) const { return {store_, std::move(path)}; }
   Location Parent() const;
   // The last component of the path.
   std::string Name() const;

@@ -117,12 +117,29 @@ class MemoryStore final : public Store {
     return absl::OkStatus();
   }
 
-  absl::Status Rename(const std::string& from, const std::string& to) override {
+  absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
     const std::scoped_lock lock(mutex_);
-    auto moved = files_.extract(Normalize(from));
+    const Files moved = Extract(from);
     if (moved.empty()) return Absent(from);
-    files_[Normalize(to)] = std::move(moved.mapped());
-    return absl::OkStatus();
+    const Files replaced = Extract(to);
+    const bool refused = if_exists == IfExists::kFail && !replaced.empty();
+    if (refused) Insert(replaced, to);
+    Insert(moved, refused ? from : to);
+    return refused ? Taken(to) : absl::OkStatus();
+  }
+
+  absl::Status Swap(const std::string& first, const std::string& second) override {
+    const std::scoped_lock lock(mutex_);
+    const Files one = Extract(first);
+    const Files other = Extract(second);
+    const bool refused = one.empty() || other.empty();
+    Insert(one, refused ? first : second);
+    Insert(other, refused ? second : first);
+    return refused ? Absent(one.empty() ? first : second) : absl::OkStatus();
+  }
+
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    return Place(from, to, IfExists::kReplace);
   }
 
   absl::Status Remove(const std::string& path) override {
@@ -145,6 +162,25 @@ class MemoryStore final : public Store {
   }
 
  private:
+  using Files = std::map<std::string, std::shared_ptr<Contents>>;
+
+  // Takes out the file at a path, or those under it, by the rest of their paths.
+  Files Extract(const std::string& path) {
+    const std::string top = Normalize(path);
+    Files taken;
+    for (auto it = files_.lower_bound(top); it != files_.end() && it->first.starts_with(top);) {
+      const std::string rest = it->first.substr(top.size());
+      const bool inside = rest.empty() || rest[0] == '/';
+      if (inside) taken[rest] = it->second;
+      it = inside ? files_.erase(it) : std::next(it);
+    }
+    return taken;
+  }
+
+  void Insert(const Files& files, const std::string& path) {
+    for (const auto& [rest, contents] : files) files_[Normalize(path) + rest] = contents;
+  }
+
   static absl::Status Absent(const std::string& path) {
     return absl::NotFoundError(absl::StrCat(Quoted(path), " does not exist"));
   }
@@ -160,7 +196,7 @@ class MemoryStore final : public Store {
   }
 
   std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Contents>> files_;
+  Files files_;
 };
 
 }  // namespace

@@ -80,15 +80,29 @@ class PosixStore final : public Store {
 
   absl::Status Publish(const std::string& ticket, const std::string& path,
                        std::string_view contents, IfExists if_exists) override {
-    const fs::path folder = FolderOf(path);
     SK_ASSIGN_OR_RETURN(const auto file, posix::OpenForWriting(options_, ticket));
     SK_RETURN_IF_ERROR(file->WriteAt(0, AsBytes(contents)));
     SK_RETURN_IF_ERROR(file->Finish());
+    return Place(ticket, path, if_exists);
+  }
+
+  absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
+    const fs::path folder = FolderOf(to);
     SK_RETURN_IF_ERROR(Sync(folder));
     SK_RETURN_IF_ERROR(SyncAncestors(folder));
     const int error =
-        if_exists == IfExists::kReplace ? Replace(ticket, path) : RenameIfAbsent(ticket, path);
-    return error == 0 ? Sync(folder) : Failure(error, "publish", path);
+        if_exists == IfExists::kReplace ? Replace(from, to) : RenameIfAbsent(from, to);
+    return error == 0 ? Sync(folder) : Failure(error, "publish", to);
+  }
+
+  absl::Status Swap(const std::string& first, const std::string& second) override {
+    const int error = Call("renameat2", second, [&] {
+      return ::renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE);
+    });
+    if (Unsupported(error)) {
+      return absl::UnimplementedError("the file system cannot swap two names in one step");
+    }
+    return error == 0 ? absl::OkStatus() : Failure(error, "replace", second);
   }
 
   absl::Status Rename(const std::string& from, const std::string& to) override {

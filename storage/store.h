@@ -79,6 +79,13 @@ class Store {
   virtual absl::Status Publish(const std::string& ticket, const std::string& path,
                                std::string_view contents, IfExists if_exists) = 0;
 
+  // As Publish, for a finished file, or for a synced folder of them, which cannot replace anything.
+  virtual absl::Status Place(const std::string& from, const std::string& to,
+                             IfExists if_exists) = 0;
+  // Gives each of two files or folders the other's name, in one step. Unimplemented where that
+  // cannot be done.
+  virtual absl::Status Swap(const std::string& first, const std::string& second) = 0;
+
   // In one step, replacing any file at `to`.
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
   // Removing a file that is absent succeeds.

@@ -22,8 +22,8 @@ endfunction()
 
 shardkeep_tests(planner NAMES box plan reader_choice text LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep_proto)
-shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange fine_tuning layout
-                          load_rules ranks replica resume retention transfer
+shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange export fine_tuning
+                          layout load_rules ranks replica resume retention transfer
                 LINK shardkeep_test_states)
 
 shardkeep_tests(crash NAMES power_cut LINK shardkeep_test_states)
@@ -31,6 +31,12 @@ target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc)
 foreach(call fallocate fsync link mkdir open pwrite rename renameat2 rmdir symlink unlink)
   target_link_options(shardkeep_crash_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
+
+# Every build compiles the targets. Only that of `./dev test fuzz` can link them.
+add_library(shardkeep_fuzz_targets OBJECT fuzz/targets.cc)
+target_link_libraries(shardkeep_fuzz_targets PUBLIC shardkeep_storage)
+add_executable(shardkeep_fuzzer EXCLUDE_FROM_ALL)
+target_link_libraries(shardkeep_fuzzer PRIVATE shardkeep_fuzz_targets -fsanitize=fuzzer)
 
 foreach(mode exchange rank0)
   set(name "dcp: the rules of a load hold in ${mode} mode")

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
@@ -119,6 +120,7 @@ class Binder {
   absl::StatusOr<bool> BindLeaf(int i, int entry) {
     const Leaf& leaf = flat_.leaves[i];
     if (leaf.kind == EntryKind::kValue) return Replace(leaf, entry);
+    if (leaf.kind == EntryKind::kPerRank && ClaimPlain(leaf, entry)) return true;
     if (entry < 0) return false;
     const Entry& saved = scope_.catalog().entries[entry];
     const bool same_type = saved.dtype == leaf.view.dtype;
@@ -139,6 +141,36 @@ class Binder {
       PerRank* own = NodeOf(leaf)->As<PerRank>();
       claims_.push_back({own, &leaf.path, entry, own->key().value_or(context_.rank)});
     }
+    return true;
+  }
+
+  // A map or list by number has a value for each key. Anything else is every saving rank's.
+  bool ClaimPlain(const Leaf& leaf, int entry) {
+    PerRank* own = NodeOf(leaf)->As<PerRank>();
+    if (entry >= 0 && own->value().As<State::Object>() == nullptr) return false;
+    const std::vector<SavedKeys::Below> entries = scope_.keys().Subtree(leaf.path);
+    const auto is_per_rank = [&](const SavedKeys::Below& below) {
+      return scope_.catalog().entries[below.entry].kind == EntryKind::kPerRank;
+    };
+    if (entries.empty() || std::ranges::any_of(entries, is_per_rank)) return false;
+    Claim claim{own, &leaf.path, entries[0].entry, own->key().value_or(context_.rank)};
+    bool by_number = true;
+    for (const auto& [number, rest] : entries) {
+      scope_.marks()[number] |= kUsed;
+      int64_t key = 0;
+      by_number = by_number && !rest.empty() && absl::SimpleAtoi(rest[0].Text(), &key);
+      if (by_number) claim.plain[key].push_back({number, {rest.begin() + 1, rest.end()}});
+    }
+    if (!by_number) {
+      claim.plain.clear();
+      claim.key = context_.rank;
+      // Others need only be counted.
+      for (int rank = 0; rank < scope_.catalog().world_size; ++rank) {
+        auto& taken = claim.plain[rank];
+        if (rank == context_.rank || own->on_resize() == OnResize::kAll) taken = entries;
+      }
+    }
+    claims_.push_back(std::move(claim));
     return true;
   }
 
@@ -171,7 +203,10 @@ class Binder {
     if (entry < 0) {
       entries = scope_.keys().Subtree(leaf.path);
       std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsUsed(below.entry); });
-      if (entries.empty()) return leaf.path.empty();
+      if (entries.empty()) {
+        return leaf.path.empty() ||
+               (context_.origin.catalog().habits.omits_empty_maps && *leaf.node == Map());
+      }
     }
     for (const SavedKeys::Below& below : entries) {
       if (scope_.CanGrow(below.entry) || !Forgives(leaf)) continue;
@@ -217,6 +252,15 @@ int CopyWithKey(const Entry& entry, int rank, int64_t key) {
   return found == keys.end() ? -1 : static_cast<int>(found - keys.begin());
 }
 
+absl::Status GrowAllPlain(LoadContext& context, const Claim& claim, Map& all) {
+  for (const auto& [key, entries] : claim.plain) {
+    SK_ASSIGN_OR_RETURN(Scope scope,
+                        Scope::OfPlain(context, entries, static_cast<int>(key), nullptr));
+    SK_RETURN_IF_ERROR(scope.Grow(scope.keys().Subtree({}), all[key]));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside) {
@@ -248,13 +292,14 @@ absl::StatusOr<std::vector<Claim>> Bind(Scope& scope, FlatState& flat) {
 
 absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
   const Entry& saved = context.origin.catalog().entries[claim.entry];
+  const bool plain = !claim.plain.empty();
   Map& all = context.plan.collections.emplace_back(claim.own, Map()).second;
   if (resized) {
-    const std::string change =
-        absl::StrCat("the per-rank value ", Quoted(*claim.path), " was saved by ",
-                     Counted(std::ssize(saved.copies->keys), "rank"), " of ",
-                     context.origin.catalog().world_size, ", and this job of ",
-                     Counted(context.world_size, "rank"), " has other keys for it");
+    const std::string change = absl::StrCat(
+        "the per-rank value ", Quoted(*claim.path), " was saved by ",
+        Counted(plain ? std::ssize(claim.plain) : std::ssize(saved.copies->keys), "rank"), " of ",
+        context.origin.catalog().world_size, ", and this job of ",
+        Counted(context.world_size, "rank"), " has other keys for it");
     std::vector<std::string>& warnings = context.findings.report.warnings;
     switch (claim.own->on_resize()) {
       case OnResize::kError:
@@ -266,15 +311,18 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
         warnings.push_back(change + ", so it is not loaded");
         return absl::OkStatus();
       case OnResize::kAll:
-        return Scope::GrowAll(context, claim.entry, all);
+        return plain ? GrowAllPlain(context, claim, all)
+                     : Scope::GrowAll(context, claim.entry, all);
       case OnResize::kKeep:
         warnings.push_back(change + ", so it is loaded only where the key was saved");
     }
   }
-  const int copy = CopyWithKey(saved, context.rank, claim.key);
-  if (copy < 0) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(Scope scope,
-                      Scope::OfPerRank(context, context.origin.At(claim.entry, copy), claim.path));
+  const int copy = plain ? -1 : CopyWithKey(saved, context.rank, claim.key);
+  if (plain ? !claim.plain.contains(claim.key) : copy < 0) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(
+      Scope scope,
+      plain ? Scope::OfPlain(context, claim.plain.at(claim.key), context.rank, claim.path)
+            : Scope::OfPerRank(context, context.origin.At(claim.entry, copy), claim.path));
   SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, claim.own->value(), claim.path));
   SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
   context.findings.AddUnexpected(scope.keys(), scope.marks(), claim.path);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -15,6 +16,9 @@ struct Claim {
   const Path* path = nullptr;
   int entry = 0;
   int64_t key = 0;
+  // If it was not saved as a PerRank, as by another tool: what each key gets. `entry` is then the
+  // first of those.
+  std::map<int64_t, std::vector<SavedKeys::Below>> plain;
 };
 
 // Flattens `state` into the plan, preparing its stateful objects. Runs the caller's code.

@@ -46,9 +46,9 @@ absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vec
   std::byte* out = buffer.data() + (side == &Comparison::first ? 0 : kHalf);
   for (const Slab& slab : batch) {
     const Comparison& comparison = comparisons[slab.comparison];
-    SK_RETURN_IF_ERROR(
-        (comparison.*side)
-            .RequestElements(comparison.box, slab.elements, out + slab.bytes.start, requests));
+    const Stored& stored = comparison.*side;
+    SK_RETURN_IF_ERROR(stored.RequestElements(comparison.box, slab.elements, stored.leaf->dtype,
+                                              out + slab.bytes.start, requests));
   }
   return absl::OkStatus();
 }

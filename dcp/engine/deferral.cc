@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/footer.h"
 
 namespace shardkeep {
 namespace {

@@ -1,6 +1,8 @@
 // Diff.
 #include <algorithm>
+#include <array>
 #include <deque>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/engine/compare.h"
@@ -34,6 +36,32 @@ Dims PositionOf(int64_t element, const Dims& shape) {
   return position;
 }
 
+using Atoms = std::map<std::string, const State*>;
+
+// Tools differ in how far they take a plain value apart, and this goes further than any.
+void TakeApart(const std::string& name, const State& value, Atoms& atoms) {
+  const auto* typed = value.As<Typed>();
+  const bool has_pairs = typed != nullptr && typed->parts.size() == 1 &&
+                         typed->parts[0].items() != nullptr &&
+                         (typed->type == "Counter" || typed->type == "OrderedDict");
+  if (const Map* map = value.As<Map>(); map != nullptr && !map->empty()) {
+    for (const auto& [key, item] : *map) TakeApart(name + "." + key.Text(), item, atoms);
+  } else if (const List* list = value.As<List>(); list != nullptr && !list->items.empty()) {
+    for (size_t i = 0; i < list->items.size(); ++i)
+      TakeApart(absl::StrCat(name, ".", i), list->items[i], atoms);
+  } else if (has_pairs && !typed->parts[0].items()->empty()) {
+    for (const State& pair : *typed->parts[0].items()) {
+      if (pair.items() == nullptr || pair.items()->size() != 2) continue;
+      const State& key = pair.items()->front();
+      TakeApart(
+          name + "." + (key.As<std::string>() != nullptr ? *key.As<std::string>() : ToString(key)),
+          pair.items()->back(), atoms);
+    }
+  } else {
+    atoms[name] = &value;
+  }
+}
+
 class Differ {
  public:
   // Compares the structure, and lists the contents that are to be compared.
@@ -50,7 +78,7 @@ class Differ {
     for (int e = 0; e < std::ssize(matches); ++e) {
       const std::string key = name(first.catalog->entries[e]);
       if (matches[e] < 0) {
-        report_.differences.push_back({key, "only in the first"});
+        NoteAlone(0, first, e, key);
         continue;
       }
       matched[matches[e]] = true;
@@ -59,7 +87,7 @@ class Differ {
     }
     for (size_t e = 0; e < matched.size(); ++e) {
       if (matched[e]) continue;
-      report_.differences.push_back({name(second.catalog->entries[e]), "only in the second"});
+      NoteAlone(1, second, static_cast<int>(e), name(second.catalog->entries[e]));
     }
     return absl::OkStatus();
   }
@@ -70,7 +98,7 @@ class Differ {
     for (size_t i = 0; i < firsts.size(); ++i) {
       if (firsts[i] != seconds[i]) Note(value_keys_[i], Brief(firsts[i]), Brief(seconds[i]));
     }
-    return absl::OkStatus();
+    return ExcuseCuts();
   }
 
   absl::StatusOr<DiffReport> CompareTensors(Operation& operation) {
@@ -103,6 +131,44 @@ class Differ {
   void Note(const std::string& key, const std::string& first, const std::string& second) {
     report_.differences.push_back(
         {key, absl::StrCat(first, " in the first, ", second, " in the second")});
+  }
+
+  void NoteAlone(int which, const Side& side, int entry, const std::string& key) {
+    if (side.catalog->entries[entry].kind == EntryKind::kValue &&
+        !side.catalog->entries[entry].differs()) {
+      alone_[which].values.push_back(side.At(entry, 0));
+      alone_[which].differences.push_back(report_.differences.size());
+    }
+    report_.differences.push_back({key, which == 0 ? "only in the first" : "only in the second"});
+  }
+
+  // A value that one side has whole and the other in parts is no difference.
+  absl::Status ExcuseCuts() {
+    if (alone_[0].values.empty() || alone_[1].values.empty()) return absl::OkStatus();
+    std::vector<Difference>& differences = report_.differences;
+    std::array<std::vector<State>, 2> values;
+    std::array<Atoms, 2> all;
+    for (const int side : {0, 1}) {
+      SK_ASSIGN_OR_RETURN(values[side], ReadValues(alone_[side].values));
+      for (size_t i = 0; i < values[side].size(); ++i) {
+        TakeApart(differences[alone_[side].differences[i]].key, values[side][i], all[side]);
+      }
+    }
+    for (const int side : {0, 1}) {
+      const auto is_shared = [&](const Atoms::value_type& atom) {
+        const auto other = all[1 - side].find(atom.first);
+        return other != all[1 - side].end() && *other->second == *atom.second;
+      };
+      for (size_t i = 0; i < values[side].size(); ++i) {
+        Difference& difference = differences[alone_[side].differences[i]];
+        Atoms own;
+        TakeApart(difference.key, values[side][i], own);
+        if (std::ranges::all_of(own, is_shared)) difference.detail.clear();
+      }
+    }
+    std::erase_if(differences,
+                  [](const Difference& difference) { return difference.detail.empty(); });
+    return absl::OkStatus();
   }
 
   absl::Status PairEntries(const Side& first, int a, const Side& second, int b,
@@ -160,6 +226,12 @@ class Differ {
   std::vector<Stored> first_values_;
   std::vector<Stored> second_values_;
   Payloads value_keys_;
+  // For each side: the plain values that only it has, and where that is noted.
+  struct Alone {
+    std::vector<Stored> values;
+    std::vector<size_t> differences;
+  };
+  std::array<Alone, 2> alone_;
 };
 
 }  // namespace

@@ -27,17 +27,28 @@ constexpr char kModifiedPayload[] = "shardkeep/state_modified";
 absl::StatusOr<std::vector<int64_t>> FindResized(Operation& operation, const Catalog& catalog,
                                                  const std::vector<Claim>& claims) {
   std::vector<int64_t> mine;
-  for (const Claim& claim : claims) mine.insert(mine.end(), {claim.entry, claim.key});
+  // The entry, the key, and for a plain claim how many keys there are, or -1 if not this one.
+  for (const Claim& claim : claims) {
+    const int64_t count = claim.plain.contains(claim.key) ? std::ssize(claim.plain) : -1;
+    mine.insert(mine.end(), {claim.entry, claim.key, count});
+  }
   const auto compare = [&](const Payloads& payloads) -> absl::StatusOr<std::string> {
     std::map<int64_t, std::set<int64_t>> wanted;
+    std::map<int64_t, std::set<int64_t>> counts;
     for (const std::string& payload : payloads) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> pairs, UnpackNumbers(payload));
-      for (size_t i = 0; i < pairs.size(); i += 2) wanted[pairs[i]].insert(pairs[i + 1]);
+      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> rows, UnpackNumbers(payload));
+      for (size_t i = 0; i < rows.size(); i += 3) {
+        wanted[rows[i]].insert(rows[i + 1]);
+        counts[rows[i]].insert(rows[i + 2]);
+      }
     }
     std::vector<int64_t> resized;
     for (const auto& [entry, keys] : wanted) {
       const std::vector<int64_t>& saved = catalog.entries[entry].copies->keys;
-      if (keys != std::set(saved.begin(), saved.end())) resized.push_back(entry);
+      const bool same = catalog.entries[entry].kind == EntryKind::kPerRank
+                            ? keys == std::set(saved.begin(), saved.end())
+                            : counts[entry] == std::set<int64_t>{std::ssize(keys)};
+      if (!same) resized.push_back(entry);
     }
     return PackNumbers(resized);
   };
@@ -111,10 +122,8 @@ absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
 
 absl::Status Loader::BindClaims(const std::vector<Claim>& claims) {
   const Catalog& catalog = context_->origin.catalog();
-  if (std::ranges::count(catalog.entries, EntryKind::kPerRank, &Entry::kind) == 0) {
-    return absl::OkStatus();
-  }
   SK_ASSIGN_OR_RETURN(const std::vector<int64_t> resized, FindResized(operation_, catalog, claims));
+  if (claims.empty()) return absl::OkStatus();
   return operation_.Away([&] {
     for (const Claim& claim : claims) {
       SK_RETURN_IF_ERROR(

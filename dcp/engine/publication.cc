@@ -20,6 +20,13 @@ absl::StatusOr<Publication> Publication::Begin(Operation& operation, Destination
   return Publication(operation, destination, Fixed64(id));
 }
 
+FileWriter Publication::WriterOf(std::span<FilePlan> shards, const Source& source) {
+  shards_ = shards;
+  OutputFiles files;
+  for (FilePlan& shard : shards) files.push_back(ShardOf(save_id_, shard));
+  return WriterOf(std::move(files), source);
+}
+
 absl::Status Publication::Open() {
   const auto open = [&]() -> absl::StatusOr<std::string> {
     opened_ = true;
@@ -29,27 +36,43 @@ absl::Status Publication::Open() {
   return operation_.Announce(open).status();
 }
 
-absl::Status Publication::ListFiles(const std::vector<ShardFile>& own, Index& index) {
-  const auto gather = [&](const Payloads& tables) -> absl::StatusOr<std::string> {
-    for (const std::string& table : tables) {
-      SK_ASSIGN_OR_RETURN(const std::vector<ShardFile> some, DecodeShardFiles(table));
-      index.files.insert(index.files.end(), some.begin(), some.end());
+// A rank sends its rows of the index, the sizes of its files, and then their names.
+absl::Status Publication::ListFiles(const std::vector<WrittenFile>& own, Index& index) {
+  const auto gather = [&](const Payloads& lists) -> absl::StatusOr<std::string> {
+    std::vector<std::pair<int, WrittenFile>> files;
+    for (int rank = 0; rank < std::ssize(lists); ++rank) {
+      SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(lists[rank]));
+      SK_ASSIGN_OR_RETURN(const std::vector<ShardFile> rows, DecodeShardFiles(parts.at(0)));
+      index.files.insert(index.files.end(), rows.begin(), rows.end());
+      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, UnpackNumbers(parts.at(1)));
+      for (size_t f = 0; f < sizes.size(); ++f) {
+        files.push_back({rank, {parts.at(2 + f), sizes[f]}});
+        job_bytes_ += sizes[f];
+      }
     }
     std::ranges::stable_sort(index.files, {}, &ShardFile::rank);
-    SK_RETURN_IF_ERROR(operation_.workers().ForEach(std::ssize(index.files), 0, [&](int64_t f) {
-      return CheckVisible(folder_, save_id_, index.files[f]);
+    SK_RETURN_IF_ERROR(operation_.workers().ForEach(std::ssize(files), 0, [&](int64_t f) {
+      const auto& [rank, file] = files[f];
+      return CheckVisible(folder_ / file.name, file.size, save_id_, rank);
     }));
     return "";
   };
-  return operation_.Round(EncodeShardFiles(own), gather).status();
+  std::vector<ShardFile> rows;
+  for (const FilePlan& shard : shards_) rows.push_back(shard.file);
+  Payloads parts = {EncodeShardFiles(rows), ""};
+  std::vector<int64_t> sizes;
+  for (const auto& [name, size] : own) {
+    parts.push_back(name);
+    sizes.push_back(size);
+  }
+  parts[1] = PackNumbers(sizes);
+  return operation_.Round(PackStrings(parts), gather).status();
 }
 
 absl::Status Publication::Commit(Index& index, SaveReport& report) {
   const auto commit = [&]() -> absl::StatusOr<std::string> {
     SK_RETURN_IF_ERROR(destination_.Commit(index, warnings_));
-    int64_t bytes = 0;
-    for (const ShardFile& file : index.files) bytes += file.size;
-    AppendFixed64(bytes, warnings_.emplace_back());
+    AppendFixed64(job_bytes_, warnings_.emplace_back());
     return PackStrings(warnings_);
   };
   SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Announce(commit));
@@ -59,7 +82,7 @@ absl::Status Publication::Commit(Index& index, SaveReport& report) {
   return absl::OkStatus();
 }
 
-absl::Status Publication::Finish(Index index, const ShardWriter& writer, Operation::Step write,
+absl::Status Publication::Finish(Index index, const FileWriter& writer, Operation::Step write,
                                  SaveReport& report) {
   index.save_id = save_id_;
   absl::Status status = Guarded([&] {
@@ -72,12 +95,14 @@ absl::Status Publication::Finish(Index index, const ShardWriter& writer, Operati
   if (promised) status = Commit(index, report);
   if (!status.ok()) {
     absl::Status verdict = operation_.Fail(status);
-    if (!promised) RemoveShards(folder_, save_id_, writer.Created()).IgnoreError();
+    for (const WrittenFile& file : promised ? std::vector<WrittenFile>() : writer.Created()) {
+      folder_.store().Remove((folder_ / file.name).path()).IgnoreError();
+    }
     if (opened_) destination_.Abandon(save_id_);
     return verdict;
   }
   report.path = folder_.path();
-  for (const ShardFile& file : writer.Created()) report.bytes_written += file.size;
+  for (const WrittenFile& file : writer.Created()) report.bytes_written += file.size;
   operation_.Warn(report.warnings);
   return absl::OkStatus();
 }

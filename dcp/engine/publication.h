@@ -9,6 +9,7 @@
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/pipeline/writer.h"
 #include "shardkeep/storage/commit.h"
+#include "shardkeep/storage/footer.h"
 
 namespace shardkeep {
 
@@ -17,14 +18,16 @@ class Publication {
   // Collective. Checks the destination, which must outlive the result, and names the save.
   static absl::StatusOr<Publication> Begin(Operation& operation, Destination& destination);
 
-  ShardWriter WriterOf(std::span<FilePlan> files, const Source& source) const {
-    return {folder_, save_id_, files, source, operation_.workers()};
+  // One of these is called, once. `shards` must outlive the publication.
+  FileWriter WriterOf(std::span<FilePlan> shards, const Source& source);
+  FileWriter WriterOf(OutputFiles files, const Source& source) const {
+    return {folder_, std::move(files), source, operation_.workers()};
   }
 
   // Collective, and the end of the operation. Calls `write`, which must do all of the writer's
-  // tasks, and commits `index`, to which it adds the id and the files. Adds the path, the bytes and
-  // any warnings to `report`. A failure before the commit removes the files.
-  absl::Status Finish(Index index, const ShardWriter& writer, Operation::Step write,
+  // tasks, and commits `index`, to which it adds the id and any shards. Adds the path, the bytes
+  // and any warnings to `report`. A failure before the commit removes the files.
+  absl::Status Finish(Index index, const FileWriter& writer, Operation::Step write,
                       SaveReport& report);
 
  private:
@@ -35,14 +38,16 @@ class Publication {
         save_id_(save_id) {}
 
   absl::Status Open();
-  absl::Status ListFiles(const std::vector<ShardFile>& own, Index& index);
+  absl::Status ListFiles(const std::vector<WrittenFile>& own, Index& index);
   absl::Status Commit(Index& index, SaveReport& report);
 
   Operation& operation_;
   Destination& destination_;
   Location folder_;
   uint64_t save_id_;
+  std::span<FilePlan> shards_;
   // On rank 0.
+  int64_t job_bytes_ = 0;
   bool opened_ = false;
   Warnings warnings_;
 };

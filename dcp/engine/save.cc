@@ -60,6 +60,7 @@ absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::s
   const ReplicaRules rules{call.options.replica_check, call.options.fail_on_differing};
   SK_ASSIGN_OR_RETURN(auto terms, call.destination->Terms());
   for (auto& term : rules.Terms()) terms.push_back(std::move(term));
+  terms.insert(terms.end(), call.terms.begin(), call.terms.end());
   SK_RETURN_IF_ERROR(operation.Agree(name, terms));
 
   SK_RETURN_IF_ERROR(AgreeOnPlan(operation, snapshot, rules, operation.session().save_plan));
@@ -83,7 +84,7 @@ absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
     SK_ASSIGN_OR_RETURN(PlannedSave planned,
                         PlannedSave::Make(operation, "Save", call, snapshot, report));
     call.timeline.Enter("write");
-    ShardWriter writer = planned.publication.WriterOf(planned.files, planned.output->source);
+    FileWriter writer = planned.publication.WriterOf(planned.files, planned.output->source);
     const auto write = [&] {
       SK_RETURN_IF_ERROR(operation.Work([&] { return writer.WriteAll(); }));
       call.timeline.Enter("commit");

@@ -24,14 +24,17 @@ struct SaveCall {
   Timeline timeline;
   // An error of this rank's so far, which the save will make every rank's.
   absl::Status trouble;
+  // What the ranks must agree on, besides the destination and the options.
+  std::vector<std::pair<std::string, std::string>> terms;
 };
 
 // Collective.
 absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state);
 
-// Runs on the background thread when a save has ended, with a communicator that it may use.
-using Epilogue =
-    std::function<void(const std::shared_ptr<Communicator>&, const absl::StatusOr<SaveReport>&)>;
+// Runs on the background thread when a save has ended, with a communicator that it may use. An
+// error, which must be the same on every rank, becomes the result of a save that had succeeded.
+using Epilogue = std::function<absl::Status(const std::shared_ptr<Communicator>&,
+                                            const absl::StatusOr<SaveReport>&)>;
 
 // Collective. As SaveAsync.
 absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,

@@ -85,7 +85,9 @@ class BackgroundSave {
       // The caller may not ask for a long time.
       Warn(call_.options.run, absl::StrCat("a save in the background failed: ", status.message()));
     }
-    if (epilogue_) epilogue_(background_->comm, ending.result);
+    const absl::Status after =
+        epilogue_ ? epilogue_(background_->comm, ending.result) : absl::OkStatus();
+    if (!after.ok()) ending.result = after;
     return ending;
   }
 
@@ -114,7 +116,7 @@ class BackgroundSave {
 
     call_.timeline.Enter("stage");
     const Snapshot::Output& output = *planned.output;
-    ShardWriter writer = planned.publication.WriterOf(planned.files, output.source);
+    FileWriter writer = planned.publication.WriterOf(planned.files, output.source);
     const auto is_urgent = [&](const Record& record) {
       return !deferred || !output.steady[&record - output.records.data()];
     };
@@ -168,7 +170,7 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
                                                         Epilogue epilogue) {
   absl::StatusOr<std::shared_ptr<Background>> background = BackgroundOf(call.options);
   if (!background.ok()) {
-    if (epilogue) epilogue(call.options.comm, background.status());
+    if (epilogue) epilogue(call.options.comm, background.status()).IgnoreError();
     return background.status();
   }
   auto captured = std::make_shared<Captured>(Captured{std::move(state)});

@@ -29,12 +29,9 @@ State& Descend(State& root, const Path& path) {
 
 absl::Status CheckIsTree(const std::vector<SavedKeys::Below>& entries) {
   PathTree tree;
-  for (const auto& [entry, rest] : entries) {
-    if (std::exchange(tree[tree.Insert(rest)].leaf, entry) != PathTree::kNone) {
-      return absl::FailedPreconditionError(Quoted(rest) + " is saved twice");
-    }
-  }
-  const absl::Status status = tree.Validate();
+  absl::Status status;
+  for (const auto& [entry, rest] : entries) status.Update(tree.Attach(rest, entry));
+  status.Update(tree.Validate());
   return status.ok() ? status : absl::FailedPreconditionError(status.message());
 }
 
@@ -93,21 +90,43 @@ absl::StatusOr<Scope> Scope::OfOrigin(LoadContext& context, const std::string& p
     context.findings.report.warnings.push_back("`rename` has " + Quoted(name) +
                                                ", but nothing is saved under that name");
   }
-  return Scope(context, catalog, std::move(keys), std::nullopt);
+  return Scope(context, catalog, std::move(keys), {});
 }
 
 absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holder,
                                        const Path* path) {
   SK_ASSIGN_OR_RETURN(Catalog subtree, context.origin.SubtreeOf(holder));
   const Catalog& kept = context.plan.subtrees.emplace_back(std::move(subtree));
+  std::vector<Stored> stored;
+  stored.reserve(kept.entries.size());
+  for (int k = 0; k < std::ssize(kept.entries); ++k) stored.push_back(holder.Inside(kept, k));
+  return OfSubtree(context, kept, std::move(stored), path);
+}
+
+absl::StatusOr<Scope> Scope::OfPlain(LoadContext& context,
+                                     const std::vector<SavedKeys::Below>& entries, int rank,
+                                     const Path* path) {
+  Catalog& subtree = context.plan.subtrees.emplace_back();
+  std::vector<Stored> stored;
+  for (const auto& [entry, rest] : entries) {
+    Entry& leaf = subtree.entries.emplace_back(context.origin.catalog().entries[entry]);
+    leaf.path = rest;
+    leaf.tied_to = -1;
+    stored.push_back(context.origin.At(entry, std::max(CopyHeldBy(leaf, rank), 0)));
+  }
+  return OfSubtree(context, subtree, std::move(stored), path);
+}
+
+absl::StatusOr<Scope> Scope::OfSubtree(LoadContext& context, const Catalog& subtree,
+                                       std::vector<Stored> stored, const Path* path) {
   SK_ASSIGN_OR_RETURN(
       SavedKeys keys,
-      SavedKeys::Make(kept, "", {}, path == nullptr ? nullptr : context.rules.Skipper(path)));
-  return Scope(context, kept, std::move(keys), holder);
+      SavedKeys::Make(subtree, "", {}, path == nullptr ? nullptr : context.rules.Skipper(path)));
+  return Scope(context, subtree, std::move(keys), std::move(stored));
 }
 
 absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) const {
-  if (context_.world_size != catalog_.world_size) return -1;
+  if (context_.world_size != catalog_.world_size && !catalog_.habits.saves_first_ranks) return -1;
   const Sharding* sharding = into == nullptr ? nullptr : into->sharding;
   const int own =
       OwnCopy(saved, context_.rank, sharding == nullptr ? nullptr : sharding->mesh_layout());
@@ -131,7 +150,7 @@ absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) cons
 
 absl::StatusOr<Stored> Scope::Take(int entry, const Leaf* into) {
   marks_[entry] |= kUsed;
-  if (holder_) return holder_->Inside(catalog_, entry);
+  if (!stored_.empty()) return stored_[entry];
   const Entry& saved = catalog_.entries[entry];
   if (!saved.differs()) return context_.origin.At(entry, 0);
   SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(saved, into));

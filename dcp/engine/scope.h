@@ -1,8 +1,8 @@
 // The saved leaves that one state tree is loaded from: a whole checkpoint, or one rank's PerRank.
 #pragma once
 
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "shardkeep/dcp/engine/findings.h"
 #include "shardkeep/dcp/engine/key_rules.h"
@@ -37,6 +37,11 @@ class Scope {
   static absl::StatusOr<Scope> OfPerRank(LoadContext& context, const Stored& holder,
                                          const Path* path = nullptr);
 
+  // The same for entries of the origin that were not saved per rank, with the copies of `rank`.
+  static absl::StatusOr<Scope> OfPlain(LoadContext& context,
+                                       const std::vector<SavedKeys::Below>& entries, int rank,
+                                       const Path* path);
+
   LoadContext& context() const { return context_; }
   const Catalog& catalog() const { return catalog_; }
   SavedKeys& keys() { return keys_; }
@@ -58,13 +63,15 @@ class Scope {
   static absl::Status GrowAll(LoadContext& context, int entry, Map& all);
 
  private:
-  Scope(LoadContext& context, const Catalog& catalog, SavedKeys keys, std::optional<Stored> holder)
+  Scope(LoadContext& context, const Catalog& catalog, SavedKeys keys, std::vector<Stored> stored)
       : context_(context),
         catalog_(catalog),
         keys_(std::move(keys)),
-        holder_(holder),
+        stored_(std::move(stored)),
         marks_(catalog.entries.size(), 0) {}
 
+  static absl::StatusOr<Scope> OfSubtree(LoadContext& context, const Catalog& subtree,
+                                         std::vector<Stored> stored, const Path* path);
   absl::StatusOr<int> OwnCopyFor(const Entry& saved, const Leaf* into) const;
   absl::Status CheckGrowable(const Entry& saved) const;
   absl::Status GrowTensor(int entry, State& into);
@@ -73,7 +80,8 @@ class Scope {
   LoadContext& context_;
   const Catalog& catalog_;
   SavedKeys keys_;
-  std::optional<Stored> holder_;
+  // For a subtree, by entry.
+  std::vector<Stored> stored_;
   std::string marks_;
   // The new tensors by entry, so that tied ones come back tied.
   absl::flat_hash_map<int, State::Tensor> grown_;

@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-Staging::Staging(ShardWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
+Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
                  std::optional<int64_t> limit, Device* device, SnapshotMemory& memory)
     : writer_(writer), device_(device), memory_(memory) {
   for (int64_t task = 0; task < writer.tasks(); ++task) {

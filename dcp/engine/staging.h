@@ -27,7 +27,7 @@ class Staging {
     std::vector<int64_t> excess;
   };
 
-  Staging(ShardWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
+  Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
           std::optional<int64_t> limit, Device* device, SnapshotMemory& memory);
 
   const Group& urgent() const { return urgent_; }
@@ -37,7 +37,7 @@ class Staging {
   absl::Status Copy(const Group& group, Workers& workers);
 
  private:
-  ShardWriter& writer_;
+  FileWriter& writer_;
   Device* device_;
   SnapshotMemory& memory_;
   Group urgent_;

@@ -88,11 +88,11 @@ absl::Status Stored::Request(const Region& into, bool shared,
   return absl::OkStatus();
 }
 
-absl::Status Stored::RequestElements(const Box& box, Range elements, std::byte* out,
+absl::Status Stored::RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
                                      std::vector<ReadRequest>& requests) const {
   for (const Box& run : FlatRangeBoxes(box, elements)) {
-    SK_RETURN_IF_ERROR(Request(Region::Packed(run, out, leaf->dtype), false, requests));
-    out += run.Volume() * SizeOf(leaf->dtype);
+    SK_RETURN_IF_ERROR(Request(Region::Packed(run, out, dtype), false, requests));
+    out += run.Volume() * SizeOf(dtype);
   }
   return absl::OkStatus();
 }

@@ -39,7 +39,7 @@ struct Stored {
   // For a tensor: adds the requests that fill `into`.
   absl::Status Request(const Region& into, bool shared, std::vector<ReadRequest>& requests) const;
   // Adds the requests that put these `elements` of `box`, in row-major order, at `out`.
-  absl::Status RequestElements(const Box& box, Range elements, std::byte* out,
+  absl::Status RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
                                std::vector<ReadRequest>& requests) const;
 
   bool IsSameData(const Stored& other) const;

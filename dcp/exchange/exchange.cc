@@ -29,12 +29,12 @@ int64_t BytesOf(const Step& step) {
 class Pipeline {
  public:
   Pipeline(Operation& operation, Supply& supply, std::span<const ReadRequest> requests,
-           const Backend* backend, const Schedule& schedule, Transport& transport, Device* device)
+           const Caster* caster, const Schedule& schedule, Transport& transport, Device* device)
       : operation_(operation),
         workers_(operation.workers()),
         supply_(supply),
         requests_(requests),
-        backend_(backend),
+        caster_(caster),
         schedule_(schedule),
         wire_(transport.device()),
         device_(wire_ != nullptr ? wire_ : device),
@@ -169,7 +169,7 @@ class Pipeline {
     }));
     SK_RETURN_IF_ERROR(courier_.Carry(step, std::move(transfers), memory));
     return Busy([&] {
-      Copier copier(backend_);
+      Copier copier(caster_);
       for (const auto& [message, data] : staged) {
         SK_RETURN_IF_ERROR(Copy(*message, data, *memory, copier));
       }
@@ -231,7 +231,7 @@ class Pipeline {
   }
 
   absl::Status CopyOwn(const Step& step, const Memory& memory) const {
-    Copier copier(backend_);
+    Copier copier(caster_);
     for (const Item& item : step.own) {
       for (const Region& run : RunsOf(item, true, memory)) {
         SK_RETURN_IF_ERROR(copier.Copy(run.box, run, requests_[item.request].into));
@@ -244,7 +244,7 @@ class Pipeline {
   Workers& workers_;
   Supply& supply_;
   std::span<const ReadRequest> requests_;
-  const Backend* backend_;
+  const Caster* caster_;
   const Schedule& schedule_;
   // The GPU whose memory the transport moves, and one that buffers are pinned for.
   Device* wire_;
@@ -261,12 +261,12 @@ class Pipeline {
 }  // namespace
 
 absl::Status Exchange(Operation& operation, Supply& supply, std::span<ReadRequest> requests,
-                      const Backend* backend, absl::FunctionRef<void()> before_writing) {
+                      const Caster* caster, absl::FunctionRef<void()> before_writing) {
   SK_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Make(operation, supply, requests));
   Device* device = AnyDevice(requests);
   if (device == nullptr) device = supply.device();
   SK_ASSIGN_OR_RETURN(Transport* const transport, ChooseTransport(operation, device));
-  return Pipeline(operation, supply, requests, backend, schedule, *transport, device)
+  return Pipeline(operation, supply, requests, caster, schedule, *transport, device)
       .Run(before_writing);
 }
 

@@ -13,6 +13,6 @@ namespace shardkeep {
 // After an error from then on, the regions may hold anything; see also
 // Operation::RetainIfAbandoned.
 absl::Status Exchange(Operation& operation, Supply& supply, std::span<ReadRequest> requests,
-                      const Backend* backend, absl::FunctionRef<void()> before_writing);
+                      const Caster* caster, absl::FunctionRef<void()> before_writing);
 
 }  // namespace shardkeep

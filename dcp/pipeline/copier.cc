@@ -104,7 +104,7 @@ absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
       if (from.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(source, before));
       // Also waits for the last slab to leave the other half.
       SK_RETURN_IF_ERROR(Finish());
-      CopyBox(slab, before, after, backend_);
+      CopyBox(slab, before, after, caster_);
       if (to.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(after, target));
     }
   }
@@ -113,7 +113,7 @@ absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
 
 absl::Status Copier::Copy(const Box& box, const Region& from, const Region& to) {
   if (from.device == nullptr && to.device == nullptr) {
-    CopyBox(box, from, to, backend_);
+    CopyBox(box, from, to, caster_);
     return absl::OkStatus();
   }
   const bool reachable = from.device == nullptr ? from.buffered
@@ -141,7 +141,7 @@ absl::Status Copier::Pack(const Region& from, const Box& piece, Range elements, 
 absl::Status Copier::Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
                             const Region& to) {
   if (to.device == nullptr) {
-    shardkeep::Unpack(in, dtype, piece, elements, to, backend_);
+    shardkeep::Unpack(in, dtype, piece, elements, to, caster_);
     return absl::OkStatus();
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {

@@ -17,8 +17,8 @@ namespace shardkeep {
 // reaching memory that is not pinned, is done on the host, in one more buffer.
 class Copier {
  public:
-  // `backend` is needed only for casts.
-  explicit Copier(const Backend* backend = nullptr) : backend_(backend) {}
+  // `caster` is needed only for casts.
+  explicit Copier(const Caster* caster = nullptr) : caster_(caster) {}
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
   // Only an error leaves anything to wait for, and it is the one to report.
@@ -37,7 +37,7 @@ class Copier {
   absl::Status Enqueue(const Region& from, const Region& to);
   absl::Status CopyThroughHost(const Region& from, const Region& to);
 
-  const Backend* backend_;
+  const Caster* caster_;
   std::unique_ptr<Buffer> staging_;
   absl::InlinedVector<Device*, 1> busy_;
 };

@@ -36,8 +36,8 @@ absl::Status Check(Checkpoint& checkpoint, const ReadTask& task, int64_t offset,
 class TaskReader {
  public:
   TaskReader(Checkpoint& checkpoint, const ReadTask& task, const Buffer& buffer,
-             const Backend* backend)
-      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(backend) {}
+             const Caster* caster)
+      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(caster) {}
 
   absl::Status Run() {
     SK_ASSIGN_OR_RETURN(file_, checkpoint_.Handle(task_.file));
@@ -141,20 +141,21 @@ class TaskReader {
 }  // namespace
 
 absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Workers& workers,
-                            const Backend* backend) {
+                            const Caster* caster) {
   return workers.ForEach(std::ssize(plan.tasks), plan.device == nullptr ? 1 : 2, [&](int64_t t) {
     SK_ASSIGN_OR_RETURN(const Buffer buffer, Buffer::For(plan.device));
-    SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], buffer, backend).Run());
+    SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], buffer, caster).Run());
     workers.Advance(plan.tasks[t].bytes.size());
     return absl::OkStatus();
   });
 }
 
-absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests) {
+absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests,
+                      const Caster* caster) {
   SK_ASSIGN_OR_RETURN(const ReadPlan plan, PlanReads(checkpoint, requests));
   const Buffer buffer;
   for (const ReadTask& task : plan.tasks) {
-    SK_RETURN_IF_ERROR(TaskReader(checkpoint, task, buffer, nullptr).Run());
+    SK_RETURN_IF_ERROR(TaskReader(checkpoint, task, buffer, caster).Run());
   }
   return absl::OkStatus();
 }

@@ -12,12 +12,13 @@
 
 namespace shardkeep {
 
-// On the workers' threads, advancing their progress. `backend` is needed only for casts.
+// On the workers' threads, advancing their progress. `caster` is needed only for casts.
 absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Workers& workers,
-                            const Backend* backend = nullptr);
+                            const Caster* caster = nullptr);
 
 // On this thread, with one buffer: for use within a worker's task.
-absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests);
+absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests,
+                      const Caster* caster = nullptr);
 
 // Puts all the bytes of a task at `out`, whatever its requests' regions are.
 absl::Status ReadBlocks(Checkpoint& checkpoint, const ReadTask& task, std::byte* out);

@@ -59,8 +59,8 @@ void StreamCopy(std::byte* to, const std::byte* from, int64_t size) {
   std::memcpy(to, from, size);
 }
 
-// Packs a slab, converts it, and spreads it out. The backend sees only aligned, packed memory.
-void CastBox(const Box& box, const Region& from, const Region& to, const Backend& backend) {
+// Packs a slab, converts it, and spreads it out. The caster sees only aligned, packed memory.
+void CastBox(const Box& box, const Region& from, const Region& to, const Caster& caster) {
   const int64_t total = box.Volume();
   const int64_t most = std::min(total, kCastElements);
   std::vector<std::byte> before(most * SizeOf(from.dtype));
@@ -68,7 +68,7 @@ void CastBox(const Box& box, const Region& from, const Region& to, const Backend
   for (int64_t start = 0; start < total; start += most) {
     const Range slab{start, std::min(total, start + most)};
     Pack(from, box, slab, before.data());
-    backend.Cast(before.data(), from.dtype, after.data(), to.dtype, slab.size());
+    caster.Cast(before.data(), from.dtype, after.data(), to.dtype, slab.size());
     Unpack(after.data(), to.dtype, box, slab, to, nullptr);
   }
 }
@@ -95,15 +95,6 @@ int64_t Reach(const Dims& shape, const Dims& strides) {
   return reach;
 }
 
-bool IsPacked(const Dims& shape, const Dims& strides) {
-  int64_t expected = 1;
-  for (size_t d = shape.size(); d-- > 0;) {
-    if (shape[d] != 1 && strides[d] != expected) return false;
-    expected *= shape[d];
-  }
-  return true;
-}
-
 Axes JoinAxes(const Dims& shape, const Region& from, const Region& to) {
   const int64_t size = SizeOf(from.dtype);
   Axes axes = {{1, size, size}};
@@ -122,8 +113,8 @@ Axes JoinAxes(const Dims& shape, const Region& from, const Region& to) {
   return axes;
 }
 
-void CopyBox(const Box& box, const Region& from, const Region& to, const Backend* backend) {
-  if (from.dtype != to.dtype) return CastBox(box, from, to, *backend);
+void CopyBox(const Box& box, const Region& from, const Region& to, const Caster* caster) {
+  if (from.dtype != to.dtype) return CastBox(box, from, to, *caster);
   const Axes axes = JoinAxes(box.shape, from, to);
   const int64_t size = SizeOf(from.dtype);
   const auto copy = size == 1   ? CopyAxes<1>
@@ -149,14 +140,14 @@ void Pack(const Region& from, const Box& piece, Range elements, std::byte* out, 
 }
 
 void Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
-            const Backend* backend) {
+            const Caster* caster) {
   if (dtype == to.dtype && piece == to.box && IsPacked(piece.shape, to.strides)) {
     StreamCopy(to.data + elements.start * SizeOf(dtype), in, elements.size() * SizeOf(dtype));
     return;
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {
     if (const std::optional<Box> wanted = Intersect(run, to.box)) {
-      CopyBox(*wanted, Region::Packed(run, const_cast<std::byte*>(in), dtype), to, backend);
+      CopyBox(*wanted, Region::Packed(run, const_cast<std::byte*>(in), dtype), to, caster);
     }
     in += run.Volume() * SizeOf(dtype);
   }

@@ -36,9 +36,6 @@ struct Region {
   bool operator==(const Region&) const = default;
 };
 
-// Whether the elements of a box of this shape are consecutive, in row-major order.
-bool IsPacked(const Dims& shape, const Dims& strides);
-
 // How many elements of memory a non-empty box of this shape spans, from its first to its last.
 int64_t Reach(const Dims& shape, const Dims& strides);
 
@@ -55,9 +52,8 @@ Axes JoinAxes(const Dims& shape, const Region& from, const Region& to);
 
 // The rest is for host memory. A Copier does the same for any memory.
 
-// Copies `box`, which lies in both regions. `backend` is needed only if their dtypes differ.
-void CopyBox(const Box& box, const Region& from, const Region& to,
-             const Backend* backend = nullptr);
+// Copies `box`, which lies in both regions. `caster` is needed only if their dtypes differ.
+void CopyBox(const Box& box, const Region& from, const Region& to, const Caster* caster = nullptr);
 
 // Writes these `elements` of `piece`, in row-major order, to `out`. `from` contains the piece.
 void Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
@@ -65,6 +61,6 @@ void Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
 
 // The reverse: `in` has these `elements` of `piece`, and those that lie in `to` are copied there.
 void Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements, const Region& to,
-            const Backend* backend);
+            const Caster* caster);
 
 }  // namespace shardkeep

@@ -27,6 +27,9 @@ class Workers {
   // How many threads that is, at most.
   int ThreadsFor(int buffers) const;
 
+  // Takes bytes out of the budget, for buffers that the caller holds.
+  void SetAside(int64_t bytes) { memory_ -= bytes; }
+
   void Cancel() { cancelled_ = true; }
   bool cancelled() const { return cancelled_; }
 

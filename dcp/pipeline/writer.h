@@ -1,7 +1,8 @@
-// Streaming a rank's records into shard files.
+// Streaming a rank's records into files.
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -11,8 +12,8 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/pipeline/workers.h"
-#include "shardkeep/storage/footer.h"
 #include "shardkeep/storage/location.h"
+#include "shardkeep/storage/output_file.h"
 
 namespace shardkeep {
 
@@ -33,16 +34,20 @@ struct Source {
   Device* device = nullptr;
 };
 
-// Writes and syncs planned files, and completes their rows of the file table. The work is divided
-// into numbered tasks, of a buffer each. Every task must be written once, in any order.
-class ShardWriter {
+struct WrittenFile {
+  std::string name;
+  int64_t size = 0;
+};
+
+// Writes and syncs files. The work is divided into numbered tasks, of a buffer each. Every task
+// must be written once: in any order, unless its file is framed in order.
+class FileWriter {
  public:
-  ShardWriter(Location folder, uint64_t save_id, std::span<FilePlan> plans, const Source& source,
-              Workers& workers);
+  FileWriter(Location folder, OutputFiles files, const Source& source, Workers& workers);
 
   int64_t tasks() const { return std::ssize(tasks_); }
   std::span<const Record> RecordsOf(int64_t task) const {
-    return RecordsIn(tasks_[task].file, tasks_[task].bytes);
+    return files_[tasks_[task].file]->RecordsIn(tasks_[task].bytes);
   }
 
   // Copies a task's bytes into `buffer`, from where they will be written. The source is not asked
@@ -53,7 +58,7 @@ class ShardWriter {
   absl::Status WriteAll();
 
   // Every file that it has created, also after a failure.
-  std::vector<ShardFile> Created() const;
+  std::vector<WrittenFile> Created() const;
 
  private:
   // A file is created by the first of its tasks and finished by the last, so that few are open at a
@@ -61,8 +66,11 @@ class ShardWriter {
   struct Progress {
     std::mutex mutex;
     absl::StatusOr<std::unique_ptr<WriteFile>> file = nullptr;
-    std::vector<uint64_t> checksums;
     std::atomic<int64_t> tasks_left = 0;
+    int64_t trailer_size = 0;
+    // If it is framed in order: all bytes before this have been digested.
+    int64_t digested = 0;
+    std::condition_variable advanced;
   };
 
   struct Task {
@@ -73,18 +81,20 @@ class ShardWriter {
 
   bool fills_slowly() const { return source_.reads_files || source_.device != nullptr; }
 
-  std::span<const Record> RecordsIn(size_t file, Range bytes) const;
   absl::StatusOr<WriteFile*> FileOf(size_t f);
   absl::Status Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const;
+  absl::Status AwaitEarlier(const Task& task);
   absl::Status Write(const Task& task);
 
   Location folder_;
-  uint64_t save_id_;
-  std::span<FilePlan> plans_;
+  OutputFiles files_;
   const Source& source_;
   Workers& workers_;
   std::vector<Progress> progress_;
   std::vector<Task> tasks_;
+  // Of a task that failed, for those that wait for it.
+  std::mutex failure_mutex_;
+  absl::Status failure_;
 };
 
 }  // namespace shardkeep

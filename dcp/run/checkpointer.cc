@@ -8,6 +8,7 @@
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/engine/save.h"
+#include "shardkeep/dcp/export/selection.h"
 #include "shardkeep/dcp/run/resume.h"
 #include "shardkeep/dcp/run/trigger.h"
 #include "shardkeep/planner/status.h"
@@ -29,12 +30,26 @@ absl::Status CheckIsRunFolder(const Location& root) {
       " is one checkpoint, not a run folder. To start from it, give it to Resume as `initial`");
 }
 
+absl::Status AddPart(const char* key, Map part, State& whole) {
+  if (part.empty()) return absl::OkStatus();
+  if (whole.As<Map>() == nullptr || whole.Find({key}) != nullptr) {
+    return absl::InvalidArgumentError(
+        "to take extras or assets, the state must be a map without the key " +
+        Quoted(std::string(key)));
+  }
+  whole[key] = std::move(part);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 class Checkpointer::Impl {
  public:
   Impl(MakeBackend make_backend, const Location& root, CheckpointerOptions options)
-      : make_backend_(std::move(make_backend)), options_(std::move(options)), folder_(root) {}
+      : make_backend_(std::move(make_backend)), options_(std::move(options)), folder_(root) {
+    export_options_.format = export_options_.format.value_or(Format::kHuggingFace);
+    export_options_.overwrite = true;
+  }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
@@ -51,6 +66,13 @@ class Checkpointer::Impl {
       if (options_.deferred && !options_.background) {
         return absl::InvalidArgumentError("`deferred` needs `background`");
       }
+      SK_RETURN_IF_ERROR(CheckAssets(options_.assets));
+      if (options_.export_every.value_or(1) < 1) {
+        return absl::InvalidArgumentError("`export_every` must be positive");
+      }
+      SK_ASSIGN_OR_RETURN(const ExportRules rules,
+                          ExportRules::Of(export_options_, ExportPath(0), Format::kHuggingFace));
+      SK_RETURN_IF_ERROR(operation.Agree("Checkpointer::Open", rules.terms));
       SK_ASSIGN_OR_RETURN(trigger_, Trigger::Make(options_.when));
       SK_ASSIGN_OR_RETURN(const std::string path, folder_.root().Spelling());
       const When& when = options_.when;
@@ -96,8 +118,10 @@ class Checkpointer::Impl {
     return trigger->Check(step, options_.comm, options_.run);
   }
 
-  absl::StatusOr<SaveHandle> Save(const State& state, const Label& label, bool pinned) {
+  absl::StatusOr<SaveHandle> Save(const State& state, const Label& label, bool pinned,
+                                  bool exported) {
     SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    exported |= options_.export_every && label.step % *options_.export_every == 0;
     SK_ASSIGN_OR_RETURN(SaveCall call,
                         SaveCall::Begin({.replica_check = options_.replica_check,
                                          .fail_on_differing = options_.fail_on_differing,
@@ -107,17 +131,20 @@ class Checkpointer::Impl {
                                          .comm = options_.comm,
                                          .run = journal_.run()},
                                         InRun(folder_, lineage_, label, pinned)));
+    call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
     call.trouble.Update(Guarded([&] { return Compose(state, label, whole); }));
-    auto epilogue = [this, label](const std::shared_ptr<Communicator>& comm,
-                                  const absl::StatusOr<SaveReport>& result) {
+    auto epilogue = [this, label, exported](const std::shared_ptr<Communicator>& comm,
+                                            const absl::StatusOr<SaveReport>& result) {
       Conclude(label, comm, result);
+      return result.ok() && exported ? ExportSaved(label.step, result->path, comm)
+                                     : absl::OkStatus();
     };
     if (options_.background) {
       SK_ASSIGN_OR_RETURN(last_, SaveBehind(std::move(call), std::move(whole), epilogue));
     } else {
       absl::StatusOr<SaveReport> result = SaveNow(std::move(call), whole);
-      epilogue(options_.comm, result);
+      SK_RETURN_IF_ERROR(epilogue(options_.comm, result));
       SK_RETURN_IF_ERROR(result.status());
       last_ = std::make_shared<PendingSave>(nullptr);
       last_->End({std::move(result)});
@@ -194,18 +221,39 @@ class Checkpointer::Impl {
       SK_RETURN_IF_ERROR(Within("`on_save_start`", FromObject(callbacks.on_save_start(label))));
     }
     whole = state;
-    if (!callbacks.on_state_captured) return absl::OkStatus();
     Map extras;
-    SK_RETURN_IF_ERROR(Within("`on_state_captured`",
-                              FromObject(callbacks.on_state_captured(label, whole, extras))));
-    if (extras.empty()) return absl::OkStatus();
-    if (whole.As<Map>() == nullptr || whole.Find({kExtrasKey}) != nullptr) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("to take extras, the state must be a map without the key ",
-                       Quoted(std::string(kExtrasKey))));
+    if (callbacks.on_state_captured) {
+      SK_RETURN_IF_ERROR(Within("`on_state_captured`",
+                                FromObject(callbacks.on_state_captured(label, whole, extras))));
     }
-    whole[kExtrasKey] = std::move(extras);
-    return absl::OkStatus();
+    SK_RETURN_IF_ERROR(AddPart(kExtrasKey, std::move(extras), whole));
+    Map assets;
+    for (const auto& [name, contents] : options_.assets) {
+      if (options_.comm->rank() == 0) assets[name] = Bytes{contents};
+    }
+    return AddPart(kAssetsKey, std::move(assets), whole);
+  }
+
+  Location ExportPath(int64_t step) const {
+    const char* extension = export_options_.format == Format::kSafetensors ? ".safetensors"
+                            : export_options_.format == Format::kTorch     ? ".pt"
+                                                                           : "";
+    return folder_.root() / absl::StrFormat("export-%09d%s", step, extension);
+  }
+
+  // The checkpoint is the run's newest, and so is not pruned meanwhile.
+  absl::Status ExportSaved(int64_t step, const std::string& path,
+                           const std::shared_ptr<Communicator>& comm) {
+    ExportOptions options = export_options_;
+    options.comm = comm;
+    options.run = journal_.run();
+    const absl::StatusOr<SaveReport> report =
+        Convert(folder_.root().At(path), ExportPath(step), options);
+    if (report.ok()) {
+      journal_.Log(absl::StrCat("exported step ", step, " as ", Quoted(report->path), ": ",
+                                Describe(report->timing)));
+    }
+    return Within(absl::StrCat("step ", step, " is saved, but its export failed"), report.status());
   }
 
   // On the thread that the save ended on.
@@ -254,6 +302,7 @@ class Checkpointer::Impl {
 
   const MakeBackend make_backend_;
   const CheckpointerOptions options_;
+  ExportOptions export_options_ = options_.export_rules;
   Journal journal_{options_};
   RunFolder folder_;
   // Used by one save or resume at a time.
@@ -290,7 +339,7 @@ absl::StatusOr<SaveHandle> Checkpointer::Save(const State& state, int64_t step,
   return GuardedOr<SaveHandle>([&] {
     return impl_->Save(state,
                        {step, details.epoch, std::move(details.tag), std::move(details.metrics)},
-                       details.pinned);
+                       details.pinned, details.exported);
   });
 }
 

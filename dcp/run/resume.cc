@@ -8,8 +8,10 @@
 #include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/dcp/engine/load.h"
 #include "shardkeep/dcp/engine/loader.h"
+#include "shardkeep/dcp/run/takeover.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/formats/other_runs.h"
 
 namespace shardkeep {
 namespace {
@@ -176,20 +178,22 @@ class Resumption {
     if (result_.source == ResumeSource::kFresh && modified_) {
       return absl::AbortedError("the checkpoint was removed while it was being read");
     }
+    if (result_.source == ResumeSource::kFresh) SK_RETURN_IF_ERROR(TryOtherRuns());
     if (result_.source == ResumeSource::kFresh && options_.initial) {
       SK_RETURN_IF_ERROR(
-          Within("the initial checkpoint", Load(*options_.initial, options_.initial_load)));
+          Within("the initial checkpoint", TakeOver(*options_.initial, options_.initial_load)));
       result_.source = ResumeSource::kInitial;
     }
     if (result_.source == ResumeSource::kFresh) return absl::OkStatus();
 
     const bool goes_on =
         result_.source == ResumeSource::kRun || options_.initial_step.value_or(initial_goes_on_);
-    if (const std::optional<RunRecord>& record = result_.report.record; record && goes_on) {
-      result_.step = record->label.step;
-      result_.epoch = record->label.epoch;
-      result_.tag = record->label.tag;
-      result_.metrics = record->label.metrics;
+    if (goes_on) {
+      const Label& label = result_.report.record ? result_.report.record->label : guessed_;
+      result_.step = label.step;
+      result_.epoch = label.epoch;
+      result_.tag = label.tag;
+      result_.metrics = label.metrics;
     }
     return Together([&](Operation& operation) {
       const auto& on_read = context_.options.callbacks.on_state_read;
@@ -226,6 +230,14 @@ class Resumption {
                                             context_.options.callbacks.on_state_read ? 1 : 0}));
     initial_goes_on_ = any.at(0) != 0 || (choice.parts.empty() && any.at(1) == 0);
     wants_extras_ = any.at(2) != 0;
+    Payloads parts;
+    if (const Map* map = state_.As<Map>()) {
+      for (const auto& [key, value] : *map) {
+        if (IsUsualPart(key.Text())) parts.push_back(key.Text());
+      }
+    }
+    SK_ASSIGN_OR_RETURN(parts, operation.Collect(parts));
+    parts_.insert(parts.begin(), parts.end());
     return absl::OkStatus();
   }
 
@@ -254,6 +266,51 @@ class Resumption {
     return absl::OkStatus();
   }
 
+  // A folder without a checkpoint of ours may be another trainer's run.
+  absl::Status TryOtherRuns() {
+    for (const Location* root :
+         {&context_.folder.root(), options_.from ? &*options_.from : nullptr}) {
+      if (root == nullptr) continue;
+      SK_ASSIGN_OR_RETURN(const Payloads newest, Ask([&]() -> absl::StatusOr<Payloads> {
+                            const absl::StatusOr<Payloads> names = root->store().List(root->path());
+                            SK_RETURN_IF_ERROR(IgnoreAbsence(names.status()));
+                            SK_ASSIGN_OR_RETURN(const auto name,
+                                                FindNewest(*root, names.value_or(Payloads())));
+                            return name ? Payloads{*name} : Payloads();
+                          }));
+      if (newest.empty()) continue;
+      SK_RETURN_IF_ERROR(TakeOver(*root, options_.load, true));
+      result_.path = (*root / newest[0]).path();
+      result_.source = ResumeSource::kRun;
+      break;
+    }
+    return absl::OkStatus();
+  }
+
+  // Loads what may be another tool's checkpoint.
+  absl::Status TakeOver(const Location& location, LoadOptions options, bool as_run = false) {
+    const auto survey = [&]() -> absl::StatusOr<Payloads> {
+      SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(location));
+      const bool foreign = checkpoint->summary().format != "native";
+      RunRecord record{.sequence = 1};
+      if (foreign || as_run) {
+        SK_ASSIGN_OR_RETURN(record.label, GuessLabel(*checkpoint));
+      }
+      Payloads answer = {EncodeRunRecord(record)};
+      if (!foreign || !options.prefix.empty() || !options.rename.empty()) return answer;
+      for (const auto& [saved, wanted] : MatchParts(checkpoint->catalog(), parts_)) {
+        answer.insert(answer.end(), {saved, wanted});
+      }
+      return answer;
+    };
+    SK_ASSIGN_OR_RETURN(const Payloads answer, Ask(survey));
+    SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(answer.at(0)));
+    guessed_ = record.value_or(RunRecord()).label;
+    for (size_t i = 1; i < answer.size(); i += 2)
+      options.rename.emplace_back(answer[i], answer[i + 1]);
+    return Load(location, options);
+  }
+
   absl::StatusOr<LoadReport> LoadInto(State& state, const Location& location, LoadOptions options) {
     options.comm = context_.options.comm;
     options.run = context_.journal.run();
@@ -264,6 +321,8 @@ class Resumption {
     SK_ASSIGN_OR_RETURN(result_.report, LoadInto(state_, location, options));
     result_.path = location.path();
     extras_ = Map();
+    std::erase_if(result_.report.unexpected,
+                  [](const std::string& key) { return IsWithin(key, kAssetsKey); });
     const auto is_extra = [](const std::string& key) { return IsWithin(key, kExtrasKey); };
     if (std::erase_if(result_.report.unexpected, is_extra) == 0 || !wants_extras_) {
       return absl::OkStatus();
@@ -279,6 +338,10 @@ class Resumption {
   const ResumeOptions& options_;
   Search search_;
   ResumeResult result_;
+  // The usual ones among the top-level keys of all ranks' states.
+  std::set<std::string> parts_;
+  // For a checkpoint that has none.
+  Label guessed_;
   Map extras_;
   bool initial_goes_on_ = false;
   bool wants_extras_ = false;

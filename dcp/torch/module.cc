@@ -47,9 +47,21 @@ class GeneratorState final : public Stateful {
     return State(Map{{"torch_cpu", generator_.get_state()}});
   }
 
+  // Another trainer's state is taken whole, and searched.
+  absl::StatusOr<State> Prepare(const Saved& saved) override {
+    return saved.has({"torch_cpu"}) || !saved.has({}) ? Capture() : State();
+  }
+
   absl::Status Restore(State loaded) override {
+    at::Tensor state = loaded.tensor();
+    for (const char* name : {"torch_cpu", "torch", "cpu", "torch_rng_state", "torch_manual_seed"}) {
+      const State* found = loaded.Find({name});
+      if (!state.defined() && found != nullptr) state = found->tensor();
+    }
+    if (!state.defined())
+      return absl::FailedPreconditionError("it has no state of torch's generator");
     const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(loaded["torch_cpu"].tensor());
+    generator_.set_state(state);
     return absl::OkStatus();
   }
 

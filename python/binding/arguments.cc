@@ -125,6 +125,27 @@ LoadOptions Arguments::LoadRules(Converter& converter) {
   return options;
 }
 
+ExportOptions Arguments::ExportRules() {
+  ExportOptions options;
+  Take("format", options.format);
+  Take("prefix", options.prefix);
+  Take("rename", options.rename);
+  Take("parts", options.parts);
+  Take("drop", options.drop);
+  Take("dtype", options.dtype);
+  Take("max_file_size", options.max_file_size);
+  Take("world_size", options.world_size);
+  Take("assets", options.assets);
+  return options;
+}
+
+ExportOptions Arguments::ForExport() {
+  ExportOptions options = ExportRules();
+  Take("overwrite", options.overwrite);
+  TakeReplicaRules(options);
+  return options;
+}
+
 CheckpointerOptions Arguments::ForCheckpointer() {
   CheckpointerOptions options{.on_log = Speaker("log")};
   TakeReplicaRules(options);
@@ -141,6 +162,11 @@ CheckpointerOptions Arguments::ForCheckpointer() {
   Take("deferred", options.deferred);
   Take("snapshot_memory", options.snapshot_memory);
   Take("max_file_size", options.max_file_size);
+  Take("assets", options.assets);
+  Take("export_every", options.export_every);
+  Arguments exports(call_, Take<py::dict>("export_rules"));
+  options.export_rules = exports.ExportRules();
+  Note("export_rules", exports.Finish());
   Take("quiet", options.quiet);
   if (const auto trace = Take<std::optional<Location>>("trace_file")) {
     options.trace_file = trace->path();
@@ -236,6 +262,33 @@ void Arguments::Convert(py::handle value, ReplicaCheck& field) {
 
 void Arguments::Convert(py::handle value, LoadMode& field) {
   field = OneOf<LoadMode>(value, {"auto", "direct", "exchange", "rank0"});
+}
+
+void Arguments::Convert(py::handle value, Format& field) {
+  field = OneOf<Format>(value, {"native", "safetensors", "hf", "torch", "dcp"});
+}
+
+// A torch.dtype, or its name.
+void Arguments::Convert(py::handle value, DType& field) {
+  const std::string name = Utf8(py::str(value));
+  const std::optional<DType> dtype = DTypeNamed(name.substr(name.starts_with("torch.") ? 6 : 0));
+  if (!dtype) Expected("a dtype of torch, or its name", value);
+  field = *dtype;
+}
+
+// Only rank 0's count, so the others need not be able to read theirs.
+void Arguments::Convert(py::handle value, Assets& field) const {
+  if (comm_->rank() != 0) return;
+  const auto read = py::cpp_function([&field](py::handle path) {
+    Location location = "";
+    Convert(path, location);
+    Assets found = Check(ReadAssets(location));
+    found.merge(field);
+    field = std::move(found);
+  });
+  const auto add = py::cpp_function(
+      [&field](const std::string& name, const py::bytes& contents) { field[name] = contents; });
+  py::module_::import("shardkeep._assets").attr("collect")(value, read, add);
 }
 
 void Arguments::Convert(py::handle value, py::dict& field) {

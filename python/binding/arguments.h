@@ -36,6 +36,8 @@ class Arguments {
   GatherOptions ForGather();
   // Without `comm` and `run`.
   LoadOptions LoadRules(Converter& converter);
+  ExportOptions ExportRules();
+  ExportOptions ForExport();
   CheckpointerOptions ForCheckpointer();
   ResumeOptions ForResume(Converter& converter);
 
@@ -72,6 +74,9 @@ class Arguments {
   static void Convert(py::handle value, Padding& field);
   static void Convert(py::handle value, ReplicaCheck& field);
   static void Convert(py::handle value, LoadMode& field);
+  static void Convert(py::handle value, Format& field);
+  static void Convert(py::handle value, DType& field);
+  void Convert(py::handle value, Assets& field) const;
   static void Convert(py::handle value, py::dict& field);
   // A function, or null for None.
   static void Convert(py::handle value, Held& field);

@@ -3,6 +3,7 @@
 #include "shardkeep/binding/targets.h"
 #include "shardkeep/dcp/checkpoint.h"
 #include "shardkeep/dcp/engine/pending_save.h"
+#include "shardkeep/dcp/export/selection.h"
 #include "shardkeep/dcp/transfer.h"
 
 namespace shardkeep::python {
@@ -33,6 +34,29 @@ py::object PyRead(py::handle call, const py::dict& given) {
   const ReadOptions options{arguments.Take<std::vector<std::string>>("keys"), arguments.Run()};
   Check(arguments.Finish());
   return Check(converter->Lift(Check(Released([&] { return Read(path, options); }))));
+}
+
+py::object PyExport(py::handle call, py::handle state, const py::dict& given) {
+  const Converter::Lease converter(call);
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  auto configs = arguments.Take<Assets>("_configs");
+  ExportOptions options = arguments.ForExport();
+  if (options.format.value_or(FormatOf(path, Format::kHuggingFace)) == Format::kHuggingFace) {
+    options.assets.merge(configs);
+  }
+  const State lowered = arguments.Unless(converter->Lower(state));
+  arguments.RefuseIfMistaken();
+  return ReportOf(Check(Released([&] { return Export(lowered, path, options); })));
+}
+
+py::object PyConvert(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto source = arguments.Take<Location>("src", "");
+  const auto destination = arguments.Take<Location>("dst", "");
+  const ExportOptions options = arguments.ForExport();
+  arguments.RefuseIfMistaken();
+  return ReportOf(Check(Released([&] { return Convert(source, destination, options); })));
 }
 
 py::object PyGather(py::handle call, py::handle state, const py::dict& given) {
@@ -83,6 +107,8 @@ void DefineCalls(py::module_& module) {
   module.def("async_save", PySaveAsync);
   module.def("load", PyLoad);
   module.def("read", PyRead);
+  module.def("export", PyExport);
+  module.def("convert", PyConvert);
   module.def("gather", PyGather);
   module.def("scatter", PyTransfer<Scatter>);
   module.def("reshard", PyTransfer<Reshard>);

@@ -11,6 +11,8 @@ A collective call is made by every rank, in the same order, and succeeds or fail
 from shardkeep._api import (
     SaveHandle,
     async_save,
+    convert,
+    export,
     finish_saves,
     gather,
     load,
@@ -33,7 +35,7 @@ from shardkeep._errors import (
 )
 from shardkeep._native import VERSION as __version__
 from shardkeep._notices import CheckpointWarning
-from shardkeep._options import LoadRules
+from shardkeep._options import ExportRules, LoadRules
 from shardkeep._parts import ModelState, OptimizerState, PerRank, RngState, Sharded
 from shardkeep._ranks import ALONE
 from shardkeep._reports import (
@@ -57,6 +59,7 @@ __all__ = [
     "CorruptError",
     "Error",
     "ExistsError",
+    "ExportRules",
     "Label",
     "LoadReport",
     "LoadRules",
@@ -78,6 +81,8 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "async_save",
+    "convert",
+    "export",
     "finish_saves",
     "gather",
     "load",

@@ -1,16 +1,20 @@
-"""Saving, loading, and moving state between ranks."""
+"""Saving, loading, exporting, and moving state between ranks."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from typing_extensions import Unpack
 
+from shardkeep._assets import configs_in
 from shardkeep._call import calling
 from shardkeep._errors import in_engine
 from shardkeep._native import core
 from shardkeep._optimizers import hold_steps
 from shardkeep._options import (
     BackgroundOptions,
+    ConvertOptions,
+    ExportOptions,
+    Format,
     GatherOptions,
     LoadOptions,
     Path,
@@ -94,6 +98,39 @@ def read(
     given = dict(options, path=path, keys=keys)
     with calling(None, given, ranks_of(ALONE)) as call:
         return core.read(call, given)
+
+
+def export(
+    state: Any,
+    path: Path,
+    *,
+    format: Format | None = None,
+    overwrite: bool = False,
+    **options: Unpack[ExportOptions],
+) -> SaveReport:
+    """Collective. Writes the ranks' states in another tool's format, in bounded memory.
+
+    Without a `format`, that is as the path's extension says, or else a Hugging Face folder, which
+    gets the config of a transformers model. The result appears only when it is complete.
+    """
+    given = dict(options, path=path, format=format, overwrite=overwrite)
+    given["_configs"] = configs_in(state, given.get("prefix"))
+    with calling(state, given) as call:
+        return core.export(call, state, given)
+
+
+def convert(
+    src: Path,
+    dst: Path,
+    *,
+    format: Format | None = None,
+    overwrite: bool = False,
+    **options: Unpack[ConvertOptions],
+) -> SaveReport:
+    """Collective. As `export`, from any checkpoint. The format is by default Shardkeep's own."""
+    given = dict(options, src=src, dst=dst, format=format, overwrite=overwrite)
+    with calling(None, given) as call:
+        return core.convert(call, given)
 
 
 def gather(state: Any, **options: Unpack[GatherOptions]) -> dict[Any, Any] | None:

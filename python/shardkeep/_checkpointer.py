@@ -11,7 +11,7 @@ from shardkeep._call import calling
 from shardkeep._errors import Error, in_engine
 from shardkeep._native import core
 from shardkeep._optimizers import hold_steps
-from shardkeep._options import BackgroundOptions, LoadRules, Path, ResumeOptions
+from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
 
@@ -87,6 +87,9 @@ class Checkpointer:
         signals: Iterable[int] = (),
         check_steps: int = 1,
         background: bool = True,
+        assets: Any = None,
+        export_every: int | None = None,
+        export_rules: ExportRules | None = None,
         callbacks: Callbacks | None = None,
         quiet: bool = False,
         trace_file: Path | None = None,
@@ -105,6 +108,9 @@ class Checkpointer:
             signals=signals,
             check_steps=check_steps,
             background=background,
+            assets=assets,
+            export_every=export_every,
+            export_rules=export_rules,
             quiet=quiet,
             trace_file=trace_file,
             **_overridden(callbacks),
@@ -155,6 +161,7 @@ class Checkpointer:
         tag: str = "",
         metrics: Mapping[str, float] | None = None,
         pinned: bool = False,
+        export: bool = False,
     ) -> SaveHandle:
         """Collective. Adds a checkpoint, as `async_save` does, and afterwards prunes."""
         given = {
@@ -163,6 +170,7 @@ class Checkpointer:
             "tag": tag,
             "metrics": metrics,
             "pinned": pinned,
+            "export": export,
             "allow_pickle": self._allow_pickle,
         }
         with calling(state, given, self._ranks) as call:

@@ -139,14 +139,38 @@ class DefaultGenerators(Adapter):
         return state
 
     def prepare(self, saved: core.Saved) -> Any:
-        return {"torch_cpu": torch.get_rng_state()}
+        """Another trainer's state is taken whole, and searched."""
+        ours = saved.has("torch_cpu") or not saved.has()
+        return {"torch_cpu": torch.get_rng_state()} if ours else BLANK
 
     def restore(self, loaded: Any) -> None:
-        torch.set_rng_state(loaded["torch_cpu"])
-        if "random" in loaded:
-            random.setstate(loaded["random"])
-        if "torch_cuda" in loaded and torch.cuda.is_available():
-            state = torch.tensor(list(loaded["torch_cuda"]), dtype=torch.uint8, device="cpu")
-            torch.cuda.set_rng_state(state)
-        if "numpy" in loaded and "numpy" in sys.modules:
-            sys.modules["numpy"].random.set_state(loaded["numpy"])
+        states = loaded if isinstance(loaded, Mapping) else {"torch": loaded}
+
+        def find(*names: str) -> Any:
+            return next((states[name] for name in names if states.get(name) is not None), None)
+
+        cpu = find("torch_cpu", "torch", "cpu", "torch_rng_state", "torch_manual_seed")
+        if not isinstance(cpu, torch.Tensor):
+            raise MismatchError("it has no state of torch's generator")
+        torch.set_rng_state(cpu)
+        if python := find(
+            "random", "python", "python_rng_state", "random_rng_state", "random_state"
+        ):
+            random.setstate(python)
+        numpy = find("numpy", "numpy_rng_state", "np_rng_state", "numpy_random_seed")
+        if numpy is not None and "numpy" in sys.modules:
+            sys.modules["numpy"].random.set_state(numpy)
+        cuda = find("torch_cuda", "cuda", "cuda_rng_state", "torch_cuda_manual_seed")
+        if cuda is not None and torch.cuda.is_available():
+            _set_cuda_state(cuda)
+
+
+def _set_cuda_state(state: Any) -> None:
+    """Ours is bytes, and another trainer's a tensor, or a list of one for each GPU."""
+    if isinstance(state, list | tuple):
+        if torch.cuda.current_device() < len(state):
+            torch.cuda.set_rng_state(state[torch.cuda.current_device()])
+    elif isinstance(state, bytes):
+        torch.cuda.set_rng_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+    else:
+        torch.cuda.set_rng_state(state)

@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
+import torch
 from typing_extensions import TypedDict
 
 from shardkeep._reports import Mode
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Format = Literal["native", "safetensors", "hf", "torch", "dcp"]
 _Policy = Literal["error", "report"]
 
 
@@ -57,6 +59,31 @@ class LoadRules(TypedDict, total=False):
     ignore_trailing_ones: bool
     resize: Iterable[str] | None
     padding: Literal["keep", "zeros"]
+
+
+class _Selection(TypedDict, total=False):
+    prefix: str | None
+    rename: Mapping[str, str] | Iterable[tuple[str, str]] | None
+    parts: Iterable[str] | None
+    drop: Iterable[str] | None
+    dtype: torch.dtype | str | None
+    max_file_size: int | None
+    assets: Any
+
+
+class ExportRules(_Selection, total=False):
+    """What a Checkpointer exports, and in which format."""
+
+    format: Format
+    world_size: int | None
+
+
+class ExportOptions(_Selection, GatherOptions, total=False):
+    pass
+
+
+class ConvertOptions(_Selection, CollectiveOptions, total=False):
+    world_size: int | None
 
 
 class ResumeOptions(LoadRules, total=False):

@@ -16,8 +16,6 @@ constexpr int64_t kSmallRead = 4 << 10;
 constexpr int64_t kLargestRead = 1 << 20;
 constexpr int64_t kSparsest = 8;
 
-bool IsComplex(DType dtype) { return ToString(dtype).starts_with("complex"); }
-
 class Gatherer {
  public:
   Gatherer(const Elements& stored, ReadFile& source, int64_t origin, int64_t first, std::byte* out)
@@ -92,11 +90,8 @@ void Resolve(const Elements& stored, std::span<std::byte> out) {
 }  // namespace
 
 bool Elements::IsPlain() const {
-  const Dims row_major = RowMajorStrides(shape);
-  for (size_t d = 0; d < shape.size(); ++d) {
-    if (shape[d] > 1 && strides[d] != row_major[d]) return false;
-  }
-  return storage.packing == Packing::kStored && !big_endian && !conjugated && !negated;
+  return IsPacked(shape, strides) && storage.packing == Packing::kStored && !big_endian &&
+         !conjugated && !negated;
 }
 
 absl::Status Gather(const Elements& stored, ReadFile& source, int64_t origin, Range elements,

@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
@@ -19,39 +18,6 @@ constexpr int64_t kLargestState = int64_t{1} << 48;
 // Unpacked runs are kept up to this. The last two are regardless, since threads read on both sides
 // of where one ends.
 constexpr int64_t kKeptBytes = 64 << 20;
-
-absl::Status CheckIsTree(const std::vector<Entry>& entries) {
-  PathTree tree;
-  for (const Entry& entry : entries) {
-    if (entry.path.empty() || entry.path.size() > kMaxDepth) {
-      return absl::DataLossError(absl::StrCat("a key is nested more than ", kMaxDepth, " deep"));
-    }
-    if (std::exchange(tree[tree.Insert(entry.path)].leaf, 0) != PathTree::kNone) {
-      return absl::DataLossError("it has " + Quoted(entry.path) + " twice");
-    }
-  }
-  return AsDamage(tree.Validate());
-}
-
-// A tool may leave out items of a list, which then becomes a map by position.
-void UnlistGaps(std::vector<Entry>& entries) {
-  PathTree tree;
-  for (const Entry& entry : entries) tree.Insert(entry.path);
-  absl::flat_hash_map<int, bool> has_gap;
-  for (Entry& entry : entries) {
-    Path parent;
-    for (Key& key : std::span(entry.path).first(std::min(entry.path.size(), kMaxDepth))) {
-      const int node = tree.Find(parent);
-      const std::vector<int>& children = tree[node].children;
-      const auto is_beyond = [&](int child) {
-        return tree[child].key.number() >= std::ssize(children);
-      };
-      if (!has_gap.contains(node)) has_gap[node] = std::ranges::any_of(children, is_beyond);
-      parent.push_back(key);
-      if (key.is_position() && has_gap[node]) key = Key(key.number());
-    }
-  }
-}
 
 }  // namespace
 
@@ -88,15 +54,15 @@ absl::StatusOr<int> Foreign::AddFile(const std::string& name) {
                                             Quoted(name),
                                             ", which is not a file of its own folder"));
   }
-  const std::string path = (summary().folder / name).path();
-  auto opened = summary().folder.store().Open(path);
-  if (absl::IsNotFound(opened.status())) return absl::DataLossError(Quoted(path) + " is missing");
-  if (!opened.ok()) return opened.status();
+  const Location location = summary().folder / (subfolder_ + name);
+  SK_ASSIGN_OR_RETURN(std::unique_ptr<ReadFile> opened, OpenListed(location));
+  // Only a small file is worth a read to find out.
+  if (opened->size() < kIoAlignment) SK_RETURN_IF_ERROR(RefuseLfsPointer(*opened, location.path()));
   const int file = static_cast<int>(summary().files.size());
-  mutable_summary().files.push_back({name, (*opened)->size(), (*opened)->size(), file});
+  mutable_summary().files.push_back({subfolder_ + name, opened->size(), opened->size(), file});
   checkers_.emplace_back();
   // Data is read through the handle that the header was, in case the file is replaced meanwhile.
-  Keep(file, *std::move(opened));
+  Keep(file, std::move(opened));
   return file;
 }
 
@@ -194,21 +160,15 @@ void Foreign::AddValue(Path path, std::vector<std::pair<int, std::string>> copie
                                 .copies = std::make_shared<Copies>(std::move(layouts))});
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Foreign> checkpoint,
-                                                            int world_size) {
+absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Foreign> checkpoint) {
   Summary& summary = checkpoint->mutable_summary();
-  absl::Status status = CheckIsTree(summary.catalog.entries);
-  if (!status.ok()) {
-    UnlistGaps(summary.catalog.entries);
-    status = CheckIsTree(summary.catalog.entries);
-  }
+  absl::Status status = AsDamage(MakeTree(summary.catalog.entries));
   if (checkpoint->derived_size_ > kLargestState) {
     status = absl::DataLossError("its tensors claim more than " + HumanBytes(kLargestState));
   }
   const std::string path =
       summary.files.size() == 1 ? checkpoint->PathOf(0) : summary.folder.path();
   SK_RETURN_IF_ERROR(Within(Quoted(path) + " is damaged", status));
-  summary.catalog.world_size = world_size;
   summary.id = Checksum(checkpoint->id_);
   summary.files.push_back(
       {.size = checkpoint->derived_size_, .data_size = checkpoint->derived_size_, .derived = true});

@@ -5,12 +5,14 @@
 // read.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -43,7 +45,17 @@ class Foreign final : public Checkpoint {
 
   Foreign(std::string format, Location folder);
 
-  // `name` may have come from another file. DataLoss if it is missing or leads out of the folder.
+  // Files are from now on those of this folder, given from the checkpoint's and ending in a slash.
+  // Returns the one before.
+  std::string Enter(std::string subfolder) {
+    return std::exchange(subfolder_, std::move(subfolder));
+  }
+  // Raises the world size to include it.
+  void AddRank(int rank) { building().world_size = std::max(building().world_size, rank + 1); }
+  Habits& habits() { return building().habits; }
+
+  // `name` may have come from another file. DataLoss if it is missing or leads out of the folder,
+  // and NotFound if it is a Git LFS pointer.
   absl::StatusOr<int> AddFile(const std::string& name);
   void AddChecker(int file, Checker checker);
   // Takes something that differs between checkpoints of the same structure.
@@ -57,8 +69,7 @@ class Foreign final : public Checkpoint {
   // Serialized Value messages, by the rank that has each.
   void AddValue(Path path, std::vector<std::pair<int, std::string>> copies);
 
-  static absl::StatusOr<std::unique_ptr<Checkpoint>> Finish(std::unique_ptr<Foreign> checkpoint,
-                                                            int world_size = 1);
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> Finish(std::unique_ptr<Foreign> checkpoint);
 
   // What a compressed run of a file holds. The last few are kept.
   absl::StatusOr<std::shared_ptr<ReadFile>> Unpacked(int file, const Packed& run);
@@ -101,6 +112,7 @@ class Foreign final : public Checkpoint {
   std::vector<std::vector<Checker>> checkers_;
   absl::flat_hash_map<std::string, int> entry_with_identity_;
   absl::flat_hash_map<int, std::shared_ptr<const Copies>> whole_on_rank_;
+  std::string subfolder_;
   std::string id_;
   // Cumulative, and more than any file system holds once the sum would overflow.
   int64_t derived_size_ = 0;

@@ -47,6 +47,8 @@ struct Stored {
   Extent extent;
   // In the files that DCP writes for each rank: where in the whole tensor this chunk lies.
   std::optional<Dims> place;
+  // Equal for tied tensors, and otherwise empty.
+  std::string identity;
 };
 
 absl::StatusOr<Dims> Counts(const json& tensor, const char* field) {
@@ -110,6 +112,23 @@ absl::Status ReadPlaces(const json& header, std::vector<Stored>& tensors) {
   return absl::OkStatus();
 }
 
+// Another tool may have changed the tensors and kept the metadata, so what does not fit is ignored.
+absl::Status ReadTies(const json& header, std::vector<Stored>& tensors) {
+  const json::json_pointer where = json::json_pointer("/__metadata__") / kTiesKey;
+  if (!header.contains(where) || !header[where].is_string()) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const json ties, ParseJsonObject(header[where].get_ref<const std::string&>(),
+                                                       "its list of ties"));
+  std::map<std::string, size_t> positions;
+  for (size_t i = 0; i < tensors.size(); ++i) positions[tensors[i].name] = i;
+  for (const auto& [alias, name] : ties.items()) {
+    const auto kept = name.is_string() ? positions.find(name.get<std::string>()) : positions.end();
+    if (kept == positions.end() || positions.contains(alias)) continue;
+    tensors[kept->second].identity = "=" + kept->first;
+    tensors.emplace_back(Stored(tensors[kept->second])).name = alias;
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoint) {
   if (file.size() < kLengthSize) return absl::DataLossError("it is too short to have a header");
   SK_ASSIGN_OR_RETURN(const std::string start, ReadString(file, 0, kLengthSize));
@@ -149,6 +168,7 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoi
   }
   if (data_start + end != file.size()) return absl::DataLossError("it has bytes after the data");
   SK_RETURN_IF_ERROR(ReadPlaces(header, tensors));
+  SK_RETURN_IF_ERROR(ReadTies(header, tensors));
   return tensors;
 }
 
@@ -175,10 +195,16 @@ absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks) {
                                       chunk.shape,
                                       RowMajorStrides(chunk.shape)})});
   }
-  return checkpoint.AddTensor({first.name}, first.dtype, std::move(shape), std::move(copies));
+  return checkpoint.AddTensor({first.name}, first.dtype, std::move(shape), std::move(copies),
+                              first.identity);
 }
 
 }  // namespace
+
+std::string_view SafetensorsNameOf(DType dtype) {
+  const auto* type = std::ranges::find(kTypes, dtype, &std::pair<std::string_view, DType>::second);
+  return type == std::end(kTypes) ? "" : type->first;
+}
 
 bool LooksLikeSafetensors(std::string_view start) {
   if (std::ssize(start) <= kLengthSize || Fixed64(start) > kLargestJson) return false;
@@ -195,7 +221,6 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
   for (const std::string& name : names) {
     SK_ASSIGN_OR_RETURN(const int file, checkpoint->AddFile(name));
     SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint->Handle(file));
-    SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint->PathOf(file)));
     auto header = ReadHeader(*handle, *checkpoint);
     if (!header.ok()) return checkpoint->BlameAny(file, header.status());
     SK_RETURN_IF_ERROR(checkpoint->AddSamplesToId(file));

@@ -11,6 +11,12 @@
 
 namespace shardkeep {
 
+// In `__metadata__`: JSON that gives, for each name that was left out, the one that it is tied to.
+inline constexpr char kTiesKey[] = "shardkeep.tied";
+
+// As "BF16". Empty for a dtype that the format does not have.
+std::string_view SafetensorsNameOf(DType dtype);
+
 // Judges by the first few dozen bytes of a file.
 bool LooksLikeSafetensors(std::string_view start);
 

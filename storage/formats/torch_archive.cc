@@ -80,10 +80,7 @@ absl::Status CheckFits(const Elements& view, int64_t offset, int64_t storage_siz
 }
 
 // Whether flipping one bit negates every number.
-bool HasSignBit(DType dtype) {
-  return dtype == DType::kFloat64 || dtype == DType::kFloat32 || dtype == DType::kFloat16 ||
-         dtype == DType::kBFloat16 || ToString(dtype).starts_with("complex");
-}
+bool HasSignBit(DType dtype) { return IsOrdinaryFloat(dtype) || IsComplex(dtype); }
 
 // The arguments are (storage, offset, shape, strides, requires_grad, hooks), then the dtype in
 // version 3, and then perhaps the flags.
@@ -142,6 +139,12 @@ absl::StatusOr<std::vector<Graph>> ParseLegacyPickles(ReadFile& file, Range byte
 }
 
 }  // namespace
+
+std::string_view StorageClassOf(DType dtype) {
+  const auto* type =
+      std::ranges::find(kStorageTypes, dtype, &std::pair<std::string_view, DType>::second);
+  return type == std::end(kStorageTypes) ? "" : type->first;
+}
 
 bool LooksLikeTorchArchive(std::string_view start) {
   return start.starts_with("PK\3\4") || IsLegacy(start);
@@ -203,7 +206,8 @@ absl::StatusOr<Graph> TorchArchive::OpenZip(ReadFile& file, Range bytes) {
   }
   if (main == nullptr) {
     return absl::InvalidArgumentError(
-        "it is a zip without data.pkl. If a checkpoint is in it, unzip it");
+        "it is a zip without data.pkl: torch.save did not finish, or a checkpoint is in it. If so, "
+        "unzip it");
   }
   top_folder_ = main->name.substr(0, main->name.size() - kPickleName.size());
   if (zip.Find(top_folder_ + "constants.pkl") != nullptr) {

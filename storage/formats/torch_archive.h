@@ -18,6 +18,9 @@ namespace shardkeep {
 // Judges by the first few dozen bytes of a file.
 bool LooksLikeTorchArchive(std::string_view start);
 
+// As "FloatStorage". Empty for the dtypes that torch keeps in an UntypedStorage.
+std::string_view StorageClassOf(DType dtype);
+
 // A dense tensor of a pickle.
 struct TorchTensor {
   // Nothing for any other node. A Parameter or a subclass gives the tensor that it is made of.

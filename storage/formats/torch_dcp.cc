@@ -77,6 +77,7 @@ struct SavedKey {
 
 // As in __3_0.distcp.
 int RankIn(std::string_view name) {
+  name.remove_prefix(name.rfind('/') + 1);
   int rank = 0;
   if (name.starts_with("__")) std::from_chars(name.begin() + 2, name.end(), rank);
   return rank >= 0 && rank < kMaxRanks ? rank : 0;
@@ -84,17 +85,18 @@ int RankIn(std::string_view name) {
 
 class Reader {
  public:
-  Reader(const Location& folder, bool alone)
-      : checkpoint_(std::make_unique<Foreign>("dcp", folder)), alone_(alone) {}
+  Reader(Foreign& checkpoint, Path base, bool alone)
+      : checkpoint_(checkpoint), base_(std::move(base)), alone_(alone) {}
 
   absl::Status AddMetadata(const std::string& name) {
-    SK_ASSIGN_OR_RETURN(const int file, checkpoint_->AddFile(name));
-    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(file));
-    SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint_->PathOf(file)));
+    SK_ASSIGN_OR_RETURN(const int file, checkpoint_.AddFile(name));
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_.Handle(file));
+    metadata_ = file;
     rank_ = RankIn(name);
+    chunks_ = 0;
     keys_.clear();
     items_.clear();
-    SK_RETURN_IF_ERROR(checkpoint_->BlameAny(file, Parse(*handle)));
+    SK_RETURN_IF_ERROR(checkpoint_.BlameAny(file, Parse(*handle)));
     const Node& places = graphs_.back().root->Attribute("storage_data");
     for (size_t i = 0; places.kind == Node::Kind::kDict && i < places.items.size(); i += 2) {
       const Node& place = *places.items[i + 1];
@@ -104,21 +106,18 @@ class Reader {
     for (const SavedKey& key : keys_) {
       SK_RETURN_IF_ERROR(key.description->ShortName() == "BytesStorageMetadata"
                              ? AddObject(key)
-                             : checkpoint_->BlameAny(file, AddTensor(key)));
+                             : checkpoint_.BlameAny(file, AddTensor(key)));
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::unique_ptr<Checkpoint>> Finish() {
-    SK_RETURN_IF_ERROR(checkpoint_->Blame(0, merge_.MoveTo(*checkpoint_)));
-    return Foreign::Finish(std::move(checkpoint_), world_size_);
-  }
+  absl::Status Finish() { return checkpoint_.Blame(metadata_, merge_.MoveTo(checkpoint_)); }
 
  private:
   absl::Status Parse(ReadFile& handle) {
     SK_ASSIGN_OR_RETURN(std::string bytes,
                         Unpack(handle, {{0, handle.size()}}, pickle::kLargestPickle));
-    checkpoint_->AddToId(Checksum(bytes));
+    checkpoint_.AddToId(Checksum(bytes));
     SK_ASSIGN_OR_RETURN(pickle::Graph graph, pickle::ParseWhole(std::move(bytes)));
     const Node& root = *graphs_.emplace_back(std::move(graph)).root;
     const Node& described = root.Attribute("state_dict_metadata");
@@ -132,7 +131,9 @@ class Reader {
     }
     for (size_t i = 0; i < described.items.size(); i += 2) {
       const std::string_view name = described.items[i]->text;
-      keys_.push_back({std::string(name), PathOf(name, steps[name]), described.items[i + 1]});
+      Path path = PathOf(name, steps[name]);
+      path.insert(path.begin(), base_.begin(), base_.end());
+      keys_.push_back({std::string(name), std::move(path), described.items[i + 1]});
     }
     return absl::OkStatus();
   }
@@ -152,8 +153,8 @@ class Reader {
 
   absl::StatusOr<int> FileNamed(std::string_view name) {
     if (const auto known = file_named_.find(name); known != file_named_.end()) return known->second;
-    SK_ASSIGN_OR_RETURN(const int file, checkpoint_->AddFile(std::string(name)));
-    world_size_ = std::max(world_size_, RankIn(name) + 1);
+    SK_ASSIGN_OR_RETURN(const int file, checkpoint_.AddFile(std::string(name)));
+    checkpoint_.AddRank(RankIn(name));
     return file_named_[name] = file;
   }
 
@@ -165,13 +166,11 @@ class Reader {
     const auto start = place.Attribute("offset").Count("an item's offset");
     const auto length = place.Attribute("length").Count("an item's length");
     for (const absl::Status& status : {offset.status(), start.status(), length.status()}) {
-      SK_RETURN_IF_ERROR(checkpoint_->Blame(metadata, status));
+      SK_RETURN_IF_ERROR(checkpoint_.Blame(metadata, status));
     }
-    const int64_t size = checkpoint_->summary().files[file].size;
+    const int64_t size = checkpoint_.summary().files[file].size;
     if (*start > size || *length > size - *start) {
-      SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(file));
-      SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint_->PathOf(file)));
-      return checkpoint_->Blame(
+      return checkpoint_.Blame(
           file,
           absl::DataLossError("it ends within " + Quoted(std::string(index.Attribute("fqn").text)) +
                               ", as after an unfinished copy"));
@@ -179,14 +178,14 @@ class Reader {
     Item item{file, {{*start, *start + *length}}};
     for (const Node* transform : place.Attribute("transform_descriptors").items) {
       if (transform->text != "stream.zstd/1" || item.run.packing != Packing::kStored) {
-        return checkpoint_->BlameAny(
-            file, absl::UnimplementedError("it is transformed by " +
-                                           Quoted(std::string(transform->text))));
+        return checkpoint_.BlameAny(file,
+                                    absl::UnimplementedError("it is transformed by " +
+                                                             Quoted(std::string(transform->text))));
       }
       item.run.packing = Packing::kZstd;
     }
     items_.try_emplace(std::pair(index.Attribute("fqn").text, *offset), item);
-    checkpoint_->AddChecker(file, [item](ReadFile& handle, Foreign& checkpoint) {
+    checkpoint_.AddChecker(file, [item](ReadFile& handle, Foreign& checkpoint) {
       return item.CheckCrcs(handle, checkpoint);
     });
     return absl::OkStatus();
@@ -198,9 +197,7 @@ class Reader {
     return absl::DataLossError("it does not say where " + Quoted(key.name) + " is");
   }
 
-  int RankOf(const Item& item) const {
-    return RankIn(checkpoint_->summary().files[item.file].name);
-  }
+  int RankOf(const Item& item) const { return RankIn(checkpoint_.summary().files[item.file].name); }
 
   absl::Status AddTensor(const SavedKey& key) {
     const Node& properties = key.description->Attribute("properties");
@@ -219,7 +216,8 @@ class Reader {
     SK_RETURN_IF_ERROR(AsDamage(CheckShape(holding.leaf.shape)));
     const std::vector<const Node*>& chunks = key.description->Attribute("chunks").items;
     for (const Node* chunk : chunks) {
-      if (++chunks_ > kMostVisits) return absl::DataLossError("it has too many chunks");
+      if (++chunks_ > MostVisits(graphs_.back()))
+        return absl::DataLossError("it has too many chunks");
       Box box;
       SK_ASSIGN_OR_RETURN(box.offset, chunk->Attribute("offsets").Counts("a chunk's offset"));
       SK_ASSIGN_OR_RETURN(box.shape, chunk->Attribute("sizes").Counts("a chunk's shape"));
@@ -237,17 +235,18 @@ class Reader {
   // It may be anything, tensors included, and only its item tells.
   absl::Status AddObject(const SavedKey& key) {
     const absl::StatusOr<Item> item = ItemOf(key, {});
-    if (!item.ok()) return checkpoint_->Blame(0, item.status());
-    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_->Handle(item->file));
-    return checkpoint_->BlameAny(item->file, AddLeaves(key, *item, *handle));
+    if (!item.ok()) return checkpoint_.Blame(metadata_, item.status());
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_.Handle(item->file));
+    return checkpoint_.BlameAny(item->file, AddLeaves(key, *item, *handle));
   }
 
   absl::Status AddLeaves(const SavedKey& key, const Item& item, ReadFile& handle) {
-    const absl::StatusOr<OpenItem> open = item.Open(handle, *checkpoint_);
+    const absl::StatusOr<OpenItem> open = item.Open(handle, checkpoint_);
     if (!open.ok()) return Within(Quoted(key.name), open.status());
-    SK_ASSIGN_OR_RETURN(std::vector<TorchLeaf> leaves,
-                        LeavesOf(*open->opened.graph.root, key.path));
+    SK_ASSIGN_OR_RETURN(std::vector<TorchLeaf> leaves, LeavesOf(open->opened.graph, key.path));
     for (TorchLeaf& leaf : leaves) {
+      if (leaf.kind == TorchLeaf::Kind::kReference)
+        return absl::DataLossError("it refers to another file");
       Holding holding{rank_};
       for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
         SK_ASSIGN_OR_RETURN(const Elements elements, item.Locate(*open, tensor));
@@ -259,7 +258,8 @@ class Reader {
     return absl::OkStatus();
   }
 
-  std::unique_ptr<Foreign> checkpoint_;
+  Foreign& checkpoint_;
+  Path base_;
   // Whether each rank has written a metadata file of its own.
   bool alone_;
   RankMerge merge_;
@@ -267,11 +267,11 @@ class Reader {
   std::vector<pickle::Graph> graphs_;
   absl::flat_hash_map<std::string_view, int> file_named_;
   // Of the metadata file that is being read.
+  int metadata_ = 0;
   int rank_ = 0;
   std::vector<SavedKey> keys_;
   absl::flat_hash_map<std::pair<std::string_view, Dims>, Item> items_;
   int64_t chunks_ = 0;
-  int world_size_ = 1;
 };
 
 }  // namespace
@@ -280,8 +280,8 @@ bool IsDcpMetadata(const std::string& name) {
   return name == kMetadataName || (name.starts_with("__") && name.ends_with(kMetadataName));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
-                                                    const std::vector<std::string>& names) {
+absl::Status AddDcp(Foreign& checkpoint, const std::vector<std::string>& names, const Path& base) {
+  checkpoint.habits().omits_empty_maps = true;
   std::vector<std::string> own = {kMetadataName};
   const bool alone = std::ranges::count(names, kMetadataName) == 0;
   if (alone) {
@@ -289,9 +289,16 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
     std::ranges::copy_if(names, std::back_inserter(own), IsDcpMetadata);
     std::ranges::stable_sort(own, {}, RankIn);
   }
-  Reader reader(folder, alone);
+  Reader reader(checkpoint, base, alone);
   for (const std::string& name : own) SK_RETURN_IF_ERROR(reader.AddMetadata(name));
   return reader.Finish();
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
+                                                    const std::vector<std::string>& names) {
+  auto checkpoint = std::make_unique<Foreign>("dcp", folder);
+  SK_RETURN_IF_ERROR(AddDcp(*checkpoint, names, {}));
+  return Foreign::Finish(std::move(checkpoint));
 }
 
 }  // namespace shardkeep

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/foreign.h"
 
 namespace shardkeep {
 
@@ -13,6 +13,7 @@ namespace shardkeep {
 bool IsDcpMetadata(const std::string& name);
 
 // `names` are those of the folder's files.
+absl::Status AddDcp(Foreign& checkpoint, const std::vector<std::string>& names, const Path& base);
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
                                                     const std::vector<std::string>& names);
 

@@ -1,32 +1,40 @@
 #include "shardkeep/storage/formats/torch_files.h"
 
 #include <algorithm>
+#include <climits>
 #include <regex>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/formats/rank_merge.h"
 #include "shardkeep/storage/formats/torch_tree.h"
+#include "shardkeep/storage/formats/torch_xla.h"
 
 namespace shardkeep {
 namespace {
 
 using Kind = TorchLeaf::Kind;
 
-Holding HoldingOf(int rank, int file, const std::shared_ptr<const TorchArchive>& archive,
-                  TorchLeaf leaf) {
+struct Source {
+  int file = 0;
+  std::shared_ptr<const TorchArchive> archive;
+};
+
+Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
   Holding holding{rank};
   for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
     Holding::Part& part = holding.parts.emplace_back();
-    part.identity = tensor.Identity();
-    part.shard = {{rank, std::move(box)},
-                  file,
-                  [archive, view = tensor](ReadFile& from, Foreign& /*checkpoint*/) {
-                    return archive->Locate(from, view);
-                  }};
-    if (const uint32_t crc = archive->CrcOf(tensor); crc != 0) {
+    if (leaf.may_tie) part.identity = tensor.Identity();
+    part.shard = {
+        {rank, std::move(box)},
+        source.file,
+        [archive = source.archive, view = tensor](ReadFile& from, Foreign& /*checkpoint*/) {
+          return archive->Locate(from, view);
+        }};
+    if (const uint32_t crc = source.archive->CrcOf(tensor); crc != 0) {
       tensor.storage = absl::StrCat(crc);
       part.fingerprint = tensor.Identity();
     }
@@ -35,25 +43,71 @@ Holding HoldingOf(int rank, int file, const std::shared_ptr<const TorchArchive>&
   return holding;
 }
 
+absl::StatusOr<pickle::Graph> OpenArchive(Foreign& checkpoint, const std::string& name,
+                                          Source& source) {
+  SK_ASSIGN_OR_RETURN(source.file, checkpoint.AddFile(name));
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(source.file));
+  auto opened = TorchArchive::Open(*handle, {0, handle->size()});
+  if (!opened.ok()) return checkpoint.BlameAny(source.file, opened.status());
+  source.archive = opened->archive;
+  if (const Zip* zip = source.archive->zip()) {
+    checkpoint.AddToId(zip->id());
+    checkpoint.AddChecker(source.file, [archive = source.archive](ReadFile& from, Foreign&) {
+      return archive->zip()->CheckCrcs(from);
+    });
+  }
+  return std::move(opened->graph);
+}
+
+// Each is a file of its own, in the folder beside the file `name`.
+absl::Status FollowReferences(Foreign& checkpoint, const std::string& name,
+                              std::vector<TorchLeaf>& leaves, std::map<int64_t, Source>& sources) {
+  const std::string folder = checkpoint.Enter("");
+  checkpoint.Enter(folder + name + ".tensors/");
+  const absl::Cleanup leave = [&] { checkpoint.Enter(folder); };
+  for (TorchLeaf& leaf : leaves) {
+    if (leaf.kind != Kind::kReference) continue;
+    Source& source = sources[leaf.reference];
+    if (source.archive != nullptr) {
+      return checkpoint.Blame(source.file, absl::DataLossError("two keys refer to it"));
+    }
+    SK_ASSIGN_OR_RETURN(
+        const pickle::Graph graph,
+        OpenArchive(checkpoint, absl::StrCat("tensor_", leaf.reference, ".pt"), source));
+    absl::StatusOr<std::optional<TorchTensor>> tensor = TorchTensor::Of(*graph.root);
+    SK_RETURN_IF_ERROR(checkpoint.Blame(source.file, tensor.status()));
+    std::optional<TorchTensor>& dense = *tensor;
+    if (!dense) return checkpoint.Blame(source.file, absl::DataLossError("it has no tensor"));
+    leaf.Hold(*std::move(dense));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<Holding>> AddArchive(Foreign& checkpoint, const std::string& name,
                                                 int rank, const Path& base) {
-  SK_ASSIGN_OR_RETURN(const int file, checkpoint.AddFile(name));
-  SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(file));
-  SK_RETURN_IF_ERROR(RefuseLfsPointer(*handle, checkpoint.PathOf(file)));
-  const auto opened = TorchArchive::Open(*handle, {0, handle->size()});
-  auto leaves = opened.ok() ? LeavesOf(*opened->graph.root, base) : opened.status();
-  if (!leaves.ok()) return checkpoint.BlameAny(file, leaves.status());
-
-  const std::shared_ptr<const TorchArchive> archive = opened->archive;
+  // By the number of a reference, and under -1 the file itself.
+  std::map<int64_t, Source> sources;
+  SK_ASSIGN_OR_RETURN(const pickle::Graph graph, OpenArchive(checkpoint, name, sources[-1]));
+  const int file = sources[-1].file;
   SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
-  if (archive->zip() != nullptr) {
-    checkpoint.AddToId(archive->zip()->id());
-    checkpoint.AddChecker(
-        file, [archive](ReadFile& from, Foreign&) { return archive->zip()->CheckCrcs(from); });
+  auto leaves = LeavesOf(graph, base);
+  if (leaves.ok()) SK_RETURN_IF_ERROR(FollowReferences(checkpoint, name, *leaves, sources));
+  if (const pickle::Node& metadata = graph.root->Entry("shard_metadata");
+      leaves.ok() && !metadata.Entry("shard_info").is_none()) {
+    Path own = base;
+    own.emplace_back("shard_metadata");
+    std::erase_if(*leaves, [&](const TorchLeaf& leaf) {
+      return std::ranges::mismatch(own, leaf.path).in1 == own.end();
+    });
+    leaves = UnshardXla(graph, *std::move(leaves));
   }
+  if (!leaves.ok()) return checkpoint.BlameAny(file, leaves.status());
   std::vector<Holding> held;
   held.reserve(leaves->size());
-  for (TorchLeaf& leaf : *leaves) held.push_back(HoldingOf(rank, file, archive, std::move(leaf)));
+  for (TorchLeaf& leaf : *leaves) {
+    const Source& source = sources[leaf.reference];
+    held.push_back(HoldingOf(rank, source, std::move(leaf)));
+  }
   return held;
 }
 
@@ -70,41 +124,50 @@ struct RankName {
   std::string For(int rank) const {
     return absl::StrFormat("%s%0*d%s", before, digits, rank, after);
   }
+  // What the name says besides the rank: its start, or else the word at its end.
   std::string Stem() const {
-    const std::string stem =
-        before.substr(0, std::min(before.rfind("world_size_"), before.rfind("rank_")));
-    return stem.substr(0, stem.find_last_not_of("-_.") + 1);
+    std::string stem =
+        before.substr(0, std::min(before.rfind("world_size_"), before.rfind("rank")));
+    stem.erase(stem.find_last_not_of("-_.") + 1);
+    const size_t word = after.starts_with("-of-") ? after.find('-', 4) : std::string::npos;
+    if (!stem.empty() || word == std::string::npos) return stem;
+    return after.substr(word + 1, after.rfind('.') - word - 1);
   }
 };
 
 std::optional<RankName> ParseRankName(const std::string& name) {
-  static const auto& rank_first = *new std::regex(R"((.*rank_)(\d{1,7})(-world_(\d{1,7})\.\w+))");
+  static const auto& rank_first =
+      *new std::regex(R"((.*rank[-_]?)(\d{1,9})(-(?:world_|of-)(\d{1,9})(?:-\w+)?\.\w+))");
   static const auto& rank_last =
       *new std::regex(R"((.*world_size_(\d{1,7})_rank_)(\d{1,7})(\.\w+))");
-  if (name.find("rank_") == std::string::npos) return std::nullopt;
+  if (name.ends_with(".safetensors") || name.ends_with(".json")) return std::nullopt;
+  if (name.find("rank") == std::string::npos || name.size() > NAME_MAX) return std::nullopt;
   std::smatch parts;
   const bool first = std::regex_match(name, parts, rank_first);
   if (!first && !std::regex_match(name, parts, rank_last)) return std::nullopt;
   const std::string rank = parts[first ? 2 : 3];
   const int world_size = std::stoi(parts[first ? 4 : 2]);
-  if (std::stoi(rank) >= world_size) return std::nullopt;
+  if (std::stoi(rank) >= world_size || world_size > kMaxRanks) return std::nullopt;
   return RankName{parts[1], parts[first ? 3 : 4],
                   static_cast<int>(rank.starts_with('0') ? rank.size() : 1), world_size,
                   static_cast<int>(rank.size())};
 }
 
-absl::Status AddRankFiles(Foreign& checkpoint, const RankName& set, const Path& base) {
-  RankMerge merge;
-  for (int rank = 0; rank < set.world_size; ++rank) {
-    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves,
-                        AddArchive(checkpoint, set.For(rank), rank, base));
-    for (Holding& held : leaves) merge.Add(std::move(held));
-  }
-  const std::string path = (checkpoint.summary().folder / set.For(0)).path();
-  return Within(Quoted(path) + " and the other ranks' files", merge.MoveTo(checkpoint));
-}
-
 }  // namespace
+
+absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>& by_rank,
+                           const Path& base) {
+  const auto first = static_cast<int>(checkpoint.summary().files.size());
+  RankMerge merge;
+  for (const auto& [rank, name] : by_rank) {
+    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(checkpoint, name, rank, base));
+    for (Holding& held : leaves) merge.Add(std::move(held));
+    checkpoint.AddRank(rank);
+  }
+  return Within(
+      Quoted(checkpoint.PathOf(first)) + (by_rank.size() > 1 ? " and the other ranks' files" : ""),
+      merge.MoveTo(checkpoint));
+}
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenTorchFiles(
     std::string format, const Location& folder, const std::vector<std::string>& names,
@@ -147,15 +210,15 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder
     }
   }
   auto checkpoint = std::make_unique<Foreign>("torch", folder);
-  int world_size = 1;
   for (auto& [stem, set] : sets) {
     if (absl::IsNotFound(folder.store().Stat((folder / set.For(0)).path()).status()))
       set.digits = set.width;
-    SK_RETURN_IF_ERROR(
-        AddRankFiles(*checkpoint, set, sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));
-    world_size = std::max(world_size, set.world_size);
+    std::map<int, std::string> by_rank;
+    for (int rank = 0; rank < set.world_size; ++rank) by_rank[rank] = set.For(rank);
+    SK_RETURN_IF_ERROR(AddTorchFiles(*checkpoint, by_rank,
+                                     sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));
   }
-  return Foreign::Finish(std::move(checkpoint), world_size);
+  return Foreign::Finish(std::move(checkpoint));
 }
 
 }  // namespace shardkeep

@@ -6,16 +6,20 @@
 #include <string>
 #include <vector>
 
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/foreign.h"
 
 namespace shardkeep {
+
+// Adds, under `base`, the one tree that these ranks' files make up.
+absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>& by_rank,
+                           const Path& base);
 
 // One checkpoint of the keys in all these files of a folder. `homes` is as for OpenSafetensors.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenTorchFiles(
     std::string format, const Location& folder, const std::vector<std::string>& names,
     const std::map<std::string, std::string>& homes);
 
-// As in rank_0-world_4.pt or model_world_size_4_rank_0.pt.
+// As in rank_0-world_4.pt, model_world_size_4_rank_0.pt or rank0-of-4-optimizer.pt.
 bool IsRankFile(const std::string& name);
 
 // Opens the sets of files, one file for each rank, that any of these names belongs to. If there are

@@ -17,9 +17,6 @@ using proto::Value;
 using Kind = Node::Kind;
 using Nodes = std::vector<const Node*>;
 
-// A pickle can name one string any number of times. Each 32 bytes of it count as a visit.
-constexpr int64_t kBytesPerVisit = 32;
-
 Value::Sequence& Typed(Value& out, const char* type) {
   out.mutable_typed()->add_items()->set_text(type);
   return *out.mutable_typed();
@@ -88,9 +85,13 @@ bool IsOrdinaryMap(const Node& node) {
   return node.kind == Kind::kDict || node.Name() == "collections.OrderedDict";
 }
 
+bool IsReference(const Node& node) {
+  return node.kind == Kind::kCall && node.Name() == "torch_xla.utils.serialization.TensorReference";
+}
+
 class Walker {
  public:
-  explicit Walker(Path base) : path_(std::move(base)) {}
+  Walker(Path base, int64_t most_visits) : path_(std::move(base)), most_visits_(most_visits) {}
 
   absl::Status Walk(const Node& node) {
     SK_RETURN_IF_ERROR(Visit(path_.size()));
@@ -99,10 +100,10 @@ class Walker {
     SK_ASSIGN_OR_RETURN(const bool sharded, ReadShards(node, leaf));
     SK_RETURN_IF_ERROR(Visit(0, std::ssize(leaf.parts)));
     if (tensor) {
-      leaf.kind = TorchLeaf::Kind::kTensor;
-      leaf.dtype = tensor->elements.dtype;
-      leaf.shape = tensor->elements.shape;
-      leaf.parts.push_back({Box::Whole(leaf.shape), *std::move(tensor)});
+      leaf.Hold(*std::move(tensor));
+    } else if (IsReference(node)) {
+      leaf.kind = TorchLeaf::Kind::kReference;
+      SK_ASSIGN_OR_RETURN(leaf.reference, node.Attribute("tid").Count("a tensor's number"));
     } else if (!sharded) {
       SK_ASSIGN_OR_RETURN(const bool spread, Spread(node));
       if (spread) return absl::OkStatus();
@@ -129,13 +130,14 @@ class Walker {
       return absl::DataLossError(absl::StrCat("it is nested more than ", kMaxDepth, " deep"));
     }
     visits_ += count;
-    if (visits_ <= kMostVisits) return absl::OkStatus();
-    return absl::DataLossError(absl::StrCat("it unfolds into over ", kMostVisits, " objects"));
+    if (visits_ <= most_visits_) return absl::OkStatus();
+    return absl::DataLossError(absl::StrCat("it unfolds into over ", most_visits_, " objects"));
   }
 
   absl::StatusOr<bool> HoldsTensors(const Node& node, size_t depth) {
     SK_RETURN_IF_ERROR(Visit(depth));
     if (node.Name().starts_with("torch.") && node.ShortName().starts_with("_rebuild_")) return true;
+    if (IsReference(node)) return true;
     const Nodes items = node.is_sequence() ? node.items : PairsOf(node).value_or(Nodes());
     SK_RETURN_IF_ERROR(Visit(depth, std::ssize(items) / kBytesPerVisit));
     for (const Node* item : items) {
@@ -338,14 +340,22 @@ class Walker {
 
   // After an error, where it was.
   Path path_;
+  int64_t most_visits_;
   int64_t visits_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<TorchLeaf>> LeavesOf(const Node& root, const Path& base) {
-  Walker walker(base);
-  const absl::Status status = walker.Walk(root);
+void TorchLeaf::Hold(TorchTensor tensor) {
+  kind = Kind::kTensor;
+  dtype = tensor.elements.dtype;
+  shape = tensor.elements.shape;
+  parts = {{Box::Whole(shape), std::move(tensor)}};
+}
+
+absl::StatusOr<std::vector<TorchLeaf>> LeavesOf(const pickle::Graph& graph, const Path& base) {
+  Walker walker(base, MostVisits(graph));
+  const absl::Status status = walker.Walk(*graph.root);
   if (status.ok()) return std::move(walker.leaves);
   return walker.path().empty() ? status : Within(Quoted(walker.path()), status);
 }

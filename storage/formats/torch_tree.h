@@ -1,6 +1,7 @@
 // The leaves of the object that torch.save was given.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -9,16 +10,24 @@
 
 namespace shardkeep {
 
-// How often one file's objects may be visited. An object that is shared counts each time.
-inline constexpr int64_t kMostVisits = 50'000'000;
+// How often a pickle's objects may be visited, where one that is shared counts each time. It goes
+// by the pickle's size, so that a small one which unfolds without end is refused at once.
+inline int64_t MostVisits(const pickle::Graph& graph) {
+  return std::min<int64_t>(1'000'000 + 16 * std::ssize(*graph.bytes), pickle::kMostNodes);
+}
+// A pickle can name one string any number of times. Each 32 bytes of it count as a visit.
+inline constexpr int64_t kBytesPerVisit = 32;
 
 struct TorchLeaf {
-  enum class Kind : uint8_t { kValue, kTensor, kShards };
+  enum class Kind : uint8_t { kValue, kTensor, kShards, kReference };
   // A box of the whole tensor, and the view that has it.
   struct Part {
     Box box;
     TorchTensor tensor;
   };
+
+  // Makes it a tensor.
+  void Hold(TorchTensor tensor);
 
   Path path;
   Kind kind = Kind::kValue;
@@ -28,10 +37,13 @@ struct TorchLeaf {
   Dims shape;
   // One for a tensor. For a ShardedTensor or a DTensor, what the rank that saved it held.
   std::vector<Part> parts;
+  // For a reference: the number of the file that torch_xla has put the tensor in.
+  int64_t reference = -1;
+  bool may_tie = true;
 };
 
 // Their paths begin with `base`. An object of an unknown class is a value that only names it.
-absl::StatusOr<std::vector<TorchLeaf>> LeavesOf(const pickle::Node& root, const Path& base);
+absl::StatusOr<std::vector<TorchLeaf>> LeavesOf(const pickle::Graph& graph, const Path& base);
 
 // Fills in a leaf, and returns true, if the node is a ShardedTensor or a DTensor that can be read.
 absl::StatusOr<bool> ReadShards(const pickle::Node& node, TorchLeaf& leaf);

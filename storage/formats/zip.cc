@@ -1,8 +1,6 @@
 // The records are those of PKWARE's APPNOTE.TXT, section 4.3.
 #include "shardkeep/storage/formats/zip.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -15,6 +13,7 @@ namespace {
 
 constexpr std::string_view kLocalHeader = "PK\3\4";
 constexpr std::string_view kDirectoryHeader = "PK\1\2";
+constexpr std::string_view kDescriptor = "PK\7\10";
 constexpr std::string_view kEnd = "PK\5\6";
 constexpr std::string_view kEnd64 = "PK\6\6";
 constexpr std::string_view kEnd64Locator = "PK\6\7";
@@ -37,6 +36,21 @@ int64_t Field(std::string_view record, size_t at, size_t size) {
   int64_t number = 0;
   if (at < record.size()) record.copy(reinterpret_cast<char*>(&number), size, at);
   return number;
+}
+
+// Pairs of a number and its size.
+std::string Fields(std::initializer_list<std::pair<int64_t, size_t>> fields) {
+  std::string bytes;
+  for (const auto& [number, size] : fields) {
+    bytes.append(reinterpret_cast<const char*>(&number), size);
+  }
+  return bytes;
+}
+
+// What local and directory headers have in common up to the CRC: the version that a reader needs,
+// the flags, the method, and midnight of 1 January 1980.
+std::string Preamble(bool zip64, bool has_descriptor) {
+  return Fields({{zip64 ? 45 : 20, 2}, {has_descriptor ? 8 : 0, 2}, {kStored, 2}, {0, 2}, {33, 2}});
 }
 
 bool LiesIn(int64_t offset, int64_t size, int64_t total) {
@@ -112,11 +126,6 @@ void ApplyZip64(std::string_view extras, Zip::Member& member) {
   }
 }
 
-uint32_t Crc(uint32_t before, std::string_view bytes) {
-  return static_cast<uint32_t>(
-      crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
-}
-
 // torch.save can be told to store zeros in place of CRCs.
 absl::Status CheckContents(const Zip::Member& member, int64_t size, uint32_t crc) {
   if (size == member.size && (member.crc == 0 || member.crc == crc)) return absl::OkStatus();
@@ -187,7 +196,7 @@ absl::StatusOr<Packed> Zip::Locate(ReadFile& file, const Member& member) const {
 absl::StatusOr<std::string> Zip::Read(ReadFile& file, const Member& member, int64_t most) const {
   SK_ASSIGN_OR_RETURN(const Packed run, Locate(file, member));
   SK_ASSIGN_OR_RETURN(std::string contents, Unpack(file, run, std::min(member.size, most)));
-  SK_RETURN_IF_ERROR(CheckContents(member, std::ssize(contents), Crc(0, contents)));
+  SK_RETURN_IF_ERROR(CheckContents(member, std::ssize(contents), Crc32(0, AsBytes(contents))));
   return contents;
 }
 
@@ -202,11 +211,100 @@ absl::Status Zip::CheckCrcs(ReadFile& file) const {
     for (int64_t at = run.bytes.start; at < run.bytes.stop; at += kCrcStep) {
       SK_ASSIGN_OR_RETURN(const std::string part,
                           ReadString(file, at, std::min(kCrcStep, run.bytes.stop - at)));
-      crc = Crc(crc, part);
+      crc = Crc32(crc, AsBytes(part));
     }
     SK_RETURN_IF_ERROR(CheckContents(member, run.bytes.size(), crc));
   }
   return absl::OkStatus();
+}
+
+void ZipWriter::Add(std::string name, std::string_view contents) {
+  Begin({std::move(name), std::ssize(contents), Crc32(0, AsBytes(contents))}, 1);
+  file_.Append(contents);
+}
+
+// The CRC is not known before the bytes have passed, so it follows them, in a descriptor.
+void ZipWriter::Add(std::string name, Record record) {
+  const int64_t size = record.size;
+  Begin({.name = std::move(name), .size = size, .record = 0}, kAlignment);
+  members_.back().record = file_.AppendRecord(std::move(record));
+  file_.Append(kDescriptor);
+  file_.AppendCrcOf(members_.back().record);
+  const size_t width = size >= kElsewhere ? 8 : 4;
+  file_.Append(Fields({{size, width}, {size, width}}));
+}
+
+void ZipWriter::Begin(Member member, int64_t alignment) {
+  member.offset = file_.size() - start_;
+  const bool zip64 = member.size >= kElsewhere;
+  const int64_t known = member.record >= 0 ? 0 : member.size;
+  std::string extras = zip64 ? Fields({{1, 2}, {16, 2}, {known, 8}, {known, 8}}) : "";
+  if (alignment > 1) {
+    // A field of padding, under the tag that torch gives it.
+    const int64_t end = file_.size() + kLocalHeaderSize + std::ssize(member.name + extras) + 4;
+    const int64_t padding = RoundUp(end, alignment) - end;
+    extras += "FB" + Fields({{padding, 2}}) + std::string(padding, 'Z');
+  }
+  const int64_t size = zip64 ? kElsewhere : known;
+  file_.Append(kLocalHeader);
+  file_.Append(Preamble(zip64, member.record >= 0));
+  file_.Append(Fields({{member.crc, 4},
+                       {size, 4},
+                       {size, 4},
+                       {std::ssize(member.name), 2},
+                       {std::ssize(extras), 2}}));
+  file_.Append(member.name + extras);
+  members_.push_back(std::move(member));
+}
+
+void ZipWriter::Finish() {
+  const int64_t directory = file_.size() - start_;
+  for (const Member& member : members_) {
+    std::string wide;
+    const auto narrow = [&](int64_t number) {
+      if (number >= kElsewhere) wide += Fields({{number, 8}});
+      return Fields({{std::min(number, kElsewhere), 4}});
+    };
+    std::string sizes = narrow(member.size);
+    sizes += narrow(member.size);
+    const std::string offset = narrow(member.offset);
+    if (!wide.empty()) wide.insert(0, Fields({{1, 2}, {std::ssize(wide), 2}}));
+    file_.Append(kDirectoryHeader);
+    file_.Append(Fields({{45, 2}}) + Preamble(!wide.empty(), member.record >= 0));
+    if (member.record >= 0) {
+      file_.AppendCrcOf(member.record);
+    } else {
+      file_.Append(Fields({{member.crc, 4}}));
+    }
+    file_.Append(sizes);
+    // Then no comment, the first disk, and no attributes.
+    file_.Append(Fields({{std::ssize(member.name), 2}, {std::ssize(wide), 2}, {0, 2}, {0, 8}}));
+    file_.Append(absl::StrCat(offset, member.name, wide));
+  }
+  constexpr int64_t kMostMembers = 0xffff;
+  const int64_t end = file_.size() - start_;
+  const int64_t count = std::ssize(members_);
+  if (count >= kMostMembers || end >= kElsewhere) {
+    file_.Append(kEnd64);
+    file_.Append(Fields({{kEnd64Size - 12, 8},
+                         {45, 2},
+                         {45, 2},
+                         {0, 8},
+                         {count, 8},
+                         {count, 8},
+                         {end - directory, 8},
+                         {directory, 8}}));
+    file_.Append(kEnd64Locator);
+    file_.Append(Fields({{0, 4}, {end, 8}, {1, 4}}));
+  }
+  const int64_t listed = std::min(count, kMostMembers);
+  file_.Append(kEnd);
+  file_.Append(Fields({{0, 4},
+                       {listed, 2},
+                       {listed, 2},
+                       {std::min(end - directory, kElsewhere), 4},
+                       {std::min(directory, kElsewhere), 4},
+                       {0, 2}}));
 }
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-// Reading a zip archive that is a run of a file. Anything wrong with it is DataLoss.
+// A zip archive that is a run of a file.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +8,13 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/storage/formats/packing.h"
+#include "shardkeep/storage/writers/framed_file.h"
 
 namespace shardkeep {
 
 inline constexpr int64_t kLargestZipDirectory = int64_t{256} << 20;
 
+// Reads one. Anything wrong with it is DataLoss.
 class Zip {
  public:
   struct Member {
@@ -46,6 +48,35 @@ class Zip {
   Range bytes_;
   std::vector<Member> members_;
   uint64_t id_ = 0;
+};
+
+// Appends one to a file. Nothing is compressed.
+class ZipWriter {
+ public:
+  // Of each record in the file, so that a mapped tensor is aligned.
+  static constexpr int64_t kAlignment = 64;
+
+  explicit ZipWriter(FramedFile& file) : file_(file), start_(file.size()) {}
+
+  void Add(std::string name, std::string_view contents);
+  void Add(std::string name, Record record);
+  void Finish();
+
+ private:
+  struct Member {
+    std::string name;
+    int64_t size = 0;
+    uint32_t crc = 0;
+    // Its number in the file, or -1 if the CRC is known.
+    int record = -1;
+    int64_t offset = 0;
+  };
+
+  void Begin(Member member, int64_t alignment);
+
+  FramedFile& file_;
+  int64_t start_;
+  std::vector<Member> members_;
 };
 
 }  // namespace shardkeep

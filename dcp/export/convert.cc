@@ -1,0 +1,55 @@
+// Convert.
+#include "shardkeep/dcp/engine/reading.h"
+#include "shardkeep/dcp/export/exporter.h"
+#include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/planner/status.h"
+
+namespace shardkeep {
+namespace {
+
+// Each rank reads what it writes, a buffer at a time.
+class FileFeed final : public Feed {
+ public:
+  FileFeed(Operation& operation, Checkpoint& checkpoint, const Location& location)
+      : operation_(operation), checkpoint_(checkpoint), location_(location) {}
+
+  absl::Status Fetch(std::vector<ReadRequest>& requests) override {
+    return operation_.Work([&] { return ReadHere(checkpoint_, requests); });
+  }
+
+  // The publication reports a failure at once, so the question must be asked here.
+  absl::Status Fill(std::vector<ReadRequest> requests) override {
+    return ExplainDamage(checkpoint_, location_, ReadHere(checkpoint_, requests, &caster()));
+  }
+
+  absl::Status Drive(FileWriter& writer) override {
+    return operation_.Work([&] { return writer.WriteAll(); });
+  }
+
+ private:
+  Operation& operation_;
+  Checkpoint& checkpoint_;
+  const Location& location_;
+};
+
+}  // namespace
+
+absl::StatusOr<SaveReport> Convert(const Location& source, const Location& destination,
+                                   const ExportOptions& options) {
+  SaveReport report;
+  Timeline timeline("plan");
+  const auto convert = [&](Operation& operation, Checkpoints& checkpoints) -> absl::Status {
+    SK_ASSIGN_OR_RETURN(const ExportRules rules,
+                        ExportRules::Of(options, destination, Format::kNative));
+    SK_RETURN_IF_ERROR(operation.Agree("Convert", rules.terms));
+    FileFeed feed(operation, *checkpoints[0], source);
+    SK_ASSIGN_OR_RETURN(report, WriteExport(operation, Origin(*checkpoints[0]), feed, destination,
+                                            rules, timeline));
+    return absl::OkStatus();
+  };
+  SK_RETURN_IF_ERROR((Reading{"Convert", {source}}.Run(options.comm, options.run, convert)));
+  timeline.Finish(report.timing);
+  return report;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,260 @@
+#include "shardkeep/dcp/export/exporter.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/publication.h"
+#include "shardkeep/planner/relayout.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/export_target.h"
+#include "shardkeep/storage/writers/writers.h"
+
+namespace shardkeep {
+namespace {
+
+class Exporter {
+ public:
+  Exporter(Operation& operation, const Origin& origin, Feed& feed, const Location& destination,
+           const ExportRules& rules, Timeline& timeline)
+      : operation_(operation),
+        origin_(origin),
+        feed_(feed),
+        destination_(destination),
+        rules_(rules),
+        timeline_(timeline) {}
+
+  absl::StatusOr<SaveReport> Run() {
+    SK_RETURN_IF_ERROR(operation_.Work([&] { return Select(); }));
+    SK_RETURN_IF_ERROR(rules_.format == Format::kNative ? WriteNative() : WriteForeign());
+    report_.path = destination_.path();
+    return std::move(report_);
+  }
+
+ private:
+  bool leads() const { return operation_.rank() == 0; }
+
+  absl::Status Select() {
+    SK_ASSIGN_OR_RETURN(selection_, Selection::Of(origin_, rules_));
+    report_.differing = selection_.differing;
+    report_.warnings = selection_.warnings;
+    const Checkpoint* checkpoint = origin_.checkpoint();
+    if (checkpoint == nullptr) return absl::OkStatus();
+    const int saved = origin_.catalog().world_size;
+    const int world_size = rules_.options.world_size.value_or(saved);
+    const bool shard_all = checkpoint->summary().format != "native" && saved == 1 && world_size > 1;
+    selection_.catalog = Relayout(selection_.catalog, world_size, shard_all);
+    if (rules_.format == Format::kNative && world_size != saved) {
+      WarnOfDropped(selection_.differing, report_.warnings);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddRecords(int writer, const Write& write) {
+    const Entry& entry = selection_.catalog.entries[write.entry];
+    Stored origin = origin_.At(selection_.origins[write.entry].entry, CopyHeldBy(entry, writer));
+    if (entry.kind == EntryKind::kTensor) {
+      records_.push_back({write.entry, 0, write.box, write.box.Volume() * SizeOf(entry.dtype)});
+      origins_.push_back(origin);
+      return absl::OkStatus();
+    }
+    // Values and the parts of per-rank entries are copied as bytes.
+    std::set<int> parts = {0};
+    if (entry.kind == EntryKind::kPerRank) {
+      SK_ASSIGN_OR_RETURN(const Catalog subtree, origin.ReadSubtree());
+      for (int k = 0; k < std::ssize(subtree.entries); ++k)
+        parts.insert(origin.Inside(subtree, k).part);
+    }
+    for (const int part : parts) {
+      origin.part = part;
+      SK_ASSIGN_OR_RETURN(const Extent extent, origin.Locate());
+      records_.push_back({write.entry, part, Box(), extent.size});
+      origins_.push_back(origin);
+    }
+    return absl::OkStatus();
+  }
+
+  // This process writes on behalf of some ranks of the catalog.
+  absl::Status PlanShards(std::vector<FilePlan>& shards) {
+    const Catalog& catalog = selection_.catalog;
+    std::vector<std::pair<int, size_t>> ends;
+    for (int writer = operation_.rank(), count = WriterCount(catalog); writer < count;
+         writer += operation_.size()) {
+      for (const Write& write : WritesOf(catalog, writer))
+        SK_RETURN_IF_ERROR(AddRecords(writer, write));
+      ends.emplace_back(writer, records_.size());
+    }
+    size_t start = 0;
+    for (const auto& [writer, stop] : ends) {
+      const std::span<Record> own = std::span(records_).subspan(start, stop - start);
+      for (const FilePlan& file : PlanFiles(writer, own, rules_.max_file_size))
+        shards.push_back(file);
+      start = stop;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteNative() {
+    const std::unique_ptr<Destination> folder = InFolder(destination_, rules_.options.overwrite);
+    SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation_, *folder));
+    std::vector<FilePlan> shards;
+    SK_RETURN_IF_ERROR(operation_.Work([&] { return PlanShards(shards); }));
+    FileWriter writer = publication.WriterOf(shards, source_);
+    return Finish(
+        publication, writer,
+        {.catalog = EncodeCatalog(selection_.catalog), .run = origin_.checkpoint()->summary().run});
+  }
+
+  // Collective. Only rank 0 gets them.
+  absl::StatusOr<std::vector<std::string>> FetchValues(const std::vector<Stored>& wanted) {
+    const auto values = std::make_shared<std::vector<std::string>>(leads() ? wanted.size() : 0);
+    const absl::Cleanup retain = [&] { operation_.RetainIfAbandoned(values); };
+    std::vector<ReadRequest> requests;
+    SK_RETURN_IF_ERROR(operation_.Work([&] {
+      for (size_t i = 0; i < values->size(); ++i) {
+        if (wanted[i].leaf->kind != EntryKind::kValue) continue;
+        SK_RETURN_IF_ERROR(wanted[i].RequestBytes((*values)[i], requests));
+      }
+      return absl::OkStatus();
+    }));
+    SK_RETURN_IF_ERROR(feed_.Fetch(requests));
+    return std::move(*values);
+  }
+
+  // Those of the options win over those of the origin, and these over those that are replaced.
+  absl::StatusOr<Assets> GatherAssets(Arrival arrival) {
+    std::vector<Stored> saved;
+    for (int e = 0; e < std::ssize(origin_.catalog().entries); ++e) {
+      const Entry& entry = origin_.catalog().entries[e];
+      if (entry.path.size() == 2 && entry.path[0] == kAssetsKey &&
+          entry.kind == EntryKind::kValue) {
+        saved.push_back(origin_.At(e, 0));
+      }
+    }
+    SK_ASSIGN_OR_RETURN(const std::vector<std::string> values, FetchValues(saved));
+    Assets assets = rules_.options.assets;
+    const auto gather = [&]() -> absl::StatusOr<std::string> {
+      for (size_t i = 0; i < saved.size(); ++i) {
+        SK_ASSIGN_OR_RETURN(const State value, saved[i].Decode(values[i]));
+        const std::string* text =
+            value.As<Bytes>() != nullptr ? &value.As<Bytes>()->data : value.As<std::string>();
+        if (text != nullptr) assets.emplace(saved[i].leaf->path[1].Text(), *text);
+      }
+      SK_RETURN_IF_ERROR(CheckAssets(assets));
+      const Checkpoint* checkpoint = origin_.checkpoint();
+      std::vector<Location> folders;
+      if (checkpoint != nullptr && checkpoint->summary().format == "hf")
+        folders.push_back(checkpoint->summary().folder);
+      if (arrival != Arrival::kNewFolder) folders.push_back(destination_);
+      for (const Location& folder : folders) {
+        SK_ASSIGN_OR_RETURN(Assets found, ReadAssets(folder));
+        assets.merge(found);
+      }
+      return assets.contains(kConfigName) ? assets[kConfigName] : "";
+    };
+    SK_ASSIGN_OR_RETURN(const std::string config, operation_.Announce(gather));
+    return leads() ? assets : Assets{{kConfigName, config}};
+  }
+
+  absl::StatusOr<Outputs> LayOut(Arrival arrival) {
+    const Format format = rules_.format;
+    Contents contents{.catalog = selection_.catalog,
+                      .max_file_size = rules_.max_file_size,
+                      .process = operation_.rank(),
+                      .processes = operation_.size()};
+    if (format == Format::kHuggingFace) {
+      SK_ASSIGN_OR_RETURN(contents.assets, GatherAssets(arrival));
+    } else if (format != Format::kSafetensors) {
+      SK_ASSIGN_OR_RETURN(contents.values, FetchValues(selection_.origins));
+    }
+    const auto lay_out = format == Format::kSafetensors   ? LayOutSafetensors
+                         : format == Format::kHuggingFace ? LayOutHuggingFace
+                         : format == Format::kTorch       ? LayOutTorchFile
+                                                          : LayOutDcp;
+    Outputs outputs;
+    SK_RETURN_IF_ERROR(operation_.Work([&] { return lay_out(contents, outputs); }));
+    SK_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
+                        operation_.Collect(leads() ? outputs.warnings : Warnings()));
+    report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());
+    return outputs;
+  }
+
+  absl::Status WriteForeign() {
+    const bool overwrite = rules_.options.overwrite;
+    const auto choose = [&]() -> absl::StatusOr<std::string> {
+      const bool is_folder = rules_.format == Format::kHuggingFace || rules_.format == Format::kDcp;
+      SK_ASSIGN_OR_RETURN(const Arrival arrival, ChooseArrival(destination_, is_folder, overwrite));
+      return std::string(1, static_cast<char>(arrival));
+    };
+    SK_ASSIGN_OR_RETURN(const std::string choice, operation_.Announce(choose));
+    const auto arrival = static_cast<Arrival>(choice.at(0));
+    SK_ASSIGN_OR_RETURN(const auto target, AsExport(destination_, arrival, overwrite));
+    SK_ASSIGN_OR_RETURN(Outputs outputs, LayOut(arrival));
+    SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation_, *target));
+    FileWriter writer = publication.WriterOf(std::move(outputs.files), source_);
+    return Finish(publication, writer, {});
+  }
+
+  absl::Status Fill(std::span<const Fragment> fragments) const {
+    std::vector<ReadRequest> requests;
+    for (const auto& [record, bytes, out] : fragments) {
+      const Stored& origin = rules_.format == Format::kNative ? origins_[record - records_.data()]
+                                                              : selection_.origins[record->entry];
+      if (const Entry& entry = selection_.catalog.entries[record->entry];
+          entry.kind == EntryKind::kTensor) {
+        const int64_t size = SizeOf(entry.dtype);
+        SK_RETURN_IF_ERROR(origin.RequestElements(
+            record->box, {bytes.start / size, bytes.stop / size}, entry.dtype, out, requests));
+      } else {
+        SK_ASSIGN_OR_RETURN(const Extent extent, origin.Locate());
+        requests.push_back(ReadRequest::Raw(
+            origin.entry, {extent.file, extent.offset + bytes.start, bytes.size()}, out));
+      }
+    }
+    return feed_.Fill(std::move(requests));
+  }
+
+  absl::Status Finish(Publication& publication, FileWriter& writer, Index index) {
+    timeline_.Enter("write");
+    const auto write = [&]() -> absl::Status {
+      SK_RETURN_IF_ERROR(feed_.Drive(writer));
+      timeline_.Enter("commit");
+      const std::optional<DType>& dtype = rules_.options.dtype;
+      if (!dtype) return absl::OkStatus();
+      SK_ASSIGN_OR_RETURN(const auto overflows, operation_.Greatest({feed_.caster().overflows()}));
+      if (overflows.at(0) > 0) {
+        report_.warnings.push_back("some numbers are too large for " + ToString(*dtype) +
+                                   ", and have become infinite");
+      }
+      return absl::OkStatus();
+    };
+    return publication.Finish(std::move(index), writer, write, report_);
+  }
+
+  Operation& operation_;
+  const Origin& origin_;
+  Feed& feed_;
+  const Location& destination_;
+  const ExportRules& rules_;
+  Timeline& timeline_;
+  const Source source_{
+      [this](std::span<const Fragment> some, Reuse /*reuse*/) { return Fill(some); },
+      origin_.checkpoint() != nullptr};
+  Selection selection_;
+  // For our own format: this process's records, and where each comes from.
+  std::vector<Record> records_;
+  std::vector<Stored> origins_;
+  SaveReport report_;
+};
+
+}  // namespace
+
+absl::StatusOr<SaveReport> WriteExport(Operation& operation, const Origin& origin, Feed& feed,
+                                       const Location& destination, const ExportRules& rules,
+                                       Timeline& timeline) {
+  return Exporter(operation, origin, feed, destination, rules, timeline).Run();
+}
+
+}  // namespace shardkeep

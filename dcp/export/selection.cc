@@ -1,0 +1,204 @@
+#include "shardkeep/dcp/export/selection.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/key_rules.h"
+#include "shardkeep/dcp/engine/loader.h"
+#include "shardkeep/dcp/engine/saved_keys.h"
+#include "shardkeep/dcp/export/model_part.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+
+namespace shardkeep {
+namespace {
+
+// In the order of Format.
+constexpr std::array<std::string_view, 5> kFormats = {"native", "safetensors", "hf", "torch",
+                                                      "dcp"};
+
+constexpr int64_t kLargestHuggingFaceFile = 5'000'000'000;
+
+absl::Status CheckApplies(bool given, const char* option, Format format,
+                          std::initializer_list<Format> formats) {
+  if (!given || std::ranges::count(formats, format) > 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(option, " cannot be given for the format ", Quoted(ToString(format))));
+}
+
+class Selector {
+ public:
+  Selector(const Origin& origin, const ExportRules& rules) : origin_(origin), rules_(rules) {
+    out_.catalog.world_size = origin.catalog().world_size;
+  }
+
+  absl::StatusOr<Selection> Run(const std::string& prefix) {
+    const ExportOptions& options = rules_.options;
+    const LoadOptions choice{.parts = options.parts, .drop = options.drop};
+    SK_ASSIGN_OR_RETURN(KeyRules key_rules, KeyRules::Of(choice));
+    const Catalog& source = origin_.catalog();
+    SK_ASSIGN_OR_RETURN(const SavedKeys keys, SavedKeys::Make(source, prefix, options.rename,
+                                                              key_rules.Skipper(nullptr)));
+    SK_RETURN_IF_ERROR(key_rules.JudgeIdle(key_rules.used(), out_.warnings));
+    // A model that is published under the wrong names loads with random weights.
+    if (!keys.idle_renames().empty()) {
+      return absl::InvalidArgumentError("`rename` has " + Quoted(keys.idle_renames()[0]) +
+                                        ", but nothing is saved under that name");
+    }
+    const bool takes_values =
+        rules_.format != Format::kSafetensors && rules_.format != Format::kHuggingFace;
+    for (int e = 0; e < std::ssize(source.entries); ++e) {
+      const Path& saved = source.entries[e].path;
+      if (keys.PathOf(e) == nullptr || (!takes_values && saved[0] == kAssetsKey)) continue;
+      Path path = keys.PathOf(e)->empty() ? Path{saved.back()} : *keys.PathOf(e);
+      if (path[0].is_position()) path[0] = path[0].number();
+      SK_RETURN_IF_ERROR(Take(e, std::move(path)));
+    }
+    if (out_.catalog.entries.empty() && !source.entries.empty()) {
+      return absl::InvalidArgumentError("the options leave nothing to write");
+    }
+    SK_RETURN_IF_ERROR(Within("the keys do not form one tree", MakeTree(out_.catalog.entries)));
+    if (rules_.format != Format::kNative) WarnOfDropped(out_.differing, out_.warnings);
+    return std::move(out_);
+  }
+
+ private:
+  absl::Status Take(int e, Path path) {
+    Entry entry = origin_.catalog().entries[e];
+    entry.path = std::move(path);
+    if (entry.differs()) out_.differing.push_back(Dotted(entry.path));
+    if (rules_.format != Format::kNative && entry.kind == EntryKind::kPerRank)
+      return TakeEachKey(e, entry);
+    if (rules_.format != Format::kNative && entry.differs()) {
+      entry.copies = Only(entry.copies->layouts[0]);
+    }
+    Add(std::move(entry), origin_.At(e, 0));
+    return absl::OkStatus();
+  }
+
+  absl::Status TakeEachKey(int e, const Entry& holder) {
+    std::set<int64_t> taken;
+    for (int copy = 0; copy < std::ssize(holder.copies->keys); ++copy) {
+      const int64_t key = holder.copies->keys[copy];
+      if (!taken.insert(key).second) continue;
+      const Stored stored = origin_.At(e, copy);
+      SK_ASSIGN_OR_RETURN(out_.subtrees.emplace_back(), origin_.SubtreeOf(stored));
+      const Catalog& subtree = out_.subtrees.back();
+      const auto copies = Only(holder.copies->layouts[copy]);
+      for (int k = 0; k < std::ssize(subtree.entries); ++k) {
+        Entry entry = subtree.entries[k];
+        entry.path.insert(entry.path.begin(), key);
+        entry.path.insert(entry.path.begin(), holder.path.begin(), holder.path.end());
+        entry.copies = copies;
+        Add(std::move(entry), stored.Inside(subtree, k));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  static std::shared_ptr<const Copies> Only(const Layout& layout) {
+    return std::make_shared<const Copies>(Copies{{layout}, {}});
+  }
+
+  void Add(Entry entry, const Stored& stored) {
+    std::vector<Entry>& entries = out_.catalog.entries;
+    const auto [first, added] = first_of_.try_emplace(
+        {origin_.catalog().StoredAs(stored.entry), stored.copy, stored.part}, entries.size());
+    entry.tied_to = added ? -1 : first->second;
+    // A narrow type cannot count steps.
+    const bool is_counter = entry.shape.empty() && ("." + Dotted(entry.path)).ends_with(".step");
+    if (!added) {
+      entry.dtype = entries[first->second].dtype;
+    } else if (entry.kind == EntryKind::kTensor && IsOrdinaryFloat(entry.dtype) && !is_counter) {
+      entry.dtype = rules_.options.dtype.value_or(entry.dtype);
+    }
+    entries.push_back(std::move(entry));
+    out_.origins.push_back(stored);
+  }
+
+  const Origin& origin_;
+  const ExportRules& rules_;
+  Selection out_;
+  // By the entry, copy and part that have the data.
+  absl::flat_hash_map<std::tuple<int, int, int>, int> first_of_;
+};
+
+}  // namespace
+
+std::string ToString(Format format) { return std::string(kFormats[static_cast<size_t>(format)]); }
+
+std::optional<Format> FormatNamed(std::string_view name) {
+  const auto* found = std::ranges::find(kFormats, name);
+  if (found == kFormats.end()) return std::nullopt;
+  return static_cast<Format>(found - kFormats.begin());
+}
+
+Format FormatOf(const Location& destination, Format otherwise) {
+  const std::string& path = destination.path();
+  if (path.ends_with(".safetensors")) return Format::kSafetensors;
+  const bool pickled = path.ends_with(".pt") || path.ends_with(".pth") || path.ends_with(".bin");
+  return pickled ? Format::kTorch : otherwise;
+}
+
+absl::StatusOr<ExportRules> ExportRules::Of(const ExportOptions& options,
+                                            const Location& destination, Format otherwise) {
+  using enum Format;
+  SK_ASSIGN_OR_RETURN(const std::string path, destination.Spelling());
+  const Format format = options.format.value_or(FormatOf(destination, otherwise));
+  SK_RETURN_IF_ERROR(
+      CheckApplies(options.world_size.has_value(), "a world size", format, {kNative, kDcp}));
+  SK_RETURN_IF_ERROR(CheckApplies(options.max_file_size.has_value(), "a file size", format,
+                                  {kNative, kHuggingFace}));
+  SK_RETURN_IF_ERROR(CheckApplies(!options.assets.empty(), "assets", format, {kHuggingFace}));
+  SK_RETURN_IF_ERROR(CheckAssets(options.assets));
+  if (const int ranks = options.world_size.value_or(1); ranks < 1 || ranks > kMaxRanks) {
+    return absl::InvalidArgumentError(absl::StrCat("the world size must be from 1 to ", kMaxRanks));
+  }
+  if (options.max_file_size.value_or(1) < 1) {
+    return absl::InvalidArgumentError("`max_file_size` must be positive");
+  }
+  if (options.dtype && !IsOrdinaryFloat(*options.dtype)) {
+    return absl::InvalidArgumentError(
+        "the dtype must be float16, bfloat16, float32 or float64, not " + ToString(*options.dtype));
+  }
+  ExportRules rules{options, format,
+                    options.max_file_size.value_or(format == kNative ? SaveOptions().max_file_size
+                                                                     : kLargestHuggingFaceFile),
+                    TermsOf({.prefix = options.prefix.value_or(""),
+                             .rename = options.rename,
+                             .parts = options.parts,
+                             .drop = options.drop})};
+  rules.terms.insert(rules.terms.end(),
+                     {{"the destination", path},
+                      {"the format", ToString(format)},
+                      {"whether there is a prefix", absl::StrCat(options.prefix.has_value())},
+                      {"the dtype", options.dtype ? ToString(*options.dtype) : ""},
+                      {"`max_file_size`", absl::StrCat(rules.max_file_size)},
+                      {"the world size", absl::StrCat(options.world_size.value_or(0))},
+                      {"`overwrite`", absl::StrCat(options.overwrite)}});
+  return rules;
+}
+
+absl::StatusOr<Selection> Selection::Of(const Origin& origin, const ExportRules& rules) {
+  if (rules.options.prefix || rules.format != Format::kHuggingFace) {
+    return Selector(origin, rules).Run(rules.options.prefix.value_or(""));
+  }
+  SK_ASSIGN_OR_RETURN(const std::string part, FindModelPart(origin.catalog()));
+  absl::StatusOr<Selection> selection = Selector(origin, rules).Run(part);
+  if (selection.ok() || part.empty()) return selection;
+  return Within("with " + Quoted(part) + " taken as the prefix", selection.status());
+}
+
+void WarnOfDropped(const std::vector<std::string>& keys, std::vector<std::string>& warnings) {
+  if (keys.empty()) return;
+  std::vector<std::string> quoted;
+  quoted.reserve(keys.size());
+  for (const std::string& key : keys) quoted.push_back(Quoted(key));
+  warnings.push_back(absl::StrCat("the ranks have different contents under ", ListSome(quoted),
+                                  ", and only the lowest rank's are kept"));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,78 @@
+"""The files that go with a model's weights, such as its config and its tokenizer."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardkeep._errors import ArgumentError
+from shardkeep._kinds import is_instance, leaves, type_name
+from shardkeep._parts import ModelState
+
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def _transformer(value: Any) -> Any:
+    """The transformers model that `value` is or wraps, or None."""
+    if isinstance(value, ModelState) and value.parts:
+        value = value.parts[0]
+    if is_instance(value, "transformers.modeling_utils", "PreTrainedModel"):
+        return value
+    children = getattr(value, "_modules", {})
+    inner = [children[name] for name in _WRAPPERS if name in children]
+    return _transformer(inner[0]) if inner else None
+
+
+def _configs_of(model: Any) -> dict[str, str]:
+    config = copy.deepcopy(model.config)
+    # fully_shard gives the model a class of its own making.
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    # The export puts the dtype of what it writes in place of this one.
+    if not any(vars(config).get(key) for key in ("dtype", "torch_dtype")):
+        setattr(config, "dtype" if "dtype" in vars(config) else "torch_dtype", "float32")
+    files = {"config.json": config.to_json_string()}
+    if getattr(model, "generation_config", None) is not None:
+        files["generation_config.json"] = model.generation_config.to_json_string()
+    return files
+
+
+def configs_in(state: Any, prefix: object) -> dict[str, str]:
+    """Those of the transformers model at `prefix`, or else of the state's only one."""
+    models = {
+        name: model for name, value in leaves(state) if (model := _transformer(value)) is not None
+    }
+    if isinstance(prefix, str) and (prefix := prefix.removesuffix(".")):
+        if prefix in models:
+            return _configs_of(models[prefix])
+        # A part of a model is not what its config describes.
+        if any(not name or prefix.startswith(f"{name}.") for name in models):
+            return {}
+    return _configs_of(*models.values()) if len(models) == 1 else {}
+
+
+def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes], None]) -> None:
+    """For the extension: `read` takes the assets at a path. Later ones win."""
+    if isinstance(source, str | bytes | os.PathLike):
+        read(source)
+    elif (model := _transformer(source)) is not None:
+        collect(_configs_of(model), read, add)
+    elif hasattr(source, "save_pretrained"):
+        with tempfile.TemporaryDirectory() as folder:
+            source.save_pretrained(folder)
+            for entry in os.scandir(folder):
+                if entry.is_file():
+                    read(entry.path)
+    elif isinstance(source, Mapping):
+        for name, contents in source.items():
+            if not isinstance(name, str) or not isinstance(contents, str | bytes):
+                raise ArgumentError("a mapping must give text or bytes for the names of files")
+            add(name, contents.encode() if isinstance(contents, str) else contents)
+    elif isinstance(source, list | tuple):
+        for item in source:
+            collect(item, read, add)
+    elif source is not None:
+        raise ArgumentError(
+            "it must be a path, an object with save_pretrained, a mapping from names to contents, "
+            f"or a list of those, not {type_name(source)}"
+        )

@@ -1,0 +1,27 @@
+// The files that go with a model's weights: its config, its tokenizer and the like.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/storage/location.h"
+
+namespace shardkeep {
+
+// Contents by file name.
+using Assets = std::map<std::string, std::string>;
+
+// The part of a saved state that holds them, as bytes.
+inline constexpr char kAssetsKey[] = "_assets";
+
+// One file, or those of a folder that IsAsset accepts, of which there may be none.
+absl::StatusOr<Assets> ReadAssets(const Location& location);
+
+// Judges by the extension. Weights, their index and a trainer's own state are not.
+bool IsAsset(const std::string& name);
+
+// Refuses a name that leads out of a folder, or that a checkpoint's own files could have.
+absl::Status CheckAssets(const Assets& assets);
+
+}  // namespace shardkeep

@@ -1,0 +1,249 @@
+#include "shardkeep/storage/export_target.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/formats/hugging_face.h"
+#include "shardkeep/storage/formats/torch_dcp.h"
+#include "shardkeep/storage/random_id.h"
+#include "shardkeep/storage/run_folder.h"
+#include "shardkeep/storage/writers/writers.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr char kHidden[] = ".shardkeep-";
+constexpr char kDraftSuffix[] = ".draft";
+// A folder that is being swapped. It may hold the user's own files, so no other job clears it.
+constexpr char kSwappedSuffix[] = ".swapped";
+constexpr int kMostLinks = 40;
+
+bool IsDraft(const std::string& name) {
+  return name.starts_with(kHidden) && name.ends_with(kDraftSuffix);
+}
+
+// Whether a reader would take the folder for a checkpoint once it has this file.
+bool CompletesExport(const std::string& name) {
+  return name == ".metadata" || name == "model.safetensors" || name.ends_with(".index.json");
+}
+
+// What a new export must not leave beside itself. An adapter, for one, is no part of the model.
+bool IsReplaced(const std::string& name) {
+  const bool is_model = name.starts_with("model.") || name.starts_with("model-") ||
+                        name.starts_with("pytorch_model") || IsFromRank(name);
+  return name == kIndexName || !SavesIn({name}).empty() || IsDcpMetadata(name) ||
+         name.ends_with(".distcp") || (is_model && IsHuggingFaceWeights(name));
+}
+
+// The path by which a folder can be renamed: not through a link to it, and ending in its name.
+absl::StatusOr<Location> OwnPathOf(Location folder) {
+  for (int links = 0; links < kMostLinks; ++links) {
+    std::string path = folder.path();
+    while (path.size() > 1 && path.ends_with('/')) path.pop_back();
+    folder = folder.At(path);
+    if (folder.Name() == "." || folder.Name() == "..") {
+      folder = folder.At(folder.store().Normalize(path));
+    }
+    const absl::StatusOr<std::string> link = folder.store().ReadLink(folder.path());
+    SK_RETURN_IF_ERROR(IgnoreAbsence(link.status()));
+    if (!link.ok() || link->empty()) return folder;
+    folder = link->starts_with('/') ? folder.At(*link) : folder.Parent() / *link;
+  }
+  return absl::InvalidArgumentError(Quoted(folder.path()) + " is a loop of symbolic links");
+}
+
+absl::Status Taken(const Location& target) {
+  return absl::AlreadyExistsError(Quoted(target.path()) +
+                                  " already exists. Choose another path, or ask to overwrite it");
+}
+
+absl::Status RemoveDraft(const Location& draft) {
+  const absl::StatusOr<Names> names = draft.store().List(draft.path());
+  if (!names.ok()) return IgnoreAbsence(names.status());
+  for (const std::string& name : *names) {
+    SK_RETURN_IF_ERROR(draft.store().Remove((draft / name).path()));
+  }
+  return draft.store().RemoveFolder(draft.path());
+}
+
+class ExportDestination final : public Destination {
+ public:
+  ExportDestination(Location target, Arrival arrival, bool overwrite)
+      : target_(std::move(target)),
+        store_(target_.store()),
+        arrival_(arrival),
+        if_exists_(overwrite ? IfExists::kReplace : IfExists::kFail) {}
+
+  // The ranks have agreed, and ChooseArrival has checked.
+  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
+    return std::vector<std::pair<std::string, std::string>>();
+  }
+  absl::Status Check() override { return absl::OkStatus(); }
+
+  Location Folder(uint64_t save_id) const override {
+    return Hidden(arrival_ == Arrival::kIntoFolder ? target_ : target_.Parent(), save_id,
+                  kDraftSuffix);
+  }
+
+  absl::Status Open(uint64_t save_id, Warnings& warnings) override {
+    if (arrival_ != Arrival::kIntoFolder) ClearEarlier(target_.Parent(), warnings);
+    if (arrival_ == Arrival::kIntoFolder || arrival_ == Arrival::kSwap)
+      ClearEarlier(target_, warnings);
+    SK_RETURN_IF_ERROR(IssueTicket(Folder(save_id), save_id));
+    return arrival_ == Arrival::kSwap ? TrySwap(save_id) : absl::OkStatus();
+  }
+
+  absl::Status Commit(Index& index, Warnings& warnings) override {
+    const absl::Status status = Move(index.save_id, warnings);
+    if (absl::IsAlreadyExists(status)) return Taken(target_);
+    if (absl::IsNotFound(status)) return Fenced(Folder(index.save_id));
+    if (status.ok()) WarnOfLitter(store_.RemoveFolder(Folder(index.save_id).path()), warnings);
+    return status;
+  }
+
+  void Abandon(uint64_t save_id) override { RemoveDraft(Folder(save_id)).IgnoreError(); }
+
+ private:
+  // A hash, since the target's own name may be as long as a name can be.
+  std::string Stem() const { return absl::StrCat(kHidden, IdText(Checksum(target_.Name())), "-"); }
+
+  Location Hidden(const Location& folder, uint64_t save_id, const char* suffix) const {
+    return folder / absl::StrCat(Stem(), IdText(save_id), suffix);
+  }
+
+  static void WarnOfLitter(const absl::Status& removal, Warnings& warnings) {
+    if (removal.ok()) return;
+    warnings.push_back(absl::StrCat("hidden files were left behind: ", removal.message()));
+  }
+
+  void ClearEarlier(const Location& folder, Warnings& warnings) const {
+    const absl::StatusOr<Names> names = store_.List(folder.path());
+    WarnOfLitter(IgnoreAbsence(names.status()), warnings);
+    for (const std::string& name : names.value_or(Names())) {
+      if (!name.starts_with(Stem())) continue;
+      if (!IsDraft(name)) {
+        warnings.push_back(Quoted((folder / name).path()) +
+                           " is left from an interrupted overwrite, and is yours to delete");
+        continue;
+      }
+      const Location fenced = Hidden(folder, RandomId(), kDraftSuffix);
+      const absl::Status moved = store_.Rename((folder / name).path(), fenced.path());
+      WarnOfLitter(moved.ok() ? RemoveDraft(fenced) : IgnoreAbsence(moved), warnings);
+    }
+  }
+
+  // So that a store that cannot is refused before anything is written.
+  absl::Status TrySwap(uint64_t save_id) const {
+    const std::string other = FileOfSave(Folder(save_id), save_id, kLinkSuffix);
+    SK_RETURN_IF_ERROR(store_.Touch(other));
+    const absl::Status swapped =
+        store_.Swap(other, FileOfSave(Folder(save_id), save_id, kTicketSuffix));
+    if (absl::IsUnimplemented(swapped)) {
+      return absl::UnimplementedError(
+          absl::StrCat(Quoted(target_.path()), " cannot be overwritten safely: ", swapped.message(),
+                       ". Choose another path, or remove it first"));
+    }
+    SK_RETURN_IF_ERROR(swapped);
+    return store_.Remove(other);
+  }
+
+  absl::Status Move(uint64_t save_id, Warnings& warnings) const {
+    const Location draft = Folder(save_id);
+    const std::string ticket = FileOfSave(draft, save_id, kTicketSuffix);
+    SK_RETURN_IF_ERROR(store_.Stat(ticket).status());
+    SK_RETURN_IF_ERROR(store_.Remove(ticket));
+    if (arrival_ == Arrival::kFile) {
+      return store_.Place((draft / kOnlyFile).path(), target_.path(), if_exists_);
+    }
+    SK_RETURN_IF_ERROR(store_.Sync(draft.path()));
+    if (arrival_ == Arrival::kNewFolder)
+      return store_.Place(draft.path(), target_.path(), IfExists::kFail);
+    SK_ASSIGN_OR_RETURN(Names names, store_.List(draft.path()));
+    if (arrival_ == Arrival::kSwap) return Swap(save_id, names, warnings);
+    std::ranges::stable_sort(names, {}, CompletesExport);
+    for (const std::string& name : names) {
+      // Weights are never replaced one by one, or two jobs could mix theirs.
+      const IfExists if_exists = IsReplaced(name) ? IfExists::kFail : if_exists_;
+      SK_RETURN_IF_ERROR(store_.Place((draft / name).path(), (target_ / name).path(), if_exists));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Swap(uint64_t save_id, const Names& written, Warnings& warnings) const {
+    const Location aside = Hidden(target_.Parent(), save_id, kSwappedSuffix);
+    SK_RETURN_IF_ERROR(store_.Place(Folder(save_id).path(), aside.path(), IfExists::kFail));
+    if (absl::Status swapped = store_.Swap(aside.path(), target_.path()); !swapped.ok()) {
+      // After a network's error there is no telling which of the two it is.
+      if (!absl::IsUnavailable(swapped)) RemoveDraft(aside).IgnoreError();
+      return swapped;
+    }
+    SK_RETURN_IF_ERROR(store_.Sync(target_.Parent().path()));
+    WarnOfLitter(Dissolve(aside, written), warnings);
+    return absl::OkStatus();
+  }
+
+  absl::Status Dissolve(const Location& old, const Names& written) const {
+    SK_ASSIGN_OR_RETURN(Names names, store_.List(old.path()));
+    const auto goes = [&](const std::string& name) {
+      return IsReplaced(name) || std::ranges::binary_search(written, name);
+    };
+    std::ranges::stable_sort(names, {}, goes);
+    absl::Status status;
+    for (const std::string& name : names) {
+      const std::string path = (old / name).path();
+      status.Update(goes(name) ? store_.Remove(path)
+                               : store_.Place(path, (target_ / name).path(), IfExists::kFail));
+    }
+    status.Update(store_.RemoveFolder(old.path()));
+    return status;
+  }
+
+  Location target_;
+  Store& store_;
+  Arrival arrival_;
+  IfExists if_exists_;
+};
+
+}  // namespace
+
+absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bool overwrite) {
+  Store& store = target.store();
+  const absl::StatusOr<FileInfo> info = store.Stat(target.path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(info.status()));
+  if (info.ok() ? info->is_folder != is_folder : !is_folder && target.Name().empty()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quoted(target.path()), is_folder ? " is a file, and this format is a folder"
+                                         : " is a folder, and this format is one file"));
+  }
+  if (!info.ok()) return is_folder ? Arrival::kNewFolder : Arrival::kFile;
+  if (!is_folder) {
+    // Such as a device.
+    const absl::Status opened = store.Open(target.path()).status();
+    if (absl::IsInvalidArgument(opened)) return opened;
+    if (!overwrite) return Taken(target);
+    return Arrival::kFile;
+  }
+  SK_ASSIGN_OR_RETURN(const Names names, store.List(target.path()));
+  if (std::ranges::any_of(names, IsRunEntry)) {
+    return absl::AlreadyExistsError(Quoted(target.path()) +
+                                    " is a run folder. Choose another path");
+  }
+  if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
+  return std::ranges::any_of(names, IsReplaced) ? Arrival::kSwap : Arrival::kIntoFolder;
+}
+
+absl::StatusOr<std::unique_ptr<Destination>> AsExport(const Location& target, Arrival arrival,
+                                                      bool overwrite) {
+  // A link to a file is replaced, since it may lead into a cache that others share.
+  SK_ASSIGN_OR_RETURN(Location own, arrival == Arrival::kFile ? absl::StatusOr<Location>(target)
+                                                              : OwnPathOf(target));
+  return std::make_unique<ExportDestination>(std::move(own), arrival, overwrite);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,116 @@
+// The libFuzzer targets. $SHARDKEEP_FUZZ_TARGET picks one: pickle, zip, safetensors or index.
+//
+// Whatever a parser accepts is also read and laid out for export, since its numbers are trusted
+// from then on.
+#include <algorithm>
+#include <cstdlib>
+
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/formats/zip.h"
+#include "shardkeep/storage/index.h"
+#include "shardkeep/storage/memory_store.h"
+#include "shardkeep/storage/writers/writers.h"
+
+namespace shardkeep {
+namespace {
+
+// Of each piece. A view may claim terabytes.
+constexpr int64_t kMostRead = 1 << 10;
+constexpr int kMostRanks = 8;
+
+void Put(const Location& location, std::string_view bytes) {
+  const auto file = location.store().Create(location.path(), 0).value();
+  if (!file->WriteAt(0, AsBytes(bytes)).ok()) std::abort();
+}
+
+absl::StatusOr<std::string> ReadPiece(Checkpoint& checkpoint, int entry, const Piece& piece) {
+  SK_ASSIGN_OR_RETURN(const Extent extent, checkpoint.Locate(entry, 0, piece));
+  SK_ASSIGN_OR_RETURN(const auto file, checkpoint.Handle(extent.file));
+  if (extent.offset < 0 || extent.size > file->size() - extent.offset) std::abort();
+  return ReadString(*file, extent.offset, std::min(extent.size, kMostRead));
+}
+
+void Use(const Location& location) {
+  const auto opened = Checkpoint::Open(location);
+  if (!opened.ok()) return;
+  Checkpoint& checkpoint = **opened;
+  const Catalog& catalog = checkpoint.catalog();
+  if (!DecodeCatalog(EncodeCatalog(catalog)).ok()) std::abort();
+  for (int f = 0; f < std::ssize(checkpoint.summary().stored_files()); ++f) {
+    checkpoint.Audit(f).IgnoreError();
+  }
+  Contents contents{catalog, std::vector<std::string>(catalog.entries.size()), {}, 1 << 10};
+  for (int rank = 0; rank < std::min(WriterCount(catalog), kMostRanks); ++rank) {
+    for (const auto& [entry, box] : WritesOf(catalog, rank)) {
+      contents.values[entry] = ReadPiece(checkpoint, entry, {rank, box}).value_or("");
+    }
+  }
+  if (checkpoint.summary().format == "native" || catalog.world_size > kMostRanks ||
+      std::ranges::any_of(catalog.entries, &Entry::differs)) {
+    return;
+  }
+  for (const auto lay_out : {LayOutHuggingFace, LayOutTorchFile, LayOutDcp}) {
+    Outputs outputs;
+    lay_out(contents, outputs).IgnoreError();
+  }
+}
+
+// With some storages, and CRCs that match.
+std::string ArchiveOf(std::string_view pickle) {
+  FramedFile file("");
+  ZipWriter zip(file);
+  zip.Add("archive/data.pkl", pickle);
+  for (const char key : std::string_view("01234567")) {
+    zip.Add(std::string("archive/data/") + key, std::string(kMostRead, key));
+  }
+  zip.Finish();
+  std::string bytes(file.size(), '\0');
+  file.Frame({0, file.size()}, AsWritableBytes(bytes).data());
+  return bytes;
+}
+
+// As the object of torch.save, and as DCP's metadata.
+void FuzzPickle(const Location& folder, std::string_view bytes) {
+  const std::string archive = ArchiveOf(bytes);
+  Put(folder / "file", archive);
+  Use(folder / "file");
+  Put(folder / ".metadata", bytes);
+  Put(folder / "__0_0.distcp", archive + std::string(16 * kMostRead, '\0'));
+  Use(folder);
+}
+
+// The input lacks the checksum, which would turn nearly all away.
+void FuzzIndex(const Location& folder, std::string_view bytes) {
+  std::string sealed(bytes);
+  const std::string any = EncodeIndex({});
+  sealed += any[any.size() - 1 - sizeof(uint64_t)];
+  AppendFixed64(Checksum(bytes), sealed);
+  Put(folder / kIndexName, sealed);
+  Use(folder);
+}
+
+}  // namespace
+}  // namespace shardkeep
+
+// NOLINTNEXTLINE(readability-identifier-naming,misc-use-internal-linkage): libFuzzer names it.
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace shardkeep;
+  static const char* const chosen = std::getenv("SHARDKEEP_FUZZ_TARGET");
+  const std::string_view target = chosen == nullptr ? "" : chosen;
+  const std::string_view bytes(reinterpret_cast<const char*>(data), size);
+  const Location folder(MakeMemoryStore(), "/input");
+  if (target == "pickle") {
+    FuzzPickle(folder, bytes);
+  } else if (target == "index") {
+    FuzzIndex(folder, bytes);
+  } else if (target == "zip" || target == "safetensors") {
+    // The content picks the parser, and the seeds the content.
+    Put(folder / "file", bytes);
+    Use(folder / "file");
+  } else {
+    std::abort();
+  }
+  return 0;
+}

@@ -1,0 +1,126 @@
+"""Runs each libFuzzer target under AddressSanitizer and UBSan, from seeds that stock tools write.
+
+SHARDKEEP_FUZZ_SECONDS is the time for each. The corpus, and any input that fails, stay in
+build-fuzz/.
+"""
+
+import os
+import pickle
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import test_torch_files
+import test_xla_files
+import torch
+import torch.distributed.checkpoint as dcp
+from checks import counting, mlp, train
+from helpers import BIN, REPOSITORY, run
+from ranks import Job
+from setups import mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import shardkeep as sk
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+BUILD = BIN.parent.with_name(f"{BIN.parent.name}-fuzz")
+SECONDS = int(os.environ.get("SHARDKEEP_FUZZ_SECONDS", "600"))
+# Abseil and Protocol Buffers are not built with the sanitizers, and their layouts must stay.
+FLAGS = (
+    "-O1 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all "
+    f"-DNDEBUG -DNDEBUG_SANITIZER -w -isystem {sys.prefix}/include"
+)
+
+
+@pytest.fixture(scope="session")
+def fuzzer():
+    options = [
+        "-DCMAKE_CXX_COMPILER=clang++-22",
+        "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache",
+        "-DCMAKE_BUILD_TYPE=None",
+        f"-DCMAKE_CXX_FLAGS={FLAGS}",
+        "-DSHARDKEEP_BUILD_TESTS=ON",
+        "-DSHARDKEEP_WITH_CUDA=OFF",
+        "-DSHARDKEEP_WITH_MPI=OFF",
+    ]
+    run("cmake", "-S", REPOSITORY, "-B", BUILD, "-G", "Ninja", *options)
+    run("cmake", "--build", BUILD, "--target", "shardkeep_fuzzer", "-j", 2, timeout=1800)
+    return BUILD / "bin/shardkeep_fuzzer"
+
+
+def trees():
+    model = mlp()
+    train(model, optimizer := torch.optim.SGD(model.parameters(), momentum=0.9))
+    return [
+        {"model": model.state_dict(), "optim": optimizer.state_dict()},
+        {
+            "turned": counting(2, 3).T,
+            "fp8": counting(2, dtype=torch.float8_e5m2),
+            "l": [counting()],
+        },
+        *({"value": value} for value in test_torch_files.VALUES if len(pickle.dumps(value)) < 999),
+    ]
+
+
+def save_shards(folder):
+    rows = distribute_tensor(counting(5, 3), mesh(1, 2), [Replicate(), Shard(0)])
+    rank = torch.distributed.get_rank()
+    torch.save({"rows": rows}, folder / f"shards{rank}.pt")
+    flat = sk.Sharded.flat(counting(3), (2, 3), 3 * rank)
+    state = {"rows": rows, "tied": rows, "flat": flat, "l": [{"own": sk.PerRank(rank)}, counting()]}
+    with sk.Checkpointer(folder / "run", quiet=True) as checkpointer:
+        checkpointer.save(state, 1, metrics={"loss": 1.0})
+
+
+@pytest.fixture(scope="session")
+def seeds(tmp_path_factory):
+    """By target."""
+    folder = tmp_path_factory.mktemp("seeds")
+    (job := Job(2)).run(save_shards, folder)
+    job.close()
+    for i, tree in enumerate(trees()):
+        torch.save(tree, folder / f"{i}.pt", pickle_protocol=2 + 2 * (i % 2))
+        torch.save(tree, folder / f"{i}.legacy", _use_new_zipfile_serialization=False)
+    xla = test_xla_files.file_of(0, "flat")
+    xla["shard_metadata"]["world_size"] = 1
+    torch.save(xla, folder / "xla.pt")
+    dcp.save({"w": counting(2, 2), "l": [{"n": 1}]}, checkpoint_id=folder / "dcp")
+    with zipfile.ZipFile(folder / "1.pt") as old, zipfile.ZipFile(folder / "again.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name), zipfile.ZIP_DEFLATED)
+    tied = {"a": (tensor := counting(2)), "b": tensor}
+    sk.export(tied, folder / "hf", assets={"config.json": "{}"})
+    places = {"DCP_SHARDING_INFO": '{"a": {"saved_offsets": [0]}}'}
+    safetensors.torch.save_file(
+        {"a": tensor, "c": counting(0, 2).half()}, folder / "a.safetensors", places
+    )
+
+    def pickle_in(path):
+        with zipfile.ZipFile(path) as archive:
+            return archive.read(f"{path.stem}/data.pkl" if path.stem != "again" else "1/data.pkl")
+
+    def read(*patterns):
+        return [Path.read_bytes(path) for pattern in patterns for path in folder.glob(pattern)]
+
+    return {
+        "pickle": [*map(pickle_in, folder.glob("*.pt")), *read("dcp/.metadata")],
+        "zip": read("[01].pt", "again.pt", "[01].legacy"),
+        "safetensors": read("**/*.safetensors"),
+        "index": [index[:-9] for index in read("run/step-*/index.pb")],
+    }
+
+
+@pytest.mark.parametrize("target", ["pickle", "zip", "safetensors", "index"])
+def test_the_parser_survives(fuzzer, seeds, target, monkeypatch):
+    (corpus := BUILD / target).mkdir(exist_ok=True)
+    assert seeds[target]
+    for i, seed in enumerate(seeds[target]):
+        (corpus / f"seed-{i}").write_bytes(seed)
+    monkeypatch.setenv("SHARDKEEP_FUZZ_TARGET", target)
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_container_overflow=0")
+    limits = [f"-max_total_time={SECONDS}", "-timeout=25", "-rss_limit_mb=4096", "-max_len=8192"]
+    result = run(fuzzer, corpus, *limits, f"-artifact_prefix={corpus}-", timeout=SECONDS + 600)
+    print(*result.stderr.splitlines()[-2:], sep="\n")
