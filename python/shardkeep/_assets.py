@@ -10,7 +10,7 @@ from shardkeep._errors import ArgumentError
 from shardkeep._kinds import is_instance, leaves, type_name
 from shardkeep._parts import ModelState
 
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")
 
 
 def _transformer(value: Any) -> Any:
