@@ -3,6 +3,7 @@ project(Shardkeep VERSION 0.1.0 LANGUAGES C CXX)
 
 set(SHARDKEEP_WITH_MPI ON CACHE STRING "Build the MPI communicator: ON, OFF, or AUTO if found")
 set(SHARDKEEP_WITH_CUDA AUTO CACHE STRING "Support CUDA tensors and NCCL: ON, OFF, or AUTO if found")
+set(SHARDKEEP_WITH_S3 AUTO CACHE STRING "Support s3:// through aws-c-s3: ON, OFF, or AUTO if found")
 option(SHARDKEEP_BUILD_CLI "Build the shardkeep command" ON)
 option(SHARDKEEP_BUILD_EXAMPLES "Build the example trainer" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDKEEP_BUILD_PYTHON "Build the Python package" OFF)

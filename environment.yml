@@ -13,6 +13,7 @@ dependencies:
   - zstd
   - nlohmann_json=3
   - cli11=2
+  - aws-c-s3
   # Build
   - cxx-compiler
   - gxx=15
@@ -33,6 +34,8 @@ dependencies:
   - safetensors
   - huggingface_hub
   - python-xxhash
+  - minio-server
+  - s3fs
   # Lint
   - clang-tools=22
   - clang-22  # for its built-in headers, which clang-tidy needs

@@ -1,6 +1,6 @@
 """Runs benchmarks: dense, many (save and load), stall (of a save in the background), transfers
 (gather and scatter), modes (of a load), python (save, load and stall from there), formats (on a
-folder of DCP), memory, convert (its memory), plan. With no name, runs them all."""
+folder of DCP), s3, memory, convert (its memory), plan. With no name, runs them all."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import (
+    bucket,
     conversion,
     formats,
     from_python,
@@ -23,7 +24,14 @@ from benchmarks import (
 from benchmarks.team import Setup
 from benchmarks.workloads import WORKLOADS
 
-ON_EACH_WORKLOAD = ("stall", "transfers", "modes", "python", "formats")
+IN_A_FOLDER = {
+    "stall": stall,
+    "modes": modes,
+    "python": from_python,
+    "formats": formats,
+    "s3": bucket,
+}
+ON_EACH_WORKLOAD = ("transfers", *IN_A_FOLDER)
 NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "convert", "plan")
 
 
@@ -73,9 +81,7 @@ def run_workloads(
             results[workload] = transfers.measure(shapes, setup, arguments.repeats)
             lines += [f"-- {workload}", *transfers.describe(results[workload])]
         else:
-            benchmark = {"stall": stall, "modes": modes, "python": from_python, "formats": formats}[
-                name
-            ]
+            benchmark = IN_A_FOLDER[name]
             results[workload] = benchmark.measure(shapes, setup, arguments.repeats, folder)
             lines += [f"-- {workload}", *benchmark.describe(results[workload])]
     return results, lines

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -31,9 +32,10 @@ class Worker(TorchWorker):
         return {"model": model, "optim": optim}
 
     def save(self, folder: str, threads: str) -> None:
+        writer = FsspecWriter if "://" in folder else dcp.FileSystemWriter
         dcp.save(
             self.state_dict(),
-            storage_writer=dcp.FileSystemWriter(folder, thread_count=int(threads), sync_files=True),
+            storage_writer=writer(folder, thread_count=int(threads), sync_files=True),
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
         )
 
@@ -66,7 +68,8 @@ class Worker(TorchWorker):
 
     def load(self, folder: str, _mode: str) -> None:
         state = self.state_dict()
-        dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
+        reader = FsspecReader if "://" in folder else dcp.FileSystemReader
+        dcp.load(state, storage_reader=reader(folder))
         if self.optimizer is not None:
             set_state_dict(
                 self.module,

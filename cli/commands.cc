@@ -42,8 +42,8 @@ absl::StatusOr<int> FindTensor(const Catalog& catalog, const std::string& key) {
 
 }  // namespace
 
-absl::StatusOr<int> RunInspect(const InspectArguments& arguments) {
-  SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(arguments.path));
+absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments) {
+  SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(location));
   if (arguments.map) {
     SK_ASSIGN_OR_RETURN(const int entry, FindTensor(checkpoint->catalog(), *arguments.map));
     std::cout << (arguments.json ? PiecesAsJson(*checkpoint, entry)
@@ -51,17 +51,18 @@ absl::StatusOr<int> RunInspect(const InspectArguments& arguments) {
     return kFine;
   }
   const Listing listing = Listing::Of(*checkpoint);
-  std::cout << (arguments.json ? ListingAsJson(listing) : ListingAsTree(listing, arguments.path));
+  std::cout << (arguments.json ? ListingAsJson(listing) : ListingAsTree(listing, location.path()));
   SK_RETURN_IF_ERROR(listing.trouble);
   return kFine;
 }
 
-absl::StatusOr<int> RunVerify(const std::string& path, ToolOptions options) {
-  SK_ASSIGN_OR_RETURN(const VerifyReport report,
-                      WithProgress("verifying", options, [&] { return Verify(path, options); }));
+absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options) {
+  SK_ASSIGN_OR_RETURN(const VerifyReport report, WithProgress("verifying", options, [&] {
+                        return Verify(location, options);
+                      }));
   if (options.comm->rank() == 0) {
     for (const std::string& damage : report.damage) std::cout << damage << "\n";
-    std::cout << Printable(path) << (report.damage.empty() ? ": ok, " : ": DAMAGED, ")
+    std::cout << Printable(location.path()) << (report.damage.empty() ? ": ok, " : ": DAMAGED, ")
               << Counted(report.files, "file") << ", " << HumanBytes(report.bytes)
               << (report.has_checksums ? "" : " (structure only: this format has no checksums)")
               << "\n";
@@ -69,8 +70,7 @@ absl::StatusOr<int> RunVerify(const std::string& path, ToolOptions options) {
   return report.damage.empty() ? kFine : kDamagedOrDifferent;
 }
 
-absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
-                            ToolOptions options) {
+absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolOptions options) {
   SK_ASSIGN_OR_RETURN(const DiffReport report, WithProgress("comparing", options, [&] {
                         return Diff(first, second, options);
                       }));
@@ -86,7 +86,7 @@ absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
   return report.differences.empty() ? kFine : kDamagedOrDifferent;
 }
 
-absl::StatusOr<int> RunConvert(const std::string& source, const std::string& destination,
+absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
                                const std::vector<std::string>& assets, ExportOptions options) {
   // Only rank 0's count, and the others must learn of its failure.
   const auto read = [&]() -> absl::StatusOr<std::string> {
@@ -105,7 +105,7 @@ absl::StatusOr<int> RunConvert(const std::string& source, const std::string& des
                      }).status());
   if (options.comm->rank() == 0) {
     SK_ASSIGN_OR_RETURN(const auto written, Checkpoint::Open(destination));
-    std::cout << Printable(destination) << ": " << Headline(*written) << "\n";
+    std::cout << Printable(destination.path()) << ": " << Headline(*written) << "\n";
   }
   return kFine;
 }

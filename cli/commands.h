@@ -16,17 +16,15 @@ inline constexpr int kDamagedOrDifferent = 1;
 inline constexpr int kOtherFailure = 2;
 
 struct InspectArguments {
-  std::string path;
   bool json = false;
   std::optional<std::string> map;
 };
 
-absl::StatusOr<int> RunInspect(const InspectArguments& arguments);
-absl::StatusOr<int> RunVerify(const std::string& path, ToolOptions options);
-absl::StatusOr<int> RunDiff(const std::string& first, const std::string& second,
-                            ToolOptions options);
+absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments);
+absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options);
+absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolOptions options);
 // `assets` are paths, of which later ones win.
-absl::StatusOr<int> RunConvert(const std::string& source, const std::string& destination,
+absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
                                const std::vector<std::string>& assets, ExportOptions options);
 
 }  // namespace shardkeep::cli

@@ -8,6 +8,7 @@
 #include "shardkeep/cli/run_commands.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/s3_store.h"
 
 #ifdef SHARDKEEP_WITH_MPI
 #include <mpi.h>
@@ -19,7 +20,7 @@ namespace {
 constexpr char kFooter[] =
     R"(A PATH is a checkpoint folder, a run folder (its newest checkpoint), a file of safetensors or
 torch.save, or a folder of Hugging Face or torch.distributed.checkpoint.
-Under mpirun, the ranks share the work of verify, diff and convert.
+It may be an s3:// URL. Under mpirun, the ranks share the work of verify, diff and convert.
 Exit status: 0 fine, 1 damaged or different, 2 anything else.)";
 
 // Starts MPI only under mpirun: starting it takes longer than most commands do.
@@ -50,10 +51,16 @@ class Job {
   bool started_ = false;
 };
 
+absl::StatusOr<Location> Locate(const std::string& path, const std::string& profile) {
+  if (profile.empty() || SchemeOf(path) != "s3") return Location(path);
+  SK_ASSIGN_OR_RETURN(std::shared_ptr<Store> store, MakeS3Store({.profile = profile}));
+  return Location(std::move(store), path);
+}
+
 void AddRunOptions(CLI::App& command, RunOptions& run) {
   command.add_option("--threads", run.threads, "I/O threads for each rank")
       ->type_name("N")
-      ->capture_default_str();
+      ->default_str("8, or 32 for S3");
   command.add_option("--memory", run.memory, "Most memory for buffers on each rank, such as 64MiB")
       ->transform(CLI::AsSizeValue(false).description(""))
       ->type_name("SIZE")
@@ -143,7 +150,7 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   InspectArguments listing;
   CLI::App& inspect =
       *app.add_subcommand("inspect", "Show the keys, shapes, dtypes, layouts and sizes");
-  inspect.add_option("PATH", listing.path, "The checkpoint")->required()->type_name("");
+  inspect.add_option("PATH", first, "The checkpoint")->required()->type_name("");
   inspect.add_flag("--json", listing.json, "Print JSON");
   inspect.add_option("--map", listing.map, "Draw which rank holds what of one tensor")
       ->type_name("KEY");
@@ -178,6 +185,15 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   prune.add_option("ROOT", first, "The run folder")->required()->type_name("");
   AddPruneOptions(prune, retention, pruning);
 
+  std::vector<std::string> profiles;
+  for (CLI::App* command : {&inspect, &verify, &diff, &convert, &ls, &prune}) {
+    command
+        ->add_option("--profile", profiles,
+                     "The AWS profile for s3://; with two paths, one for each")
+        ->allow_extra_args(false)
+        ->type_name("NAME");
+  }
+
   const bool speaks = comm->rank() == 0;
   try {
     app.parse(argc, argv);
@@ -188,12 +204,18 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
     return absl::InvalidArgumentError(Printable(problem) + ". See --help");
   }
   conversion.run = run;
-  if (inspect.parsed()) return speaks ? RunInspect(listing) : kFine;
-  if (verify.parsed()) return RunVerify(first, {comm, run});
-  if (diff.parsed()) return RunDiff(first, second, {comm, run});
-  if (convert.parsed()) return RunConvert(first, second, assets, conversion);
-  if (ls.parsed()) return speaks ? RunLs(first, listing.json) : kFine;
-  if (prune.parsed()) return speaks ? RunPrune(first, retention, pruning) : kFine;
+  if (std::ssize(profiles) > (diff.parsed() || convert.parsed() ? 2 : 1)) {
+    return absl::InvalidArgumentError("--profile is given more often than there are paths");
+  }
+  if (profiles.empty()) profiles.emplace_back();
+  SK_ASSIGN_OR_RETURN(const Location one, Locate(first, profiles.front()));
+  SK_ASSIGN_OR_RETURN(const Location other, Locate(second, profiles.back()));
+  if (inspect.parsed()) return speaks ? RunInspect(one, listing) : kFine;
+  if (verify.parsed()) return RunVerify(one, {comm, run});
+  if (diff.parsed()) return RunDiff(one, other, {comm, run});
+  if (convert.parsed()) return RunConvert(one, other, assets, conversion);
+  if (ls.parsed()) return speaks ? RunLs(one, listing.json) : kFine;
+  if (prune.parsed()) return speaks ? RunPrune(one, retention, pruning) : kFine;
   if (speaks) std::cerr << app.help();
   return kOtherFailure;
 }

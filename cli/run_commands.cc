@@ -54,18 +54,19 @@ std::string RunAsTable(const std::vector<CheckpointInfo>& checkpoints) {
 
 }  // namespace
 
-absl::StatusOr<int> RunLs(const std::string& root, bool json) {
+absl::StatusOr<int> RunLs(const Location& root, bool json) {
   SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root));
   if (json) {
     std::cout << RunAsJson(all);
   } else {
-    std::cout << (all.empty() ? Printable(root) + ": no checkpoints of a run\n" : RunAsTable(all));
+    std::cout << (all.empty() ? Printable(root.path()) + ": no checkpoints of a run\n"
+                              : RunAsTable(all));
   }
   const bool damaged = std::ranges::count(all, Condition::kDamaged, &CheckpointInfo::condition) > 0;
   return damaged ? kDamagedOrDifferent : kFine;
 }
 
-absl::StatusOr<int> RunPrune(const std::string& root, const Retention& retention,
+absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
                              const PruneOptions& options) {
   if (!retention.keep_last && !retention.keep_every && !retention.keep_best &&
       !options.unfinished) {
@@ -81,7 +82,7 @@ absl::StatusOr<int> RunPrune(const std::string& root, const Retention& retention
     bytes += info.bytes;
     committed += info.sequence > 0 ? 1 : 0;
   }
-  std::cout << Printable(root) << ": " << verb << Counted(committed, "checkpoint") << ", "
+  std::cout << Printable(root.path()) << ": " << verb << Counted(committed, "checkpoint") << ", "
             << HumanBytes(bytes) << "\n";
   return kFine;
 }

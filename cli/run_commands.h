@@ -8,8 +8,8 @@
 
 namespace shardkeep::cli {
 
-absl::StatusOr<int> RunLs(const std::string& root, bool json);
-absl::StatusOr<int> RunPrune(const std::string& root, const Retention& retention,
+absl::StatusOr<int> RunLs(const Location& root, bool json);
+absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
                              const PruneOptions& options);
 
 // For `ls --json`.

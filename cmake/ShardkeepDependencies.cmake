@@ -32,6 +32,23 @@ if(SHARDKEEP_WITH_MPI)
   endif()
 endif()
 
+if(SHARDKEEP_WITH_S3)
+  find_package(aws-c-s3 CONFIG QUIET)
+  # Its package states no version. This is the newest feature that is used.
+  if(aws-c-s3_FOUND)
+    find_file(AWS_S3_CLIENT_HEADER aws/s3/s3_client.h HINTS ${aws-c-s3_DIR}/../../../include REQUIRED)
+    file(STRINGS ${AWS_S3_CLIENT_HEADER} aws-c-s3_RECENT REGEX "aws_byte_cursor request_body")
+  endif()
+  if(aws-c-s3_RECENT)
+    set(SHARDKEEP_WITH_S3 ON)
+  elseif(SHARDKEEP_WITH_S3 STREQUAL "AUTO")
+    message(STATUS "Shardkeep is built without its S3 client, which needs aws-c-s3 1.0")
+    set(SHARDKEEP_WITH_S3 OFF)
+  else()
+    message(FATAL_ERROR "SHARDKEEP_WITH_S3 needs aws-c-s3 1.0 or later")
+  endif()
+endif()
+
 # NCCL 2.14 is the first with non-blocking communicators.
 if(SHARDKEEP_WITH_CUDA)
   list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})

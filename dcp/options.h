@@ -30,8 +30,9 @@ struct Deadlines {
 
 // How a call runs. None of this changes what is saved or loaded, and ranks may differ in it.
 struct RunOptions {
-  // Worker threads on this rank, as far as `memory` has buffers for them.
-  int threads = 8;
+  // Worker threads on this rank, as far as `memory` has buffers for them. By default 8, or 32 for
+  // an object store, where each has one request under way.
+  std::optional<int> threads;
   // The most that this rank uses for buffers, in bytes, on the host and again on a GPU. At least
   // 8 MiB. A call that passes data between ranks may need 16 MiB, and takes that regardless.
   int64_t memory = int64_t{256} << 20;

@@ -10,4 +10,5 @@
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/dcp/torch/adapters.h"
 #include "shardkeep/dcp/transfer.h"
+#include "shardkeep/storage/s3_store.h"
 // IWYU pragma: end_exports

@@ -8,15 +8,15 @@ shardkeep_require(ZSTD_INCLUDE_DIR Zstandard libzstd-dev zstd)
 
 shardkeep_library(storage
   SOURCES assets.cc checkpoint.cc checksum.cc commit.cc export_target.cc footer.cc index.cc
-          location.cc memory_store.cc output_file.cc posix_file.cc posix_store.cc retention.cc
-          run_destination.cc run_folder.cc
+          location.cc memory_store.cc object_store.cc output_file.cc parallel.cc posix_file.cc
+          posix_store.cc retention.cc run_destination.cc run_folder.cc
           writers/framed_file.cc writers/hugging_face.cc writers/pickle_writer.cc
           writers/safetensors.cc writers/stock_tree.cc writers/torch_dcp.cc writers/torch_file.cc
           formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/native.cc
           formats/packing.cc formats/pickle.cc formats/safetensors.cc formats/torch_archive.cc
           formats/torch_dcp.cc formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc
           formats/other_runs.cc formats/rank_merge.cc formats/torch_xla.cc formats/zip.cc
-  HEADERS assets.h location.h memory_store.h posix_store.h run.h store.h
+  HEADERS assets.h location.h memory_store.h posix_store.h run.h s3_store.h store.h
   PUBLIC shardkeep_planner
   PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY})
 shardkeep_expose_headers(shardkeep_storage)
@@ -24,6 +24,14 @@ shardkeep_expose_headers(shardkeep_storage)
 # xxHash and the JSON library are used as headers only, so users of the installed one need neither.
 target_include_directories(shardkeep_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR}
   $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
+
+if(SHARDKEEP_WITH_S3)
+  target_sources(shardkeep_storage PRIVATE s3/aws.cc s3/client.cc s3/requests.cc s3/settings.cc
+                 s3/store.cc s3/transport.cc s3/upload_file.cc s3/xml.cc)
+  target_link_libraries(shardkeep_storage PRIVATE AWS::aws-c-s3)
+else()
+  target_sources(shardkeep_storage PRIVATE s3/absent.cc)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(shardkeep_storage PRIVATE checksum_avx2.cc)

@@ -8,6 +8,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
 
 namespace shardkeep {
@@ -19,28 +20,11 @@ absl::Status Occupied(const Location& folder, const std::string& name) {
                                                "). Choose another path, or ask to overwrite it"));
 }
 
-// Tries every file, and returns the first error.
-absl::Status RemoveShards(const Location& folder, uint64_t save_id,
-                          const std::vector<ShardFile>& files) {
-  absl::Status status;
-  for (const ShardFile& file : files) {
-    status.Update(folder.store().Remove((folder / ShardName(save_id, file)).path()));
-  }
-  return status;
-}
-
-// Nothing for a name that no save would give to a file.
-std::optional<uint64_t> SaveOf(std::string_view name) {
-  const std::optional<uint64_t> id = ParseId(name.substr(0, kIdLength));
-  if (!id) return std::nullopt;
-  name.remove_prefix(kIdLength);
-  if (name == kTicketSuffix || name == kTombstoneSuffix || name == kLinkSuffix) return id;
-  if (!name.ends_with(kShardSuffix)) return std::nullopt;
-  name.remove_suffix(std::string_view(kShardSuffix).size());
-  const bool is_shard = std::ranges::count(name, '-') == 2 && std::ranges::all_of(name, [](char c) {
-                          return c == '-' || absl::ascii_isdigit(c);
-                        });
-  return is_shard ? id : std::nullopt;
+absl::Status RemoveShards(const Location& folder, const Index& index) {
+  std::vector<std::string> names;
+  names.reserve(index.files.size());
+  for (const ShardFile& file : index.files) names.push_back(ShardName(index.save_id, file));
+  return RemoveFiles(folder, names);
 }
 
 class FolderDestination final : public Destination {
@@ -81,9 +65,7 @@ class FolderDestination final : public Destination {
         if_exists_ == IfExists::kReplace ? ReadIndex(folder_) : absl::NotFoundError("");
     SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
     // Files that had lost their index had to stay until there was another.
-    WarnOfLitter(replaced.ok() ? RemoveShards(folder_, replaced->save_id, replaced->files)
-                               : DiscardEarlier(),
-                 warnings);
+    WarnOfLitter(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(), warnings);
     return absl::OkStatus();
   }
 
@@ -136,6 +118,19 @@ std::string FileOfSave(const Location& folder, uint64_t save_id, const char* suf
   return (folder / (IdText(save_id) + suffix)).path();
 }
 
+std::optional<uint64_t> SaveOf(std::string_view name) {
+  const std::optional<uint64_t> id = ParseId(name.substr(0, kIdLength));
+  if (!id) return std::nullopt;
+  name.remove_prefix(kIdLength);
+  if (name == kTicketSuffix || name == kTombstoneSuffix || name == kLinkSuffix) return id;
+  if (!name.ends_with(kShardSuffix)) return std::nullopt;
+  name.remove_suffix(std::string_view(kShardSuffix).size());
+  const bool is_shard = std::ranges::count(name, '-') == 2 && std::ranges::all_of(name, [](char c) {
+                          return c == '-' || absl::ascii_isdigit(c);
+                        });
+  return is_shard ? id : std::nullopt;
+}
+
 std::set<uint64_t> SavesIn(const std::vector<std::string>& names) {
   std::set<uint64_t> saves;
   for (const std::string& name : names) {
@@ -144,8 +139,14 @@ std::set<uint64_t> SavesIn(const std::vector<std::string>& names) {
   return saves;
 }
 
+absl::Status RemoveFiles(const Location& folder, const std::vector<std::string>& names) {
+  return InParallel(std::ssize(names), RequestsAtOnce(folder.store()),
+                    [&](int64_t i) { return folder.store().Remove((folder / names[i]).path()); });
+}
+
 absl::Status IssueTicket(const Location& folder, uint64_t save_id) {
-  SK_RETURN_IF_ERROR(folder.store().Touch(FileOfSave(folder, save_id, kTicketSuffix)));
+  SK_RETURN_IF_ERROR(folder.store().Issue(FileOfSave(folder, save_id, kTicketSuffix),
+                                          (folder / kIndexName).path()));
   // No crash may leave shard files without their ticket.
   return folder.store().Sync(folder.path());
 }
@@ -168,7 +169,7 @@ absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombsto
   Store& store = folder.store();
   const std::string marker = FileOfSave(folder, save_id, kTombstoneSuffix);
   SK_RETURN_IF_ERROR(
-      IgnoreAbsence(store.Rename(FileOfSave(folder, save_id, kTicketSuffix), marker)));
+      IgnoreAbsence(store.Retire(FileOfSave(folder, save_id, kTicketSuffix), marker)));
   const absl::Status fenced = store.Stat(marker).status();
   SK_RETURN_IF_ERROR(IgnoreAbsence(fenced));
 
@@ -178,20 +179,27 @@ absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombsto
     return absl::OkStatus();
   }
   SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
-  // A save that publishes with a hard link has both an index and a ticket for a moment.
+  // A save that publishes with a hard link, or in an object store, has both an index and a ticket
+  // for a moment.
   if (index.ok() && index->save_id == save_id) return store.Remove(marker);
 
   // No crash may take that reason back once a file is gone.
   SK_RETURN_IF_ERROR(store.Sync(folder.path()));
-  SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, store.List(folder.path()));
-  for (const std::string& name : names) {
-    if (SaveOf(name) != save_id || name.ends_with(kTombstoneSuffix)) continue;
-    SK_RETURN_IF_ERROR(store.Remove((folder / name).path()));
+  // An upload that ends after the listing would leave a file. The right to abort may be lacking,
+  // and the files must go regardless.
+  absl::Status aborted = store.AbortUploads(
+      folder.path(), [&](const std::string& name) { return SaveOf(name) == save_id; });
+  SK_ASSIGN_OR_RETURN(std::vector<std::string> names, store.List(folder.path()));
+  std::erase_if(names, [&](const std::string& name) {
+    return SaveOf(name) != save_id || name.ends_with(kTombstoneSuffix);
+  });
+  SK_RETURN_IF_ERROR(RemoveFiles(folder, names));
+  if (fenced.ok() && tombstone == Tombstone::kRemove) {
+    // Nor may it bring a file back once the tombstone is gone.
+    SK_RETURN_IF_ERROR(store.Sync(folder.path()));
+    SK_RETURN_IF_ERROR(store.Remove(marker));
   }
-  if (!fenced.ok() || tombstone == Tombstone::kKeep) return absl::OkStatus();
-  // Nor may it bring a file back once the tombstone is gone.
-  SK_RETURN_IF_ERROR(store.Sync(folder.path()));
-  return store.Remove(marker);
+  return aborted;
 }
 
 absl::Status Withdraw(const Location& folder, uint64_t save_id, Tombstone tombstone) {

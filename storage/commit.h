@@ -10,13 +10,14 @@
 //   7. It removes the files that the replaced index named.                   the new checkpoint
 //
 // Files without an index may belong to a job that is still alive. So whoever clears them first
-// renames their ticket to a tombstone. Only one of that rename and step 6 can succeed, and a save
+// retires their ticket for a tombstone. Only one of that and step 6 can succeed, and a save
 // never publishes an index whose files are gone. The tombstone goes last, so that files with none
 // of the three are known to have lost their index, and are left alone.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -66,8 +67,12 @@ inline constexpr char kLinkSuffix[] = ".link";
 // The path of a save's file with one of these suffixes.
 std::string FileOfSave(const Location& folder, uint64_t save_id, const char* suffix);
 
+// Nothing for a name that no save would give to a file.
+std::optional<uint64_t> SaveOf(std::string_view name);
 // The saves that any of these files belong to.
 std::set<uint64_t> SavesIn(const std::vector<std::string>& names);
+
+absl::Status RemoveFiles(const Location& folder, const std::vector<std::string>& names);
 
 absl::Status IssueTicket(const Location& folder, uint64_t save_id);
 
@@ -79,8 +84,8 @@ absl::Status PublishIndex(const Location& folder, const Index& index, IfExists i
 
 enum class Tombstone : uint8_t { kRemove, kKeep };
 
-// Makes sure that a save cannot commit, and removes its files. Does nothing to one that has
-// committed and is still the folder's checkpoint.
+// Makes sure that a save cannot commit, and removes its files and uploads. Does nothing to one that
+// has committed and is still the folder's checkpoint.
 absl::Status Discard(const Location& folder, uint64_t save_id,
                      Tombstone tombstone = Tombstone::kRemove);
 

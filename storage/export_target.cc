@@ -41,6 +41,18 @@ bool IsReplaced(const std::string& name) {
          name.ends_with(".distcp") || (is_model && IsHuggingFaceWeights(name));
 }
 
+// One of several files that are no checkpoint without the one that completes them.
+bool IsPiece(const std::string& name) {
+  return name.ends_with(".distcp") ||
+         (name.starts_with("model-") && name.ends_with(".safetensors"));
+}
+
+// Whether it has no checkpoint, though perhaps some files of an interrupted export.
+bool HasOnlyPieces(const Names& names) {
+  return std::ranges::all_of(
+      names, [](const std::string& name) { return !IsReplaced(name) || IsPiece(name); });
+}
+
 // The path by which a folder can be renamed: not through a link to it, and ending in its name.
 absl::StatusOr<Location> OwnPathOf(Location folder) {
   for (int links = 0; links < kMostLinks; ++links) {
@@ -63,13 +75,25 @@ absl::Status Taken(const Location& target) {
                                   " already exists. Choose another path, or ask to overwrite it");
 }
 
+absl::Status CannotSwap(const Location& target, const std::string& reason) {
+  return absl::UnimplementedError(absl::StrCat(Quoted(target.path()),
+                                               " cannot be overwritten safely: ", reason,
+                                               ". Choose another path, or remove it first"));
+}
+
+// Its ticket goes first.
 absl::Status RemoveDraft(const Location& draft) {
-  const absl::StatusOr<Names> names = draft.store().List(draft.path());
-  if (!names.ok()) return IgnoreAbsence(names.status());
-  for (const std::string& name : *names) {
-    SK_RETURN_IF_ERROR(draft.store().Remove((draft / name).path()));
+  Store& store = draft.store();
+  const absl::StatusOr<Names> names = store.List(draft.path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(names.status()));
+  for (const bool tickets : {true, false}) {
+    Names some = names.value_or(Names());
+    std::erase_if(
+        some, [&](const std::string& name) { return name.ends_with(kTicketSuffix) != tickets; });
+    SK_RETURN_IF_ERROR(RemoveFiles(draft, some));
   }
-  return draft.store().RemoveFolder(draft.path());
+  SK_RETURN_IF_ERROR(store.RemoveFolder(draft.path()));
+  return store.AbortUploads(draft.path(), [](const std::string& /*name*/) { return true; });
 }
 
 class ExportDestination final : public Destination {
@@ -95,7 +119,11 @@ class ExportDestination final : public Destination {
     if (arrival_ != Arrival::kIntoFolder) ClearEarlier(target_.Parent(), warnings);
     if (arrival_ == Arrival::kIntoFolder || arrival_ == Arrival::kSwap)
       ClearEarlier(target_, warnings);
-    SK_RETURN_IF_ERROR(IssueTicket(Folder(save_id), save_id));
+    if (arrival_ == Arrival::kIntoFolder && store_.HoldsObjects() &&
+        if_exists_ == IfExists::kReplace) {
+      SK_RETURN_IF_ERROR(ClearPieces());
+    }
+    SK_RETURN_IF_ERROR(store_.Touch(FileOfSave(Folder(save_id), save_id, kTicketSuffix)));
     return arrival_ == Arrival::kSwap ? TrySwap(save_id) : absl::OkStatus();
   }
 
@@ -132,10 +160,31 @@ class ExportDestination final : public Destination {
                            " is left from an interrupted overwrite, and is yours to delete");
         continue;
       }
+      if (store_.HoldsObjects()) {
+        WarnOfLitter(RemoveDraft(folder / name), warnings);
+        WarnOfLitter(AbortCopies(folder), warnings);
+        continue;
+      }
       const Location fenced = Hidden(folder, RandomId(), kDraftSuffix);
       const absl::Status moved = store_.Rename((folder / name).path(), fenced.path());
       WarnOfLitter(moved.ok() ? RemoveDraft(fenced) : IgnoreAbsence(moved), warnings);
     }
+  }
+
+  // Those by which an earlier export was moving its files into this folder.
+  absl::Status AbortCopies(const Location& folder) const {
+    return store_.AbortUploads(folder.path(), [&](const std::string& name) {
+      return arrival_ == Arrival::kFile ? name == target_.Name()
+                                        : name.find('/') == std::string::npos;
+    });
+  }
+
+  absl::Status ClearPieces() const {
+    absl::StatusOr<Names> names = store_.List(target_.path());
+    if (!names.ok()) return IgnoreAbsence(names.status());
+    if (!HasOnlyPieces(*names)) return Taken(target_);
+    std::erase_if(*names, std::not_fn(IsPiece));
+    return RemoveFiles(target_, *names);
   }
 
   // So that a store that cannot is refused before anything is written.
@@ -144,11 +193,7 @@ class ExportDestination final : public Destination {
     SK_RETURN_IF_ERROR(store_.Touch(other));
     const absl::Status swapped =
         store_.Swap(other, FileOfSave(Folder(save_id), save_id, kTicketSuffix));
-    if (absl::IsUnimplemented(swapped)) {
-      return absl::UnimplementedError(
-          absl::StrCat(Quoted(target_.path()), " cannot be overwritten safely: ", swapped.message(),
-                       ". Choose another path, or remove it first"));
-    }
+    if (absl::IsUnimplemented(swapped)) return CannotSwap(target_, std::string(swapped.message()));
     SK_RETURN_IF_ERROR(swapped);
     return store_.Remove(other);
   }
@@ -156,6 +201,9 @@ class ExportDestination final : public Destination {
   absl::Status Move(uint64_t save_id, Warnings& warnings) const {
     const Location draft = Folder(save_id);
     const std::string ticket = FileOfSave(draft, save_id, kTicketSuffix);
+    // A listing is whole if the ticket is still there after it.
+    SK_ASSIGN_OR_RETURN(Names names, store_.List(draft.path()));
+    std::erase(names, draft.At(ticket).Name());
     SK_RETURN_IF_ERROR(store_.Stat(ticket).status());
     SK_RETURN_IF_ERROR(store_.Remove(ticket));
     if (arrival_ == Arrival::kFile) {
@@ -164,7 +212,6 @@ class ExportDestination final : public Destination {
     SK_RETURN_IF_ERROR(store_.Sync(draft.path()));
     if (arrival_ == Arrival::kNewFolder)
       return store_.Place(draft.path(), target_.path(), IfExists::kFail);
-    SK_ASSIGN_OR_RETURN(Names names, store_.List(draft.path()));
     if (arrival_ == Arrival::kSwap) return Swap(save_id, names, warnings);
     std::ranges::stable_sort(names, {}, CompletesExport);
     for (const std::string& name : names) {
@@ -221,7 +268,8 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
         Quoted(target.path()), is_folder ? " is a file, and this format is a folder"
                                          : " is a folder, and this format is one file"));
   }
-  if (!info.ok()) return is_folder ? Arrival::kNewFolder : Arrival::kFile;
+  if (!info.ok() && !is_folder) return Arrival::kFile;
+  if (!info.ok()) return store.HoldsObjects() ? Arrival::kIntoFolder : Arrival::kNewFolder;
   if (!is_folder) {
     // Such as a device.
     const absl::Status opened = store.Open(target.path()).status();
@@ -235,6 +283,10 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
                                     " is a run folder. Choose another path");
   }
   if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
+  if (store.HoldsObjects()) {
+    if (HasOnlyPieces(names)) return Arrival::kIntoFolder;
+    return CannotSwap(target, "an object store cannot swap two folders");
+  }
   return std::ranges::any_of(names, IsReplaced) ? Arrival::kSwap : Arrival::kIntoFolder;
 }
 

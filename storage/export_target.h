@@ -1,7 +1,7 @@
 // How an export takes its place. Other tools' files have fixed names, so they are written in a
 // hidden draft folder, by steps 2 to 5 of commit.h, and then moved.
 //
-// The next export to the same path clears the drafts that it finds. It renames them first, so one
+// The next export to the same path clears the drafts that it finds. It fences them first, so one
 // whose job is still alive fails, and is never published with files missing.
 #pragma once
 
@@ -17,7 +17,8 @@ enum class Arrival : uint8_t {
   kFile,
   // The draft is renamed.
   kNewFolder,
-  // The folder is there, perhaps as a mount point, and holds no checkpoint. The draft is made in
+  // The folder is there, perhaps as a mount point, or is of an object store, and holds no
+  // checkpoint. The draft is made in
   // it, and its files are moved up, the one that marks a checkpoint last.
   kIntoFolder,
   // The draft and the folder swap names. Then what was no part of the old checkpoint moves back.

@@ -14,6 +14,7 @@
 namespace shardkeep {
 namespace {
 
+constexpr int kMostReads = 4;
 // Field 15, fixed64. With the checksum after it, the file is still one protobuf message.
 constexpr char kChecksumTag = 0x79;
 constexpr size_t kSealSize = 9;
@@ -103,12 +104,17 @@ absl::StatusOr<Index> DecodeIndex(std::string_view bytes) {
 
 absl::StatusOr<Index> ReadIndex(const Location& folder) {
   const std::string path = (folder / kIndexName).path();
-  SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open(path));
-  if (file->size() > kLargestIndex) {
+  const auto read = [&]() -> absl::StatusOr<std::string> {
+    SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open(path));
+    if (file->size() <= kLargestIndex) return ReadString(*file, 0, file->size());
     return absl::DataLossError(absl::StrCat(Quoted(path), " is too large to be an index"));
-  }
-  SK_ASSIGN_OR_RETURN(const std::string bytes, ReadString(*file, 0, file->size()));
-  auto index = DecodeIndex(bytes);
+  };
+  // An object may be replaced while it is open.
+  absl::StatusOr<std::string> bytes = read();
+  for (int reads = 1; reads < kMostReads && absl::IsDataLoss(bytes.status()); ++reads)
+    bytes = read();
+  SK_RETURN_IF_ERROR(bytes.status());
+  auto index = DecodeIndex(*bytes);
   if (index.ok()) return index;
   return Within(Quoted(path) + (absl::IsDataLoss(index.status()) ? " is damaged" : " is too new"),
                 index.status());

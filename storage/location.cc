@@ -7,35 +7,40 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/posix_store.h"
+#include "shardkeep/storage/s3_store.h"
 
 namespace shardkeep {
-namespace {
 
-bool IsUrl(std::string_view path) {
-  const size_t end = path.find("://");
-  return end != std::string_view::npos && end > 0 &&
-         std::ranges::all_of(path.substr(0, end),
-                             [](char c) { return absl::ascii_isalnum(c) || c == '+' || c == '-'; });
+std::string_view SchemeOf(std::string_view path) {
+  const std::string_view scheme = path.substr(0, path.find("://"));
+  const auto fits = [](char c) {
+    return absl::ascii_isalnum(c) || std::string_view("+-_:").find(c) != std::string_view::npos;
+  };
+  return scheme.size() < path.size() && std::ranges::all_of(scheme, fits) ? scheme : "";
 }
 
-}  // namespace
-
-Location::Location(std::string path) : Location(MakePosixStore(), std::move(path)) {}
+Location::Location(std::string path) : Location(MakePosixStore(), std::move(path)) {
+  const std::string scheme(SchemeOf(path_));
+  if (scheme == "file") {
+    path_.erase(0, std::string_view("file://").size());
+  } else if (scheme == "s3") {
+    absl::StatusOr<std::shared_ptr<Store>> store = MakeS3Store();
+    fault_ = store.status();
+    if (store.ok()) store_ = *std::move(store);
+  }
+}
 
 Location::Location(std::shared_ptr<Store> store, std::string path)
     : store_(std::move(store)), path_(std::move(path)) {}
 
 absl::Status Location::Validate() const {
+  SK_RETURN_IF_ERROR(fault_);
   if (store_ == nullptr) return absl::InvalidArgumentError("the location has no store");
   if (path_.empty()) return absl::InvalidArgumentError("the path is empty");
   if (path_.find('\0') != std::string::npos) {
     return absl::InvalidArgumentError(absl::StrCat("the path ", Quoted(path_), " has a NUL byte"));
   }
-  if (IsUrl(path_)) {
-    return absl::UnimplementedError(
-        absl::StrCat(Quoted(path_), " is a URL; only paths of a file system are supported"));
-  }
-  return absl::OkStatus();
+  return store_->Validate(path_);
 }
 
 absl::StatusOr<std::string> Location::Spelling() const {
@@ -43,17 +48,23 @@ absl::StatusOr<std::string> Location::Spelling() const {
   return store_->Normalize(path_);
 }
 
+Location Location::At(std::string path) const {
+  Location other(store_, std::move(path));
+  other.fault_ = fault_;
+  return other;
+}
+
 Location Location::operator/(std::string_view name) const {
-  if (path_ == ".") return {store_, std::string(name)};
+  if (path_ == ".") return At(std::string(name));
   std::string path = path_;
   if (!path.ends_with('/')) path += '/';
   path += name;
-  return {store_, std::move(path)};
+  return At(std::move(path));
 }
 
 Location Location::Parent() const {
   const std::string parent = std::filesystem::path(path_).parent_path();
-  return {store_, parent.empty() ? "." : parent};
+  return At(parent.empty() ? "." : parent);
 }
 
 std::string Location::Name() const { return std::filesystem::path(path_).filename(); }

@@ -14,14 +14,15 @@ namespace shardkeep {
 
 class Location {
  public:
-  // A path of the file system.
+  // A path of the file system, perhaps after file://. Or an s3:// URL, in the store that the
+  // environment now describes: see s3_store.h.
   Location(std::string path);
   Location(const char* path) : Location(std::string(path == nullptr ? "" : path)) {}
   Location(const std::filesystem::path& path) : Location(path.string()) {}
 
   Location(std::shared_ptr<Store> store, std::string path);
 
-  // Refuses an empty path, a NUL byte, and a URL.
+  // Refuses an empty path, a NUL byte, and a URL that is not for its store.
   absl::Status Validate() const;
   // Validates it, and gives the one spelling by which ranks compare it.
   absl::StatusOr<std::string> Spelling() const;
@@ -31,7 +32,7 @@ class Location {
 
   Location operator/(std::string_view name) const;
   // Another path of the same store.
-  Location At(std::string path) const { return {store_, std::move(path)}; }
+  Location At(std::string path) const;
   Location Parent() const;
   // The last component of the path.
   std::string Name() const;
@@ -39,6 +40,11 @@ class Location {
  private:
   std::shared_ptr<Store> store_;
   std::string path_;
+  // Why the path has no store.
+  absl::Status fault_;
 };
+
+// "s3" for s3://bucket/key. Empty if it is no URL.
+std::string_view SchemeOf(std::string_view path);
 
 }  // namespace shardkeep

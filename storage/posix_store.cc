@@ -9,7 +9,9 @@
 #include <cstdio>
 #include <filesystem>
 
+#include "absl/strings/str_cat.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/location.h"
 #include "shardkeep/storage/posix_file.h"
 
 namespace shardkeep {
@@ -28,6 +30,14 @@ class PosixStore final : public Store {
  public:
   explicit PosixStore(PosixOptions options)
       : options_(std::make_shared<const PosixOptions>(std::move(options))) {}
+
+  // The rest of a URL may hold a password.
+  absl::Status Validate(const std::string& path) const override {
+    if (SchemeOf(path).empty()) return absl::OkStatus();
+    return absl::UnimplementedError(absl::StrCat(
+        "URLs of ", std::string(SchemeOf(path)),
+        ":// work only in Python, through fsspec. Here a path is a local one, or an s3:// URL"));
+  }
 
   std::string Normalize(const std::string& path) const override {
     std::error_code error;

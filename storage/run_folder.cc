@@ -10,6 +10,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/commit.h"
+#include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
 
 namespace shardkeep {
@@ -20,6 +21,7 @@ using Names = std::vector<std::string>;
 constexpr char kDamageName[] = "damaged";
 constexpr char kLatestName[] = "latest";
 constexpr int kMostScans = 4;
+constexpr int kMostRemovals = 8;
 
 std::optional<int64_t> StepOf(const std::string& name) {
   const Names words = absl::StrSplit(name, '-');
@@ -53,9 +55,35 @@ std::string ToString(Condition condition) {
   return condition == Condition::kDamaged ? "damaged" : "unfinished";
 }
 
-absl::Status RunFolder::InspectIndex(CheckpointInfo& info) {
+// Tells which files a folder has. A file system is asked for each, since a folder may have very
+// many. An object store is asked once for all, since each question takes long.
+class RunFolder::Presence {
+ public:
+  explicit Presence(Location folder) : folder_(std::move(folder)) {}
+
+  // NotFound if it is no folder.
+  absl::Status Look() {
+    if (folder_.store().HoldsObjects()) {
+      SK_ASSIGN_OR_RETURN(listed_, folder_.store().List(folder_.path()));
+      return absl::OkStatus();
+    }
+    SK_ASSIGN_OR_RETURN(const FileInfo found, folder_.store().Stat(folder_.path()));
+    return found.is_folder ? absl::OkStatus() : absl::NotFoundError("");
+  }
+
+  absl::StatusOr<bool> Has(const std::string& name) const {
+    return listed_ ? std::ranges::binary_search(*listed_, name) : Exists(folder_ / name);
+  }
+
+ private:
+  Location folder_;
+  std::optional<Names> listed_;
+};
+
+absl::Status RunFolder::InspectIndex(CheckpointInfo& info, const Presence& presence) {
   const Location folder = root_ / info.name;
-  SK_RETURN_IF_ERROR(root_.store().Stat((folder / kIndexName).path()).status());
+  SK_ASSIGN_OR_RETURN(const bool there, presence.Has(kIndexName));
+  if (!there) return absl::NotFoundError("");
   {
     const std::scoped_lock lock(mutex_);
     if (const auto known = known_.find(info.name); known != known_.end()) {
@@ -87,7 +115,7 @@ absl::Status RunFolder::InspectFiles(Entry& entry) {
   entry.discarded = has(kTombstoneSuffix);
   if (entry.discarded || has(kTicketSuffix)) return absl::OkStatus();
   if (has(kShardSuffix) || std::ranges::count(names, kIndexName) > 0) {
-    absl::Status again = InspectIndex(entry.info);
+    absl::Status again = InspectIndex(entry.info, Presence(folder));
     if (!absl::IsNotFound(again)) return again;
     return absl::DataLossError(Quoted((folder / kIndexName).path()) + " is missing");
   }
@@ -99,13 +127,13 @@ absl::Status RunFolder::InspectFiles(Entry& entry) {
 
 absl::StatusOr<RunFolder::Entry> RunFolder::Inspect(const std::string& name) {
   const Location folder = root_ / name;
-  SK_ASSIGN_OR_RETURN(const FileInfo found, root_.store().Stat(folder.path()));
-  if (!found.is_folder) return absl::NotFoundError("");
+  Presence presence(folder);
+  SK_RETURN_IF_ERROR(presence.Look());
   Entry entry;
   CheckpointInfo& info = entry.info;
   info.name = name;
   info.label.step = StepOf(name).value_or(0);
-  absl::Status status = InspectIndex(info);
+  absl::Status status = InspectIndex(info, presence);
   if (absl::IsNotFound(status)) status = InspectFiles(entry);
   if (absl::IsDataLoss(status)) {
     info.damage = std::string(status.message());
@@ -119,9 +147,9 @@ absl::StatusOr<RunFolder::Entry> RunFolder::Inspect(const std::string& name) {
     if (!target.empty()) return absl::NotFoundError("");
     return entry;
   }
-  SK_ASSIGN_OR_RETURN(info.pinned, Exists(folder / kPinName));
+  SK_ASSIGN_OR_RETURN(info.pinned, presence.Has(kPinName));
   info.pinned |= !target.empty();
-  SK_ASSIGN_OR_RETURN(bool marked, Exists(folder / kDamageName));
+  SK_ASSIGN_OR_RETURN(bool marked, presence.Has(kDamageName));
   const std::scoped_lock lock(mutex_);
   if (const auto told = found_damaged_.find(name); told != found_damaged_.end()) {
     marked = told->second;
@@ -132,15 +160,15 @@ absl::StatusOr<RunFolder::Entry> RunFolder::Inspect(const std::string& name) {
 }
 
 absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce() {
-  SK_ASSIGN_OR_RETURN(const Names names, root_.store().List(root_.path()));
-  std::vector<Entry> entries;
-  for (const std::string& name : names) {
-    if (!IsRunEntry(name)) continue;
-    absl::StatusOr<Entry> entry = Inspect(name);
-    SK_RETURN_IF_ERROR(IgnoreAbsence(entry.status()));
-    // One without a name stands for one that is gone.
-    entries.push_back(std::move(entry).value_or(Entry()));
-  }
+  SK_ASSIGN_OR_RETURN(Names names, root_.store().List(root_.path()));
+  std::erase_if(names, std::not_fn(IsRunEntry));
+  // One without a name stands for one that is gone.
+  std::vector<Entry> entries(names.size());
+  SK_RETURN_IF_ERROR(InParallel(std::ssize(names), RequestsAtOnce(root_.store()), [&](int64_t i) {
+    absl::StatusOr<Entry> entry = Inspect(names[i]);
+    if (entry.ok()) entries[i] = *std::move(entry);
+    return IgnoreAbsence(entry.status());
+  }));
   const std::scoped_lock lock(mutex_);
   std::erase_if(known_,
                 [&](const auto& known) { return !std::ranges::binary_search(names, known.first); });
@@ -208,7 +236,7 @@ absl::StatusOr<bool> RunFolder::Remove(const std::string& name) {
   // The scan may be long past.
   SK_ASSIGN_OR_RETURN(const bool pinned, Exists(folder / kPinName));
   if (pinned) return false;
-  SK_RETURN_IF_ERROR(IgnoreAbsence(root_.store().Rename(
+  SK_RETURN_IF_ERROR(IgnoreAbsence(root_.store().Retire(
       (folder / kIndexName).path(), FileOfSave(folder, index->save_id, kTombstoneSuffix))));
   SK_RETURN_IF_ERROR(Clear(name));
   return true;
@@ -240,20 +268,43 @@ absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::Prune(const Retention& re
     if (absl::IsNotFound(synced)) return std::vector<CheckpointInfo>();
     SK_RETURN_IF_ERROR(synced);
   }
-  absl::Status status;
-  std::vector<CheckpointInfo> gone;
-  for (const CheckpointInfo& info : going) {
-    absl::StatusOr<bool> removed = true;
-    if (info.condition == Condition::kCommitted) {
-      removed = Remove(info.name);
-    } else {
-      status.Update(Clear(info.name));
+  // Each removal makes many requests at once itself.
+  const int at_once = std::min(kMostRemovals, RequestsAtOnce(root_.store()));
+  // One that cannot be removed must not keep the others.
+  std::vector<absl::StatusOr<bool>> removed(going.size(), true);
+  absl::Status status = InParallel(std::ssize(going), at_once, [&](int64_t i) {
+    if (going[i].condition == Condition::kCommitted) {
+      removed[i] = Remove(going[i].name);
+    } else if (absl::Status cleared = Clear(going[i].name); !cleared.ok()) {
+      removed[i] = std::move(cleared);
     }
-    status.Update(removed.status());
-    if (removed.value_or(false)) gone.push_back(info);
+    return absl::OkStatus();
+  });
+  std::vector<CheckpointInfo> gone;
+  for (size_t i = 0; i < going.size(); ++i) {
+    status.Update(removed[i].status());
+    if (removed[i].value_or(false)) gone.push_back(going[i]);
   }
+  status.Update(AbortUploads(entries, options.unfinished));
   SK_RETURN_IF_ERROR(status);
   return gone;
+}
+
+// Without its ticket a save cannot commit. But the upload that a ticket stands for begins just
+// before there is one, and so before its folder shows in a scan.
+absl::Status RunFolder::AbortUploads(const std::vector<Entry>& scanned, bool unfinished) {
+  const auto is_abandoned = [&](const std::string& path) -> absl::StatusOr<bool> {
+    const Names steps = absl::StrSplit(path, '/');
+    if (steps.size() != 2 || !IsRunEntry(steps[0])) return false;
+    const auto is_its = [&](const Entry& entry) { return entry.info.name == steps[0]; };
+    const bool settled = steps[1] == kIndexName ? unfinished || std::ranges::any_of(scanned, is_its)
+                                                : SaveOf(steps[1]).has_value();
+    if (!settled) return false;
+    const std::string ticket = steps[0].substr(steps[0].size() - kIdLength) + kTicketSuffix;
+    SK_ASSIGN_OR_RETURN(const bool alive, Exists(root_ / steps[0] / ticket));
+    return !alive;
+  };
+  return root_.store().AbortUploads(root_.path(), is_abandoned);
 }
 
 absl::Status RunFolder::SetPinned(const std::string& name, bool pinned) {

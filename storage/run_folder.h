@@ -48,6 +48,7 @@ class RunFolder {
   absl::Status LinkLatest(const std::string& name, uint64_t save_id);
 
  private:
+  class Presence;
   struct Entry {
     CheckpointInfo info;
     // Whether it is certain that no job is still saving it.
@@ -58,8 +59,9 @@ class RunFolder {
   absl::StatusOr<std::vector<Entry>> ScanOnce();
   // NotFound if the folder is gone, or holds nothing of Shardkeep's.
   absl::StatusOr<Entry> Inspect(const std::string& name);
-  absl::Status InspectIndex(CheckpointInfo& info);
+  absl::Status InspectIndex(CheckpointInfo& info, const Presence& presence);
   absl::Status InspectFiles(Entry& entry);
+  absl::Status AbortUploads(const std::vector<Entry>& scanned, bool unfinished);
   // False if it has been pinned meanwhile.
   absl::StatusOr<bool> Remove(const std::string& name);
 

@@ -79,10 +79,12 @@ if(SHARDKEEP_WITH_MPI)
       SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")
   endforeach()
 
-  # One test, since its files share their jobs.
+  # One test for each folder, since its files share their jobs and servers.
   if(SHARDKEEP_BUILD_PYTHON)
-    add_test(NAME python COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/python)
-    set_tests_properties(python PROPERTIES TIMEOUT 1800 ENVIRONMENT
-      "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+    foreach(name python s3)
+      add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${name})
+      set_tests_properties(${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT
+        "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+    endforeach()
   endif()
 endif()

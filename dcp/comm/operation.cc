@@ -23,7 +23,8 @@ using std::chrono::milliseconds;
 constexpr milliseconds kWatchInterval(10);
 
 absl::Status CheckOptions(const RunOptions& options) {
-  if (options.threads < 1) return absl::InvalidArgumentError("`threads` must be at least 1");
+  if (options.threads.value_or(1) < 1)
+    return absl::InvalidArgumentError("`threads` must be at least 1");
   if (options.memory < kLeastMemory) {
     return absl::InvalidArgumentError(
         absl::StrCat("the memory budget must be at least ", HumanBytes(kLeastMemory)));

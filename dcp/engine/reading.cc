@@ -69,8 +69,10 @@ absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOp
     }
     SK_RETURN_IF_ERROR(operation.Agree(call, all_terms));
     checkpoints.clear();
-    for (const Location& location : locations)
+    for (const Location& location : locations) {
+      if (location.Validate().ok()) operation.workers().WillRead(location.store());
       SK_RETURN_IF_ERROR(Open(operation, location, viewers, checkpoints));
+    }
 
     absl::Status status = body(operation, checkpoints);
     for (size_t i = 0; i < locations.size(); ++i) {

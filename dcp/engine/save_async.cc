@@ -143,8 +143,7 @@ class BackgroundSave {
       Reach(Stage::kReleased);
       SK_RETURN_IF_ERROR(write(second.excess));
       Reach(Stage::kStaged);
-      SK_RETURN_IF_ERROR(write(first.held));
-      SK_RETURN_IF_ERROR(write(second.held));
+      SK_RETURN_IF_ERROR(write(staging.Held()));
       call_.timeline.Enter("commit");
       // As late as can be, unless WaitStaged has done it: a tensor's version rises only after the
       // operation that changes it.

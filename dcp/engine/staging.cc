@@ -9,11 +9,16 @@ namespace shardkeep {
 Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
                  std::optional<int64_t> limit, Device* device, SnapshotMemory& memory)
     : writer_(writer), device_(device), memory_(memory) {
-  for (int64_t task = 0; task < writer.tasks(); ++task) {
-    const bool urgent = std::ranges::any_of(writer.RecordsOf(task), is_urgent);
-    (urgent ? urgent_ : deferred_).excess.push_back(task);
-  }
   int64_t left = std::min(writer.tasks(), limit.value_or(INT64_MAX) / kBufferSize);
+  // With an excess, the groups are written at different times, and so must not share a part.
+  const bool by_parts = left < writer.tasks();
+  for (int64_t first = 0, task = 0; first < writer.tasks(); first = task) {
+    bool urgent = false;
+    do {
+      urgent |= std::ranges::any_of(writer.RecordsOf(task++), is_urgent);
+    } while (by_parts && task < writer.tasks() && writer.Continues(task));
+    for (int64_t i = first; i < task; ++i) (urgent ? urgent_ : deferred_).excess.push_back(i);
+  }
   if (std::exchange(memory.pinned, device != nullptr) != (device != nullptr)) {
     memory.buffers.clear();
   }
@@ -25,6 +30,12 @@ Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_u
     group->excess.erase(first, group->excess.end());
     left -= std::ssize(group->held);
   }
+}
+
+std::vector<int64_t> Staging::Held() const {
+  std::vector<int64_t> tasks;
+  std::ranges::merge(urgent_.held, deferred_.held, std::back_inserter(tasks));
+  return tasks;
 }
 
 absl::Status Staging::Copy(const Group& group, Workers& workers) {

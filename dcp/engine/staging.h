@@ -32,6 +32,8 @@ class Staging {
 
   const Group& urgent() const { return urgent_; }
   const Group& deferred() const { return deferred_; }
+  // Those of both, in order.
+  std::vector<int64_t> Held() const;
 
   // Fills the buffers of one of the two.
   absl::Status Copy(const Group& group, Workers& workers);

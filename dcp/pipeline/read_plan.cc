@@ -8,6 +8,9 @@
 namespace shardkeep {
 namespace {
 
+// A request to an object store costs about as much as reading this many more bytes.
+constexpr int64_t kLargestGap = 1 << 20;
+
 class Segmenter {
  public:
   Segmenter(const ReadRequest& request, int64_t block_size, int64_t cell, std::vector<Segment>& out)
@@ -109,13 +112,16 @@ absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadR
     return std::pair(segment.request->extent.file, segment.bytes.start);
   });
 
+  const int64_t gap = checkpoint.summary().folder.store().HoldsObjects() ? kLargestGap : 0;
   for (const Segment& segment : plan.segments) {
     const int file = segment.request->extent.file;
     const Range blocks{RoundDown(segment.bytes.start, block_sizes[file]),
                        std::min(RoundUp(segment.bytes.stop, block_sizes[file]),
                                 checkpoint.summary().files[file].data_size)};
     ReadTask* last = plan.tasks.empty() ? nullptr : &plan.tasks.back();
-    if (last != nullptr && last->file == file && blocks.start <= last->bytes.stop &&
+    const bool derived = checkpoint.summary().files[file].derived;
+    if (last != nullptr && last->file == file &&
+        blocks.start <= last->bytes.stop + (derived ? 0 : gap) &&
         blocks.start / cell == last->bytes.start / cell) {
       last->bytes.stop = std::max(last->bytes.stop, blocks.stop);
       last->segments = {last->segments.data(), last->segments.size() + 1};

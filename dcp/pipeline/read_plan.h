@@ -72,7 +72,8 @@ struct ReadPlan {
 // Files are divided into cells of this size, and a task starts in the cell of all its elements.
 int64_t CellSize(const Checkpoint& checkpoint);
 
-// Each block that has a wanted element is in one task, and no other block is in any.
+// Each block that has a wanted element is in one task. No other block is in any, except in the
+// small gaps between those of an object.
 absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadRequest> requests);
 
 // The offset of the first element of a request's piece that starts at or after `offset`. Other

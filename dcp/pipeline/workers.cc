@@ -1,42 +1,45 @@
 #include "shardkeep/dcp/pipeline/workers.h"
 
 #include <algorithm>
-#include <mutex>
-#include <thread>
-#include <vector>
 
-#include "shardkeep/planner/status.h"
+#include "shardkeep/storage/parallel.h"
 
 namespace shardkeep {
+namespace {
+
+constexpr int kUsualThreads = 8;
+
+}  // namespace
+
+// An answer arrives in memory of the client's, which grows by doubling.
+void Workers::WillRead(const Store& store) {
+  if (!store.HoldsObjects()) return;
+  for_stores_ = RequestsAtOnce(store);
+  held_by_reads_ = 2 * kBufferSize;
+}
+
+void Workers::WillWrite(const Store& store, int64_t largest) {
+  const Writing writing = store.WritingOf(largest);
+  if (writing.part_size == 0) return;
+  for_stores_ = RequestsAtOnce(store);
+  held_by_writes_ = writing.part_size;
+}
 
 int Workers::ThreadsFor(int buffers) const {
-  if (buffers == 0) return threads_;
-  return static_cast<int>(std::clamp<int64_t>(memory_ / (buffers * kBufferSize), 1, threads_));
+  const int most = threads_.value_or(std::max<int>(kUsualThreads, for_stores_));
+  if (buffers == 0) return most;
+  const int64_t each = buffers * kBufferSize + held_by_reads_ + held_by_writes_;
+  // One more part may be waiting for the next thread.
+  return static_cast<int>(std::clamp<int64_t>((memory_ - held_by_writes_) / each, 1, most));
 }
 
 absl::Status Workers::ForEach(int64_t count, int buffers,
                               absl::FunctionRef<absl::Status(int64_t)> task) {
-  std::atomic<int64_t> next = 0;
-  std::mutex mutex;
-  absl::Status first_error;
-  const auto work = [&] {
-    for (int64_t i = next++; i < count; i = next++) {
-      const absl::Status status = cancelled_ ? Cancelled() : Guarded([&] { return task(i); });
-      Tick();
-      if (status.ok()) continue;
-      next = count;
-      const std::scoped_lock lock(mutex);
-      first_error.Update(status);
-    }
-  };
-  {
-    std::vector<std::jthread> helpers;
-    for (int64_t t = 1; t < std::min<int64_t>(count, ThreadsFor(buffers)); ++t) {
-      helpers.emplace_back(work);
-    }
-    work();
-  }
-  return first_error;
+  return InParallel(count, ThreadsFor(buffers), [&](int64_t i) {
+    absl::Status status = cancelled_ ? Cancelled() : task(i);
+    Tick();
+    return status;
+  });
 }
 
 }  // namespace shardkeep

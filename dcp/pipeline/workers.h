@@ -3,10 +3,12 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
+#include "shardkeep/storage/store.h"
 
 namespace shardkeep {
 
@@ -18,7 +20,12 @@ inline absl::Status Cancelled() { return absl::CancelledError("the job has faile
 
 class Workers {
  public:
-  Workers(int threads, int64_t memory) : threads_(threads), memory_(memory) {}
+  Workers(std::optional<int> threads, int64_t memory) : threads_(threads), memory_(memory) {}
+
+  // Tells them of a store that the call reads. They allow for its slowness and for its buffers.
+  void WillRead(const Store& store);
+  // The same for one that it writes, with files of at most this size.
+  void WillWrite(const Store& store, int64_t largest);
 
   // Runs tasks 0 to count - 1, started in order, on as many threads as the budget has `buffers`
   // each for. Stops at the first error or exception, and returns it.
@@ -44,8 +51,12 @@ class Workers {
   int64_t ticks() const { return ticks_; }
 
  private:
-  int threads_;
+  std::optional<int> threads_;
   int64_t memory_;
+  std::atomic<int> for_stores_ = 0;
+  // What a store holds for each thread that has a buffer.
+  std::atomic<int64_t> held_by_reads_ = 0;
+  std::atomic<int64_t> held_by_writes_ = 0;
   std::atomic<bool> cancelled_ = false;
   std::atomic<int64_t> expected_ = 0;
   std::atomic<int64_t> done_ = 0;

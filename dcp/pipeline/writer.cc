@@ -15,14 +15,24 @@ FileWriter::FileWriter(Location folder, OutputFiles files, const Source& source,
       source_(source),
       workers_(workers),
       progress_(files_.size()) {
+  int64_t largest = 0;
   for (size_t f = 0; f < files_.size(); ++f) {
     const int64_t size = files_[f]->size();
+    largest = std::max(largest, size);
+    progress_[f].writing = folder_.store().WritingOf(size);
     for (int64_t start = 0; start == 0 || start < size; start += kBufferSize) {
       tasks_.push_back({f, {start, std::min(size, start + kBufferSize)}});
       ++progress_[f].tasks_left;
     }
     workers_.Expect(size);
   }
+  workers_.WillWrite(folder_.store(), largest);
+}
+
+bool FileWriter::Continues(int64_t task) const {
+  const int64_t start = tasks_[task].bytes.start;
+  const Writing& writing = progress_[tasks_[task].file].writing;
+  return writing.in_order ? start > 0 : writing.part_size > 0 && start % writing.part_size != 0;
 }
 
 absl::Status FileWriter::Stage(int64_t task, const Buffer& buffer) {
@@ -85,18 +95,23 @@ absl::Status FileWriter::Fill(size_t file, Range bytes, std::byte* out, Reuse re
 }
 
 // Tasks start in order, so the earliest never waits.
-absl::Status FileWriter::AwaitEarlier(const Task& task) {
+absl::Status FileWriter::AwaitTurn(const Task& task) {
   Progress& progress = progress_[task.file];
   std::unique_lock lock(progress.mutex);
-  const auto is_next = [&] { return progress.digested == task.bytes.start; };
+  const auto is_next = [&] { return progress.turn == task.bytes.start; };
   while (!progress.advanced.wait_for(lock, std::chrono::milliseconds(10), is_next)) {
     const std::scoped_lock failure_lock(failure_mutex_);
     SK_RETURN_IF_ERROR(failure_);
     if (workers_.cancelled()) return Cancelled();
   }
-  progress.digested = task.bytes.stop;
-  progress.advanced.notify_all();
   return absl::OkStatus();
+}
+
+void FileWriter::PassTurn(const Task& task) {
+  Progress& progress = progress_[task.file];
+  const std::scoped_lock lock(progress.mutex);
+  progress.turn = task.bytes.stop;
+  progress.advanced.notify_all();
 }
 
 absl::Status FileWriter::Write(const Task& task) {
@@ -115,9 +130,12 @@ absl::Status FileWriter::Write(const Task& task) {
     if (buffer) SK_RETURN_IF_ERROR(Fill(task.file, {start, stop}, at(start), Reuse::kSoon));
     output.Digest({start, stop}, at(start));
   }
-  if (output.frames_in_order()) SK_RETURN_IF_ERROR(AwaitEarlier(task));
+  const bool stored_in_order = progress.writing.in_order;
+  if (stored_in_order || output.frames_in_order()) SK_RETURN_IF_ERROR(AwaitTurn(task));
+  if (!stored_in_order && output.frames_in_order()) PassTurn(task);
   output.Frame(task.bytes, data);
   SK_RETURN_IF_ERROR(file->WriteAt(task.bytes.start, std::span(data, at(task.bytes.stop))));
+  if (stored_in_order) PassTurn(task);
   if (--progress.tasks_left > 0) return absl::OkStatus();
 
   const std::string trailer = output.Trailer();

@@ -40,7 +40,8 @@ struct WrittenFile {
 };
 
 // Writes and syncs files. The work is divided into numbered tasks, of a buffer each. Every task
-// must be written once: in any order, unless its file is framed in order.
+// must be written once: in any order, unless its file is framed or stored in order. Those of
+// one part should follow each other, or the store's memory grows.
 class FileWriter {
  public:
   FileWriter(Location folder, OutputFiles files, const Source& source, Workers& workers);
@@ -49,6 +50,9 @@ class FileWriter {
   std::span<const Record> RecordsOf(int64_t task) const {
     return files_[tasks_[task].file]->RecordsIn(tasks_[task].bytes);
   }
+
+  // Whether it is in the same part of a stored file as the task before it.
+  bool Continues(int64_t task) const;
 
   // Copies a task's bytes into `buffer`, from where they will be written. The source is not asked
   // for them again. May be called for several tasks at once.
@@ -68,8 +72,9 @@ class FileWriter {
     absl::StatusOr<std::unique_ptr<WriteFile>> file = nullptr;
     std::atomic<int64_t> tasks_left = 0;
     int64_t trailer_size = 0;
-    // If it is framed in order: all bytes before this have been digested.
-    int64_t digested = 0;
+    Writing writing;
+    // If its tasks take turns: where the one starts whose turn it is.
+    int64_t turn = 0;
     std::condition_variable advanced;
   };
 
@@ -83,7 +88,8 @@ class FileWriter {
 
   absl::StatusOr<WriteFile*> FileOf(size_t f);
   absl::Status Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const;
-  absl::Status AwaitEarlier(const Task& task);
+  absl::Status AwaitTurn(const Task& task);
+  void PassTurn(const Task& task);
   absl::Status Write(const Task& task);
 
   Location folder_;

@@ -1,11 +1,14 @@
 Python3_add_library(shardkeep_python MODULE WITH_SOABI
-  arguments.cc bridge.cc calls.cc checkpointer.cc lifting.cc lowering.cc ranks.cc reports.cc
-  shardings.cc tensors.cc torch_group.cc)
+  arguments.cc bridge.cc calls.cc checkpointer.cc fsspec_store.cc lifting.cc lowering.cc ranks.cc
+  reports.cc shardings.cc tensors.cc torch_group.cc)
 set_target_properties(shardkeep_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH "$ORIGIN/../torch/lib;$ORIGIN/../nvidia/nccl/lib")
 shardkeep_expose_headers(shardkeep_python)
 target_include_directories(shardkeep_python SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 target_link_libraries(shardkeep_python PRIVATE Shardkeep::shardkeep ${TORCH_PYTHON_LIBRARY})
+if(SHARDKEEP_WITH_S3)
+  set_source_files_properties(calls.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_WITH_S3)
+endif()
 # Nothing of the static libraries is for other extensions to bind to.
 target_link_options(shardkeep_python PRIVATE LINKER:--exclude-libs,ALL)

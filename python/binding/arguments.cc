@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "shardkeep/binding/fsspec_store.h"
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
@@ -43,8 +44,9 @@ Arguments::Arguments(py::handle call, const py::dict& given)
 
 void Arguments::Note(const char* name, const absl::Status& status) {
   if (status.ok()) return;
-  mistake_.Update(
-      Within(absl::StrCat("`", name, "`"), absl::InvalidArgumentError(status.message())));
+  mistake_.Update(Within(
+      absl::StrCat("`", name, "`"),
+      absl::IsUnimplemented(status) ? status : absl::InvalidArgumentError(status.message())));
 }
 
 absl::Status Arguments::Finish() {
@@ -170,6 +172,8 @@ CheckpointerOptions Arguments::ForCheckpointer() {
   Take("quiet", options.quiet);
   if (const auto trace = Take<std::optional<Location>>("trace_file")) {
     options.trace_file = trace->path();
+    if (trace->store().HoldsObjects())
+      Note("trace_file", absl::InvalidArgumentError("it must be a local file"));
   }
   return options;
 }
@@ -224,7 +228,38 @@ void Arguments::Convert(py::handle value, std::chrono::milliseconds& field) {
 }
 
 void Arguments::Convert(py::handle value, Location& field) {
-  field = py::module_::import("os").attr("fsencode")(value).cast<std::string>();
+  const py::tuple found = py::module_::import("shardkeep._stores").attr("resolve")(value);
+  const auto path = found[0].cast<std::string>();
+  const py::object store = found[1];
+  if (store.is_none()) {
+    field = path;
+  } else if (py::hasattr(store, "endpoint")) {
+    S3Options options;
+    Convert(store, options);
+    field = Location(Check(MakeS3Store(options)), path);
+  } else {
+    field = Location(MakeFsspecStore(store), path);
+  }
+}
+
+// A mistaken value is not shown, since it may be a secret.
+void Arguments::Convert(py::handle value, S3Options& field) {
+  for (const auto& [name, text] : {std::pair("endpoint", &field.endpoint),
+                                   {"region", &field.region},
+                                   {"profile", &field.profile},
+                                   {"access_key", &field.access_key},
+                                   {"secret_key", &field.secret_key},
+                                   {"session_token", &field.session_token}}) {
+    const py::object given = value.attr(name);
+    if (given.is_none()) continue;
+    if (!py::isinstance<py::str>(given)) {
+      Raise(absl::InvalidArgumentError(absl::StrCat("the store's `", name, "` must be a string")));
+    }
+    *text = Utf8(given);
+  }
+  Convert(value.attr("anonymous"), field.anonymous);
+  Convert(value.attr("idle_timeout"), field.idle_timeout);
+  Convert(value.attr("retry_timeout"), field.retry_timeout);
 }
 
 void Arguments::Convert(py::handle value, std::optional<Location>& field) {

@@ -9,6 +9,7 @@
 
 #include "shardkeep/binding/converter.h"
 #include "shardkeep/dcp/checkpointer.h"
+#include "shardkeep/storage/s3_store.h"
 
 namespace shardkeep::python {
 
@@ -68,6 +69,7 @@ class Arguments {
   static void Convert(py::handle value, std::chrono::milliseconds& field);
   static void Convert(py::handle value, std::optional<Location>& field);
   static void Convert(py::handle value, Location& field);
+  static void Convert(py::handle value, S3Options& field);
   static void Convert(py::handle value, std::pair<std::string, std::string>& field);
   static void Convert(py::handle value, std::map<std::string, double>& field);
   static void Convert(py::handle value, Policy& field);

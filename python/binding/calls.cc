@@ -103,6 +103,12 @@ py::object PyTransfer(py::handle call, py::handle state, py::handle source, cons
 }  // namespace
 
 void DefineCalls(py::module_& module) {
+#ifdef SHARDKEEP_WITH_S3
+  module.attr("HAS_S3") = true;
+#else
+  module.attr("HAS_S3") = false;
+#endif
+  module.def("scheme_of", [](const std::string& path) { return std::string(SchemeOf(path)); });
   module.def("save", PySave);
   module.def("async_save", PySaveAsync);
   module.def("load", PyLoad);

@@ -47,6 +47,7 @@ from shardkeep._reports import (
     SaveReport,
     Timing,
 )
+from shardkeep._stores import Location, S3Store
 from shardkeep._values import Opaque
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "Label",
     "LoadReport",
     "LoadRules",
+    "Location",
     "Mismatch",
     "MismatchError",
     "ModelState",
@@ -72,6 +74,7 @@ __all__ = [
     "PerRank",
     "ResumeResult",
     "RngState",
+    "S3Store",
     "SaveHandle",
     "SaveReport",
     "Sharded",

@@ -9,6 +9,7 @@ from typing import Any
 from shardkeep._errors import ArgumentError
 from shardkeep._kinds import is_instance, leaves, type_name
 from shardkeep._parts import ModelState
+from shardkeep._stores import Location
 
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")
 
@@ -53,7 +54,7 @@ def configs_in(state: Any, prefix: object) -> dict[str, str]:
 
 def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes], None]) -> None:
     """For the extension: `read` takes the assets at a path. Later ones win."""
-    if isinstance(source, str | bytes | os.PathLike):
+    if isinstance(source, str | bytes | os.PathLike | Location):
         read(source)
     elif (model := _transformer(source)) is not None:
         collect(_configs_of(model), read, add)

@@ -10,6 +10,9 @@ _Given = Mapping[str, object]
 _Dims = Sequence[int]
 
 HAS_MPI: bool
+HAS_S3: bool
+
+def scheme_of(path: bytes, /) -> str: ...
 
 class Communicator:
     @property

@@ -8,15 +8,16 @@ import torch
 from typing_extensions import TypedDict
 
 from shardkeep._reports import Mode
+from shardkeep._stores import Location
 
-Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes] | Location
 Format = Literal["native", "safetensors", "hf", "torch", "dcp"]
 _Policy = Literal["error", "report"]
 
 
 class RunOptions(TypedDict, total=False):
     allow_pickle: bool
-    threads: int
+    threads: int | None
     memory: int
     use_nccl: bool
     absent_timeout: float

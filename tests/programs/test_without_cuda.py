@@ -1,4 +1,4 @@
-"""The other tests have the CUDA toolkit. This builds the library and the example without it."""
+"""The other tests have CUDA and aws-c-s3. This builds the library and the example without."""
 
 from helpers import BIN, REPOSITORY, mpirun, run
 
@@ -6,6 +6,7 @@ from helpers import BIN, REPOSITORY, mpirun, run
 def test_the_trainer_builds_and_runs(tmp_path):
     options = [
         "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
+        "-DCMAKE_DISABLE_FIND_PACKAGE_aws-c-s3=ON",
         "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
         "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache",
     ]
@@ -20,3 +21,5 @@ def test_the_trainer_builds_and_runs(tmp_path):
     assert "libnccl" not in run("ldd", trainer).stdout
     for start in "starting", "resumed":
         assert start in mpirun(2, trainer, tmp_path / "c", 2, REPOSITORY / "README.md").stderr
+    refusal = mpirun(1, trainer, "s3://bucket/run", 2, REPOSITORY / "README.md", status=1)
+    assert "no S3 client" in refusal.stderr

@@ -8,7 +8,9 @@ from helpers import REPOSITORY
 import shardkeep as sk
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/from-dcp.md", "docs/exports.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/from-dcp.md", "docs/exports.md"]
+)
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.S)), {})

@@ -1,14 +1,18 @@
-// The conformance suite. A new store joins it in MakeStore.
+// The conformance suite. A new store joins it in MakeStore. tests/s3 runs it on a bucket.
 #include <sys/stat.h>
 
 #include <atomic>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+#include <cstdlib>
 #include <thread>
 
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/location.h"
 #include "shardkeep/storage/memory_store.h"
 #include "shardkeep/storage/posix_store.h"
+#include "shardkeep/storage/random_id.h"
+#include "shardkeep/storage/s3_store.h"
 #include "support/checks.h"
 
 namespace shardkeep::testing {
@@ -21,7 +25,24 @@ std::shared_ptr<Store> Lacking(std::vector<std::string> calls) {
       }});
 }
 
+const char* Bucket() { return std::getenv("SHARDKEEP_TEST_URL"); }  // NOLINT(concurrency-mt-unsafe)
+
+std::vector<std::string> Kinds() {
+  if (Bucket() != nullptr) return {"s3"};
+  return {"direct", "buffered", "like NFS", "like FUSE", "interrupted", "memory"};
+}
+
+struct Root {
+  std::string operator/(const std::string& name) const {
+    return Bucket() == nullptr ? folder / name : std::string(Bucket()) + "/" + id + "/" + name;
+  }
+
+  TempFolder folder;
+  std::string id = IdText(RandomId());
+};
+
 std::shared_ptr<Store> MakeStore(const std::string& kind) {
+  if (kind == "s3") return Ok(MakeS3Store());
   if (kind == "memory") return MakeMemoryStore();
   if (kind == "like NFS") return Lacking({"renameat2", "fallocate"});
   if (kind == "like FUSE") return Lacking({"renameat2", "fallocate", "link"});
@@ -44,21 +65,21 @@ struct AnyStore {
   absl::Status Publish(const std::string& path, const std::string& contents,
                        IfExists if_exists) const {
     const std::string ticket = path + "." + contents;
-    SK_RETURN_IF_ERROR(store->Touch(ticket));
+    SK_RETURN_IF_ERROR(store->Issue(ticket, path));
     absl::Status published = store->Publish(ticket, path, contents, if_exists);
     if (!published.ok()) published.Update(store->Remove(ticket));
     return published;
   }
 
-  std::string kind =
-      GENERATE("direct", "buffered", "like NFS", "like FUSE", "interrupted", "memory");
+  std::string kind = GENERATE(from_range(Kinds()));
   std::shared_ptr<Store> store = MakeStore(kind);
-  TempFolder root;
+  Root root;
 };
 
 TEST_CASE_METHOD(AnyStore, "a file holds what threads wrote, at any alignment") {
   CAPTURE(kind);
-  constexpr int64_t kPart = 512 << 10;
+  // In all, more than one part of an upload.
+  constexpr int64_t kPart = 3 << 20;
   constexpr int64_t kSize = 3 * kPart + 77;
   struct alignas(kIoAlignment) Aligned {
     std::byte bytes[kSize];
@@ -105,7 +126,7 @@ TEST_CASE_METHOD(AnyStore,
   const std::string path = root / "new/index";
   RequireOk(Publish(path, "one", IfExists::kFail));
   CheckError(Publish(path, "two", IfExists::kFail), Code::kAlreadyExists);
-  CheckError(store->Create(path, 0).status(), Code::kAlreadyExists);
+  if (!store->HoldsObjects()) CheckError(store->Create(path, 0).status(), Code::kAlreadyExists);
   const auto old = Ok(store->Open(path));
   RequireOk(Publish(path, "three", IfExists::kReplace));
   CHECK(Contents(path) == "three");
@@ -140,17 +161,48 @@ TEST_CASE_METHOD(AnyStore, "of racing publishes that may not replace, one wins")
   CHECK(winners == 1);
 }
 
-TEST_CASE_METHOD(AnyStore, "whoever renames a ticket first stops its publication") {
+TEST_CASE_METHOD(AnyStore, "whoever retires a ticket first stops its publication") {
   CAPTURE(kind);
   for (const IfExists if_exists : {IfExists::kFail, IfExists::kReplace}) {
+    RequireOk(store->Issue(root / "f/ticket", root / "f/index"));
     RequireOk(store->Touch(root / "f/ticket"));
-    RequireOk(store->Touch(root / "f/ticket"));
-    RequireOk(store->Rename(root / "f/ticket", root / "f/tombstone"));
-    CheckError(store->Rename(root / "f/ticket", root / "f/tombstone"), Code::kNotFound);
+    RequireOk(store->Retire(root / "f/ticket", root / "f/tombstone"));
+    CheckError(store->Retire(root / "f/ticket", root / "f/tombstone"), Code::kNotFound);
     CheckError(store->Publish(root / "f/ticket", root / "f/index", "x", if_exists),
                Code::kNotFound);
     RequireOk(store->Sync(root / "f"));
     CHECK(Ok(store->List(root / "f")) == std::vector<std::string>{"tombstone"});
+  }
+}
+
+TEST_CASE_METHOD(AnyStore, "once a ticket is retired, its file is there already or never comes") {
+  CAPTURE(kind);
+  for (int round = 0; round < 100; ++round) {
+    const std::string path = root / ("f/" + std::to_string(round));
+    RequireOk(store->Issue(path + ".ticket", path));
+    std::jthread publisher(
+        [&] { store->Publish(path + ".ticket", path, "x", IfExists::kReplace).IgnoreError(); });
+    std::this_thread::sleep_for(std::chrono::microseconds(round * 100));
+    RequireOk(IgnoreAbsence(store->Retire(path + ".ticket", path + ".tombstone")));
+    const bool was_there = store->Stat(path).ok();
+    publisher.join();
+    REQUIRE(store->Stat(path).ok() == was_there);
+  }
+}
+
+TEST_CASE_METHOD(AnyStore, "a file is placed whole, and replaces only on request") {
+  CAPTURE(kind);
+  for (const std::string& contents : {std::string(), std::string(100'000, 'x')}) {
+    const auto file = Ok(store->Create(root / "f/draft", 0));
+    RequireOk(file->WriteAt(0, AsBytes(contents)));
+    RequireOk(file->Finish());
+    const absl::Status placed = store->Place(root / "f/draft", root / "f/file", IfExists::kFail);
+    if (!contents.empty()) CheckError(placed, Code::kAlreadyExists);
+    RequireOk(contents.empty()
+                  ? placed
+                  : store->Place(root / "f/draft", root / "f/file", IfExists::kReplace));
+    CHECK(Contents(root / "f/file") == contents);
+    CHECK(Ok(store->List(root / "f")) == std::vector<std::string>{"file"});
   }
 }
 
@@ -162,7 +214,7 @@ TEST_CASE_METHOD(AnyStore, "only an empty folder is removed") {
   RequireOk(store->Remove(root / "f/file"));
   RequireOk(store->RemoveFolder(root / "f"));
   RequireOk(store->RemoveFolder(root / "f"));
-  CheckError(store->ReadLink(root / "f").status(), Code::kNotFound);
+  CheckError(store->Stat(root / "f").status(), Code::kNotFound);
 }
 
 TEST_CASE("a named pipe is refused, not waited for") {
@@ -175,7 +227,7 @@ TEST_CASE("a named pipe is refused, not waited for") {
 TEST_CASE("locations that are no path are refused") {
   CheckError(Location("").Validate(), Code::kInvalidArgument, {"empty"});
   CheckError(Location(std::string("a\0b", 3)).Validate(), Code::kInvalidArgument, {"NUL"});
-  CheckError(Location("s3://bucket/run").Validate(), Code::kUnimplemented, {"URL"});
+  CheckError(Location("gs://bucket/run").Validate(), Code::kUnimplemented, {"URL"});
 }
 
 }  // namespace

@@ -1,0 +1,141 @@
+#include "shardkeep/binding/fsspec_store.h"
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/object_store.h"
+
+namespace shardkeep::python {
+namespace {
+
+py::bytes BytesOf(std::span<const std::byte> data) {
+  return {reinterpret_cast<const char*>(data.data()), data.size()};
+}
+
+class FsspecOutput final : public WriteFile {
+ public:
+  explicit FsspecOutput(Held output) : output_(std::move(output)) {}
+  FsspecOutput(const FsspecOutput&) = delete;
+  FsspecOutput& operator=(const FsspecOutput&) = delete;
+  // The save has an error of its own to report.
+  ~FsspecOutput() override {
+    if (!finished_) InPython([&] { output_->attr("abort")(); }).IgnoreError();
+  }
+
+  absl::Status WriteAt(int64_t offset, std::span<const std::byte> data) override {
+    if (offset != end_) return absl::InternalError("a file of fsspec must be written in order");
+    end_ += std::ssize(data);
+    return InPython([&] { output_->attr("write")(BytesOf(data)); });
+  }
+
+  absl::Status Finish() override {
+    absl::Status status = InPython([&] { output_->attr("finish")(); });
+    finished_ = status.ok();
+    return status;
+  }
+
+ private:
+  Held output_;
+  int64_t end_ = 0;
+  bool finished_ = false;
+};
+
+class FsspecStore final : public ObjectStore {
+ public:
+  explicit FsspecStore(Held files) : files_(std::move(files)) {}
+
+  Writing WritingOf(int64_t /*size*/) const override { return {.in_order = true}; }
+
+  absl::StatusOr<std::unique_ptr<WriteFile>> Create(const std::string& path,
+                                                    int64_t /*size*/) override {
+    Held output;
+    SK_RETURN_IF_ERROR(InPython([&] { output = Hold(Call("create", path)); }));
+    return std::make_unique<FsspecOutput>(std::move(output));
+  }
+
+  // The ticket is only looked at, before and after. A job that retires it in between is noticed,
+  // but not stopped.
+  absl::Status Publish(const std::string& ticket, const std::string& path,
+                       std::string_view contents, IfExists if_exists) override {
+    SK_RETURN_IF_ERROR(CheckFree(path, if_exists));
+    SK_RETURN_IF_ERROR(Peek(ticket).status());
+    absl::Status put = InPython(
+        [&] { Call("put", path, BytesOf(AsBytes(contents)), if_exists == IfExists::kReplace); });
+    if (!put.ok() && !absl::IsAlreadyExists(put)) {
+      const std::scoped_lock lock(mutex_);
+      in_doubt_.insert(Normalize(ticket));
+    }
+    SK_RETURN_IF_ERROR(put);
+    SK_RETURN_IF_ERROR(Peek(ticket).status());
+    return Remove(ticket);
+  }
+
+  absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
+    SK_RETURN_IF_ERROR(CheckFree(to, if_exists));
+    SK_RETURN_IF_ERROR(InPython([&] { Call("copy", from, Text(Normalize(to))); }));
+    return Remove(from);
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    return InPython([&] { Call("remove", path); });
+  }
+
+  absl::Status RemoveFolder(const std::string& folder) override {
+    return InPython([&] { Call("remove_folder", folder); });
+  }
+
+ private:
+  template <typename... Rest>
+  py::object Call(const char* method, const std::string& path, Rest&&... rest) const {
+    return files_->attr(method)(Text(Normalize(path)), std::forward<Rest>(rest)...);
+  }
+
+  absl::StatusOr<Object> Peek(const std::string& path) override {
+    Object object;
+    SK_RETURN_IF_ERROR(InPython([&] { object.size = Call("size", path).cast<int64_t>(); }));
+    return object;
+  }
+
+  absl::Status Read(const std::string& path, const std::string& /*version*/, int64_t offset,
+                    std::span<std::byte> out) override {
+    return InPython([&] {
+      const py::bytes data = Call("read", path, offset, offset + std::ssize(out));
+      std::ranges::copy(AsBytes(std::string_view(data)).first(out.size()), out.begin());
+    });
+  }
+
+  absl::StatusOr<std::vector<std::string>> Names(const std::string& folder,
+                                                 bool /*just_one*/) override {
+    std::vector<std::string> names;
+    SK_RETURN_IF_ERROR(InPython([&] {
+      for (const py::handle name : Call("names", folder)) names.push_back(Utf8(name));
+    }));
+    return names;
+  }
+
+  absl::Status Put(const std::string& path, std::span<const std::byte> data) override {
+    return InPython([&] { Call("put", path, BytesOf(data), true); });
+  }
+
+  // A request that has failed may still arrive, so its save must not clear its files at once.
+  absl::Status Revoke(const std::string& path, const Object& /*object*/) override {
+    const std::scoped_lock lock(mutex_);
+    if (in_doubt_.erase(path) == 0) return absl::OkStatus();
+    return absl::UnavailableError("the save of " + Quoted(path) + " may yet commit");
+  }
+
+  Held files_;
+  std::mutex mutex_;
+  std::set<std::string> in_doubt_;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> MakeFsspecStore(py::object files) {
+  return std::make_shared<FsspecStore>(Hold(std::move(files)));
+}
+
+}  // namespace shardkeep::python

@@ -1,0 +1,121 @@
+"""A file system of fsspec, in the terms of the extension's object store."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from fsspec.spec import AbstractBufferedFile
+
+from shardkeep._errors import Error, ExistsError, NotFoundError, StorageError
+
+_Result = TypeVar("_Result")
+
+
+@contextmanager
+def _doing(action: str, path: str, *, may_be_absent: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        if may_be_absent and isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise NotFoundError(f"{path!r} does not exist") from error
+        raise StorageError(f"cannot {action} {path!r}: {type(error).__name__}: {error}") from error
+
+
+class Output:
+    def __init__(self, path: str, file: Any) -> None:
+        self._path = path
+        self._file = file
+
+    def write(self, data: bytes) -> None:
+        with _doing("write", self._path):
+            self._file.write(data)
+
+    def finish(self) -> None:
+        with _doing("write", self._path):
+            self._file.close()
+
+    def abort(self) -> None:
+        """Closing a buffered file would complete its upload."""
+        if isinstance(self._file, AbstractBufferedFile):
+            self._file.closed = True
+            self._file.discard()
+        else:
+            self._file.close()
+
+
+class Files:
+    """Called from many threads. Nothing is taken from a cache, since other ranks write too."""
+
+    def __init__(self, fs: Any) -> None:
+        self._fs = fs
+        # The drivers of object stores are the asynchronous ones. Their folders would be buckets.
+        self._has_folders = not fs.async_impl
+
+    def size(self, path: str) -> int:
+        with _doing("look up", path, may_be_absent=True):
+            self._fs.invalidate_cache()
+            info = self._fs.info(path)
+            if info["type"] == "directory":
+                raise FileNotFoundError
+            return int(info["size"])
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        with _doing("read", path, may_be_absent=True):
+            data = bytes(self._fs.cat_file(path, start=start, end=stop))
+            if len(data) != stop - start:
+                raise OSError(f"{len(data)} bytes came in place of {stop - start}")
+            return data
+
+    def names(self, folder: str) -> list[str]:
+        """An empty folder has the one name ""."""
+        with _doing("list", folder):
+            self._fs.invalidate_cache()
+            try:
+                entries = self._fs.ls(folder, detail=True)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+            own = self._fs._strip_protocol(folder).strip("/")
+            paths = [entry["name"].strip("/") for entry in entries]
+            if paths == [own] and entries[0]["type"] == "file" and entries[0]["size"]:
+                return []
+            return ["", *(path.rpartition("/")[2] for path in paths if path != own)]
+
+    def put(self, path: str, data: bytes, replace: bool) -> None:
+        with _doing("write", path):
+            if replace:
+                return self._making_folders(path, lambda: self._fs.pipe_file(path, data))
+            try:
+                self._fs.pipe_file(path, data, mode="create")
+            except FileExistsError:
+                # A repeated request may have met its own write.
+                if self._fs.cat_file(path) != data:
+                    raise ExistsError(f"{path!r} already exists") from None
+            except (TypeError, NotImplementedError):
+                self._fs.pipe_file(path, data)
+            return None
+
+    def create(self, path: str) -> Output:
+        with _doing("create", path):
+            return Output(path, self._making_folders(path, lambda: self._fs.open(path, "wb")))
+
+    def copy(self, source: str, target: str) -> None:
+        with _doing("copy", source, may_be_absent=True):
+            self._fs.cp_file(source, target)
+
+    def remove(self, path: str) -> None:
+        with _doing("remove", path), suppress(FileNotFoundError):
+            self._fs.rm_file(path)
+
+    def remove_folder(self, folder: str) -> None:
+        if self._has_folders and self.names(folder) == [""]:
+            with _doing("remove", folder), suppress(FileNotFoundError):
+                self._fs.rmdir(folder)
+
+    def _making_folders(self, path: str, write: Callable[[], _Result]) -> _Result:
+        if self._has_folders:
+            with suppress(FileNotFoundError):
+                return write()
+            self._fs.makedirs(self._fs._parent(path), exist_ok=True)
+        return write()

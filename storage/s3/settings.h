@@ -1,0 +1,45 @@
+// Where a store sends its requests, and as whom: the options, the AWS_* variables and the profile.
+#pragma once
+
+#include <chrono>
+#include <compare>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/storage/s3_store.h"
+
+namespace shardkeep::s3 {
+
+struct Settings {
+  // "https://host:port". Empty for Amazon's.
+  std::string endpoint;
+  std::string region;
+  // Whether a bucket is a part of the host's name, where it can be.
+  bool bucket_in_host = false;
+  std::string ca_bundle;
+
+  // With neither keys nor `anonymous`, the runtime looks for credentials, in the profile first.
+  std::string access_key;
+  std::string secret_key;
+  std::string session_token;
+  bool anonymous = false;
+  std::string profile;
+  // The runtime finds these itself. They tell one store's settings from another's.
+  std::string config_file;
+  std::string credentials_file;
+
+  std::chrono::milliseconds idle_timeout{};
+  std::chrono::milliseconds retry_timeout{};
+  // 0 for no limit.
+  int64_t most_attempts = 0;
+
+  auto operator<=>(const Settings&) const = default;
+};
+
+absl::StatusOr<Settings> Resolve(const S3Options& options);
+
+// Whether it can be a part of a host's name.
+bool IsRegion(const std::string& name);
+
+}  // namespace shardkeep::s3

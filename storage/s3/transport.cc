@@ -1,0 +1,254 @@
+#include "shardkeep/storage/s3/transport.h"
+
+#include <aws/auth/credentials.h>
+#include <aws/common/uri.h>
+#include <aws/http/connection.h>
+#include <aws/http/request_response.h>
+#include <aws/io/retry_strategy.h>
+#include <aws/io/tls_channel_handler.h>
+#include <aws/s3/s3_client.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <mutex>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/s3/aws.h"
+
+namespace shardkeep::s3 {
+namespace {
+
+constexpr uint32_t kConnectMilliseconds = 3000;
+constexpr uint32_t kMostConnections = 256;
+// The runtime allows 2.5 connections for each gigabit a second.
+constexpr double kGigabits = 100;
+
+// One request, as the runtime's threads see it.
+struct Flight {
+  static Flight& Of(void* data) { return *static_cast<Flight*>(data); }
+
+  void TakeHeaders(const aws_http_headers* headers) {
+    for (size_t i = 0; headers != nullptr && i < aws_http_headers_count(headers); ++i) {
+      aws_http_header header{};
+      aws_http_headers_get_index(headers, i, &header);
+      answer.headers[absl::AsciiStrToLower(std::string(View(header.name)))] = View(header.value);
+    }
+  }
+
+  static int OnHeaders(aws_s3_meta_request* /*request*/, const aws_http_headers* headers,
+                       int /*status*/, void* data) {
+    Of(data).TakeHeaders(headers);
+    return AWS_OP_SUCCESS;
+  }
+
+  static int OnBody(aws_s3_meta_request* /*request*/, const aws_byte_cursor* body,
+                    uint64_t /*start*/, void* data) {
+    Flight& flight = Of(data);
+    const size_t before =
+        std::exchange(flight.answer.body_size, flight.answer.body_size + body->len);
+    if (flight.into.empty()) {
+      flight.answer.body += View(*body);
+    } else if (body->len > 0 && flight.answer.body_size <= flight.into.size()) {
+      std::memcpy(flight.into.data() + before, body->ptr, body->len);
+    }
+    return AWS_OP_SUCCESS;
+  }
+
+  static void OnFinish(aws_s3_meta_request* /*request*/, const aws_s3_meta_request_result* result,
+                       void* data) {
+    Flight& flight = Of(data);
+    flight.error = result->error_code;
+    flight.answer.status = result->response_status;
+    flight.TakeHeaders(result->error_response_headers);
+    if (result->error_response_body != nullptr) {
+      flight.answer.body = View(aws_byte_cursor_from_buf(result->error_response_body));
+    }
+  }
+
+  // Only now has the runtime let go of the caller's memory.
+  static void OnShutdown(void* data) {
+    Flight& flight = Of(data);
+    const std::scoped_lock lock(flight.mutex);
+    flight.over = true;
+    flight.ended.notify_one();
+  }
+
+  std::span<std::byte> into;
+  Answer answer;
+  int error = AWS_ERROR_SUCCESS;
+  std::mutex mutex;
+  std::condition_variable ended;
+  bool over = false;
+};
+
+Fault FaultOf(int error) {
+  const std::string_view name = aws_error_name(error);
+  if (name.starts_with("AWS_AUTH_")) return Fault::kNoCredentials;
+  // Such as a certificate that is not trusted.
+  if (name.starts_with("AWS_IO_TLS_")) return Fault::kUnreachable;
+  switch (error) {
+    case AWS_ERROR_SUCCESS:
+    case AWS_ERROR_S3_INVALID_RESPONSE_STATUS:
+    case AWS_ERROR_S3_NON_RECOVERABLE_ASYNC_ERROR:
+      return Fault::kNone;
+    case AWS_IO_DNS_INVALID_NAME:
+    case AWS_IO_DNS_NO_ADDRESS_FOR_HOST:
+    case AWS_IO_DNS_QUERY_AGAIN:
+    case AWS_IO_DNS_QUERY_FAILED:
+    case AWS_IO_SOCKET_CONNECTION_REFUSED:
+    case AWS_IO_SOCKET_NETWORK_DOWN:
+    case AWS_IO_SOCKET_NO_ROUTE_TO_HOST:
+    case AWS_IO_SOCKET_TIMEOUT:
+      return Fault::kUnreachable;
+    case AWS_ERROR_INVALID_ARGUMENT:
+    case AWS_ERROR_S3_REQUEST_TIME_TOO_SKEWED:
+      return Fault::kLasting;
+    default:
+      return Fault::kPassing;
+  }
+}
+
+std::string CauseOf(int error) {
+  switch (error) {
+    case AWS_ERROR_S3_SLOW_DOWN:
+      return "the store is overloaded (503 SlowDown)";
+    case AWS_ERROR_S3_INTERNAL_ERROR:
+      return "the store failed (InternalError)";
+    case AWS_ERROR_HTTP_CHANNEL_THROUGHPUT_FAILURE:
+      return "the connection stalled";
+    case AWS_ERROR_HTTP_CONNECTION_CLOSED:
+    case AWS_IO_BROKEN_PIPE:
+    case AWS_IO_SOCKET_CLOSED:
+      return "the connection was closed before the answer was complete";
+    case AWS_ERROR_S3_REQUEST_TIME_TOO_SKEWED:
+      return "this machine's clock is too far from the store's";
+    default:
+      return absl::StrCat(aws_error_name(error), ", ", aws_error_str(error));
+  }
+}
+
+aws_credentials_provider* NewCredentials(const Settings& settings, const Network& network) {
+  if (settings.anonymous) return aws_credentials_provider_new_anonymous(Allocator(), nullptr);
+  if (!settings.access_key.empty()) {
+    const aws_credentials_provider_static_options keys{
+        .access_key_id = Cursor(settings.access_key),
+        .secret_access_key = Cursor(settings.secret_key),
+        .session_token = Cursor(settings.session_token)};
+    return aws_credentials_provider_new_static(Allocator(), &keys);
+  }
+  const aws_credentials_provider_chain_default_options chain{
+      .bootstrap = network.bootstrap,
+      .profile_name_override = Cursor(settings.profile),
+      .skip_environment_credentials_provider = true};
+  return aws_credentials_provider_new_chain_default(Allocator(), &chain);
+}
+
+absl::Status Trust(const std::string& bundle, aws_tls_connection_options& options) {
+  aws_tls_ctx_options rules{};
+  aws_tls_ctx_options_init_default_client(&rules, Allocator());
+  const Owned<aws_tls_ctx_options, aws_tls_ctx_options_clean_up> rules_owner(&rules);
+  if (!bundle.empty() && aws_tls_ctx_options_override_default_trust_store_from_path(
+                             &rules, nullptr, bundle.c_str()) != AWS_OP_SUCCESS) {
+    return LastError("read the certificates in " + Quoted(bundle));
+  }
+  const Owned<aws_tls_ctx, aws_tls_ctx_release> context(
+      aws_tls_client_ctx_new(Allocator(), &rules));
+  if (context == nullptr) return LastError("set up TLS (AWS_CA_BUNDLE names the certificates)");
+  aws_tls_connection_options_init_from_ctx(&options, context.get());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& settings) {
+  SK_ASSIGN_OR_RETURN(const Network network, SharedNetwork());
+  std::unique_ptr<Transport> transport(new Transport());
+  transport->credentials_ = NewCredentials(settings, network);
+  if (transport->credentials_ == nullptr) return LastError("look for AWS credentials");
+
+  const bool plain = settings.endpoint.starts_with("http://");
+  aws_tls_connection_options tls{};
+  const Owned<aws_tls_connection_options, aws_tls_connection_options_clean_up> tls_owner(&tls);
+  if (!plain) SK_RETURN_IF_ERROR(Trust(settings.ca_bundle, tls));
+
+  // The fewest that it allows. Client::Call has the real policy.
+  const aws_exponential_backoff_retry_options once{
+      .el_group = network.loops, .max_retries = 1, .backoff_scale_factor_ms = 10};
+  const Owned<aws_retry_strategy, aws_retry_strategy_release> retries(
+      aws_retry_strategy_new_exponential_backoff(Allocator(), &once));
+  const aws_http_connection_monitoring_options monitoring{
+      .minimum_throughput_bytes_per_second = 1,
+      .allowable_throughput_failure_interval_seconds = static_cast<uint32_t>(std::min<int64_t>(
+          std::chrono::ceil<std::chrono::seconds>(settings.idle_timeout).count(), INT32_MAX))};
+  aws_signing_config_aws signing{};
+  aws_s3_init_default_signing_config(&signing, Cursor(settings.region), transport->credentials_);
+  const aws_s3_client_config config{.max_active_connections_override = kMostConnections,
+                                    .region = Cursor(settings.region),
+                                    .client_bootstrap = network.bootstrap,
+                                    .tls_mode = plain ? AWS_MR_TLS_DISABLED : AWS_MR_TLS_ENABLED,
+                                    .tls_connection_options = plain ? nullptr : &tls,
+                                    .signing_config = &signing,
+                                    .throughput_target_gbps = kGigabits,
+                                    .retry_strategy = retries.get(),
+                                    .connect_timeout_ms = kConnectMilliseconds,
+                                    .monitoring_options = &monitoring};
+  transport->client_ = aws_s3_client_new(Allocator(), &config);
+  if (transport->client_ == nullptr) return LastError("make a client for S3");
+  return transport;
+}
+
+Transport::~Transport() {
+  aws_s3_client_release(client_);
+  aws_credentials_provider_release(credentials_);
+}
+
+Answer Transport::Send(const Request& request, const std::string& origin, const std::string& target,
+                       const std::string& region) const {
+  const Owned<aws_http_message, aws_http_message_release> message(
+      aws_http_message_new_request(Allocator()));
+  aws_http_message_set_request_method(message.get(), Cursor(request.method));
+  aws_http_message_set_request_path(message.get(), Cursor(target));
+  Fields headers = request.headers;
+  if (request.method == "PUT" || request.method == "POST") {
+    headers["Content-Length"] = absl::StrCat(request.body.size());
+  }
+  for (const auto& [name, value] : headers) {
+    aws_http_message_add_header(message.get(), {Cursor(name), Cursor(value)});
+  }
+  aws_uri endpoint{};
+  const aws_byte_cursor address = Cursor(origin);
+  if (aws_uri_init_parse(&endpoint, Allocator(), &address) != AWS_OP_SUCCESS) {
+    return {Fault::kLasting, "the endpoint is invalid"};
+  }
+  const Owned<aws_uri, aws_uri_clean_up> endpoint_owner(&endpoint);
+  aws_signing_config_aws signing{};
+  aws_s3_init_default_signing_config(&signing, Cursor(region), credentials_);
+
+  Flight flight{.into = request.into};
+  const aws_s3_meta_request_options options{
+      .type = AWS_S3_META_REQUEST_TYPE_DEFAULT,
+      .operation_name = Cursor(request.operation),
+      .signing_config = &signing,
+      .message = message.get(),
+      .request_body = aws_byte_cursor_from_array(request.body.data(), request.body.size()),
+      .user_data = &flight,
+      .headers_callback = Flight::OnHeaders,
+      .body_callback = Flight::OnBody,
+      .finish_callback = Flight::OnFinish,
+      .shutdown_callback = Flight::OnShutdown,
+      .endpoint = &endpoint};
+  aws_s3_meta_request* const sent = aws_s3_client_make_meta_request(client_, &options);
+  if (sent == nullptr) return {Fault::kLasting, CauseOf(aws_last_error())};
+  aws_s3_meta_request_release(sent);
+  std::unique_lock lock(flight.mutex);
+  flight.ended.wait(lock, [&] { return flight.over; });
+  flight.answer.fault = FaultOf(flight.error);
+  if (flight.answer.fault != Fault::kNone) flight.answer.cause = CauseOf(flight.error);
+  return std::move(flight.answer);
+}
+
+}  // namespace shardkeep::s3

@@ -1,0 +1,75 @@
+// Sending one request through aws-c-s3, which signs it and keeps the connections.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/storage/s3/settings.h"
+
+struct aws_credentials_provider;
+struct aws_s3_client;
+
+namespace shardkeep::s3 {
+
+using Fields = std::map<std::string, std::string>;
+
+struct Request {
+  // As Amazon's reference names it.
+  std::string operation;
+  std::string method;
+  // "s3://bucket/key", or just the bucket.
+  std::string url;
+  Fields query;
+  Fields headers;
+  std::span<const std::byte> body;
+  // Where the body of a successful answer goes, as far as it fits. If it is empty, into the answer.
+  std::span<std::byte> into;
+};
+
+// Why no usable answer came.
+enum class Fault : uint8_t {
+  kNone,
+  // No connection was made.
+  kUnreachable,
+  // It may well work the next time.
+  kPassing,
+  kNoCredentials,
+  kLasting,
+};
+
+struct Answer {
+  Fault fault = Fault::kNone;
+  std::string cause;
+
+  int status = 0;
+  // Their names are in lower case.
+  Fields headers;
+  std::string body;
+  size_t body_size = 0;
+};
+
+// Thread-safe. It does not survive a fork.
+class Transport {
+ public:
+  static absl::StatusOr<std::unique_ptr<Transport>> Make(const Settings& settings);
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  ~Transport();
+
+  // Waits for the answer. `origin` is "https://host:port", and `target` the encoded path and query.
+  // After a passing fault the runtime sends it once more, so that any request may arrive twice.
+  Answer Send(const Request& request, const std::string& origin, const std::string& target,
+              const std::string& region) const;
+
+ private:
+  Transport() = default;
+
+  aws_credentials_provider* credentials_ = nullptr;
+  aws_s3_client* client_ = nullptr;
+};
+
+}  // namespace shardkeep::s3

@@ -1,0 +1,104 @@
+"""URLs that go through fsspec."""
+
+import fsspec
+import pytest
+import s3fs
+from checks import assert_same, counting, run_program
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from states import MIB, state_of, version_at
+
+import shardkeep as sk
+
+
+@pytest.fixture(params=["memory", "s3fs", "real folders"])
+def root(request, server, folder, tmp_path):
+    if request.param == "memory":
+        return sk.Location(f"memory://{folder.prefix}", fsspec.filesystem("memory"))
+    if request.param == "s3fs":
+        return sk.Location(folder.url, s3fs.S3FileSystem(endpoint_url=server.endpoint))
+    return sk.Location("top", DirFileSystem(str(tmp_path), fsspec.filesystem("file")))
+
+
+def files_in(location):
+    location.store.invalidate_cache()
+    return location.store.find(location.url)
+
+
+def test_saves_overwrite_and_load(root):
+    with pytest.raises(sk.NotFoundError):
+        sk.read(root / "c")
+    sk.save(state_of(1, 13), root / "c")
+    assert version_at(root / "c") == 1
+    with pytest.raises(sk.ExistsError):
+        sk.save(state_of(2), root / "c")
+    sk.async_save(state_of(3), root / "c", overwrite=True).result()
+    assert version_at(root / "c") == 3
+    assert len(files_in(root)) == 2
+
+
+def test_a_run_resumes_and_prunes(root):
+    for step in 1, 2, 3:
+        with sk.Checkpointer(root / "run", keep_last=2, quiet=True) as run:
+            assert run.resume(state := state_of(0)).step == step - 1
+            assert_same(state, state_of(step - 1))
+            run.save(state_of(step), step)
+    assert len(files_in(root)) == 4
+
+
+@pytest.mark.parametrize("kind", ["hf", "dcp", "torch"])
+def test_exports(root, kind):
+    state = {"a": counting(3 * MIB), "b": counting(2)}
+    sk.export(state, root / "out", format=kind)
+    assert_same(sk.read(root / "out"), state)
+    assert not [name for name in files_in(root) if ".shardkeep" in name]
+
+
+def test_a_url_alone_finds_its_file_system(tmp_path):
+    sk.save(state_of(1), "memory://alone/c")
+    assert version_at("memory://alone/c") == 1
+    sk.save(state_of(2), f"local://{tmp_path}/c")
+    assert version_at(tmp_path / "c") == 2
+
+
+def test_s3fs_serves_a_build_without_the_runtime(folder, tmp_path):
+    source = """
+        sk._core.HAS_S3 = False
+        sk.async_save({"n": torch.ones(3)}, sys.argv[1])
+        assert "s3fs" in sys.modules
+    """
+    run_program(tmp_path, source, folder / "c")
+    assert sk.read(folder / "c")["n"].sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("url", "kind", "words"),
+    [
+        ("nothing://a/b", sk.UnsupportedError, "needs fsspec and its driver"),
+        ("simplecache::memory://a", sk.UnsupportedError, "chained"),
+        ("memory://me:hunter2@host/a", sk.ArgumentError, "password"),
+        (sk.Location("memory://a", "store"), sk.ArgumentError, "not str"),
+    ],
+)
+def test_urls_that_cannot_work_are_refused(url, kind, words):
+    with pytest.raises(kind, match=words) as caught:
+        sk.save({"n": 1}, url)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_index_that_arrives_after_its_failure_has_its_files():
+    class Slow(MemoryFileSystem):
+        late = None
+
+        def pipe_file(self, path, value, **options):
+            if not path.endswith("index.pb"):
+                return super().pipe_file(path, value, **options)
+            Slow.late = lambda: MemoryFileSystem().pipe_file(path, value)
+            raise TimeoutError("no answer")
+
+    sk.save(state_of(1), "memory://late")
+    with pytest.raises(sk.StorageError, match="no answer"):
+        sk.save(state_of(2), sk.Location("memory://late", Slow()), overwrite=True)
+    assert version_at("memory://late") == 1
+    Slow.late()
+    assert version_at("memory://late") == 2

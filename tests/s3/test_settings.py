@@ -1,0 +1,113 @@
+"""Credentials, profiles, regions and endpoints, right and wrong."""
+
+import socket
+
+import pytest
+from helpers import shardkeep
+from states import on, state_of, version_at
+
+import shardkeep as sk
+from tools.minio import serving
+from tools.s3_proxy import error
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    """It has other keys, another region, and TLS."""
+    with serving(tmp_path_factory.mktemp("other"), region="eu-west-3", tls=True) as server:
+        yield server
+
+
+@pytest.fixture
+def profiles(server, other, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(
+        f"[profile near]\nendpoint_url = {server.endpoint}\n"
+        f"[profile far]\nservices = theirs\nregion = eu-west-3\nca_bundle = {other.certificate}\n"
+        f"[services theirs]\ns3 =\n  endpoint_url = {other.endpoint}/\n",
+        newline="\r\n",
+    )
+    (tmp_path / "credentials").write_text(
+        "".join(
+            f"[{name}]\naws_access_key_id={of.access_key}\naws_secret_access_key={of.secret_key}\n"
+            for name, of in (("near", server), ("far", other))
+        )
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+
+
+def test_two_stores_are_open_at_once(folder, other, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(other.certificate))
+    # The store corrects the region.
+    store = sk.S3Store(
+        endpoint=other.endpoint, access_key=other.access_key, secret_key=other.secret_key
+    )
+    assert other.secret_key not in repr(store)
+    sk.save(state_of(1, 9), folder / "c")
+    sk.convert(folder / "c", (there := sk.Location(folder.url, store)) / "copy")
+    assert version_at(there / "copy") == 1
+    with pytest.raises(sk.NotFoundError):
+        sk.read(folder / "copy")
+
+
+@pytest.mark.usefixtures("profiles")
+def test_profiles_say_where_and_as_whom(folder, monkeypatch):
+    sk.save(state_of(1), folder / "c")
+    both = ["--profile", "near", "--profile", "far"]
+    shardkeep("convert", folder / "c", folder / "c", *both)
+    shardkeep("diff", folder / "c", folder / "c", *both)
+    assert "'absent'" in shardkeep("ls", folder / "c", "--profile", "absent", status=2).stderr
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_PROFILE", "near")
+    shardkeep("verify", folder / "c")
+
+
+@pytest.fixture
+def closed():
+    """An endpoint of ours at which nothing listens."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"AWS_ACCESS_KEY_ID": "nobody"}, "the access key is unknown"),
+        ({"AWS_SECRET_ACCESS_KEY": "hunter2hunter2"}, "the secret key is wrong"),
+        ({"AWS_SESSION_TOKEN": "hunter2hunter2"}, "the session token is invalid"),
+        ({"AWS_SECRET_ACCESS_KEY": ""}, "only one is set"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no AWS credentials"),
+        ({"AWS_ENDPOINT_URL_S3": "{closed}"}, "cannot connect to http://127.0.0.1:"),
+        ({"AWS_ENDPOINT_URL_S3": "{untrusted}"}, "TLS"),
+        ({"AWS_ENDPOINT_URL_S3": "http://me:hunter2@127.0.0.1"}, "with no user"),
+        ({"url": "s3://absent/run"}, "the bucket 'absent' does not exist"),
+        ({"url": "s3://me:hunter2@checkpoints/run"}, "no keys"),
+        ({"url": "s3://"}, "s3://bucket/key"),
+    ],
+)
+def test_each_mistake_has_its_own_message(folder, other, closed, monkeypatch, changes, words):
+    url = changes.get("url", folder.url)
+    for name, value in changes.items():
+        monkeypatch.setenv(name, value.format(closed=closed, untrusted=other.endpoint))
+    said = shardkeep("verify", url, status=2, timeout=30).stderr
+    assert words in said
+    with pytest.raises(sk.Error, match=words) as caught:
+        sk.Checkpointer(url).resume(state_of(0))
+    assert "hunter2" not in said + str(caught.value)
+
+
+def test_anonymous_requests_are_not_signed(folder):
+    with pytest.raises(sk.StorageError, match="access is denied"):
+        sk.read(sk.Location(folder.url, sk.S3Store(anonymous=True)))
+
+
+def test_no_secret_reaches_an_error_or_an_object(server, folder, proxy, through):
+    with sk.Checkpointer(folder / "run") as run:
+        run.save(state_of(1), 1)
+    assert not any(server.secret_key.encode() in folder.get(key) for key in folder.keys())
+    proxy.rule = on("get", "", lambda e: e.reply(error(403, "Echo", server.secret_key)))
+    with pytest.raises(sk.StorageError, match="Echo") as caught:
+        sk.read(through("run"))
+    assert server.secret_key not in str(caught.value)
