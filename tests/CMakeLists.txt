@@ -23,11 +23,11 @@ endfunction()
 shardkeep_tests(planner NAMES box plan reader_choice text LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep_proto)
 shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange export fine_tuning
-                          layout load_rules ranks replica resume retention transfer
+                          layout leak load_rules ranks replica resume retention scale transfer
                 LINK shardkeep_test_states)
 
-shardkeep_tests(crash NAMES power_cut LINK shardkeep_test_states)
-target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc)
+shardkeep_tests(crash NAMES history power_cut LINK shardkeep_test_states)
+target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)
 foreach(call fallocate fsync link mkdir open pwrite rename renameat2 rmdir symlink unlink)
   target_link_options(shardkeep_crash_tests PRIVATE LINKER:--wrap=${call})
 endforeach()

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <filesystem>
 #include <mutex>
 #include <optional>
@@ -46,10 +47,24 @@ struct Recorder {
     Name(call, path, static_cast<int>(kinds.size()) - 1);
   }
 
-  void Rename(const std::string& from, const std::string& to) {
+  // Takes out what lies under a folder, by the rest of its paths.
+  std::map<std::string, int> TakeBelow(const std::string& path) {
+    std::map<std::string, int> below;
+    std::erase_if(live, [&](const auto& item) {
+      if (!item.first.starts_with(path + "/")) return false;
+      below[item.first.substr(path.size())] = item.second;
+      return true;
+    });
+    return below;
+  }
+
+  void Rename(const std::string& from, const std::string& to, bool exchange) {
     const int node = live.at(from);
     if (live.contains(to) && live[to] == node) return;
-    Name("unlink", from, -1);
+    const std::map<std::string, int> going = TakeBelow(from);
+    for (const auto& [rest, inner] : TakeBelow(to)) live[from + rest] = inner;
+    for (const auto& [rest, inner] : going) live[to + rest] = inner;
+    Name("unlink", from, exchange ? live.at(to) : -1);
     Name("rename", to, node);
     const DiskEvent& removal = events[events.size() - 2];
     if (removal.node != events.back().node) return;
@@ -143,7 +158,7 @@ size_t Disk::position() const {
 
 const std::vector<DiskEvent>& Disk::events() const { return TheRecorder().events; }
 
-std::vector<Image> Disk::AfterPowerCut(size_t position, const Ignore& ignore) const {
+std::vector<size_t> Disk::Unsynced(size_t position, const Ignore& ignore) const {
   std::vector<size_t> unsynced;
   std::set<int> synced;
   for (size_t i = position; i-- > 0;) {
@@ -154,6 +169,19 @@ std::vector<Image> Disk::AfterPowerCut(size_t position, const Ignore& ignore) co
       synced.insert(event.node);
     }
   }
+  return unsynced;
+}
+
+Image Disk::AfterRandomPowerCut(size_t position, std::mt19937& random) const {
+  std::map<size_t, Fate> fates;
+  for (const size_t event : Unsynced(position, nullptr)) {
+    fates[event] = static_cast<Fate>(random() % 3);
+  }
+  return Replay(position, fates, random);
+}
+
+std::vector<Image> Disk::AfterPowerCut(size_t position, const Ignore& ignore) const {
+  const std::vector<size_t> unsynced = Unsynced(position, ignore);
   std::mt19937 random(position);
   std::set<Image> images;
   const auto add = [&](const std::function<Fate(size_t)>& choose) {
@@ -173,9 +201,9 @@ std::vector<Image> Disk::AfterPowerCut(size_t position, const Ignore& ignore) co
   return {images.begin(), images.end()};
 }
 
-Image Disk::LiveImage() const {
-  std::mt19937 unused(position());
-  return Replay(position(), {}, unused);
+Image Disk::AfterKill(size_t position) const {
+  std::mt19937 unused(position);
+  return Replay(position, {}, unused);
 }
 
 Image Disk::RealImage() const {
@@ -241,7 +269,7 @@ int __wrap_renameat2(int from_folder, const char* from, int to_folder, const cha
   return OnPath(
       to, [&] { return __real_renameat2(from_folder, from, to_folder, to, flags); },
       [&](Recorder& disk, const std::string& name, int) {
-        disk.Rename(disk.Relative(from).value_or(""), name);
+        disk.Rename(disk.Relative(from).value_or(""), name, (flags & RENAME_EXCHANGE) != 0);
       });
 }
 

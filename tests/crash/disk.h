@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -50,9 +51,16 @@ class Disk {
   // with each one alone and all but each one, and with some seeded random choices and tears.
   std::vector<Image> AfterPowerCut(size_t position, const Ignore& ignore = nullptr) const;
 
-  // With every change. It equals RealImage unless a system call has got past this class.
-  Image LiveImage() const;
+  Image AfterRandomPowerCut(size_t position, std::mt19937& random) const;
+  // With every change up to there.
+  Image AfterKill(size_t position) const;
+
+  // The two are equal unless a system call has got past this class.
+  Image LiveImage() const { return AfterKill(position()); }
   Image RealImage() const;
+
+ private:
+  std::vector<size_t> Unsynced(size_t position, const Ignore& ignore) const;
 };
 
 }  // namespace shardkeep::testing

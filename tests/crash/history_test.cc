@@ -1,0 +1,173 @@
+// Seeded histories of jobs that resume, save, prune and crash, against a model of the run.
+//
+// SHARDKEEP_TEST_SEEDS="FIRST STOP" picks the histories.
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+#include <sstream>
+
+#include "crash/disk.h"
+#include "crash/versions.h"
+#include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/posix_store.h"
+
+namespace shardkeep::testing {
+namespace {
+
+constexpr int kJobs = 4;
+
+struct Kept {
+  // Rises with each save.
+  int64_t version = 0;
+  int64_t step = 0;
+  bool pinned = false;
+
+  auto operator<=>(const Kept&) const = default;
+};
+
+// The run's checkpoints, oldest first.
+using Model = std::vector<Kept>;
+
+Model Retained(const Model& all, int keep_last) {
+  Model kept;
+  std::set<int64_t> steps;
+  for (auto one = all.rbegin(); one != all.rend(); ++one) {
+    const bool recent = steps.insert(one->step).second && std::ssize(steps) <= keep_last;
+    if (recent || one->pinned) kept.insert(kept.begin(), *one);
+  }
+  return kept;
+}
+
+class History {
+ public:
+  explicit History(uint32_t seed) : random_(seed) {}
+
+  // The last job meets no crash, and must leave nothing but checkpoints.
+  void Play() {
+    for (int64_t version = 1; version <= kJobs; ++version) {
+      const TempFolder folder;
+      const std::string root = std::filesystem::canonical(folder / "");
+      const Disk disk(root);
+      Restore(root);
+      const Location run = root + "/run";
+      Observe(run);
+      Live(disk, run, version);
+      if (version < kJobs) continue;
+      Observe(run);
+      // And `latest`.
+      REQUIRE(FilesIn(run.path()).size() == model_.size() + 1);
+    }
+  }
+
+  int crashes = 0;
+
+ private:
+  int Below(int count) { return static_cast<int>(random_() % count); }
+
+  void Restore(const std::string& root) const {
+    const std::shared_ptr<Store> store = MakePosixStore();
+    for (const auto& [name, bytes] : image_) {
+      const std::filesystem::path path = std::filesystem::path(root) / name;
+      const auto file = Ok(store->Create(path, 0));
+      RequireOk(file->WriteAt(0, AsBytes(bytes)));
+      RequireOk(file->Finish());
+      for (auto above = path; above != root;) RequireOk(store->Sync(above = above.parent_path()));
+    }
+  }
+
+  // Checks what the last job has left, which then is the model.
+  void Observe(const Location& run) {
+    Model seen;
+    const auto listed = ListCheckpoints(run);
+    RequireOk(IgnoreAbsence(listed.status()));
+    for (const CheckpointInfo& info : listed.value_or(std::vector<CheckpointInfo>())) {
+      REQUIRE(info.damage.empty());
+      if (info.condition == Condition::kUnfinished) continue;
+      seen.push_back({Ok(VersionAt(run / info.name)), info.label.step, info.pinned});
+    }
+    REQUIRE(std::ranges::is_sorted(seen));
+    if (promised_ || seen != model_) {
+      REQUIRE(std::ranges::includes(at_most_, seen));
+      REQUIRE(std::ranges::includes(seen, at_least_));
+    }
+    model_ = seen;
+  }
+
+  void Live(const Disk& disk, const Location& run, int64_t version) {
+    const bool last = version == kJobs;
+    const int keep_last = 1 + Below(3);
+    const size_t start = disk.position();
+    size_t committed_at = SIZE_MAX;
+    at_most_ = model_;
+    if (!last && !model_.empty() && Below(4) == 0) {
+      RequireOk(Prune(run, {.keep_last = keep_last}, {.unfinished = Below(2) == 0}).status());
+    } else {
+      // Steps repeat and go back, as after a rollback.
+      at_most_.push_back({version, Below(5), Below(6) == 0});
+      Train(run, keep_last, [&] { committed_at = disk.position(); });
+    }
+    at_least_ = Retained(at_most_, keep_last);
+
+    const int fate = last ? 0 : Below(3);
+    const int events = static_cast<int>(disk.position() - start);
+    const size_t cut = fate == 0 ? disk.position() : start + Below(events + 1);
+    image_ = fate == 2 ? disk.AfterRandomPowerCut(cut, random_) : disk.AfterKill(cut);
+    promised_ = fate == 0 || cut >= committed_at;
+    if (fate == 0) at_most_ = at_least_;
+    crashes += fate == 0 ? 0 : 1;
+  }
+
+  // Resumes, and saves the last of `at_most_`.
+  void Train(const Location& root, int keep_last, const std::function<void()>& on_commit) {
+    Job job(1 + Below(4));
+    const bool background = Below(2) == 0;
+    const Kept newest = model_.empty() ? Kept() : model_.back();
+    const Kept& next = at_most_.back();
+    std::vector<int> resumed_right(job.size());
+    RequireOk(job.Run([&](int rank) -> absl::Status {
+      CheckpointerOptions options{.retention = {.keep_last = keep_last}, .background = background};
+      options.callbacks.on_committed = [&](const Label& /*label*/, const SaveReport& /*report*/) {
+        if (rank == 0) on_commit();
+      };
+      options.quiet = true;
+      options.comm = job.comm(rank);
+      options.run = Quietly();
+      SK_ASSIGN_OR_RETURN(Checkpointer run, Checkpointer::Open(root, options));
+      State state = Version(0, rank, job.size());
+      SK_ASSIGN_OR_RETURN(const ResumeResult resumed, run.Resume(state));
+      resumed_right[rank] =
+          resumed.step == newest.step && Holds(state, newest.version, rank, job.size()) ? 1 : 0;
+      state = Version(next.version, rank, job.size());
+      SK_RETURN_IF_ERROR(run.Save(state, next.step, {.pinned = next.pinned}).status());
+      return run.Close();
+    }));
+    REQUIRE(resumed_right == std::vector(job.size(), 1));
+  }
+
+  std::mt19937 random_;
+  Image image_;
+  Model model_;
+  // What the last job may have left. Unless it had reported success, it may have changed nothing.
+  Model at_least_;
+  Model at_most_;
+  bool promised_ = true;
+};
+
+TEST_CASE("random histories agree with the model") {
+  uint32_t first = 0;
+  uint32_t stop = 300;
+  if (const char* seeds = std::getenv("SHARDKEEP_TEST_SEEDS")) {
+    REQUIRE(std::istringstream(seeds) >> first >> stop);
+  }
+  int crashes = 0;
+  for (uint32_t seed = first; seed < stop; ++seed) {
+    CAPTURE(seed);
+    History history(seed);
+    history.Play();
+    crashes += history.crashes;
+  }
+  CHECK(crashes > 0);
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,40 @@
+// The states that the crash tests save, which show whether they are whole.
+#pragma once
+
+#include "shardkeep/planner/status.h"
+#include "support/job.h"
+
+namespace shardkeep::testing {
+
+// Several sectors for each rank.
+inline constexpr int64_t kElements = 600;
+
+// In version v, from 1, "w" holds 1000 v, 1000 v + 1, ... and "v" the first few of those.
+inline State Version(int64_t version, int rank, int ranks) {
+  const double base = 1000 * static_cast<double>(version);
+  return Map{{"w", Counting(Rows({kElements}, ranks), rank, base)},
+             {"v", Counting(Rows({3}, ranks), rank, base)}};
+}
+
+inline bool Holds(State& state, int64_t version, int rank, int ranks) {
+  State wanted = Version(version, rank, ranks);
+  return NumbersOf(state["w"]) == NumbersOf(wanted["w"]) &&
+         NumbersOf(state["v"]) == NumbersOf(wanted["v"]);
+}
+
+inline const RunOptions& Quietly() {
+  static const RunOptions run{.threads = 1, .on_warning = [](const std::string&) {}};
+  return run;
+}
+
+inline absl::StatusOr<int64_t> VersionAt(const Location& location) {
+  SK_ASSIGN_OR_RETURN(State state, Read(location, {.run = Quietly()}));
+  if (state.Find({"w"}) == nullptr || state.Find({"v"}) == nullptr) {
+    return absl::InternalError("it loads with a tensor missing");
+  }
+  const auto version = static_cast<int64_t>(NumbersOf(state["w"]).at(0) / 1000);
+  if (Holds(state, version, 0, 1)) return version;
+  return absl::InternalError("it loads as a mixture");
+}
+
+}  // namespace shardkeep::testing
