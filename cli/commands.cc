@@ -87,10 +87,10 @@ absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolO
 }
 
 absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
-                               const std::vector<std::string>& assets, ExportOptions options) {
+                               const std::vector<Location>& assets, ExportOptions options) {
   // Only rank 0's count, and the others must learn of its failure.
   const auto read = [&]() -> absl::StatusOr<std::string> {
-    for (const std::string& path : assets) {
+    for (const Location& path : assets) {
       SK_ASSIGN_OR_RETURN(Assets found, ReadAssets(path));
       found.merge(options.assets);
       options.assets = std::move(found);

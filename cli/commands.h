@@ -23,8 +23,8 @@ struct InspectArguments {
 absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments);
 absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options);
 absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolOptions options);
-// `assets` are paths, of which later ones win.
+// Of the `assets`, later ones win.
 absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
-                               const std::vector<std::string>& assets, ExportOptions options);
+                               const std::vector<Location>& assets, ExportOptions options);
 
 }  // namespace shardkeep::cli

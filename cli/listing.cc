@@ -146,7 +146,9 @@ std::string Headline(const Checkpoint& checkpoint) {
 
 bool IsPlacedByFile(const Checkpoint& checkpoint, const Entry& entry) {
   const std::string& format = checkpoint.summary().format;
-  return format != "native" && format != "dcp" && checkpoint.catalog().world_size == 1 &&
+  // The files of a trainer's parts all stand for rank 0.
+  const bool has_parts = format == "torch" && checkpoint.summary().stored_files().size() > 1;
+  return format != "native" && format != "dcp" && !has_parts && checkpoint.catalog().world_size == 1 &&
          entry.copies->layouts[0].is_whole();
 }
 

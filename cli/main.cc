@@ -213,7 +213,11 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   if (inspect.parsed()) return speaks ? RunInspect(one, listing) : kFine;
   if (verify.parsed()) return RunVerify(one, {comm, run});
   if (diff.parsed()) return RunDiff(one, other, {comm, run});
-  if (convert.parsed()) return RunConvert(one, other, assets, conversion);
+  std::vector<Location> asset_places;
+  for (const std::string& path : assets) {
+    SK_ASSIGN_OR_RETURN(asset_places.emplace_back(""), Locate(path, profiles.front()));
+  }
+  if (convert.parsed()) return RunConvert(one, other, asset_places, conversion);
   if (ls.parsed()) return speaks ? RunLs(one, listing.json) : kFine;
   if (prune.parsed()) return speaks ? RunPrune(one, retention, pruning) : kFine;
   if (speaks) std::cerr << app.help();

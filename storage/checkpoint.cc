@@ -18,6 +18,9 @@
 namespace shardkeep {
 namespace {
 
+// Each takes two descriptors, and 1,024 is a common limit for a process.
+constexpr size_t kMostOpenFiles = 64;
+
 // Only a Checkpointer falls back to an older one, since only it can tell its caller.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNewest(const Location& root) {
   SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root));
@@ -149,6 +152,10 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
     return Blame(file,
                  absl::DataLossError(absl::StrCat("it has ", opened->size(), " bytes instead of ",
                                                   summary_.files[file].size)));
+  }
+  if (const std::string& version = summary_.files[file].version;
+      !version.empty() && version != opened->version()) {
+    return absl::AbortedError(Quoted(PathOf(file)) + " was replaced while it was being read");
   }
   return Keep(file, std::move(opened));
 }

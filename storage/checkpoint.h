@@ -26,9 +26,6 @@ struct Extent {
   int64_t size = 0;
 };
 
-// Each takes two descriptors, and 1,024 is a common limit for a process.
-inline constexpr size_t kMostOpenFiles = 64;
-
 // Thread-safe. Damage, which includes a missing file, is DataLoss, and the error names the file.
 class Checkpoint {
  public:
@@ -41,6 +38,8 @@ class Checkpoint {
     int rank = 0;
     // It is in no store, but is worked out from the others as it is read. Only the last can be.
     bool derived = false;
+    // As it was first opened, where a later save would have the same name.
+    std::string version;
   };
 
   struct Summary {

@@ -78,6 +78,8 @@ absl::Status IssueTicket(const Location& folder, uint64_t save_id);
 
 // The error of a save whose ticket was taken away.
 absl::Status Fenced(const Location& folder);
+// How that message ends, as does that of an aborted upload. Only words pass between ranks.
+inline constexpr char kRivalHint[] = "Is another job saving there?";
 
 // Aborted if the ticket was taken away.
 absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists);

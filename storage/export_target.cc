@@ -1,14 +1,19 @@
 #include "shardkeep/storage/export_target.h"
 
 #include <algorithm>
+#include <climits>
+#include <regex>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/assets.h"
 #include "shardkeep/storage/checkpoint.h"
 #include "shardkeep/storage/checksum.h"
 #include "shardkeep/storage/formats/hugging_face.h"
+#include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
+#include "shardkeep/storage/formats/torch_files.h"
 #include "shardkeep/storage/random_id.h"
 #include "shardkeep/storage/run_folder.h"
 #include "shardkeep/storage/writers/writers.h"
@@ -33,18 +38,21 @@ bool CompletesExport(const std::string& name) {
   return name == ".metadata" || name == "model.safetensors" || name.ends_with(".index.json");
 }
 
-// What a new export must not leave beside itself. An adapter, for one, is no part of the model.
-bool IsReplaced(const std::string& name) {
-  const bool is_model = name.starts_with("model.") || name.starts_with("model-") ||
-                        name.starts_with("pytorch_model") || IsFromRank(name);
-  return name == kIndexName || !SavesIn({name}).empty() || IsDcpMetadata(name) ||
-         name.ends_with(".distcp") || (is_model && IsHuggingFaceWeights(name));
-}
-
 // One of several files that are no checkpoint without the one that completes them.
 bool IsPiece(const std::string& name) {
-  return name.ends_with(".distcp") ||
-         (name.starts_with("model-") && name.ends_with(".safetensors"));
+  static const auto& pattern =
+      *new std::regex(R"(__\d+_\d+\.distcp|(pytorch_)?model-\d+-of-\d+\.(safetensors|bin))");
+  return name.size() <= NAME_MAX && std::regex_match(name, pattern);
+}
+
+// What a new export must not leave beside itself. Neither an adapter nor model-ema.safetensors is
+// part of the model.
+bool IsReplaced(const std::string& name) {
+  for (const std::string model : {"model.safetensors", "pytorch_model.bin"}) {
+    if (name == model || name == model + ".index.json") return true;
+  }
+  return name == kIndexName || SaveOf(name) || IsDcpMetadata(name) || IsFromRank(name) ||
+         IsPiece(name);
 }
 
 // Whether it has no checkpoint, though perhaps some files of an interrupted export.
@@ -77,7 +85,7 @@ absl::Status Taken(const Location& target) {
 
 absl::Status CannotSwap(const Location& target, const std::string& reason) {
   return absl::UnimplementedError(absl::StrCat(Quoted(target.path()),
-                                               " cannot be overwritten safely: ", reason,
+                                               kCannotSwap, reason,
                                                ". Choose another path, or remove it first"));
 }
 
@@ -175,7 +183,7 @@ class ExportDestination final : public Destination {
   absl::Status AbortCopies(const Location& folder) const {
     return store_.AbortUploads(folder.path(), [&](const std::string& name) {
       return arrival_ == Arrival::kFile ? name == target_.Name()
-                                        : name.find('/') == std::string::npos;
+                                        : IsReplaced(name) || IsAsset(name);
     });
   }
 
@@ -228,9 +236,11 @@ class ExportDestination final : public Destination {
     if (absl::Status swapped = store_.Swap(aside.path(), target_.path()); !swapped.ok()) {
       // After a network's error there is no telling which of the two it is.
       if (!absl::IsUnavailable(swapped)) RemoveDraft(aside).IgnoreError();
-      return swapped;
+      return absl::IsUnimplemented(swapped) ? CannotSwap(target_, std::string(swapped.message()))
+                                            : swapped;
     }
-    SK_RETURN_IF_ERROR(store_.Sync(target_.Parent().path()));
+    SK_RETURN_IF_ERROR(Within("the old files are now in " + Quoted(aside.path()),
+                              store_.Sync(target_.Parent().path())));
     WarnOfLitter(Dissolve(aside, written), warnings);
     return absl::OkStatus();
   }
@@ -283,6 +293,11 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
                                     " is a run folder. Choose another path");
   }
   if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
+  // A load would go on finding that, and its files are not an export's to remove.
+  SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(target, names));
+  if (is_of_parts || std::ranges::any_of(names, IsRankFile)) {
+    return CannotSwap(target, "it holds another trainer's checkpoint");
+  }
   if (store.HoldsObjects()) {
     if (HasOnlyPieces(names)) return Arrival::kIntoFolder;
     return CannotSwap(target, "an object store cannot swap two folders");

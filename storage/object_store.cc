@@ -41,6 +41,7 @@ class ObjectStore::File final : public ReadFile {
   }
 
   int64_t size() const override { return object_.size; }
+  std::string version() const override { return object_.version; }
   bool IsCached(int64_t /*offset*/, int64_t /*size*/) override { return false; }
 
   absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching caching) override {
@@ -105,6 +106,11 @@ std::string ObjectStore::Normalize(const std::string& path) const {
 
 absl::StatusOr<FileInfo> ObjectStore::Stat(const std::string& path) {
   const absl::StatusOr<Object> object = Peek(Normalize(path));
+  // A policy for "folder/*" does not cover the key "folder".
+  if (absl::IsPermissionDenied(object.status())) {
+    const auto names = Names(Normalize(path), true);
+    if (names.ok() && !names->empty()) return FileInfo{.is_folder = true};
+  }
   SK_RETURN_IF_ERROR(IgnoreAbsence(object.status()));
   // Some tools mark a folder with an empty object of its name.
   if (object.ok() && object->size > 0) return FileInfo{.size = object->size};

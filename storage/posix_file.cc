@@ -114,11 +114,13 @@ class OpenFile {
 
 class PosixReadFile final : public ReadFile {
  public:
-  PosixReadFile(SharedOptions options, std::string path, Descriptor descriptor, int64_t size)
-      : file_(std::move(options), std::move(path), std::move(descriptor), O_RDONLY, size),
-        size_(size) {}
+  PosixReadFile(SharedOptions options, std::string path, Descriptor descriptor, const struct stat& info)
+      : file_(std::move(options), std::move(path), std::move(descriptor), O_RDONLY, info.st_size),
+        size_(info.st_size), changed_(info.st_mtim) {}
 
   int64_t size() const override { return size_; }
+  // Not the inode, which some FUSE mounts make up anew.
+  std::string version() const override { return absl::StrCat(changed_.tv_sec, ".", changed_.tv_nsec); }
 
   absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching caching) override {
     while (!out.empty()) {
@@ -151,6 +153,7 @@ class PosixReadFile final : public ReadFile {
  private:
   OpenFile file_;
   int64_t size_;
+  timespec changed_;
 };
 
 class PosixWriteFile final : public WriteFile {
@@ -225,7 +228,7 @@ absl::StatusOr<std::unique_ptr<ReadFile>> OpenForReading(const SharedOptions& op
   if (!S_ISREG(info.st_mode)) {
     return absl::InvalidArgumentError(absl::StrCat(Quoted(path), " is not a regular file"));
   }
-  return std::make_unique<PosixReadFile>(options, path, std::move(descriptor), info.st_size);
+  return std::make_unique<PosixReadFile>(options, path, std::move(descriptor), info);
 }
 
 absl::StatusOr<std::unique_ptr<WriteFile>> OpenForWriting(const SharedOptions& options,

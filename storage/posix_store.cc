@@ -26,6 +26,13 @@ fs::path FolderOf(const fs::path& path) {
 
 bool Unsupported(int error) { return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP; }
 
+// What was private stays so. A file system without modes refuses, and has nothing to keep.
+void InheritMode(const std::string& heir, const std::string& replaced) {
+  struct stat old{};
+  if (::lstat(replaced.c_str(), &old) != 0 || S_ISLNK(old.st_mode)) return;
+  ::chmod(heir.c_str(), (old.st_mode & ALLPERMS) | (S_ISDIR(old.st_mode) ? S_IRWXU : 0));
+}
+
 class PosixStore final : public Store {
  public:
   explicit PosixStore(PosixOptions options)
@@ -100,18 +107,21 @@ class PosixStore final : public Store {
     const fs::path folder = FolderOf(to);
     SK_RETURN_IF_ERROR(Sync(folder));
     SK_RETURN_IF_ERROR(SyncAncestors(folder));
+    if (if_exists == IfExists::kReplace) InheritMode(from, to);
     const int error =
         if_exists == IfExists::kReplace ? Replace(from, to) : RenameIfAbsent(from, to);
     return error == 0 ? Sync(folder) : Failure(error, "publish", to);
   }
 
   absl::Status Swap(const std::string& first, const std::string& second) override {
+    InheritMode(first, second);
     const int error = Call("renameat2", second, [&] {
       return ::renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE);
     });
     if (Unsupported(error)) {
       return absl::UnimplementedError("the file system cannot swap two names in one step");
     }
+    if (error == EXDEV || error == EBUSY) return absl::UnimplementedError("it is a mount point");
     return error == 0 ? absl::OkStatus() : Failure(error, "replace", second);
   }
 
@@ -212,6 +222,8 @@ class PosixStore final : public Store {
     });
     if (!Unsupported(error)) return error;
     error = Call("link", to, [&] { return ::link(from.c_str(), to.c_str()); });
+    // On NFS, a request whose answer was lost meets its own link.
+    if (std::error_code ignored; error == EEXIST && fs::equivalent(from, to, ignored)) error = 0;
     if (error == 0) Remove(from).IgnoreError();
     if (!Unsupported(error) && error != EPERM) return error;
     struct stat info{};

@@ -25,6 +25,8 @@ class ReadFile {
   virtual ~ReadFile() = default;
 
   virtual int64_t size() const = 0;
+  // Differs for a later file of the same path. Empty if the store cannot tell.
+  virtual std::string version() const { return ""; }
   // Fills all of `out`. A file that ends too soon is DataLoss, and so is an object that has been
   // removed or replaced since it was opened.
   virtual absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching caching) = 0;

@@ -47,7 +47,7 @@ class Operation {
   // Every rank gets what rank 0's `make` returns.
   absl::StatusOr<std::string> Announce(absl::FunctionRef<absl::StatusOr<std::string>()> make);
   // Takes payloads by the rank that they are for, and returns those for this rank by their sender.
-  // They do not pass through rank 0.
+  // Only a communicator of sockets passes them through rank 0.
   using Letters = std::map<int, std::string>;
   absl::StatusOr<Letters> Deliver(Letters letters);
   absl::Status Barrier();

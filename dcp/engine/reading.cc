@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <functional>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/commit.h"
 
 namespace shardkeep {
 namespace {
@@ -85,6 +87,8 @@ absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOp
   absl::Status status = absl::AbortedError("");
   for (int i = 0; i < kAttempts && absl::IsAborted(status); ++i) {
     status = Operation::Run(comm, options, attempt);
+    // A conversion that started over would fence its rival in turn.
+    if (absl::StrContains(status.message(), kRivalHint)) break;
   }
   return status;
 }

@@ -149,8 +149,9 @@ class Exporter {
         folders.push_back(checkpoint->summary().folder);
       if (arrival != Arrival::kNewFolder) folders.push_back(destination_);
       for (const Location& folder : folders) {
-        SK_ASSIGN_OR_RETURN(Assets found, ReadAssets(folder));
-        assets.merge(found);
+        absl::StatusOr<Assets> found = ReadAssets(folder);
+        SK_RETURN_IF_ERROR(IgnoreAbsence(found.status()));
+        if (found.ok()) assets.merge(*found);
       }
       return assets.contains(kConfigName) ? assets[kConfigName] : "";
     };

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "shardkeep/dcp/comm/interrupt.h"
@@ -13,6 +14,7 @@
 #include "shardkeep/dcp/run/trigger.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/export_target.h"
 
 namespace shardkeep {
 namespace {
@@ -252,6 +254,11 @@ class Checkpointer::Impl {
     if (report.ok()) {
       journal_.Log(absl::StrCat("exported step ", step, " as ", Quoted(report->path), ": ",
                                 Describe(report->timing)));
+    }
+    // A step may be saved twice, which must not end the run.
+    if (absl::StrContains(report.status().message(), kCannotSwap)) {
+      journal_.Warn(absl::StrCat("the earlier export of step ", step, " stays: ", report.status().message()));
+      return absl::OkStatus();
     }
     return Within(absl::StrCat("step ", step, " is saved, but its export failed"), report.status());
   }

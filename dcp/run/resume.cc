@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/dcp/engine/load.h"
 #include "shardkeep/dcp/engine/loader.h"
@@ -236,7 +237,9 @@ class Resumption {
         if (IsUsualPart(key.Text())) parts.push_back(key.Text());
       }
     }
-    SK_ASSIGN_OR_RETURN(parts, operation.Collect(parts));
+    const auto unite = [](const Grouped<std::string>& lists) { return absl::StrJoin(lists.distinct, ""); };
+    SK_ASSIGN_OR_RETURN(const std::string united, operation.DistinctRound(PackStrings(parts), unite));
+    SK_ASSIGN_OR_RETURN(parts, UnpackStrings(united));
     parts_.insert(parts.begin(), parts.end());
     return absl::OkStatus();
   }

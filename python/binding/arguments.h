@@ -50,6 +50,7 @@ class Arguments {
     mistake_.Update(result.status());
     return std::move(result).value_or(T());
   }
+  void Note(const char* name, const absl::Status& status);
   // The first mistake. An argument that nothing has taken is one.
   absl::Status Finish();
   // Collective. If there is a mistake, raises it on every rank in place of the call that the others
@@ -59,7 +60,6 @@ class Arguments {
  private:
   template <typename Options>
   void TakeReplicaRules(Options& options);
-  void Note(const char* name, const absl::Status& status);
 
   static void Convert(py::handle value, bool& field);
   static void Convert(py::handle value, int& field);

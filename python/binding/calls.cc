@@ -1,4 +1,6 @@
 // The module, and its free functions. Each takes the call, its states, and a dict of the rest.
+#include <pybind11/stl.h>
+
 #include "shardkeep/binding/reports.h"
 #include "shardkeep/binding/targets.h"
 #include "shardkeep/dcp/checkpoint.h"
@@ -40,10 +42,12 @@ py::object PyExport(py::handle call, py::handle state, const py::dict& given) {
   const Converter::Lease converter(call);
   Arguments arguments(call, given);
   const auto path = arguments.Take<Location>("path", "");
-  auto configs = arguments.Take<Assets>("_configs");
+  const Held configs = arguments.Take<Held>("_configs");
   ExportOptions options = arguments.ForExport();
   if (options.format.value_or(FormatOf(path, Format::kHuggingFace)) == Format::kHuggingFace) {
-    options.assets.merge(configs);
+    std::map<std::string, std::string> found;
+    arguments.Note("assets", InPython([&] { found = (*configs)().cast<decltype(found)>(); }));
+    options.assets.merge(found);
   }
   const State lowered = arguments.Unless(converter->Lower(state));
   arguments.RefuseIfMistaken();

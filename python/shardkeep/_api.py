@@ -114,7 +114,7 @@ def export(
     gets the config of a transformers model. The result appears only when it is complete.
     """
     given = dict(options, path=path, format=format, overwrite=overwrite)
-    given["_configs"] = configs_in(state, given.get("prefix"))
+    given["_configs"] = lambda: configs_in(state, given.get("prefix"))
     with calling(state, given) as call:
         return core.export(call, state, given)
 

@@ -1,6 +1,7 @@
 """A run's checkpoints: when to save, what to keep, and where to resume."""
 
 import signal
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -22,6 +23,8 @@ _DUE: tuple[Literal["steps", "seconds", "signal"] | None, ...] = (
     "seconds",
     "signal",
 )
+# Destroying one waits for its save, and the garbage collector may run on that save's own threads.
+_orphans: list[core.Checkpointer] = []
 
 
 def preemption_signal() -> signal.Signals:
@@ -115,6 +118,8 @@ class Checkpointer:
             trace_file=trace_file,
             **_overridden(callbacks),
         )
+        _orphans.clear()
+        self._thread = threading.get_ident()
         self._allow_pickle = given.get("allow_pickle", False)
         with in_engine():
             self._ranks = ranks_of(given.pop("group", None))
@@ -207,6 +212,10 @@ class Checkpointer:
         """Collective. Keeps the newest checkpoint of a step from being pruned, or lets all go."""
         with in_engine():
             self._run.pin(step, pinned)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_run") and threading.get_ident() != self._thread:
+            _orphans.append(self._run)
 
     def __enter__(self) -> Self:
         return self

@@ -1,14 +1,24 @@
 """A file system of fsspec, in the terms of the extension's object store."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from shardkeep._errors import Error, ExistsError, NotFoundError, StorageError
 
 _Result = TypeVar("_Result")
+
+
+def _means_absent(error: BaseException) -> bool:
+    """fsspec's HTTP driver raises FileNotFoundError from any failure."""
+    cause = error.__cause__
+    failed = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+    failed |= getattr(cause, "status", 404) != 404
+    return isinstance(error, FileNotFoundError | NotADirectoryError) and not failed
 
 
 @contextmanager
@@ -18,13 +28,14 @@ def _doing(action: str, path: str, *, may_be_absent: bool = False) -> Iterator[N
     except Error:
         raise
     except Exception as error:
-        if may_be_absent and isinstance(error, FileNotFoundError | NotADirectoryError):
+        if may_be_absent and _means_absent(error):
             raise NotFoundError(f"{path!r} does not exist") from error
         raise StorageError(f"cannot {action} {path!r}: {type(error).__name__}: {error}") from error
 
 
 class Output:
-    def __init__(self, path: str, file: Any) -> None:
+    def __init__(self, files: "Files", path: str, file: Any) -> None:
+        self._files = files
         self._path = path
         self._file = file
 
@@ -43,6 +54,7 @@ class Output:
             self._file.discard()
         else:
             self._file.close()
+            self._files.remove(self._path)
 
 
 class Files:
@@ -51,12 +63,18 @@ class Files:
     def __init__(self, fs: Any) -> None:
         self._fs = fs
         # The drivers of object stores are the asynchronous ones. Their folders would be buckets.
-        self._has_folders = not fs.async_impl
+        inner = fs
+        while isinstance(inner, DirFileSystem):
+            inner = inner.fs
+        self._has_folders = not inner.async_impl
+        # Another thread's listing may enter the cache right after it has been emptied.
+        takes_refresh = "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
+        self._afresh = {"refresh": True} if takes_refresh else {}
 
     def size(self, path: str) -> int:
         with _doing("look up", path, may_be_absent=True):
             self._fs.invalidate_cache()
-            info = self._fs.info(path)
+            info = self._fs.info(path, **self._afresh)
             if info["type"] == "directory":
                 raise FileNotFoundError
             return int(info["size"])
@@ -73,12 +91,14 @@ class Files:
         with _doing("list", folder):
             self._fs.invalidate_cache()
             try:
-                entries = self._fs.ls(folder, detail=True)
+                entries = self._fs.ls(folder, detail=True, **self._afresh)
             except (FileNotFoundError, NotADirectoryError):
                 return []
             own = self._fs._strip_protocol(folder).strip("/")
             paths = [entry["name"].strip("/") for entry in entries]
-            if paths == [own] and entries[0]["type"] == "file" and entries[0]["size"]:
+            is_file = paths == [own] and entries[0]["type"] == "file"
+            # In an object store, an empty object may mark a folder.
+            if is_file and (self._has_folders or entries[0]["size"]):
                 return []
             return ["", *(path.rpartition("/")[2] for path in paths if path != own)]
 
@@ -98,7 +118,7 @@ class Files:
 
     def create(self, path: str) -> Output:
         with _doing("create", path):
-            return Output(path, self._making_folders(path, lambda: self._fs.open(path, "wb")))
+            return Output(self, path, self._making_folders(path, lambda: self._fs.open(path, "wb")))
 
     def copy(self, source: str, target: str) -> None:
         with _doing("copy", source, may_be_absent=True):

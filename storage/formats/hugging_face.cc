@@ -40,11 +40,6 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenData(
                                                                          homes);
 }
 
-// As in model-00001-of-00003.safetensors.
-bool IsOneOfSeveral(const std::string& name) {
-  return absl::StrContains(name, "-of-0") && !absl::StrContains(name, "-of-00001.");
-}
-
 absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_view text) {
   SK_ASSIGN_OR_RETURN(const nlohmann::json index, ParseJsonObject(text, "it"));
   const auto weights = index.find("weight_map");
@@ -81,6 +76,10 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenIndexed(const Location& folder,
 }
 
 }  // namespace
+
+bool IsOneOfSeveral(const std::string& name) {
+  return absl::StrContains(name, "-of-0") && !absl::StrContains(name, "-of-00001.");
+}
 
 bool IsFromRank(const std::string& name) {
   return name.starts_with("shard-") && absl::StrContains(name, "-model-") &&

@@ -12,6 +12,9 @@ namespace shardkeep {
 // Whether this is the name of a file of weights, safetensors or pickled, or of an index of them.
 bool IsHuggingFaceWeights(const std::string& name);
 
+// As in model-00001-of-00003.safetensors.
+bool IsOneOfSeveral(const std::string& name);
+
 // As in shard-00002-model-00001-of-00001.safetensors, which DCP's second rank writes.
 bool IsFromRank(const std::string& name);
 

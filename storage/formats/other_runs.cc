@@ -9,6 +9,7 @@
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/formats/foreign.h"
+#include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
 #include "shardkeep/storage/formats/torch_files.h"
 
@@ -35,14 +36,6 @@ absl::StatusOr<Names> NamesIn(const Location& location) {
   return location.store().List(location.path());
 }
 
-absl::StatusOr<bool> IsOfParts(const Location& folder, const Names& names) {
-  if (Has(names, kModelFile)) return true;
-  if (!Has(names, "model")) return false;
-  SK_ASSIGN_OR_RETURN(const Names inner, NamesIn(folder / "model"));
-  return std::ranges::any_of(inner, IsDcpMetadata) ||
-         (Has(inner, kAccelerateFile) && Has(names, "metadata.pth"));
-}
-
 // A folder whose save was interrupted is not.
 absl::StatusOr<bool> IsCheckpoint(const Location& location) {
   const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
@@ -50,7 +43,10 @@ absl::StatusOr<bool> IsCheckpoint(const Location& location) {
   SK_RETURN_IF_ERROR(info.status());
   if (!info->is_folder) return location.Name().find('.') != std::string::npos;
   SK_ASSIGN_OR_RETURN(const Names names, location.store().List(location.path()));
-  if (std::ranges::any_of(names, MarksCheckpoint)) return true;
+  const auto completes = [](const std::string& name) {
+    return MarksCheckpoint(name) && !(IsHuggingFaceWeights(name) && IsOneOfSeveral(name));
+  };
+  if (std::ranges::any_of(names, completes)) return true;
   return IsOfParts(location, names);
 }
 
@@ -114,6 +110,14 @@ absl::Status AddAccelerateState(Foreign& checkpoint, const Names& names) {
 }
 
 }  // namespace
+
+absl::StatusOr<bool> IsOfParts(const Location& folder, const Names& names) {
+  if (Has(names, kModelFile)) return true;
+  if (!Has(names, "model")) return false;
+  SK_ASSIGN_OR_RETURN(const Names inner, NamesIn(folder / "model"));
+  return std::ranges::any_of(inner, IsDcpMetadata) ||
+         (Has(inner, kAccelerateFile) && Has(names, "metadata.pth"));
+}
 
 std::optional<Progress> ProgressIn(const std::string& name) {
   static const auto& pattern = *new std::regex(

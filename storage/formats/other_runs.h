@@ -38,4 +38,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& fol
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenParts(const Location& folder,
                                                       const std::vector<std::string>& names);
 
+// Whether OpenParts would take the folder.
+absl::StatusOr<bool> IsOfParts(const Location& folder, const std::vector<std::string>& names);
+
 }  // namespace shardkeep

@@ -155,6 +155,8 @@ class Reader {
     if (const auto known = file_named_.find(name); known != file_named_.end()) return known->second;
     SK_ASSIGN_OR_RETURN(const int file, checkpoint_.AddFile(std::string(name)));
     checkpoint_.AddRank(RankIn(name));
+    // Two saves of one model may have the same metadata.
+    if (file_named_.empty()) SK_RETURN_IF_ERROR(checkpoint_.AddSamplesToId(file));
     return file_named_[name] = file;
   }
 
@@ -234,8 +236,9 @@ class Reader {
 
   // It may be anything, tensors included, and only its item tells.
   absl::Status AddObject(const SavedKey& key) {
-    const absl::StatusOr<Item> item = ItemOf(key, {});
+    absl::StatusOr<Item> item = ItemOf(key, {});
     if (!item.ok()) return checkpoint_.Blame(metadata_, item.status());
+    item->run.most = pickle::kLargestPickle;
     SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint_.Handle(item->file));
     return checkpoint_.BlameAny(item->file, AddLeaves(key, *item, *handle));
   }

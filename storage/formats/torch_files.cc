@@ -18,6 +18,8 @@ namespace {
 
 using Kind = TorchLeaf::Kind;
 
+constexpr int kManyRanks = 1 << 16;
+
 struct Source {
   int file = 0;
   std::shared_ptr<const TorchArchive> archive;
@@ -214,7 +216,11 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder
     if (absl::IsNotFound(folder.store().Stat((folder / set.For(0)).path()).status()))
       set.digits = set.width;
     std::map<int, std::string> by_rank;
-    for (int rank = 0; rank < set.world_size; ++rank) by_rank[rank] = set.For(rank);
+    for (int rank = 0; rank < set.world_size; ++rank) {
+      by_rank[rank] = set.For(rank);
+      // A name may claim millions of ranks.
+      if (rank >= kManyRanks && absl::IsNotFound(folder.store().Stat((folder / by_rank[rank]).path()).status())) break;
+    }
     SK_RETURN_IF_ERROR(AddTorchFiles(*checkpoint, by_rank,
                                      sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));
   }

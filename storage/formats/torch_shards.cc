@@ -94,8 +94,9 @@ absl::StatusOr<bool> ReadDTensor(const Node& object, TorchLeaf& leaf) {
   }
   const MeshLayout layout{Mesh(std::move(grid)), std::move(placements)};
   SK_RETURN_IF_ERROR(AsDamage(layout.Validate(leaf.shape.size())));
+  const Dims local_shape = layout.LocalShape(leaf.shape, coordinate);
   for (auto& [box, local_offset] : layout.BoxesAt(leaf.shape, coordinate)) {
-    if (local->elements.shape != layout.LocalShape(leaf.shape, coordinate)) {
+    if (local->elements.shape != local_shape) {
       return absl::DataLossError("a local tensor does not have the shape that its placements give");
     }
     TorchTensor part = local->Part({std::move(local_offset), box.shape});

@@ -248,6 +248,12 @@ class Walker {
     return absl::OkStatus();
   }
 
+  // Bytes cost time even where they turn out to be of no use.
+  absl::Status VisitText(const Node& node) {
+    const int64_t size = std::ssize(node.text) + std::ssize(node.Argument(0).text);
+    return size < 8 * kBytesPerVisit ? absl::OkStatus() : Visit(0, size / (8 * kBytesPerVisit));
+  }
+
   absl::Status SetBytes(std::string bytes, Value& out) {
     SK_RETURN_IF_ERROR(Visit(0, std::ssize(bytes) / kBytesPerVisit));
     out.set_data(std::move(bytes));
@@ -258,6 +264,7 @@ class Walker {
   absl::Status ConvertNumPy(const char* type, const Node& dtype, const Node& shape,
                             const Node& data, bool by_columns, size_t depth, Value& out) {
     const std::string_view code = dtype.Argument(0).text.substr(0, 16);
+    SK_RETURN_IF_ERROR(VisitText(data));
     std::optional<std::string> bytes = BytesOf(data);
     if (dtype.ShortName() != "dtype" || dtype.state == nullptr || !bytes || by_columns ||
         code.find_first_of("biufcSU") != 0) {
@@ -275,6 +282,8 @@ class Walker {
     const std::string_view name = node.Name();
     const std::string type(node.ShortName());
     const Node& first = node.Argument(0);
+    SK_RETURN_IF_ERROR(VisitText(first));
+    if (node.state != nullptr) SK_RETURN_IF_ERROR(VisitText((*node.state)[0]));
     if (std::optional<std::string> bytes = BytesOf(node)) return SetBytes(*std::move(bytes), out);
     if (node.kind == Kind::kGlobal && name == "torch." + type && DTypeNamed(type)) {
       Typed(out, "torch.dtype").add_items()->set_text(type);

@@ -123,7 +123,11 @@ class Unsharder {
                   const std::map<int64_t, Dims>& shapes) const {
     Positions positions;
     if (groups.size() == 1 && groups[0].size() == sharded_.size()) {
-      for (size_t i = 0; i < sharded_.size(); ++i) positions[groups[0][i]] = i;
+      for (size_t i = 0; i < sharded_.size(); ++i) {
+        const auto shape = shapes.find(groups[0][i]);
+        if (shape != shapes.end() && !local_shapes_[i].empty() && shape->second != local_shapes_[i]) return {};
+        positions[groups[0][i]] = i;
+      }
       return positions;
     }
     absl::flat_hash_map<Dims, std::vector<size_t>> unmatched;
@@ -252,7 +256,7 @@ class Unsharder {
 
   static constexpr size_t kMostOptimizers = 64;
   // So that no position overflows.
-  static constexpr int64_t kLongest = int64_t{1} << 40;
+  static constexpr int64_t kLongest = int64_t{1} << 38;
 
   int64_t visits_left_;
   int64_t rank_ = 0;

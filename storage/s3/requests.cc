@@ -1,5 +1,7 @@
 #include "shardkeep/storage/s3/requests.h"
 
+#include <thread>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/text.h"
@@ -13,6 +15,9 @@ namespace {
 constexpr char kStampHeader[] = "x-amz-meta-shardkeep-stamp";
 // Enough for a ticket, a small index, and telling a file's format.
 constexpr int64_t kPeekSize = 16 << 10;
+// How long a completion that has begun is given to show.
+constexpr int kLandingPolls = 10;
+constexpr std::chrono::milliseconds kLandingPause(200);
 
 std::string Bytes(Range range) { return absl::StrCat(range.start, "-", range.stop - 1); }
 
@@ -77,6 +82,12 @@ absl::Status ForEachListed(Client& client, Request request, const std::string& r
 
 Fields PartOf(const Upload& upload, int64_t part) {
   return {{"uploadId", upload.id}, {"partNumber", absl::StrCat(part + 1)}};
+}
+
+absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload) {
+  const absl::StatusOr<ObjectStore::Object> object = PeekObject(client, upload.url);
+  SK_RETURN_IF_ERROR(IgnoreAbsence(object.status()));
+  return object.ok() && object->stamp == upload.stamp;
 }
 
 }  // namespace
@@ -194,14 +205,23 @@ absl::Status CompleteUpload(Client& client, const Upload& upload,
   absl::Status status = send();
   if (absl::IsUnimplemented(status) && request.headers.erase("If-None-Match") > 0) status = send();
   // If an answer was lost, the next attempt has met the object that the first one made.
-  if (status.ok() || HasLanded(client, upload).value_or(false)) return absl::OkStatus();
-  return absl::IsFailedPrecondition(status) ? absl::AlreadyExistsError(status.message()) : status;
+  if (status.ok()) return status;
+  const absl::StatusOr<bool> landed =
+      absl::IsNotFound(status) ? AwaitLanding(client, upload) : HasLanded(client, upload);
+  if (landed.value_or(false)) return absl::OkStatus();
+  if (!absl::IsFailedPrecondition(status)) return status;
+  // After a conflict, neither of the two writes need have succeeded.
+  return PeekObject(client, upload.url).ok() ? absl::AlreadyExistsError(status.message())
+                                             : absl::AbortedError(status.message());
 }
 
-absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload) {
-  const absl::StatusOr<ObjectStore::Object> object = PeekObject(client, upload.url);
-  SK_RETURN_IF_ERROR(IgnoreAbsence(object.status()));
-  return object.ok() && object->stamp == upload.stamp;
+absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload) {
+  for (int polls = 0; polls < kLandingPolls; ++polls) {
+    SK_ASSIGN_OR_RETURN(const bool landed, HasLanded(client, upload));
+    if (landed) return true;
+    std::this_thread::sleep_for(kLandingPause);
+  }
+  return false;
 }
 
 absl::Status AbortUpload(Client& client, const Upload& upload) {

@@ -41,7 +41,8 @@ absl::StatusOr<std::string> CopyPart(Client& client, const Upload& upload, int64
 absl::Status CompleteUpload(Client& client, const Upload& upload,
                             const std::vector<std::string>& tags, IfExists if_exists);
 // Whether the object at its URL is what it became.
-absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload);
+// A store may forget an upload a moment before it shows the object, so this waits a little.
+absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload);
 // NotFound if it had been completed or aborted.
 absl::Status AbortUpload(Client& client, const Upload& upload);
 // Those anywhere under a folder, without their stamps.

@@ -5,7 +5,6 @@
 #include <list>
 #include <mutex>
 #include <optional>
-#include <thread>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -25,9 +24,6 @@ namespace {
 constexpr char kTicketHeading[] = "shardkeep ticket";
 constexpr int64_t kLeastCopiedPart = 64 << 20;
 constexpr size_t kMostKeptStores = 8;
-// How long a completion that has begun is given to show.
-constexpr int kLandingPolls = 10;
-constexpr std::chrono::milliseconds kLandingPause(200);
 
 std::string FolderOf(const std::string& url) { return url.substr(0, url.rfind('/') + 1); }
 
@@ -149,13 +145,7 @@ class S3Store final : public ObjectStore {
     if (!upload) return absl::OkStatus();
     if (absl::Status aborted = AbortUpload(*client_, *upload); !absl::IsNotFound(aborted))
       return aborted;
-    // A store may forget an upload a moment before it shows the object.
-    for (int polls = 0; polls < kLandingPolls; ++polls) {
-      SK_ASSIGN_OR_RETURN(const bool landed, HasLanded(*client_, *upload));
-      if (landed) break;
-      std::this_thread::sleep_for(kLandingPause);
-    }
-    return absl::OkStatus();
+    return AwaitLanding(*client_, *upload).status();
   }
 
   // It looks first, for the stores that ignore the condition.

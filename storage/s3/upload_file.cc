@@ -11,6 +11,7 @@
 
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/s3/requests.h"
 
 namespace shardkeep::s3 {
@@ -121,7 +122,7 @@ class UploadFile final : public WriteFile {
   absl::Status Explain(absl::Status status) const {
     if (!absl::IsNotFound(status)) return status;
     return absl::AbortedError("the upload of " + Quoted(url_) +
-                              " was aborted. Is another job saving there?");
+                              " was aborted. " + kRivalHint);
   }
 
   const std::shared_ptr<Client> client_;

@@ -1,12 +1,15 @@
 #include "shardkeep/storage/writers/stock_tree.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/proto_convert.h"
 #include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
 #include "shardkeep/storage/formats/zip.h"
 
 namespace shardkeep {
@@ -58,11 +61,15 @@ class Regrouping {
   }
 
   // A tied parameter has its state under each of its names, and PyTorch knows only the first.
-  bool IsAlias(int state) const {
+  bool IsAlias(int state, const Path& optimizer) const {
+    const size_t depth = optimizer.size() + 1;
     return state != PathTree::kNone && std::ranges::any_of(tree_.LeavesUnder(state), [&](int i) {
              const int entry = leaves_[i].entry;
-             return entry >= 0 && catalog_.StoredAs(entry) != entry &&
-                    !catalog_.entries[entry].shape.empty();
+             if (entry < 0 || catalog_.entries[entry].shape.empty()) return false;
+             // Whether the two paths first differ in the parameter's name.
+             const Path& own = catalog_.entries[entry].path;
+             const Path& first = catalog_.entries[catalog_.StoredAs(entry)].path;
+             return std::cmp_equal(std::ranges::mismatch(own, first).in1 - own.begin(), depth);
            });
   }
 
@@ -89,7 +96,7 @@ class Regrouping {
     std::map<std::string, Value::Sequence*> names_with;
     for (const int parameter : tree_[settings].children) {
       const Key& name = tree_[parameter].key;
-      if (const int state = Child(path, {"state", name}); IsAlias(state)) {
+      if (const int state = Child(path, {"state", name}); IsAlias(state, path)) {
         // Their data is written under the first name.
         for (const int i : tree_.LeavesUnder(state)) {
           const int entry = leaves_[i].entry;
@@ -141,10 +148,17 @@ class Regrouping {
   PathTree tree_;
 };
 
+bool HasOpaque(const Value& value) {
+  if (value.typed().items_size() > 0 && value.typed().items(0).text() == "opaque") return true;
+  return std::ranges::any_of(std::array{&value.list(), &value.tuple(), &value.map(), &value.typed()},
+                             [](const Value::Sequence* parts) { return std::ranges::any_of(parts->items(), HasOpaque); });
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
   std::vector<StockLeaf> leaves;
+  std::vector<std::string> opaque;
   leaves.reserve(contents.catalog.entries.size());
   for (int e = 0; e < std::ssize(contents.catalog.entries); ++e) {
     const Entry& entry = contents.catalog.entries[e];
@@ -153,6 +167,12 @@ absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
     if (is_tensor) continue;
     SK_RETURN_IF_ERROR(
         Within(Quoted(entry.path), Parse(contents.values[e], "a plain value", leaf.value)));
+    if (HasOpaque(leaf.value)) opaque.push_back(Quoted(entry.path));
+  }
+  if (!opaque.empty()) {
+    return absl::UnimplementedError(absl::StrCat(
+        "these cannot be read without running their code, and so cannot be written: ",
+        ListSome(opaque), ". Leave them out with `drop`"));
   }
   Regrouping(contents.catalog, leaves).Run();
   return leaves;
