@@ -65,6 +65,18 @@ void AddRunOptions(CLI::App& command, RunOptions& run) {
       ->transform(CLI::AsSizeValue(false).description(""))
       ->type_name("SIZE")
       ->default_str("256MiB");
+  for (const auto& [name, meaning, timeout] :
+       {std::tuple("--absent-timeout", "Wait this long for a rank to join", &run.timeouts.absent),
+        {"--silent-timeout", "Wait this long for a rank's heartbeat", &run.timeouts.silent},
+        {"--stalled-timeout", "Wait this long for I/O to move", &run.timeouts.stalled}}) {
+    const auto set = [timeout](double seconds) {
+      *timeout = std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+    };
+    command.add_option_function<double>(name, set, meaning)
+        ->check(CLI::Range(1e-3, 1e9).description(""))
+        ->type_name("SECONDS")
+        ->default_str(std::to_string(timeout->count() / 1000));
+  }
 }
 
 void AddConvertOptions(CLI::App& command, ExportOptions& options,

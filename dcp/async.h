@@ -23,6 +23,7 @@ class PendingSave;
 // None of its functions is collective. Dropping it does not stop the save.
 class SaveHandle {
  public:
+  // Internal.
   explicit SaveHandle(std::shared_ptr<PendingSave> save) : save_(std::move(save)) {}
 
   // Returns once every tensor may change, which is also so when the save has failed. After a
@@ -32,7 +33,7 @@ class SaveHandle {
   bool Done() const;
   // Waits for the outcome, which is as Save's and the same on every rank.
   absl::StatusOr<SaveReport> Result() const;
-  // The same for an onlooker: a failure does not count as told.
+  // Internal. The same for an onlooker: a failure does not count as told.
   absl::StatusOr<SaveReport> Peek() const;
 
  private:

@@ -13,6 +13,7 @@
 //   Unimplemented       A newer format, or a kind of file or tensor that is not supported.
 //   ResourceExhausted, PermissionDenied, Unavailable  The store, MPI, CUDA or NCCL failed.
 //   DeadlineExceeded    A rank is absent, dead or stuck.
+//   Unknown             The caller's own code threw.
 //   Aborted             Another job cleared this save away, or replaced the checkpoint during each
 //                       of several attempts to load it.
 #pragma once

@@ -1,6 +1,6 @@
 // A run's checkpoints: when to save, what to keep, and where to resume.
 //
-//   auto run = Checkpointer::Open("runs/a", {.when = {.steps = 500}});
+//   auto run = Checkpointer::Open("runs/a", {.when = {.every_steps = 500}});
 //   for (int64_t step = run->Resume(state)->step; step < 100'000;) {
 //     Train(++step);
 //     if (*run->IsDue(step) != Due::kNo) run->Save(state, step);
@@ -29,9 +29,9 @@ namespace shardkeep {
 // When IsDue asks for a save.
 struct When {
   // At each multiple of this.
-  std::optional<int64_t> steps;
+  std::optional<int64_t> every_steps;
   // This long after the last save, or after the start.
-  std::optional<double> seconds;
+  std::optional<double> every_seconds;
   // After any rank has had one of these, such as PreemptionSignal(). They are caught until Close.
   std::vector<int> signals;
   // The ranks compare clocks and signals at each multiple of this many steps, which takes a round
@@ -121,7 +121,7 @@ struct SaveDetails {
   std::map<std::string, double> metrics;
   // Retention never removes it.
   bool pinned = false;
-  // After the commit, convert it to `export-<step>` in the run folder, which is never pruned. That
+  // After the commit, convert it to `export-000000100`, for step 100, in the run folder, which is never pruned. That
   // is part of the save: the next one waits for it, and its failure is the handle's.
   bool exported = false;
 };
@@ -132,13 +132,13 @@ struct ResumeOptions {
   std::optional<int64_t> step;
   // Another run folder, to resume from while the Checkpointer's own has no checkpoint. It is only
   // read.
-  std::optional<Location> from;
+  std::optional<Location> from_run;
   LoadOptions load;
 
   // What to start from if there is nothing to resume: any path that Load takes. It must exist then.
   std::optional<Location> initial;
   // Its `parts` choose what is taken, such as {"model"} or {"model", "scheduler"}.
-  LoadOptions initial_load;
+  LoadOptions initial_rules;
   // Whether to go on from the step of `initial`. By default, if all parts or a scheduler are taken.
   std::optional<bool> initial_step;
 };
@@ -176,7 +176,7 @@ class Checkpointer {
   absl::Status Close();
 
   // Not collective, and they do not wait for a save.
-  absl::StatusOr<std::vector<CheckpointInfo>> List();
+  absl::StatusOr<std::vector<CheckpointInfo>> Checkpoints();
   // Of the committed checkpoints, in increasing order.
   absl::StatusOr<std::vector<int64_t>> Steps();
 

@@ -18,7 +18,7 @@
 namespace shardkeep {
 
 // How long a rank waits for another before the call fails, everywhere, with DeadlineExceeded.
-struct Deadlines {
+struct Timeouts {
   // For a rank to join the call, or to return from a Stateful's code.
   std::chrono::milliseconds absent = std::chrono::minutes(10);
   // For a heartbeat from a rank that has joined. Heartbeats go on during slow I/O.
@@ -38,7 +38,7 @@ struct RunOptions {
   int64_t memory = int64_t{256} << 20;
   // If any rank turns this off, CUDA tensors pass between ranks through host memory.
   bool use_nccl = true;
-  Deadlines deadlines;
+  Timeouts timeouts;
   // These two are called on the caller's thread, or by a background save on its own.
   // With this rank's bytes so far and in all. Must return quickly.
   std::function<void(int64_t done, int64_t total)> on_progress;
@@ -161,8 +161,8 @@ struct LoadOptions {
   std::vector<std::string> resize;
   Padding padding = Padding::kKeep;
 
-  // Called last, on the caller's thread, when the state is whole. An error fails the load on every
-  // rank, as that of a stateful object does.
+  // Internal, for the Python package. Called last, on the caller's thread, when the state is whole.
+  // An error fails the load on every rank.
   std::function<absl::Status(State& state)> on_loaded;
 
   std::shared_ptr<Communicator> comm;
@@ -181,7 +181,7 @@ struct Mismatch {
 // Except for bytes and times, the same on every rank.
 struct LoadReport {
   // If a Checkpointer saved what a Load read.
-  std::optional<RunRecord> record;
+  std::optional<Label> label;
   // From storage, by this rank.
   int64_t bytes_read = 0;
   // The mode that a Load used.

@@ -10,5 +10,7 @@
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/dcp/torch/adapters.h"
 #include "shardkeep/dcp/transfer.h"
+#include "shardkeep/storage/memory_store.h"
+#include "shardkeep/storage/posix_store.h"
 #include "shardkeep/storage/s3_store.h"
 // IWYU pragma: end_exports

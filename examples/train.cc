@@ -133,11 +133,11 @@ absl::Status Train(const World& world, const Arguments& arguments) {
   auto run = sk::Checkpointer::Open(
       RunFolder(world, arguments),
       {.retention = {.keep_last = 2, .keep_best = 1, .metric = "loss"},
-       .when = {.steps = arguments.save_every, .signals = {sk::PreemptionSignal()}},
+       .when = {.every_steps = arguments.save_every, .signals = {sk::PreemptionSignal()}},
        .deferred = true,
        .trace_file = arguments.trace});
   if (!run.ok()) return run.status();
-  sk::ResumeOptions from{.initial_load = {.parts = {"model"}}};
+  sk::ResumeOptions from{.initial_rules = {.parts = {"model"}}};
   if (!arguments.initial.empty()) from.initial = arguments.initial;
   const auto resumed = run->Resume(state, from);
   if (!resumed.ok()) return resumed.status();

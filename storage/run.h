@@ -71,8 +71,6 @@ struct Retention {
   bool higher_is_better = false;
 
   absl::Status Validate() const;
-  // The positions of those that go, in a list from ListCheckpoints.
-  std::vector<size_t> Rejects(const std::vector<CheckpointInfo>& checkpoints) const;
 };
 
 struct PruneOptions {

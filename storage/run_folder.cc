@@ -257,7 +257,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::Prune(const Retention& re
       going.push_back(info);
     }
   }
-  const std::vector<size_t> rejects = retention.Rejects(all);
+  const std::vector<size_t> rejects = Rejects(retention, all);
   for (const size_t i : rejects) going.push_back(all[i]);
   if (options.dry_run) return going;
 

@@ -34,9 +34,9 @@ std::string Seconds(milliseconds duration) {
   return absl::StrCat(std::chrono::duration<double>(duration).count(), " s");
 }
 
-Channel::Channel(Communicator& comm, const Deadlines& deadlines)
+Channel::Channel(Communicator& comm, const Timeouts& timeouts)
     : comm_(comm),
-      deadlines_(deadlines),
+      timeouts_(timeouts),
       number_(++comm.session().operations),
       peers_(peer_ranks().stop, Peer{.heard = Clock::now()}) {
   for (Communicator::Message& message : std::exchange(comm.session().early, {})) {
@@ -96,20 +96,20 @@ absl::Status Channel::CheckDeadlines(Clock::time_point now) {
   std::vector<int> absent;
   for (auto rank = peer_ranks().start; rank < peer_ranks().stop; ++rank) {
     const Peer& peer = peers_[rank];
-    if (Between(peer.heard, now) > (peer.present ? deadlines_.silent : deadlines_.absent)) {
+    if (Between(peer.heard, now) > (peer.present ? timeouts_.silent : timeouts_.absent)) {
       (peer.present ? silent : absent).push_back(static_cast<int>(rank));
     }
   }
   if (!silent.empty()) {
     return absl::DeadlineExceededError(absl::StrCat("no heartbeat from ", RankList(silent), " for ",
-                                                    Seconds(deadlines_.silent),
+                                                    Seconds(timeouts_.silent),
                                                     ": dead, frozen or cut off"));
   }
   if (absent.empty()) return absl::OkStatus();
   if (comm_.Insist()) roll_call_end_ = now + kRollCall;
   if (now < roll_call_end_) return absl::OkStatus();
   return absl::DeadlineExceededError(
-      absl::StrCat("no word from ", RankList(absent), " within ", Seconds(deadlines_.absent),
+      absl::StrCat("no word from ", RankList(absent), " within ", Seconds(timeouts_.absent),
                    ". Every rank must make the same calls, in the same order"));
 }
 
@@ -135,7 +135,7 @@ absl::Status Channel::Exchange() {
   if (const absl::Status go_on = InterruptScope::Check(); !go_on.ok()) {
     return Within(absl::StrCat("rank ", comm_.rank()), go_on);
   }
-  if (!present_ || Between(last_post_, now) >= std::min(deadlines_.silent / 8, kLongestHeartbeat)) {
+  if (!present_ || Between(last_post_, now) >= std::min(timeouts_.silent / 8, kLongestHeartbeat)) {
     SK_RETURN_IF_ERROR(Post(Envelope::HEARTBEAT, ""));
   }
   if (now - last_check_ < kTick) return absl::OkStatus();
@@ -213,8 +213,8 @@ void Channel::Flush() {
   // them. Once there is a verdict, rank 0 takes in nothing more.
   const bool unheeded = absl::IsDeadlineExceeded(verdict_) || (!is_root() && !verdict_.ok());
   const milliseconds limit = unheeded     ? kLastFlush
-                             : heard_any_ ? deadlines_.silent
-                                          : deadlines_.absent;
+                             : heard_any_ ? timeouts_.silent
+                                          : timeouts_.absent;
   const Clock::time_point start = Clock::now();
   while (!comm_.AllSent() && Between(start, Clock::now()) < limit) {
     if (!InterruptScope::Check().ok() && Between(start, Clock::now()) > kLastFlush) return;

@@ -20,7 +20,7 @@ class Channel {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Channel(Communicator& comm, const Deadlines& deadlines);
+  Channel(Communicator& comm, const Timeouts& timeouts);
 
   // Takes in messages, sends heartbeats, and checks deadlines. Returns the verdict, if there is
   // one.
@@ -68,7 +68,7 @@ class Channel {
   void Conclude(const absl::Status& verdict, bool tell_peers);
 
   Communicator& comm_;
-  Deadlines deadlines_;
+  Timeouts timeouts_;
   uint64_t number_;
   // By rank.
   std::vector<Peer> peers_;

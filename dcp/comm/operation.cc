@@ -29,9 +29,9 @@ absl::Status CheckOptions(const RunOptions& options) {
     return absl::InvalidArgumentError(
         absl::StrCat("the memory budget must be at least ", HumanBytes(kLeastMemory)));
   }
-  const Deadlines& limits = options.deadlines;
+  const Timeouts& limits = options.timeouts;
   if (std::min({limits.absent, limits.silent, limits.stalled}) <= milliseconds(0)) {
-    return absl::InvalidArgumentError("deadlines must be positive");
+    return absl::InvalidArgumentError("timeouts must be positive");
   }
   return absl::OkStatus();
 }
@@ -41,7 +41,7 @@ absl::Status CheckOptions(const RunOptions& options) {
 Operation::Operation(Communicator& comm, const RunOptions& options)
     : comm_(comm),
       options_(options),
-      channel_(comm, CheckOptions(options).ok() ? options.deadlines : Deadlines()),
+      channel_(comm, CheckOptions(options).ok() ? options.timeouts : Timeouts()),
       workers_(options.threads, options.memory) {}
 
 absl::Status Operation::Run(std::shared_ptr<Communicator> comm, const RunOptions& options,
@@ -65,9 +65,9 @@ absl::Status Operation::Perform(absl::FunctionRef<absl::Status(Operation&)> body
 }
 
 absl::Status Operation::Aftermath(absl::FunctionRef<absl::Status(Operation&)> body) {
-  RunOptions quiet{.deadlines = options_.deadlines};
+  RunOptions quiet{.timeouts = options_.timeouts};
   // Every rank was there a moment ago.
-  quiet.deadlines.absent = quiet.deadlines.silent;
+  quiet.timeouts.absent = quiet.timeouts.silent;
   return Operation(comm_, quiet).Perform(body);
 }
 
@@ -220,9 +220,9 @@ absl::Status Operation::Watch(bool busy) {
       options_.on_progress(workers_.done(), workers_.expected());
     }
   }
-  if (std::chrono::duration_cast<milliseconds>(now - moved_) > options_.deadlines.stalled) {
+  if (std::chrono::duration_cast<milliseconds>(now - moved_) > options_.timeouts.stalled) {
     return absl::DeadlineExceededError("its storage or GPU has made no progress for " +
-                                       Seconds(options_.deadlines.stalled));
+                                       Seconds(options_.timeouts.stalled));
   }
   return absl::OkStatus();
 }

@@ -66,7 +66,7 @@ class Operation {
   // verdict if there is one. `busy` says that the workers have work that needs no other rank.
   absl::Status Watch(bool busy);
   // Whether no rank has got work done for longer than the deadline.
-  bool IsAtStandstill() const { return channel_.Standstill() > options_.deadlines.stalled; }
+  bool IsAtStandstill() const { return channel_.Standstill() > options_.timeouts.stalled; }
   // Runs the caller's own code on this thread.
   absl::Status Away(Step step);
 

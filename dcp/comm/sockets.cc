@@ -31,7 +31,7 @@ absl::Status Join(Operation& operation, const std::string& invitation, std::vect
   while ((links = guest.Knock()).empty()) {
     if (operation.workers().cancelled()) return Cancelled();
     const auto waited = std::chrono::duration_cast<milliseconds>(Channel::Clock::now() - start);
-    if (guest.exhausted() || waited > operation.options().deadlines.silent) {
+    if (guest.exhausted() || waited > operation.options().timeouts.silent) {
       return Within("background saves need a connection to rank 0", Guest::Unreachable());
     }
     std::this_thread::sleep_for(kNap);

@@ -75,7 +75,9 @@ struct Attempt {
 
   absl::Status Finish(Loader& loader, const Checkpoint* checkpoint) {
     timeline.Enter("apply");
-    if (checkpoint != nullptr) report.record = checkpoint->summary().run;
+    if (checkpoint != nullptr) {
+      if (const std::optional<RunRecord>& run = checkpoint->summary().run) report.label = run->label;
+    }
     SK_RETURN_IF_ERROR(loader.Finish(report));
     timeline.Finish(report.timing);
     return absl::OkStatus();

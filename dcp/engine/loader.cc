@@ -208,7 +208,7 @@ absl::Status Loader::MakeCopies() {
   });
 }
 
-// A rank sends its bytes and its late warnings. The answer has the job's, and rank 0's record.
+// A rank sends its bytes and its late warnings. The answer has the job's, and rank 0's label.
 absl::Status Loader::ShareEnding(Payloads warnings, LoadReport& report) {
   const auto combine = [&](const Payloads& endings) -> absl::StatusOr<std::string> {
     int64_t bytes = 0;
@@ -218,7 +218,9 @@ absl::Status Loader::ShareEnding(Payloads warnings, LoadReport& report) {
       bytes += static_cast<int64_t>(Fixed64(parts.back()));
       distinct.insert(parts.begin(), parts.end() - 1);
     }
-    Payloads answer = {"", EncodeRunRecord(report.record)};
+    std::optional<RunRecord> record;
+    if (report.label) record = {.label = *report.label, .sequence = 1};
+    Payloads answer = {"", EncodeRunRecord(record)};
     AppendFixed64(bytes, answer[0]);
     answer.insert(answer.end(), distinct.begin(), distinct.end());
     return PackStrings(answer);
@@ -227,7 +229,8 @@ absl::Status Loader::ShareEnding(Payloads warnings, LoadReport& report) {
   SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Round(PackStrings(warnings), combine));
   SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(answer));
   report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.at(0)));
-  SK_ASSIGN_OR_RETURN(report.record, DecodeRunRecord(parts.at(1)));
+  SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(parts.at(1)));
+  if (record) report.label = record->label;
   report.warnings.insert(report.warnings.end(), parts.begin() + 2, parts.end());
   return absl::OkStatus();
 }

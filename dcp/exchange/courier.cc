@@ -90,7 +90,7 @@ absl::Status Courier::Blame(const absl::Status& failure) const {
 
 absl::Status Courier::Standstill() const {
   return Blame(absl::DeadlineExceededError("no rank has made progress for " +
-                                           Seconds(operation_.options().deadlines.stalled)));
+                                           Seconds(operation_.options().timeouts.stalled)));
 }
 
 absl::Status Courier::Await(Operation& operation) {

@@ -84,8 +84,8 @@ class Checkpointer::Impl {
            {"`background`", absl::StrCat(options_.background)},
            {"whether there is a trace", absl::StrCat(!options_.trace_file.empty())},
            {"`when`",
-            absl::StrFormat("%d steps, %g s, %d signals, checked each %d", when.steps.value_or(0),
-                            when.seconds.value_or(0), when.signals.size(), when.check_steps)}}));
+            absl::StrFormat("%d steps, %g s, %d signals, checked each %d", when.every_steps.value_or(0),
+                            when.every_seconds.value_or(0), when.signals.size(), when.check_steps)}}));
       const auto check = [&]() -> absl::StatusOr<std::string> {
         SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
         SK_RETURN_IF_ERROR(journal_.OpenTrace());
@@ -354,12 +354,12 @@ void Checkpointer::WaitStaged() { impl_->WaitStaged(); }
 absl::Status Checkpointer::Wait() { return impl_->Wait(); }
 absl::Status Checkpointer::Close() { return impl_->Close(); }
 
-absl::StatusOr<std::vector<CheckpointInfo>> Checkpointer::List() {
+absl::StatusOr<std::vector<CheckpointInfo>> Checkpointer::Checkpoints() {
   return impl_->folder().ListIfThere();
 }
 
 absl::StatusOr<std::vector<int64_t>> Checkpointer::Steps() {
-  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, List());
+  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, Checkpoints());
   std::set<int64_t> steps;
   for (const CheckpointInfo& info : all) {
     if (info.condition == Condition::kCommitted) steps.insert(info.label.step);

@@ -50,13 +50,13 @@ class Search {
  public:
   Search(const RunContext& context, const ResumeOptions& options)
       : context_(context), options_(options) {
-    if (options.from) other_.emplace(*options.from);
+    if (options.from_run) other_.emplace(*options.from_run);
   }
 
   // Which folder ("own" or "other") and which checkpoint there, or nothing if there is none.
   absl::StatusOr<Payloads> Next() {
     for (RunFolder* folder : {&context_.folder, other_ ? &*other_ : nullptr}) {
-      // Going back to `from` would silently give up all of this run's progress.
+      // Going back to `from_run` would silently give up all of this run's progress.
       if (folder == nullptr || (!IsOwn(folder) && own_is_damaged_)) continue;
       // A folder that the caller named for reading must be there.
       SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all,
@@ -182,7 +182,7 @@ class Resumption {
     if (result_.source == ResumeSource::kFresh) SK_RETURN_IF_ERROR(TryOtherRuns());
     if (result_.source == ResumeSource::kFresh && options_.initial) {
       SK_RETURN_IF_ERROR(
-          Within("the initial checkpoint", TakeOver(*options_.initial, options_.initial_load)));
+          Within("the initial checkpoint", TakeOver(*options_.initial, options_.initial_rules)));
       result_.source = ResumeSource::kInitial;
     }
     if (result_.source == ResumeSource::kFresh) return absl::OkStatus();
@@ -190,7 +190,7 @@ class Resumption {
     const bool goes_on =
         result_.source == ResumeSource::kRun || options_.initial_step.value_or(initial_goes_on_);
     if (goes_on) {
-      const Label& label = result_.report.record ? result_.report.record->label : guessed_;
+      const Label label = result_.report.label.value_or(guessed_);
       result_.step = label.step;
       result_.epoch = label.epoch;
       result_.tag = label.tag;
@@ -215,13 +215,13 @@ class Resumption {
         {"the step", options_.step ? absl::StrCat(*options_.step) : ""},
         {"`initial_step`", options_.initial_step ? absl::StrCat(*options_.initial_step) : ""},
         {"whether there is an `initial`", absl::StrCat(options_.initial.has_value())},
-        {"`from`", ""}};
-    if (options_.from) {
-      SK_ASSIGN_OR_RETURN(terms.back().second, options_.from->Spelling());
+        {"`from_run`", ""}};
+    if (options_.from_run) {
+      SK_ASSIGN_OR_RETURN(terms.back().second, options_.from_run->Spelling());
     }
     SK_RETURN_IF_ERROR(operation.Agree("Resume", terms));
-    const LoadOptions choice{.parts = options_.initial_load.parts,
-                             .drop = options_.initial_load.drop};
+    const LoadOptions choice{.parts = options_.initial_rules.parts,
+                             .drop = options_.initial_rules.drop};
     SK_ASSIGN_OR_RETURN(KeyRules rules, KeyRules::Of(choice));
     Taken taken;
     Path path;
@@ -253,7 +253,7 @@ class Resumption {
                           }));
       if (choice.empty()) return absl::OkStatus();
       const Location& root = context_.folder.root();
-      failure = Load((choice[0] == "own" ? root : options_.from.value_or(root)) / choice[1],
+      failure = Load((choice[0] == "own" ? root : options_.from_run.value_or(root)) / choice[1],
                      options_.load);
       // The others are what a checkpoint gives that is pruned meanwhile.
     } while (absl::IsDataLoss(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure) ||
@@ -272,7 +272,7 @@ class Resumption {
   // A folder without a checkpoint of ours may be another trainer's run.
   absl::Status TryOtherRuns() {
     for (const Location* root :
-         {&context_.folder.root(), options_.from ? &*options_.from : nullptr}) {
+         {&context_.folder.root(), options_.from_run ? &*options_.from_run : nullptr}) {
       if (root == nullptr) continue;
       SK_ASSIGN_OR_RETURN(const Payloads newest, Ask([&]() -> absl::StatusOr<Payloads> {
                             const absl::StatusOr<Payloads> names = root->store().List(root->path());

@@ -7,8 +7,8 @@
 namespace shardkeep {
 
 absl::StatusOr<Trigger> Trigger::Make(const When& when) {
-  if (when.steps.value_or(1) < 1 || when.check_steps < 1 || !(when.seconds.value_or(1) > 0)) {
-    return absl::InvalidArgumentError("`steps`, `seconds` and `check_steps` must be positive");
+  if (when.every_steps.value_or(1) < 1 || when.check_steps < 1 || !(when.every_seconds.value_or(1) > 0)) {
+    return absl::InvalidArgumentError("`every_steps`, `every_seconds` and `check_steps` must be positive");
   }
   Trigger trigger(when);
   SK_ASSIGN_OR_RETURN(trigger.catcher_, SignalCatcher::Make(when.signals));
@@ -17,12 +17,12 @@ absl::StatusOr<Trigger> Trigger::Make(const When& when) {
 
 absl::StatusOr<Due> Trigger::Check(int64_t step, const std::shared_ptr<Communicator>& comm,
                                    const RunOptions& run) {
-  const bool by_steps = when_.steps && step % *when_.steps == 0 && step != last_step_;
+  const bool by_steps = when_.every_steps && step % *when_.every_steps == 0 && step != last_step_;
   Due due = by_steps ? Due::kSteps : Due::kNo;
-  if ((!when_.seconds && when_.signals.empty()) || step % when_.check_steps != 0) return due;
+  if ((!when_.every_seconds && when_.signals.empty()) || step % when_.check_steps != 0) return due;
 
   const std::chrono::duration<double> elapsed = Clock::now() - last_time_;
-  if (when_.seconds && elapsed.count() >= *when_.seconds) due = Due::kSeconds;
+  if (when_.every_seconds && elapsed.count() >= *when_.every_seconds) due = Due::kSeconds;
   if (catcher_->Take()) due = Due::kSignal;
   if (comm->size() == 1) return due;
   SK_RETURN_IF_ERROR(Operation::Run(comm, run, [&](Operation& operation) {

@@ -68,9 +68,9 @@ RunOptions Arguments::Run() {
   Take("threads", run.threads);
   Take("memory", run.memory);
   Take("use_nccl", run.use_nccl);
-  Take("absent_timeout", run.deadlines.absent);
-  Take("silent_timeout", run.deadlines.silent);
-  Take("stalled_timeout", run.deadlines.stalled);
+  Take("absent_timeout", run.timeouts.absent);
+  Take("silent_timeout", run.timeouts.silent);
+  Take("stalled_timeout", run.timeouts.stalled);
   if (const Held progress = Take<Held>("on_progress")) {
     run.on_progress = [progress](int64_t done, int64_t total) {
       Notify([&] { (*progress)(done, total); });
@@ -148,16 +148,21 @@ ExportOptions Arguments::ForExport() {
   return options;
 }
 
+Retention Arguments::ForRetention() {
+  Retention retention;
+  Take("keep_last", retention.keep_last);
+  Take("keep_every", retention.keep_every);
+  Take("keep_best", retention.keep_best);
+  Take("metric", retention.metric);
+  Take("higher_is_better", retention.higher_is_better);
+  return retention;
+}
+
 CheckpointerOptions Arguments::ForCheckpointer() {
-  CheckpointerOptions options{.on_log = Speaker("log")};
+  CheckpointerOptions options{.retention = ForRetention(), .on_log = Speaker("log")};
   TakeReplicaRules(options);
-  Take("keep_last", options.retention.keep_last);
-  Take("keep_every", options.retention.keep_every);
-  Take("keep_best", options.retention.keep_best);
-  Take("metric", options.retention.metric);
-  Take("higher_is_better", options.retention.higher_is_better);
-  Take("every_steps", options.when.steps);
-  Take("every_seconds", options.when.seconds);
+  Take("every_steps", options.when.every_steps);
+  Take("every_seconds", options.when.every_seconds);
   Take("signals", options.when.signals);
   Take("check_steps", options.when.check_steps);
   Take("background", options.background);
@@ -181,11 +186,11 @@ CheckpointerOptions Arguments::ForCheckpointer() {
 ResumeOptions Arguments::ForResume(Converter& converter) {
   ResumeOptions options{.load = LoadRules(converter)};
   Take("step", options.step);
-  Take("from_run", options.from);
+  Take("from_run", options.from_run);
   Take("initial", options.initial);
   Take("initial_step", options.initial_step);
   Arguments initial(call_, Take<py::dict>("initial_rules"));
-  options.initial_load = initial.LoadRules(converter);
+  options.initial_rules = initial.LoadRules(converter);
   Note("initial_rules", initial.Finish());
   return options;
 }

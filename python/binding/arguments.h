@@ -39,6 +39,7 @@ class Arguments {
   LoadOptions LoadRules(Converter& converter);
   ExportOptions ExportRules();
   ExportOptions ForExport();
+  Retention ForRetention();
   CheckpointerOptions ForCheckpointer();
   ResumeOptions ForResume(Converter& converter);
 

@@ -63,6 +63,39 @@ py::object PyConvert(py::handle call, const py::dict& given) {
   return ReportOf(Check(Released([&] { return Convert(source, destination, options); })));
 }
 
+py::object PyVerify(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  const ToolOptions options{arguments.comm(), arguments.Run()};
+  arguments.RefuseIfMistaken();
+  return ReportOf(Check(Released([&] { return Verify(path, options); })));
+}
+
+py::object PyDiff(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto first = arguments.Take<Location>("first", "");
+  const auto second = arguments.Take<Location>("second", "");
+  const ToolOptions options{arguments.comm(), arguments.Run()};
+  arguments.RefuseIfMistaken();
+  return ReportOf(Check(Released([&] { return Diff(first, second, options); })));
+}
+
+py::object PyListCheckpoints(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto root = arguments.Take<Location>("root", "");
+  Check(arguments.Finish());
+  return ReportOf(Check(Released([&] { return ListCheckpoints(root); })));
+}
+
+py::object PyPrune(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto root = arguments.Take<Location>("root", "");
+  const Retention retention = arguments.ForRetention();
+  const PruneOptions options{arguments.Take<bool>("unfinished"), arguments.Take<bool>("dry_run")};
+  Check(arguments.Finish());
+  return ReportOf(Check(Released([&] { return Prune(root, retention, options); })));
+}
+
 py::object PyGather(py::handle call, py::handle state, const py::dict& given) {
   const Converter::Lease converter(call);
   Arguments arguments(call, given);
@@ -119,6 +152,10 @@ void DefineCalls(py::module_& module) {
   module.def("read", PyRead);
   module.def("export", PyExport);
   module.def("convert", PyConvert);
+  module.def("verify", PyVerify);
+  module.def("diff", PyDiff);
+  module.def("list_checkpoints", PyListCheckpoints);
+  module.def("prune", PyPrune);
   module.def("gather", PyGather);
   module.def("scatter", PyTransfer<Scatter>);
   module.def("reshard", PyTransfer<Reshard>);

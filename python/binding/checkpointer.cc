@@ -14,7 +14,10 @@ class PyCheckpointer {
     Arguments arguments(call, given);
     const auto root = arguments.Take<Location>("root", "");
     CheckpointerOptions options = arguments.ForCheckpointer();
-    options.callbacks = TakeCallbacks(arguments);
+    Arguments methods(call, py::dict());
+    arguments.Note("callbacks", InPython([&] { methods = Arguments(call, (*arguments.Take<Held>("_callbacks"))()); }));
+    options.callbacks = TakeCallbacks(methods);
+    arguments.Note("callbacks", methods.Finish());
     arguments.RefuseIfMistaken();
     run_ = std::make_unique<Checkpointer>(
         Check(Released([&] { return Checkpointer::Open(root, std::move(options)); })));
@@ -52,7 +55,7 @@ class PyCheckpointer {
     ResumeOptions options = arguments.ForResume(*converter);
     Target target(call, *converter, state, arguments);
     target.Attach(options.load);
-    target.Attach(options.initial_load);
+    target.Attach(options.initial_rules);
     arguments.RefuseIfMistaken();
     return ReportOf(Check(Released([&] { return run_->Resume(target.state(), options); })), call);
   }
@@ -75,13 +78,7 @@ class PyCheckpointer {
   std::vector<int64_t> Steps() {
     return Check(Released([&] { return run_->Steps(); }));
   }
-  py::list List() {
-    py::list infos;
-    for (const CheckpointInfo& info : Check(Released([&] { return run_->List(); }))) {
-      infos.append(ReportOf(info));
-    }
-    return infos;
-  }
+  py::list Checkpoints() { return ReportOf(Check(Released([&] { return run_->Checkpoints(); }))); }
 
  private:
   // For the callbacks that run during a Save or a Resume.
@@ -164,7 +161,7 @@ void DefineCheckpointer(py::module_& module) {
       .def("wait", &PyCheckpointer::Wait)
       .def("close", &PyCheckpointer::Close)
       .def("steps", &PyCheckpointer::Steps)
-      .def("list", &PyCheckpointer::List);
+      .def("checkpoints", &PyCheckpointer::Checkpoints);
 }
 
 }  // namespace shardkeep::python

@@ -9,6 +9,8 @@ using pybind11::literals::operator""_a;
 
 py::object Class(const char* name) { return py::module_::import("shardkeep._reports").attr(name); }
 
+py::object TextOrNone(const std::string& text) { return text.empty() ? py::none() : py::object(Text(text)); }
+
 py::list ListOf(const std::vector<std::string>& texts) {
   py::list list;
   for (const std::string& text : texts) list.append(Text(text));
@@ -39,6 +41,14 @@ py::dict FieldsOf(const Label& label) {
                   "metrics"_a = metrics);
 }
 
+py::object InfoOf(const CheckpointInfo& info) {
+  return Class("CheckpointInfo")(
+      "name"_a = Text(info.name), "condition"_a = ToString(info.condition),
+      "damage"_a = Text(info.damage), "bytes"_a = info.bytes, "pinned"_a = info.pinned,
+      "sequence"_a = info.sequence, "parent"_a = TextOrNone(info.parent), "time"_a = info.time,
+      **FieldsOf(info.label));
+}
+
 }  // namespace
 
 py::object ReportOf(const SaveReport& report) {
@@ -54,26 +64,37 @@ py::object ReportOf(const LoadReport& report, py::handle call) {
       "mismatched"_a = ListOf(report.mismatched), "cast"_a = ListOf(report.cast),
       "resized"_a = ListOf(report.resized), "unfilled"_a = call.attr("unfilled"),
       "bytes_read"_a = report.bytes_read, "mode"_a = ToString(report.mode),
-      "label"_a = report.record ? ReportOf(report.record->label) : py::none(),
+      "label"_a = report.label ? ReportOf(*report.label) : py::none(),
       "warnings"_a = ListOf(report.warnings), "timing"_a = TimingOf(report.timing));
 }
 
 py::object ReportOf(const ResumeResult& result, py::handle call) {
   return Class("ResumeResult")(
       "source"_a = ToString(result.source),
-      "path"_a = result.path.empty() ? py::none() : py::object(Text(result.path)),
+      "path"_a = TextOrNone(result.path),
       "report"_a = ReportOf(result.report, call),
       **FieldsOf({result.step, result.epoch, result.tag, result.metrics}));
 }
 
 py::object ReportOf(const Label& label) { return Class("Label")(**FieldsOf(label)); }
 
-py::object ReportOf(const CheckpointInfo& info) {
-  return Class("CheckpointInfo")(
-      "name"_a = Text(info.name), "condition"_a = ToString(info.condition),
-      "damage"_a = Text(info.damage), "bytes"_a = info.bytes, "pinned"_a = info.pinned,
-      "sequence"_a = info.sequence, "parent"_a = Text(info.parent), "time"_a = info.time,
-      **FieldsOf(info.label));
+py::list ReportOf(const std::vector<CheckpointInfo>& infos) {
+  py::list list;
+  for (const CheckpointInfo& info : infos) list.append(InfoOf(info));
+  return list;
+}
+
+py::object ReportOf(const VerifyReport& report) {
+  return Class("VerifyReport")("files"_a = report.files, "bytes"_a = report.bytes,
+                               "has_checksums"_a = report.has_checksums, "damage"_a = ListOf(report.damage));
+}
+
+py::object ReportOf(const DiffReport& report) {
+  py::list differences;
+  for (const auto& [key, detail] : report.differences) {
+    differences.append(Class("Difference")(Text(key), Text(detail)));
+  }
+  return Class("DiffReport")("compared"_a = report.compared, "differences"_a = differences);
 }
 
 }  // namespace shardkeep::python

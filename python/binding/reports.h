@@ -3,6 +3,7 @@
 
 #include "shardkeep/binding/bridge.h"
 #include "shardkeep/dcp/checkpointer.h"
+#include "shardkeep/dcp/tools.h"
 
 namespace shardkeep::python {
 
@@ -11,6 +12,8 @@ py::object ReportOf(const SaveReport& report);
 py::object ReportOf(const LoadReport& report, py::handle call);
 py::object ReportOf(const ResumeResult& result, py::handle call);
 py::object ReportOf(const Label& label);
-py::object ReportOf(const CheckpointInfo& info);
+py::list ReportOf(const std::vector<CheckpointInfo>& infos);
+py::object ReportOf(const VerifyReport& report);
+py::object ReportOf(const DiffReport& report);
 
 }  // namespace shardkeep::python

@@ -40,14 +40,18 @@ from shardkeep._parts import ModelState, OptimizerState, PerRank, RngState, Shar
 from shardkeep._ranks import ALONE
 from shardkeep._reports import (
     CheckpointInfo,
+    Difference,
+    DiffReport,
     Label,
     LoadReport,
     Mismatch,
     ResumeResult,
     SaveReport,
     Timing,
+    VerifyReport,
 )
 from shardkeep._stores import Location, S3Store
+from shardkeep._tools import diff, list_checkpoints, prune, verify
 from shardkeep._values import Opaque
 
 __all__ = [
@@ -58,6 +62,8 @@ __all__ = [
     "CheckpointWarning",
     "Checkpointer",
     "CorruptError",
+    "DiffReport",
+    "Difference",
     "Error",
     "ExistsError",
     "ExportRules",
@@ -82,18 +88,23 @@ __all__ = [
     "TimeoutError",
     "Timing",
     "UnsupportedError",
+    "VerifyReport",
     "__version__",
     "async_save",
     "convert",
+    "diff",
     "export",
     "finish_saves",
     "gather",
+    "list_checkpoints",
     "load",
     "preemption_signal",
+    "prune",
     "read",
     "reshard",
     "save",
     "scatter",
+    "verify",
 ]
 
 # Tracebacks and help() then show the names that users write.

@@ -1,7 +1,7 @@
 """Saving, loading, exporting, and moving state between ranks."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from typing_extensions import Unpack
 
@@ -104,7 +104,7 @@ def export(
     state: Any,
     path: Path,
     *,
-    format: Format | None = None,
+    format: Literal["safetensors", "hf", "torch", "dcp"] | None = None,
     overwrite: bool = False,
     **options: Unpack[ExportOptions],
 ) -> SaveReport:

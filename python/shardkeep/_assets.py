@@ -16,8 +16,8 @@ _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")
 
 def _transformer(value: Any) -> Any:
     """The transformers model that `value` is or wraps, or None."""
-    if isinstance(value, ModelState) and value.parts:
-        value = value.parts[0]
+    if isinstance(value, ModelState) and value._parts:
+        value = value._parts[0]
     if is_instance(value, "transformers.modeling_utils", "PreTrainedModel"):
         return value
     children = getattr(value, "_modules", {})

@@ -62,12 +62,12 @@ class Call:
         if isinstance(value, Adapter):
             return value
         if isinstance(value, nn.Module | ModelState) or is_stage(value):
-            models = self._models_of(value.parts if isinstance(value, ModelState) else [value])
+            models = self._models_of(value._parts if isinstance(value, ModelState) else [value])
             self._named.append((name, models))
             return ModelAdapter(self, name, models)
         if isinstance(value, OptimizerState):
-            models = self._models_of(value.model.parts)
-            return OptimizerAdapter(self, value.optimizers, lambda: _stepped_in(models))
+            models = self._models_of(value._model._parts)
+            return OptimizerAdapter(self, value._optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
             if self._by_position and not self._has_model(value):

@@ -9,7 +9,8 @@ from typing_extensions import Self, Unpack
 
 from shardkeep._api import SaveHandle
 from shardkeep._call import calling
-from shardkeep._errors import Error, in_engine
+from shardkeep._errors import ArgumentError, Error, in_engine
+from shardkeep._kinds import type_name
 from shardkeep._native import core
 from shardkeep._optimizers import hold_steps
 from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
@@ -61,6 +62,8 @@ class Callbacks:
 
 
 def _overridden(callbacks: object) -> dict[str, Any]:
+    if callbacks is not None and not isinstance(callbacks, Callbacks):
+        raise ArgumentError(f"it must be an instance of Callbacks, not {type_name(callbacks)}")
     names = [name for name in vars(Callbacks) if name.startswith("on_")]
     methods = {name: getattr(callbacks, name, None) for name in names}
     return {
@@ -116,7 +119,7 @@ class Checkpointer:
             export_rules=export_rules,
             quiet=quiet,
             trace_file=trace_file,
-            **_overridden(callbacks),
+            _callbacks=lambda: _overridden(callbacks),
         )
         _orphans.clear()
         self._thread = threading.get_ident()
@@ -206,9 +209,9 @@ class Checkpointer:
     def checkpoints(self) -> list[CheckpointInfo]:
         """Not collective, and does not wait. Oldest first."""
         with in_engine():
-            return list(self._run.list())
+            return self._run.checkpoints()
 
-    def pin(self, step: int, pinned: bool = True) -> None:
+    def pin(self, step: int, *, pinned: bool = True) -> None:
         """Collective. Keeps the newest checkpoint of a step from being pruned, or lets all go."""
         with in_engine():
             self._run.pin(step, pinned)

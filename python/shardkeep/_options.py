@@ -89,6 +89,7 @@ class ConvertOptions(_Selection, CollectiveOptions, total=False):
 
 class ResumeOptions(LoadRules, total=False):
     device: Any
+    allow_pickle: bool
 
 
 class LoadOptions(ResumeOptions, CollectiveOptions, total=False):

@@ -81,7 +81,7 @@ class ModelState:
     """Several modules or pipeline stages as one model. They must have that model's names."""
 
     def __init__(self, parts: Any) -> None:
-        self.parts = _several(parts)
+        self._parts = _several(parts)
 
 
 class OptimizerState:
@@ -91,8 +91,8 @@ class OptimizerState:
     """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
-        self.model = model if isinstance(model, ModelState) else ModelState(model)
-        self.optimizers = _several(optimizer)
+        self._model = model if isinstance(model, ModelState) else ModelState(model)
+        self._optimizers = _several(optimizer)
 
 
 class RngState(PerRank):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 Mode = Literal["auto", "direct", "exchange", "rank0"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Timing:
     """This rank's times in seconds, which include waiting for the others."""
 
@@ -22,7 +22,7 @@ class Timing:
         return self.job_bytes / self.seconds if self.seconds > 0 else 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Label:
     """What a trainer has said about a checkpoint of a run."""
 
@@ -32,7 +32,7 @@ class Label:
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SaveReport:
     path: str
     #: By this rank.
@@ -50,7 +50,7 @@ class Mismatch(NamedTuple):
     wanted: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadReport:
     missing: list[str]
     #: Every saved key that no rank wants.
@@ -71,7 +71,7 @@ class LoadReport:
     timing: Timing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResumeResult(Label):
     """The step is 0 for a run that begins now."""
 
@@ -80,7 +80,7 @@ class ResumeResult(Label):
     report: LoadReport
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointInfo(Label):
     #: Of its folder, in the run folder.
     name: str
@@ -90,6 +90,29 @@ class CheckpointInfo(Label):
     pinned: bool
     #: Rises with each commit, from 1.
     sequence: int
-    parent: str
+    parent: str | None
     #: Of the commit, in seconds since 1970.
     time: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport:
+    files: int
+    bytes: int
+    #: False for a format of which only the structure can be checked.
+    has_checksums: bool
+    #: The first fault of each damaged file. Empty if the checkpoint is sound.
+    damage: list[str]
+
+
+class Difference(NamedTuple):
+    key: str
+    #: Such as "only in the first".
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffReport:
+    #: Keys that both have.
+    compared: int
+    differences: list[Difference]

@@ -150,7 +150,7 @@ absl::Status Trial::RecoverRun(const Location& path, int64_t newest, bool pinned
   SK_ASSIGN_OR_RETURN(Checkpointer run, Checkpointer::Open(path, options));
   int pins = 0;
   int strays = 0;
-  for (const CheckpointInfo& info : Ok(run.List())) {
+  for (const CheckpointInfo& info : Ok(run.Checkpoints())) {
     // A job that has been cleared away may still make a file, and die before it removes that.
     if (rival_version_ && info.damage.ends_with("index.pb' is missing") && ++strays == 1) continue;
     if (info.condition == Condition::kDamaged) return absl::InternalError(info.damage);

@@ -173,7 +173,7 @@ TEST_CASE_METHOD(ThreeGpus,
 
 TEST_CASE_METHOD(ThreeGpus, "a transfer that never ends meets the deadline") {
   RunOptions run;
-  run.deadlines.stalled = 3s;
+  run.timeouts.stalled = 3s;
   const auto fill = [&](int rank, State& state, const State& source) {
     return shardkeep::Reshard(state, source,
                               {.comm = job.comm(rank), .run = rank == 0 ? run : RunOptions()})

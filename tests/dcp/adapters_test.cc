@@ -321,7 +321,7 @@ TEST_CASE(
 
   const auto start = [&](Trainer& trainer, const std::vector<std::string>& parts) {
     Checkpointer run = Ok(Checkpointer::Open(root / "b", {.quiet = true}));
-    return Ok(run.Resume(trainer.state, {.initial = root / "a", .initial_load = {.parts = parts}}))
+    return Ok(run.Resume(trainer.state, {.initial = root / "a", .initial_rules = {.parts = parts}}))
         .step;
   };
   Trainer weights;

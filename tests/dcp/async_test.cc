@@ -157,7 +157,7 @@ TEST_CASE_METHOD(TwoRanks, "a new save, and a load, wait for the save before") {
 }
 
 TEST_CASE_METHOD(TwoRanks, "the job's own calls go on during a write that outlasts its deadlines") {
-  const RunOptions impatient{.deadlines = {.absent = 1s, .silent = 1s}};
+  const RunOptions impatient{.timeouts = {.absent = 1s, .silent = 1s}};
   Gate gate("fsync", ".shard");
   RequireOk(Start(gate.Before(path), {.run = impatient}));
   const auto end = std::chrono::steady_clock::now() + 2s;

@@ -33,7 +33,7 @@ struct Driving {
 };
 
 TEST_CASE_METHOD(Driving, "a save is due every so many steps, but not twice") {
-  RunJob job(2, path, {.when = {.steps = 3}});
+  RunJob job(2, path, {.when = {.every_steps = 3}});
   Ok(job.Resume());
   CHECK(DueAt(job, 0) == Due::kNo);
   CHECK(DueAt(job, 2) == Due::kNo);
@@ -44,13 +44,13 @@ TEST_CASE_METHOD(Driving, "a save is due every so many steps, but not twice") {
 }
 
 TEST_CASE_METHOD(Driving, "a save is due after so many seconds, on the steps that are checked") {
-  RunJob patient(2, path, {.when = {.seconds = 3600}});
-  RunJob job(2, path, {.when = {.seconds = 0.05, .check_steps = 2}});
+  RunJob patient(2, path, {.when = {.every_seconds = 3600}});
+  RunJob job(2, path, {.when = {.every_seconds = 0.05, .check_steps = 2}});
   std::this_thread::sleep_for(60ms);
   CHECK(DueAt(patient, 2) == Due::kNo);
   CHECK(DueAt(job, 1) == Due::kNo);
   CHECK(DueAt(job, 2) == Due::kSeconds);
-  RunJob saving(1, path, {.when = {.seconds = 1}});
+  RunJob saving(1, path, {.when = {.every_seconds = 1}});
   std::this_thread::sleep_for(1s);
   CHECK(DueAt(saving, 1) == Due::kSeconds);
   RequireOk(saving.Start(1));

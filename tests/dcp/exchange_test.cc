@@ -178,7 +178,7 @@ TEST_CASE_METHOD(SavedRows,
     return 0;
   });
   LoadOptions options{.mode = LoadMode::kExchange};
-  options.run.deadlines.stalled = 1s;
+  options.run.timeouts.stalled = 1s;
   CheckError(Load(
                  Replicate(), options, [&](int rank) { return rank == 2 ? stuck : path; },
                  [&](int rank) {
@@ -194,7 +194,7 @@ TEST_CASE("a rank that never calls is named") {
     CheckError(fresh.Run([&](int rank) {
       if (rank == 1) first_done.get_future().wait();
       LoadOptions options{.comm = fresh.comm(rank)};
-      if (rank == 0) options.run.deadlines.absent = 500ms;
+      if (rank == 0) options.run.timeouts.absent = 500ms;
       State state = Map{{"n", 1}};
       const State source = state;
       absl::Status status = call == 0

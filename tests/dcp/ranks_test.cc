@@ -53,8 +53,8 @@ TEST_CASE_METHOD(ThreeRanks, "one rank's bad argument is everyone's error, and t
     CheckError(save("", {}), Code::kInvalidArgument, {name, "empty"});
     CheckError(save(path, {.overwrite = true}), Code::kInvalidArgument, {name, "overwrite"});
     CheckError(save(path, {.run = {.memory = 1}}), Code::kInvalidArgument, {name, "memory"});
-    CheckError(save(path, {.run = {.deadlines = {.silent = 0s}}}), Code::kInvalidArgument,
-               {name, "deadlines"});
+    CheckError(save(path, {.run = {.timeouts = {.silent = 0s}}}), Code::kInvalidArgument,
+               {name, "timeouts"});
     CheckError(job.Run([&](int rank) {
       State state = Make(rank);
       return rank == culprit ? job.LoadOn(rank, state, path) : job.SaveOn(rank, state, path);
@@ -87,7 +87,7 @@ TEST_CASE_METHOD(ThreeRanks, "a failure reaches the others while rank 0 is still
 }
 
 TEST_CASE_METHOD(ThreeRanks, "slow storage and slow objects are not taken for dead ranks") {
-  const RunOptions run{.deadlines = {.silent = 1s}};
+  const RunOptions run{.timeouts = {.silent = 1s}};
   std::atomic<bool> slept = false;
   const Location slow = Writing([&] {
     if (!slept.exchange(true)) std::this_thread::sleep_for(2500ms);
@@ -112,7 +112,7 @@ TEST_CASE_METHOD(ThreeRanks, "stuck storage meets its deadline") {
   });
   CheckError(job.Run([&](int rank) {
     SaveOptions options;
-    if (rank == 1) options.run.deadlines.stalled = 500ms;
+    if (rank == 1) options.run.timeouts.stalled = 500ms;
     absl::Status status = job.SaveOn(rank, Make(rank), rank == 1 ? stuck : path, options);
     if (rank == 2) other_done.set_value();
     return status;
@@ -125,7 +125,7 @@ TEST_CASE_METHOD(ThreeRanks, "an absent rank is named, and learns of it when it 
   CheckError(job.Run([&](int rank) {
     if (rank == 2) first_done.get_future().wait();
     SaveOptions options;
-    if (rank == 0) options.run.deadlines.absent = 1s;
+    if (rank == 0) options.run.timeouts.absent = 1s;
     absl::Status status = job.SaveOn(rank, Make(rank), path, options);
     if (rank == 0) first_done.set_value();
     return status;
@@ -134,7 +134,7 @@ TEST_CASE_METHOD(ThreeRanks, "an absent rank is named, and learns of it when it 
 }
 
 TEST_CASE_METHOD(ThreeRanks, "a rank that waits for an absent rank 0 gives up") {
-  CheckError(job.SaveOn(1, Make(1), path, {.run = {.deadlines = {.absent = 50ms}}}),
+  CheckError(job.SaveOn(1, Make(1), path, {.run = {.timeouts = {.absent = 50ms}}}),
              Code::kDeadlineExceeded, {"rank 0"});
 }
 

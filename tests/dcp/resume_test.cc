@@ -41,7 +41,7 @@ TEST_CASE_METHOD(InRun, "the run comes first, then the initial checkpoint, then 
   const ResumeResult all = Ok(job.Resume({.initial = root / "pretrained"}));
   CHECK((all.source == ResumeSource::kInitial && all.step == 7));
   CHECK(NumbersOf(job.states[2]["w"]) == Numbers{74, 75});
-  CHECK(Ok(job.Resume({.initial = root / "pretrained", .initial_load = {.parts = {"w"}}})).step ==
+  CHECK(Ok(job.Resume({.initial = root / "pretrained", .initial_rules = {.parts = {"w"}}})).step ==
         0);
   CHECK(Ok(job.Resume({.initial = root / "pretrained", .initial_step = false})).step == 0);
 
@@ -58,7 +58,7 @@ TEST_CASE_METHOD(InRun, "a run that drops an object of its initial checkpoint st
   RequireOk(pretraining.Save(state, 7).status());
   Checkpointer run = Ok(Checkpointer::Open(path, {.quiet = true}));
   const auto step_without = [&](const std::string& key) {
-    return Ok(run.Resume(state, {.initial = root / "old", .initial_load = {.drop = {key}}})).step;
+    return Ok(run.Resume(state, {.initial = root / "old", .initial_rules = {.drop = {key}}})).step;
   };
   CHECK(step_without("epoch") == 0);
   CHECK(step_without("w") == 7);
@@ -92,11 +92,11 @@ TEST_CASE_METHOD(InRun, "a run may load from one place and save to another") {
   Given({1, 2}, root / "old");
   const std::vector<std::string> before = FilesIn(root / "old");
   RunJob job(2, path, {.retention = {.keep_last = 1}});
-  CheckError(job.Resume({.from = root / "typo"}).status(), Code::kNotFound, {"typo"});
-  const ResumeResult resumed = Ok(job.Resume({.from = root / "old"}));
+  CheckError(job.Resume({.from_run = root / "typo"}).status(), Code::kNotFound, {"typo"});
+  const ResumeResult resumed = Ok(job.Resume({.from_run = root / "old"}));
   CHECK((resumed.source == ResumeSource::kRun && resumed.step == 2));
   RequireOk(job.Save(3));
-  CHECK(Ok(job.Resume({.from = root / "old"})).step == 3);
+  CHECK(Ok(job.Resume({.from_run = root / "old"})).step == 3);
   CHECK(Ok(ListCheckpoints(path)).back().sequence == 3);
   CHECK(FilesIn(root / "old") == before);
 }
@@ -142,7 +142,7 @@ TEST_CASE_METHOD(InRun, "a run that is broken or unreadable is never started afr
     Damage(1, GENERATE("flip a shard", "lose the index"));
     Damage(2, GENERATE("lose a shard", "flip the index"));
     CheckError(RunJob(2, path).Resume(options).status(), Code::kDataLoss, {"every checkpoint"});
-    CheckError(RunJob(2, path).Resume({.from = root / "initial"}).status(), Code::kDataLoss);
+    CheckError(RunJob(2, path).Resume({.from_run = root / "initial"}).status(), Code::kDataLoss);
   }
   SECTION("a passing error is no reason to take an older one") {
     const std::string ending = GENERATE("run", ".shard", "index.pb");

@@ -134,12 +134,12 @@ absl::Status Fail(const Arguments& arguments, int rank, int ranks) {
   SaveOptions options{.overwrite = true};
   if (arguments[2] == "late") {
     // Only rank 1 loses patience, and it has no say in who is late.
-    if (rank == 1) options.run.deadlines.absent = 500ms;
+    if (rank == 1) options.run.timeouts.absent = 500ms;
     if (how == "late") std::this_thread::sleep_for(3s);
     SK_RETURN_IF_ERROR(Gather(state, {.run = options.run}).status());
   }
-  if (arguments[2] == "absent") options.run.deadlines.absent = 2s;
-  if (arguments[2] == "frozen") options.run.deadlines.silent = 2s;
+  if (arguments[2] == "absent") options.run.timeouts.absent = 2s;
+  if (arguments[2] == "frozen") options.run.timeouts.silent = 2s;
   return Save(state, {MakePosixStore({.intercept = intercept}), arguments[1]}, options).status();
 }
 

@@ -127,7 +127,7 @@ absl::Status FailInStream(const Arguments& arguments, int rank, int ranks) {
   };
   State state = Layers(Replicate(), rank, ranks, false);
   LoadOptions options{.mode = LoadMode::kExchange, .run = {.threads = 2}};
-  if (arguments[2] == "frozen") options.run.deadlines.silent = std::chrono::seconds(3);
+  if (arguments[2] == "frozen") options.run.timeouts.silent = std::chrono::seconds(3);
   absl::Status failure =
       Load(state, {MakePosixStore({.intercept = intercept}), arguments[1]}, options).status();
   if (absl::IsDeadlineExceeded(failure)) return failure;
