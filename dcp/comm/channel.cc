@@ -9,6 +9,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/proto/control.pb.h"
+#include "shardkeep/storage/formats/packing.h"
 
 namespace shardkeep {
 namespace {
@@ -22,6 +23,10 @@ constexpr milliseconds kLongestHeartbeat(1000);
 // A failure is small enough to leave at once, unless its receiver is dead.
 constexpr milliseconds kLastFlush(500);
 constexpr milliseconds kRollCall(1000);
+// Rank 0 sends each answer to every rank, and the large ones are lists that repeat themselves.
+constexpr int64_t kLeastCompressed = 4 << 10;
+// With few ranks, that would take longer than it saves.
+constexpr int kLeastCompressingRanks = 16;
 
 // In milliseconds, so that a deadline of milliseconds::max() does not overflow.
 milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point now) {
@@ -32,6 +37,10 @@ milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point
 
 std::string Seconds(milliseconds duration) {
   return absl::StrCat(std::chrono::duration<double>(duration).count(), " s");
+}
+
+bool IsCompressed(int64_t size, int ranks) {
+  return size >= kLeastCompressed && ranks >= kLeastCompressingRanks;
 }
 
 Channel::Channel(Communicator& comm, const Timeouts& timeouts)
@@ -49,6 +58,10 @@ absl::Status Channel::Post(int kind, std::string payload, absl::StatusCode code)
   Envelope envelope;
   envelope.set_kind(static_cast<Envelope::Kind>(kind));
   envelope.set_operation(number_);
+  if (kind == Envelope::DATA && IsCompressed(std::ssize(payload), comm_.size())) {
+    SK_ASSIGN_OR_RETURN(payload, Compress(payload));
+    envelope.set_compressed(true);
+  }
   envelope.set_payload(std::move(payload));
   envelope.set_status_code(static_cast<int>(code));
   envelope.set_progressed(std::exchange(progressed_, false));
@@ -82,6 +95,11 @@ absl::Status Channel::Accept(Communicator::Message message) {
   heard_any_ = true;
   peer.heard = Clock::now();
   peer.present = envelope.kind() != Envelope::AWAY;
+  if (envelope.compressed()) {
+    const auto frame = FileOf(std::move(*envelope.mutable_payload()));
+    SK_ASSIGN_OR_RETURN(*envelope.mutable_payload(),
+                        Unpack(*frame, {{0, frame->size()}, Packing::kZstd}, kLargestUnpacked));
+  }
   if (envelope.kind() == Envelope::DATA) {
     peer.payloads.push_back(std::move(*envelope.mutable_payload()));
   } else if (envelope.kind() == Envelope::FAILURE) {

@@ -86,6 +86,9 @@ class Channel {
   absl::Status verdict_;
 };
 
+// Whether a round's payload of this size travels compressed.
+bool IsCompressed(int64_t size, int ranks);
+
 // "90 s", "0.25 s".
 std::string Seconds(std::chrono::milliseconds duration);
 

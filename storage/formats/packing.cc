@@ -115,6 +115,14 @@ absl::StatusOr<std::string> Unpack(ReadFile& file, const Packed& run, int64_t mo
   return ReadString(file, run.bytes.start, run.bytes.size());
 }
 
+absl::StatusOr<std::string> Compress(std::string_view contents) {
+  std::string frame(ZSTD_compressBound(contents.size()), '\0');
+  const size_t size = ZSTD_compress(frame.data(), frame.size(), contents.data(), contents.size(), 1);
+  if (ZSTD_isError(size) != 0) return absl::ResourceExhaustedError(ZSTD_getErrorName(size));
+  frame.resize(size);
+  return frame;
+}
+
 std::shared_ptr<ReadFile> FileOf(std::string contents) {
   return std::make_shared<StringFile>(std::move(contents));
 }

@@ -26,6 +26,9 @@ struct Packed {
 // What the run holds. DataLoss if that is more than `most` bytes.
 absl::StatusOr<std::string> Unpack(ReadFile& file, const Packed& run, int64_t most);
 
+// A frame for Packing::kZstd, made quickly.
+absl::StatusOr<std::string> Compress(std::string_view contents);
+
 // A file that has these contents.
 std::shared_ptr<ReadFile> FileOf(std::string contents);
 

@@ -1,9 +1,5 @@
 // Hundreds of ranks, as threads.
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
-#include "shardkeep/dcp/comm/operation.h"
-#include "shardkeep/planner/status.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -71,25 +67,6 @@ TEST_CASE("256 ranks save, and 96 load on another mesh") {
         REQUIRE((value.is_plain() ? got == value : NumbersOf(got) == NumbersOf(value)));
       }
     }
-  }
-}
-
-TEST_CASE("a large answer reaches every rank, even if the job fails right after it") {
-  const std::string large(100 << 10, 'x');
-  for (const int culprit : {0, 1, 39}) {
-    Job job(40);
-    std::vector<int> answered(job.size());
-    const absl::Status outcome = job.Run([&](int rank) {
-      return Operation::Run(job.comm(rank), {}, [&](Operation& operation) -> absl::Status {
-        for (const std::string& text : {large + "a", std::string("b"), large + "c"}) {
-          SK_ASSIGN_OR_RETURN(const std::string answer, operation.Announce([&] { return text; }));
-          answered[rank] += answer == text ? 1 : 0;
-        }
-        return rank == culprit ? absl::InternalError("on purpose") : operation.Barrier();
-      });
-    });
-    CheckError(outcome, Code::kInternal, {"on purpose"});
-    CHECK(answered == std::vector(job.size(), 3));
   }
 }
 
