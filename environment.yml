@@ -14,6 +14,7 @@ dependencies:
   - nlohmann_json=3
   - cli11=2
   - aws-c-s3
+  - expat
   # Build
   - cxx-compiler
   - gxx=15
@@ -36,6 +37,7 @@ dependencies:
   - python-xxhash
   - minio-server
   - s3fs
+  - matplotlib-base
   # Lint
   - clang-tools=22
   - clang-22  # for its built-in headers, which clang-tidy needs

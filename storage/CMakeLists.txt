@@ -28,7 +28,7 @@ target_include_directories(shardkeep_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR
 if(SHARDKEEP_WITH_S3)
   target_sources(shardkeep_storage PRIVATE s3/aws.cc s3/client.cc s3/requests.cc s3/settings.cc
                  s3/store.cc s3/transport.cc s3/upload_file.cc s3/xml.cc)
-  target_link_libraries(shardkeep_storage PRIVATE AWS::aws-c-s3)
+  target_link_libraries(shardkeep_storage PRIVATE AWS::aws-c-s3 EXPAT::EXPAT)
 else()
   target_sources(shardkeep_storage PRIVATE s3/absent.cc)
 endif()

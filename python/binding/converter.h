@@ -79,7 +79,10 @@ class Converter : public std::enable_shared_from_this<Converter> {
 };
 
 // What stands for a template's plain value until a load replaces it.
-inline State Blank() { return Typed(); }
+// An empty dict stays one, since DCP saves nothing of it.
+inline State BlankFor(py::handle value) {
+  return PyDict_CheckExact(value.ptr()) && py::len(value) == 0 ? State(Map()) : State(Typed());
+}
 inline bool IsBlank(const State& state) {
   return state.As<Typed>() != nullptr && state.As<Typed>()->type.empty();
 }

@@ -45,7 +45,7 @@ class Lifting {
       case Slot::Kind::kKept:
         break;
       case Slot::Kind::kBlank:
-        if (IsBlank(loaded)) break;
+        if (loaded == BlankFor(slot.source)) break;
         if (loaded.As<Map>() == nullptr) return Lift(loaded);
         return call_.attr("refill")(slot.source, Lift(loaded));
       case Slot::Kind::kMap:

@@ -128,7 +128,7 @@ class Lowering {
         slot->source = py::reinterpret_borrow<py::object>(object);
       }
     }
-    if (!state) state = slot != nullptr ? Blank() : Encode(object);
+    if (!state) state = slot != nullptr ? BlankFor(object) : Encode(object);
     --depth_;
     return *std::move(state);
   }

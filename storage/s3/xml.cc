@@ -1,6 +1,9 @@
 #include "shardkeep/storage/s3/xml.h"
 
-#include <aws/common/xml_parser.h>
+#include <expat.h>
+
+#include <climits>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "shardkeep/storage/s3/aws.h"
@@ -8,43 +11,51 @@
 namespace shardkeep::s3 {
 namespace {
 
-int AddChild(aws_xml_node* node, void* parent);
+struct Builder {
+  static Builder& Of(void* data) { return *static_cast<Builder*>(data); }
 
-int Fill(aws_xml_node* node, void* element) {
-  static_cast<Xml*>(element)->name = View(aws_xml_node_get_name(node));
-  return aws_xml_node_traverse(node, AddChild, element);
-}
-
-int AddChild(aws_xml_node* node, void* parent) {
-  Xml& element = *static_cast<Xml*>(parent);
-  const std::string name(View(aws_xml_node_get_name(node)));
-  if (name == "Contents" || name == "CommonPrefixes" || name == "Upload") {
-    return Fill(node, &element.items.emplace_back());
+  static void OnStart(void* data, const char* tag, const char** /*attributes*/) {
+    Builder& builder = Of(data);
+    const std::string name = tag;
+    builder.text.clear();
+    if (++builder.depth == 1) builder.root.name = name;
+    if (builder.depth != 2) return;
+    builder.in_item = name == "Contents" || name == "CommonPrefixes" || name == "Upload";
+    if (builder.in_item) builder.root.items.push_back({name});
   }
-  aws_byte_cursor escaped{};
-  if (aws_xml_node_as_body(node, &escaped) != AWS_OP_SUCCESS) return AWS_OP_ERR;
-  std::string& text = element.fields[name];
-  text.resize(escaped.len);
-  if (text.empty()) return AWS_OP_SUCCESS;
-  aws_byte_buf buffer = aws_byte_buf_from_empty_array(text.data(), text.size());
-  const int result = aws_byte_buf_append_unescaped_xml(Allocator(), escaped, &buffer);
-  text.resize(buffer.len);
-  return result;
-}
+
+  static void OnText(void* data, const char* text, int size) { Of(data).text.append(text, size); }
+
+  static void OnEnd(void* data, const char* tag) {
+    Builder& builder = Of(data);
+    if (builder.depth-- != (builder.in_item ? 3 : 2)) return;
+    Xml& parent = builder.in_item ? builder.root.items.back() : builder.root;
+    parent.fields[tag] = std::exchange(builder.text, "");
+  }
+
+  Xml root;
+  int depth = 0;
+  bool in_item = false;
+  std::string text;
+};
 
 }  // namespace
 
 absl::StatusOr<Xml> ParseXml(std::string_view document) {
+  // A slow answer is kept alive with spaces.
   std::string text(document);
   absl::StripAsciiWhitespace(&text);
-  Xml root;
-  const aws_xml_parser_options options{
-      .doc = Cursor(text), .on_root_encountered = Fill, .user_data = &root};
-  if (text.empty() || aws_xml_parse(Allocator(), &options) != AWS_OP_SUCCESS ||
-      !text.ends_with("</" + root.name + ">")) {
+  const Owned<XML_ParserStruct, XML_ParserFree> parser(XML_ParserCreate(nullptr));
+  if (parser == nullptr) return absl::ResourceExhaustedError("out of memory for an answer");
+  Builder builder;
+  XML_SetUserData(parser.get(), &builder);
+  XML_SetElementHandler(parser.get(), Builder::OnStart, Builder::OnEnd);
+  XML_SetCharacterDataHandler(parser.get(), Builder::OnText);
+  if (text.size() > INT_MAX ||
+      XML_Parse(parser.get(), text.data(), static_cast<int>(text.size()), 1) != XML_STATUS_OK) {
     return absl::UnavailableError("the answer is not valid XML");
   }
-  return root;
+  return std::move(builder.root);
 }
 
 }  // namespace shardkeep::s3

@@ -169,7 +169,8 @@ def test_numbers_that_are_no_steps_make_no_run(path):
         "2024/events",
         "step_4_tmp/.metadata",
     ):
-        write({"step": 2}, path / name)
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text("never opened")
     assert sk.Checkpointer(path).resume({"step": 0}).source == "fresh"
 
 

@@ -107,14 +107,13 @@ def write(path, monkeypatch):
     return write
 
 
-def load_into_shards(path):
+def load_into_shards(path, wanted):
     model, _ = trained(1, 0)
     optimizer = torch.optim.AdamW(fully_shard(model, mesh=mesh(2)).parameters())
     sk.load(state := {"model": model, "optimizer": optimizer}, path)
     got = sk.gather(state)
-    wanted = sk.gather(dict(zip(state, trained(), strict=True)))
     if got is not None:
-        assert_same(got, wanted)
+        assert_same(got, sk.read(wanted))
 
 
 @pytest.mark.parametrize("how", ["plain", "flat", "rows", "aside"])
@@ -122,7 +121,8 @@ def test_the_model_and_the_optimizer_load_into_other_shards(jobs, write, path, h
     write(how)
     assert_same(sk.read(min(path.iterdir()))["model"], dict(trained()[0].state_dict()))
     shardkeep("verify", path)
-    jobs(2).run(load_into_shards, path)
+    sk.save(dict(zip(("model", "optimizer"), trained(), strict=True)), path.with_name("wanted"))
+    jobs(2).run(load_into_shards, path, path.with_name("wanted"))
 
 
 def regroup(*groups):
