@@ -2,8 +2,8 @@ if(NOT SHARDKEEP_WITH_MPI)
   message(FATAL_ERROR "The benchmarks need SHARDKEEP_WITH_MPI")
 endif()
 
-add_executable(shardkeep_bench_plan plan.cc)
-target_link_libraries(shardkeep_bench_plan PRIVATE shardkeep_engine)
+add_executable(shardkeep_bench_plan plan.cc rounds.cc simulated_job.cc)
+target_link_libraries(shardkeep_bench_plan PRIVATE shardkeep_engine shardkeep_proto)
 
 add_executable(shardkeep_bench_worker bare_transport.cc raw_device.cc stall_probe.cc worker.cc)
 target_link_libraries(shardkeep_bench_worker PRIVATE Shardkeep::shardkeep)

@@ -1,6 +1,7 @@
-"""Runs benchmarks: dense, many (save and load), stall (of a save in the background), transfers
-(gather and scatter), modes (of a load), python (save, load and stall from there), formats (on a
-folder of DCP), s3, memory, convert (its memory), plan. With no name, runs them all."""
+"""Runs benchmarks: dense, many (save and load, beside the peers), tmpfs (the same in memory), stall
+(of a save in the background), transfers (gather and scatter), modes (of a load), python (save, load
+and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory), plan.
+With no name, runs them all."""
 
 import argparse
 import json
@@ -11,9 +12,11 @@ from typing import Any
 
 from benchmarks import (
     bucket,
+    chart,
     conversion,
     formats,
     from_python,
+    growth,
     memory,
     modes,
     planning,
@@ -31,8 +34,8 @@ IN_A_FOLDER = {
     "formats": formats,
     "s3": bucket,
 }
-ON_EACH_WORKLOAD = ("transfers", *IN_A_FOLDER)
-NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "convert", "plan")
+ON_EACH_WORKLOAD = ("tmpfs", "transfers", *IN_A_FOLDER)
+NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "growth", "convert", "plan")
 
 
 def positive(text: str) -> int:
@@ -43,8 +46,10 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("name", nargs="?", choices=NAMES)
+    parser.add_argument("names", nargs="*", choices=NAMES)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--output", type=Path, help="also write the JSON to this file")
+    parser.add_argument("--chart", type=Path, help="draw dense, many and tmpfs: FILE.svg or .png")
     parser.add_argument("--ranks", type=positive, help="default: 2, or 1024 for plan")
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda takes a GPU for each rank"
@@ -62,6 +67,8 @@ def parse_arguments() -> argparse.Namespace:
         help="where to write, which picks the device (default: build/)",
     )
     arguments = parser.parse_args()
+    if arguments.chart and not {"tmpfs", *WORKLOADS} & {*(arguments.names or NAMES)}:
+        parser.error("--chart needs dense, many or tmpfs")
     if arguments.device == "cuda":
         import torch
 
@@ -80,6 +87,9 @@ def run_workloads(
         if name == "transfers":
             results[workload] = transfers.measure(shapes, setup, arguments.repeats)
             lines += [f"-- {workload}", *transfers.describe(results[workload])]
+        elif name == "tmpfs":
+            results[workload] = speed.measure(shapes, setup, arguments.repeats, folder, speed.IN_MEMORY)
+            lines += [f"-- {workload}", *speed.describe(results[workload])]
         else:
             benchmark = IN_A_FOLDER[name]
             results[workload] = benchmark.measure(shapes, setup, arguments.repeats, folder)
@@ -103,6 +113,9 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
     if name == "memory":
         result = memory.measure(setup, folder)
         return result, memory.describe(result)
+    if name == "growth":
+        result = growth.measure(setup, arguments.repeats, folder)
+        return result, growth.describe(result)
     result = speed.measure(WORKLOADS[name](), setup, arguments.repeats, folder)
     return result, speed.describe(result)
 
@@ -110,14 +123,20 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
 def main() -> None:
     arguments = parse_arguments()
     results = {}
-    for name in [arguments.name] if arguments.name else NAMES:
+    for name in arguments.names or NAMES:
         print(f"running {name}", file=sys.stderr)
-        with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.folder) as scratch:
+        parent = "/dev/shm" if name == "tmpfs" else arguments.folder
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as scratch:
             results[name], lines = run(name, arguments, Path(scratch).resolve() / "checkpoint")
         if not arguments.json:
             print(f"== {name}", *lines, sep="\n", flush=True)
+    text = json.dumps(results[name] if len(results) == 1 else results, indent=2)
     if arguments.json:
-        print(json.dumps(results[arguments.name] if arguments.name else results, indent=2))
+        print(text)
+    if arguments.output:
+        arguments.output.write_text(text + "\n")
+    if arguments.chart:
+        chart.draw(results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import best_dcp_threads, checkpoint_trial, save_trial
+from benchmarks.speed import best_dcp_threads, best_of, checkpoint_trial, save_trial
 from benchmarks.stall import DCP_STAGERS, stall_trial
 from benchmarks.team import Setup, dcp_team, python_team
 from benchmarks.trials import Spreads, Trials, describe_spreads, interleave
@@ -14,7 +14,7 @@ LAYOUTS = {"rows": "a dictionary of tensors", "live": "a module and its optimize
 
 
 def summarise(spreads: Spreads) -> dict[str, Any]:
-    best = min(spread["median_s"] for name, spread in spreads.items() if name.startswith("dcp"))
+    best = best_of(spreads, "dcp")
     return {"times_dcp": best / spreads["shardkeep"]["median_s"], "contenders": spreads}
 
 

@@ -1,17 +1,21 @@
-// Times the real planner and index code for a simulated job, once.
+// Runs the real planner and index code for a simulated job, once, and prints its costs as JSON.
 //
-//   shardkeep_bench_plan FOLDER fsdp|fsdp-tp|zero RANKS TENSORS
+//   shardkeep_bench_plan FOLDER fsdp|fsdp-tp|zero|405b|moe RANKS TENSORS
 //
-// Prints plan_s, index_bytes and open_s. Messages between ranks are not simulated.
+// Messages are counted, and take no time. Their number is that of real calls on a tiny state, and
+// their size is theirs plus that of the payloads that grow with the state.
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <iostream>
-#include <numeric>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "rounds.h"
 #include "shardkeep/dcp/engine/binder.h"
 #include "shardkeep/dcp/engine/save_plan.h"
 #include "shardkeep/dcp/engine/snapshot.h"
@@ -19,11 +23,14 @@
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/footer.h"
+#include "shardkeep/storage/formats/packing.h"
+#include "simulated_job.h"
 
 namespace shardkeep::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Figures = std::map<std::string, double>;
 
 constexpr uint64_t kSaveId = 1;
 
@@ -31,119 +38,119 @@ double Since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-// Has an address of its own, and no elements: nothing here touches data.
-class Placeholder final : public Array {
- public:
-  explicit Placeholder(Dims shape) : shape_(std::move(shape)) {}
-  absl::StatusOr<View> Open(Access /*access*/) const override {
-    return View{&address_, DType::kFloat32, shape_, Dims(shape_.size(), 0), this};
+// A round's payload, as it travels.
+struct Sent {
+  static absl::StatusOr<Sent> Of(std::string payload, int ranks) {
+    if (!IsCompressed(std::ssize(payload), ranks)) return Sent{std::move(payload)};
+    SK_ASSIGN_OR_RETURN(payload, Compress(payload));
+    return Sent{std::move(payload), Packing::kZstd};
   }
-  void MarkChanged() const override {}
 
- private:
-  Dims shape_;
-  mutable std::byte address_{};
+  absl::StatusOr<std::string> Received() const {
+    return Unpack(*FileOf(bytes), {{0, size()}, packing}, kLargestUnpacked);
+  }
+  int64_t size() const { return std::ssize(bytes); }
+
+  std::string bytes;
+  Packing packing = Packing::kStored;
 };
 
-class NoBackend final : public Backend {
- public:
-  State::Tensor Allocate(DType /*dtype*/, const Dims& /*shape*/) const override {
-    throw std::logic_error("the simulated load has a tensor for every key");
-  }
-  void Cast(const std::byte* /*from*/, DType /*from_type*/, std::byte* /*to*/, DType /*to_type*/,
-            int64_t /*count*/) const override {
-    throw std::logic_error("the simulated load reads no data");
-  }
-};
-
-// Every tensor has this shape, so that each of the ranks holds some of it under FSDP.
-struct Job {
-  std::string layout;
-  Dims shape;
-  int tensors = 0;
-
-  absl::StatusOr<State> StateOf(int rank, int ranks) const {
-    State state = Map();
-    const auto add = [&](int t, const Dims& local, Sharding sharding) {
-      state["model"][absl::StrCat("layers.", t / 8, ".block.weight_", t % 8)] =
-          DTensor(std::make_shared<Placeholder>(local), std::move(sharding));
-    };
-    if (layout == "zero") {
-      // One flat buffer of all tensors, in equal parts. A rank names the tensors that it has part
-      // of.
-      const int64_t size = Volume(shape);
-      const Range mine = Chunk(size * tensors, ranks, rank);
-      for (int64_t at = mine.start; at < mine.stop;) {
-        const int64_t count = std::min(mine.stop - at, size - at % size);
-        add(static_cast<int>(at / size), {count}, Sharding::Flat(shape, at % size));
-        at += count;
-      }
-      return state;
-    }
-    const int tp = std::gcd(ranks, 8);
-    const Mesh mesh = layout == "fsdp" ? Mesh::Line(ranks) : Mesh({ranks / tp, tp});
-    for (int t = 0; t < tensors; ++t) {
-      // With tensor parallelism, column-wise and row-wise layers take turns.
-      using Placements = std::vector<Placement>;
-      const Sharding sharding =
-          Sharding::OnMesh(shape, mesh,
-                           layout == "fsdp" ? Placements{Shard(0)}
-                           : t % 2 == 0     ? Placements{StridedShard(0, tp), Shard(0)}
-                                            : Placements{Shard(0), Shard(1)});
-      SK_ASSIGN_OR_RETURN(const Dims local, sharding.LocalShape(rank));
-      add(t, local, sharding);
-    }
-    return state;
-  }
-};
+// The bytes at rank 0 by which the groups' first ranks are told to send their payloads.
+absl::StatusOr<int64_t> BytesToChoose(const SimulatedJob& job) {
+  std::vector<int64_t> senders;
+  for (int rank = 0; rank < job.ranks; rank += job.GroupSize()) senders.push_back(rank);
+  SK_ASSIGN_OR_RETURN(const Sent list, Sent::Of(PackNumbers(senders), job.ranks));
+  return list.size() * (job.ranks - 1);
+}
 
 class Simulation {
  public:
-  Simulation(Location folder, Job job, int ranks)
-      : folder_(std::move(folder)), job_(std::move(job)), ranks_(ranks) {}
+  Simulation(Location folder, SimulatedJob job, const Rounds& rounds)
+      : folder_(std::move(folder)), job_(std::move(job)), rounds_(rounds) {}
 
   // Rank 0 is the slowest: it does what every rank does, and makes the catalog and the index.
-  absl::StatusOr<double> Plan() {
-    Grouped<std::string> common;
+  absl::Status Plan() {
+    const int ranks = job_.ranks;
+    Grouped<Sent> descriptions;
     std::vector<std::string> particulars;
-    SK_RETURN_IF_ERROR(DescribeAll(common, particulars));
-    SK_ASSIGN_OR_RETURN(const State state, job_.StateOf(0, ranks_));
+    SK_RETURN_IF_ERROR(DescribeAll(descriptions, particulars));
+    SK_ASSIGN_OR_RETURN(const State state, job_.StateOf(0));
+    SK_ASSIGN_OR_RETURN(int64_t bytes, BytesToChoose(job_));
 
     const Clock::time_point start = Clock::now();
-    SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, 0, ranks_));
+    SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, 0, ranks));
     const std::vector<LeafSpec> specs = snapshot.Specs();
     plan_.description = DescribeLeaves(specs);
+    Grouped<std::string> common{.group_of = descriptions.group_of};
+    for (const Sent& description : descriptions.distinct) {
+      SK_ASSIGN_OR_RETURN(common.distinct.emplace_back(), description.Received());
+      bytes += description.size();
+    }
     SK_ASSIGN_OR_RETURN(plan_.survey, Survey::Merge(common, particulars));
-    SK_RETURN_IF_ERROR(plan_.Adopt(EncodeCatalog(ChooseWriters(plan_.survey, {})), specs, 0));
+    std::string catalog = EncodeCatalog(ChooseWriters(plan_.survey, {}));
+    SK_ASSIGN_OR_RETURN(const Sent answer, Sent::Of(catalog, ranks));
+    SK_RETURN_IF_ERROR(plan_.Adopt(std::move(catalog), specs, 0));
     const auto output = snapshot.Prepare(plan_.writes, plan_.leaf_of_entry);
     FilePlan file = PlanFiles(0, output->records, INT64_MAX).at(0);
     Footer(file);
-    // All ranks write the same number of bytes, so rank 0's row stands for those that are not read.
-    index_ = {kSaveId, plan_.encoded, std::vector(ranks_, file.file)};
-    for (int rank = 0; rank < ranks_; ++rank) index_.files[rank].rank = rank;
-    index_bytes_ = EncodeIndex(index_).size();
-    return Since(start);
+    // Rank 0's row stands for those of the files that are not read.
+    index_ = {kSaveId, plan_.encoded, std::vector(ranks, file.file)};
+    for (int rank = 0; rank < ranks; ++rank) index_.files[rank].rank = rank;
+    Set("index_bytes", EncodeIndex(index_).size());
+    Set("plan_s", Since(start));
+
+    for (const std::string& own : particulars) bytes += std::ssize(own);
+    Count("first_save", rounds_.first_save, ranks, bytes + answer.size() * (ranks - 1));
+    Count("later_save", rounds_.later_save, ranks, 0);
+    Set("tensors", plan_.catalog.entries.size());
+    for (const Entry& entry : plan_.catalog.entries) {
+      figures_["state_bytes"] += static_cast<double>(entry.bytes());
+    }
+    return absl::OkStatus();
   }
 
-  size_t index_bytes() const { return index_bytes_; }
-
-  // From the path to the list of reads, with nothing in the page cache.
-  absl::StatusOr<double> Open(int rank, int ranks) {
-    SK_ASSIGN_OR_RETURN(State state, job_.StateOf(rank, ranks));
-    SK_RETURN_IF_ERROR(WriteWhatIsRead(state, rank, ranks));
+  // From the path to the list of reads, with nothing in the page cache. The rank also merges as
+  // many findings as rank 0 would.
+  absl::Status Open(const SimulatedJob& job, int rank) {
+    SK_ASSIGN_OR_RETURN(State state, job.StateOf(rank));
+    SK_RETURN_IF_ERROR(WriteWhatIsRead(state, rank, job.ranks));
+    SK_ASSIGN_OR_RETURN(int64_t bytes, BytesToChoose(job));
 
     const Clock::time_point start = Clock::now();
     SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(folder_));
-    const NoBackend backend;
     const Origin origin(*checkpoint);
-    LoadContext context{origin, backend, rank, ranks};
+    LoadContext context{origin, NoBackend(), rank, job.ranks};
     SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));
     SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, state));
     SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
-    SK_RETURN_IF_ERROR(context.findings.Enforce({}));
-    SK_RETURN_IF_ERROR(PlanReads(*checkpoint, context.plan.requests).status());
-    return Since(start);
+    context.findings.marks = scope.marks();
+    SK_ASSIGN_OR_RETURN(const Sent findings, Sent::Of(context.findings.Encode(), job.ranks));
+    Findings all;
+    for (int sender = 0; sender < job.ranks; sender += job.GroupSize()) {
+      SK_ASSIGN_OR_RETURN(const std::string received, findings.Received());
+      SK_RETURN_IF_ERROR(all.Merge(received));
+      bytes += findings.size();
+    }
+    SK_RETURN_IF_ERROR(all.Enforce({}));
+    SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(*checkpoint, context.plan.requests));
+    Set("open_s", Since(start));
+
+    Count("load", rounds_.load, job.ranks, bytes);
+    int64_t wanted = 0;
+    for (const ReadRequest& request : context.plan.requests) {
+      wanted += request.Wanted().Volume() * SizeOf(request.dtype);
+    }
+    Set("read_over_wanted", static_cast<double>(reads.bytes) / static_cast<double>(wanted));
+    return absl::OkStatus();
   }
+
+  // The greatest of the values that a name is given counts.
+  template <typename Number>
+  void Set(const std::string& name, Number value) {
+    figures_[name] = std::max(figures_[name], static_cast<double>(value));
+  }
+
+  const Figures& figures() const { return figures_; }
 
  private:
   static std::string Footer(FilePlan& file) {
@@ -151,21 +158,25 @@ class Simulation {
                         file);
   }
 
-  // What rank 0 receives. Ranks on a mesh all describe their state alike.
-  absl::Status DescribeAll(Grouped<std::string>& common,
-                           std::vector<std::string>& particulars) const {
+  void Count(const std::string& call, const Traffic& with_one, int ranks, int64_t more_bytes) {
+    Set(call + "_messages", with_one.messages * (ranks - 1));
+    Set(call + "_bytes", with_one.bytes * (ranks - 1) + more_bytes);
+  }
+
+  // What rank 0 receives.
+  absl::Status DescribeAll(Grouped<Sent>& common, std::vector<std::string>& particulars) const {
     Interner<std::string> groups;
-    for (int rank = 0; rank < (job_.layout == "zero" ? ranks_ : 1); ++rank) {
-      SK_ASSIGN_OR_RETURN(const State state, job_.StateOf(rank, ranks_));
-      SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, rank, ranks_));
+    for (int rank = 0; rank < job_.ranks; rank += job_.GroupSize()) {
+      SK_ASSIGN_OR_RETURN(const State state, job_.StateOf(rank));
+      SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, rank, job_.ranks));
       const Description description = DescribeLeaves(snapshot.Specs());
       const auto [group, added] = groups.Add(description.common);
-      if (added) common.distinct.push_back(description.common);
-      common.group_of.push_back(group);
-      particulars.push_back(description.particulars);
+      if (added) {
+        SK_ASSIGN_OR_RETURN(common.distinct.emplace_back(), Sent::Of(description.common, job_.ranks));
+      }
+      common.group_of.insert(common.group_of.end(), job_.GroupSize(), group);
+      particulars.insert(particulars.end(), job_.GroupSize(), description.particulars);
     }
-    common.group_of.resize(ranks_, 0);
-    particulars.resize(ranks_);
     return absl::OkStatus();
   }
 
@@ -196,6 +207,7 @@ class Simulation {
       SK_RETURN_IF_ERROR(file->WriteAt(plan.file.data_size, AsBytes(footer)));
       SK_RETURN_IF_ERROR(file->Finish());
     }
+    Set("load_files", names.size());
     SK_RETURN_IF_ERROR(IssueTicket(folder_, index_.save_id));
     SK_RETURN_IF_ERROR(PublishIndex(folder_, index_, IfExists::kReplace));
     for (const std::string& name : names) {
@@ -207,26 +219,32 @@ class Simulation {
   }
 
   Location folder_;
-  Job job_;
-  int ranks_;
+  SimulatedJob job_;
+  Rounds rounds_;
   SavePlan plan_;
   Index index_;
-  size_t index_bytes_ = 0;
+  Figures figures_;
 };
 
 absl::Status Run(const std::vector<std::string>& arguments) {
+  const Location folder = arguments.at(0);
   const int ranks = std::stoi(arguments.at(2));
-  Simulation simulation(arguments.at(0),
-                        {arguments.at(1), {int64_t{8} * ranks, 1024}, std::stoi(arguments.at(3))},
-                        ranks);
-  SK_ASSIGN_OR_RETURN(const double plan_s, simulation.Plan());
-  const int loaders = std::max(1, ranks / 4 * 3);
-  double open_s = 0;
-  for (const int rank : {0, loaders / 2, loaders - 1}) {
-    SK_ASSIGN_OR_RETURN(const double seconds, simulation.Open(rank, loaders));
-    open_s = std::max(open_s, seconds);
+  // With this shape, each of the ranks holds some of every tensor under FSDP.
+  const SimulatedJob job{arguments.at(1), ranks, std::stoi(arguments.at(3)), {int64_t{8} * ranks, 1024}};
+  SK_ASSIGN_OR_RETURN(const Rounds rounds, CountRounds(folder / "rounds"));
+  Simulation simulation(folder / "job", job, rounds);
+  SK_RETURN_IF_ERROR(simulation.Plan());
+  const SimulatedJob loading = job.Resized();
+  for (const int rank : {0, loading.ranks / 2, loading.ranks - 1}) {
+    SK_RETURN_IF_ERROR(simulation.Open(loading, rank));
   }
-  std::cout << plan_s << " " << simulation.index_bytes() << " " << open_s << "\n";
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  simulation.Set("peak_bytes", usage.ru_maxrss << 10);
+  const auto format = [](std::string* out, const auto& figure) {
+    absl::StrAppend(out, "\"", figure.first, "\": ", std::to_string(figure.second));
+  };
+  std::cout << "{" << absl::StrJoin(simulation.figures(), ", ", format) << "}\n";
   return absl::OkStatus();
 }
 

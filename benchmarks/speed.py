@@ -1,19 +1,29 @@
-"""Save and load times of Shardkeep, PyTorch's DCP and the raw device, interleaved."""
+"""Save and load times of Shardkeep, its peers and the raw device, interleaved."""
 
 import os
 import shutil
 import sys
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from benchmarks.team import Setup, Team, dcp_team, shardkeep_team
+from benchmarks.team import Setup, Team, dcp_team, peer_team, python_team, shardkeep_team
 from benchmarks.trials import Spreads, Times, Trials, describe_spreads, interleave
 from benchmarks.workloads import Shapes, size_of
 
 PHASES = ("save", "cold_load", "warm_load")
 DCP_THREADS = (1, 2, 4, 8)
 RAW_MODES = (("direct", 2), ("direct", 4), ("direct", 8), ("buffered", 1), ("buffered", 4))
+# The options of each one's save, and of its load.
+PEERS = {
+    "torch.save": (("no CRC",), ("mmap", "read")),
+    "safetensors": (("default",), ("mmap",)),
+    "torch-checkpointing": (("direct", "buffered"), ("mmap", "direct", "buffered")),
+}
+
+Loads = dict[str, Callable[[Path], None]]
+T = TypeVar("T")
 
 
 def drop_from_cache(folder: Path) -> None:
@@ -37,13 +47,16 @@ def remove(folder: Path) -> None:
     os.sync()
 
 
-LOADS = {"cold_load": drop_from_cache, "warm_load": bring_into_cache}
+LOADS: Loads = {"cold_load": drop_from_cache, "warm_load": bring_into_cache}
+IN_MEMORY: Loads = {"warm_load": bring_into_cache}
 
 
-def load_trial(team: Team, folder: Path, digest: list[str], mode: str = "auto") -> Times:
+def load_trial(
+    team: Team, folder: Path, digest: list[str], mode: str = "auto", loads: Loads = LOADS
+) -> Times:
     """Loads into cleared tensors, which must then have this digest."""
     times = {}
-    for phase, prepare in LOADS.items():
+    for phase, prepare in loads.items():
         team.ask("clear")
         prepare(folder)
         times[phase] = team.time("load", folder, mode)
@@ -52,17 +65,27 @@ def load_trial(team: Team, folder: Path, digest: list[str], mode: str = "auto") 
     return times
 
 
-def checkpoint_trial(team: Team, folder: Path, setting: object) -> Times:
+def checkpoint_trial(
+    team: Team,
+    folder: Path,
+    setting: object,
+    loads: Loads = LOADS,
+    modes: dict[str, str] | None = None,
+) -> Times:
+    """`modes` has the setting of each load."""
     digest = team.ask("digest")
-    times = {"save": team.time("save", folder, setting)} | load_trial(team, folder, digest)
+    times = {"save": team.time("save", folder, setting)}
+    for phase, prepare in loads.items():
+        mode = modes[phase] if modes else "auto"
+        times |= load_trial(team, folder, digest, mode, {phase: prepare})
     remove(folder)
     return times
 
 
-def raw_trial(team: Team, folder: Path, mode: str, threads: int) -> Times:
+def raw_trial(team: Team, folder: Path, mode: str, threads: int, loads: Loads) -> Times:
     folder.mkdir()
     times = {"save": team.time("write", folder, mode, threads)}
-    for phase, prepare in LOADS.items():
+    for phase, prepare in loads.items():
         prepare(folder)
         times[phase] = team.time("read", folder, mode, threads)
     remove(folder)
@@ -75,56 +98,86 @@ def save_trial(team: Team, folder: Path, setting: object) -> Times:
     return times
 
 
+def fastest(settings: Iterable[T], trial: Callable[[T], Times]) -> dict[str, T]:
+    """By phase, the setting with the best of two tries."""
+    order = list(settings)
+    tries = [(setting, trial(setting)) for setting in (*order, *reversed(order))]
+    return {phase: min(tries, key=lambda one: one[1][phase])[0] for phase in tries[0][1]}
+
+
 def best_dcp_threads(team: Team, folder: Path) -> int:
     """Its loads have no setting. Its first save, which fills its plan cache, is not counted."""
     save_trial(team, folder, 1)
-    fastest = dict.fromkeys(DCP_THREADS, float("inf"))
-    for threads in (*DCP_THREADS, *reversed(DCP_THREADS)):
-        fastest[threads] = min(fastest[threads], save_trial(team, folder, threads)["save"])
-    return min(fastest, key=fastest.__getitem__)
+    return fastest(DCP_THREADS, partial(save_trial, team, folder))["save"]
 
 
-def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[str, Any]:
-    with shardkeep_team(setup, shapes) as ours, dcp_team(setup, shapes) as theirs:
-        print("  finding DCP's best setting", file=sys.stderr)
-        threads = best_dcp_threads(theirs, folder)
-        save_trial(ours, folder, "cached")
+def tuned_peer(team: Team, folder: Path, peer: str, loads: Loads) -> Trials:
+    for_saving, for_loading = ([f"{peer}, {option}" for option in of] for of in PEERS[peer])
+    setting = fastest(for_saving, partial(save_trial, team, folder))["save"]
+    team.ask("save", folder, setting)
+    digest = team.ask("digest")
+    modes = fastest(for_loading, lambda mode: load_trial(team, folder, digest, mode, loads))
+    remove(folder)
+    name = setting + "; " + ", ".join(mode.split(", ")[1] for mode in modes.values())
+    return {name: partial(checkpoint_trial, team, folder, setting, loads, modes)}
+
+
+def measure(
+    shapes: Shapes, setup: Setup, repeats: int, folder: Path, loads: Loads = LOADS
+) -> dict[str, Any]:
+    with (
+        shardkeep_team(setup, shapes) as ours,
+        python_team(setup, shapes, "rows") as package,
+        dcp_team(setup, shapes) as dcp,
+        peer_team(setup, shapes) as peers,
+    ):
+        print("  finding the peers' best settings", file=sys.stderr)
+        threads = best_dcp_threads(dcp, folder)
+        for team in ours, package:
+            save_trial(team, folder, "cached")
         trials: Trials = {
-            "shardkeep": partial(checkpoint_trial, ours, folder, "cached"),
+            "shardkeep": partial(checkpoint_trial, ours, folder, "cached", loads),
             "shardkeep, new plan": partial(save_trial, ours, folder, "uncached"),
-            f"dcp, {threads} threads": partial(checkpoint_trial, theirs, folder, threads),
+            "shardkeep, python": partial(checkpoint_trial, package, folder, "cached", loads),
+            f"dcp, {threads} threads": partial(checkpoint_trial, dcp, folder, threads, loads),
         }
+        for peer in PEERS:
+            trials |= tuned_peer(peers, folder, peer, loads)
         for mode, count in RAW_MODES:
-            trials[f"raw, {mode}, {count} threads"] = partial(raw_trial, ours, folder, mode, count)
-        spreads = interleave(trials, repeats)
+            if mode == "buffered" or loads is LOADS:
+                name = f"raw, {mode}, {count} threads"
+                trials[name] = partial(raw_trial, ours, folder, mode, count, loads)
+        phases = interleave(trials, repeats)
 
-    result: dict[str, Any] = {
-        "tensors": len(shapes),
-        "bytes": size_of(shapes),
-        "ranks": setup.ranks,
-    }
-    return result | {phase: summarise(spreads[phase]) for phase in PHASES}
+    result = {"tensors": len(shapes), "bytes": size_of(shapes), "ranks": setup.ranks}
+    return result | {phase: summarise(spreads) for phase, spreads in phases.items()}
+
+
+def best_of(spreads: Spreads, *kinds: str) -> float:
+    """The best median of the contenders whose names start so."""
+    return min(spread["median_s"] for name, spread in spreads.items() if name.startswith(kinds))
 
 
 def summarise(spreads: Spreads) -> dict[str, Any]:
-    """For the raw device, the mode with the best median counts."""
-    ours = spreads["shardkeep"]["median_s"]
-
-    def best(kind: str) -> float:
-        return min(spread["median_s"] for name, spread in spreads.items() if name.startswith(kind))
-
-    return {"of_raw": best("raw") / ours, "times_dcp": best("dcp") / ours, "contenders": spreads}
+    ours, package = (spreads[name]["median_s"] for name in ("shardkeep", "shardkeep, python"))
+    return {
+        "of_raw": best_of(spreads, "raw") / ours,
+        "times_dcp": best_of(spreads, "dcp") / ours,
+        "python_times_dcp": best_of(spreads, "dcp") / package,
+        "python_times_best_peer": best_of(spreads, "dcp", *PEERS) / package,
+        "contenders": spreads,
+    }
 
 
 def describe(result: dict[str, Any]) -> list[str]:
     lines = [
         f"{result['tensors']} tensors, {result['bytes'] / 1e9:.2f} GB, {result['ranks']} ranks"
     ]
-    for phase in PHASES:
-        figures = result[phase]
-        lines.append(
-            f"{phase.replace('_', ' ')}: {figures['of_raw']:.0%} of the raw device,"
-            f" {figures['times_dcp']:.1f} times DCP"
-        )
-        lines += describe_spreads(figures["contenders"])
+    summary = (
+        "{}: {of_raw:.0%} of the raw device, {times_dcp:.1f} times DCP; from Python,"
+        " {python_times_dcp:.1f} times DCP and {python_times_best_peer:.2f} times the best peer"
+    )
+    for phase in filter(result.__contains__, PHASES):
+        lines.append(summary.format(phase.replace("_", " "), **result[phase]))
+        lines += describe_spreads(result[phase]["contenders"])
     return lines

@@ -10,8 +10,8 @@ A command is a line of words separated by tabs, and every rank answers with a li
     gather, scatter, drop    Make the full state on rank 0, load it into them, and free it
     stall start FOLDER SETTING, stall finish     Begin and end a save in the background
 
-Each `stall` answers with its own seconds. The ranks in Python ignore the mode, and know the layouts
-`rows` and `live`, which is rows in a module and its optimizer. Those in C++ also know these:
+Each `stall` answers with its own seconds. The ranks in Python know the layouts `rows` and `live`,
+which is rows in a module and its optimizer. Those in C++ also know these:
 
     bare prepare|gather|scatter                  Move as many bytes with one MPI call
     write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls
@@ -111,6 +111,10 @@ def _torch_team(
 
 def dcp_team(setup: Setup, shapes: Shapes, layout: str = "rows") -> AbstractContextManager[Team]:
     return _torch_team("dcp_worker", setup, shapes, layout)
+
+
+def peer_team(setup: Setup, shapes: Shapes) -> AbstractContextManager[Team]:
+    return _torch_team("peer_worker", setup, shapes, "rows")
 
 
 def python_team(setup: Setup, shapes: Shapes, layout: str) -> AbstractContextManager[Team]:

@@ -83,9 +83,6 @@ class Converter : public std::enable_shared_from_this<Converter> {
 inline State BlankFor(py::handle value) {
   return PyDict_CheckExact(value.ptr()) && py::len(value) == 0 ? State(Map()) : State(Typed());
 }
-inline bool IsBlank(const State& state) {
-  return state.As<Typed>() != nullptr && state.As<Typed>()->type.empty();
-}
 
 // A state that fails the save of every rank.
 State Failing(absl::Status failure);

@@ -6,7 +6,6 @@ build-fuzz/.
 
 import os
 import pickle
-import sys
 import zipfile
 from pathlib import Path
 
@@ -17,8 +16,9 @@ import test_xla_files
 import torch
 import torch.distributed.checkpoint as dcp
 from checks import counting, mlp, train
-from helpers import BIN, REPOSITORY, run
+from helpers import run
 from ranks import Job
+from sanitized import ASAN_OPTIONS, build
 from setups import mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -26,29 +26,12 @@ import shardkeep as sk
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-BUILD = BIN.parent.with_name(f"{BIN.parent.name}-fuzz")
 SECONDS = int(os.environ.get("SHARDKEEP_FUZZ_SECONDS", "600"))
-# Abseil and Protocol Buffers are not built with the sanitizers, and their layouts must stay.
-FLAGS = (
-    "-O1 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all "
-    f"-DNDEBUG -DNDEBUG_SANITIZER -w -isystem {sys.prefix}/include"
-)
 
 
 @pytest.fixture(scope="session")
-def fuzzer():
-    options = [
-        "-DCMAKE_CXX_COMPILER=clang++-22",
-        "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache",
-        "-DCMAKE_BUILD_TYPE=None",
-        f"-DCMAKE_CXX_FLAGS={FLAGS}",
-        "-DSHARDKEEP_BUILD_TESTS=ON",
-        "-DSHARDKEEP_WITH_CUDA=OFF",
-        "-DSHARDKEEP_WITH_MPI=OFF",
-    ]
-    run("cmake", "-S", REPOSITORY, "-B", BUILD, "-G", "Ninja", *options)
-    run("cmake", "--build", BUILD, "--target", "shardkeep_fuzzer", "-j", 2, timeout=1800)
-    return BUILD / "bin/shardkeep_fuzzer"
+def folder():
+    return build("fuzz", "address,undefined,fuzzer-no-link", "shardkeep_fuzzer")
 
 
 def trees():
@@ -114,13 +97,14 @@ def seeds(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", ["pickle", "zip", "safetensors", "index"])
-def test_the_parser_survives(fuzzer, seeds, target, monkeypatch):
-    (corpus := BUILD / target).mkdir(exist_ok=True)
+def test_the_parser_survives(folder, seeds, target, monkeypatch):
+    (corpus := folder / target).mkdir(exist_ok=True)
     assert seeds[target]
     for i, seed in enumerate(seeds[target]):
         (corpus / f"seed-{i}").write_bytes(seed)
     monkeypatch.setenv("SHARDKEEP_FUZZ_TARGET", target)
-    monkeypatch.setenv("ASAN_OPTIONS", "detect_container_overflow=0")
+    monkeypatch.setenv("ASAN_OPTIONS", ASAN_OPTIONS)
     limits = [f"-max_total_time={SECONDS}", "-timeout=25", "-rss_limit_mb=4096", "-max_len=8192"]
+    fuzzer = folder / "bin/shardkeep_fuzzer"
     result = run(fuzzer, corpus, *limits, f"-artifact_prefix={corpus}-", timeout=SECONDS + 600)
     print(*result.stderr.splitlines()[-2:], sep="\n")

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <iostream>
 #include <thread>
 
 #include "shardkeep/planner/status.h"
@@ -82,6 +83,29 @@ absl::Status FillRun(const Arguments& arguments, int rank, int ranks) {
         run.Save(Map{{"w", Counting(Rows({8}, ranks), rank, step)}}, step, details).status());
   }
   return run.Close();
+}
+
+absl::Status Endless(const Arguments& arguments, int rank, int ranks) {
+  const auto say = [](const char* what, int64_t step) {
+    std::cout << absl::StrCat(what, " ", step, "\n") << std::flush;
+  };
+  const auto at = [&](int64_t step) -> State {
+    return Map{{"w", Counting(Rows({1 << 18}, ranks), rank, static_cast<double>(step))}};
+  };
+  CheckpointerOptions options{.retention = {.keep_last = 2}, .quiet = true};
+  options.callbacks.on_committed = [&](const Label& label, const SaveReport& /*report*/) {
+    if (rank == 0) say("committed", label.step);
+  };
+  SK_ASSIGN_OR_RETURN(Checkpointer run, Checkpointer::Open(arguments.at(1), options));
+  State state = at(0);
+  SK_ASSIGN_OR_RETURN(const ResumeResult resumed, run.Resume(state));
+  if (NumbersOf(state["w"]) != NumbersOf(at(resumed.step)["w"])) {
+    return absl::InternalError("it has other values than its step");
+  }
+  say("resumed", resumed.step);
+  for (int64_t step = resumed.step + 1;; ++step) {
+    SK_RETURN_IF_ERROR(run.Save(at(step), step).status());
+  }
 }
 
 }  // namespace shardkeep::testing

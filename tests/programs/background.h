@@ -10,5 +10,6 @@ absl::Status Repeat(const Arguments& arguments, int rank, int ranks);
 absl::Status Leave(const Arguments& arguments, int rank, int ranks);
 absl::Status Fork(const Arguments& arguments, int rank, int ranks);
 absl::Status FillRun(const Arguments& arguments, int rank, int ranks);
+absl::Status Endless(const Arguments& arguments, int rank, int ranks);
 
 }  // namespace shardkeep::testing

@@ -40,6 +40,11 @@ def mpirun(ranks, *args, **options):
     return run(*MPIRUN, "-n", ranks, *args, **options)
 
 
+def children_of(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in lists for child in path.read_text().split()]
+
+
 def outcomes(result):
     """What each rank that got to the end printed."""
     return {int(rank): text for rank, text in re.findall(r"^rank (\d+): (.*)", result.stdout, re.M)}
@@ -53,6 +58,10 @@ def figures(result, label):
 
 def shardkeep(*args, **options):
     return run(SHARDKEEP, *args, **options)
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.S)
 
 
 def flip(path, offset):

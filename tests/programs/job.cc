@@ -21,6 +21,7 @@
 //   leave PATH HOW          Exits during a background save that is `slow` or `full`
 //   fork PATH               Forks a child that saves too, and exits, during a background save
 //   fill-run ROOT N         Saves steps 1 to N with a Checkpointer
+//   endless ROOT            Resumes, checks the values, and saves step after step until it is killed
 #include <atomic>
 #include <csignal>
 #include <iostream>
@@ -174,6 +175,7 @@ absl::Status Dispatch(const Arguments& arguments, int rank, int ranks) {
   if (command == "leave") return Leave(arguments, rank, ranks);
   if (command == "fork") return Fork(arguments, rank, ranks);
   if (command == "fill-run") return FillRun(arguments, rank, ranks);
+  if (command == "endless") return Endless(arguments, rank, ranks);
   if (command == "gpus") return PrintGpus();
   if (command.starts_with("random-")) return RandomStates(arguments, rank, ranks);
   if (command == "zoo") {

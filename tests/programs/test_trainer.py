@@ -8,11 +8,10 @@ import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 from format_reader import Checkpoint
-from helpers import ALLOW_ROOT, MPIRUN, REPOSITORY, TRAIN, flip, mpirun, shardkeep
+from helpers import ALLOW_ROOT, MPIRUN, REPOSITORY, TRAIN, children_of, flip, mpirun, run, shardkeep
 
 TEXT = REPOSITORY / "docs" / "format.md"
 HALF, END = 4, 8
@@ -40,13 +39,8 @@ def read_until(job, pattern):
     raise AssertionError("".join(seen))
 
 
-def ranks_of(job):
-    children = Path(f"/proc/{job.pid}/task").glob("*/children")
-    return [int(pid) for path in children for pid in path.read_text().split()]
-
-
-def listed(run):
-    return json.loads(shardkeep("ls", run, "--json").stdout)
+def listed(root):
+    return json.loads(shardkeep("ls", root, "--json").stdout)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +103,7 @@ def test_killed_at_random_moments_it_ends_with_the_same_bits(tmp_path):
         with start(tmp_path / "killed", 1_000_000, *options) as job:
             read_until(job, "resumed at|starting afresh")
             time.sleep(moments.uniform(0, 0.15))
-            os.kill(moments.choice(ranks_of(job)), signal.SIGKILL)
+            os.kill(moments.choice(children_of(job.pid)), signal.SIGKILL)
             assert "DAMAGED" not in job.communicate(timeout=60)[0]
         if (tmp_path / "killed").exists():
             interrupted += any(e["condition"] == "unfinished" for e in listed(tmp_path / "killed"))
@@ -156,3 +150,7 @@ def test_the_trace_has_every_ranks_phases_and_survives_a_torn_end(path, tmp_path
         ]
         assert sum(phase["dur"] for phase in phases) == calls[-1]["dur"]
         assert phases[0]["ts"] == calls[-1]["ts"]
+
+
+def test_the_demo():
+    assert "resumed at step 80" in run(REPOSITORY / "examples/demo.sh").stdout

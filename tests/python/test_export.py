@@ -323,3 +323,17 @@ def test_a_tensor_of_over_4_gib(path):
     assert_same([got["large"][-1], got["after"]], [counting(1 << 10), counting(3)])
     shardkeep("verify", path)
     path.unlink()
+
+
+def test_an_optimizer_that_is_given_twice_is_whole_under_both_names(path):
+    train(model := mlp(), optimizer := torch.optim.AdamW(model.parameters()))
+    sk.export({"model": model, "a": optimizer, "b": optimizer}, path, format="torch")
+    saved = torch.load(path, weights_only=True)
+    assert len(saved["a"]["state"]) == 4
+    assert_same(saved["b"], saved["a"])
+
+
+def test_a_conversion_waits_for_the_save_of_its_source(path, tmp_path):
+    sk.async_save({"w": counting(1 << 22)}, path)
+    sk.convert(path, tmp_path / "m.pt")
+    assert not sk.diff(path, tmp_path / "m.pt").differences

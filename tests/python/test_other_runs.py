@@ -206,3 +206,15 @@ def test_dcp_leaves_out_empty_dicts(path):
     assert not sk.load({"scaler": {}, "n": 0}, path).missing
     with pytest.raises(sk.MismatchError, match="'other'"):
         sk.load({"other": 0}, path)
+
+
+def test_a_model_that_lacks_its_index_is_an_unfinished_save(path):
+    write({"w": counting(2)}, path / "checkpoint-1/pytorch_model.bin")
+    write({"w": counting(3)}, path / "checkpoint-2/pytorch_model-00001-of-00002.bin")
+    assert_same(sk.read(path), {"w": counting(2)})
+
+
+def test_a_name_that_claims_millions_of_ranks_is_refused(path):
+    write({"w": counting(2)}, path / "rank_0-world_9999999.pt")
+    with pytest.raises(sk.CorruptError, match="rank_1-world"):
+        sk.read(path)

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from helpers import shardkeep
+from helpers import shardkeep, snippets
 from states import on, state_of, version_at
 
 import shardkeep as sk
@@ -111,3 +111,10 @@ def test_no_secret_reaches_an_error_or_an_object(server, folder, proxy, through)
     with pytest.raises(sk.StorageError, match="Echo") as caught:
         sk.read(through("run"))
     assert server.secret_key not in str(caught.value)
+
+
+def test_the_snippet_in_the_docs():
+    exec(*snippets("docs/object-stores.md", "python"), names := {})
+    assert sk.read("s3://checkpoints/first")["model"].keys() == {"weight", "bias"}
+    with pytest.raises(sk.StorageError, match="AccessDenied"):
+        sk.read(names["base"])

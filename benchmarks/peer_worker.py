@@ -1,0 +1,70 @@
+"""One rank of the peers that write a file for each rank. team.py lists the commands.
+
+A setting is the peer's name and one of its options. None of them syncs by itself.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch_checkpointing import CheckpointManager
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+from benchmarks.torch_worker import TorchWorker, serve
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@functools.cache
+def manager(option: str) -> Any:
+    config = CheckpointManager.Config.with_sync_save()
+    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=option == "direct")
+    config.load.use_mmap = option == "mmap"
+    return config.build()
+
+
+class Worker(TorchWorker):
+    def make(self, layout: str, *specs: str) -> None:
+        super().make(layout, *specs)
+        # The peers are spared the DTensors, and the checksums of torch.save.
+        self.locals = {name: tensor.to_local() for name, tensor in self.state.items()}
+        torch.serialization.set_crc32_options(False)
+
+    def save(self, folder: str, setting: str) -> None:
+        peer, _, option = setting.partition(", ")
+        root, rank = Path(folder), dist.get_rank()
+        if peer == "torch-checkpointing":
+            manager(option).save(folder, {"state": self.locals})
+            dist.barrier()
+            files = sorted(root.iterdir())[rank :: dist.get_world_size()]
+        else:
+            root.mkdir(exist_ok=True)
+            files = [root / str(rank)]
+            write = torch.save if peer == "torch.save" else safetensors.torch.save_file
+            write(self.locals, files[0])
+        sync(*files, root, root.parent)
+
+    def load(self, folder: str, setting: str) -> None:
+        peer, _, option = setting.partition(", ")
+        if peer == "torch-checkpointing":
+            manager(option).load(folder, into={"state": self.locals})
+            return
+        file = Path(folder) / str(dist.get_rank())
+        if peer == "torch.save":
+            saved = torch.load(file, mmap=option == "mmap", weights_only=False)
+        else:
+            saved = safetensors.torch.load_file(file)
+        torch._foreach_copy_(list(self.locals.values()), [saved[name] for name in self.locals])
+
+
+if __name__ == "__main__":
+    serve(Worker)

@@ -1,0 +1,76 @@
+"""An export that overwrites takes the old model's place, and nothing else's."""
+
+import fractions
+import stat
+
+import pytest
+import safetensors.torch
+import torch
+from checks import assert_same, counting
+
+import shardkeep as sk
+
+HF = {"format": "hf", "prefix": "", "assets": {"config.json": "{}"}, "overwrite": True}
+
+
+def test_files_that_only_resemble_the_model_stay(path):
+    sk.export({"a": counting(9), "b": counting(9)}, path, max_file_size=1, **HF)
+    safetensors.torch.save_file({"a": counting(2)}, path / "model-ema.safetensors")
+    sk.convert(path / "model-ema.safetensors", path, **HF)
+    names = {file.name for file in path.iterdir()}
+    assert names == {"config.json", "model.safetensors", "model-ema.safetensors"}
+    assert_same(sk.read(path), {"a": counting(2)})
+
+
+@pytest.mark.parametrize("name", ["rank_0-world_1.pt", "model_state_dict.pt"])
+def test_another_trainers_checkpoint_is_refused(path, name):
+    path.mkdir()
+    torch.save({"w": counting(2)}, path / name)
+    with pytest.raises(sk.UnsupportedError, match="another trainer's"):
+        sk.export({"w": counting(3)}, path, **HF)
+    assert [file.name for file in path.iterdir()] == [name]
+
+
+@pytest.mark.parametrize(("format", "mode"), [("torch", 0o600), ("dcp", 0o700)])
+def test_what_was_private_stays_so(path, format, mode):
+    sk.export({"w": counting(2)}, path, format=format)
+    path.chmod(mode)
+    sk.export({"w": counting(3)}, path, format=format, overwrite=True)
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+
+
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+def test_a_value_that_cannot_be_read_is_not_lost(path, format):
+    torch.save({"w": counting(2), "odd": fractions.Fraction(1, 3)}, path)
+    before = path.read_bytes()
+    target = path if format == "torch" else path.with_name("folder")
+    with pytest.raises(sk.UnsupportedError, match=r"'odd'.*`drop`"):
+        sk.convert(path, target, format=format, overwrite=True)
+    assert path.read_bytes() == before
+    sk.convert(path, target, format=format, overwrite=True, drop="odd")
+    assert_same(sk.read(target), {"w": counting(2)})
+
+
+def test_one_of_many_files_that_is_replaced_during_a_load_is_not_mixed_in(path):
+    def write(version):
+        state = {f"t{i}": torch.full((1 << 16,), version) for i in range(200)}
+        sk.export(state, path, max_file_size=1, **HF)
+
+    class Replacing:
+        """A load asks for its state after it has opened the files."""
+
+        calls = 0
+
+        def state_dict(self):
+            self.calls += 1
+            if self.calls == 1:
+                write(2)
+            return state
+
+        def load_state_dict(self, _):
+            pass
+
+    write(1)
+    state = {f"t{i}": torch.full((1 << 16,), 0) for i in range(200)}
+    sk.load(Replacing(), path)
+    assert torch.stack(list(state.values())).unique().tolist() == [2]

@@ -1,0 +1,39 @@
+"""What the commands do, from Python."""
+
+import pytest
+from checks import counting
+from helpers import flip
+
+import shardkeep as sk
+
+
+def test_verify_names_the_damage(path):
+    sk.save({"w": counting(100)}, path)
+    report = sk.verify(path)
+    assert (report.files, report.has_checksums, report.damage) == (1, True, [])
+    flip(next(path.glob("*.shard")), 5)
+    assert "'w'" in sk.verify(path).damage[0]
+    with pytest.raises(sk.NotFoundError):
+        sk.verify(path / "absent")
+
+
+def test_diff_compares_any_formats(path, tmp_path):
+    sk.save({"same": counting(2), "other": counting(2), "only": 1}, path)
+    sk.export({"same": counting(2), "other": -counting(2)}, tmp_path / "m.pt")
+    report = sk.diff(path, tmp_path / "m.pt")
+    assert report.compared == 2
+    assert sorted(difference.key for difference in report.differences) == ["only", "other"]
+    assert not sk.diff(path, path).differences
+
+
+def test_a_run_is_listed_and_pruned(path):
+    with sk.Checkpointer(path, quiet=True) as run:
+        for step in 1, 2, 3:
+            run.save({"n": step}, step, metrics={"loss": step})
+    rules = {"keep_last": 1, "keep_best": 1, "metric": "loss"}
+    assert [info.step for info in sk.prune(path, dry_run=True, **rules)] == [2]
+    assert [info.step for info in sk.list_checkpoints(path)] == [1, 2, 3]
+    sk.prune(path, **rules)
+    assert [info.step for info in sk.list_checkpoints(path)] == [1, 3]
+    with pytest.raises(sk.ArgumentError):
+        sk.prune(path)
