@@ -88,7 +88,9 @@ def run_workloads(
             results[workload] = transfers.measure(shapes, setup, arguments.repeats)
             lines += [f"-- {workload}", *transfers.describe(results[workload])]
         elif name == "tmpfs":
-            results[workload] = speed.measure(shapes, setup, arguments.repeats, folder, speed.IN_MEMORY)
+            results[workload] = speed.measure(
+                shapes, setup, arguments.repeats, folder, speed.IN_MEMORY
+            )
             lines += [f"-- {workload}", *speed.describe(results[workload])]
         else:
             benchmark = IN_A_FOLDER[name]

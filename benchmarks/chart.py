@@ -18,7 +18,10 @@ BARS = {
 
 
 def panels_of(results: dict[str, Any], workload: str) -> dict[str, Any]:
-    targets = {"disk": results.get(workload, {}), "tmpfs": results.get("tmpfs", {}).get(workload, {})}
+    targets = {
+        "disk": results.get(workload, {}),
+        "tmpfs": results.get("tmpfs", {}).get(workload, {}),
+    }
     return {
         f"{workload}: {phase.replace('_', ' ')}, {target}": result[phase]["contenders"]
         for target, result in targets.items()

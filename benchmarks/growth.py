@@ -18,7 +18,9 @@ def measure(setup: Setup, repeats: int, folder: Path) -> dict[str, Any]:
     """Every save makes its plan anew."""
     states = {
         BASE: many(),
-        "ten times the tensors": {f"{i}.{name}": s for i in range(10) for name, s in many().items()},
+        "ten times the tensors": {
+            f"{i}.{name}": s for i in range(10) for name, s in many().items()
+        },
         "ten times the bytes": scaled(many(), 10),
     }
     with ExitStack() as stack:

@@ -172,7 +172,8 @@ class Simulation {
       const Description description = DescribeLeaves(snapshot.Specs());
       const auto [group, added] = groups.Add(description.common);
       if (added) {
-        SK_ASSIGN_OR_RETURN(common.distinct.emplace_back(), Sent::Of(description.common, job_.ranks));
+        SK_ASSIGN_OR_RETURN(common.distinct.emplace_back(),
+                            Sent::Of(description.common, job_.ranks));
       }
       common.group_of.insert(common.group_of.end(), job_.GroupSize(), group);
       particulars.insert(particulars.end(), job_.GroupSize(), description.particulars);
@@ -230,7 +231,8 @@ absl::Status Run(const std::vector<std::string>& arguments) {
   const Location folder = arguments.at(0);
   const int ranks = std::stoi(arguments.at(2));
   // With this shape, each of the ranks holds some of every tensor under FSDP.
-  const SimulatedJob job{arguments.at(1), ranks, std::stoi(arguments.at(3)), {int64_t{8} * ranks, 1024}};
+  const SimulatedJob job{
+      arguments.at(1), ranks, std::stoi(arguments.at(3)), {int64_t{8} * ranks, 1024}};
   SK_ASSIGN_OR_RETURN(const Rounds rounds, CountRounds(folder / "rounds"));
   Simulation simulation(folder / "job", job, rounds);
   SK_RETURN_IF_ERROR(simulation.Plan());

@@ -98,7 +98,8 @@ class Holdings {
     constexpr int64_t kWidth = 7168;
     constexpr int64_t kHidden = 2048;
     const Mesh group = Around(rank_, {job_.GroupSize()});
-    const Range experts = Chunk(kExperts, in_stage_ / group.size(), rank_ % in_stage_ / group.size());
+    const Range experts =
+        Chunk(kExperts, in_stage_ / group.size(), rank_ % in_stage_ / group.size());
     Ends(129280, kWidth);
     for (int layer = 0; layer < kLayers; ++layer) {
       if (!Owns(layer, kLayers)) continue;
@@ -146,7 +147,8 @@ class Holdings {
   }
 
   void Parameter(const std::string& name, const Sharding& sharding) {
-    for (const char* part : {"model", "exp_avg", "exp_avg_sq"}) Put(part, name + ".weight", sharding);
+    for (const char* part : {"model", "exp_avg", "exp_avg_sq"})
+      Put(part, name + ".weight", sharding);
   }
 
   void Ends(int64_t vocabulary, int64_t width) {

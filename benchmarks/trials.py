@@ -32,4 +32,6 @@ def interleave(trials: Trials, repeats: int) -> dict[str, Spreads]:
 def describe_spreads(spreads: Spreads, digits: int = 3) -> list[str]:
     line = "  {:{width}}{median_s:7.{digits}f} s  ({min_s:.{digits}f} to {max_s:.{digits}f})"
     width = 2 + max(map(len, spreads))
-    return [line.format(name, width=width, digits=digits, **spread) for name, spread in spreads.items()]
+    return [
+        line.format(name, width=width, digits=digits, **spread) for name, spread in spreads.items()
+    ]

@@ -148,8 +148,8 @@ bool IsPlacedByFile(const Checkpoint& checkpoint, const Entry& entry) {
   const std::string& format = checkpoint.summary().format;
   // The files of a trainer's parts all stand for rank 0.
   const bool has_parts = format == "torch" && checkpoint.summary().stored_files().size() > 1;
-  return format != "native" && format != "dcp" && !has_parts && checkpoint.catalog().world_size == 1 &&
-         entry.copies->layouts[0].is_whole();
+  return format != "native" && format != "dcp" && !has_parts &&
+         checkpoint.catalog().world_size == 1 && entry.copies->layouts[0].is_whole();
 }
 
 std::string Placing(const Checkpoint& checkpoint, int e) {

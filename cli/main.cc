@@ -70,7 +70,8 @@ void AddRunOptions(CLI::App& command, RunOptions& run) {
         {"--silent-timeout", "Wait this long for a rank's heartbeat", &run.timeouts.silent},
         {"--stalled-timeout", "Wait this long for I/O to move", &run.timeouts.stalled}}) {
     const auto set = [timeout](double seconds) {
-      *timeout = std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+      *timeout =
+          std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
     };
     command.add_option_function<double>(name, set, meaning)
         ->check(CLI::Range(1e-3, 1e9).description(""))

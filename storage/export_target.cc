@@ -84,8 +84,7 @@ absl::Status Taken(const Location& target) {
 }
 
 absl::Status CannotSwap(const Location& target, const std::string& reason) {
-  return absl::UnimplementedError(absl::StrCat(Quoted(target.path()),
-                                               kCannotSwap, reason,
+  return absl::UnimplementedError(absl::StrCat(Quoted(target.path()), kCannotSwap, reason,
                                                ". Choose another path, or remove it first"));
 }
 

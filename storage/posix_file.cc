@@ -114,13 +114,17 @@ class OpenFile {
 
 class PosixReadFile final : public ReadFile {
  public:
-  PosixReadFile(SharedOptions options, std::string path, Descriptor descriptor, const struct stat& info)
+  PosixReadFile(SharedOptions options, std::string path, Descriptor descriptor,
+                const struct stat& info)
       : file_(std::move(options), std::move(path), std::move(descriptor), O_RDONLY, info.st_size),
-        size_(info.st_size), changed_(info.st_mtim) {}
+        size_(info.st_size),
+        changed_(info.st_mtim) {}
 
   int64_t size() const override { return size_; }
   // Not the inode, which some FUSE mounts make up anew.
-  std::string version() const override { return absl::StrCat(changed_.tv_sec, ".", changed_.tv_nsec); }
+  std::string version() const override {
+    return absl::StrCat(changed_.tv_sec, ".", changed_.tv_nsec);
+  }
 
   absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching caching) override {
     while (!out.empty()) {

@@ -18,7 +18,8 @@ absl::Status Retention::Validate() const {
   return absl::OkStatus();
 }
 
-std::vector<size_t> Rejects(const Retention& retention, const std::vector<CheckpointInfo>& checkpoints) {
+std::vector<size_t> Rejects(const Retention& retention,
+                            const std::vector<CheckpointInfo>& checkpoints) {
   const auto& [keep_last, keep_every, keep_best, metric, higher_is_better] = retention;
   if (!keep_last && !keep_every && !keep_best) return {};
   std::set<size_t> rejects;

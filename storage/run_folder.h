@@ -21,7 +21,8 @@ std::string RunEntryName(int64_t step, uint64_t save_id);
 bool IsRunEntry(const std::string& name);
 
 // The positions of those that go, in a list from ListCheckpoints.
-std::vector<size_t> Rejects(const Retention& retention, const std::vector<CheckpointInfo>& checkpoints);
+std::vector<size_t> Rejects(const Retention& retention,
+                            const std::vector<CheckpointInfo>& checkpoints);
 
 // Thread-safe. It remembers the indexes that it has read, and nothing else about the folder.
 class RunFolder {

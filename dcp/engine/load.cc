@@ -76,7 +76,8 @@ struct Attempt {
   absl::Status Finish(Loader& loader, const Checkpoint* checkpoint) {
     timeline.Enter("apply");
     if (checkpoint != nullptr) {
-      if (const std::optional<RunRecord>& run = checkpoint->summary().run) report.label = run->label;
+      if (const std::optional<RunRecord>& run = checkpoint->summary().run)
+        report.label = run->label;
     }
     SK_RETURN_IF_ERROR(loader.Finish(report));
     timeline.Finish(report.timing);

@@ -103,7 +103,8 @@ absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
     SK_ASSIGN_OR_RETURN(SaveCall call,
                         SaveCall::Begin(options, InFolder(location, options.overwrite)));
     if (options.deferred || options.snapshot_memory) {
-      call.trouble = absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");
+      call.trouble =
+          absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");
     }
     return SaveNow(std::move(call), state);
   });

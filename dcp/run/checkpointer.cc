@@ -83,9 +83,9 @@ class Checkpointer::Impl {
           {{"the run folder", path},
            {"`background`", absl::StrCat(options_.background)},
            {"whether there is a trace", absl::StrCat(!options_.trace_file.empty())},
-           {"`when`",
-            absl::StrFormat("%d steps, %g s, %d signals, checked each %d", when.every_steps.value_or(0),
-                            when.every_seconds.value_or(0), when.signals.size(), when.check_steps)}}));
+           {"`when`", absl::StrFormat("%d steps, %g s, %d signals, checked each %d",
+                                      when.every_steps.value_or(0), when.every_seconds.value_or(0),
+                                      when.signals.size(), when.check_steps)}}));
       const auto check = [&]() -> absl::StatusOr<std::string> {
         SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
         SK_RETURN_IF_ERROR(journal_.OpenTrace());
@@ -257,7 +257,8 @@ class Checkpointer::Impl {
     }
     // A step may be saved twice, which must not end the run.
     if (absl::StrContains(report.status().message(), kCannotSwap)) {
-      journal_.Warn(absl::StrCat("the earlier export of step ", step, " stays: ", report.status().message()));
+      journal_.Warn(
+          absl::StrCat("the earlier export of step ", step, " stays: ", report.status().message()));
       return absl::OkStatus();
     }
     return Within(absl::StrCat("step ", step, " is saved, but its export failed"), report.status());

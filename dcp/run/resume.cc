@@ -237,8 +237,11 @@ class Resumption {
         if (IsUsualPart(key.Text())) parts.push_back(key.Text());
       }
     }
-    const auto unite = [](const Grouped<std::string>& lists) { return absl::StrJoin(lists.distinct, ""); };
-    SK_ASSIGN_OR_RETURN(const std::string united, operation.DistinctRound(PackStrings(parts), unite));
+    const auto unite = [](const Grouped<std::string>& lists) {
+      return absl::StrJoin(lists.distinct, "");
+    };
+    SK_ASSIGN_OR_RETURN(const std::string united,
+                        operation.DistinctRound(PackStrings(parts), unite));
     SK_ASSIGN_OR_RETURN(parts, UnpackStrings(united));
     parts_.insert(parts.begin(), parts.end());
     return absl::OkStatus();

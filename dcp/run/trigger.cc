@@ -7,8 +7,10 @@
 namespace shardkeep {
 
 absl::StatusOr<Trigger> Trigger::Make(const When& when) {
-  if (when.every_steps.value_or(1) < 1 || when.check_steps < 1 || !(when.every_seconds.value_or(1) > 0)) {
-    return absl::InvalidArgumentError("`every_steps`, `every_seconds` and `check_steps` must be positive");
+  if (when.every_steps.value_or(1) < 1 || when.check_steps < 1 ||
+      !(when.every_seconds.value_or(1) > 0)) {
+    return absl::InvalidArgumentError(
+        "`every_steps`, `every_seconds` and `check_steps` must be positive");
   }
   Trigger trigger(when);
   SK_ASSIGN_OR_RETURN(trigger.catcher_, SignalCatcher::Make(when.signals));

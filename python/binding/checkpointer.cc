@@ -15,7 +15,9 @@ class PyCheckpointer {
     const auto root = arguments.Take<Location>("root", "");
     CheckpointerOptions options = arguments.ForCheckpointer();
     Arguments methods(call, py::dict());
-    arguments.Note("callbacks", InPython([&] { methods = Arguments(call, (*arguments.Take<Held>("_callbacks"))()); }));
+    arguments.Note("callbacks", InPython([&] {
+                     methods = Arguments(call, (*arguments.Take<Held>("_callbacks"))());
+                   }));
     options.callbacks = TakeCallbacks(methods);
     arguments.Note("callbacks", methods.Finish());
     arguments.RefuseIfMistaken();
@@ -78,7 +80,9 @@ class PyCheckpointer {
   std::vector<int64_t> Steps() {
     return Check(Released([&] { return run_->Steps(); }));
   }
-  py::list Checkpoints() { return ReportOf(Check(Released([&] { return run_->Checkpoints(); }))); }
+  py::list Checkpoints() {
+    return ReportOf(Check(Released([&] { return run_->Checkpoints(); })));
+  }
 
  private:
   // For the callbacks that run during a Save or a Resume.

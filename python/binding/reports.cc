@@ -9,7 +9,9 @@ using pybind11::literals::operator""_a;
 
 py::object Class(const char* name) { return py::module_::import("shardkeep._reports").attr(name); }
 
-py::object TextOrNone(const std::string& text) { return text.empty() ? py::none() : py::object(Text(text)); }
+py::object TextOrNone(const std::string& text) {
+  return text.empty() ? py::none() : py::object(Text(text));
+}
 
 py::list ListOf(const std::vector<std::string>& texts) {
   py::list list;
@@ -69,11 +71,10 @@ py::object ReportOf(const LoadReport& report, py::handle call) {
 }
 
 py::object ReportOf(const ResumeResult& result, py::handle call) {
-  return Class("ResumeResult")(
-      "source"_a = ToString(result.source),
-      "path"_a = TextOrNone(result.path),
-      "report"_a = ReportOf(result.report, call),
-      **FieldsOf({result.step, result.epoch, result.tag, result.metrics}));
+  return Class("ResumeResult")("source"_a = ToString(result.source),
+                               "path"_a = TextOrNone(result.path),
+                               "report"_a = ReportOf(result.report, call),
+                               **FieldsOf({result.step, result.epoch, result.tag, result.metrics}));
 }
 
 py::object ReportOf(const Label& label) { return Class("Label")(**FieldsOf(label)); }
@@ -86,7 +87,8 @@ py::list ReportOf(const std::vector<CheckpointInfo>& infos) {
 
 py::object ReportOf(const VerifyReport& report) {
   return Class("VerifyReport")("files"_a = report.files, "bytes"_a = report.bytes,
-                               "has_checksums"_a = report.has_checksums, "damage"_a = ListOf(report.damage));
+                               "has_checksums"_a = report.has_checksums,
+                               "damage"_a = ListOf(report.damage));
 }
 
 py::object ReportOf(const DiffReport& report) {

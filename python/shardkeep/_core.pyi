@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardkeep._call import Call
-from shardkeep._reports import (CheckpointInfo, DiffReport, LoadReport, ResumeResult, SaveReport, VerifyReport)
+from shardkeep._reports import (
+    CheckpointInfo,
+    DiffReport,
+    LoadReport,
+    ResumeResult,
+    SaveReport,
+    VerifyReport,
+)
 
 _Given = Mapping[str, object]
 _Dims = Sequence[int]

@@ -68,7 +68,9 @@ class Files:
             inner = inner.fs
         self._has_folders = not inner.async_impl
         # Another thread's listing may enter the cache right after it has been emptied.
-        takes_refresh = "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
+        takes_refresh = (
+            "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
+        )
         self._afresh = {"refresh": True} if takes_refresh else {}
 
     def size(self, path: str) -> int:

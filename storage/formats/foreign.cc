@@ -59,7 +59,8 @@ absl::StatusOr<int> Foreign::AddFile(const std::string& name) {
   // Only a small file is worth a read to find out.
   if (opened->size() < kIoAlignment) SK_RETURN_IF_ERROR(RefuseLfsPointer(*opened, location.path()));
   const int file = static_cast<int>(summary().files.size());
-  mutable_summary().files.push_back({subfolder_ + name, opened->size(), opened->size(), file, false, opened->version()});
+  mutable_summary().files.push_back(
+      {subfolder_ + name, opened->size(), opened->size(), file, false, opened->version()});
   checkers_.emplace_back();
   // Data is read through the handle that the header was, in case the file is replaced meanwhile.
   Keep(file, std::move(opened));

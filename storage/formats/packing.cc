@@ -117,7 +117,8 @@ absl::StatusOr<std::string> Unpack(ReadFile& file, const Packed& run, int64_t mo
 
 absl::StatusOr<std::string> Compress(std::string_view contents) {
   std::string frame(ZSTD_compressBound(contents.size()), '\0');
-  const size_t size = ZSTD_compress(frame.data(), frame.size(), contents.data(), contents.size(), 1);
+  const size_t size =
+      ZSTD_compress(frame.data(), frame.size(), contents.data(), contents.size(), 1);
   if (ZSTD_isError(size) != 0) return absl::ResourceExhaustedError(ZSTD_getErrorName(size));
   frame.resize(size);
   return frame;

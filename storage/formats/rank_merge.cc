@@ -62,8 +62,11 @@ absl::Status AddTensor(Foreign& checkpoint, std::vector<Holding>& holders) {
 
 absl::Status AddKey(Foreign& checkpoint, std::vector<Holding>& holders) {
   // One rank's shard may be the whole tensor, and the others' empty.
-  if (std::ranges::any_of(holders, [](const Holding& one) { return one.leaf.kind == Kind::kTensor; })) {
-    std::erase_if(holders, [](const Holding& one) { return one.leaf.kind == Kind::kShards && one.parts.empty(); });
+  if (std::ranges::any_of(holders,
+                          [](const Holding& one) { return one.leaf.kind == Kind::kTensor; })) {
+    std::erase_if(holders, [](const Holding& one) {
+      return one.leaf.kind == Kind::kShards && one.parts.empty();
+    });
   }
   const Holding& first = holders[0];
   const auto is_alike = [&](const Holding& other) {

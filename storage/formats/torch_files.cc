@@ -219,7 +219,9 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder
     for (int rank = 0; rank < set.world_size; ++rank) {
       by_rank[rank] = set.For(rank);
       // A name may claim millions of ranks.
-      if (rank >= kManyRanks && absl::IsNotFound(folder.store().Stat((folder / by_rank[rank]).path()).status())) break;
+      if (rank >= kManyRanks &&
+          absl::IsNotFound(folder.store().Stat((folder / by_rank[rank]).path()).status()))
+        break;
     }
     SK_RETURN_IF_ERROR(AddTorchFiles(*checkpoint, by_rank,
                                      sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));

@@ -125,7 +125,8 @@ class Unsharder {
     if (groups.size() == 1 && groups[0].size() == sharded_.size()) {
       for (size_t i = 0; i < sharded_.size(); ++i) {
         const auto shape = shapes.find(groups[0][i]);
-        if (shape != shapes.end() && !local_shapes_[i].empty() && shape->second != local_shapes_[i]) return {};
+        if (shape != shapes.end() && !local_shapes_[i].empty() && shape->second != local_shapes_[i])
+          return {};
         positions[groups[0][i]] = i;
       }
       return positions;

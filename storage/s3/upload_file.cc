@@ -121,8 +121,7 @@ class UploadFile final : public WriteFile {
 
   absl::Status Explain(absl::Status status) const {
     if (!absl::IsNotFound(status)) return status;
-    return absl::AbortedError("the upload of " + Quoted(url_) +
-                              " was aborted. " + kRivalHint);
+    return absl::AbortedError("the upload of " + Quoted(url_) + " was aborted. " + kRivalHint);
   }
 
   const std::shared_ptr<Client> client_;

@@ -150,8 +150,9 @@ class Regrouping {
 
 bool HasOpaque(const Value& value) {
   if (value.typed().items_size() > 0 && value.typed().items(0).text() == "opaque") return true;
-  return std::ranges::any_of(std::array{&value.list(), &value.tuple(), &value.map(), &value.typed()},
-                             [](const Value::Sequence* parts) { return std::ranges::any_of(parts->items(), HasOpaque); });
+  return std::ranges::any_of(
+      std::array{&value.list(), &value.tuple(), &value.map(), &value.typed()},
+      [](const Value::Sequence* parts) { return std::ranges::any_of(parts->items(), HasOpaque); });
 }
 
 }  // namespace
@@ -170,9 +171,9 @@ absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
     if (HasOpaque(leaf.value)) opaque.push_back(Quoted(entry.path));
   }
   if (!opaque.empty()) {
-    return absl::UnimplementedError(absl::StrCat(
-        "these cannot be read without running their code, and so cannot be written: ",
-        ListSome(opaque), ". Leave them out with `drop`"));
+    return absl::UnimplementedError(
+        absl::StrCat("these cannot be read without running their code, and so cannot be written: ",
+                     ListSome(opaque), ". Leave them out with `drop`"));
   }
   Regrouping(contents.catalog, leaves).Run();
   return leaves;

@@ -35,7 +35,8 @@ struct Parallelism {
     for (int layer = 0; layer < kLayers; ++layer) {
       if (layer * stages / kLayers != rank / in_stage) continue;
       const std::string name = absl::StrCat("layers.", layer, ".");
-      add(name + "up", layer, Sharding::OnMesh({96, 40}, grid, {StridedShard(0, tensor), Shard(0)}));
+      add(name + "up", layer,
+          Sharding::OnMesh({96, 40}, grid, {StridedShard(0, tensor), Shard(0)}));
       add(name + "down", layer, Sharding::OnMesh({50, 96}, grid, {Shard(0), Shard(1)}));
       add(name + "norm", layer, Sharding::OnMesh({40}, grid, {Replicate(), Replicate()}));
       for (int e = 0; e < kExperts; ++e) {
@@ -57,7 +58,8 @@ TEST_CASE("256 ranks save, and 96 load on another mesh") {
 
   Job job(loading.ranks());
   for (const LoadMode mode : {LoadMode::kDirect, LoadMode::kExchange, LoadMode::kRank0}) {
-    RequireOk(job.Load(folder / "c", [&](int r) { return loading.StateOf(r, false); }, {.mode = mode}));
+    RequireOk(
+        job.Load(folder / "c", [&](int r) { return loading.StateOf(r, false); }, {.mode = mode}));
     CHECK(job.loads[0].unexpected.empty());
     for (int rank = 0; rank < job.size(); ++rank) {
       const State wanted = loading.StateOf(rank, true);

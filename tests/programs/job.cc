@@ -21,7 +21,8 @@
 //   leave PATH HOW          Exits during a background save that is `slow` or `full`
 //   fork PATH               Forks a child that saves too, and exits, during a background save
 //   fill-run ROOT N         Saves steps 1 to N with a Checkpointer
-//   endless ROOT            Resumes, checks the values, and saves step after step until it is killed
+//   endless ROOT            Resumes, checks the values, and saves step after step until it is
+//   killed
 #include <atomic>
 #include <csignal>
 #include <iostream>

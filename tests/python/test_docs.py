@@ -68,16 +68,27 @@ def test_the_conversion_on_the_command_line(tmp_path):
 
 def test_the_slurm_job_saves_on_its_signal_and_resumes(tmp_path):
     (script,), (program,) = (snippets("docs/slurm.md", kind) for kind in ("sh", "python"))
-    for name, text in {"srun": SRUN, "scontrol": SCONTROL, "job": script, "train.py": program}.items():
+    for name, text in {
+        "srun": SRUN,
+        "scontrol": SCONTROL,
+        "job": script,
+        "train.py": program,
+    }.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     saved = 0
     for tasks in 2, 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            slurm = {"MASTER_PORT": probe.getsockname()[1], "SLURM_NTASKS": tasks, "SLURM_JOB_ID": 7}
+            slurm = {
+                "MASTER_PORT": probe.getsockname()[1],
+                "SLURM_NTASKS": tasks,
+                "SLURM_JOB_ID": 7,
+            }
         slurm["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
         env = os.environ | ENVIRONMENT | {name: str(value) for name, value in slurm.items()}
-        with subprocess.Popen("job", cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True) as job:
+        with subprocess.Popen(
+            "job", cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True
+        ) as job:
             first = job.stdout.readline()
             for task in children_of(*children_of(job.pid)):
                 os.kill(task, signal.SIGUSR1)

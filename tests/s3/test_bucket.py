@@ -37,7 +37,8 @@ def reshard(url):
         sk.load(state, url, mode=mode)
         assert_same(state["w"].full_tensor(), whole)
         assert state["own"].value == rank
-    sk.export({"w": state["w"], "again": state["w"] + 1}, f"{url}-hf", max_file_size=MIB)
+    model = {"w": state["w"], "again": state["w"] + 1}
+    sk.export(model, f"{url}-hf", max_file_size=MIB, assets={"config.json": "{}"})
     assert_same(sk.read(f"{url}-hf"), {"w": whole, "again": whole + 1})
 
 

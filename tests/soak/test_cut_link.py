@@ -52,7 +52,11 @@ def connect(folder, call, rank):
         other.stdin.close()
     else:
         sys.stdin.read()
-    for words in f"address add 192.0.2.{1 + rank}/30 dev wire", "link set wire up", "link set lo up":
+    for words in (
+        f"address add 192.0.2.{1 + rank}/30 dev wire",
+        "link set wire up",
+        "link set lo up",
+    ):
         ip(words)
     os.environ.update(GLOO_SOCKET_IFNAME="wire", SHARDKEEP_SOCKET_IFNAME="wire")
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
@@ -72,7 +76,9 @@ def main(folder, call, rank):
     limits = {f"{kind}_timeout": TIMEOUT_S for kind in ("absent", "silent", "stalled")}
     calls = {
         "save": lambda: sk.save(state, f"{folder}/c", overwrite=True, **limits),
-        "async_save": lambda: sk.async_save(state, f"{folder}/c", overwrite=True, **limits).result(),
+        "async_save": lambda: sk.async_save(
+            state, f"{folder}/c", overwrite=True, **limits
+        ).result(),
         "reshard": lambda: sk.reshard(swapped, state, **limits),
     }
     sk.save(state, f"{folder}/c")
