@@ -93,7 +93,11 @@ class Simulation {
     const auto output = snapshot.Prepare(plan_.writes, plan_.leaf_of_entry);
     FilePlan file = PlanFiles(0, output->records, INT64_MAX).at(0);
     Footer(file);
-    // Rank 0's row stands for those of the files that are not read.
+    // Files that are not read get rank 0's row, with more than their share of the bytes.
+    int64_t state_bytes = 0;
+    for (const Entry& entry : plan_.catalog.entries) state_bytes += entry.bytes();
+    file.file.size += state_bytes / ranks;
+    file.file.data_size += state_bytes / ranks;
     index_ = {kSaveId, plan_.encoded, std::vector(ranks, file.file)};
     for (int rank = 0; rank < ranks; ++rank) index_.files[rank].rank = rank;
     Set("index_bytes", EncodeIndex(index_).size());
@@ -103,9 +107,7 @@ class Simulation {
     Count("first_save", rounds_.first_save, ranks, bytes + answer.size() * (ranks - 1));
     Count("later_save", rounds_.later_save, ranks, 0);
     Set("tensors", plan_.catalog.entries.size());
-    for (const Entry& entry : plan_.catalog.entries) {
-      figures_["state_bytes"] += static_cast<double>(entry.bytes());
-    }
+    Set("state_bytes", state_bytes);
     return absl::OkStatus();
   }
 

@@ -121,9 +121,8 @@ struct SaveDetails {
   std::map<std::string, double> metrics;
   // Retention never removes it.
   bool pinned = false;
-  // After the commit, convert it to `export-000000100`, for step 100, in the run folder, which is
-  // never pruned. That is part of the save: the next one waits for it, and its failure is the
-  // handle's.
+  // After the commit, convert it to `export-000000100` in the run folder, which is never pruned.
+  // That is part of the save: the next one waits for it, and its failure is the handle's.
   bool exported = false;
 };
 

@@ -83,7 +83,7 @@ if(SHARDKEEP_WITH_MPI)
   if(SHARDKEEP_BUILD_PYTHON)
     foreach(name python s3)
       add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${name})
-      set_tests_properties(${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT
+      set_tests_properties(${name} PROPERTIES TIMEOUT 1800 COST 100 ENVIRONMENT
         "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
     endforeach()
   endif()

@@ -86,7 +86,11 @@ class Arguments {
   template <typename T>
   static void Convert(py::handle value, std::optional<T>& field) {
     field.reset();
-    if (!value.is_none()) Convert(value, field.emplace());
+    if (value.is_none()) return;
+    // A mistake leaves no value, which could be taken for another mistake.
+    T converted{};
+    Convert(value, converted);
+    field = std::move(converted);
   }
   template <typename T>
   static void Convert(py::handle value, std::vector<T>& field) {

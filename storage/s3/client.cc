@@ -137,13 +137,7 @@ bool Client::FollowRedirect(const std::string& bucket, const std::string& region
 
 Client::Outcome Client::Judge(const Request& request, const std::string& origin, Answer& answer,
                               const Check& check) const {
-  if (answer.fault == Fault::kNoCredentials) {
-    return {absl::PermissionDeniedError(absl::StrCat(
-                "no AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_PROFILE (",
-                answer.cause, ")")),
-            answer.fault};
-  }
+  if (answer.fault == Fault::kNoCredentials) return {NoCredentials(answer.cause), answer.fault};
   if (answer.fault == Fault::kUnreachable) {
     return {absl::UnavailableError(absl::StrCat("cannot connect to ", origin, ": ", answer.cause)),
             answer.fault};
@@ -159,6 +153,11 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
     absl::Status checked = check ? check(answer) : absl::OkStatus();
     const Fault fault = checked.ok() ? Fault::kNone : Fault::kPassing;
     return {std::move(checked), fault};
+  }
+  if (error.name.empty() && answer.body.starts_with("<?xml")) {
+    return {absl::UnavailableError(
+                absl::StrCat("the answer with status ", answer.status, " is cut short")),
+            Fault::kPassing};
   }
   // The rest of the document repeats the request, with its keys.
   std::string words = absl::StrCat(answer.status, " ", error["Code"], ": ", error["Message"]);

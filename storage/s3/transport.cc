@@ -164,11 +164,18 @@ absl::Status Trust(const std::string& bundle, aws_tls_connection_options& option
 
 }  // namespace
 
+absl::Status NoCredentials(const std::string& cause) {
+  return absl::PermissionDeniedError(
+      absl::StrCat("no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
+                   "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE (",
+                   cause, ")"));
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& settings) {
   SK_ASSIGN_OR_RETURN(const Network network, SharedNetwork());
   std::unique_ptr<Transport> transport(new Transport());
   transport->credentials_ = NewCredentials(settings, network);
-  if (transport->credentials_ == nullptr) return LastError("look for AWS credentials");
+  if (transport->credentials_ == nullptr) return NoCredentials("every source is absent or off");
 
   const bool plain = settings.endpoint.starts_with("http://");
   aws_tls_connection_options tls{};

@@ -52,6 +52,8 @@ struct Answer {
   size_t body_size = 0;
 };
 
+absl::Status NoCredentials(const std::string& cause);
+
 // Thread-safe. It does not survive a fork.
 class Transport {
  public:

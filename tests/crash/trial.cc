@@ -27,6 +27,9 @@ ExportOptions ExportingAs(Format format, std::shared_ptr<Communicator> comm) {
   return options;
 }
 
+// A job that has been cleared away may still make a file, and die before it removes that.
+bool IsStray(std::string_view damage) { return damage.ends_with("index.pb' is missing"); }
+
 absl::Status Tidy(bool is_tidy) {
   return is_tidy ? absl::OkStatus() : absl::InternalError("litter stays");
 }
@@ -132,7 +135,11 @@ absl::Status Trial::Recover(const Image& image, int64_t oldest, bool pinned) con
   for (const auto& [name, bytes] : image) {
     SK_RETURN_IF_ERROR(Ok(path.store().Create(name, 0))->WriteAt(0, AsBytes(bytes)));
   }
-  const absl::StatusOr<int64_t> version = VersionAt(path);
+  absl::StatusOr<int64_t> version = VersionAt(path);
+  // Only a Checkpointer passes over what may be a later checkpoint that has lost its index.
+  if (rival_version_ && IsStray(version.status().message())) {
+    version = VersionAt(path / Ok(ListCheckpoints(path)).back().name);
+  }
   SK_RETURN_IF_ERROR(IgnoreAbsence(version.status()));
   if (version.value_or(0) < oldest) {
     return absl::InternalError(absl::StrCat("version ", oldest, " is lost"));
@@ -151,8 +158,7 @@ absl::Status Trial::RecoverRun(const Location& path, int64_t newest, bool pinned
   int pins = 0;
   int strays = 0;
   for (const CheckpointInfo& info : Ok(run.Checkpoints())) {
-    // A job that has been cleared away may still make a file, and die before it removes that.
-    if (rival_version_ && info.damage.ends_with("index.pb' is missing") && ++strays == 1) continue;
+    if (rival_version_ && IsStray(info.damage) && ++strays == 1) continue;
     if (info.condition == Condition::kDamaged) return absl::InternalError(info.damage);
     if (info.condition == Condition::kUnfinished) continue;
     SK_ASSIGN_OR_RETURN(const int64_t version, VersionAt(path / info.name));

@@ -51,26 +51,23 @@ def test_a_value_that_cannot_be_read_is_not_lost(path, format):
     assert_same(sk.read(target), {"w": counting(2)})
 
 
-def test_one_of_many_files_that_is_replaced_during_a_load_is_not_mixed_in(path):
-    def write(version):
-        state = {f"t{i}": torch.full((1 << 16,), version) for i in range(200)}
-        sk.export(state, path, max_file_size=1, **HF)
+def test_one_of_many_files_that_is_replaced_during_a_load_is_not_mixed_in(path, tmp_path):
+    def filled(version):
+        return {f"t{i}": torch.full((1 << 10,), version) for i in range(200)}
 
     class Replacing:
         """A load asks for its state after it has opened the files."""
 
-        calls = 0
-
         def state_dict(self):
-            self.calls += 1
-            if self.calls == 1:
-                write(2)
+            for file in (tmp_path / "next").iterdir():
+                file.replace(path / file.name)
             return state
 
         def load_state_dict(self, _):
             pass
 
-    write(1)
-    state = {f"t{i}": torch.full((1 << 16,), 0) for i in range(200)}
+    sk.export(filled(1), path, max_file_size=1, **HF)
+    sk.export(filled(2), tmp_path / "next", max_file_size=1, **HF)
+    state = filled(0)
     sk.load(Replacing(), path)
-    assert torch.stack(list(state.values())).unique().tolist() == [2]
+    assert_same(state, filled(2))

@@ -35,5 +35,5 @@ def test_a_run_is_listed_and_pruned(path):
     assert [info.step for info in sk.list_checkpoints(path)] == [1, 2, 3]
     sk.prune(path, **rules)
     assert [info.step for info in sk.list_checkpoints(path)] == [1, 3]
-    with pytest.raises(sk.ArgumentError):
-        sk.prune(path)
+    with pytest.raises(sk.ArgumentError, match="'los'"):
+        sk.prune(path, keep_best=1, metric="los")

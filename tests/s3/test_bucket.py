@@ -105,7 +105,7 @@ def test_a_checkpointer_saves_prunes_exports_and_falls_back(folder):
     folder.put(shard, b"?" + folder.get(shard)[1:])
     with pytest.warns(sk.CheckpointWarning, match="damaged"):
         assert sk.Checkpointer(folder / "run").resume({"model": mlp()}).step == 4
-    assert "damaged" in shardkeep("ls", folder / "run", status=1).stdout
+    assert "DAMAGED" in shardkeep("ls", folder / "run", status=1).stdout
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.pt", "hf", "dcp"])
