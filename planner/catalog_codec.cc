@@ -168,6 +168,7 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
                   .habits = {in.saves_first_ranks(), in.omits_empty_maps()}};
   catalog.entries.reserve(in.entries_size());
   PathTree tree;
+  tree.Reserve(in.entries_size());
   for (const proto::Entry& stored : in.entries()) {
     SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(stored));
     if (const absl::Status status = Resolve(stored, catalog.entries, copies, entry); !status.ok()) {

@@ -5,6 +5,11 @@
 
 namespace shardkeep {
 
+void PathTree::Reserve(size_t paths) {
+  nodes_.reserve(paths + paths / 4);
+  edges_.reserve(paths);
+}
+
 int PathTree::Insert(const Path& path) {
   int node = kRoot;
   for (const Key& key : path) {

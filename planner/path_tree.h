@@ -25,6 +25,9 @@ class PathTree {
 
   PathTree() : nodes_(1) {}
 
+  // Makes room for so many paths.
+  void Reserve(size_t paths);
+
   // The node at `path`, which is added if it is new.
   int Insert(const Path& path);
   // Attaches `leaf` to the node at `path`. An error if that has one.

@@ -1,6 +1,7 @@
 #include "shardkeep/planner/survey.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/node_hash_set.h"
@@ -217,7 +218,7 @@ class Merger {
   const Grouped<std::string>& common_;
   std::vector<std::vector<int>> members_;
   std::vector<std::vector<int>> drafts_of_;
-  std::vector<Draft> drafts_;
+  std::deque<Draft> drafts_;
   PathTree tree_;
   absl::node_hash_set<MeshLayout> layouts_;
   absl::flat_hash_map<ClaimSet, DistributionPtr> regular_;

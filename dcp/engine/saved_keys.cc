@@ -66,6 +66,7 @@ absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::str
                                           const std::function<bool(const Path&)>& skip) {
   SavedKeys keys;
   keys.paths_.reserve(catalog.entries.size());
+  keys.tree_.Reserve(catalog.entries.size());
   for (const Entry& entry : catalog.entries) keys.paths_.push_back(&entry.path);
   if (!prefix.empty() || !rename.empty()) SK_RETURN_IF_ERROR(keys.Rename(prefix, rename));
   for (int e = 0; e < std::ssize(catalog.entries); ++e) {
