@@ -27,7 +27,8 @@ def sync(*paths: Path) -> None:
 @functools.cache
 def manager(option: str) -> Any:
     config = CheckpointManager.Config.with_sync_save()
-    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=option == "direct")
+    # Its direct writes are not aligned, and ext4 refuses them.
+    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
     config.load.use_mmap = option == "mmap"
     return config.build()
 

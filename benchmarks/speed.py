@@ -19,7 +19,7 @@ RAW_MODES = (("direct", 2), ("direct", 4), ("direct", 8), ("buffered", 1), ("buf
 PEERS = {
     "torch.save": (("no CRC",), ("mmap", "read")),
     "safetensors": (("default",), ("mmap",)),
-    "torch-checkpointing": (("direct", "buffered"), ("mmap", "direct", "buffered")),
+    "torch-checkpointing": (("buffered",), ("mmap", "read")),
 }
 
 Loads = dict[str, Callable[[Path], None]]

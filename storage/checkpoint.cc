@@ -74,8 +74,8 @@ Opened OpenFolder(const Location& folder, std::string* name = nullptr) {
   if (name != nullptr) {
     if (Opened other = OpenOtherRun(folder, names, *name); !other.ok() || *other != nullptr)
       return other;
-    if (std::ranges::binary_search(names, "checkpoints") && folder.Name() != "checkpoints") {
-      return OpenFolder(folder / "checkpoints", name);
+    if (std::ranges::binary_search(names, kUsualSubfolder) && folder.Name() != kUsualSubfolder) {
+      return OpenFolder(folder / kUsualSubfolder, name);
     }
   }
   if (std::ranges::any_of(names,
@@ -134,6 +134,9 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& loc
                                             ": the path does not exist"));
   }
   if (!info.ok()) return info.status();
+  if (!info->is_folder && location.Name().empty()) {
+    return absl::InvalidArgumentError(Quoted(location.path()) + " ends in a slash, but is a file");
+  }
   std::string name = location.At(location.store().Normalize(location.path())).Name();
   Opened opened = info->is_folder ? OpenFolder(location, &name) : OpenFile(location);
   if (opened.ok()) (*opened)->summary_.name = std::move(name);

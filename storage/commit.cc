@@ -8,8 +8,10 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
+#include "shardkeep/storage/run_folder.h"
 
 namespace shardkeep {
 namespace {
@@ -25,6 +27,19 @@ absl::Status RemoveShards(const Location& folder, const Index& index) {
   names.reserve(index.files.size());
   for (const ShardFile& file : index.files) names.push_back(ShardName(index.save_id, file));
   return RemoveFiles(folder, names);
+}
+
+// A name by which a load would find another tool's checkpoint or run in the folder.
+absl::StatusOr<std::optional<std::string>> ForeignIn(const Location& folder,
+                                                     const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (name != kIndexName && MarksCheckpoint(name)) return name;
+  }
+  SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(folder, names));
+  if (is_of_parts) return "a model's parts";
+  absl::StatusOr<std::optional<std::string>> newest = FindNewest(folder, names);
+  if (absl::IsDataLoss(newest.status())) return "another trainer's run";
+  return newest;
 }
 
 class FolderDestination final : public Destination {
@@ -48,9 +63,14 @@ class FolderDestination final : public Destination {
           absl::StrCat(Quoted(folder_.path()), " is a file, and a checkpoint is a folder"));
     }
     SK_ASSIGN_OR_RETURN(const auto names, folder_.store().List(folder_.path()));
-    for (const std::string& name : names) {
-      if (if_exists_ == IfExists::kFail && MarksCheckpoint(name)) return Occupied(folder_, name);
+    // An index there would hide the run.
+    SK_RETURN_IF_ERROR(RefuseRun(folder_, names));
+    SK_ASSIGN_OR_RETURN(foreign_, ForeignIn(folder_, names));
+    const bool has_index = std::ranges::binary_search(names, kIndexName);
+    if (if_exists_ == IfExists::kFail && (has_index || foreign_)) {
+      return Occupied(folder_, has_index ? kIndexName : *foreign_);
     }
+    if (has_index) foreign_.reset();
     earlier_ = SavesIn(names);
     return absl::OkStatus();
   }
@@ -66,6 +86,11 @@ class FolderDestination final : public Destination {
     SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
     // Files that had lost their index had to stay until there was another.
     WarnOfLitter(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(), warnings);
+    if (foreign_) {
+      warnings.push_back(absl::StrCat("the earlier checkpoint in ", Quoted(folder_.path()), " (",
+                                      Printable(*foreign_),
+                                      ") stays, and other tools will go on reading that"));
+    }
     return absl::OkStatus();
   }
 
@@ -90,6 +115,7 @@ class FolderDestination final : public Destination {
   Location folder_;
   IfExists if_exists_;
   std::set<uint64_t> earlier_;
+  std::optional<std::string> foreign_;
 };
 
 }  // namespace

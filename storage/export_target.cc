@@ -287,10 +287,7 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
     return Arrival::kFile;
   }
   SK_ASSIGN_OR_RETURN(const Names names, store.List(target.path()));
-  if (std::ranges::any_of(names, IsRunEntry)) {
-    return absl::AlreadyExistsError(Quoted(target.path()) +
-                                    " is a run folder. Choose another path");
-  }
+  SK_RETURN_IF_ERROR(RefuseRun(target, names));
   if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
   // A load would go on finding that, and its files are not an export's to remove.
   SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(target, names));

@@ -1,8 +1,10 @@
 #include "shardkeep/storage/posix_file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -163,12 +165,19 @@ class PosixReadFile final : public ReadFile {
 class PosixWriteFile final : public WriteFile {
  public:
   PosixWriteFile(SharedOptions options, std::string path, Descriptor descriptor, int64_t size)
-      : file_(std::move(options), std::move(path), std::move(descriptor), O_WRONLY, size) {}
+      : file_(std::move(options), std::move(path), std::move(descriptor), O_WRONLY, size) {
+    struct statfs system{};
+    in_memory_ = size >= kSmallestDirect && ::fstatfs(file_.descriptor(), &system) == 0 &&
+                 system.f_type == TMPFS_MAGIC;
+  }
+
+  bool IsInMemory() const override { return in_memory_; }
 
   // Finds a full disk before any data is written, and lets direct writes run side by side, which
-  // writes that extend a file cannot. File systems without fallocate do without.
+  // writes that extend a file cannot. File systems without fallocate do without, and in memory it
+  // would only be a second pass over the pages.
   absl::Status Reserve(int64_t size) {
-    if (size == 0) return absl::OkStatus();
+    if (size == 0 || in_memory_) return absl::OkStatus();
     const int64_t result =
         file_.Call("fallocate", [&] { return ::fallocate(file_.descriptor(), 0, 0, size); });
     if (result == 0 || result == -EOPNOTSUPP || result == -ENOSYS || result == -EINVAL) {
@@ -203,6 +212,7 @@ class PosixWriteFile final : public WriteFile {
 
  private:
   OpenFile file_;
+  bool in_memory_ = false;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/location.h"
+#include "shardkeep/planner/text.h"
 #include "shardkeep/storage/posix_file.h"
 
 namespace shardkeep {
@@ -40,6 +41,12 @@ class PosixStore final : public Store {
 
   // The rest of a URL may hold a password.
   absl::Status Validate(const std::string& path) const override {
+    const std::string start = path.substr(0, path.find('/'));
+    if (SchemeOf(path).empty() && !SchemeOf(start + "//").empty()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(Quoted(path), " is a URL that has lost a slash, as in pathlib.Path. ",
+                       "If it is meant as a local path, begin it with ./"));
+    }
     if (SchemeOf(path).empty()) return absl::OkStatus();
     return absl::UnimplementedError(absl::StrCat(
         "URLs of ", std::string(SchemeOf(path)),

@@ -339,6 +339,11 @@ absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root
   return RunFolder(root).List();
 }
 
+absl::Status RefuseRun(const Location& folder, const Names& names) {
+  if (std::ranges::none_of(names, IsRunEntry)) return absl::OkStatus();
+  return absl::AlreadyExistsError(Quoted(folder.path()) + " is a run folder. Choose another path");
+}
+
 absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Retention& retention,
                                                   const PruneOptions& options) {
   RunFolder run(root);

@@ -20,6 +20,9 @@ inline constexpr char kPinName[] = "pinned";
 std::string RunEntryName(int64_t step, uint64_t save_id);
 bool IsRunEntry(const std::string& name);
 
+// AlreadyExists if a folder of these names is a run's, and so no place for one checkpoint.
+absl::Status RefuseRun(const Location& folder, const std::vector<std::string>& names);
+
 // The positions of those that go, in a list from ListCheckpoints.
 std::vector<size_t> Rejects(const Retention& retention,
                             const std::vector<CheckpointInfo>& checkpoints);

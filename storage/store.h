@@ -44,6 +44,8 @@ class WriteFile {
   virtual absl::Status WriteAt(int64_t offset, std::span<const std::byte> data) = 0;
   // Makes the contents durable. The name is made durable by the next Publish or Sync of its folder.
   virtual absl::Status Finish() = 0;
+  // Advice: whether a write only copies, one at a time, with no device to keep busy.
+  virtual bool IsInMemory() const { return false; }
 };
 
 struct FileInfo {

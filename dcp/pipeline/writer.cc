@@ -114,8 +114,7 @@ void FileWriter::PassTurn(const Task& task) {
   progress.advanced.notify_all();
 }
 
-absl::Status FileWriter::Write(const Task& task) {
-  SK_ASSIGN_OR_RETURN(WriteFile* const file, FileOf(task.file));
+absl::Status FileWriter::WriteWhole(const Task& task, WriteFile& file) {
   OutputFile& output = *files_[task.file];
   Progress& progress = progress_[task.file];
   std::optional<Buffer> buffer;
@@ -134,8 +133,34 @@ absl::Status FileWriter::Write(const Task& task) {
   if (stored_in_order || output.frames_in_order()) SK_RETURN_IF_ERROR(AwaitTurn(task));
   if (!stored_in_order && output.frames_in_order()) PassTurn(task);
   output.Frame(task.bytes, data);
-  SK_RETURN_IF_ERROR(file->WriteAt(task.bytes.start, std::span(data, at(task.bytes.stop))));
+  SK_RETURN_IF_ERROR(file.WriteAt(task.bytes.start, std::span(data, at(task.bytes.stop))));
   if (stored_in_order) PassTurn(task);
+  return absl::OkStatus();
+}
+
+// The kernel copies each window while it is still in the CPU's cache. It lets one thread at a time
+// write a file, and those that waited for it there would spin.
+absl::Status FileWriter::WriteByWindow(const Task& task, WriteFile& file) {
+  OutputFile& output = *files_[task.file];
+  const std::scoped_lock lock(progress_[task.file].mutex);
+  const Buffer buffer;
+  for (int64_t start = task.bytes.start; start < task.bytes.stop; start += kWindowSize) {
+    const Range window{start, std::min(start + kWindowSize, task.bytes.stop)};
+    SK_RETURN_IF_ERROR(Fill(task.file, window, buffer.data(), Reuse::kSoon));
+    output.Digest(window, buffer.data());
+    output.Frame(window, buffer.data());
+    SK_RETURN_IF_ERROR(file.WriteAt(start, buffer.first(window.size())));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FileWriter::Write(const Task& task) {
+  SK_ASSIGN_OR_RETURN(WriteFile* const file, FileOf(task.file));
+  OutputFile& output = *files_[task.file];
+  Progress& progress = progress_[task.file];
+  const bool by_window =
+      file->IsInMemory() && task.staged == nullptr && !fills_slowly() && !output.frames_in_order();
+  SK_RETURN_IF_ERROR(by_window ? WriteByWindow(task, *file) : WriteWhole(task, *file));
   if (--progress.tasks_left > 0) return absl::OkStatus();
 
   const std::string trailer = output.Trailer();

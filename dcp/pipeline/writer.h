@@ -90,6 +90,8 @@ class FileWriter {
   absl::Status Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const;
   absl::Status AwaitTurn(const Task& task);
   void PassTurn(const Task& task);
+  absl::Status WriteWhole(const Task& task, WriteFile& file);
+  absl::Status WriteByWindow(const Task& task, WriteFile& file);
   absl::Status Write(const Task& task);
 
   Location folder_;

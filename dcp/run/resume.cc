@@ -12,6 +12,7 @@
 #include "shardkeep/dcp/run/takeover.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/other_runs.h"
 
 namespace shardkeep {
@@ -81,7 +82,8 @@ class Search {
     }
     if (!options_.step) return Payloads();
     return absl::NotFoundError(absl::StrCat("the run ", Quoted(context_.folder.root().path()),
-                                            " has no checkpoint of step ", *options_.step));
+                                            " has no checkpoint of step ", *options_.step,
+                                            ". One of another tool must be given as `initial`"));
   }
 
   // After the load of the last answer has failed. OK if there is a reason to try another.
@@ -274,23 +276,55 @@ class Resumption {
 
   // A folder without a checkpoint of ours may be another trainer's run.
   absl::Status TryOtherRuns() {
-    for (const Location* root :
-         {&context_.folder.root(), options_.from_run ? &*options_.from_run : nullptr}) {
+    const Location* const own = &context_.folder.root();
+    for (const Location* root : {own, options_.from_run ? &*options_.from_run : nullptr}) {
       if (root == nullptr) continue;
-      SK_ASSIGN_OR_RETURN(const Payloads newest, Ask([&]() -> absl::StatusOr<Payloads> {
-                            const absl::StatusOr<Payloads> names = root->store().List(root->path());
-                            SK_RETURN_IF_ERROR(IgnoreAbsence(names.status()));
-                            SK_ASSIGN_OR_RETURN(const auto name,
-                                                FindNewest(*root, names.value_or(Payloads())));
-                            return name ? Payloads{*name} : Payloads();
-                          }));
-      if (newest.empty()) continue;
-      SK_RETURN_IF_ERROR(TakeOver(*root, options_.load, true));
-      result_.path = (*root / newest[0]).path();
+      SK_ASSIGN_OR_RETURN(const Payloads found, Ask([&] { return LookIn(*root, root == own); }));
+      if (found.empty()) continue;
+      const auto under = [](const Location& folder, const std::string& name) {
+        return name.empty() ? folder : folder / name;
+      };
+      SK_RETURN_IF_ERROR(TakeOver(under(*root, found[0]), options_.load, true));
+      result_.path = under(under(*root, found[0]), found[1]).path();
       result_.source = ResumeSource::kRun;
       break;
     }
     return absl::OkStatus();
+  }
+
+  // The subfolder that has a run, and the name of its newest checkpoint. Either may be empty.
+  absl::StatusOr<Payloads> LookIn(const Location& root, bool is_own) const {
+    SK_ASSIGN_OR_RETURN(const Payloads names, NamesIn(root));
+    SK_ASSIGN_OR_RETURN(std::optional<std::string> newest, FindNewest(root, names));
+    if (newest) return Payloads{"", *newest};
+    // Weights alone in the job's own folder are as likely its base model, or an export.
+    const auto is_state = [&](const std::string& name) {
+      return MarksCheckpoint(name) && !(is_own && IsHuggingFaceWeights(name));
+    };
+    SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(root, names));
+    if (is_of_parts || std::ranges::any_of(names, is_state)) return Payloads{"", ""};
+
+    if (std::ranges::binary_search(names, kUsualSubfolder)) {
+      const Location inner = root / kUsualSubfolder;
+      SK_ASSIGN_OR_RETURN(const Payloads inner_names, NamesIn(inner));
+      SK_ASSIGN_OR_RETURN(newest, FindNewest(inner, inner_names));
+      if (std::ranges::any_of(inner_names, IsRunEntry)) {
+        SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(inner));
+        for (const CheckpointInfo& info : all) {
+          if (info.condition != Condition::kUnfinished) newest = info.name;
+        }
+      }
+      if (newest) return Payloads{kUsualSubfolder, *newest};
+    }
+    const auto stranger = std::ranges::find_if(names, [](const std::string& name) {
+      return name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".ckpt");
+    });
+    if (stranger != names.end()) {
+      context_.journal.Warn(absl::StrCat(Quoted(root.path()),
+                                         " has no run to resume, though it has ", Quoted(*stranger),
+                                         ". To start from such a file, give it as `initial`"));
+    }
+    return Payloads();
   }
 
   // Loads what may be another tool's checkpoint.

@@ -28,14 +28,6 @@ bool Has(const Names& names, const std::string& name) {
   return std::ranges::binary_search(names, name);
 }
 
-// Empty for a file.
-absl::StatusOr<Names> NamesIn(const Location& location) {
-  const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
-  SK_RETURN_IF_ERROR(IgnoreAbsence(info.status()));
-  if (!info.ok() || !info->is_folder) return Names();
-  return location.store().List(location.path());
-}
-
 // A folder whose save was interrupted is not.
 absl::StatusOr<bool> IsCheckpoint(const Location& location) {
   const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
@@ -110,6 +102,13 @@ absl::Status AddAccelerateState(Foreign& checkpoint, const Names& names) {
 }
 
 }  // namespace
+
+absl::StatusOr<Names> NamesIn(const Location& location) {
+  const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(info.status()));
+  if (!info.ok() || !info->is_folder) return Names();
+  return location.store().List(location.path());
+}
 
 absl::StatusOr<bool> IsOfParts(const Location& folder, const Names& names) {
   if (Has(names, kModelFile)) return true;

@@ -38,6 +38,12 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& fol
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenParts(const Location& folder,
                                                       const std::vector<std::string>& names);
 
+// Where a trainer's output folder may have its run.
+inline constexpr char kUsualSubfolder[] = "checkpoints";
+
+// Empty for a file, and for a path that does not exist.
+absl::StatusOr<std::vector<std::string>> NamesIn(const Location& location);
+
 // Whether OpenParts would take the folder.
 absl::StatusOr<bool> IsOfParts(const Location& folder, const std::vector<std::string>& names);
 

@@ -142,6 +142,12 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
     return {absl::UnavailableError(absl::StrCat("cannot connect to ", origin, ": ", answer.cause)),
             answer.fault};
   }
+  if (answer.fault == Fault::kCutOff && health_ != Health::kWorking) {
+    const char* hint = origin.starts_with("https") ? "TLS" : "plain HTTP";
+    return {absl::UnavailableError(
+                absl::StrCat(answer.cause, ". Does ", origin, " serve S3 over ", hint, "?")),
+            answer.fault};
+  }
   if (answer.fault != Fault::kNone) return {absl::UnavailableError(answer.cause), answer.fault};
 
   // Only the bytes of an object may look like an error without being one.

@@ -104,6 +104,11 @@ Fault FaultOf(int error) {
     case AWS_IO_SOCKET_NO_ROUTE_TO_HOST:
     case AWS_IO_SOCKET_TIMEOUT:
       return Fault::kUnreachable;
+    case AWS_ERROR_HTTP_CHANNEL_THROUGHPUT_FAILURE:
+    case AWS_ERROR_HTTP_CONNECTION_CLOSED:
+    case AWS_IO_BROKEN_PIPE:
+    case AWS_IO_SOCKET_CLOSED:
+      return Fault::kCutOff;
     case AWS_ERROR_INVALID_ARGUMENT:
     case AWS_ERROR_S3_REQUEST_TIME_TOO_SKEWED:
       return Fault::kLasting;

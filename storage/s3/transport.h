@@ -35,6 +35,8 @@ enum class Fault : uint8_t {
   kNone,
   // No connection was made.
   kUnreachable,
+  // A connection was closed, or stalled.
+  kCutOff,
   // It may well work the next time.
   kPassing,
   kNoCredentials,

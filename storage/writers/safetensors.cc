@@ -41,7 +41,11 @@ absl::StatusOr<std::vector<int>> FlatTensors(const Catalog& catalog, Outputs& ou
     }
     tensors.push_back(e);
   }
-  if (tensors.empty()) return absl::InvalidArgumentError("there is no tensor to write");
+  if (tensors.empty()) {
+    return absl::InvalidArgumentError(
+        "there is no tensor to write" +
+        (values.empty() ? "" : ", only plain values or unknown objects: " + ListSome(values)));
+  }
   if (!values.empty()) {
     out.warnings.push_back("safetensors holds only tensors, so these are left out: " +
                            ListSome(values));

@@ -6,6 +6,7 @@ import io
 import json
 import pathlib
 import random
+import tempfile
 import zipfile
 
 import numpy as np
@@ -337,3 +338,14 @@ def test_a_conversion_waits_for_the_save_of_its_source(path, tmp_path):
     sk.async_save({"w": counting(1 << 22)}, path)
     sk.convert(path, tmp_path / "m.pt")
     assert not sk.diff(path, tmp_path / "m.pt").differences
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "native"])
+def test_a_file_system_in_memory(format):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path = pathlib.Path(folder) / "c"
+        if format == "native":
+            sk.save(tensors(), path)
+        else:
+            sk.export(tensors(), path, **options_for(format))
+        assert_same(sk.read(path) if format == "native" else stock_read(path, format), tensors())

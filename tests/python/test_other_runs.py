@@ -171,7 +171,8 @@ def test_numbers_that_are_no_steps_make_no_run(path):
     ):
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).write_text("never opened")
-    assert sk.Checkpointer(path).resume({"step": 0}).source == "fresh"
+    with pytest.warns(sk.CheckpointWarning, match="no run to resume"):
+        assert sk.Checkpointer(path).resume({"step": 0}).source == "fresh"
 
 
 @pytest.mark.parametrize("mode", ["auto", "rank0"])
@@ -218,3 +219,28 @@ def test_a_name_that_claims_millions_of_ranks_is_refused(path):
     write({"w": counting(2)}, path / "rank_0-world_9999999.pt")
     with pytest.raises(sk.CorruptError, match="rank_1-world"):
         sk.read(path)
+
+
+def a_native_run(root, trainer, step):
+    with sk.Checkpointer(root, quiet=True) as run:
+        run.save({"model": trainer.model}, step)
+
+
+@pytest.mark.parametrize("layout", [with_pointer, of_accelerate, of_dcp, a_native_run])
+def test_a_run_is_found_from_the_folder_above_and_from_its_checkpoint(path, tmp_path, layout):
+    (old := Trainer(0)).step(3)
+    layout(path / "checkpoints", old, 3)
+    ways = [(path, {}), (tmp_path / "new", {"from_run": path})]
+    for one in filter(lambda one: one.is_dir(), (path / "checkpoints").iterdir()):
+        ways.append((tmp_path / "new", {"from_run": one}))
+    for root, options in ways:
+        result = sk.Checkpointer(root).resume({"model": (model := mlp(1))}, **options)
+        assert (result.source, result.step) == ("run", 3)
+        assert_same(model.state_dict(), old.model.state_dict())
+
+
+@pytest.mark.parametrize("layout", [with_pointer, a_native_run])
+def test_a_plain_save_does_not_hide_a_run(path, layout):
+    layout(path, Trainer(0), 3)
+    with pytest.raises(sk.ExistsError):
+        sk.save({"n": 1}, path, overwrite=layout is a_native_run)

@@ -71,3 +71,10 @@ def test_one_of_many_files_that_is_replaced_during_a_load_is_not_mixed_in(path, 
     state = filled(0)
     sk.load(Replacing(), path)
     assert_same(state, filled(2))
+
+
+def test_a_save_over_another_tools_files_says_that_they_stay(path):
+    sk.export({"w": counting(2)}, path, **HF)
+    with pytest.warns(sk.CheckpointWarning, match=r"model\.safetensors\) stays"):
+        sk.save({"w": counting(3)}, path, overwrite=True)
+    assert_same(sk.read(path), {"w": counting(3)})

@@ -255,3 +255,8 @@ def test_code_for_dcp_may_give_a_url(folder):
     compat.save({"model": model.state_dict()}, checkpoint_id=folder / "c")
     compat.load(got := {"model": mlp(1).state_dict()}, checkpoint_id=folder / "c")
     assert_same(got["model"], model.state_dict())
+
+
+def test_a_file_with_a_slash_after_it_is_not_called_damaged(folder):
+    sk.export(state_of(1), folder / "m.pt")
+    assert "ends in a slash" in shardkeep("verify", folder / "m.pt/", status=2).stderr

@@ -80,16 +80,18 @@ def closed():
         ({"AWS_SECRET_ACCESS_KEY": ""}, "only one is set"),
         ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no AWS credentials"),
         ({"AWS_ENDPOINT_URL_S3": "{closed}"}, "cannot connect to http://127.0.0.1:"),
+        ({"AWS_ENDPOINT_URL_S3": "https:{plain}"}, "TLS"),
+        ({"url": "s3:/checkpoints/run"}, "lost a slash"),
         ({"AWS_ENDPOINT_URL_S3": "http://me:hunter2@127.0.0.1"}, "with no user"),
         ({"url": "s3://absent/run"}, "the bucket 'absent' does not exist"),
         ({"url": "s3://me:hunter2@checkpoints/run"}, "no keys"),
         ({"url": "s3://"}, "s3://bucket/key"),
     ],
 )
-def test_each_mistake_has_its_own_message(folder, closed, monkeypatch, changes, words):
+def test_each_mistake_has_its_own_message(folder, server, closed, monkeypatch, changes, words):
     url = changes.get("url", folder.url)
     for name, value in changes.items():
-        monkeypatch.setenv(name, value.format(closed=closed))
+        monkeypatch.setenv(name, value.format(closed=closed, plain=server.endpoint[5:]))
     said = shardkeep("verify", url, status=2, timeout=30).stderr
     assert words in said
     with pytest.raises(sk.Error, match=words) as caught:
