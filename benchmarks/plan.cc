@@ -5,7 +5,6 @@
 // Messages are counted, and take no time. Their number is that of real calls on a tiny state, and
 // their size is theirs plus that of the payloads that grow with the state.
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -15,6 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "resident.h"
 #include "rounds.h"
 #include "shardkeep/dcp/engine/binder.h"
 #include "shardkeep/dcp/engine/save_plan.h"
@@ -242,9 +242,7 @@ absl::Status Run(const std::vector<std::string>& arguments) {
   for (const int rank : {0, loading.ranks / 2, loading.ranks - 1}) {
     SK_RETURN_IF_ERROR(simulation.Open(loading, rank));
   }
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  simulation.Set("peak_bytes", usage.ru_maxrss << 10);
+  simulation.Set("peak_bytes", StatusBytes("VmHWM:"));
   const auto format = [](std::string* out, const auto& figure) {
     absl::StrAppend(out, "\"", figure.first, "\": ", std::to_string(figure.second));
   };

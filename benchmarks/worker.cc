@@ -16,6 +16,7 @@
 #include "bare_transport.h"
 #include "raw_device.h"
 #include "require.h"
+#include "resident.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/shardkeep.h"
 #include "shardkeep/storage/checksum.h"
@@ -23,15 +24,6 @@
 
 namespace shardkeep::bench {
 namespace {
-
-int64_t StatusBytes(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  int64_t kib = 0;
-  for (std::string word; status >> word;) {
-    if (word == field && status >> kib) return kib << 10;
-  }
-  throw std::runtime_error("/proc/self/status has no " + field);
-}
 
 class Worker {
  public:

@@ -1,4 +1,4 @@
-// Tensors as the engine sees them. Only dcp/torch knows that they are LibTorch's.
+// Internal: tensors as the engine sees them. Only dcp/torch knows that they are LibTorch's.
 #pragma once
 
 #include <cstddef>

@@ -1,7 +1,7 @@
 // Saving in the background.
 //
-// A communicator has one such save at a time: Save, SaveAsync and Load first wait for the one
-// before. So does a normal exit, which may come after MPI_Finalize. The background threads never
+// A communicator has one such save at a time. A collective call that saves or reads a checkpoint
+// first waits for it, as does a normal exit, even after MPI_Finalize. The background threads never
 // touch MPI or NCCL. They talk over sockets of their own, which the first call connects.
 //
 // A failure is never lost. Unless every rank has been told of it, by Result or FinishSaves, it

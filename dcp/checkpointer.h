@@ -122,7 +122,7 @@ struct SaveDetails {
   // Retention never removes it.
   bool pinned = false;
   // After the commit, convert it to `export-000000100` in the run folder, which is never pruned.
-  // That is part of the save: the next one waits for it, and its failure is the handle's.
+  // That is part of the save: the next one waits for it, and its failure is the save's.
   bool exported = false;
 };
 
@@ -130,9 +130,10 @@ struct SaveDetails {
 struct ResumeOptions {
   // Take the newest checkpoint of this step, which must exist. The next save makes it the parent.
   std::optional<int64_t> step;
-  // Another run folder, to resume from while the Checkpointer's own has no checkpoint. It is only
-  // read.
+  // Another run folder, to resume from while the Checkpointer's own has no checkpoint. It must
+  // exist then, and is only read.
   std::optional<Location> from_run;
+  // For the checkpoints of those two runs, and not for `initial`.
   LoadOptions load;
 
   // What to start from if there is nothing to resume: any path that Load takes. It must exist then.
@@ -158,9 +159,12 @@ class Checkpointer {
   //
   // A damaged checkpoint is marked, and the one before it is tried, with a warning. If all are
   // damaged the error is DataLoss. No other error leads to an older checkpoint or a fresh start.
+  // A `step`, `from_run` or `initial` that is needed and absent is NotFound. After an error,
+  // `state` is as it was unless StateModified says otherwise.
   absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options = {});
 
   // Collective. The same on every rank. A step that was just saved or resumed is not due by steps.
+  // A signal wins over seconds, and those over steps. It is reported once, so ask once a step.
   absl::StatusOr<Due> IsDue(int64_t step);
 
   // Collective. Adds a checkpoint, as SaveAsync does, and afterwards prunes in the background. The
@@ -172,7 +176,8 @@ class Checkpointer {
   // Not collective. Waits for the save and the pruning that are under way, and returns a failure of
   // that save unless this rank has been told of it.
   absl::Status Wait();
-  // The same, and then frees the snapshot and stops catching signals. Resume and Save then fail.
+  // The same, and then frees the snapshot and stops catching signals. Resume, IsDue and Save then
+  // fail.
   absl::Status Close();
 
   // Not collective, and they do not wait for a save.

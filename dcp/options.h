@@ -148,7 +148,7 @@ struct LoadOptions {
   // dotted name with a shell's wildcards, where `*` matches dots too. It covers what lies under the
   // names that it matches.
 
-  // Load only what lies under these dotted names. None means everything.
+  // Load only what lies under these dotted names. Empty means everything.
   std::vector<std::string> parts;
   // Patterns of keys to leave out. They keep their values, and are not missing or unexpected.
   std::vector<std::string> drop;
@@ -208,7 +208,7 @@ struct GatherOptions {
 };
 
 struct ReadOptions {
-  // Dotted names of keys or of subtrees, each of which must exist. None means everything.
+  // Dotted names of keys or of subtrees, each of which must exist. Empty means everything.
   std::vector<std::string> keys;
   RunOptions run;
 };

@@ -1,9 +1,9 @@
 // Moving state between ranks, with no disk.
 //
-// All three calls are collective, with the errors and the rules of those in checkpoint.h. Each
-// gives the result that a save followed by a load would. Beside its tensors, a rank needs only the
-// buffers that RunOptions::memory allows. CUDA tensors travel over NCCL if every rank has a GPU of
-// its own, and through host memory otherwise.
+// All three calls are collective, with the errors and the rules of those in checkpoint.h, but do
+// not wait for a background save. Each gives the result that a save followed by a load would.
+// Beside its tensors, a rank needs only the buffers that RunOptions::memory allows. CUDA tensors
+// travel over NCCL if every rank has a GPU of its own, and through host memory otherwise.
 //
 // After DeadlineExceeded, MPI may be unable to withdraw a transfer. The communicator then keeps the
 // tensors of the call alive, and their contents cannot be relied on.

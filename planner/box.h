@@ -45,8 +45,8 @@ struct Box {
   }
 };
 
-// Refuses negative extents, more than kMaxDims dimensions, and more than 2^58 elements. The other
-// functions here assume shapes that passed.
+// The rest is internal, except Chunk and ToString. This refuses negative extents, more than
+// kMaxDims dimensions, and more than 2^58 elements. The other functions assume shapes that passed.
 absl::Status CheckShape(const Dims& shape);
 
 int64_t Volume(const Dims& shape);

@@ -54,17 +54,17 @@ enum class DType : uint8_t {
   kInt7,
 };
 
-inline constexpr int kDTypeCount = static_cast<int>(DType::kInt7) + 1;
+inline constexpr int kDTypeCount = static_cast<int>(DType::kInt7) + 1;  // Internal.
 
 // Bytes in one element: a power of two, at most 16.
 int64_t SizeOf(DType dtype);
 
-// Whether a load converts between two different types: both real floating, or both complex.
+// Internal. Whether a load converts between two different types: both real floating, or complex.
 bool CanCast(DType from, DType to);
 
-// Whether an element is two real numbers.
+// Internal. Whether an element is two real numbers.
 bool IsComplex(DType dtype);
-// Whether it is float16, bfloat16, float32 or float64.
+// Internal. Whether it is float16, bfloat16, float32 or float64.
 bool IsOrdinaryFloat(DType dtype);
 
 std::string ToString(DType dtype);

@@ -49,8 +49,8 @@ class Mesh {
   std::shared_ptr<const Grid> grid_;
 };
 
-// Steps `coordinate` to the next one in row-major order. Returns false, back at zero, after the
-// last.
+// Internal. Steps `coordinate` to the next one in row-major order. Returns false, back at zero,
+// after the last.
 bool NextCoordinate(const Dims& shape, Dims& coordinate);
 
 }  // namespace shardkeep

@@ -46,7 +46,7 @@ inline Placement AssumedReplica() { return {Placement::Kind::kAssumedReplica}; }
 // Terms of a pending reduction. Always refused: reduce first.
 inline Placement Partial() { return {Placement::Kind::kPartial}; }
 
-// A box of a global tensor, and where it starts in the local tensor that holds it.
+// The rest is internal. This is a box of a global tensor, and where it starts in the local one.
 struct LocalBox {
   Box box;
   Dims local_offset;

@@ -54,7 +54,7 @@ inline constexpr size_t kMaxDepth = 48;
 // The steps joined by dots. Different paths can have the same dotted name.
 std::string Dotted(const Path& path);
 
-// The dotted name, quoted and safe to print.
+// The rest is internal. The dotted name, quoted and safe to print.
 std::string Quoted(const Path& path);
 
 // What remains of `path` after the dotted name `prefix`, or nothing if it does not lie at or under

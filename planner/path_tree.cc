@@ -1,24 +1,44 @@
 #include "shardkeep/planner/path_tree.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
+namespace {
+
+// Most nodes have no more children than this, and comparing those is quicker than hashing.
+constexpr size_t kFewChildren = 4;
+
+}  // namespace
 
 void PathTree::Reserve(size_t paths) {
   nodes_.reserve(paths + paths / 4);
   edges_.reserve(paths);
 }
 
+int PathTree::ChildOf(int node, const Key& key) const {
+  const std::vector<int>& children = nodes_[node].children;
+  for (size_t i = 0; i < std::min(children.size(), kFewChildren); ++i) {
+    if (nodes_[children[i]].key == key) return children[i];
+  }
+  if (children.size() <= kFewChildren) return kNone;
+  const auto edge = edges_.find(EdgeView(node, key));
+  return edge == edges_.end() ? kNone : edge->second;
+}
+
 int PathTree::Insert(const Path& path) {
   int node = kRoot;
   for (const Key& key : path) {
-    const auto [edge, added] = edges_.try_emplace({node, key}, static_cast<int>(nodes_.size()));
-    if (added) {
-      nodes_[node].children.push_back(edge->second);
+    int child = ChildOf(node, key);
+    if (child == kNone) {
+      child = static_cast<int>(nodes_.size());
+      if (nodes_[node].children.size() >= kFewChildren) edges_.try_emplace({node, key}, child);
+      nodes_[node].children.push_back(child);
       nodes_.push_back({.key = key});
     }
-    node = edge->second;
+    node = child;
   }
   return node;
 }
@@ -32,9 +52,8 @@ absl::Status PathTree::Attach(const Path& path, int leaf) {
 int PathTree::Find(const Path& path) const {
   int node = kRoot;
   for (const Key& key : path) {
-    const auto edge = edges_.find(std::pair(node, key));
-    if (edge == edges_.end()) return kNone;
-    node = edge->second;
+    node = ChildOf(node, key);
+    if (node == kNone) break;
   }
   return node;
 }

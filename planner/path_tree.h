@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "absl/status/status.h"
 #include "shardkeep/planner/path.h"
 
@@ -46,11 +47,24 @@ class PathTree {
   absl::Status Validate() const;
 
  private:
+  // An edge is looked up by reference, since a copy of a key would allocate.
+  using EdgeView = std::pair<int, const Key&>;
+  struct EdgeHash {
+    using is_transparent = void;
+    size_t operator()(EdgeView edge) const { return absl::HashOf(edge.first, edge.second); }
+  };
+  struct EdgeEqual {
+    using is_transparent = void;
+    bool operator()(EdgeView a, EdgeView b) const { return a == b; }
+  };
+
+  int ChildOf(int node, const Key& key) const;
   void CollectLeaves(int node, std::vector<int>& leaves) const;
   absl::Status ValidateUnder(int node, Path& path) const;
 
   std::vector<Node> nodes_;
-  absl::flat_hash_map<std::pair<int, Key>, int> edges_;
+  // Has all but the first few children of each node.
+  absl::flat_hash_map<std::pair<int, Key>, int, EdgeHash, EdgeEqual> edges_;
 };
 
 }  // namespace shardkeep

@@ -36,14 +36,14 @@ class Sharding {
   static Sharding Ranges(Dims shape, int dim, std::vector<Range> ranges);
 
   const Dims& shape() const { return shape_; }
-  // Null unless made by OnMesh.
+  // Internal. Null unless made by OnMesh.
   const MeshLayout* mesh_layout() const { return std::get_if<MeshLayout>(&kind_); }
 
   // The shape that the local tensor of `rank` must have. An error for AtOffset and Flat, which take
   // their extent from the local tensor.
   absl::StatusOr<Dims> LocalShape(int rank) const;
 
-  // A box of the global tensor in a local tensor's memory, counted in elements.
+  // The rest is internal. A box of the global tensor in a local one's memory, in elements.
   struct Part {
     Box box;
     int64_t start = 0;

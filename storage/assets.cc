@@ -18,6 +18,10 @@ constexpr std::string_view kExtensions[] = {".json",     ".txt", ".model", ".jin
                                             ".tiktoken", ".spm", ".vocab", ".bpe",
                                             ".codes",    ".py",  ".md"};
 
+constexpr std::string_view kTokenizerNames[] = {
+    "tokenizer.",          "vocab.",        "merges.",       "spiece.",
+    "special_tokens_map.", "added_tokens.", "chat_template."};
+
 absl::Status AddAsset(const Location& location, Assets& assets) {
   SK_ASSIGN_OR_RETURN(const auto file, location.store().Open(location.path()));
   if (file->size() > kLargestAsset) {
@@ -30,15 +34,13 @@ absl::Status AddAsset(const Location& location, Assets& assets) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-bool IsAsset(const std::string& name) {
-  const auto has = [&](std::string_view extension) { return name.ends_with(extension); };
-  return std::ranges::any_of(kExtensions, has) && !name.starts_with('.') &&
-         !MarksCheckpoint(name) && name != "trainer_state.json";
+bool IsConfigOrTokenizer(const std::string& name) {
+  const auto has = [&](std::string_view start) { return name.starts_with(start); };
+  return IsAsset(name) && (name == "config.json" || name.ends_with("_config.json") ||
+                           std::ranges::any_of(kTokenizerNames, has));
 }
 
-absl::StatusOr<Assets> ReadAssets(const Location& location) {
+absl::StatusOr<Assets> ReadAssetsIf(const Location& location, bool (*wanted)(const std::string&)) {
   SK_RETURN_IF_ERROR(location.Validate());
   Store& store = location.store();
   SK_ASSIGN_OR_RETURN(const FileInfo info, store.Stat(location.path()));
@@ -49,11 +51,27 @@ absl::StatusOr<Assets> ReadAssets(const Location& location) {
   }
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, store.List(location.path()));
   for (const std::string& name : names) {
-    if (!IsAsset(name)) continue;
+    if (!wanted(name)) continue;
     SK_ASSIGN_OR_RETURN(const FileInfo inner, store.Stat((location / name).path()));
     if (!inner.is_folder) SK_RETURN_IF_ERROR(AddAsset(location / name, assets));
   }
   return assets;
+}
+
+}  // namespace
+
+bool IsAsset(const std::string& name) {
+  const auto has = [&](std::string_view extension) { return name.ends_with(extension); };
+  return std::ranges::any_of(kExtensions, has) && !name.starts_with('.') &&
+         !MarksCheckpoint(name) && name != "trainer_state.json";
+}
+
+absl::StatusOr<Assets> ReadAssets(const Location& location) {
+  return ReadAssetsIf(location, IsAsset);
+}
+
+absl::StatusOr<Assets> ReadConfigAndTokenizer(const Location& folder) {
+  return ReadAssetsIf(folder, IsConfigOrTokenizer);
 }
 
 absl::Status CheckAssets(const Assets& assets) {

@@ -18,8 +18,12 @@ inline constexpr char kAssetsKey[] = "_assets";
 // One file, or those of a folder that IsAsset accepts, of which there may be none.
 absl::StatusOr<Assets> ReadAssets(const Location& location);
 
-// Judges by the extension. Weights, their index and a trainer's own state are not.
+// The rest is internal. Judges by the extension. Weights, their index and a trainer's own state are
+// not.
 bool IsAsset(const std::string& name);
+
+// Those assets of a folder that a model is not usable without. The others may be anyone's files.
+absl::StatusOr<Assets> ReadConfigAndTokenizer(const Location& folder);
 
 // Refuses a name that leads out of a folder, or that a checkpoint's own files could have.
 absl::Status CheckAssets(const Assets& assets);

@@ -60,12 +60,12 @@ Opened OpenFolder(const Location& folder, std::string* name = nullptr) {
   if (!absl::IsNotFound(index.status())) return index.status();
 
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
+  absl::Status unfinished;
   if (std::ranges::any_of(names, IsRunEntry)) {
     Opened newest = OpenNewest(folder);
-    // Our first save in another trainer's run may be unfinished.
+    // An unfinished first save must not hide what the folder held before it.
     if (name == nullptr || !absl::IsNotFound(newest.status())) return newest;
-    Opened other = OpenOtherRun(folder, names, *name);
-    return other.ok() && *other == nullptr ? std::move(newest) : std::move(other);
+    unfinished = newest.status();
   }
   if (std::ranges::any_of(names, IsDcpMetadata)) return OpenDcp(folder, names);
   if (std::ranges::any_of(names, IsRankFile)) return OpenRankFiles(folder, names);
@@ -78,6 +78,7 @@ Opened OpenFolder(const Location& folder, std::string* name = nullptr) {
       return OpenFolder(folder / kUsualSubfolder, name);
     }
   }
+  SK_RETURN_IF_ERROR(unfinished);
   if (std::ranges::any_of(names,
                           [](const std::string& file) { return file.ends_with(".distcp"); })) {
     return absl::NotFoundError(absl::StrCat(

@@ -10,6 +10,7 @@
 #include "shardkeep/storage/assets.h"
 #include "shardkeep/storage/checkpoint.h"
 #include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
@@ -27,6 +28,7 @@ constexpr char kHidden[] = ".shardkeep-";
 constexpr char kDraftSuffix[] = ".draft";
 // A folder that is being swapped. It may hold the user's own files, so no other job clears it.
 constexpr char kSwappedSuffix[] = ".swapped";
+constexpr char kMoveBack[] = "It may hold files of your own: move those back, and delete the rest";
 constexpr int kMostLinks = 40;
 
 bool IsDraft(const std::string& name) {
@@ -126,8 +128,7 @@ class ExportDestination final : public Destination {
     if (arrival_ != Arrival::kIntoFolder) ClearEarlier(target_.Parent(), warnings);
     if (arrival_ == Arrival::kIntoFolder || arrival_ == Arrival::kSwap)
       ClearEarlier(target_, warnings);
-    if (arrival_ == Arrival::kIntoFolder && store_.HoldsObjects() &&
-        if_exists_ == IfExists::kReplace) {
+    if (arrival_ == Arrival::kIntoFolder && if_exists_ == IfExists::kReplace) {
       SK_RETURN_IF_ERROR(ClearPieces());
     }
     SK_RETURN_IF_ERROR(store_.Touch(FileOfSave(Folder(save_id), save_id, kTicketSuffix)));
@@ -164,7 +165,7 @@ class ExportDestination final : public Destination {
       if (!name.starts_with(Stem())) continue;
       if (!IsDraft(name)) {
         warnings.push_back(Quoted((folder / name).path()) +
-                           " is left from an interrupted overwrite, and is yours to delete");
+                           " is left from an interrupted overwrite. " + kMoveBack);
         continue;
       }
       if (store_.HoldsObjects()) {
@@ -181,8 +182,9 @@ class ExportDestination final : public Destination {
   // Those by which an earlier export was moving its files into this folder.
   absl::Status AbortCopies(const Location& folder) const {
     return store_.AbortUploads(folder.path(), [&](const std::string& name) {
-      return arrival_ == Arrival::kFile ? name == target_.Name()
-                                        : IsReplaced(name) || IsAsset(name);
+      return arrival_ == Arrival::kFile
+                 ? name == target_.Name()
+                 : StaysInFolder(name) && (IsReplaced(name) || IsAsset(name));
     });
   }
 
@@ -240,7 +242,10 @@ class ExportDestination final : public Destination {
     }
     SK_RETURN_IF_ERROR(Within("the old files are now in " + Quoted(aside.path()),
                               store_.Sync(target_.Parent().path())));
-    WarnOfLitter(Dissolve(aside, written), warnings);
+    if (const absl::Status left = Dissolve(aside, written); !left.ok()) {
+      warnings.push_back(absl::StrCat(Quoted(aside.path()), " was left behind: ", left.message(),
+                                      ". ", kMoveBack));
+    }
     return absl::OkStatus();
   }
 
@@ -298,6 +303,8 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
     if (HasOnlyPieces(names)) return Arrival::kIntoFolder;
     return CannotSwap(target, "an object store cannot swap two folders");
   }
+  // An export was killed while it moved its files up, perhaps where there is no swapping.
+  if (HasOnlyPieces(names) && std::ranges::any_of(names, IsDraft)) return Arrival::kIntoFolder;
   return std::ranges::any_of(names, IsReplaced) ? Arrival::kSwap : Arrival::kIntoFolder;
 }
 

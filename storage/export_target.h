@@ -18,8 +18,7 @@ enum class Arrival : uint8_t {
   // The draft is renamed.
   kNewFolder,
   // The folder is there, perhaps as a mount point, or is of an object store, and holds no
-  // checkpoint. The draft is made in
-  // it, and its files are moved up, the one that marks a checkpoint last.
+  // checkpoint. The draft is made in it, and its files move up, the one that completes them last.
   kIntoFolder,
   // The draft and the folder swap names. Then what was no part of the old checkpoint moves back.
   kSwap,

@@ -24,7 +24,7 @@ class Location {
 
   // Refuses an empty path, a NUL byte, and a URL that is not for its store.
   absl::Status Validate() const;
-  // Validates it, and gives the one spelling by which ranks compare it.
+  // Internal. Validates it, and gives the one spelling by which ranks compare it.
   absl::StatusOr<std::string> Spelling() const;
 
   Store& store() const { return *store_; }
@@ -44,7 +44,7 @@ class Location {
   absl::Status fault_;
 };
 
-// "s3" for s3://bucket/key. Empty if it is no URL.
+// Internal. "s3" for s3://bucket/key. Empty if it is no URL.
 std::string_view SchemeOf(std::string_view path);
 
 }  // namespace shardkeep

@@ -10,9 +10,9 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/location.h"
-#include "shardkeep/planner/text.h"
 #include "shardkeep/storage/posix_file.h"
 
 namespace shardkeep {
@@ -43,9 +43,9 @@ class PosixStore final : public Store {
   absl::Status Validate(const std::string& path) const override {
     const std::string start = path.substr(0, path.find('/'));
     if (SchemeOf(path).empty() && !SchemeOf(start + "//").empty()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(Quoted(path), " is a URL that has lost a slash, as in pathlib.Path. ",
-                       "If it is meant as a local path, begin it with ./"));
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quoted(start + "/..."), " is a URL that has lost a slash, as in pathlib.Path. ",
+          "If it is meant as a local path, begin it with ./"));
     }
     if (SchemeOf(path).empty()) return absl::OkStatus();
     return absl::UnimplementedError(absl::StrCat(

@@ -15,8 +15,8 @@ struct PosixOptions {
   bool direct_io = true;
 
   // Called, from any thread, before each system call, with its name ("pwrite", "fsync") and path.
-  // A result other than 0 is taken as that call's errno, and the call is not made. For tracing, and
-  // for testing what a program does when storage fails.
+  // A result other than 0 is taken as that call's errno, and the call is not made. For testing what
+  // a program does when storage fails. Which calls are made may change between releases.
   std::function<int(std::string_view call, const std::string& path)> intercept;
 };
 

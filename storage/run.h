@@ -67,7 +67,7 @@ struct Retention {
   std::optional<int64_t> keep_every;
   // This many with the lowest `metric`, or the highest. Of equals, the newer is better.
   std::optional<int> keep_best;
-  std::string metric;
+  std::string metric;  // Prune refuses one that no checkpoint has.
   bool higher_is_better = false;
 
   absl::Status Validate() const;

@@ -109,7 +109,7 @@ absl::Status RunFolder::InspectFiles(Entry& entry) {
   SK_ASSIGN_OR_RETURN(const Names names, root_.store().List(folder.path()));
   const auto has = [&](const char* suffix) {
     return std::ranges::any_of(names, [&](const std::string& name) {
-      return name.ends_with(suffix) && !SavesIn({name}).empty();
+      return name.ends_with(suffix) && SaveOf(name).has_value();
     });
   };
   entry.discarded = has(kTombstoneSuffix);
@@ -120,7 +120,7 @@ absl::Status RunFolder::InspectFiles(Entry& entry) {
     return absl::DataLossError(Quoted((folder / kIndexName).path()) + " is missing");
   }
   const auto is_marker = [](const std::string& name) {
-    return name == kPinName || name == kDamageName || !SavesIn({name}).empty();
+    return name == kPinName || name == kDamageName || SaveOf(name).has_value();
   };
   return std::ranges::all_of(names, is_marker) ? absl::OkStatus() : absl::NotFoundError("");
 }

@@ -67,7 +67,7 @@ class Communicator {
   std::unique_ptr<Session> session_;
 };
 
-// `comm`, or the default one for null.
+// The rest is internal. `comm`, or the default one for null.
 absl::StatusOr<std::shared_ptr<Communicator>> OrDefault(std::shared_ptr<Communicator> comm);
 
 // The number of ranks that mpirun, srun or torchrun started, or 1.

@@ -1,4 +1,4 @@
-// Moving tensors' bytes between ranks. This is for those who implement a transport.
+// Internal: moving tensors' bytes between ranks.
 #pragma once
 
 #include <cstddef>

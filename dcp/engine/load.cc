@@ -2,7 +2,6 @@
 
 #include "shardkeep/dcp/engine/load_mode.h"
 #include "shardkeep/dcp/engine/loader.h"
-#include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/engine/reading.h"
 #include "shardkeep/dcp/engine/timeline.h"
 #include "shardkeep/dcp/exchange/file_supply.h"
@@ -105,9 +104,6 @@ struct Attempt {
 
 absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
                                     const LoadOptions& options, bool& modified) {
-  SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> comm, OrDefault(options.comm));
-  // Its failure is for the next save to report.
-  SK_RETURN_IF_ERROR(AwaitLastSave(*comm).status());
   Reading reading{"Load", {location}, TermsOf(options)};
   reading.terms.emplace_back("`mode`", ToString(options.mode));
   reading.viewers = options.mode == LoadMode::kRank0  ? Viewers::kRank0
@@ -118,7 +114,7 @@ absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const 
     return checkpoints.shared ? attempt.LoadShared(operation, *checkpoints[0])
                               : attempt.LoadFromRank0(operation, checkpoints[0].get());
   };
-  SK_RETURN_IF_ERROR(reading.Run(comm, options.run, load));
+  SK_RETURN_IF_ERROR(reading.Run(options.comm, options.run, load));
   return std::move(attempt.report);
 }
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/commit.h"
@@ -61,6 +62,9 @@ absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& locatio
 
 absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOptions& options,
                           absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const {
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> ranks, OrDefault(comm));
+  // Its failure is for the next save to report.
+  SK_RETURN_IF_ERROR(AwaitLastSave(*ranks).status());
   Checkpoints checkpoints;
   const auto attempt = [&](Operation& operation) -> absl::Status {
     auto all_terms = terms;
@@ -86,7 +90,7 @@ absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOp
   // Every rank has the same outcome of an attempt, so all go on or all stop.
   absl::Status status = absl::AbortedError("");
   for (int i = 0; i < kAttempts && absl::IsAborted(status); ++i) {
-    status = Operation::Run(comm, options, attempt);
+    status = Operation::Run(ranks, options, attempt);
     // A conversion that started over would fence its rival in turn.
     if (absl::StrContains(status.message(), kRivalHint)) break;
   }

@@ -1,5 +1,4 @@
 // Convert.
-#include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/engine/reading.h"
 #include "shardkeep/dcp/export/exporter.h"
 #include "shardkeep/dcp/pipeline/reader.h"
@@ -37,16 +36,10 @@ class FileFeed final : public Feed {
 
 absl::StatusOr<SaveReport> Convert(const Location& source, const Location& destination,
                                    const ExportOptions& options) {
-  SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> comm, OrDefault(options.comm));
-  // Its failure is for the next save to report.
-  SK_RETURN_IF_ERROR(AwaitLastSave(*comm).status());
   SaveReport report;
   Timeline timeline("plan");
   const auto convert = [&](Operation& operation, Checkpoints& checkpoints) -> absl::Status {
-    if (options.fail_on_differing || options.replica_check != ExportOptions().replica_check) {
-      return absl::InvalidArgumentError(
-          "`replica_check` and `fail_on_differing` are for a live state, not for a conversion");
-    }
+    SK_RETURN_IF_ERROR(CheckForConversion(options));
     SK_ASSIGN_OR_RETURN(const ExportRules rules,
                         ExportRules::Of(options, destination, Format::kNative));
     SK_RETURN_IF_ERROR(operation.Agree("Convert", rules.terms));
@@ -55,7 +48,7 @@ absl::StatusOr<SaveReport> Convert(const Location& source, const Location& desti
                                             rules, timeline));
     return absl::OkStatus();
   };
-  SK_RETURN_IF_ERROR((Reading{"Convert", {source}}.Run(comm, options.run, convert)));
+  SK_RETURN_IF_ERROR((Reading{"Convert", {source}}.Run(options.comm, options.run, convert)));
   timeline.Finish(report.timing);
   return report;
 }

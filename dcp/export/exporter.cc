@@ -144,14 +144,15 @@ class Exporter {
       }
       SK_RETURN_IF_ERROR(CheckAssets(assets));
       const Checkpoint* checkpoint = origin_.checkpoint();
-      std::vector<Location> folders;
-      if (checkpoint != nullptr && checkpoint->summary().format == "hf")
-        folders.push_back(checkpoint->summary().folder);
-      if (arrival != Arrival::kNewFolder) folders.push_back(destination_);
-      for (const Location& folder : folders) {
-        absl::StatusOr<Assets> found = ReadAssets(folder);
-        SK_RETURN_IF_ERROR(IgnoreAbsence(found.status()));
+      const auto add = [&](absl::StatusOr<Assets> found) {
         if (found.ok()) assets.merge(*found);
+        return IgnoreAbsence(found.status());
+      };
+      if (checkpoint != nullptr && checkpoint->summary().format == "hf") {
+        SK_RETURN_IF_ERROR(add(ReadAssets(checkpoint->summary().folder)));
+      }
+      if (arrival != Arrival::kNewFolder) {
+        SK_RETURN_IF_ERROR(add(ReadConfigAndTokenizer(destination_)));
       }
       return assets.contains(kConfigName) ? assets[kConfigName] : "";
     };

@@ -201,4 +201,12 @@ void WarnOfDropped(const std::vector<std::string>& keys, std::vector<std::string
                                   ", and only the lowest rank's are kept"));
 }
 
+absl::Status CheckForConversion(const ExportOptions& options) {
+  if (!options.fail_on_differing && options.replica_check == ExportOptions().replica_check) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      "`replica_check` and `fail_on_differing` are for a live state, not for a conversion");
+}
+
 }  // namespace shardkeep

@@ -47,4 +47,7 @@ struct Selection {
 // For keys whose copies differ, if only one is written.
 void WarnOfDropped(const std::vector<std::string>& keys, std::vector<std::string>& warnings);
 
+// Refuses the options that only a live state has a use for.
+absl::Status CheckForConversion(const ExportOptions& options);
+
 }  // namespace shardkeep

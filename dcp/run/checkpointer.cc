@@ -72,6 +72,7 @@ class Checkpointer::Impl {
       if (options_.export_every.value_or(1) < 1) {
         return absl::InvalidArgumentError("`export_every` must be positive");
       }
+      SK_RETURN_IF_ERROR(CheckForConversion(export_options_));
       SK_ASSIGN_OR_RETURN(const ExportRules rules,
                           ExportRules::Of(export_options_, ExportPath(0), Format::kHuggingFace));
       SK_RETURN_IF_ERROR(operation.Agree("Checkpointer::Open", rules.terms));
@@ -144,14 +145,16 @@ class Checkpointer::Impl {
     };
     if (options_.background) {
       SK_ASSIGN_OR_RETURN(last_, SaveBehind(std::move(call), std::move(whole), epilogue));
+      trigger->Reset(label.step);
     } else {
       absl::StatusOr<SaveReport> result = SaveNow(std::move(call), whole);
-      SK_RETURN_IF_ERROR(epilogue(options_.comm, result));
+      const absl::Status concluded = epilogue(options_.comm, result);
+      if (result.ok()) trigger->Reset(label.step);
+      SK_RETURN_IF_ERROR(concluded);
       SK_RETURN_IF_ERROR(result.status());
       last_ = std::make_shared<PendingSave>(nullptr);
       last_->End({std::move(result)});
     }
-    trigger->Reset(label.step);
     Notify("on_save_returned", options_.callbacks.on_save_returned, label);
     return SaveHandle(last_);
   }
@@ -161,10 +164,9 @@ class Checkpointer::Impl {
   }
 
   absl::Status Wait() {
-    if (last_ == nullptr) return absl::OkStatus();
-    SK_RETURN_IF_ERROR(last_->Await(PendingSave::Stage::kDone));
+    if (last_ != nullptr) SK_RETURN_IF_ERROR(last_->Await(PendingSave::Stage::kDone));
     AwaitPruning();
-    return last_->TakeUntoldFailure();
+    return last_ == nullptr ? absl::OkStatus() : last_->TakeUntoldFailure();
   }
 
   absl::Status Close() {
@@ -207,7 +209,7 @@ class Checkpointer::Impl {
   }
 
   absl::StatusOr<Trigger*> IfOpen() {
-    if (!trigger_) return absl::FailedPreconditionError("the Checkpointer is closed");
+    if (!trigger_) return absl::InvalidArgumentError("the Checkpointer is closed");
     return &*trigger_;
   }
 

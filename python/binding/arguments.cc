@@ -63,6 +63,15 @@ void Arguments::RefuseIfMistaken() {
       [&] { return Operation::Run(comm_, {}, [&](Operation& /*call*/) { return mistake_; }); }));
 }
 
+std::vector<std::string> Arguments::TakeChoice(const char* name) {
+  const bool given = !given_.attr("get")(name).is_none();
+  std::vector<std::string> names = Take<std::vector<std::string>>(name);
+  if (given && names.empty()) {
+    Note(name, absl::InvalidArgumentError("it is empty. For everything, give None"));
+  }
+  return names;
+}
+
 RunOptions Arguments::Run() {
   RunOptions run{.on_warning = Speaker("warn")};
   Take("threads", run.threads);
@@ -114,7 +123,7 @@ LoadOptions Arguments::LoadRules(Converter& converter) {
   Take("mode", options.mode);
   options.prefix = Take<std::optional<std::string>>("prefix").value_or("");
   Take("rename", options.rename);
-  Take("parts", options.parts);
+  options.parts = TakeChoice("parts");
   Take("drop", options.drop);
   Take("ignore_trailing_ones", options.ignore_trailing_ones);
   Take("resize", options.resize);
@@ -132,7 +141,7 @@ ExportOptions Arguments::ExportRules() {
   Take("format", options.format);
   Take("prefix", options.prefix);
   Take("rename", options.rename);
-  Take("parts", options.parts);
+  options.parts = TakeChoice("parts");
   Take("drop", options.drop);
   Take("dtype", options.dtype);
   Take("max_file_size", options.max_file_size);

@@ -32,6 +32,9 @@ class Arguments {
     return std::forward<T>(otherwise);
   }
 
+  // Dotted names. None gives none, which the engine takes for all, so an empty list is a mistake.
+  std::vector<std::string> TakeChoice(const char* name);
+
   RunOptions Run();
   SaveOptions ForSave(bool in_background);
   GatherOptions ForGather();

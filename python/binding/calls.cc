@@ -33,7 +33,7 @@ py::object PyRead(py::handle call, const py::dict& given) {
   const Converter::Lease converter(call);
   Arguments arguments(call, given);
   const auto path = arguments.Take<Location>("path", "");
-  const ReadOptions options{arguments.Take<std::vector<std::string>>("keys"), arguments.Run()};
+  const ReadOptions options{arguments.TakeChoice("keys"), arguments.Run()};
   Check(arguments.Finish());
   return Check(converter->Lift(Check(Released([&] { return Read(path, options); }))));
 }

@@ -44,7 +44,7 @@ class PyCheckpointer {
     arguments.Take("tag", details.tag);
     arguments.Take("metrics", details.metrics);
     arguments.Take("pinned", details.pinned);
-    arguments.Take("export", details.exported);
+    arguments.Take("exported", details.exported);
     const State lowered = ToSave(*converter, state, arguments);
     current_.mistake = arguments.Finish();
     return Check(Released([&] { return run_->Save(lowered, step, std::move(details)); }));

@@ -143,6 +143,8 @@ class Checkpointer:
         """Collective. Loads the run's newest checkpoint, else the initial one, else nothing.
 
         A damaged checkpoint is passed over with a warning. If all are, it raises CorruptError.
+        Of the load options, only `device` and `allow_pickle` apply to `initial`, which has
+        `initial_rules`. After an error, `state` is as it was unless `state_modified` says otherwise.
         """
         given = dict(
             {"allow_pickle": self._allow_pickle, **options},
@@ -169,7 +171,7 @@ class Checkpointer:
         tag: str = "",
         metrics: Mapping[str, float] | None = None,
         pinned: bool = False,
-        export: bool = False,
+        exported: bool = False,
     ) -> SaveHandle:
         """Collective. Adds a checkpoint, as `async_save` does, and afterwards prunes."""
         given = {
@@ -178,7 +180,7 @@ class Checkpointer:
             "tag": tag,
             "metrics": metrics,
             "pinned": pinned,
-            "export": export,
+            "exported": exported,
             "allow_pickle": self._allow_pickle,
         }
         with calling(state, given, self._ranks) as call:

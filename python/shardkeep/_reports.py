@@ -37,7 +37,7 @@ class SaveReport:
     path: str
     #: By this rank.
     bytes_written: int
-    #: Keys whose copies differ between ranks. Every copy is saved.
+    #: Keys whose copies differ between ranks. A save keeps all, and an export the lowest rank's.
     differing: list[str]
     warnings: list[str]
     timing: Timing

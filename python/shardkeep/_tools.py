@@ -43,7 +43,8 @@ def prune(
 ) -> list[CheckpointInfo]:
     """Not collective. Removes the checkpoints of a run that no rule keeps, and returns them.
 
-    `unfinished` also clears unfinished saves, which fails one that is under way.
+    With no rule, all stay. A `metric` that no checkpoint has is refused. `unfinished` also clears
+    unfinished saves, which fails one that is under way.
     """
     given = {
         "root": root,

@@ -188,6 +188,7 @@ absl::StatusOr<Answer> Client::Call(const Request& request, const Check& check) 
     Answer answer = transport->Send(request, origin, target, region);
     if (!redirected && FollowRedirect(bucket, region, answer)) {
       redirected = true;
+      --attempt;
       continue;
     }
     if (answer.headers["server"].starts_with("MinIO")) is_minio_ = true;

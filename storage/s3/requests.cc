@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/random_id.h"
 #include "shardkeep/storage/s3/aws.h"
 
@@ -209,10 +210,13 @@ absl::Status CompleteUpload(Client& client, const Upload& upload,
   const absl::StatusOr<bool> landed =
       absl::IsNotFound(status) ? AwaitLanding(client, upload) : HasLanded(client, upload);
   if (landed.value_or(false)) return absl::OkStatus();
+  // The upload may be gone because it was completed.
+  if (!landed.ok() && absl::IsNotFound(status)) return landed.status();
   if (!absl::IsFailedPrecondition(status)) return status;
   // After a conflict, neither of the two writes need have succeeded.
-  return PeekObject(client, upload.url).ok() ? absl::AlreadyExistsError(status.message())
-                                             : absl::AbortedError(status.message());
+  return PeekObject(client, upload.url).ok()
+             ? absl::AlreadyExistsError(status.message())
+             : absl::AbortedError(absl::StrCat(status.message(), ". ", kRivalHint));
 }
 
 absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload) {

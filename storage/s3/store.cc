@@ -92,18 +92,9 @@ class S3Store final : public ObjectStore {
   }
 
   absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
-    SK_ASSIGN_OR_RETURN(const Object source, Peek(Normalize(from)));
+    // The upload comes first, so whoever removes `from` and then aborts uploads stops this move.
     SK_ASSIGN_OR_RETURN(const Upload upload, BeginUpload(*client_, Normalize(to)));
-    const int64_t part_size = std::max(kLeastCopiedPart, PartSize(source.size));
-    std::vector<std::string> tags(std::max<int64_t>(1, CeilDiv(source.size, part_size)));
-    absl::Status status =
-        InParallel(std::ssize(tags), RequestsAtOnce(*this), [&](int64_t part) -> absl::Status {
-          SK_ASSIGN_OR_RETURN(tags[part],
-                              CopyPart(*client_, upload, part, Normalize(from), source, part_size));
-          return absl::OkStatus();
-        });
-    if (status.ok()) status = Complete(upload, tags, if_exists);
-    SK_RETURN_IF_ERROR(AbortUnless(std::move(status), upload));
+    SK_RETURN_IF_ERROR(AbortUnless(Copy(Normalize(from), upload, if_exists), upload));
     return Remove(from);
   }
 
@@ -146,6 +137,18 @@ class S3Store final : public ObjectStore {
     if (absl::Status aborted = AbortUpload(*client_, *upload); !absl::IsNotFound(aborted))
       return aborted;
     return AwaitLanding(*client_, *upload).status();
+  }
+
+  absl::Status Copy(const std::string& from, const Upload& upload, IfExists if_exists) {
+    SK_ASSIGN_OR_RETURN(const Object source, Peek(from));
+    const int64_t part_size = std::max(kLeastCopiedPart, PartSize(source.size));
+    std::vector<std::string> tags(std::max<int64_t>(1, CeilDiv(source.size, part_size)));
+    const auto copy = [&](int64_t part) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(tags[part], CopyPart(*client_, upload, part, from, source, part_size));
+      return absl::OkStatus();
+    };
+    SK_RETURN_IF_ERROR(InParallel(std::ssize(tags), RequestsAtOnce(*this), copy));
+    return Complete(upload, tags, if_exists);
   }
 
   // It looks first, for the stores that ignore the condition.

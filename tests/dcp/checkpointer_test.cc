@@ -166,7 +166,7 @@ TEST_CASE_METHOD(Driving, "a callback that waits for its own save gets an error,
   gate.Open();
   RequireOk(run.Close());
   CheckError(waited, Code::kFailedPrecondition, {"callback"});
-  CheckError(run.Save(Map{{"n", 1}}, 2).status(), Code::kFailedPrecondition, {"closed"});
+  CheckError(run.Save(Map{{"n", 1}}, 2).status(), Code::kInvalidArgument, {"closed"});
 }
 
 TEST_CASE_METHOD(Driving, "a failure reaches the next save, Close, or whoever comes after") {

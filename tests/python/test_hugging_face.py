@@ -125,7 +125,7 @@ def test_a_checkpointer_keeps_assets_and_exports_chosen_saves(path, tmp_path):
     ) as run:
         for step in range(1, 6):
             torch.nn.init.constant_(model.model.norm.weight, step)
-            run.save(state, step, export=step == 3)
+            run.save(state, step, exported=step == 3)
     exports = sorted(path.glob("export-*"))
     assert [export.name for export in exports] == [f"export-00000000{step}" for step in (2, 3, 4)]
     assert [opened(export).model.norm.weight[0].item() for export in exports] == [2, 3, 4]
@@ -145,8 +145,8 @@ def test_a_failed_export_is_raised_and_costs_no_checkpoint(path, background):
         files_up_to(500_000),
         pytest.raises(sk.StorageError, match="step 1 is saved, but its export"),
     ):
-        run.save(state, 1, export=True).result()
-    run.save(state, 2, export=True).result()
+        run.save(state, 1, exported=True).result()
+    run.save(state, 2, exported=True).result()
     assert run.steps() == [1, 2]
     run.close()
     assert [name for name in names_in(path) if "step" not in name] == [

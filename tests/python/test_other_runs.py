@@ -244,3 +244,12 @@ def test_a_plain_save_does_not_hide_a_run(path, layout):
     layout(path, Trainer(0), 3)
     with pytest.raises(sk.ExistsError):
         sk.save({"n": 1}, path, overwrite=layout is a_native_run)
+
+
+@pytest.mark.parametrize("inner", ["", "checkpoints/5"])
+def test_an_unfinished_first_save_hides_nothing(path, inner):
+    dcp.save({"n": 5}, checkpoint_id=path / inner)
+    (path / f"step-000000006-{'0' * 16}").mkdir()
+    assert [info.condition for info in sk.list_checkpoints(path)] == ["unfinished"]
+    assert sk.Checkpointer(path).resume(state := {"n": 0}).source == "run"
+    assert state == sk.read(path) == {"n": 5}

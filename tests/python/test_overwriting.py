@@ -78,3 +78,21 @@ def test_a_save_over_another_tools_files_says_that_they_stay(path):
     with pytest.warns(sk.CheckpointWarning, match=r"model\.safetensors\) stays"):
         sk.save({"w": counting(3)}, path, overwrite=True)
     assert_same(sk.read(path), {"w": counting(3)})
+
+
+def test_other_files_are_kept_and_not_copied(path):
+    sk.export({"w": counting(2)}, path, **HF)
+    with (path / "log.txt").open("w") as log:
+        sk.export({"w": counting(3)}, path, **HF)
+        log.write("goes on")
+    assert (path / "log.txt").read_text() == "goes on"
+
+
+def test_an_export_that_was_killed_among_its_files_needs_no_swap(path):
+    path.mkdir()
+    (path / "model-00001-of-00003.safetensors").touch()
+    (path / ".shardkeep-0-0.draft").mkdir()
+    folder = path.stat().st_ino
+    sk.export({"w": counting(3)}, path, **HF)
+    assert path.stat().st_ino == folder
+    assert [file.name for file in path.glob("*.safetensors")] == ["model.safetensors"]

@@ -37,3 +37,22 @@ def test_a_run_is_listed_and_pruned(path):
     assert [info.step for info in sk.list_checkpoints(path)] == [1, 3]
     with pytest.raises(sk.ArgumentError, match="'los'"):
         sk.prune(path, keep_best=1, metric="los")
+
+
+def test_verify_waits_for_a_background_save(path):
+    saving = sk.async_save({"w": counting(4 << 20)}, path)
+    assert sk.verify(path).files == 1
+    assert saving.done()
+
+
+def test_an_empty_choice_is_not_taken_for_everything(path):
+    sk.save({"n": 1}, path)
+    with pytest.raises(sk.ArgumentError, match="`keys`: it is empty"):
+        sk.read(path, [])
+    with pytest.raises(sk.ArgumentError, match="`parts`: it is empty"):
+        sk.load({"n": 0}, path, parts=[])
+
+
+def test_export_rules_that_cannot_work_are_refused_at_once(path):
+    with pytest.raises(sk.ArgumentError, match="fail_on_differing"):
+        sk.Checkpointer(path, export_rules={"fail_on_differing": True})

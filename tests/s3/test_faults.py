@@ -247,3 +247,14 @@ def test_two_jobs_on_one_path_leave_a_whole_checkpoint(folder, story, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         assert sum(pool.map(job, (100, 200))) > 0
     assert version_at(folder / "c") >= 100
+
+
+def test_an_export_that_is_cleared_away_before_its_last_file_fails(folder, proxy, through):
+    def clear(_):
+        for key in folder.keys():
+            folder.client.delete_object(Bucket="checkpoints", Key=f"{folder.prefix}/{key}")
+
+    proxy.rule = on("begin", "/c/.metadata", clear, 1)
+    with pytest.raises(sk.StorageError, match="another job"):
+        sk.export(state_of(1), through("c"), format="dcp")
+    assert (folder.keys(), folder.uploads()) == ([], [])

@@ -81,7 +81,7 @@ def closed():
         ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no AWS credentials"),
         ({"AWS_ENDPOINT_URL_S3": "{closed}"}, "cannot connect to http://127.0.0.1:"),
         ({"AWS_ENDPOINT_URL_S3": "https:{plain}"}, "TLS"),
-        ({"url": "s3:/checkpoints/run"}, "lost a slash"),
+        ({"url": "s3:/me:hunter2@checkpoints/run"}, "lost a slash"),
         ({"AWS_ENDPOINT_URL_S3": "http://me:hunter2@127.0.0.1"}, "with no user"),
         ({"url": "s3://absent/run"}, "the bucket 'absent' does not exist"),
         ({"url": "s3://me:hunter2@checkpoints/run"}, "no keys"),
