@@ -9,6 +9,11 @@ option(SHARDKEEP_BUILD_EXAMPLES "Build the example trainer" ${PROJECT_IS_TOP_LEV
 option(SHARDKEEP_BUILD_PYTHON "Build the Python package" OFF)
 option(SHARDKEEP_BUILD_TESTS "Build the tests" OFF)
 option(SHARDKEEP_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+# Most of the time of a compiler, and of clang-tidy, goes into headers that the sources share.
+if(PROJECT_IS_TOP_LEVEL)
+  option(CMAKE_UNITY_BUILD "Compile several sources at a time" ON)
+endif()
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -22,9 +27,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wmissing-declarations
+                    -Wno-missing-field-initializers)
 # GCC takes every move of an empty absl::InlinedVector for a read of uninitialised memory.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# It also takes the sources of a unity build for headers.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
 include(GNUInstallDirs)
 include(cmake/Require.cmake)

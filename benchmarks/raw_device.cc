@@ -17,7 +17,7 @@
 namespace shardkeep::bench {
 namespace {
 
-void Require(bool succeeded, const char* call) {
+void RequireCall(bool succeeded, const char* call) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), call);
 }
 
@@ -56,21 +56,21 @@ void RawWrite(const std::string& path, int64_t size, RawMode mode) {
   size = RoundUp(size, kIoAlignment);
   const int file =
       ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | (mode.direct ? O_DIRECT : 0), 0666);
-  Require(file >= 0, "open");
-  Require(::fallocate(file, 0, 0, size) == 0 || errno == EOPNOTSUPP, "fallocate");
+  RequireCall(file >= 0, "open");
+  RequireCall(::fallocate(file, 0, 0, size) == 0 || errno == EOPNOTSUPP, "fallocate");
   InChunks(size, mode.threads, [&](const std::byte* buffer, int64_t count, int64_t at) {
-    Require(::pwrite(file, buffer, count, at) == count, "pwrite");
+    RequireCall(::pwrite(file, buffer, count, at) == count, "pwrite");
     if (!mode.direct) ::sync_file_range(file, at, count, SYNC_FILE_RANGE_WRITE);
   });
-  Require(::fsync(file) == 0 && ::close(file) == 0, "fsync");
+  RequireCall(::fsync(file) == 0 && ::close(file) == 0, "fsync");
 }
 
 void RawRead(const std::string& path, int64_t size, RawMode mode) {
   const int file = ::open(path.c_str(), O_RDONLY | (mode.direct ? O_DIRECT : 0));
-  Require(file >= 0, "open");
+  RequireCall(file >= 0, "open");
   InChunks(RoundUp(size, kIoAlignment), mode.threads,
            [&](std::byte* buffer, int64_t count, int64_t at) {
-             Require(::pread(file, buffer, count, at) == count, "pread");
+             RequireCall(::pread(file, buffer, count, at) == count, "pread");
            });
   ::close(file);
 }

@@ -43,7 +43,7 @@ class Counting final : public Communicator {
   Traffic traffic_;
 };
 
-absl::StatusOr<Rounds> Run(const Location& folder, const std::shared_ptr<Counting>& comm) {
+absl::StatusOr<Rounds> SaveAndLoad(const Location& folder, const std::shared_ptr<Counting>& comm) {
   const Sharding rows = Sharding::OnMesh({2}, Mesh::Line(2), {Shard(0)});
   State state = Map{{"w", DTensor(Placeholder({1}), rows)}, {"step", 1}};
   Rounds rounds;
@@ -60,8 +60,9 @@ absl::StatusOr<Rounds> Run(const Location& folder, const std::shared_ptr<Countin
 
 absl::StatusOr<Rounds> CountRounds(const Location& folder) {
   const std::vector<std::shared_ptr<Communicator>> comms = Communicator::Threads(2);
-  auto root = std::async(std::launch::async, Run, folder, std::make_shared<Counting>(comms[0]));
-  absl::StatusOr<Rounds> rounds = Run(folder, std::make_shared<Counting>(comms[1]));
+  auto root =
+      std::async(std::launch::async, SaveAndLoad, folder, std::make_shared<Counting>(comms[0]));
+  absl::StatusOr<Rounds> rounds = SaveAndLoad(folder, std::make_shared<Counting>(comms[1]));
   SK_RETURN_IF_ERROR(root.get().status());
   return rounds;
 }

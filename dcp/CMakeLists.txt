@@ -39,6 +39,8 @@ shardkeep_library(shardkeep
           torch/optimizer.cc torch/optimizer_state.cc torch/scheduler.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
+# The one source that differs without CUDA. Builds of both kinds share the rest through ccache.
+set_source_files_properties(torch/gpu.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # A library of its own, so that the command need not load NCCL.
 if(SHARDKEEP_WITH_CUDA)

@@ -23,3 +23,4 @@ add_custom_command(
 shardkeep_library(proto SOURCES ${sources} PUBLIC protobuf::libprotobuf)
 target_include_directories(shardkeep_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${root}>)
 target_compile_options(shardkeep_proto PRIVATE -w)
+set_target_properties(shardkeep_proto PROPERTIES UNITY_BUILD OFF)

@@ -92,7 +92,7 @@ Opened OpenFolder(const Location& folder, std::string* name = nullptr) {
       begun ? ": it has shard files but no index.pb, so a save or a copy is unfinished" : ""));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenFile(const Location& location) {
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenLoneFile(const Location& location) {
   const std::string name = location.Name();
   SK_ASSIGN_OR_RETURN(const auto file, location.store().Open(location.path()));
   SK_ASSIGN_OR_RETURN(const std::string start,
@@ -122,7 +122,7 @@ Opened OpenOtherRun(const Location& folder, const std::vector<std::string>& name
   SK_ASSIGN_OR_RETURN(const FileInfo info, folder.store().Stat((folder / name).path()));
   if (info.is_folder) return OpenFolder(folder / name);
   Opened together = OpenWithSiblings(folder, names, name);
-  return together.ok() && *together == nullptr ? OpenFile(folder / name) : std::move(together);
+  return together.ok() && *together == nullptr ? OpenLoneFile(folder / name) : std::move(together);
 }
 
 }  // namespace
@@ -139,7 +139,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& loc
     return absl::InvalidArgumentError(Quoted(location.path()) + " ends in a slash, but is a file");
   }
   std::string name = location.At(location.store().Normalize(location.path())).Name();
-  Opened opened = info->is_folder ? OpenFolder(location, &name) : OpenFile(location);
+  Opened opened = info->is_folder ? OpenFolder(location, &name) : OpenLoneFile(location);
   if (opened.ok()) (*opened)->summary_.name = std::move(name);
   return opened;
 }

@@ -1,14 +1,12 @@
 #include "shardkeep/storage/checksum.h"
 
+#include "shardkeep/storage/checksum_avx2.h"
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 #include <zlib.h>
 
 namespace shardkeep {
-
-#ifdef SHARDKEEP_AVX2
-uint64_t ChecksumAvx2(const void* data, size_t size);
-#endif
 
 uint64_t Checksum(std::span<const std::byte> data) {
 #ifdef SHARDKEEP_AVX2

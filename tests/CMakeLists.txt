@@ -25,6 +25,8 @@ shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep
 shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange export fine_tuning
                           layout leak load_rules ranks replica resume retention scale transfer
                 LINK shardkeep_test_states)
+# It replaces LibTorch's CHECK by Catch2's, which must not have been included yet.
+set_source_files_properties(dcp/adapters_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 shardkeep_tests(crash NAMES history power_cut LINK shardkeep_test_states)
 target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)
@@ -57,6 +59,7 @@ if(SHARDKEEP_WITH_CUDA)
   catch_discover_tests(shardkeep_gpu_tests TEST_PREFIX "gpu: " PROPERTIES TIMEOUT 600)
   shardkeep_tests(cuda NAMES stand_in LINK shardkeep_test_gpu_cases)
   target_sources(shardkeep_cuda_tests PRIVATE cuda/stand_in_cuda.cc cuda/stand_in_nccl.cc)
+  set_target_properties(shardkeep_cuda_tests PROPERTIES UNITY_BUILD OFF)
 endif()
 
 # The tests that run whole programs are in Python.

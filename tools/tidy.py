@@ -5,20 +5,24 @@ Usage: tidy.py BUILD_FOLDER [WORD...]
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
-def sources(build: Path, words: list[str]) -> list[Path]:
+def units(build: Path, words: list[str]) -> list[Path]:
+    """What the compiler is given, largest first. That of a unity build includes several sources."""
     commands = json.loads((build / "compile_commands.json").read_text())
     paths = {Path(command["file"]) for command in commands}
-    return sorted(
-        path
+    names = {
+        path: re.findall(r'#include "(.+)"', path.read_text()) if "Unity" in path.parts else [path]
         for path in paths
-        if build not in path.parents and (not words or any(word in str(path) for word in words))
-    )
+        if not path.name.endswith(".pb.cc")
+    }
+    chosen = (path for path in names if not words or any(w in str(names[path]) for w in words))
+    return sorted(chosen, key=lambda path: (-len(names[path]), path))
 
 
 def is_clean(build: Path, source: Path) -> bool:
@@ -32,10 +36,10 @@ def is_clean(build: Path, source: Path) -> bool:
 
 
 def main(build: Path, words: list[str]) -> int:
-    paths = sources(build, words)
+    paths = units(build, words)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = sum(pool.map(lambda path: is_clean(build, path), paths))
-    print(f"clang-tidy: {clean} of {len(paths)} files are clean")
+    print(f"clang-tidy: {clean} of {len(paths)} units are clean")
     return 0 if paths and clean == len(paths) else 1
 
 

@@ -11,7 +11,7 @@ namespace shardkeep {
 namespace {
 
 // Each side has half of a buffer.
-constexpr int64_t kHalf = kBufferSize / 2;
+constexpr int64_t kSideSize = kBufferSize / 2;
 
 // Elements of one comparison, and their place in each half.
 struct Slab {
@@ -22,16 +22,16 @@ struct Slab {
 
 std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) {
   std::vector<std::vector<Slab>> batches;
-  int64_t used = kHalf;
+  int64_t used = kSideSize;
   for (size_t c = 0; c < comparisons.size(); ++c) {
     const int64_t size = SizeOf(comparisons[c].first.leaf->dtype);
     const int64_t total = comparisons[c].box.Volume();
     for (int64_t start = 0; start < total;) {
-      if (used + size > kHalf) {
+      if (used + size > kSideSize) {
         batches.emplace_back();
         used = 0;
       }
-      const int64_t count = std::min(total - start, (kHalf - used) / size);
+      const int64_t count = std::min(total - start, (kSideSize - used) / size);
       batches.back().push_back({c, {start, start + count}, {used, used + count * size}});
       start += count;
       used += count * size;
@@ -43,7 +43,7 @@ std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) 
 absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
                          Stored Comparison::* side, const Buffer& buffer,
                          std::vector<ReadRequest>& requests) {
-  std::byte* out = buffer.data() + (side == &Comparison::first ? 0 : kHalf);
+  std::byte* out = buffer.data() + (side == &Comparison::first ? 0 : kSideSize);
   for (const Slab& slab : batch) {
     const Comparison& comparison = comparisons[slab.comparison];
     const Stored& stored = comparison.*side;
@@ -58,8 +58,9 @@ void Compare(const std::vector<Slab>& batch, const Buffer& buffer, std::mutex& m
              std::vector<int64_t>& differences) {
   for (const auto& [comparison, elements, bytes] : batch) {
     const std::byte* first = buffer.data() + bytes.start;
-    if (std::memcmp(first, first + kHalf, bytes.size()) == 0) continue;
-    const int64_t byte = std::mismatch(first, first + bytes.size(), first + kHalf).first - first;
+    if (std::memcmp(first, first + kSideSize, bytes.size()) == 0) continue;
+    const int64_t byte =
+        std::mismatch(first, first + bytes.size(), first + kSideSize).first - first;
     const int64_t element = elements.start + byte / (bytes.size() / elements.size());
     const std::scoped_lock lock(mutex);
     differences[comparison] = std::min(differences[comparison], element);

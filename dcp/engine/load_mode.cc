@@ -9,11 +9,11 @@
 namespace shardkeep {
 namespace {
 
-constexpr int64_t kSamples = 32;
+constexpr int64_t kSampledReads = 32;
 
 // An estimate, from tasks that are spread evenly over the plan.
 absl::StatusOr<int64_t> UncachedBytes(Checkpoint& checkpoint, const ReadPlan& reads) {
-  const int64_t samples = std::min(kSamples, std::ssize(reads.tasks));
+  const int64_t samples = std::min(kSampledReads, std::ssize(reads.tasks));
   double sampled = 0;
   double uncached = 0;
   for (int64_t i = 0; i < samples; ++i) {

@@ -17,8 +17,8 @@ using std::chrono::microseconds;
 // A transport cannot say when it wants to be polled, and some move data only while they are. So it
 // is polled without a break for about as long as a step takes, and ever more seldom after that.
 constexpr microseconds kEagerness(2000);
-constexpr microseconds kLongestNap(1000);
-constexpr microseconds kWatchInterval(5000);
+constexpr microseconds kLongestBusyWait(1000);
+constexpr microseconds kLookInterval(5000);
 
 }  // namespace
 
@@ -73,7 +73,8 @@ void Courier::Pause() {
   const auto quiet = std::chrono::duration_cast<microseconds>(Clock::now() - last_event_);
   if (under_way_ > 0 && quiet < kEagerness) return std::this_thread::yield();
   std::unique_lock lock(mutex_);
-  for_caller_.wait_for(lock, under_way_ > 0 ? std::min(quiet / 32, kLongestNap) : kWatchInterval,
+  for_caller_.wait_for(lock,
+                       under_way_ > 0 ? std::min(quiet / 32, kLongestBusyWait) : kLookInterval,
                        [&] { return std::exchange(news_, false); });
 }
 
@@ -141,7 +142,7 @@ absl::Status Courier::Serve(absl::FunctionRef<bool()> busy) {
       for (int i = 0; i < finished; ++i) consignments_[finished_++].memory = nullptr;
       for_workers_.notify_all();
     }
-    if (closed || Clock::now() - watched > kWatchInterval) {
+    if (closed || Clock::now() - watched > kLookInterval) {
       watched = Clock::now();
       SK_RETURN_IF_ERROR(operation_.Watch(busy()));
       if (under_way_ > 0 && operation_.IsAtStandstill()) return Standstill();

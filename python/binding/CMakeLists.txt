@@ -8,7 +8,7 @@ shardkeep_expose_headers(shardkeep_python)
 target_include_directories(shardkeep_python SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 target_link_libraries(shardkeep_python PRIVATE Shardkeep::shardkeep ${TORCH_PYTHON_LIBRARY})
 if(SHARDKEEP_WITH_S3)
-  set_source_files_properties(calls.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_WITH_S3)
+  target_compile_definitions(shardkeep_python PRIVATE SHARDKEEP_WITH_S3)
 endif()
 # Nothing of the static libraries is for other extensions to bind to.
 target_link_options(shardkeep_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -12,7 +12,7 @@ namespace {
 
 // A box is read in one go if its bytes are this few, or if they are at most kLargestRead and the
 // box has one in kSparsest of them.
-constexpr int64_t kSmallRead = 4 << 10;
+constexpr int64_t kTrivialRead = 4 << 10;
 constexpr int64_t kLargestRead = 1 << 20;
 constexpr int64_t kSparsest = 8;
 
@@ -30,7 +30,7 @@ class Gatherer {
       if (width(d) > width(widest)) widest = d;
     }
     const int64_t bytes = reach * size_;
-    if (bytes <= kSmallRead || (bytes <= kLargestRead && reach <= kSparsest * box.Volume())) {
+    if (bytes <= kTrivialRead || (bytes <= kLargestRead && reach <= kSparsest * box.Volume())) {
       return Copy(box, bytes);
     }
     Box rest = box;

@@ -12,7 +12,7 @@
 namespace shardkeep::pickle {
 namespace {
 
-using Kind = Node::Kind;
+using NodeKind = Node::Kind;
 
 // Turning one into digits takes the square of its length.
 constexpr size_t kLongestInteger = 1024;
@@ -86,7 +86,7 @@ class Machine {
     return line;
   }
 
-  Node& Push(Kind kind, std::string_view text = {}) {
+  Node& Push(NodeKind kind, std::string_view text = {}) {
     if (std::ssize(*graph_.nodes) >= kMostNodes)
       Fail(absl::StrCat("has over ", kMostNodes, " objects"));
     Node& node = graph_.nodes->emplace_back();
@@ -96,7 +96,7 @@ class Machine {
     return node;
   }
 
-  void PushKept(Kind kind, std::string text) {
+  void PushKept(NodeKind kind, std::string text) {
     kept_ += std::ssize(text);
     if (kept_ > kLargestPickle) Fail("has too much text");
     Push(kind, graph_.texts->emplace_back(std::move(text)));
@@ -105,7 +105,7 @@ class Machine {
   Node& Top() {
     if (stack_.size() <= (marks_.empty() ? 0 : marks_.back())) {
       Fail("takes from an empty stack");
-      return Push(Kind::kNone);
+      return Push(NodeKind::kNone);
     }
     return *stack_.back();
   }
@@ -130,17 +130,17 @@ class Machine {
     return items;
   }
 
-  void Collect(Kind kind, std::vector<const Node*> items) {
-    if (kind == Kind::kDict && items.size() % 2 != 0) Fail("has a key without a value");
+  void Collect(NodeKind kind, std::vector<const Node*> items) {
+    if (kind == NodeKind::kDict && items.size() % 2 != 0) Fail("has a key without a value");
     Push(kind).items = std::move(items);
   }
 
   // To the container of that kind, or the object, that is on the stack.
-  void Extend(Kind kind, const std::vector<const Node*>& items) {
+  void Extend(NodeKind kind, const std::vector<const Node*>& items) {
     Node& target = Top();
-    const bool pairs = kind == Kind::kDict;
-    if (target.kind == Kind::kCall && target.items.empty()) target.has_pairs = pairs;
-    if (target.kind == Kind::kCall ? target.has_pairs != pairs : target.kind != kind) {
+    const bool pairs = kind == NodeKind::kDict;
+    if (target.kind == NodeKind::kCall && target.items.empty()) target.has_pairs = pairs;
+    if (target.kind == NodeKind::kCall ? target.has_pairs != pairs : target.kind != kind) {
       Fail("adds to what is no container");
     }
     if (pairs && items.size() % 2 != 0) Fail("has a key without a value");
@@ -148,7 +148,7 @@ class Machine {
   }
 
   void Call(const Node& callee, const Node& arguments) {
-    Node& call = Push(Kind::kCall);
+    Node& call = Push(NodeKind::kCall);
     call.callee = &callee;
     call.arguments = &arguments;
   }
@@ -158,7 +158,7 @@ class Machine {
     int64_t number = !bytes.empty() && static_cast<int8_t>(bytes.back()) < 0 ? -1 : 0;
     if (bytes.size() > sizeof number) return TextInteger(DecimalOf(bytes));
     bytes.copy(reinterpret_cast<char*>(&number), bytes.size());
-    Push(Kind::kInteger).number = number;
+    Push(NodeKind::kInteger).number = number;
   }
 
   void TextInteger(std::string_view digits) {
@@ -166,15 +166,15 @@ class Machine {
     int64_t number = 0;
     const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
     if (end != digits.end() || digits.empty()) return Fail("has an integer that is none");
-    if (error != std::errc()) return PushKept(Kind::kBigInteger, std::string(digits));
-    Push(digits == "00" || digits == "01" ? Kind::kBool : Kind::kInteger).number = number;
+    if (error != std::errc()) return PushKept(NodeKind::kBigInteger, std::string(digits));
+    Push(digits == "00" || digits == "01" ? NodeKind::kBool : NodeKind::kInteger).number = number;
   }
 
   void Global(std::string_view module, std::string_view name) {
     if (module.size() + name.size() > kLongestLine) return Fail("has an endless name");
     // Protocol 2 writes the names of Python 2.
     if (module == "__builtin__") module = "builtins";
-    PushKept(Kind::kGlobal, std::string(module) + "." + std::string(name));
+    PushKept(NodeKind::kGlobal, std::string(module) + "." + std::string(name));
   }
 
   void Recall(uint64_t key) {
@@ -201,38 +201,38 @@ class Machine {
       case '1': PopToMark(); break;
       case '2': stack_.push_back(&Top()); break;
 
-      case 'N': Push(Kind::kNone); break;
-      case 0x88: Push(Kind::kBool).number = 1; break;
-      case 0x89: Push(Kind::kBool); break;
-      case 'K': Push(Kind::kInteger).number = static_cast<int64_t>(Unsigned(1)); break;
-      case 'M': Push(Kind::kInteger).number = static_cast<int64_t>(Unsigned(2)); break;
+      case 'N': Push(NodeKind::kNone); break;
+      case 0x88: Push(NodeKind::kBool).number = 1; break;
+      case 0x89: Push(NodeKind::kBool); break;
+      case 'K': Push(NodeKind::kInteger).number = static_cast<int64_t>(Unsigned(1)); break;
+      case 'M': Push(NodeKind::kInteger).number = static_cast<int64_t>(Unsigned(2)); break;
       case 'J': BinaryInteger(Take(4)); break;
       case 0x8a: BinaryInteger(Take(Unsigned(1))); break;
       case 0x8b: BinaryInteger(Take(Unsigned(4))); break;
       case 'I': case 'L': TextInteger(Line()); break;
-      case 'G': Push(Kind::kReal).real = std::bit_cast<double>(__builtin_bswap64(Unsigned(8))); break;
+      case 'G': Push(NodeKind::kReal).real = std::bit_cast<double>(__builtin_bswap64(Unsigned(8))); break;
 
-      case 0x8c: case 'U': Push(Kind::kText, Take(Unsigned(1))); break;
-      case 'X': case 'T': Push(Kind::kText, Take(Unsigned(4))); break;
-      case 0x8d: Push(Kind::kText, Take(Unsigned(8))); break;
-      case 'C': Push(Kind::kBytes, Take(Unsigned(1))); break;
-      case 'B': Push(Kind::kBytes, Take(Unsigned(4))); break;
-      case 0x8e: case 0x96: Push(Kind::kBytes, Take(Unsigned(8))); break;
+      case 0x8c: case 'U': Push(NodeKind::kText, Take(Unsigned(1))); break;
+      case 'X': case 'T': Push(NodeKind::kText, Take(Unsigned(4))); break;
+      case 0x8d: Push(NodeKind::kText, Take(Unsigned(8))); break;
+      case 'C': Push(NodeKind::kBytes, Take(Unsigned(1))); break;
+      case 'B': Push(NodeKind::kBytes, Take(Unsigned(4))); break;
+      case 0x8e: case 0x96: Push(NodeKind::kBytes, Take(Unsigned(8))); break;
 
-      case ']': Push(Kind::kList); break;
-      case '}': Push(Kind::kDict); break;
-      case 0x8f: Push(Kind::kSet); break;
-      case ')': Push(Kind::kTuple); break;
-      case 0x85: case 0x86: case 0x87: Collect(Kind::kTuple, PopSome(opcode - 0x84)); break;
-      case 't': Collect(Kind::kTuple, PopToMark()); break;
-      case 'l': Collect(Kind::kList, PopToMark()); break;
-      case 'd': Collect(Kind::kDict, PopToMark()); break;
-      case 0x91: Collect(Kind::kFrozenSet, PopToMark()); break;
-      case 'a': Extend(Kind::kList, PopSome(1)); break;
-      case 'e': Extend(Kind::kList, PopToMark()); break;
-      case 's': Extend(Kind::kDict, PopSome(2)); break;
-      case 'u': Extend(Kind::kDict, PopToMark()); break;
-      case 0x90: Extend(Kind::kSet, PopToMark()); break;
+      case ']': Push(NodeKind::kList); break;
+      case '}': Push(NodeKind::kDict); break;
+      case 0x8f: Push(NodeKind::kSet); break;
+      case ')': Push(NodeKind::kTuple); break;
+      case 0x85: case 0x86: case 0x87: Collect(NodeKind::kTuple, PopSome(opcode - 0x84)); break;
+      case 't': Collect(NodeKind::kTuple, PopToMark()); break;
+      case 'l': Collect(NodeKind::kList, PopToMark()); break;
+      case 'd': Collect(NodeKind::kDict, PopToMark()); break;
+      case 0x91: Collect(NodeKind::kFrozenSet, PopToMark()); break;
+      case 'a': Extend(NodeKind::kList, PopSome(1)); break;
+      case 'e': Extend(NodeKind::kList, PopToMark()); break;
+      case 's': Extend(NodeKind::kDict, PopSome(2)); break;
+      case 'u': Extend(NodeKind::kDict, PopToMark()); break;
+      case 0x90: Extend(NodeKind::kSet, PopToMark()); break;
 
       case 'q': Remember(Unsigned(1)); break;
       case 'r': Remember(Unsigned(4)); break;
@@ -260,7 +260,7 @@ class Machine {
       Top().state = &state;
     } else if (opcode == 'Q') {
       const Node& id = Pop();
-      Push(Kind::kPersistent).arguments = &id;
+      Push(NodeKind::kPersistent).arguments = &id;
     } else {
       Fail(absl::StrCat("has the unknown opcode ", opcode));
     }
@@ -286,28 +286,28 @@ const Node& Node::Argument(size_t i) const {
 }
 
 const Node& Node::Entry(std::string_view key) const {
-  for (size_t i = 0; (kind == Kind::kDict || has_pairs) && i < items.size(); i += 2) {
-    if (items[i]->kind == Kind::kText && items[i]->text == key) return *items[i + 1];
+  for (size_t i = 0; (kind == NodeKind::kDict || has_pairs) && i < items.size(); i += 2) {
+    if (items[i]->kind == NodeKind::kText && items[i]->text == key) return *items[i + 1];
   }
   return Nothing();
 }
 
 const Node& Node::Attribute(std::string_view name) const {
   if (state == nullptr) return Nothing();
-  if (state->kind != Kind::kTuple) return state->Entry(name);
+  if (state->kind != NodeKind::kTuple) return state->Entry(name);
   const Node& in_dict = (*state)[0].Entry(name);
   return in_dict.is_none() ? (*state)[1].Entry(name) : in_dict;
 }
 
 std::string_view Node::Name() const {
-  const Node& global = kind == Kind::kCall ? *callee : *this;
-  return global.kind == Kind::kGlobal ? global.text : std::string_view();
+  const Node& global = kind == NodeKind::kCall ? *callee : *this;
+  return global.kind == NodeKind::kGlobal ? global.text : std::string_view();
 }
 
 std::string_view Node::ShortName() const { return Name().substr(Name().rfind('.') + 1); }
 
 absl::StatusOr<int64_t> Node::Count(const char* what) const {
-  if (kind == Kind::kInteger && number >= 0) return number;
+  if (kind == NodeKind::kInteger && number >= 0) return number;
   return absl::DataLossError(absl::StrCat(what, " is no count"));
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 using pickle::Node;
 using proto::Value;
-using Kind = Node::Kind;
+using NodeKind = Node::Kind;
 using Nodes = std::vector<const Node*>;
 
 Value::Sequence& Typed(Value& out, const char* type) {
@@ -38,8 +38,8 @@ std::string_view ClassOf(const Node& node) {
 
 // Protocol 2 has bytes as text with a character for each, and Python 2 as its own strings.
 std::optional<std::string> BytesOf(const Node& node) {
-  if (node.kind == Kind::kBytes || node.kind == Kind::kText) return std::string(node.text);
-  if (node.Name() == "builtins.bytes" && node.kind == Kind::kCall && node.Argument(0).is_none())
+  if (node.kind == NodeKind::kBytes || node.kind == NodeKind::kText) return std::string(node.text);
+  if (node.Name() == "builtins.bytes" && node.kind == NodeKind::kCall && node.Argument(0).is_none())
     return "";
   if (node.Name() != "_codecs.encode" || node.Argument(1).text != "latin1") return std::nullopt;
   const std::string_view text = node.Argument(0).text;
@@ -54,18 +54,19 @@ std::optional<std::string> BytesOf(const Node& node) {
 
 // Keys and values in turn, for a dict and for the standard classes that are like one.
 std::optional<Nodes> PairsOf(const Node& node) {
-  if (node.kind == Kind::kDict) return node.items;
-  if (node.kind != Kind::kCall || (!node.has_pairs && !node.items.empty())) return std::nullopt;
+  if (node.kind == NodeKind::kDict) return node.items;
+  if (node.kind != NodeKind::kCall || (!node.has_pairs && !node.items.empty())) return std::nullopt;
   const std::string_view name = node.Name();
   if (name == "argparse.Namespace" || name == "types.SimpleNamespace") {
-    return node.state != nullptr && node.state->kind == Kind::kDict ? node.state->items : Nodes();
+    return node.state != nullptr && node.state->kind == NodeKind::kDict ? node.state->items
+                                                                        : Nodes();
   }
   if (name != "collections.OrderedDict" && name != "collections.Counter" &&
       name != "collections.defaultdict") {
     return std::nullopt;
   }
   const Node& first = node.Argument(0);
-  Nodes pairs = first.kind == Kind::kDict ? first.items : Nodes();
+  Nodes pairs = first.kind == NodeKind::kDict ? first.items : Nodes();
   for (size_t i = 0; first.is_sequence() && i < first.items.size(); ++i) {
     pairs.insert(pairs.end(), {&first[i][0], &first[i][1]});
   }
@@ -75,18 +76,19 @@ std::optional<Nodes> PairsOf(const Node& node) {
 
 bool HasOrdinaryKeys(const Nodes& pairs) {
   for (size_t i = 0; i < pairs.size(); i += 2) {
-    if (pairs[i]->kind != Kind::kText && pairs[i]->kind != Kind::kInteger) return false;
+    if (pairs[i]->kind != NodeKind::kText && pairs[i]->kind != NodeKind::kInteger) return false;
   }
   return true;
 }
 
 // Whether a key's parent is spread into paths even if it holds no tensor.
 bool IsOrdinaryMap(const Node& node) {
-  return node.kind == Kind::kDict || node.Name() == "collections.OrderedDict";
+  return node.kind == NodeKind::kDict || node.Name() == "collections.OrderedDict";
 }
 
 bool IsReference(const Node& node) {
-  return node.kind == Kind::kCall && node.Name() == "torch_xla.utils.serialization.TensorReference";
+  return node.kind == NodeKind::kCall &&
+         node.Name() == "torch_xla.utils.serialization.TensorReference";
 }
 
 class Walker {
@@ -166,12 +168,13 @@ class Walker {
     }
     for (size_t i = 0; i < pairs.size(); i += 2) {
       const Node& key = *pairs[i];
-      SK_RETURN_IF_ERROR(WalkChild(
-          key.kind == Kind::kText ? Key(std::string(key.text)) : Key(key.number), *pairs[i + 1]));
+      SK_RETURN_IF_ERROR(
+          WalkChild(key.kind == NodeKind::kText ? Key(std::string(key.text)) : Key(key.number),
+                    *pairs[i + 1]));
     }
-    const Key::Kind step = path_.empty()              ? Key::Kind::kNumber
-                           : node.kind == Kind::kList ? Key::Kind::kListIndex
-                                                      : Key::Kind::kTupleIndex;
+    const Key::Kind step = path_.empty()                  ? Key::Kind::kNumber
+                           : node.kind == NodeKind::kList ? Key::Kind::kListIndex
+                                                          : Key::Kind::kTupleIndex;
     for (int64_t i = 0; !is_map && i < std::ssize(node.items); ++i) {
       SK_RETURN_IF_ERROR(WalkChild(Key(step, i), node[i]));
     }
@@ -186,30 +189,30 @@ class Walker {
   absl::Status Convert(const Node& node, size_t depth, Value& out) {
     SK_RETURN_IF_ERROR(Visit(depth, 1 + std::ssize(node.text) / kBytesPerVisit));
     switch (node.kind) {
-      case Kind::kNone:
+      case NodeKind::kNone:
         break;
-      case Kind::kBool:
+      case NodeKind::kBool:
         out.set_boolean(node.number != 0);
         break;
-      case Kind::kInteger:
+      case NodeKind::kInteger:
         out.set_integer(node.number);
         break;
-      case Kind::kBigInteger:
+      case NodeKind::kBigInteger:
         out.set_big_integer(std::string(node.text));
         break;
-      case Kind::kReal:
+      case NodeKind::kReal:
         out.set_real(node.real);
         break;
-      case Kind::kText:
+      case NodeKind::kText:
         out.set_text(std::string(node.text));
         break;
-      case Kind::kList:
+      case NodeKind::kList:
         return ConvertAll(node.items, depth, *out.mutable_list());
-      case Kind::kTuple:
+      case NodeKind::kTuple:
         return ConvertAll(node.items, depth, *out.mutable_tuple());
-      case Kind::kSet:
-      case Kind::kFrozenSet:
-        return ConvertMembers(node.kind == Kind::kSet ? "set" : "frozenset", node, depth, out);
+      case NodeKind::kSet:
+      case NodeKind::kFrozenSet:
+        return ConvertMembers(node.kind == NodeKind::kSet ? "set" : "frozenset", node, depth, out);
       default:
         if (const std::optional<Nodes> pairs = PairsOf(node))
           return ConvertMap(node, *pairs, depth, out);
@@ -223,7 +226,7 @@ class Walker {
   }
 
   absl::Status ConvertMap(const Node& node, const Nodes& pairs, size_t depth, Value& out) {
-    const std::string type(node.kind == Kind::kDict ? "dict" : node.ShortName());
+    const std::string type(node.kind == NodeKind::kDict ? "dict" : node.ShortName());
     if (HasOrdinaryKeys(pairs) && type == "dict")
       return ConvertAll(pairs, depth, *out.mutable_map());
     if (HasOrdinaryKeys(pairs) && type.ends_with("Namespace")) {
@@ -285,11 +288,11 @@ class Walker {
     SK_RETURN_IF_ERROR(VisitText(first));
     if (node.state != nullptr) SK_RETURN_IF_ERROR(VisitText((*node.state)[0]));
     if (std::optional<std::string> bytes = BytesOf(node)) return SetBytes(*std::move(bytes), out);
-    if (node.kind == Kind::kGlobal && name == "torch." + type && DTypeNamed(type)) {
+    if (node.kind == NodeKind::kGlobal && name == "torch." + type && DTypeNamed(type)) {
       Typed(out, "torch.dtype").add_items()->set_text(type);
       return absl::OkStatus();
     }
-    if (node.kind == Kind::kCall && node.arguments->is_sequence()) {
+    if (node.kind == NodeKind::kCall && node.arguments->is_sequence()) {
       const Nodes& arguments = node.arguments->items;
       if ((name == "builtins.set" || name == "builtins.frozenset" || name == "torch.Size") &&
           first.is_sequence()) {
@@ -324,7 +327,7 @@ class Walker {
       }
       if (name.starts_with("numpy.") && first.Name() == "numpy.ndarray" && node.state != nullptr) {
         const Node& state = *node.state;
-        const bool by_columns = state[3].kind != Kind::kBool || state[3].number != 0;
+        const bool by_columns = state[3].kind != NodeKind::kBool || state[3].number != 0;
         return ConvertNumPy("numpy.ndarray", state[2], state[1], state[4], by_columns, depth, out);
       }
     }
@@ -337,7 +340,7 @@ class Walker {
     std::string name;
     for (const Node* step : steps) {
       SK_RETURN_IF_ERROR(Visit(0, 1 + std::ssize(step->text) / kBytesPerVisit));
-      if (step->kind == Kind::kInteger) {
+      if (step->kind == NodeKind::kInteger) {
         absl::StrAppend(&name, ":", step->number);
       } else {
         name += (name.empty() || name.ends_with('/') ? "" : "/") + std::string(step->text);

@@ -25,10 +25,10 @@ constexpr char kTicketHeading[] = "shardkeep ticket";
 constexpr int64_t kLeastCopiedPart = 64 << 20;
 constexpr size_t kMostKeptStores = 8;
 
-std::string FolderOf(const std::string& url) { return url.substr(0, url.rfind('/') + 1); }
+std::string UpToName(const std::string& url) { return url.substr(0, url.rfind('/') + 1); }
 
 std::string TicketFor(const Upload& upload) {
-  const std::string name = upload.url.substr(FolderOf(upload.url).size());
+  const std::string name = upload.url.substr(UpToName(upload.url).size());
   return absl::StrJoin({std::string(kTicketHeading), name, upload.id, upload.stamp}, "\n");
 }
 
@@ -39,7 +39,7 @@ std::optional<Upload> UploadOf(const std::string& ticket, const ObjectStore::Obj
       lines[1].starts_with('.')) {
     return std::nullopt;
   }
-  return Upload{FolderOf(ticket) + lines[1], lines[2], lines[3]};
+  return Upload{UpToName(ticket) + lines[1], lines[2], lines[3]};
 }
 
 class S3Store final : public ObjectStore {

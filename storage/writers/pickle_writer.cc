@@ -12,7 +12,7 @@ namespace shardkeep {
 namespace {
 
 // The opcode for a longer integer is one that weights_only refuses.
-constexpr size_t kLongestInteger = 255;
+constexpr size_t kLongestLong1 = 255;
 
 template <typename Number>
 void AppendRaw(Number number, std::string& out) {
@@ -33,7 +33,7 @@ std::string BinaryOf(std::string_view digits) {
     }
     // The last byte is kept free for the sign.
     if (bytes.back() != 0) bytes += '\0';
-    if (bytes.size() > kLongestInteger) return "";
+    if (bytes.size() > kLongestLong1) return "";
   }
   int carry = 1;
   for (size_t i = 0; negative && i < bytes.size(); ++i) {

@@ -63,7 +63,7 @@ void TakeApart(Path path, const Value& value, std::vector<StockLeaf>& leaves) {
 }
 
 // A chunk of a tensor or a plain value, and where its archive is.
-struct Item {
+struct Archived {
   Box box;
   int rank = 0;
   Range bytes;
@@ -149,7 +149,7 @@ class Planner {
   }
 
   // Tied tensors share their items.
-  std::span<const Item> ItemsOf(size_t leaf) const {
+  std::span<const Archived> ItemsOf(size_t leaf) const {
     const int entry = leaves_[leaf].entry;
     if (entry < 0) return {&items_[leaf], 1};
     return chunks_[catalog_.StoredAs(entry)];
@@ -183,7 +183,7 @@ class Planner {
       });
       Field("size").Size(entry.shape);
       Field("chunks").List([&] {
-        for (const Item& chunk : ItemsOf(leaf)) {
+        for (const Archived& chunk : ItemsOf(leaf)) {
           Record(absl::StrCat(kModule, "ChunkStorageMetadata"), [&] {
             Field("offsets").Size(chunk.box.offset);
             Field("sizes").Size(chunk.box.shape);
@@ -203,7 +203,7 @@ class Planner {
   }
 
   void AddPlaces(size_t leaf) {
-    for (const Item& item : ItemsOf(leaf)) {
+    for (const Archived& item : ItemsOf(leaf)) {
       Record(absl::StrCat(kModule, "MetadataIndex"), [&] {
         Field("fqn").Text(Dotted(leaves_[leaf].path));
         if (leaves_[leaf].entry >= 0) Field("offset").Size(item.box.offset);
@@ -234,10 +234,10 @@ class Planner {
   const Catalog& catalog_;
   Outputs& out_;
   // By entry.
-  std::vector<std::vector<Item>> chunks_;
+  std::vector<std::vector<Archived>> chunks_;
   std::vector<StockLeaf> leaves_;
   // By leaf, for those that are plain values.
-  std::vector<Item> items_;
+  std::vector<Archived> items_;
   PickleWriter pickle_;
 };
 

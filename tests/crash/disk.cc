@@ -216,7 +216,9 @@ Image Disk::RealImage() const {
   return image;
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage): the linker's --wrap names.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmissing-declarations"
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap names.
 extern "C" {
 
 int __real_open(const char* path, int flags, ...);
@@ -314,6 +316,7 @@ int __wrap_fsync(int descriptor) {
 }
 
 }  // extern "C"
-// NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage)
+// NOLINTEND(bugprone-reserved-identifier)
+#pragma GCC diagnostic pop
 
 }  // namespace shardkeep::testing

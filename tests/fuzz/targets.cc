@@ -94,7 +94,8 @@ void FuzzIndex(const Location& folder, std::string_view bytes) {
 }  // namespace
 }  // namespace shardkeep
 
-// NOLINTNEXTLINE(readability-identifier-naming,misc-use-internal-linkage): libFuzzer names it.
+#pragma GCC diagnostic ignored "-Wmissing-declarations"
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer names it.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace shardkeep;
   static const char* const chosen = std::getenv("SHARDKEEP_FUZZ_TARGET");
