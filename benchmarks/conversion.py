@@ -13,7 +13,8 @@ BUDGETS = ("256M", "16M")
 STEPS = ("dcp", "torch", "hf", "safetensors", "native")
 # A child's peak starts at its parent's size, so the parent must be small.
 LAUNCHER = (
-    "import os, sys; _, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0);"
+    "import os, sys; child = os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]);"
+    "_, status, usage = os.wait4(child, 0);"
     "print(usage.ru_maxrss); sys.exit(status != 0)"
 )
 

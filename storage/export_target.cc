@@ -136,7 +136,7 @@ class ExportDestination final : public Destination {
   }
 
   absl::Status Commit(Index& index, Warnings& warnings) override {
-    const absl::Status status = Move(index.save_id, warnings);
+    absl::Status status = Move(index.save_id, warnings);
     if (absl::IsAlreadyExists(status)) return Taken(target_);
     if (absl::IsNotFound(status)) return Fenced(Folder(index.save_id));
     if (status.ok()) WarnOfLitter(store_.RemoveFolder(Folder(index.save_id).path()), warnings);
@@ -286,7 +286,7 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
   if (!info.ok()) return store.HoldsObjects() ? Arrival::kIntoFolder : Arrival::kNewFolder;
   if (!is_folder) {
     // Such as a device.
-    const absl::Status opened = store.Open(target.path()).status();
+    absl::Status opened = store.Open(target.path()).status();
     if (absl::IsInvalidArgument(opened)) return opened;
     if (!overwrite) return Taken(target);
     return Arrival::kFile;

@@ -83,7 +83,7 @@ class ObjectStore::File final : public ReadFile {
       return found->bytes;
     }
     lock.unlock();
-    const auto bytes = std::make_shared<std::string>(std::min(kBlockSize, size() - start), '\0');
+    auto bytes = std::make_shared<std::string>(std::min(kBlockSize, size() - start), '\0');
     SK_RETURN_IF_ERROR(Read(start, AsWritableBytes(*bytes)));
     lock.lock();
     blocks.push_front({number_, start, bytes});

@@ -166,8 +166,9 @@ absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce() {
   std::vector<Entry> entries(names.size());
   SK_RETURN_IF_ERROR(InParallel(std::ssize(names), RequestsAtOnce(root_.store()), [&](int64_t i) {
     absl::StatusOr<Entry> entry = Inspect(names[i]);
-    if (entry.ok()) entries[i] = *std::move(entry);
-    return IgnoreAbsence(entry.status());
+    if (!entry.ok()) return IgnoreAbsence(entry.status());
+    entries[i] = *std::move(entry);
+    return absl::OkStatus();
   }));
   const std::scoped_lock lock(mutex_);
   std::erase_if(known_,

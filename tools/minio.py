@@ -63,8 +63,8 @@ def _free_port() -> int:
 def _certify(folder: Path) -> Path:
     folder.mkdir(parents=True)
     certificate = folder / "public.crt"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=127.0.0.1".split()
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
+    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
     files = ["-keyout", str(folder / "private.key"), "-out", str(certificate)]
     subprocess.run([*request, *names, *files], check=True, capture_output=True)
     return certificate

@@ -144,7 +144,7 @@ class Checkpointer:
 
         A damaged checkpoint is passed over with a warning. If all are, it raises CorruptError.
         Of the load options, only `device` and `allow_pickle` apply to `initial`, which has
-        `initial_rules`. After an error, `state` is as it was unless `state_modified` says otherwise.
+        `initial_rules`. After an error, `state` is as it was unless `state_modified` is set.
         """
         given = dict(
             {"allow_pickle": self._allow_pickle, **options},

@@ -107,7 +107,8 @@ class Files:
     def put(self, path: str, data: bytes, replace: bool) -> None:
         with _doing("write", path):
             if replace:
-                return self._making_folders(path, lambda: self._fs.pipe_file(path, data))
+                self._making_folders(path, lambda: self._fs.pipe_file(path, data))
+                return
             try:
                 self._fs.pipe_file(path, data, mode="create")
             except FileExistsError:
@@ -116,7 +117,6 @@ class Files:
                     raise ExistsError(f"{path!r} already exists") from None
             except (TypeError, NotImplementedError):
                 self._fs.pipe_file(path, data)
-            return None
 
     def create(self, path: str) -> Output:
         with _doing("create", path):

@@ -92,5 +92,5 @@ class ResumeOptions(LoadRules, total=False):
     allow_pickle: bool
 
 
-class LoadOptions(ResumeOptions, CollectiveOptions, total=False):
-    pass
+class LoadOptions(LoadRules, CollectiveOptions, total=False):
+    device: Any

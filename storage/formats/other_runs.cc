@@ -63,7 +63,7 @@ absl::StatusOr<std::string> FollowPointer(const Location& folder, const Names& n
     if (mark.size() == 2) std::erase(text, '\0');
   }
   absl::StripAsciiWhitespace(&text);
-  const std::string name = OwnName(text);
+  std::string name = OwnName(text);
   if (Has(names, name)) return name;
   return absl::DataLossError(
       text.empty() ? Quoted(path) + " is empty, and should name the newest checkpoint"
@@ -137,7 +137,7 @@ std::optional<Progress> ProgressIn(const std::string& name) {
 
 absl::StatusOr<std::optional<std::string>> FindNewest(const Location& folder, const Names& names) {
   if (Has(names, kPointer)) return FollowPointer(folder, names);
-  for (const std::string latest : {"latest.pth", "latest.pt"}) {
+  for (std::string latest : {"latest.pth", "latest.pt"}) {
     if (!Has(names, latest)) continue;
     SK_ASSIGN_OR_RETURN(const std::string link, folder.store().ReadLink((folder / latest).path()));
     if (Has(names, OwnName(link))) return OwnName(link);

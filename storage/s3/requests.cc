@@ -103,7 +103,7 @@ absl::StatusOr<ObjectStore::Object> PeekObject(Client& client, const std::string
     return absl::OkStatus();
   };
   const Request request{"GetObject", "GET", url, {}, {{"Range", "bytes=" + Bytes({0, kPeekSize})}}};
-  const absl::Status status = client.Call(request, take).status();
+  absl::Status status = client.Call(request, take).status();
   if (absl::IsNotFound(status)) return absl::NotFoundError(Quoted(url) + " does not exist");
   // An empty object has no range.
   if (!status.ok() && !absl::IsOutOfRange(status)) return status;

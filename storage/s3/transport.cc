@@ -196,7 +196,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& setti
       .minimum_throughput_bytes_per_second = 1,
       .allowable_throughput_failure_interval_seconds = static_cast<uint32_t>(std::min<int64_t>(
           std::chrono::ceil<std::chrono::seconds>(settings.idle_timeout).count(), INT32_MAX))};
-  aws_signing_config_aws signing{};
+  aws_signing_config_aws signing;
   aws_s3_init_default_signing_config(&signing, Cursor(settings.region), transport->credentials_);
   const aws_s3_client_config config{.max_active_connections_override = kMostConnections,
                                     .region = Cursor(settings.region),
@@ -237,7 +237,7 @@ Answer Transport::Send(const Request& request, const std::string& origin, const 
     return {Fault::kLasting, "the endpoint is invalid"};
   }
   const Owned<aws_uri, aws_uri_clean_up> endpoint_owner(&endpoint);
-  aws_signing_config_aws signing{};
+  aws_signing_config_aws signing;
   aws_s3_init_default_signing_config(&signing, Cursor(region), credentials_);
 
   Flight flight{.into = request.into};

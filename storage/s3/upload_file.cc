@@ -50,7 +50,8 @@ class UploadFile final : public WriteFile {
       data = data.subspan(count);
       std::unique_lock lock(mutex_);
       end_ = std::max(end_, offset);
-      if ((parts_[number].filled += count) < part_size_) continue;
+      parts_[number].filled += count;
+      if (parts_[number].filled < part_size_) continue;
       Part part = std::move(parts_.extract(number).mapped());
       lock.unlock();
       SK_RETURN_IF_ERROR(Send(number, std::move(part)));

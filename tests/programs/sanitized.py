@@ -6,7 +6,10 @@ import sys
 from helpers import BIN, REPOSITORY, run
 
 # Abseil and Protocol Buffers are not built with the sanitizers, and their layouts must stay.
-FLAGS = f"-O1 -g1 -fno-sanitize-recover=all -DNDEBUG -DNDEBUG_SANITIZER -w -isystem {sys.prefix}/include"
+FLAGS = (
+    "-O1 -g1 -fno-sanitize-recover=all -DNDEBUG -DNDEBUG_SANITIZER -w"
+    f" -isystem {sys.prefix}/include"
+)
 # Nor do they undo the poison that their inline functions put on memory.
 ASAN_OPTIONS = "detect_container_overflow=0:allow_user_poisoning=0"
 

@@ -37,7 +37,8 @@ bool BetweenRanks() {
   const torch::Tensor bias = torch::ones({2}), served = torch::zeros({3});
   sk::State state = sk::Map{{"model", sk::Map{{"head.bias", bias}}}};
   absl::Status status = Surgery(rank, state);
-  status.Update(Serve(rank, on(torch::ones({1}), sk::Mesh::Line(6)), on(served, sk::Mesh({2}, {6, 7}))));
+  status.Update(Serve(rank, on(torch::ones({1}), sk::Mesh::Line(6)),
+                      on(served, sk::Mesh({2}, {6, 7}))));
   status.Update(Lend(nullptr));
   std::cout << status;
   return status.ok() && !bias.any().item<bool>() && served.all().item<bool>() == (rank >= 6);

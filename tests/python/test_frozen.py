@@ -26,8 +26,8 @@ import shardkeep as sk
 
 FROZEN = REPOSITORY / "tests/frozen/format-1"
 DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
-    complex32 bcomplex32 bits8 uint4 int4 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
-    float8_e8m0fnu float4_e2m1fn_x2"""
+    complex32 bcomplex32 bits8 uint4 int4 complex64 complex128 float8_e4m3fn float8_e4m3fnuz
+    float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"""
 BITS = counting(32, dtype=torch.uint8) % 2
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")

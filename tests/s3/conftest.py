@@ -34,7 +34,7 @@ class Folder:
     def __truediv__(self, name):
         return f"{self.url}/{name}"
 
-    def keys(self):
+    def names(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket="checkpoints", Prefix=f"{self.prefix}/"
         )
@@ -61,7 +61,7 @@ class Folder:
                 self.put(f"{name}/{path.relative_to(local)}", path.read_bytes())
 
     def copy_to(self, local):
-        for key in self.keys():
+        for key in self.names():
             (local / key).parent.mkdir(parents=True, exist_ok=True)
             (local / key).write_bytes(self.get(key))
 

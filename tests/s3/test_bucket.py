@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_store_conforms(folder, monkeypatch):
     monkeypatch.setenv("SHARDKEEP_TEST_URL", folder.url)
     run(BIN / "shardkeep_storage_tests", "--filenames-as-tags", "[#store_test]")
-    assert folder.keys()
+    assert folder.names()
 
 
 def reshard(url):
@@ -68,7 +68,7 @@ def test_an_overwrite_is_asked_for_and_leaves_only_the_new_files(folder):
         sk.save(state_of(2), folder / "c/")
     sk.save(state_of(3), folder / "x/../c//", overwrite=True)
     assert version_at(folder / "c") == 3
-    assert len(folder.keys()) == 2
+    assert len(folder.names()) == 2
     assert not folder.uploads()
     with pytest.raises(sk.NotFoundError):
         sk.read(folder / "cc")
@@ -101,7 +101,7 @@ def test_a_checkpointer_saves_prunes_exports_and_falls_back(folder):
         run.wait()
         assert run.steps() == [1, 4, 5]
     assert_same(sk.read(folder / "run/export-000000004"), dict(mlp(4).state_dict()))
-    shard = next(key for key in folder.keys() if "000005-" in key and key.endswith(".shard"))
+    shard = next(key for key in folder.names() if "000005-" in key and key.endswith(".shard"))
     folder.put(shard, b"?" + folder.get(shard)[1:])
     with pytest.warns(sk.CheckpointWarning, match="damaged"):
         assert sk.Checkpointer(folder / "run").resume({"model": mlp()}).step == 4
@@ -122,7 +122,7 @@ def test_exports_arrive_whole(folder, tmp_path, name):
         state["b"] += 1
         sk.export(state, folder / name, overwrite=True)
     assert not folder.uploads()
-    assert not [key for key in folder.keys() if ".shardkeep" in key]
+    assert not [key for key in folder.names() if ".shardkeep" in key]
     folder.copy_to(tmp_path)
     got = {key: torch.zeros_like(value) for key, value in state.items()}
     if name == "dcp":
@@ -159,7 +159,8 @@ def test_another_tool_may_copy_a_run_either_way(folder, tmp_path):
     folder.copy_from(tmp_path / "run", "run")
     folder.put("run/")
     with sk.Checkpointer(folder / "run", quiet=True) as run:
-        assert run.resume(state := state_of(0, 9)).step == 1
+        state = state_of(0, 9)
+        assert run.resume(state).step == 1
         assert_same(state, state_of(1, 9))
         run.save(state_of(2, 9), 2)
     folder.client.delete_object(Bucket="checkpoints", Key=f"{folder.prefix}/run/")
@@ -174,11 +175,11 @@ def test_listings_of_more_than_a_page(folder, proxy, through):
         run.save(state_of(2), 2)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(folder.put, [f"run/log-{i}" for i in range(1010)]))
-    assert len(folder.keys()) > 2020
+    assert len(folder.names()) > 2020
     with sk.Checkpointer(through("run"), keep_last=1, quiet=True) as run:
         assert run.steps() == [1, 2]
         run.save(state_of(3), 3)
-    assert len(folder.keys()) == 1010 + 2
+    assert len(folder.names()) == 1010 + 2
     assert version_at(folder / "run") == 3
 
 

@@ -65,7 +65,7 @@ def test_passing_faults_are_outlasted(folder, proxy, through, fault):
     proxy.rule = rule
     sk.save(state_of(2, 17), through("c"), overwrite=True)
     assert version_at(through("c")) == 2
-    assert len(folder.keys()) == 2
+    assert len(folder.names()) == 2
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -76,7 +76,7 @@ def test_lasting_faults_are_named(folder, proxy, through, fault):
     with pytest.raises(sk.StorageError, match=words):
         sk.save(state_of(2, 9), through("c", patience=0.2), overwrite=True)
     assert version_at(folder / "c") == 1
-    assert len(folder.keys()) == 2
+    assert len(folder.names()) == 2
     assert not folder.uploads()
     proxy.rule = on("get", ".shard", action)
     with pytest.raises(sk.StorageError, match=words):
@@ -156,7 +156,7 @@ def test_the_next_job_clears_what_a_dead_one_left(folder, proxy, through):
         assert folder.uploads()
         story(folder / name, 3)
         assert not folder.uploads()
-    assert len(folder.keys()) == 2 + 2 + 1
+    assert len(folder.names()) == 2 + 2 + 1
 
 
 def test_an_interrupted_folder_export_is_no_checkpoint_and_can_be_redone(folder, proxy, through):
@@ -167,7 +167,7 @@ def test_an_interrupted_folder_export_is_no_checkpoint_and_can_be_redone(folder,
     with pytest.raises(sk.NotFoundError, match="unfinished"):
         sk.read(folder / "c")
     sk.export(state, folder / "c", overwrite=True)
-    assert folder.keys() == ["c/model.safetensors"]
+    assert folder.names() == ["c/model.safetensors"]
     assert_same(sk.read(folder / "c"), state)
 
 
@@ -179,7 +179,7 @@ def test_a_job_that_another_has_cleared_away_cannot_commit(folder, proxy, throug
     with pytest.raises(sk.StorageError, match="another job"):
         overwrite(through("c"), 2)
     assert version_at(folder / "c") == 3
-    assert len(folder.keys()) == 2
+    assert len(folder.names()) == 2
 
 
 def test_a_commit_does_not_replace_what_came_after_it_looked(folder, proxy, through):
@@ -202,7 +202,7 @@ def test_a_lasting_error_inside_a_200_fails_the_commit(folder, proxy, through):
     proxy.rule = on("complete", "index.pb", replying(answer))
     with pytest.raises(sk.StorageError, match="InvalidPart"):
         sk.save(state_of(1), through("c"))
-    assert not folder.keys()
+    assert not folder.names()
 
 
 @pytest.mark.parametrize("action", [shorten_body, replying(Answer(404, [], b"no such page"))])
@@ -240,7 +240,8 @@ def test_two_jobs_on_one_path_leave_a_whole_checkpoint(folder, story, tmp_path):
                 story(folder / "c", version)
                 done += 1
             except sk.StorageError as failure:
-                assert "another job" in str(failure)
+                if "another job" not in str(failure):
+                    raise
         return done
 
     story(folder / "c", 1)
@@ -251,10 +252,10 @@ def test_two_jobs_on_one_path_leave_a_whole_checkpoint(folder, story, tmp_path):
 
 def test_an_export_that_is_cleared_away_before_its_last_file_fails(folder, proxy, through):
     def clear(_):
-        for key in folder.keys():
+        for key in folder.names():
             folder.client.delete_object(Bucket="checkpoints", Key=f"{folder.prefix}/{key}")
 
     proxy.rule = on("begin", "/c/.metadata", clear, 1)
     with pytest.raises(sk.StorageError, match="another job"):
         sk.export(state_of(1), through("c"), format="dcp")
-    assert (folder.keys(), folder.uploads()) == ([], [])
+    assert (folder.names(), folder.uploads()) == ([], [])

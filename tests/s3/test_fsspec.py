@@ -40,7 +40,8 @@ def test_saves_overwrite_and_load(root):
 def test_a_run_resumes_and_prunes(root):
     for step in 1, 2, 3:
         with sk.Checkpointer(root / "run", keep_last=2, quiet=True) as run:
-            assert run.resume(state := state_of(0)).step == step - 1
+            state = state_of(0)
+            assert run.resume(state).step == step - 1
             assert_same(state, state_of(step - 1))
             run.save(state_of(step), step)
     assert len(files_in(root)) == 4

@@ -112,7 +112,7 @@ def test_anonymous_requests_are_not_signed(folder):
 def test_no_secret_reaches_an_error_or_an_object(server, folder, proxy, through):
     with sk.Checkpointer(folder / "run") as run:
         run.save(state_of(1), 1)
-    assert not any(server.secret_key.encode() in folder.get(key) for key in folder.keys())
+    assert not any(server.secret_key.encode() in folder.get(key) for key in folder.names())
     proxy.rule = on("get", "", lambda e: e.reply(error(403, "Echo", server.secret_key)))
     with pytest.raises(sk.StorageError, match="Echo") as caught:
         sk.read(through("run"))

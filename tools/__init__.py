@@ -1,0 +1,1 @@
+"""What builds, checks and serves the project during development."""
