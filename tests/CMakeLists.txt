@@ -82,11 +82,12 @@ if(SHARDKEEP_WITH_MPI)
       SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")
   endforeach()
 
-  # One test for each folder, since its files share their jobs and servers.
+  # One test for each folder, since its files share their jobs and servers. Together they would
+  # take too much memory.
   if(SHARDKEEP_BUILD_PYTHON)
     foreach(name python s3)
       add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${name})
-      set_tests_properties(${name} PROPERTIES TIMEOUT 1800 COST 100 ENVIRONMENT
+      set_tests_properties(${name} PROPERTIES TIMEOUT 1800 COST 100 RESOURCE_LOCK memory ENVIRONMENT
         "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
     endforeach()
   endif()

@@ -11,7 +11,9 @@ namespace shardkeep {
 
 class Timeline {
  public:
-  explicit Timeline(std::string first_phase) { Enter(std::move(first_phase)); }
+  explicit Timeline(std::string first_phase) {
+    phases_.push_back({std::move(first_phase), wall_start_});
+  }
 
   // Ends the current phase.
   void Enter(std::string name) {
@@ -41,13 +43,13 @@ class Timeline {
 
   void EndPhase() {
     const Clock::time_point now = Clock::now();
-    if (!phases_.empty()) phases_.back().seconds += Seconds(now - entered_);
+    phases_.back().seconds += Seconds(now - entered_);
     entered_ = now;
   }
 
   Clock::time_point start_ = Clock::now();
   Wall::time_point wall_start_ = Wall::now();
-  Clock::time_point entered_;
+  Clock::time_point entered_ = start_;
   std::vector<Phase> phases_;
   double blocked_ = -1;
 };

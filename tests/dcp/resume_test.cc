@@ -19,7 +19,9 @@ struct InRun {
 
   void Damage(int64_t step, const std::string& how) const {
     const std::string folder = FolderOfStep(path, step);
-    const std::string file = how.ends_with("index") ? folder + "/index.pb" : FilesIn(folder)[1];
+    std::vector<std::string> shards = FilesIn(folder);
+    std::erase_if(shards, [](const std::string& file) { return !file.ends_with(".shard"); });
+    const std::string file = how.ends_with("index") ? folder + "/index.pb" : shards.back();
     std::string bytes = FileContents(file);
     bytes[2] ^= 1;
     WriteContents(file, bytes);
