@@ -33,6 +33,7 @@ def trial(team: Team, server: Server, setting: object, seen: list[str], counts: 
     client = server.client()
     for stored in client.list_objects_v2(Bucket="checkpoints")["Contents"]:
         client.delete_object(Bucket="checkpoints", Key=stored["Key"])
+    server.empty_trash()
     os.sync()
     return times
 

@@ -32,10 +32,12 @@ class Worker(TorchWorker):
         return {"model": model, "optim": optim}
 
     def save(self, folder: str, threads: str) -> None:
-        writer = FsspecWriter if "://" in folder else dcp.FileSystemWriter
+        # An object is durable once it is uploaded, and cannot be synced.
+        on_disk = "://" not in folder
+        writer = dcp.FileSystemWriter if on_disk else FsspecWriter
         dcp.save(
             self.state_dict(),
-            storage_writer=writer(folder, thread_count=int(threads), sync_files=True),
+            storage_writer=writer(folder, thread_count=int(threads), sync_files=on_disk),
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
         )
 

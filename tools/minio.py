@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import time
@@ -25,6 +26,7 @@ class Server:
     secret_key: str
     region: str
     certificate: Path | None
+    data: Path
 
     def environment(self) -> dict[str, str]:
         """With these, a client reads none of the user's settings, and asks no other host."""
@@ -52,6 +54,12 @@ class Server:
             verify=str(self.certificate) if self.certificate else None,
             config=botocore.config.Config(proxies={}, retries={"total_max_attempts": 1}),
         )
+
+    def empty_trash(self) -> None:
+        """MinIO keeps what was deleted for five minutes, in which a benchmark can fill a disk."""
+        for deleted in (self.data / ".minio.sys/tmp/.trash").iterdir():
+            # The server may be at the same work.
+            shutil.rmtree(deleted, ignore_errors=True)
 
 
 def _free_port() -> int:
@@ -81,6 +89,7 @@ def serving(folder: Path, *, region: str = "us-east-1", tls: bool = False) -> It
         secrets.token_hex(16),
         region,
         _certify(folder / "certs") if tls else None,
+        folder / "data",
     )
     settings = {
         "PATH": os.environ["PATH"],
