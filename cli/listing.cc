@@ -53,7 +53,7 @@ class TreePrinter {
   using Row = std::vector<std::string>;
 
   void AddChildren(int node, const std::string& indent) {
-    const std::vector<int>& children = tree_[node].children;
+    const PathTree::Children& children = tree_[node].children;
     for (const int child : children) {
       const bool last = child == children.back();
       Row& row = rows_.emplace_back(

@@ -30,7 +30,7 @@ void UnlistGaps(std::vector<Entry>& entries) {
     Path parent;
     for (Key& key : std::span(entry.path).first(std::min(entry.path.size(), kMaxDepth))) {
       const int node = tree.Find(parent);
-      const std::vector<int>& children = tree[node].children;
+      const PathTree::Children& children = tree[node].children;
       const auto is_beyond = [&](int child) {
         return tree[child].key.number() >= std::ssize(children);
       };

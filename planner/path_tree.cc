@@ -1,31 +1,31 @@
 #include "shardkeep/planner/path_tree.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
-namespace {
-
-// Most nodes have no more children than this, and comparing those is quicker than hashing.
-constexpr size_t kFewChildren = 4;
-
-}  // namespace
 
 void PathTree::Reserve(size_t paths) {
   nodes_.reserve(paths + paths / 4);
-  edges_.reserve(paths);
+  hashed_.reserve(paths);
 }
 
 int PathTree::ChildOf(int node, const Key& key) const {
-  const std::vector<int>& children = nodes_[node].children;
+  const Children& children = nodes_[node].children;
   for (size_t i = 0; i < std::min(children.size(), kFewChildren); ++i) {
     if (nodes_[children[i]].key == key) return children[i];
   }
   if (children.size() <= kFewChildren) return kNone;
-  const auto edge = edges_.find(EdgeView(node, key));
-  return edge == edges_.end() ? kNone : edge->second;
+  for (size_t hash = absl::HashOf(node, key);; ++hash) {
+    const auto found = hashed_.find(hash);
+    if (found == hashed_.end()) return kNone;
+    const Node& child = nodes_[found->second];
+    if (child.parent == node && child.key == key) return found->second;
+  }
 }
 
 int PathTree::Insert(const Path& path) {
@@ -34,9 +34,12 @@ int PathTree::Insert(const Path& path) {
     int child = ChildOf(node, key);
     if (child == kNone) {
       child = static_cast<int>(nodes_.size());
-      if (nodes_[node].children.size() >= kFewChildren) edges_.try_emplace({node, key}, child);
+      if (nodes_[node].children.size() >= kFewChildren) {
+        size_t hash = absl::HashOf(node, key);
+        while (!hashed_.try_emplace(hash, child).second) ++hash;
+      }
       nodes_[node].children.push_back(child);
-      nodes_.push_back({.key = key});
+      nodes_.push_back({.key = key, .parent = node});
     }
     node = child;
   }
@@ -78,7 +81,7 @@ absl::Status PathTree::ValidateUnder(int node, Path& path) const {
   const auto refuse = [&](const char* problem) {
     return absl::InvalidArgumentError(absl::StrCat(Quoted(path), problem));
   };
-  const std::vector<int>& children = nodes_[node].children;
+  const Children& children = nodes_[node].children;
   if (nodes_[node].leaf != kNone && !children.empty()) {
     return refuse(" is both a value and a container");
   }

@@ -1,11 +1,10 @@
 // The tree that a list of paths spells out.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/hash/hash.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "shardkeep/planner/path.h"
 
@@ -16,12 +15,17 @@ class PathTree {
   static constexpr int kRoot = 0;
   static constexpr int kNone = -1;
 
+  // Most nodes have no more children than this. Those need no allocation, and are not hashed.
+  static constexpr size_t kFewChildren = 4;
+  using Children = absl::InlinedVector<int, kFewChildren>;
+
   struct Node {
     Key key = "";
+    int parent = kNone;
     // What the user of the tree attached to the path that ends here.
     int leaf = kNone;
     // In the order of insertion.
-    std::vector<int> children;
+    Children children;
   };
 
   PathTree() : nodes_(1) {}
@@ -47,24 +51,14 @@ class PathTree {
   absl::Status Validate() const;
 
  private:
-  // An edge is looked up by reference, since a copy of a key would allocate.
-  using EdgeView = std::pair<int, const Key&>;
-  struct EdgeHash {
-    using is_transparent = void;
-    size_t operator()(EdgeView edge) const { return absl::HashOf(edge.first, edge.second); }
-  };
-  struct EdgeEqual {
-    using is_transparent = void;
-    bool operator()(EdgeView a, EdgeView b) const { return a == b; }
-  };
-
   int ChildOf(int node, const Key& key) const;
   void CollectLeaves(int node, std::vector<int>& leaves) const;
   absl::Status ValidateUnder(int node, Path& path) const;
 
   std::vector<Node> nodes_;
-  // Has all but the first few children of each node.
-  absl::flat_hash_map<std::pair<int, Key>, int, EdgeHash, EdgeEqual> edges_;
+  // All but the first few children of each node, by the hash of their parent and key, or by the
+  // next number that was free. With keys in it, the table would be four times the size.
+  absl::flat_hash_map<size_t, int> hashed_;
 };
 
 }  // namespace shardkeep

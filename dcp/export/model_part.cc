@@ -18,7 +18,7 @@ class Finder {
   }
 
   absl::StatusOr<std::string> Find(int node, Path path) const {
-    std::vector<int> parts;
+    PathTree::Children parts;
     // Tensors beside the parts, and whether one looks like a parameter rather than a statistic.
     bool has_loose = false;
     bool has_parameter = false;

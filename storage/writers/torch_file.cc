@@ -11,7 +11,7 @@ namespace {
 struct TreeWriter {
   void Add(int node) {
     if (tree[node].leaf != PathTree::kNone) return AddLeaf(leaves[tree[node].leaf]);
-    std::vector<int> children = tree[node].children;
+    PathTree::Children children = tree[node].children;
     const Key::Kind kind = children.empty() ? Key::Kind::kName : tree[children[0]].key.kind();
     const auto items = [&] {
       for (const int child : children) {
