@@ -1,12 +1,12 @@
 """Many more histories than CI plays, and real jobs that are killed while they save."""
 
 import collections
+import contextlib
 import itertools
 import json
 import os
 import random
 import re
-import select
 import signal
 import subprocess
 import time
@@ -40,22 +40,34 @@ def start(kind, ranks, root):
     return subprocess.Popen(command, env=os.environ | ENVIRONMENT, text=True, **streams)
 
 
+def is_running(pid):
+    """The main thread may be a zombie while others are still in a system call."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return "State:\tZ" not in status or "Threads:\t1\n" not in status
+
+
 def kill_while_it_saves(job, choices):
     """Kills one rank, or all and their launcher. Returns what the job printed."""
     printed = ""
     while "resumed" not in printed:
         printed += (line := job.stdout.readline())
         assert line, printed
-    ranks = [os.pidfd_open(pid) for pid in children_of(job.pid)]
+    ranks = children_of(job.pid)
     time.sleep(choices.uniform(0, 0.1))
     whole = choices.random() < 0.5
     for rank in ranks if whole else [choices.choice(ranks)]:
-        signal.pidfd_send_signal(rank, signal.SIGKILL)
+        # The launcher may have been quicker.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(rank, signal.SIGKILL)
     if whole:
         job.kill()
-    for rank in ranks:
-        assert select.select([rank], [], [], 60)[0], "a rank outlives its job"
-        os.close(rank)
+    deadline = time.monotonic() + 60
+    while any(map(is_running, ranks)):
+        assert time.monotonic() < deadline, "a rank outlives its job"
+        time.sleep(0.01)
     return printed + job.stdout.read()
 
 
