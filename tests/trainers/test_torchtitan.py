@@ -110,7 +110,7 @@ class TestRun(EveryRun):
 
 def test_training_goes_on_as_it_does_after_the_managers_own_load(run):
     ours, theirs = fresh(), fresh()
-    sk.Checkpointer(run.root).resume(ours)
+    run.assert_resumes(12, state=ours)
     with manager_of(run.root, theirs) as manager:
         assert manager.load()
     for state in ours, theirs, ours, theirs:
