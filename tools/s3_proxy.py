@@ -1,6 +1,7 @@
 """A proxy on loopback in front of an S3 server. It counts requests, and delays or spoils them."""
 
 import http.client
+import re
 import socket
 import struct
 import threading
@@ -132,6 +133,29 @@ class Proxy(ThreadingHTTPServer):
         self.rule: Callable[[Exchange], object] = lambda exchange: None
         # The operations, in order.
         self.seen: list[str] = []
+
+
+# Rules for what other services do, and MinIO does not.
+
+
+class BegunLastWins:
+    """Amazon acknowledges an upload, but keeps the object of one that began after it."""
+
+    def __init__(self) -> None:
+        self._begun: list[str] = []
+        self._current: dict[str, int] = {}
+
+    def __call__(self, exchange: Exchange) -> None:
+        if exchange.operation == "begin":
+            answer = exchange.forward()
+            self._begun += re.findall("<UploadId>(.*)</UploadId>", answer.body.decode())
+            exchange.reply(answer)
+        elif exchange.operation == "complete":
+            age = self._begun.index(parse_qs(urlsplit(exchange.path).query)["uploadId"][0])
+            if age < self._current.get(exchange.key, 0):
+                exchange.reply(Answer(200, [], b"<CompleteMultipartUploadResult/>"))
+            else:
+                self._current[exchange.key] = age
 
 
 @contextmanager

@@ -85,12 +85,6 @@ Fields PartOf(const Upload& upload, int64_t part) {
   return {{"uploadId", upload.id}, {"partNumber", absl::StrCat(part + 1)}};
 }
 
-absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload) {
-  const absl::StatusOr<ObjectStore::Object> object = PeekObject(client, upload.url);
-  SK_RETURN_IF_ERROR(IgnoreAbsence(object.status()));
-  return object.ok() && object->stamp == upload.stamp;
-}
-
 }  // namespace
 
 // A GET, because the answer to a HEAD cannot say why it fails.
@@ -217,6 +211,12 @@ absl::Status CompleteUpload(Client& client, const Upload& upload,
   return PeekObject(client, upload.url).ok()
              ? absl::AlreadyExistsError(status.message())
              : absl::AbortedError(absl::StrCat(status.message(), ". ", kRivalHint));
+}
+
+absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload) {
+  const absl::StatusOr<ObjectStore::Object> object = PeekObject(client, upload.url);
+  SK_RETURN_IF_ERROR(IgnoreAbsence(object.status()));
+  return object.ok() && object->stamp == upload.stamp;
 }
 
 absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload) {

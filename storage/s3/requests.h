@@ -38,9 +38,11 @@ absl::StatusOr<std::string> CopyPart(Client& client, const Upload& upload, int64
                                      const std::string& url, const ObjectStore::Object& source,
                                      int64_t part_size);
 // NotFound if it was aborted. AlreadyExists only from a store that has conditional writes.
+// Success may leave the key to a write that began after the upload did.
 absl::Status CompleteUpload(Client& client, const Upload& upload,
                             const std::vector<std::string>& tags, IfExists if_exists);
 // Whether the object at its URL is what it became.
+absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload);
 // A store may forget an upload a moment before it shows the object, so this waits a little.
 absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload);
 // NotFound if it had been completed or aborted.

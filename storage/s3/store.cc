@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/object_store.h"
 #include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/s3/requests.h"
@@ -86,9 +87,13 @@ class S3Store final : public ObjectStore {
     }
     SK_ASSIGN_OR_RETURN(std::string tag, UploadPart(*client_, *upload, 0, AsBytes(contents)));
     SK_RETURN_IF_ERROR(Complete(*upload, {std::move(tag)}, if_exists));
-    // A spent ticket is harmless, and goes with the checkpoint.
-    Remove(ticket).IgnoreError();
-    return absl::OkStatus();
+    // Both at once, so that the check takes no time of its own.
+    return InParallel(2, 2, [&](int64_t i) -> absl::Status {
+      if (i == 0) return CheckCurrent(*upload);
+      // A spent ticket is harmless, and goes with the checkpoint.
+      Remove(ticket).IgnoreError();
+      return absl::OkStatus();
+    });
   }
 
   absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
@@ -156,6 +161,15 @@ class S3Store final : public ObjectStore {
                         IfExists if_exists) {
     SK_RETURN_IF_ERROR(CheckFree(upload.url, if_exists));
     return CompleteUpload(*client_, upload, tags, if_exists);
+  }
+
+  // Of two uploads to one key, S3 keeps the one that began last, and reports success for both. The
+  // caller of the other must not go on to remove the files of what it has not replaced.
+  absl::Status CheckCurrent(const Upload& upload) {
+    SK_ASSIGN_OR_RETURN(const bool landed, HasLanded(*client_, upload));
+    if (landed) return absl::OkStatus();
+    return absl::AbortedError("a later write to " + Quoted(upload.url) + " took precedence. " +
+                              kRivalHint);
   }
 
   absl::Status AbortUnless(absl::Status status, const Upload& upload) {
