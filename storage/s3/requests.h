@@ -45,7 +45,7 @@ absl::Status CompleteUpload(Client& client, const Upload& upload,
 absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload);
 // A store may forget an upload a moment before it shows the object, so this waits a little.
 absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload);
-// NotFound if it had been completed or aborted.
+// If it had been completed or aborted, some stores say NotFound. Amazon and MinIO report success.
 absl::Status AbortUpload(Client& client, const Upload& upload);
 // Those anywhere under a folder, without their stamps.
 absl::StatusOr<std::vector<Upload>> ListUploads(Client& client, const std::string& folder);

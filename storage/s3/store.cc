@@ -1,10 +1,11 @@
 // A ticket stands for a multipart upload of the file that it may publish. Publishing completes the
-// upload and revoking aborts it, and the store lets only one of the two succeed. That needs no
-// conditional write, and it also stops a request that is delayed on its way.
+// upload and revoking aborts it, which stops any completion that the store has not begun. That
+// needs no conditional write, and it also stops a request that is delayed on its way.
 #include <algorithm>
 #include <list>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -75,7 +76,10 @@ class S3Store final : public ObjectStore {
 
   absl::Status Issue(const std::string& ticket, const std::string& path) override {
     SK_ASSIGN_OR_RETURN(const Upload upload, BeginUpload(*client_, Normalize(path)));
-    return AbortUnless(Put(Normalize(ticket), AsBytes(TicketFor(upload))), upload);
+    SK_RETURN_IF_ERROR(AbortUnless(Put(Normalize(ticket), AsBytes(TicketFor(upload))), upload));
+    const std::scoped_lock lock(unused_mutex_);
+    unused_.insert(upload.id);
+    return absl::OkStatus();
   }
 
   absl::Status Publish(const std::string& ticket, const std::string& path,
@@ -86,6 +90,7 @@ class S3Store final : public ObjectStore {
       return absl::NotFoundError(Quoted(ticket) + " is no ticket for " + Quoted(path));
     }
     SK_ASSIGN_OR_RETURN(std::string tag, UploadPart(*client_, *upload, 0, AsBytes(contents)));
+    TakeUnused(*upload);
     SK_RETURN_IF_ERROR(Complete(*upload, {std::move(tag)}, if_exists));
     // Both at once, so that the check takes no time of its own.
     return InParallel(2, 2, [&](int64_t i) -> absl::Status {
@@ -139,9 +144,14 @@ class S3Store final : public ObjectStore {
   absl::Status Revoke(const std::string& path, const Object& object) override {
     const std::optional<Upload> upload = UploadOf(path, object);
     if (!upload) return absl::OkStatus();
-    if (absl::Status aborted = AbortUpload(*client_, *upload); !absl::IsNotFound(aborted))
-      return aborted;
-    return AwaitLanding(*client_, *upload).status();
+    // The answer is the same if a completion came first, and that may not show yet.
+    SK_RETURN_IF_ERROR(IgnoreAbsence(AbortUpload(*client_, *upload)));
+    return TakeUnused(*upload) ? absl::OkStatus() : AwaitLanding(*client_, *upload).status();
+  }
+
+  bool TakeUnused(const Upload& upload) {
+    const std::scoped_lock lock(unused_mutex_);
+    return unused_.erase(upload.id) > 0;
   }
 
   absl::Status Copy(const std::string& from, const Upload& upload, IfExists if_exists) {
@@ -178,6 +188,9 @@ class S3Store final : public ObjectStore {
   }
 
   const std::shared_ptr<Client> client_;
+  // The ids of the uploads of this store's own tickets, until it tries to complete them.
+  std::mutex unused_mutex_;
+  std::set<std::string> unused_;
 };
 
 }  // namespace
