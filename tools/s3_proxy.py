@@ -158,6 +158,19 @@ class BegunLastWins:
                 self._current[exchange.key] = age
 
 
+def lacks_checksum(exchange: Exchange) -> bool:
+    names = [name.lower() for name in exchange.headers]
+    excuses = ("content-md5", "x-amz-checksum-", "x-amz-copy-source")
+    return exchange.command == "PUT" and not any(name.startswith(excuses) for name in names)
+
+
+def object_lock(exchange: Exchange) -> None:
+    """Amazon wants a checksum on each upload to a bucket that has a default retention."""
+    if lacks_checksum(exchange):
+        words = "Content-MD5 OR x-amz-checksum- HTTP header is required with Object Lock parameters"
+        exchange.reply(error(400, "InvalidRequest", words))
+
+
 @contextmanager
 def proxying(endpoint: str) -> Iterator[Proxy]:
     with Proxy(endpoint) as proxy:

@@ -1,5 +1,6 @@
 #include "shardkeep/storage/s3/aws.h"
 
+#include <aws/cal/hash.h>
 #include <aws/common/uri.h>
 #include <aws/io/channel_bootstrap.h>
 #include <aws/io/event_loop.h>
@@ -12,6 +13,7 @@
 #include <optional>
 #include <thread>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/text.h"
 
@@ -86,6 +88,14 @@ absl::StatusOr<std::string> DecodeKey(std::string text) {
   std::optional<std::string> key = Through(aws_byte_buf_append_decoding_uri, text);
   if (!key) return absl::UnavailableError("the answer has the invalid key " + Quoted(text));
   return *std::move(key);
+}
+
+std::string ContentMd5(std::span<const std::byte> body) {
+  std::string digest(AWS_MD5_LEN, '\0');
+  aws_byte_buf buffer = aws_byte_buf_from_empty_array(digest.data(), digest.size());
+  const aws_byte_cursor cursor = aws_byte_cursor_from_array(body.data(), body.size());
+  if (aws_md5_compute(Allocator(), &cursor, &buffer, 0) != AWS_OP_SUCCESS) return "";
+  return absl::Base64Escape(digest);
 }
 
 }  // namespace shardkeep::s3

@@ -3,7 +3,9 @@
 
 #include <aws/common/byte_buf.h>
 
+#include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -49,5 +51,8 @@ std::string EncodePath(std::string_view text);
 std::string EncodeParameter(std::string_view text);
 // As in a listing, where a plus is a space.
 absl::StatusOr<std::string> DecodeKey(std::string text);
+
+// The value of a Content-MD5 header. Empty where the system forbids MD5.
+std::string ContentMd5(std::span<const std::byte> body);
 
 }  // namespace shardkeep::s3

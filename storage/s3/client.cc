@@ -67,6 +67,12 @@ std::pair<Code, std::string> Meaning(int status, const std::string& code,
   return {Code::kUnavailable, "the request failed"};
 }
 
+// Amazon's code for this is the general InvalidRequest, so only the words tell.
+bool AsksForMd5(const Answer& answer) {
+  return answer.status == 400 &&
+         absl::AsciiStrToLower(answer.body).find("content-md5") != std::string::npos;
+}
+
 // A certificate for *.host does not cover a name with dots.
 bool FitsInHost(const std::string& bucket) {
   return std::ranges::all_of(
@@ -135,6 +141,12 @@ bool Client::FollowRedirect(const std::string& bucket, const std::string& region
   return true;
 }
 
+bool Client::WantsMd5(const std::string& bucket, bool asks_now) {
+  const std::scoped_lock lock(mutex_);
+  if (asks_now) want_md5_.insert(bucket);
+  return want_md5_.contains(bucket);
+}
+
 Client::Outcome Client::Judge(const Request& request, const std::string& origin, Answer& answer,
                               const Check& check) const {
   if (answer.fault == Fault::kNoCredentials) return {NoCredentials(answer.cause), answer.fault};
@@ -176,18 +188,32 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
           IsPassing(answer.status, error["Code"]) ? Fault::kPassing : Fault::kNone};
 }
 
-absl::StatusOr<Answer> Client::Call(const Request& request, const Check& check) {
+absl::StatusOr<Answer> Client::Call(Request request, const Check& check) {
   SK_ASSIGN_OR_RETURN(const Transport* const transport, Connect());
   const std::string bucket = BucketOf(request.url);
   const Clock::time_point start = Clock::now();
   milliseconds pause = kFirstPause;
   bool redirected = false;
+  bool lacks_md5 = request.operation == "PutObject" || request.operation == "UploadPart";
   for (int64_t attempt = 1;; ++attempt) {
+    // MD5 is slower than a network, so a first attempt goes without it unless the bucket has asked.
+    // A later one has it, because a store that refuses a large body may just hang up.
+    if (lacks_md5 && (attempt > 1 || WantsMd5(bucket, false))) {
+      lacks_md5 = false;
+      if (std::string md5 = ContentMd5(request.body); !md5.empty()) {
+        request.headers["Content-MD5"] = std::move(md5);
+      }
+    }
     const std::string region = RegionOf(bucket);
     const auto [origin, target] = Address(request, region);
     Answer answer = transport->Send(request, origin, target, region);
     if (!redirected && FollowRedirect(bucket, region, answer)) {
       redirected = true;
+      --attempt;
+      continue;
+    }
+    if (lacks_md5 && AsksForMd5(answer)) {
+      WantsMd5(bucket, true);
       --attempt;
       continue;
     }

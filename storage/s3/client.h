@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -34,7 +35,7 @@ class Client {
 
   // If `check` finds fault with a successful answer, that counts as a passing failure.
   using Check = std::function<absl::Status(Answer&)>;
-  absl::StatusOr<Answer> Call(const Request& request, const Check& check = nullptr);
+  absl::StatusOr<Answer> Call(Request request, const Check& check = nullptr);
   // For an answer that must be a document with this root.
   absl::StatusOr<Xml> CallForXml(const Request& request, const std::string& root);
 
@@ -54,6 +55,8 @@ class Client {
                                               const std::string& region) const;
   // Whether the answer tells of another region for the bucket than the one that was tried.
   bool FollowRedirect(const std::string& bucket, const std::string& region, Answer& answer);
+  // Whether the bucket has ever asked for Content-MD5, as one with Object Lock does.
+  bool WantsMd5(const std::string& bucket, bool asks_now);
   Outcome Judge(const Request& request, const std::string& origin, Answer& answer,
                 const Check& check) const;
 
@@ -65,6 +68,7 @@ class Client {
   // The process whose threads the transport has.
   pid_t owner_ = 0;
   Fields regions_;
+  std::set<std::string> want_md5_;
 };
 
 }  // namespace shardkeep::s3

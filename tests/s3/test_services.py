@@ -1,12 +1,13 @@
 """Where Amazon, R2 and Google differ from MinIO. The proxy plays their part."""
 
+import secrets
 import threading
 
 import pytest
 from states import on, state_of, version_at
 
 import shardkeep as sk
-from tools.s3_proxy import Answer, BegunLastWins, error
+from tools.s3_proxy import Answer, BegunLastWins, error, lacks_checksum, object_lock
 
 
 def test_a_save_that_loses_to_one_begun_later_leaves_that_whole(folder, proxy, through):
@@ -46,3 +47,40 @@ def test_a_save_that_fails_before_its_commit_waits_for_none(proxy, through):
         sk.save(state_of(1), through("c"))
     # Waiting takes ten looks at the index.
     assert proxy.seen[proxy.seen.index("abort") :].count("get") < 10
+
+
+@pytest.fixture
+def locked(client, proxy):
+    """A bucket with a default retention. MinIO checks the checksums that it is sent."""
+    name = f"locked-{secrets.token_hex(4)}"
+    client.create_bucket(Bucket=name, ObjectLockEnabledForBucket=True)
+    rule = {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}
+    client.put_object_lock_configuration(
+        Bucket=name, ObjectLockConfiguration={"ObjectLockEnabled": "Enabled", "Rule": rule}
+    )
+    return sk.Location(f"s3://{name}", sk.S3Store(endpoint=proxy.endpoint, retry_timeout=5))
+
+
+def test_a_bucket_with_object_lock_has_to_ask_for_checksums_once(locked, proxy):
+    lacking = []
+    proxy.rule = lambda e: lacking.append(lacks_checksum(e)) or object_lock(e)
+    with sk.Checkpointer(locked / "run", keep_last=1, quiet=True) as run:
+        for step in 1, 2:
+            run.save(state_of(step, 9), step)
+    assert sk.Checkpointer(locked / "run").steps() == [2]
+    sk.convert(locked / "run", locked / "m.pt")
+    assert version_at(locked / "m.pt") == 2
+    assert sum(lacking) == 1
+
+
+def test_a_store_that_hangs_up_for_want_of_a_checksum_gets_one(locked, proxy):
+    proxy.rule = lambda exchange: lacks_checksum(exchange) and exchange.reset()
+    sk.save(state_of(1, 9), locked / "c")
+    assert version_at(locked / "c") == 1
+
+
+def test_other_buckets_cost_no_md5(proxy, through):
+    digests = set()
+    proxy.rule = lambda exchange: digests.add(exchange.headers["Content-MD5"])
+    sk.save(state_of(1, 9), through("c"))
+    assert digests == {None}
