@@ -171,6 +171,18 @@ def object_lock(exchange: Exchange) -> None:
         exchange.reply(error(400, "InvalidRequest", words))
 
 
+def r2(exchange: Exchange) -> None:
+    """R2 copies a part, but under no condition."""
+    if any(name.lower().startswith("x-amz-copy-source-if-") for name in exchange.headers):
+        exchange.reply(error(501, "NotImplemented"))
+
+
+def google(exchange: Exchange) -> None:
+    """Google Cloud Storage copies no parts."""
+    if exchange.operation == "part" and "x-amz-copy-source" in exchange.headers:
+        exchange.reply(error(400, "InvalidArgument"))
+
+
 @contextmanager
 def proxying(endpoint: str) -> Iterator[Proxy]:
     with Proxy(endpoint) as proxy:

@@ -168,10 +168,11 @@ absl::StatusOr<std::string> UploadPart(Client& client, const Upload& upload, int
 absl::StatusOr<std::string> CopyPart(Client& client, const Upload& upload, int64_t part,
                                      const std::string& url, const ObjectStore::Object& source,
                                      int64_t part_size) {
-  if (source.size == std::ssize(source.start))
-    return UploadPart(client, upload, part, AsBytes(source.start));
-  Fields headers = {{"x-amz-copy-source", EncodePath("/" + BucketOf(url) + "/" + KeyOf(url))},
-                    {"x-amz-copy-source-if-match", source.version}};
+  if (source.size == std::ssize(source.start)) {
+    return ResendPart(client, upload, part, url, source, part_size);
+  }
+  Fields headers;
+  headers["x-amz-copy-source"] = EncodePath("/" + BucketOf(url) + "/" + KeyOf(url));
   // S3 refuses any range of a small source.
   if (source.size > part_size) {
     const Range bytes{part * part_size, std::min((part + 1) * part_size, source.size)};
@@ -181,6 +182,18 @@ absl::StatusOr<std::string> CopyPart(Client& client, const Upload& upload, int64
                         std::move(headers)};
   SK_ASSIGN_OR_RETURN(const Xml result, client.CallForXml(request, "CopyPartResult"));
   return result["ETag"];
+}
+
+absl::StatusOr<std::string> ResendPart(Client& client, const Upload& upload, int64_t part,
+                                       const std::string& url, const ObjectStore::Object& source,
+                                       int64_t part_size) {
+  if (source.size == std::ssize(source.start)) {
+    return UploadPart(client, upload, part, AsBytes(source.start));
+  }
+  const int64_t offset = part * part_size;
+  std::string bytes(std::min(part_size, source.size - offset), '\0');
+  SK_RETURN_IF_ERROR(ReadObject(client, url, source.version, offset, AsWritableBytes(bytes)));
+  return UploadPart(client, upload, part, AsBytes(bytes));
 }
 
 absl::Status CompleteUpload(Client& client, const Upload& upload,

@@ -34,9 +34,14 @@ absl::StatusOr<Upload> BeginUpload(Client& client, const std::string& url);
 // Parts count from 0. These return the part's ETag.
 absl::StatusOr<std::string> UploadPart(Client& client, const Upload& upload, int64_t part,
                                        std::span<const std::byte> data);
+// The source must not be replaced meanwhile, since R2 takes no condition on it.
 absl::StatusOr<std::string> CopyPart(Client& client, const Upload& upload, int64_t part,
                                      const std::string& url, const ObjectStore::Object& source,
                                      int64_t part_size);
+// As CopyPart, by way of this machine's memory.
+absl::StatusOr<std::string> ResendPart(Client& client, const Upload& upload, int64_t part,
+                                       const std::string& url, const ObjectStore::Object& source,
+                                       int64_t part_size);
 // NotFound if it was aborted. AlreadyExists only from a store that has conditional writes.
 // Success may leave the key to a write that began after the upload did.
 absl::Status CompleteUpload(Client& client, const Upload& upload,

@@ -25,6 +25,8 @@ namespace {
 
 constexpr char kTicketHeading[] = "shardkeep ticket";
 constexpr int64_t kLeastCopiedPart = 64 << 20;
+// Each is held in memory.
+constexpr int kMostResentParts = 8;
 constexpr size_t kMostKeptStores = 8;
 
 std::string UpToName(const std::string& url) { return url.substr(0, url.rfind('/') + 1); }
@@ -156,13 +158,22 @@ class S3Store final : public ObjectStore {
 
   absl::Status Copy(const std::string& from, const Upload& upload, IfExists if_exists) {
     SK_ASSIGN_OR_RETURN(const Object source, Peek(from));
-    const int64_t part_size = std::max(kLeastCopiedPart, PartSize(source.size));
-    std::vector<std::string> tags(std::max<int64_t>(1, CeilDiv(source.size, part_size)));
-    const auto copy = [&](int64_t part) -> absl::Status {
-      SK_ASSIGN_OR_RETURN(tags[part], CopyPart(*client_, upload, part, from, source, part_size));
-      return absl::OkStatus();
+    std::vector<std::string> tags;
+    const auto in_parts = [&](decltype(&CopyPart) copy, int64_t part_size, int threads) {
+      tags.resize(std::max<int64_t>(1, CeilDiv(source.size, part_size)));
+      return InParallel(std::ssize(tags), threads, [&](int64_t part) -> absl::Status {
+        SK_ASSIGN_OR_RETURN(tags[part], copy(*client_, upload, part, from, source, part_size));
+        return absl::OkStatus();
+      });
     };
-    SK_RETURN_IF_ERROR(InParallel(std::ssize(tags), RequestsAtOnce(*this), copy));
+    const int64_t least = PartSize(source.size);
+    absl::Status copied =
+        in_parts(CopyPart, std::max(kLeastCopiedPart, least), RequestsAtOnce(*this));
+    // Google's store cannot copy a part, and stores have no common code for saying so.
+    if (!copied.ok() && !absl::IsNotFound(copied)) {
+      copied = in_parts(ResendPart, least, kMostResentParts);
+    }
+    SK_RETURN_IF_ERROR(copied);
     return Complete(upload, tags, if_exists);
   }
 

@@ -4,10 +4,10 @@ import secrets
 import threading
 
 import pytest
-from states import on, state_of, version_at
+from states import MIB, on, state_of, version_at
 
 import shardkeep as sk
-from tools.s3_proxy import Answer, BegunLastWins, error, lacks_checksum, object_lock
+from tools.s3_proxy import Answer, BegunLastWins, error, google, lacks_checksum, object_lock, r2
 
 
 def test_a_save_that_loses_to_one_begun_later_leaves_that_whole(folder, proxy, through):
@@ -84,3 +84,13 @@ def test_other_buckets_cost_no_md5(proxy, through):
     proxy.rule = lambda exchange: digests.add(exchange.headers["Content-MD5"])
     sk.save(state_of(1, 9), through("c"))
     assert digests == {None}
+
+
+@pytest.mark.parametrize("service", [r2, google])
+def test_an_export_arrives_however_the_store_copies(folder, proxy, through, service):
+    sent = []
+    proxy.rule = lambda exchange: sent.append(len(exchange.body)) or service(exchange)
+    sk.export(state_of(1, 17), through("m.pt"))
+    assert version_at(folder / "m.pt") == 1
+    assert (folder.names(), folder.uploads()) == (["m.pt"], [])
+    assert sum(sent) // (17 * MIB) == (1 if service is r2 else 2)
