@@ -149,7 +149,9 @@ bool Client::WantsMd5(const std::string& bucket, bool asks_now) {
 
 Client::Outcome Client::Judge(const Request& request, const std::string& origin, Answer& answer,
                               const Check& check) const {
-  if (answer.fault == Fault::kNoCredentials) return {NoCredentials(answer.cause), answer.fault};
+  if (answer.fault == Fault::kNoCredentials) {
+    return {NoCredentials(settings_, answer.cause), answer.fault};
+  }
   if (answer.fault == Fault::kUnreachable) {
     return {absl::UnavailableError(absl::StrCat("cannot connect to ", origin, ": ", answer.cause)),
             answer.fault};

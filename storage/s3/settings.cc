@@ -103,6 +103,26 @@ absl::Status TakeKeys(const S3Options& options, Settings& settings) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Identity> IdentityOf(const S3Options& options, const Settings& settings,
+                                    const Profile& profile) {
+  if (options.anonymous) return Identity::kAnonymous;
+  if (!settings.access_key.empty()) return Identity::kKeys;
+  for (const char* name : {"aws_access_key_id", "aws_secret_access_key", "credential_process",
+                           "role_arn", "web_identity_token_file"}) {
+    if (!profile.Get(name).empty()) return Identity::kProfile;
+  }
+  for (const char* name : {"sso_session", "sso_start_url", "sso_account_id", "login_session"}) {
+    if (profile.Get(name).empty()) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the AWS profile ", Quoted(settings.profile), " signs in with `", name,
+        "`, which Shardkeep cannot do. Use another profile that has `credential_process = aws "
+        "configure export-credentials --format process --profile ",
+        Printable(settings.profile), "`"));
+  }
+  return Variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty() ? Identity::kMachine
+                                                         : Identity::kWebIdentity;
+}
+
 absl::Status Check(const Settings& settings) {
   static const auto& endpoint =
       *new std::regex(R"(https?://([\w.-]{1,253}|\[[\da-fA-F:]+\])(:\d{1,5})?)");
@@ -131,8 +151,8 @@ bool IsRegion(const std::string& name) {
 
 absl::StatusOr<Settings> Resolve(const S3Options& options) {
   Settings settings{
-      .anonymous = options.anonymous,
-      .profile = FirstOf({options.profile, Variable("AWS_PROFILE"), "default"}),
+      .profile = FirstOf(
+          {options.profile, Variable("AWS_PROFILE"), Variable("AWS_DEFAULT_PROFILE"), "default"}),
       .config_file = TextOf(String(aws_get_config_file_path(Allocator(), nullptr)).get()),
       .credentials_file = TextOf(String(aws_get_credentials_file_path(Allocator(), nullptr)).get()),
       .idle_timeout = options.idle_timeout,
@@ -144,6 +164,7 @@ absl::StatusOr<Settings> Resolve(const S3Options& options) {
                                                    " is neither in ", Quoted(settings.config_file),
                                                    " nor in ", Quoted(settings.credentials_file)));
   }
+  SK_ASSIGN_OR_RETURN(settings.identity, IdentityOf(options, settings, profile));
   const auto choose = [&](const std::string& variable, const std::string& of_profile) {
     return options.profile.empty() ? FirstOf({variable, of_profile})
                                    : FirstOf({of_profile, variable});

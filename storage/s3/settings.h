@@ -11,6 +11,16 @@
 
 namespace shardkeep::s3 {
 
+// Where credentials come from. If that source fails, no other takes its place.
+enum class Identity : uint8_t {
+  kAnonymous,
+  kKeys,
+  kProfile,
+  kWebIdentity,
+  // The role of the container, or else of the machine.
+  kMachine,
+};
+
 struct Settings {
   // "https://host:port". Empty for Amazon's.
   std::string endpoint;
@@ -19,13 +29,11 @@ struct Settings {
   bool bucket_in_host = false;
   std::string ca_bundle;
 
-  // With neither keys nor `anonymous`, the runtime looks for credentials, in the profile first.
+  Identity identity = Identity::kMachine;
   std::string access_key;
   std::string secret_key;
   std::string session_token;
-  bool anonymous = false;
   std::string profile;
-  // The runtime finds these itself. They tell one store's settings from another's.
   std::string config_file;
   std::string credentials_file;
 

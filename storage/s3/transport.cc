@@ -24,6 +24,8 @@ namespace {
 
 constexpr uint32_t kConnectMilliseconds = 3000;
 constexpr uint32_t kMostConnections = 256;
+// How long credentials that name no expiry are kept, as in the runtime's own chain.
+constexpr uint64_t kCredentialsMilliseconds = 15 * 60 * 1000;
 // The runtime allows 2.5 connections for each gigabit a second.
 constexpr double kGigabits = 100;
 
@@ -136,23 +138,10 @@ std::string CauseOf(int error) {
   }
 }
 
-aws_credentials_provider* NewCredentials(const Settings& settings, const Network& network) {
-  if (settings.anonymous) return aws_credentials_provider_new_anonymous(Allocator(), nullptr);
-  if (!settings.access_key.empty()) {
-    const aws_credentials_provider_static_options keys{
-        .access_key_id = Cursor(settings.access_key),
-        .secret_access_key = Cursor(settings.secret_key),
-        .session_token = Cursor(settings.session_token)};
-    return aws_credentials_provider_new_static(Allocator(), &keys);
-  }
-  const aws_credentials_provider_chain_default_options chain{
-      .bootstrap = network.bootstrap,
-      .profile_name_override = Cursor(settings.profile),
-      .skip_environment_credentials_provider = true};
-  return aws_credentials_provider_new_chain_default(Allocator(), &chain);
-}
+using TlsContext = Owned<aws_tls_ctx, aws_tls_ctx_release>;
+using Provider = Owned<aws_credentials_provider, aws_credentials_provider_release>;
 
-absl::Status Trust(const std::string& bundle, aws_tls_connection_options& options) {
+absl::StatusOr<TlsContext> Trusting(const std::string& bundle) {
   aws_tls_ctx_options rules{};
   aws_tls_ctx_options_init_default_client(&rules, Allocator());
   const Owned<aws_tls_ctx_options, aws_tls_ctx_options_clean_up> rules_owner(&rules);
@@ -160,32 +149,86 @@ absl::Status Trust(const std::string& bundle, aws_tls_connection_options& option
                              &rules, nullptr, bundle.c_str()) != AWS_OP_SUCCESS) {
     return LastError("read the certificates in " + Quoted(bundle));
   }
-  const Owned<aws_tls_ctx, aws_tls_ctx_release> context(
-      aws_tls_client_ctx_new(Allocator(), &rules));
+  TlsContext context(aws_tls_client_ctx_new(Allocator(), &rules));
   if (context == nullptr) return LastError("set up TLS (AWS_CA_BUNDLE names the certificates)");
-  aws_tls_connection_options_init_from_ctx(&options, context.get());
-  return absl::OkStatus();
+  return context;
+}
+
+Provider CachedFrom(aws_credentials_provider* new_source) {
+  const Provider source(new_source);
+  if (source == nullptr) return nullptr;
+  const aws_credentials_provider_cached_options cache{
+      .source = source.get(), .refresh_time_in_milliseconds = kCredentialsMilliseconds};
+  return Provider(aws_credentials_provider_new_cached(Allocator(), &cache));
+}
+
+// Null if the source is absent or incomplete. The runtime's own chain of sources goes on to the
+// machine's role whenever one fails, so it serves only where no other is named.
+Provider NewCredentials(const Settings& settings, const Network& network) {
+  if (settings.identity == Identity::kAnonymous) {
+    return Provider(aws_credentials_provider_new_anonymous(Allocator(), nullptr));
+  }
+  if (settings.identity == Identity::kKeys) {
+    const aws_credentials_provider_static_options keys{
+        .access_key_id = Cursor(settings.access_key),
+        .secret_access_key = Cursor(settings.secret_key),
+        .session_token = Cursor(settings.session_token)};
+    return Provider(aws_credentials_provider_new_static(Allocator(), &keys));
+  }
+  if (settings.identity == Identity::kProfile) {
+    const aws_credentials_provider_profile_options profile{
+        .profile_name_override = Cursor(settings.profile),
+        .config_file_name_override = Cursor(settings.config_file),
+        .credentials_file_name_override = Cursor(settings.credentials_file),
+        .bootstrap = network.bootstrap};
+    return CachedFrom(aws_credentials_provider_new_profile(Allocator(), &profile));
+  }
+  if (settings.identity == Identity::kWebIdentity) {
+    // The bundle is for the store, and this talks to Amazon's token service.
+    const absl::StatusOr<TlsContext> context = Trusting("");
+    if (!context.ok()) return nullptr;
+    const aws_credentials_provider_sts_web_identity_options web{
+        .bootstrap = network.bootstrap,
+        .tls_ctx = context->get(),
+        .profile_name_override = Cursor(settings.profile),
+        .region = Cursor(settings.region)};
+    return CachedFrom(aws_credentials_provider_new_sts_web_identity(Allocator(), &web));
+  }
+  const aws_credentials_provider_chain_default_options chain{
+      .bootstrap = network.bootstrap,
+      .profile_name_override = Cursor(settings.profile),
+      .skip_environment_credentials_provider = true};
+  return Provider(aws_credentials_provider_new_chain_default(Allocator(), &chain));
 }
 
 }  // namespace
 
-absl::Status NoCredentials(const std::string& cause) {
+absl::Status NoCredentials(const Settings& settings, const std::string& cause) {
+  std::string advice = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE";
+  if (settings.identity == Identity::kProfile) {
+    advice = "Check the keys, role or process of the profile " + Quoted(settings.profile);
+  } else if (settings.identity == Identity::kWebIdentity) {
+    advice = "Check AWS_WEB_IDENTITY_TOKEN_FILE and AWS_ROLE_ARN";
+  }
   return absl::PermissionDeniedError(
-      absl::StrCat("no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
-                   "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE (",
-                   cause, ")"));
+      absl::StrCat("no AWS credentials were found. ", advice, " (", cause, ")"));
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& settings) {
   SK_ASSIGN_OR_RETURN(const Network network, SharedNetwork());
   std::unique_ptr<Transport> transport(new Transport());
   transport->credentials_ = NewCredentials(settings, network);
-  if (transport->credentials_ == nullptr) return NoCredentials("every source is absent or off");
+  if (transport->credentials_ == nullptr) {
+    return NoCredentials(settings, "the source is absent, incomplete or off");
+  }
 
   const bool plain = settings.endpoint.starts_with("http://");
   aws_tls_connection_options tls{};
   const Owned<aws_tls_connection_options, aws_tls_connection_options_clean_up> tls_owner(&tls);
-  if (!plain) SK_RETURN_IF_ERROR(Trust(settings.ca_bundle, tls));
+  if (!plain) {
+    SK_ASSIGN_OR_RETURN(const TlsContext context, Trusting(settings.ca_bundle));
+    aws_tls_connection_options_init_from_ctx(&tls, context.get());
+  }
 
   // The fewest that it allows. Client::Call has the real policy.
   const aws_exponential_backoff_retry_options once{
@@ -197,7 +240,8 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& setti
       .allowable_throughput_failure_interval_seconds = static_cast<uint32_t>(std::min<int64_t>(
           std::chrono::ceil<std::chrono::seconds>(settings.idle_timeout).count(), INT32_MAX))};
   aws_signing_config_aws signing;
-  aws_s3_init_default_signing_config(&signing, Cursor(settings.region), transport->credentials_);
+  aws_s3_init_default_signing_config(&signing, Cursor(settings.region),
+                                     transport->credentials_.get());
   const aws_s3_client_config config{.max_active_connections_override = kMostConnections,
                                     .region = Cursor(settings.region),
                                     .client_bootstrap = network.bootstrap,
@@ -213,10 +257,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& setti
   return transport;
 }
 
-Transport::~Transport() {
-  aws_s3_client_release(client_);
-  aws_credentials_provider_release(credentials_);
-}
+Transport::~Transport() { aws_s3_client_release(client_); }
 
 Answer Transport::Send(const Request& request, const std::string& origin, const std::string& target,
                        const std::string& region) const {
@@ -238,7 +279,7 @@ Answer Transport::Send(const Request& request, const std::string& origin, const 
   }
   const Owned<aws_uri, aws_uri_clean_up> endpoint_owner(&endpoint);
   aws_signing_config_aws signing;
-  aws_s3_init_default_signing_config(&signing, Cursor(region), credentials_);
+  aws_s3_init_default_signing_config(&signing, Cursor(region), credentials_.get());
 
   Flight flight{.into = request.into};
   const aws_s3_meta_request_options options{

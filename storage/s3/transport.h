@@ -54,7 +54,7 @@ struct Answer {
   size_t body_size = 0;
 };
 
-absl::Status NoCredentials(const std::string& cause);
+absl::Status NoCredentials(const Settings& settings, const std::string& cause);
 
 // Thread-safe. It does not survive a fork.
 class Transport {
@@ -72,7 +72,7 @@ class Transport {
  private:
   Transport() = default;
 
-  aws_credentials_provider* credentials_ = nullptr;
+  std::shared_ptr<aws_credentials_provider> credentials_;
   aws_s3_client* client_ = nullptr;
 };
 

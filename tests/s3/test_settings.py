@@ -1,5 +1,6 @@
 """Credentials, profiles, regions and endpoints, right and wrong."""
 
+import json
 import socket
 
 import pytest
@@ -8,7 +9,7 @@ from states import on, state_of, version_at
 
 import shardkeep as sk
 from tools.minio import serving
-from tools.s3_proxy import error
+from tools.s3_proxy import Answer, error
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,75 @@ def test_profiles_say_where_and_as_whom(folder, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("AWS_PROFILE", "near")
     shardkeep("verify", folder / "c")
+
+
+def keys_of(server, token=""):
+    keys = f"aws_access_key_id={server.access_key}\naws_secret_access_key={server.secret_key}\n"
+    return keys + (f"aws_session_token={token}\n" if token else "")
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """The file of profiles, with no keys in the variables."""
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return tmp_path / "config"
+
+
+@pytest.fixture
+def container(server, proxy, monkeypatch):
+    """The proxy plays a container's agent, whose role may do anything."""
+    role = {"AccessKeyId": server.access_key, "SecretAccessKey": server.secret_key}
+    role |= {"Token": "any", "Expiration": "2999-01-01T00:00:00Z"}
+    proxy.rule = lambda exchange: exchange.reply(Answer(200, [], json.dumps(role).encode()))
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{proxy.endpoint}/role")
+    return proxy
+
+
+@pytest.mark.parametrize("variable", ["AWS_PROFILE", "AWS_DEFAULT_PROFILE"])
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("sso_session = s\nsso_account_id = 1\nsso_role_name = r", "export-credentials"),
+        ("login_session = arn:aws:iam::1:user/u", "export-credentials"),
+        ("credential_process = false", "the profile 'mine'"),
+        ("role_arn = arn:aws:iam::1:role/r\nsource_profile = absent", "the profile 'mine'"),
+        ("aws_access_key_id = half", "the profile 'mine'"),
+    ],
+    ids=["sso", "login", "process", "role", "keys"],
+)
+def test_no_other_identity_stands_in_for_a_profile(
+    folder, config, container, monkeypatch, variable, lines, words
+):
+    config.write_text(f"[profile mine]\n{lines}\n")
+    monkeypatch.setenv(variable, "mine")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    said = shardkeep("ls", folder.url, status=2).stderr
+    assert not container.seen
+    assert words in said
+
+
+def test_no_other_identity_stands_in_for_a_web_identity(folder, config, container, monkeypatch):
+    """It names no role, so nothing is asked of a token service."""
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(config))
+    said = shardkeep("ls", folder.url, status=2).stderr
+    assert not container.seen
+    assert "AWS_ROLE_ARN" in said
+
+
+def test_a_profile_without_an_identity_takes_the_containers(folder, config, container):
+    config.write_text("[profile mine]\nregion = us-east-1\n")
+    # MinIO has not issued the role's token.
+    assert "session token" in shardkeep("ls", folder.url, "--profile", "mine", status=2).stderr
+    assert container.seen
+
+
+def test_a_process_serves_a_profile_that_also_has_sso(server, folder, config):
+    keys = {"Version": 1, "AccessKeyId": server.access_key, "SecretAccessKey": server.secret_key}
+    (output := config.with_name("keys.json")).write_text(json.dumps(keys))
+    config.write_text(f"[default]\nsso_session = s\ncredential_process = cat {output}\n")
+    sk.save(state_of(1), folder / "c")
 
 
 @pytest.fixture
