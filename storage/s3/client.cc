@@ -36,6 +36,10 @@ bool IsPassing(int status, const std::string& code) {
                         "OperationAborted", "IncompleteBody"});
 }
 
+bool RefusesToken(const std::string& code) {
+  return IsOneOf(code, {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"});
+}
+
 // A code, and what to say before the store's own words.
 std::pair<Code, std::string> Meaning(int status, const std::string& code,
                                      const std::string& bucket) {
@@ -46,7 +50,7 @@ std::pair<Code, std::string> Meaning(int status, const std::string& code,
   }
   if (code == "InvalidAccessKeyId") return {Code::kPermissionDenied, "the access key is unknown"};
   if (code == "SignatureDoesNotMatch") return {Code::kPermissionDenied, "the secret key is wrong"};
-  if (IsOneOf(code, {"ExpiredToken", "InvalidToken", "InvalidTokenId"})) {
+  if (RefusesToken(code)) {
     return {Code::kPermissionDenied, "the session token is invalid or has expired"};
   }
   if (status == 507 ||
@@ -95,7 +99,7 @@ Client::~Client() {
   if (owner_ != ::getpid()) std::ignore = transport_.release();
 }
 
-absl::StatusOr<const Transport*> Client::Connect() {
+absl::StatusOr<Transport*> Client::Connect() {
   const std::scoped_lock lock(mutex_);
   if (owner_ != ::getpid()) {
     std::ignore = transport_.release();
@@ -186,12 +190,16 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
     if (!secret->empty()) absl::StrReplaceAll({{*secret, "..."}}, &words);
   }
   const auto [code, meaning] = Meaning(answer.status, error["Code"], BucketOf(request.url));
+  Fault fault = IsPassing(answer.status, error["Code"]) ? Fault::kPassing : Fault::kNone;
+  if (RefusesToken(error["Code"]) && settings_.identity != Identity::kKeys) {
+    fault = Fault::kStaleToken;
+  }
   return {absl::Status(code, absl::StrCat(meaning, " (", Shortened(Printable(words), 300), ")")),
-          IsPassing(answer.status, error["Code"]) ? Fault::kPassing : Fault::kNone};
+          fault};
 }
 
 absl::StatusOr<Answer> Client::Call(Request request, const Check& check) {
-  SK_ASSIGN_OR_RETURN(const Transport* const transport, Connect());
+  SK_ASSIGN_OR_RETURN(Transport* const transport, Connect());
   const std::string bucket = BucketOf(request.url);
   const Clock::time_point start = Clock::now();
   milliseconds pause = kFirstPause;
@@ -223,6 +231,7 @@ absl::StatusOr<Answer> Client::Call(Request request, const Check& check) {
     const auto [status, fault] = Judge(request, origin, answer, check);
     if (fault == Fault::kNone) health_ = Health::kWorking;
     if (status.ok()) return answer;
+    if (fault == Fault::kStaleToken) transport->ForgetCredentials(settings_);
 
     // A store that has worked is worth waiting for, once. Credentials expire, and are renewed.
     const Health health = health_;

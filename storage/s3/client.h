@@ -48,7 +48,7 @@ class Client {
     Fault fault = Fault::kNone;
   };
 
-  absl::StatusOr<const Transport*> Connect();
+  absl::StatusOr<Transport*> Connect();
   std::string RegionOf(const std::string& bucket);
   // Where it is sent: an origin, and a target there.
   std::pair<std::string, std::string> Address(const Request& request,

@@ -26,6 +26,8 @@ constexpr uint32_t kConnectMilliseconds = 3000;
 constexpr uint32_t kMostConnections = 256;
 // How long credentials that name no expiry are kept, as in the runtime's own chain.
 constexpr uint64_t kCredentialsMilliseconds = 15 * 60 * 1000;
+// All requests under way learn of an expiry together, and one renewal serves them.
+constexpr std::chrono::milliseconds kRenewalPause(500);
 // The runtime allows 2.5 connections for each gigabit a second.
 constexpr double kGigabits = 100;
 
@@ -259,6 +261,20 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& setti
 
 Transport::~Transport() { aws_s3_client_release(client_); }
 
+std::shared_ptr<aws_credentials_provider> Transport::Credentials() const {
+  const std::scoped_lock lock(mutex_);
+  return credentials_;
+}
+
+void Transport::ForgetCredentials(const Settings& settings) {
+  const absl::StatusOr<Network> network = SharedNetwork();
+  const std::scoped_lock lock(mutex_);
+  if (!network.ok() || std::chrono::steady_clock::now() < next_renewal_) return;
+  // A file of profiles that is being rewritten may give none.
+  if (Provider fresh = NewCredentials(settings, *network)) credentials_ = std::move(fresh);
+  next_renewal_ = std::chrono::steady_clock::now() + kRenewalPause;
+}
+
 Answer Transport::Send(const Request& request, const std::string& origin, const std::string& target,
                        const std::string& region) const {
   const Owned<aws_http_message, aws_http_message_release> message(
@@ -278,8 +294,9 @@ Answer Transport::Send(const Request& request, const std::string& origin, const 
     return {Fault::kLasting, "the endpoint is invalid"};
   }
   const Owned<aws_uri, aws_uri_clean_up> endpoint_owner(&endpoint);
+  const std::shared_ptr<aws_credentials_provider> credentials = Credentials();
   aws_signing_config_aws signing;
-  aws_s3_init_default_signing_config(&signing, Cursor(region), credentials_.get());
+  aws_s3_init_default_signing_config(&signing, Cursor(region), credentials.get());
 
   Flight flight{.into = request.into};
   const aws_s3_meta_request_options options{

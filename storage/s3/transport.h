@@ -1,9 +1,11 @@
 // Sending one request through aws-c-s3, which signs it and keeps the connections.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 
@@ -40,6 +42,8 @@ enum class Fault : uint8_t {
   // It may well work the next time.
   kPassing,
   kNoCredentials,
+  // The store refuses the session token, and its source may have a newer one.
+  kStaleToken,
   kLasting,
 };
 
@@ -69,9 +73,16 @@ class Transport {
   Answer Send(const Request& request, const std::string& origin, const std::string& target,
               const std::string& region) const;
 
+  // Makes later requests ask the source for credentials again, and not the cache.
+  void ForgetCredentials(const Settings& settings);
+
  private:
   Transport() = default;
 
+  std::shared_ptr<aws_credentials_provider> Credentials() const;
+
+  mutable std::mutex mutex_;
+  std::chrono::steady_clock::time_point next_renewal_;
   std::shared_ptr<aws_credentials_provider> credentials_;
   aws_s3_client* client_ = nullptr;
 };

@@ -133,6 +133,32 @@ def test_a_process_serves_a_profile_that_also_has_sso(server, folder, config):
     sk.save(state_of(1), folder / "c")
 
 
+def test_an_expired_token_is_renewed_from_its_source(server, folder, config, proxy, through):
+    """MinIO takes the keys with no token, so the proxy answers for the old one."""
+    config.write_text("[default]\n" + keys_of(server, "old"))
+
+    def rule(exchange):
+        if exchange.headers["X-Amz-Security-Token"] == "old":
+            config.write_text("[default]\n" + keys_of(server))
+            exchange.reply(error(400, "ExpiredToken"))
+
+    proxy.rule = rule
+    sk.save(state_of(1), through("c"))
+    assert version_at(through("c")) == 1
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_token_that_stays_expired_is_an_error(server, folder, config, proxy, given):
+    config.write_text("[default]\n" + keys_of(server, "old"))
+    keys = {"access_key": "a", "secret_key": "secret", "session_token": "old"} if given else {}
+    proxy.rule = lambda exchange: exchange.reply(error(400, "ExpiredToken"))
+    store = sk.S3Store(endpoint=proxy.endpoint, retry_timeout=0.3, **keys)
+    with pytest.raises(sk.StorageError, match="has expired") as caught:
+        sk.read(sk.Location(folder.url, store))
+    # Keys that were given cannot be renewed.
+    assert ("tried" in str(caught.value)) != given
+
+
 @pytest.fixture
 def closed():
     """An endpoint of ours at which nothing listens."""
