@@ -8,6 +8,7 @@
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/location.h"
+#include "shardkeep/storage/parallel.h"
 
 namespace shardkeep {
 namespace {
@@ -20,6 +21,11 @@ constexpr size_t kMostBlocks = 16;
 
 absl::Status Absent(const std::string& path) {
   return absl::NotFoundError(Quoted(path) + " does not exist");
+}
+
+// The length of "scheme://", if the path has that.
+size_t SizeOfScheme(const std::string& path) {
+  return SchemeOf(path).empty() ? 0 : SchemeOf(path).size() + 3;
 }
 
 uint64_t NextFileNumber() {
@@ -98,7 +104,7 @@ class ObjectStore::File final : public ReadFile {
 };
 
 std::string ObjectStore::Normalize(const std::string& path) const {
-  const size_t scheme = SchemeOf(path).empty() ? 0 : SchemeOf(path).size() + 3;
+  const size_t scheme = SizeOfScheme(path);
   std::string rest = std::filesystem::path(path.substr(scheme)).lexically_normal();
   if (rest.ends_with('/')) rest.pop_back();
   return path.substr(0, scheme) + rest;
@@ -136,8 +142,13 @@ absl::StatusOr<std::unique_ptr<ReadFile>> ObjectStore::Open(const std::string& p
 }
 
 absl::Status ObjectStore::Touch(const std::string& path) {
-  const absl::Status found = Peek(Normalize(path)).status();
-  return absl::IsNotFound(found) ? Put(Normalize(path), {}) : found;
+  const std::string normal = Normalize(path);
+  absl::Status found;
+  SK_RETURN_IF_ERROR(CheckAbove(normal, [&] {
+    found = Peek(normal).status();
+    return absl::OkStatus();
+  }));
+  return absl::IsNotFound(found) ? Put(normal, {}) : found;
 }
 
 absl::Status ObjectStore::Retire(const std::string& path, const std::string& tombstone) {
@@ -152,6 +163,25 @@ absl::Status ObjectStore::CheckFree(const std::string& path, IfExists if_exists)
   const absl::Status found = Peek(path).status();
   return found.ok() ? absl::AlreadyExistsError(Quoted(path) + " already exists")
                     : IgnoreAbsence(found);
+}
+
+absl::Status ObjectStore::CheckAbove(const std::string& path,
+                                     absl::FunctionRef<absl::Status()> meanwhile) {
+  if (HasFolders()) return meanwhile();
+  // The file's own folder is left out: a save has looked at that, or has made up its name.
+  std::vector<std::string> folders;
+  for (size_t end = path.find('/', SizeOfScheme(path) + 1); end < path.rfind('/');
+       end = path.find('/', end + 1)) {
+    folders.push_back(path.substr(0, end));
+  }
+  return InParallel(std::ssize(folders) + 1, RequestsAtOnce(*this), [&](int64_t i) -> absl::Status {
+    if (i == 0) return meanwhile();
+    // A policy may forbid the look, and an empty object only marks a folder.
+    const absl::StatusOr<Object> object = Peek(folders[i - 1]);
+    if (!object.ok() || object->size == 0) return absl::OkStatus();
+    return absl::AlreadyExistsError(Quoted(folders[i - 1]) +
+                                    " is a file, so nothing can be saved under it");
+  });
 }
 
 absl::Status ObjectStore::Swap(const std::string& /*first*/, const std::string& /*second*/) {

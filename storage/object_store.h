@@ -60,6 +60,12 @@ class ObjectStore : public Store, public std::enable_shared_from_this<ObjectStor
   // AlreadyExists if that is what `if_exists` asks for, and an object is there.
   absl::Status CheckFree(const std::string& path, IfExists if_exists);
 
+  // Whether the store itself refuses to make a file under another.
+  virtual bool HasFolders() const { return false; }
+  // AlreadyExists if an object has the name of a folder above that of `path`, since readers would
+  // find the object. `meanwhile` is a request that runs beside the check, which so takes no time.
+  absl::Status CheckAbove(const std::string& path, absl::FunctionRef<absl::Status()> meanwhile);
+
  private:
   class File;
   struct Block {

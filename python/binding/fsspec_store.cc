@@ -45,7 +45,7 @@ class FsspecOutput final : public WriteFile {
 
 class FsspecStore final : public ObjectStore {
  public:
-  explicit FsspecStore(Held files) : files_(std::move(files)) {}
+  FsspecStore(Held files, bool has_folders) : files_(std::move(files)), has_folders_(has_folders) {}
 
   Writing WritingOf(int64_t /*size*/) const override { return {.in_order = true}; }
 
@@ -93,6 +93,8 @@ class FsspecStore final : public ObjectStore {
     return files_->attr(method)(Text(Normalize(path)), std::forward<Rest>(rest)...);
   }
 
+  bool HasFolders() const override { return has_folders_; }
+
   absl::StatusOr<Object> Peek(const std::string& path) override {
     Object object;
     SK_RETURN_IF_ERROR(InPython([&] { object.size = Call("size", path).cast<int64_t>(); }));
@@ -128,6 +130,7 @@ class FsspecStore final : public ObjectStore {
   }
 
   Held files_;
+  const bool has_folders_;
   std::mutex mutex_;
   std::set<std::string> in_doubt_;
 };
@@ -135,7 +138,8 @@ class FsspecStore final : public ObjectStore {
 }  // namespace
 
 std::shared_ptr<Store> MakeFsspecStore(py::object files) {
-  return std::make_shared<FsspecStore>(Hold(std::move(files)));
+  const bool has_folders = files.attr("has_folders").cast<bool>();
+  return std::make_shared<FsspecStore>(Hold(std::move(files)), has_folders);
 }
 
 }  // namespace shardkeep::python

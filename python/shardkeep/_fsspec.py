@@ -66,7 +66,7 @@ class Files:
         inner = fs
         while isinstance(inner, DirFileSystem):
             inner = inner.fs
-        self._has_folders = not inner.async_impl
+        self.has_folders = not inner.async_impl
         # Another thread's listing may enter the cache right after it has been emptied.
         takes_refresh = (
             "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
@@ -100,7 +100,7 @@ class Files:
             paths = [entry["name"].strip("/") for entry in entries]
             is_file = paths == [own] and entries[0]["type"] == "file"
             # In an object store, an empty object may mark a folder.
-            if is_file and (self._has_folders or entries[0]["size"]):
+            if is_file and (self.has_folders or entries[0]["size"]):
                 return []
             return ["", *(path.rpartition("/")[2] for path in paths if path != own)]
 
@@ -131,12 +131,12 @@ class Files:
             self._fs.rm_file(path)
 
     def remove_folder(self, folder: str) -> None:
-        if self._has_folders and self.names(folder) == [""]:
+        if self.has_folders and self.names(folder) == [""]:
             with _doing("remove", folder), suppress(FileNotFoundError):
                 self._fs.rmdir(folder)
 
     def _making_folders(self, path: str, write: Callable[[], _Result]) -> _Result:
-        if self._has_folders:
+        if self.has_folders:
             with suppress(FileNotFoundError):
                 return write()
             self._fs.makedirs(self._fs._parent(path), exist_ok=True)

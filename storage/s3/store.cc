@@ -77,7 +77,12 @@ class S3Store final : public ObjectStore {
   }
 
   absl::Status Issue(const std::string& ticket, const std::string& path) override {
-    SK_ASSIGN_OR_RETURN(const Upload upload, BeginUpload(*client_, Normalize(path)));
+    Upload upload;
+    const auto begin = [&]() -> absl::Status {
+      SK_ASSIGN_OR_RETURN(upload, BeginUpload(*client_, Normalize(path)));
+      return absl::OkStatus();
+    };
+    SK_RETURN_IF_ERROR(AbortUnless(CheckAbove(Normalize(path), begin), upload));
     SK_RETURN_IF_ERROR(AbortUnless(Put(Normalize(ticket), AsBytes(TicketFor(upload))), upload));
     const std::scoped_lock lock(unused_mutex_);
     unused_.insert(upload.id);

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import s3fs
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -72,6 +73,27 @@ def test_an_overwrite_is_asked_for_and_leaves_only_the_new_files(folder):
     assert not folder.uploads()
     with pytest.raises(sk.NotFoundError):
         sk.read(folder / "cc")
+
+
+@pytest.mark.parametrize("driver", ["own", "s3fs"])
+@pytest.mark.parametrize("kind", ["save", "run", "export"])
+def test_nothing_is_saved_under_an_object(server, folder, driver, kind):
+    sk.export(state_of(1), folder / "m.pt")
+    store = sk.S3Store() if driver == "own" else s3fs.S3FileSystem(endpoint_url=server.endpoint)
+    file = sk.Location(folder / "m.pt", store)
+
+    def add_to_run():
+        with sk.Checkpointer(file, quiet=True, background=False) as run:
+            run.save(state_of(2), 2)
+
+    calls = {
+        "save": lambda: sk.save(state_of(2), file / "a/c"),
+        "run": add_to_run,
+        "export": lambda: sk.export(state_of(2), file / "n.pt"),
+    }
+    with pytest.raises(sk.Error, match=r"m\.pt' is a file"):
+        calls[kind]()
+    assert (folder.names(), folder.uploads()) == (["m.pt"], [])
 
 
 def test_the_top_of_a_bucket_is_a_folder(client):
