@@ -1,16 +1,37 @@
 """A file system of fsspec, in the terms of the extension's object store."""
 
 import inspect
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from fsspec.asyn import sync
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from shardkeep._errors import Error, ExistsError, NotFoundError, StorageError
 
 _Result = TypeVar("_Result")
+
+_MOST_COPIES = 3
+_COPY_PAUSE_S = 0.2
+
+
+def _unwrapped(fs: Any, path: str = "") -> tuple[Any, str]:
+    """The driver behind any DirFileSystem, and its name for the path."""
+    while isinstance(fs, DirFileSystem):
+        fs, path = fs.fs, fs._join(path)
+    return fs, path
+
+
+def _await_azure_copy(fs: Any, target: str) -> Any:
+    """adlfs only starts a copy, whose target is empty until it ends, and tells nothing of it."""
+    container, name, _ = fs.split_path(target)
+    blob = fs.service_client.get_blob_client(container, name)
+    while (copy := sync(fs.loop, blob.get_blob_properties).copy).status == "pending":
+        time.sleep(_COPY_PAUSE_S)
+    return copy
 
 
 def _means_absent(error: BaseException) -> bool:
@@ -62,10 +83,9 @@ class Files:
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
+        inner, _ = _unwrapped(fs)
+        self._protocols = {inner.protocol} if isinstance(inner.protocol, str) else {*inner.protocol}
         # The drivers of object stores are the asynchronous ones. Their folders would be buckets.
-        inner = fs
-        while isinstance(inner, DirFileSystem):
-            inner = inner.fs
         self.has_folders = not inner.async_impl
         # Another thread's listing may enter the cache right after it has been emptied.
         takes_refresh = (
@@ -124,7 +144,15 @@ class Files:
 
     def copy(self, source: str, target: str) -> None:
         with _doing("copy", source, may_be_absent=True):
-            self._fs.cp_file(source, target)
+            # Azure's copies are best effort, and one that fails has emptied the target already.
+            for _ in range(_MOST_COPIES):
+                self._fs.cp_file(source, target)
+                if "abfs" not in self._protocols:
+                    return
+                copy = _await_azure_copy(*_unwrapped(self._fs, target))
+                if copy.status == "success":
+                    return
+            raise OSError(f"the copy ended as {copy.status}: {copy.status_description}")
 
     def remove(self, path: str) -> None:
         with _doing("remove", path), suppress(FileNotFoundError):

@@ -1,6 +1,9 @@
 """URLs that go through fsspec."""
 
+from types import SimpleNamespace
+
 import fsspec
+import fsspec.asyn
 import pytest
 import s3fs
 from checks import assert_same, counting, run_program
@@ -103,3 +106,43 @@ def test_an_index_that_arrives_after_its_failure_has_its_files():
     assert version_at("memory://late") == 1
     Slow.late()
     assert version_at("memory://late") == 2
+
+
+class LikeAzure(MemoryFileSystem):
+    """As in adlfs, a copy returns while it is pending, with its target empty."""
+
+    protocol = ("memory", "abfs")
+    cachable = False
+
+    def __init__(self, outcomes):
+        super().__init__()
+        self.loop = fsspec.asyn.get_loop()
+        self.service_client = SimpleNamespace(get_blob_client=lambda container, name: self)
+        self._outcomes = iter(outcomes)
+
+    def split_path(self, path):
+        return *self._strip_protocol(path)[1:].split("/", 1), None
+
+    def cp_file(self, source, target):
+        self.pipe_file(target, b"")
+        self._paths = source, target
+        self._statuses = iter(["pending", next(self._outcomes)])
+
+    async def get_blob_properties(self):
+        status = next(self._statuses)
+        if status == "success":
+            super().cp_file(*self._paths)
+        return SimpleNamespace(copy=SimpleNamespace(status=status, status_description="busy"))
+
+
+@pytest.mark.parametrize("outcomes", [["success"], ["failed", "success"]])
+def test_an_export_waits_for_a_copy_that_is_pending(folder, outcomes):
+    url = f"memory://{folder.prefix}/m.pt"
+    sk.export(state_of(1), sk.Location(url, LikeAzure(outcomes)))
+    assert version_at(url) == 1
+
+
+def test_a_copy_that_keeps_failing_fails_the_export(folder):
+    file = sk.Location(f"memory://{folder.prefix}/m.pt", LikeAzure(["failed"] * 3))
+    with pytest.raises(sk.StorageError, match="failed: busy"):
+        sk.export(state_of(1), file)
