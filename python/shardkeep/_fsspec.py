@@ -10,7 +10,7 @@ from fsspec.asyn import sync
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from shardkeep._errors import Error, ExistsError, NotFoundError, StorageError
+from shardkeep._errors import ArgumentError, Error, ExistsError, NotFoundError, StorageError
 
 _Result = TypeVar("_Result")
 
@@ -92,6 +92,8 @@ class Files:
             "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
         )
         self._afresh = {"refresh": True} if takes_refresh else {}
+        # Those that have been looked for.
+        self._buckets: set[str] = set()
 
     def size(self, path: str) -> int:
         with _doing("look up", path, may_be_absent=True):
@@ -115,6 +117,7 @@ class Files:
             try:
                 entries = self._fs.ls(folder, detail=True, **self._afresh)
             except (FileNotFoundError, NotADirectoryError):
+                self._check_bucket(folder)
                 return []
             own = self._fs._strip_protocol(folder).strip("/")
             paths = [entry["name"].strip("/") for entry in entries]
@@ -162,6 +165,21 @@ class Files:
         if self.has_folders and self.names(folder) == [""]:
             with _doing("remove", folder), suppress(FileNotFoundError):
                 self._fs.rmdir(folder)
+
+    def _check_bucket(self, path: str) -> None:
+        """These drivers report a missing bucket as they do a missing key."""
+        fs, path = _unwrapped(self._fs, path)
+        bucket = fs._strip_protocol(path).lstrip("/").partition("/")[0]
+        if bucket in self._buckets or not self._protocols & {"s3", "gs", "abfs"}:
+            return
+        try:
+            fs.info(bucket)
+        except FileNotFoundError:
+            raise ArgumentError(f"the bucket {bucket!r} does not exist") from None
+        except Exception:
+            # A policy may forbid the question, and each driver has its own error for that.
+            pass
+        self._buckets.add(bucket)
 
     def _making_folders(self, path: str, write: Callable[[], _Result]) -> _Result:
         if self.has_folders:

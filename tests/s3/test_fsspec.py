@@ -146,3 +146,9 @@ def test_a_copy_that_keeps_failing_fails_the_export(folder):
     file = sk.Location(f"memory://{folder.prefix}/m.pt", LikeAzure(["failed"] * 3))
     with pytest.raises(sk.StorageError, match="failed: busy"):
         sk.export(state_of(1), file)
+
+
+def test_a_missing_bucket_is_no_fresh_start(server):
+    run = sk.Location("s3://absent/run", s3fs.S3FileSystem(endpoint_url=server.endpoint))
+    with pytest.raises(sk.ArgumentError, match="the bucket 'absent' does not exist"):
+        sk.Checkpointer(run).resume(state_of(0))
