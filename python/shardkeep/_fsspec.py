@@ -1,6 +1,7 @@
 """A file system of fsspec, in the terms of the extension's object store."""
 
 import inspect
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -87,6 +88,8 @@ class Files:
         self._protocols = {inner.protocol} if isinstance(inner.protocol, str) else {*inner.protocol}
         # The drivers of object stores are the asynchronous ones. Their folders would be buckets.
         self.has_folders = not inner.async_impl
+        # These write a file in place, and rename one in a single step.
+        self._renames = bool(self._protocols & {"file", "sftp"})
         # Another thread's listing may enter the cache right after it has been emptied.
         takes_refresh = (
             "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
@@ -129,6 +132,11 @@ class Files:
 
     def put(self, path: str, data: bytes, replace: bool) -> None:
         with _doing("write", path):
+            if replace and data and self._renames:
+                draft = f"{path}.{secrets.token_hex(8)}"
+                self._making_folders(path, lambda: self._fs.pipe_file(draft, data))
+                self._fs.mv(draft, path)
+                return
             if replace:
                 self._making_folders(path, lambda: self._fs.pipe_file(path, data))
                 return
@@ -146,7 +154,11 @@ class Files:
             return Output(self, path, self._making_folders(path, lambda: self._fs.open(path, "wb")))
 
     def copy(self, source: str, target: str) -> None:
+        """The source may be gone afterwards."""
         with _doing("copy", source, may_be_absent=True):
+            if self._renames:
+                self._fs.mv(source, target)
+                return
             # Azure's copies are best effort, and one that fails has emptied the target already.
             for _ in range(_MOST_COPIES):
                 self._fs.cp_file(source, target)

@@ -8,6 +8,7 @@ import pytest
 import s3fs
 from checks import assert_same, counting, run_program
 from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from states import MIB, state_of, version_at
 
@@ -152,3 +153,16 @@ def test_a_missing_bucket_is_no_fresh_start(server):
     run = sk.Location("s3://absent/run", s3fs.S3FileSystem(endpoint_url=server.endpoint))
     with pytest.raises(sk.ArgumentError, match="the bucket 'absent' does not exist"):
         sk.Checkpointer(run).resume(state_of(0))
+
+
+def test_an_overwrite_that_is_cut_short_in_real_folders_leaves_the_old_checkpoint(tmp_path):
+    class Full(LocalFileSystem):
+        def pipe_file(self, path, value, **options):
+            super().pipe_file(path, value[:10], **options)
+            if value:
+                raise OSError("no space")
+
+    sk.save(state_of(1), tmp_path / "c")
+    with pytest.raises(sk.StorageError, match="no space"):
+        sk.save(state_of(2), sk.Location("c", DirFileSystem(str(tmp_path), Full())), overwrite=True)
+    assert version_at(tmp_path / "c") == 1
