@@ -97,14 +97,18 @@ class FsspecStore final : public ObjectStore {
 
   absl::StatusOr<Object> Peek(const std::string& path) override {
     Object object;
-    SK_RETURN_IF_ERROR(InPython([&] { object.size = Call("size", path).cast<int64_t>(); }));
+    SK_RETURN_IF_ERROR(InPython([&] {
+      const py::tuple found = Call("peek", path);
+      object.size = found[0].cast<int64_t>();
+      object.version = found[1].cast<std::string>();
+    }));
     return object;
   }
 
-  absl::Status Read(const std::string& path, const std::string& /*version*/, int64_t offset,
+  absl::Status Read(const std::string& path, const std::string& version, int64_t offset,
                     std::span<std::byte> out) override {
     return InPython([&] {
-      const py::bytes data = Call("read", path, offset, offset + std::ssize(out));
+      const py::bytes data = Call("read", path, Text(version), offset, offset + std::ssize(out));
       std::ranges::copy(AsBytes(std::string_view(data)).first(out.size()), out.begin());
     });
   }

@@ -15,6 +15,8 @@ from shardkeep._errors import ArgumentError, Error, ExistsError, NotFoundError, 
 
 _Result = TypeVar("_Result")
 
+# What the drivers call something that changes when a file is replaced, the best first.
+_VERSION_FIELDS = ("generation", "ETag", "etag", "mtime", "created")
 _MOST_COPIES = 3
 _COPY_PAUSE_S = 0.2
 
@@ -98,17 +100,23 @@ class Files:
         # Those that have been looked for.
         self._buckets: set[str] = set()
 
-    def size(self, path: str) -> int:
+    def peek(self, path: str) -> tuple[int, str]:
+        """The size of a file, and its version if that is known and needed."""
         with _doing("look up", path, may_be_absent=True):
             self._fs.invalidate_cache()
             info = self._fs.info(path, **self._afresh)
             if info["type"] == "directory":
                 raise FileNotFoundError
-            return int(info["size"])
+            # Checksums guard these, so their reads need no second request.
+            names = () if path.endswith((".shard", "/index.pb")) else _VERSION_FIELDS
+            return int(info["size"]), next((str(info[name]) for name in names if name in info), "")
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
+    def read(self, path: str, version: str, start: int, stop: int) -> bytes:
         with _doing("read", path, may_be_absent=True):
             data = bytes(self._fs.cat_file(path, start=start, end=stop))
+            # The drivers have no conditional read in common.
+            if version and self.peek(path)[1] != version:
+                raise FileNotFoundError
             if len(data) != stop - start:
                 raise OSError(f"{len(data)} bytes came in place of {stop - start}")
             return data

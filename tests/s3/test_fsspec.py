@@ -1,5 +1,7 @@
 """URLs that go through fsspec."""
 
+import itertools
+import threading
 from types import SimpleNamespace
 
 import fsspec
@@ -166,3 +168,20 @@ def test_an_overwrite_that_is_cut_short_in_real_folders_leaves_the_old_checkpoin
     with pytest.raises(sk.StorageError, match="no space"):
         sk.save(state_of(2), sk.Location("c", DirFileSystem(str(tmp_path), Full())), overwrite=True)
     assert version_at(tmp_path / "c") == 1
+
+
+def test_a_foreign_file_that_is_replaced_is_never_read_in_halves(folder):
+    """This format has no checksums."""
+    url = f"memory://{folder.prefix}/m.safetensors"
+    old, new = {"w": counting(3 * MIB)}, {"w": counting(3 * MIB) + 1}
+    lock, large_reads = threading.Lock(), itertools.count()
+
+    class Overtaken(MemoryFileSystem):
+        def cat_file(self, path, start, end):
+            with lock:
+                if end - start > MIB and next(large_reads) == 1:
+                    sk.export(new, url, overwrite=True)
+                return super().cat_file(path, start, end)
+
+    sk.export(old, url)
+    assert_same(sk.read(sk.Location(url, Overtaken())), new)
