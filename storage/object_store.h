@@ -32,7 +32,7 @@ class ObjectStore : public Store, public std::enable_shared_from_this<ObjectStor
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) final;
   absl::StatusOr<std::unique_ptr<ReadFile>> Open(const std::string& path) final;
   absl::Status Touch(const std::string& path) final;
-  absl::Status Retire(const std::string& path, const std::string& tombstone) final;
+  absl::Status Retire(const std::string& path, const std::string& tombstone) override;
 
   absl::Status Swap(const std::string& first, const std::string& second) final;
   absl::Status Rename(const std::string& from, const std::string& to) final;

@@ -1,15 +1,20 @@
 #include "shardkeep/binding/fsspec_store.h"
 
 #include <algorithm>
+#include <chrono>
 #include <mutex>
 #include <set>
+#include <thread>
 
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
+#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/object_store.h"
 
 namespace shardkeep::python {
 namespace {
+
+constexpr std::chrono::seconds kPublishTime(2);
 
 py::bytes BytesOf(std::span<const std::byte> data) {
   return {reinterpret_cast<const char*>(data.data()), data.size()};
@@ -54,6 +59,13 @@ class FsspecStore final : public ObjectStore {
     Held output;
     SK_RETURN_IF_ERROR(InPython([&] { output = Hold(Call("create", path)); }));
     return std::make_unique<FsspecOutput>(std::move(output));
+  }
+
+  // A Publish that has seen its ticket cannot be stopped, so it is given time to show.
+  absl::Status Retire(const std::string& path, const std::string& tombstone) override {
+    SK_RETURN_IF_ERROR(ObjectStore::Retire(path, tombstone));
+    if (path.ends_with(kTicketSuffix)) std::this_thread::sleep_for(kPublishTime);
+    return absl::OkStatus();
   }
 
   // The ticket is only looked at, before and after. A job that retires it in between is noticed,

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import fsspec
@@ -185,3 +186,21 @@ def test_a_foreign_file_that_is_replaced_is_never_read_in_halves(folder):
 
     sk.export(old, url)
     assert_same(sk.read(sk.Location(url, Overtaken())), new)
+
+
+def test_a_commit_that_another_job_overtakes_has_its_files(folder):
+    url = f"memory://{folder.prefix}/c"
+    rivals = []
+
+    class Slow(MemoryFileSystem):
+        def pipe_file(self, path, value, **options):
+            if path.endswith("index.pb"):
+                rivals.append(pool.submit(sk.save, state_of(3), url, overwrite=True))
+                wait(rivals, timeout=0.7)
+            super().pipe_file(path, value, **options)
+
+    sk.save(state_of(1), url)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(sk.StorageError, match="another job"):
+        sk.save(state_of(2), sk.Location(url, Slow()), overwrite=True)
+    rivals[0].result()
+    assert version_at(url) == 3
