@@ -99,13 +99,7 @@ class S3Store final : public ObjectStore {
     SK_ASSIGN_OR_RETURN(std::string tag, UploadPart(*client_, *upload, 0, AsBytes(contents)));
     TakeUnused(*upload);
     SK_RETURN_IF_ERROR(Complete(*upload, {std::move(tag)}, if_exists));
-    // Both at once, so that the check takes no time of its own.
-    return InParallel(2, 2, [&](int64_t i) -> absl::Status {
-      if (i == 0) return CheckCurrent(*upload);
-      // A spent ticket is harmless, and goes with the checkpoint.
-      Remove(ticket).IgnoreError();
-      return absl::OkStatus();
-    });
+    return Conclude(*upload, ticket);
   }
 
   absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
@@ -187,6 +181,16 @@ class S3Store final : public ObjectStore {
                         IfExists if_exists) {
     SK_RETURN_IF_ERROR(CheckFree(upload.url, if_exists));
     return CompleteUpload(*client_, upload, tags, if_exists);
+  }
+
+  // Both at once, so that the check takes no time of its own.
+  absl::Status Conclude(const Upload& upload, const std::string& ticket) {
+    return InParallel(2, 2, [&](int64_t i) -> absl::Status {
+      if (i == 0) return CheckCurrent(upload);
+      // A spent ticket is harmless, and goes with the checkpoint.
+      Remove(ticket).IgnoreError();
+      return absl::OkStatus();
+    });
   }
 
   // Of two uploads to one key, S3 keeps the one that began last, and reports success for both. The
