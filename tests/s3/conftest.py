@@ -86,8 +86,8 @@ def proxy(server):
 def through(proxy, folder):
     """Gives a path of the folder by way of the proxy."""
 
-    def locate(name, patience=20):
-        store = sk.S3Store(endpoint=proxy.endpoint, idle_timeout=1, retry_timeout=patience)
+    def locate(name, patience=20, idle=1):
+        store = sk.S3Store(endpoint=proxy.endpoint, idle_timeout=idle, retry_timeout=patience)
         return sk.Location(folder / name, store)
 
     return locate

@@ -177,7 +177,7 @@ def test_an_interrupted_folder_export_is_no_checkpoint_and_can_be_redone(folder,
 def test_a_job_that_another_has_cleared_away_cannot_commit(folder, proxy, through, operation, key):
     proxy.rule = on(operation, key, lambda _: overwrite(folder / "c", 3), times=1)
     with pytest.raises(sk.StorageError, match="another job"):
-        overwrite(through("c"), 2)
+        overwrite(through("c", idle=30), 2)
     assert version_at(folder / "c") == 3
     assert len(folder.names()) == 2
 

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
@@ -195,8 +196,11 @@ def test_a_commit_that_another_job_overtakes_has_its_files(folder):
     class Slow(MemoryFileSystem):
         def pipe_file(self, path, value, **options):
             if path.endswith("index.pb"):
+                (ticket,) = [name for name in self.find(url) if name.endswith(".pending")]
                 rivals.append(pool.submit(sk.save, state_of(3), url, overwrite=True))
-                wait(rivals, timeout=0.7)
+                while self.exists(ticket) and not rivals[0].done():
+                    time.sleep(0.01)
+                wait(rivals, timeout=0.5)
             super().pipe_file(path, value, **options)
 
     sk.save(state_of(1), url)

@@ -11,18 +11,18 @@ from tools.s3_proxy import Answer, BegunLastWins, error, google, lacks_checksum,
 
 
 def test_a_save_that_loses_to_one_begun_later_leaves_that_whole(folder, proxy, through):
-    amazon = BegunLastWins()
+    amazon, path = BegunLastWins(), through("c", idle=30)
     # The rival comes and goes after the upload has begun, and before there is a ticket to retire.
-    rival = on("put", ".pending", lambda _: sk.save(state_of(3), through("c")), times=1)
+    rival = on("put", ".pending", lambda _: sk.save(state_of(3), path), times=1)
     proxy.rule = lambda exchange: rival(exchange) or amazon(exchange)
     with pytest.raises(sk.StorageError, match="another job"):
-        sk.save(state_of(2), through("c"), overwrite=True)
+        sk.save(state_of(2), path, overwrite=True)
     assert version_at(folder / "c") == 3
     assert len(folder.names()) == 2
 
 
 def test_an_abort_that_comes_too_late_does_not_cost_the_checkpoint(folder, proxy, through):
-    """The store is still at work on a completion whose answer was lost, and says 204 to an abort."""
+    """The store is at work on a completion whose answer was lost, and says 204 to an abort."""
     sk.save(state_of(1), folder / "c")
     landing = []
 
@@ -82,7 +82,7 @@ def test_a_store_that_hangs_up_for_want_of_a_checksum_gets_one(locked, proxy):
 def test_other_buckets_cost_no_md5(proxy, through):
     digests = set()
     proxy.rule = lambda exchange: digests.add(exchange.headers["Content-MD5"])
-    sk.save(state_of(1, 9), through("c"))
+    sk.save(state_of(1, 9), through("c", idle=30))
     assert digests == {None}
 
 
