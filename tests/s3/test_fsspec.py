@@ -124,6 +124,7 @@ class LikeAzure(MemoryFileSystem):
         self.loop = fsspec.asyn.get_loop()
         self.service_client = SimpleNamespace(get_blob_client=lambda container, name: self)
         self._outcomes = iter(outcomes)
+        self.makedirs("container", exist_ok=True)
 
     def split_path(self, path):
         return *self._strip_protocol(path)[1:].split("/", 1), None
@@ -142,13 +143,13 @@ class LikeAzure(MemoryFileSystem):
 
 @pytest.mark.parametrize("outcomes", [["success"], ["failed", "success"]])
 def test_an_export_waits_for_a_copy_that_is_pending(folder, outcomes):
-    url = f"memory://{folder.prefix}/m.pt"
+    url = f"memory://container/{folder.prefix}/m.pt"
     sk.export(state_of(1), sk.Location(url, LikeAzure(outcomes)))
     assert version_at(url) == 1
 
 
 def test_a_copy_that_keeps_failing_fails_the_export(folder):
-    file = sk.Location(f"memory://{folder.prefix}/m.pt", LikeAzure(["failed"] * 3))
+    file = sk.Location(f"memory://container/{folder.prefix}/m.pt", LikeAzure(["failed"] * 3))
     with pytest.raises(sk.StorageError, match="failed: busy"):
         sk.export(state_of(1), file)
 
