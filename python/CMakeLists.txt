@@ -14,7 +14,7 @@ set(sources
     __init__.py _api.py _assets.py _call.py _checkpointer.py _core.pyi _errors.py _fsdp.py _fsspec.py
     _kinds.py _modules.py _moments.py _names.py _native.py _notices.py _objects.py _optimizers.py
     _options.py _parts.py _ranks.py _reports.py _stand_ins.py _stores.py _tensors.py _tools.py _values.py
-    compat.py py.typed)
+    _workers.py compat.py py.typed)
 foreach(name IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep/${name} ${package}/${name} SYMBOLIC)
 endforeach()

@@ -2,11 +2,12 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from typing_extensions import Self, Unpack
 
+from shardkeep import _workers
 from shardkeep._api import SaveHandle
 from shardkeep._call import calling
 from shardkeep._errors import ArgumentError, Error, in_engine
@@ -101,6 +102,8 @@ class Checkpointer:
         trace_file: Path | None = None,
         **options: Unpack[BackgroundOptions],
     ) -> None:
+        if isinstance(signals, Iterator):
+            signals = list(signals)
         given = dict(
             options,
             root=root,
@@ -128,6 +131,7 @@ class Checkpointer:
             self._ranks = ranks_of(given.pop("group", None))
         with calling(None, given, self._ranks) as call:
             self._run = core.Checkpointer(call, given)
+        _workers.shield(self, signals)
 
     def resume(
         self,
@@ -200,6 +204,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """As `wait`, and then frees the snapshot and stops catching signals."""
+        _workers.release(self)
         with in_engine():
             self._run.close()
 
