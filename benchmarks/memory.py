@@ -1,10 +1,21 @@
-"""How much a save and a load add to a rank's peak resident memory, in a fresh process."""
+"""How much a save and a load add to a rank's peak resident memory, in a fresh process.
 
+As a program, this makes one call on a large plain value, and prints the copies of it at the peak.
+"""
+
+import subprocess
+import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.speed import drop_from_cache, remove
 from benchmarks.team import Setup, shardkeep_team
 from benchmarks.workloads import Shapes, dense, many, scaled, size_of
+
+VALUE_BYTES = 300_000_000
+VALUE_KINDS = ("numpy", "bytes")
+# The last one loads what the others have saved.
+VALUE_CALLS = ("save", "async_save", "load")
 
 
 def available_memory() -> int:
@@ -23,6 +34,41 @@ def extra_mib(shapes: Shapes, setup: Setup, folder: Path) -> float:
     return peak / (1 << 20)
 
 
+def status_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
+
+
+def copies_here(kind: str, call: str, folder: str) -> float:
+    """Besides the value that the caller has, or gets."""
+    import numpy as np
+
+    import shardkeep as sk
+
+    state: dict[str, Any] = {"value": None}
+    before = status_bytes("VmRSS")
+    if call == "load":
+        sk.load(state, folder)
+    else:
+        state["value"] = np.ones(VALUE_BYTES, np.uint8) if kind == "numpy" else b"1" * VALUE_BYTES
+        if call == "save":
+            sk.save(state, folder, overwrite=True)
+        else:
+            sk.async_save(state, folder, overwrite=True).result()
+    return (status_bytes("VmHWM") - before) / VALUE_BYTES - 1
+
+
+def value_copies(folder: Path) -> dict[str, float]:
+    copies = {}
+    for kind in VALUE_KINDS:
+        for call in VALUE_CALLS:
+            command = [sys.executable, "-m", "benchmarks.memory", kind, call, str(folder)]
+            printed = subprocess.check_output(command, cwd=Path(__file__).parents[1])
+            copies[f"{kind}_{call}_copies"] = float(printed)
+        remove(folder)
+    return copies
+
+
 def measure(setup: Setup, folder: Path) -> dict[str, float | None]:
     """None for a state that does not fit in this machine."""
     states = {
@@ -31,17 +77,27 @@ def measure(setup: Setup, folder: Path) -> dict[str, float | None]:
         "many": many(),
         "many_x10": scaled(many(), 10),
     }
-    return {
+    tensors = {
         f"{name}_mib": extra_mib(shapes, setup, folder)
         if 1.2 * size_of(shapes) < available_memory()
         else None
         for name, shapes in states.items()
     }
+    return {**tensors, **value_copies(folder)}
 
 
 def describe(result: dict[str, float | None]) -> list[str]:
-    return [
-        f"{name.removesuffix('_mib'):10} "
-        + ("too large for this machine" if mib is None else f"{mib:.0f} MiB")
-        for name, mib in result.items()
-    ]
+    lines = []
+    for key, figure in result.items():
+        name, unit = key.rsplit("_", 1)
+        if figure is None:
+            lines.append(f"{name:16} too large for this machine")
+        elif unit == "mib":
+            lines.append(f"{name:16} {figure:.0f} MiB")
+        else:
+            lines.append(f"{name:16} {figure:.2f} extra copies of {VALUE_BYTES // 10**6} MB")
+    return lines
+
+
+if __name__ == "__main__":
+    print(copies_here(*sys.argv[1:]))
