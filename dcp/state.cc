@@ -50,7 +50,7 @@ struct Printer {
     return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
   }
   std::string operator()(const std::string& text) const { return Quoted(text); }
-  std::string operator()(const Bytes& bytes) const { return "b" + Quoted(bytes.data); }
+  std::string operator()(const Bytes& bytes) const { return "b" + Quoted(bytes.view()); }
   std::string operator()(const List& list) const { return "[" + Join(list.items) + "]"; }
   std::string operator()(const Tuple& tuple) const {
     return "(" + Join(tuple.items) + (tuple.items.size() == 1 ? ",)" : ")");

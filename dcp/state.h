@@ -37,7 +37,12 @@ struct BigInt {
 // Binary data. A std::string is text.
 struct Bytes {
   std::string data;
-  bool operator==(const Bytes&) const = default;
+  // For language bindings: memory of the caller's, which stands in for `data`. The pointer keeps it
+  // alive, and a save has read it by the time its call returns. What a load gives has none.
+  std::shared_ptr<const std::string_view> lent = nullptr;
+
+  std::string_view view() const { return lent != nullptr ? *lent : std::string_view(data); }
+  bool operator==(const Bytes& other) const { return view() == other.view(); }
 };
 
 struct Sequence {

@@ -47,6 +47,7 @@ absl::StatusOr<Deferral> Deferral::Make(Snapshot& snapshot) {
   const std::vector<FlatState*> states = snapshot.FlatStates();
   SK_ASSIGN_OR_RETURN(const auto stepped, FindStepped(states));
   Deferral deferral;
+  deferral.complete_ = !snapshot.HasLentBytes();
   std::vector<Leaf*> others;
   for (FlatState* flat : states) {
     for (Leaf& leaf : flat->leaves) {
@@ -76,8 +77,10 @@ absl::Status Deferral::CopySmallest(std::vector<Leaf*> leaves, Device* device) {
   Copier copier;
   int64_t used = 0;
   for (Leaf* leaf : leaves) {
-    complete_ = used + RoomFor(*leaf) <= kBufferSize;
-    if (!complete_) break;
+    if (used + RoomFor(*leaf) > kBufferSize) {
+      complete_ = false;
+      break;
+    }
     for (Region& region : leaf->regions) {
       const Region copy = Region::InBuffer(region.box, start + used, region.dtype);
       SK_RETURN_IF_ERROR(copier.Copy(region.box, region, copy));

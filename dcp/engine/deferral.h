@@ -18,7 +18,7 @@ class Deferral {
   // as many of the others as it can copy into one buffer. `snapshot` must outlive the result.
   static absl::StatusOr<Deferral> Make(Snapshot& snapshot);
 
-  // Whether every tensor is steady, so that the call need not wait for the plan.
+  // Whether every tensor and value is steady, so that the call need not wait for the plan.
   bool complete() const { return complete_; }
 
   // FailedPrecondition if one of an optimizer's tensors has changed since.

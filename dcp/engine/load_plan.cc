@@ -52,8 +52,9 @@ absl::Status LoadPlan::AddValue(const Stored& stored, State& into) {
 }
 
 absl::Status LoadPlan::DecodeValues() {
-  for (const Value& value : values) {
-    SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(value.bytes));
+  for (Value& value : values) {
+    const std::string encoded = std::move(value.bytes);
+    SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(encoded));
   }
   return absl::OkStatus();
 }

@@ -39,7 +39,7 @@ struct LoadPlan {
 
   absl::Status AddValue(const Stored& stored, State& into);
 
-  // Once the requests are filled.
+  // Once the requests are filled. Frees the bytes of each value as it goes.
   absl::Status DecodeValues();
   // Fails if one of them stands for an object of a class that is not known.
   absl::Status RefuseOpaque() const;

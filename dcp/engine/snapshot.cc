@@ -1,10 +1,8 @@
 #include "shardkeep/dcp/engine/snapshot.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 
-#include "shardkeep/dcp/engine/value_codec.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
@@ -93,7 +91,7 @@ absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_
     const auto* own = snapshot.leaves()[i].node->As<PerRank>();
     if (own == nullptr) continue;
     SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, 0, own->value()));
-    snapshot.bytes_[i] = EncodeCatalog(snapshot.subtree(i).AsWhole());
+    snapshot.bytes_[i] = EncodedValue(EncodeCatalog(snapshot.subtree(i).AsWhole()));
   }
   return snapshot;
 }
@@ -115,6 +113,15 @@ absl::StatusOr<Snapshot> Snapshot::TakeFull(const State& full) {
     }
   }
   return snapshot;
+}
+
+bool Snapshot::HasLentBytes() const {
+  for (const auto& [leaf, by_key] : subtrees_) {
+    for (const auto& [key, inner] : by_key) {
+      if (inner->HasLentBytes()) return true;
+    }
+  }
+  return std::ranges::any_of(bytes_, &EncodedValue::has_lent);
 }
 
 std::vector<FlatState*> Snapshot::FlatStates() {
@@ -159,7 +166,7 @@ std::vector<LeafSpec> Snapshot::Specs() const {
 absl::StatusOr<Fingerprints::mapped_type> Snapshot::Fingerprint(int leaf,
                                                                 ReplicaCheck check) const {
   Fingerprints::mapped_type prints;
-  if (flat_.leaves[leaf].kind == EntryKind::kValue) prints.push_back(Checksum(bytes_[leaf]));
+  if (flat_.leaves[leaf].kind == EntryKind::kValue) prints.push_back(bytes_[leaf].Fingerprint());
   for (const Region& region : flat_.leaves[leaf].regions) {
     SK_ASSIGN_OR_RETURN(prints.emplace_back(), FingerprintOf(region, check));
   }
@@ -173,9 +180,10 @@ void Snapshot::AddParts(int entry, std::vector<Record>& records,
     if (leaf.tied_to >= 0) continue;
     const Region* region = leaf.regions.empty() ? nullptr : leaf.regions.data();
     const int64_t size =
-        region != nullptr ? region->box.Volume() * SizeOf(region->dtype) : std::ssize(bytes_[k]);
+        region != nullptr ? region->box.Volume() * SizeOf(region->dtype) : bytes_[k].size();
     records.push_back({entry, k + 1, Box(), size});
-    origins.push_back({region, &bytes_[k], region == nullptr || leaf.steady});
+    origins.push_back(
+        {region, &bytes_[k], region == nullptr ? !bytes_[k].has_lent() : leaf.steady});
   }
 }
 
@@ -192,8 +200,8 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     const int number = leaf_of_entry[entry];
     const Leaf& leaf = flat_.leaves.at(number);
     if (leaf.kind != EntryKind::kTensor) {
-      records.push_back({entry, 0, Box(), std::ssize(bytes_[number])});
-      origins.push_back({nullptr, &bytes_[number]});
+      records.push_back({entry, 0, Box(), bytes_[number].size()});
+      origins.push_back({nullptr, &bytes_[number], !bytes_[number].has_lent()});
       if (leaf.kind == EntryKind::kPerRank) subtree(number).AddParts(entry, records, origins);
       continue;
     }
@@ -220,7 +228,7 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     for (const auto& [record, bytes, out] : fragments) {
       const auto& [region, encoded, steady] = origins[record - first];
       if (region == nullptr) {
-        std::memcpy(out, encoded->data() + bytes.start, bytes.size());
+        encoded->CopyTo(bytes, out);
         continue;
       }
       const int64_t size = SizeOf(region->dtype);

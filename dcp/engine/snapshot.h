@@ -1,4 +1,5 @@
-// A rank's state, ready to be saved: plain values are encoded, and tensors are viewed in place.
+// A rank's state, ready to be saved: tensors and large bytes are viewed in place, and the rest is
+// encoded.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/engine/flat_state.h"
+#include "shardkeep/dcp/engine/value_codec.h"
 #include "shardkeep/dcp/options.h"
 #include "shardkeep/dcp/pipeline/writer.h"
 #include "shardkeep/planner/survey.h"
@@ -23,13 +25,16 @@ class Snapshot {
   static absl::StatusOr<Snapshot> TakeFull(const State& full);
 
   const std::vector<Leaf>& leaves() const { return flat_.leaves; }
-  const std::string& bytes(int leaf) const { return bytes_[leaf]; }
+  // Copies any large bytes of the leaf. For one thread at a time.
+  const std::string& bytes(int leaf) const { return bytes_[leaf].Joined(); }
   // Of a PerRank: its value, or in a full state, all its values by key.
   using Subtrees = std::map<int64_t, std::unique_ptr<Snapshot>>;
   const Snapshot& subtree(int leaf) const { return *subtrees(leaf).begin()->second; }
   const Subtrees& subtrees(int leaf) const { return subtrees_.at(leaf); }
   // A GPU that one of its tensors is on, or null.
   Device* device() const { return flat_.device; }
+  // Whether a plain value refers to memory that the caller may change after the call of a save.
+  bool HasLentBytes() const;
 
   // Its own, and those of the subtrees.
   std::vector<FlatState*> FlatStates();
@@ -55,7 +60,7 @@ class Snapshot {
   // The data of one record: a box of a region, or bytes.
   struct Origin {
     const Region* region = nullptr;
-    const std::string* bytes = nullptr;
+    const EncodedValue* bytes = nullptr;
     bool steady = true;
   };
 
@@ -69,7 +74,7 @@ class Snapshot {
 
   FlatState flat_;
   // By leaf: the encoded value, or the encoded catalog of a PerRank's subtree.
-  std::vector<std::string> bytes_;
+  std::vector<EncodedValue> bytes_;
   absl::flat_hash_map<int, Subtrees> subtrees_;
 };
 

@@ -111,7 +111,8 @@ absl::StatusOr<std::vector<State>> ReadValues(const std::vector<Stored>& values)
   if (!values.empty()) SK_RETURN_IF_ERROR(ReadHere(*values[0].checkpoint, requests));
   std::vector<State> decoded(values.size());
   for (size_t i = 0; i < values.size(); ++i) {
-    SK_ASSIGN_OR_RETURN(decoded[i], values[i].Decode(bytes[i]));
+    const std::string encoded = std::move(bytes[i]);
+    SK_ASSIGN_OR_RETURN(decoded[i], values[i].Decode(encoded));
   }
   return decoded;
 }

@@ -6,6 +6,7 @@
 
 #include <deque>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "shardkeep/binding/bridge.h"
@@ -70,12 +71,19 @@ class Converter : public std::enable_shared_from_this<Converter> {
     Placing placing;
   };
 
+  // The memory of a bytes object or a memoryview, which a Bytes refers to.
+  struct Loan {
+    py::object owner;
+    std::string_view bytes;
+  };
+
   py::object call_;
   std::deque<KnownPlacing> placings_;
   std::vector<std::unique_ptr<Stateful>> objects_;
   // Dropping a tensor takes the GIL. They are dropped together, so that a background thread does
   // not queue for it once for each.
   std::vector<State::Tensor> arrays_;
+  std::deque<Loan> loans_;
 };
 
 // What stands for a template's plain value until a load replaces it.

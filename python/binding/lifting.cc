@@ -8,6 +8,13 @@
 namespace shardkeep::python {
 namespace {
 
+// As a py::bytes or a py::bytearray.
+template <typename T>
+py::object BytesAs(const Bytes& bytes) {
+  const std::string_view contents = bytes.view();
+  return T(contents.data(), contents.size());
+}
+
 class Lifting {
  public:
   explicit Lifting(py::object call) : call_(std::move(call)) {}
@@ -24,7 +31,7 @@ class Lifting {
     if (const auto* integer = state.As<int64_t>()) return py::int_(*integer);
     if (const auto* real = state.As<double>()) return py::float_(*real);
     if (const auto* text = state.As<std::string>()) return Text(*text);
-    if (const auto* bytes = state.As<Bytes>()) return py::bytes(bytes->data);
+    if (const auto* bytes = state.As<Bytes>()) return BytesAs<py::bytes>(*bytes);
     if (const auto* big = state.As<BigInt>()) {
       return py::int_(py::module_::import("decimal").attr("Decimal")(big->digits));
     }
@@ -32,7 +39,7 @@ class Lifting {
     if (const auto* tuple = state.As<Tuple>()) return py::tuple(LiftAll(tuple->items));
     if (const auto* map = state.As<Map>()) return LiftMap(*map);
     if (const auto* typed = state.As<Typed>()) {
-      return call_.attr("decode")(Text(typed->type), LiftAll(typed->parts));
+      return call_.attr("decode")(Text(typed->type), LiftParts(*typed));
     }
     if (const auto* own = state.As<PerRank>()) {
       return call_.attr("new_per_rank")(Lift(own->value()), own->key(), AllOf(*own));
@@ -72,6 +79,17 @@ class Lifting {
   py::list LiftAll(const std::vector<State>& items) {
     py::list list;
     for (const State& item : items) list.append(Lift(item));
+    return list;
+  }
+
+  // The types that are writable take over a bytearray, where they would have to copy bytes.
+  py::list LiftParts(const Typed& typed) {
+    const bool writable = typed.type == "numpy.ndarray" || typed.type == "bytearray";
+    py::list list;
+    for (const State& part : typed.parts) {
+      const auto* bytes = part.As<Bytes>();
+      list.append(writable && bytes != nullptr ? BytesAs<py::bytearray>(*bytes) : Lift(part));
+    }
     return list;
   }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/binding/converter.h"
 #include "shardkeep/binding/tensors.h"
+#include "shardkeep/dcp/engine/value_codec.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep::python {
@@ -81,14 +82,13 @@ bool HasOrdinaryKeys(py::handle dict) {
   return std::all_of(entries.begin(), entries.end(), is_key);
 }
 
-// Nothing for any other object, subclasses included.
+// Nothing for bytes or any other object, subclasses included.
 std::optional<State> ScalarOf(py::handle object) {
   PyObject* const raw = object.ptr();
   if (object.is_none()) return State();
   if (PyBool_Check(raw)) return raw == Py_True;
   if (PyFloat_CheckExact(raw)) return PyFloat_AS_DOUBLE(raw);
   if (PyUnicode_CheckExact(raw)) return Utf8(object);
-  if (PyBytes_CheckExact(raw)) return Bytes{object.cast<std::string>()};
   if (!PyLong_CheckExact(raw)) return std::nullopt;
   if (const std::optional<int64_t> number = SmallInteger(object)) return *number;
   // str() refuses an integer of more than a few thousand digits.
@@ -140,6 +140,10 @@ class Lowering {
         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(dtensor_type_.ptr()))) {
       return VisitDTensor(object);
     }
+    if (PyBytes_CheckExact(object.ptr())) {
+      if (slot != nullptr) return std::nullopt;
+      return BytesIn(object, PyBytes_AS_STRING(object.ptr()), PyBytes_GET_SIZE(object.ptr()));
+    }
     if (std::optional<State> scalar = ScalarOf(object)) {
       if (slot != nullptr) return std::nullopt;
       return scalar;
@@ -170,8 +174,12 @@ class Lowering {
       return DTensor(std::move(array), live[3].cast<Sharding>());
     }
     // A mapping of plain values is one value, which keeps its type.
+    const size_t earlier_loans = converter_.loans_.size();
     std::optional<State> map = VisitMap(live[1], slot);
-    if (map && depth_ > 1 && map->is_plain()) return std::nullopt;
+    if (map && depth_ > 1 && map->is_plain()) {
+      converter_.loans_.resize(earlier_loans);
+      return std::nullopt;
+    }
     return map;
   }
 
@@ -179,9 +187,25 @@ class Lowering {
     const py::tuple encoded = call_.attr("encode")(object);
     const bool outer = std::exchange(plain_only_, true);
     Typed typed{encoded[0].cast<std::string>()};
-    for (const py::handle part : encoded[1]) typed.parts.push_back(Visit(part, nullptr));
+    for (const py::handle part : encoded[1]) typed.parts.push_back(VisitPart(part));
     plain_only_ = outer;
     return typed;
+  }
+
+  // A part that is a memoryview is contiguous, and stands for bytes.
+  State VisitPart(py::handle part) {
+    if (!PyMemoryView_Check(part.ptr())) return Visit(part, nullptr);
+    const Py_buffer* const buffer = PyMemoryView_GET_BUFFER(part.ptr());
+    return BytesIn(part, static_cast<const char*>(buffer->buf), buffer->len);
+  }
+
+  State BytesIn(py::handle holder, const char* start, Py_ssize_t length) {
+    const std::string_view contents(start, static_cast<size_t>(length));
+    if (contents.size() < kLargeBytes) return Bytes{std::string(contents)};
+    Converter::Loan& loan = converter_.loans_.emplace_back();
+    loan.owner = py::reinterpret_borrow<py::object>(holder);
+    loan.bytes = contents;
+    return Bytes{std::string(), std::shared_ptr<const std::string_view>(owner_, &loan.bytes)};
   }
 
   State VisitChild(Key key, py::handle python_key, size_t position, py::handle child,

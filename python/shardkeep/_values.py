@@ -70,14 +70,24 @@ def _numpy_parts(value: Any) -> list[Any]:
     if value.dtype.hasobject:
         raise _Unfit(f"a NumPy array of dtype {value.dtype}")
     description = import_module("numpy.lib.format").dtype_to_descr(value.dtype)
-    return [description, value.shape, value.tobytes()]
+    # The extension takes a memoryview for bytes, and reads a large one where it is.
+    in_place = value.ndim > 0 and value.nbytes > 0 and value.flags.c_contiguous
+    data = value.reshape(-1).view("u1").data if in_place else value.tobytes()
+    return [description, value.shape, data]
 
 
-def _numpy_array(description: Any, shape: Any, data: bytes) -> Any:
+def _writable(data: object) -> bytearray:
+    """The extension gives a bytearray of their own to the types that can keep it."""
+    if not isinstance(data, bytes | bytearray):
+        raise ValueError("its contents are not bytes")
+    return data if isinstance(data, bytearray) else bytearray(data)
+
+
+def _numpy_array(description: Any, shape: Any, data: object) -> Any:
     dtype = import_module("numpy.lib.format").descr_to_dtype(description)
-    if dtype.hasobject or not isinstance(data, bytes):
+    if dtype.hasobject:
         raise ValueError("its elements are not plain bytes")
-    return sys.modules["numpy"].ndarray(shape, dtype, buffer=bytearray(data))
+    return sys.modules["numpy"].ndarray(shape, dtype, buffer=_writable(data))
 
 
 _CODECS = [
@@ -85,7 +95,7 @@ _CODECS = [
     _Codec("set", set, _members, set),
     _Codec("frozenset", frozenset, _members, frozenset),
     _Codec("complex", complex, lambda z: [z.real, z.imag], complex),
-    _Codec("bytearray", bytearray, lambda data: [bytes(data)], lambda data: bytearray(b"" + data)),
+    _Codec("bytearray", bytearray, lambda data: [bytes(data)], _writable),
     _Codec("BytesIO", io.BytesIO, lambda stream: [stream.getvalue()], io.BytesIO),
     _Codec("opaque", Opaque, lambda opaque: [opaque.description], Opaque),
     _Codec("range", range, lambda r: [r.start, r.stop, r.step], range),
