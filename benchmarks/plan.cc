@@ -133,7 +133,7 @@ class Simulation {
       SK_RETURN_IF_ERROR(all.Merge(received));
       bytes += findings.size();
     }
-    SK_RETURN_IF_ERROR(all.Enforce({}));
+    SK_RETURN_IF_ERROR(all.Enforce({}, true, {}));
     SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(*checkpoint, context.plan.requests));
     Set("open_s", Since(start));
 

@@ -101,7 +101,8 @@ std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints) {
                 {"condition", ToString(info.condition)},
                 {"pinned", info.pinned}};
     if (info.condition == Condition::kDamaged) out["damage"] = info.damage;
-    if (info.sequence > 0) {
+    if (info.format != "native" && !info.format.empty()) out["format"] = info.format;
+    if (IsRead(info)) {
       out.update({{"sequence", info.sequence},
                   {"parent", info.parent.empty() ? Json() : Json(info.parent)},
                   {"time", info.time},

@@ -52,6 +52,8 @@ class Job {
 };
 
 absl::StatusOr<Location> Locate(const std::string& path, const std::string& profile) {
+  // The command never changes its working folder, and prints a path as it was typed.
+  if (SchemeOf(path).empty()) return Location(path).At(path);
   if (profile.empty() || SchemeOf(path) != "s3") return Location(path);
   SK_ASSIGN_OR_RETURN(std::shared_ptr<Store> store, MakeS3Store({.profile = profile}));
   return Location(std::move(store), path);

@@ -11,6 +11,7 @@
 #include "shardkeep/cli/commands.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/run_survey.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -26,6 +27,7 @@ std::string NotesOn(const CheckpointInfo& info) {
   std::vector<std::string> notes;
   if (info.condition == Condition::kUnfinished) notes.emplace_back("unfinished");
   if (info.condition == Condition::kDamaged) notes.push_back("DAMAGED: " + info.damage);
+  if (info.format != "native" && !info.format.empty()) notes.push_back("format " + info.format);
   if (info.pinned) notes.emplace_back("pinned");
   if (info.label.epoch) notes.push_back(absl::StrCat("epoch ", *info.label.epoch));
   if (!info.label.tag.empty()) notes.push_back("tag " + Quoted(info.label.tag));
@@ -37,17 +39,21 @@ std::string NotesOn(const CheckpointInfo& info) {
 
 std::string RunAsTable(const std::vector<CheckpointInfo>& checkpoints) {
   std::string table;
+  int width = 31;
+  for (const CheckpointInfo& info : checkpoints) {
+    width = std::max(width, static_cast<int>(Printable(info.name).size()));
+  }
   const auto add = [&](const std::string& step, const std::string& size, const std::string& time,
                        const std::string& name, const std::string& notes) {
-    absl::StrAppendFormat(&table, "%9s  %10s  %-19s  %-31s  %s", step, size, time, name, notes);
+    absl::StrAppendFormat(&table, "%9s  %10s  %-19s  %-*s  %s", step, size, time, width, name,
+                          notes);
     table.resize(table.find_last_not_of(' ') + 1);
     table += '\n';
   };
   add("STEP", "SIZE", "COMMITTED (UTC)", "FOLDER", "");
   for (const CheckpointInfo& info : checkpoints) {
-    const bool known = info.sequence > 0;
-    add(absl::StrCat(info.label.step), known ? HumanBytes(info.bytes) : "",
-        known ? TimeText(info.time) : "", info.name, NotesOn(info));
+    add(absl::StrCat(info.label.step), IsRead(info) ? HumanBytes(info.bytes) : "",
+        info.time > 0 ? TimeText(info.time) : "", Printable(info.name), NotesOn(info));
   }
   return table;
 }
@@ -55,7 +61,10 @@ std::string RunAsTable(const std::vector<CheckpointInfo>& checkpoints) {
 }  // namespace
 
 absl::StatusOr<int> RunLs(const Location& root, bool json) {
-  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root));
+  absl::Status doubt;
+  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root, doubt));
+  if (!doubt.ok())
+    std::cerr << "shardkeep: warning: a resume would fail " << doubt.message() << "\n";
   if (json) {
     std::cout << RunAsJson(all);
   } else {

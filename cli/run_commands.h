@@ -15,4 +15,9 @@ absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
 // For `ls --json`.
 std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints);
 
+// Whether the checkpoint could be opened, so that its size and its label are known.
+inline bool IsRead(const CheckpointInfo& info) {
+  return info.sequence > 0 || info.condition == Condition::kCommitted;
+}
+
 }  // namespace shardkeep::cli

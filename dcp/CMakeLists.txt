@@ -17,8 +17,8 @@ shardkeep_library(engine
           export/selection.cc
           pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/read_plan.cc
           pipeline/reader.cc pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
-          run/checkpointer.cc run/journal.cc run/resume.cc run/signals.cc run/takeover.cc
-          run/trigger.cc
+          run/checkpointer.cc run/journal.cc run/resume.cc run/search.cc run/signals.cc
+          run/takeover.cc run/trigger.cc
   HEADERS array.h async.h checkpoint.h checkpointer.h dtensor.h export.h options.h state.h stateful.h
           tools.h transfer.h comm/communicator.h comm/transport.h
   PUBLIC shardkeep_storage Threads::Threads

@@ -5,7 +5,8 @@
 // touch MPI or NCCL. They talk over sockets of their own, which the first call connects.
 //
 // A failure is never lost. Unless every rank has been told of it, by Result or FinishSaves, it
-// fails the next Save or SaveAsync on every rank, which then saves nothing. A process that exits
+// fails the next Save or SaveAsync on every rank, which then saves nothing. The failure of a
+// Checkpointer's save fails that Checkpointer's next save, and no other. A process that exits
 // without having been told prints the error, and its exit status is 1.
 #pragma once
 

@@ -85,6 +85,9 @@ struct Callbacks {
 struct CheckpointerOptions {
   Retention retention;
   When when;
+  // Lets a job that has not resumed save a step below the run's newest, and lets Resume start
+  // afresh beside files that it cannot resume from. The run's earlier checkpoints stay.
+  bool start_over = false;
 
   // Otherwise Save returns after the commit.
   bool background = true;
@@ -128,10 +131,11 @@ struct SaveDetails {
 
 // The `comm` and `run` of the load options are the Checkpointer's, whatever they say here.
 struct ResumeOptions {
-  // Take the newest checkpoint of this step, which must exist. The next save makes it the parent.
+  // Take the newest checkpoint of this step, which must exist. The next save makes it the parent,
+  // and gives up the checkpoints that were trained on from it.
   std::optional<int64_t> step;
-  // Another run folder, to resume from while the Checkpointer's own has no checkpoint. It must
-  // exist then, and is only read.
+  // Another run folder or checkpoint, to resume from while the Checkpointer's own has no
+  // checkpoint. It must exist then, and is only read.
   std::optional<Location> from_run;
   // For the checkpoints of those two runs, and not for `initial`.
   LoadOptions load;
@@ -147,11 +151,13 @@ struct ResumeOptions {
 class Checkpointer {
  public:
   // Collective. Checks the options and the folder, which need not exist, and changes nothing there.
+  // The path is resolved now, so neither a change of the working folder nor of a link moves the
+  // run.
   static absl::StatusOr<Checkpointer> Open(const Location& root, CheckpointerOptions options = {});
 
   Checkpointer(Checkpointer&& other) noexcept;
   Checkpointer& operator=(Checkpointer&& other) noexcept;
-  // Waits as Close does. A failure is left for the communicator's next save, or for the exit.
+  // Waits as Close does. A failure is left for the exit.
   ~Checkpointer();
 
   // Collective. Loads the newest checkpoint of the run, else the initial one, else nothing. A run
@@ -159,6 +165,8 @@ class Checkpointer {
   //
   // A damaged checkpoint is marked, and the one before it is tried, with a warning. If all are
   // damaged the error is DataLoss. No other error leads to an older checkpoint or a fresh start.
+  // If the newest is in doubt, or the folder holds checkpoints that make no run, the error is
+  // FailedPrecondition and lists them.
   // A `step`, `from_run` or `initial` that is needed and absent is NotFound. After an error,
   // `state` is as it was unless StateModified says otherwise.
   absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options = {});
@@ -169,6 +177,8 @@ class Checkpointer {
 
   // Collective. Adds a checkpoint, as SaveAsync does, and afterwards prunes in the background. The
   // first save also clears away unfinished ones, which makes them fail if their job is still alive.
+  // AlreadyExists if the job has not resumed and the run is beyond `step`, unless `start_over` is
+  // set.
   absl::StatusOr<SaveHandle> Save(const State& state, int64_t step, SaveDetails details = {});
 
   // As the last handle's. With `deferred`, call it before each step of the optimizer.
@@ -180,7 +190,7 @@ class Checkpointer {
   // fail.
   absl::Status Close();
 
-  // Not collective, and they do not wait for a save.
+  // Not collective, and they do not wait for a save. They leave out other trainers' checkpoints.
   absl::StatusOr<std::vector<CheckpointInfo>> Checkpoints();
   // Of the committed checkpoints, in increasing order.
   absl::StatusOr<std::vector<int64_t>> Steps();

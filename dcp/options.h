@@ -88,6 +88,9 @@ struct SaveOptions {
   // For SaveAsync: the most bytes of this rank's copy. What does not fit is written to storage
   // before the tensors are free.
   std::optional<int64_t> snapshot_memory;
+  // Internal, for shardkeep.compat: also write the .metadata by which programs that were written
+  // for DCP know a finished checkpoint.
+  bool as_dcp = false;
   // Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;

@@ -4,6 +4,7 @@
 // WritesOf, and what it reads with OwnCopy and PiecesToRead.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -49,6 +50,18 @@ struct Habits {
   // Only the first few ranks saved, so a rank's copy is its own on any world size.
   bool saves_first_ranks = false;
   bool omits_empty_maps = false;
+  // Top-level keys that came from files beside the main ones, such as "optimizer" from a Trainer's
+  // optimizer.pt. They are no part of a model that was saved at the root.
+  std::vector<std::string> side_parts;
+  // A sentence for each file or folder that looks like a part and is not read.
+  std::vector<std::string> left_out;
+  // What is wrong with the first side part that is damaged. The other parts can still be loaded.
+  std::string damaged_part;
+
+  bool IsSidePart(const Path& path) const {
+    return !side_parts.empty() && !path.empty() &&
+           std::ranges::count(side_parts, path[0].name()) > 0;
+  }
 };
 
 struct Catalog {

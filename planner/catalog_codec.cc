@@ -165,7 +165,11 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
   }
 
   Catalog catalog{.world_size = in.world_size(),
-                  .habits = {in.saves_first_ranks(), in.omits_empty_maps()}};
+                  .habits = {in.saves_first_ranks(),
+                             in.omits_empty_maps(),
+                             {in.side_parts().begin(), in.side_parts().end()},
+                             {in.left_out().begin(), in.left_out().end()},
+                             in.damaged_part()}};
   catalog.entries.reserve(in.entries_size());
   PathTree tree;
   tree.Reserve(in.entries_size());
@@ -189,6 +193,9 @@ std::string EncodeCatalog(const Catalog& catalog) {
   out.set_world_size(catalog.world_size);
   out.set_saves_first_ranks(catalog.habits.saves_first_ranks);
   out.set_omits_empty_maps(catalog.habits.omits_empty_maps);
+  for (const std::string& part : catalog.habits.side_parts) out.add_side_parts(part);
+  for (const std::string& note : catalog.habits.left_out) out.add_left_out(note);
+  out.set_damaged_part(catalog.habits.damaged_part);
   Encoder encoder(out);
   for (const Entry& entry : catalog.entries) encoder.Add(entry);
   return out.SerializeAsString();

@@ -2,6 +2,7 @@
 
 #include <exception>
 #include <new>
+#include <system_error>
 
 #include "absl/strings/str_cat.h"
 
@@ -21,6 +22,13 @@ absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
     return body();
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError("out of memory");
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::resource_unavailable_try_again) {
+      return absl::UnknownError(error.what());
+    }
+    return absl::ResourceExhaustedError(
+        "cannot start a thread. Raise the limit on processes and threads (`ulimit -u`, or the "
+        "container's limit on pids), or run fewer, such as data-loader workers");
   } catch (const std::exception& error) {
     return absl::UnknownError(error.what());
   } catch (...) {

@@ -5,24 +5,33 @@ shardkeep_require(XXHASH_INCLUDE_DIR xxHash libxxhash-dev xxhash)
 find_path(ZSTD_INCLUDE_DIR zstd.h)
 find_library(ZSTD_LIBRARY zstd)
 shardkeep_require(ZSTD_INCLUDE_DIR Zstandard libzstd-dev zstd)
+# For its CRC-32, which uses the processor's carry-less multiplication.
+find_path(DEFLATE_INCLUDE_DIR libdeflate.h)
+find_library(DEFLATE_LIBRARY deflate)
+shardkeep_require(DEFLATE_INCLUDE_DIR libdeflate libdeflate-dev libdeflate)
 
 shardkeep_library(storage
-  SOURCES assets.cc checkpoint.cc checksum.cc commit.cc export_target.cc footer.cc index.cc
-          location.cc memory_store.cc object_store.cc output_file.cc parallel.cc posix_file.cc
-          posix_store.cc retention.cc run_destination.cc run_folder.cc
+  SOURCES ancestry.cc assets.cc bucket_mount.cc checkpoint.cc checksum.cc commit.cc crc_ledger.cc
+          export_target.cc folder_destination.cc footer.cc index.cc lineage.cc location.cc
+          memory_store.cc object_store.cc output_file.cc parallel.cc posix_file.cc posix_store.cc
+          retention.cc run_destination.cc run_folder.cc run_survey.cc
           writers/framed_file.cc writers/hugging_face.cc writers/pickle_writer.cc
           writers/safetensors.cc writers/stock_tree.cc writers/torch_dcp.cc writers/torch_file.cc
-          formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/native.cc
-          formats/packing.cc formats/pickle.cc formats/safetensors.cc formats/torch_archive.cc
-          formats/torch_dcp.cc formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc
-          formats/other_runs.cc formats/rank_merge.cc formats/torch_xla.cc formats/zip.cc
+          formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/json_values.cc
+          formats/missing_ranks.cc formats/native.cc formats/other_runs.cc
+          formats/other_runs_order.cc formats/packing.cc formats/parts.cc formats/pickle.cc
+          formats/rank_merge.cc formats/run_names.cc formats/safetensors.cc
+          formats/saved_progress.cc formats/torch_archive.cc formats/torch_dcp.cc
+          formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc formats/torch_xla.cc
+          formats/unpacked_runs.cc formats/zip.cc
   HEADERS assets.h location.h memory_store.h posix_store.h run.h s3_store.h store.h
   PUBLIC shardkeep_planner
-  PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY})
+  PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY} ${DEFLATE_LIBRARY})
 shardkeep_expose_headers(shardkeep_storage)
 
 # xxHash and the JSON library are used as headers only, so users of the installed one need neither.
 target_include_directories(shardkeep_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR}
+  ${DEFLATE_INCLUDE_DIR}
   $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
 
 if(SHARDKEEP_WITH_S3)

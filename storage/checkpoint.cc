@@ -4,16 +4,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/ancestry.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/native.h"
-#include "shardkeep/storage/formats/other_runs.h"
+#include "shardkeep/storage/formats/parts.h"
 #include "shardkeep/storage/formats/safetensors.h"
 #include "shardkeep/storage/formats/torch_archive.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
 #include "shardkeep/storage/formats/torch_files.h"
 #include "shardkeep/storage/index.h"
-#include "shardkeep/storage/run_folder.h"
+#include "shardkeep/storage/run_survey.h"
 
 namespace shardkeep {
 namespace {
@@ -21,116 +22,104 @@ namespace {
 // Each takes two descriptors, and 1,024 is a common limit for a process.
 constexpr size_t kMostOpenFiles = 64;
 
-// Only a Checkpointer falls back to an older one, since only it can tell its caller.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNewest(const Location& root) {
-  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root));
-  const CheckpointInfo* newest = nullptr;
-  for (const CheckpointInfo& info : all) {
-    if (info.sequence > 0) newest = &info;
-  }
-  for (const CheckpointInfo& info : all) {
-    if (info.condition == Condition::kDamaged && info.sequence == 0 &&
-        (newest == nullptr || info.label.step >= newest->label.step)) {
-      return absl::DataLossError(info.damage);
-    }
-  }
-  if (newest == nullptr) {
-    return absl::NotFoundError("the run " + Quoted(root.path()) + " has no finished checkpoint");
-  }
-  const Location folder = root / newest->name;
-  const absl::StatusOr<Index> index = ReadIndex(folder);
-  if (absl::IsNotFound(index.status())) {
-    return absl::AbortedError(Quoted(folder.path()) + " was pruned while it was being read");
-  }
-  if (!index.ok()) return index.status();
-  return OpenNative(folder, *index);
-}
-
 using Opened = absl::StatusOr<std::unique_ptr<Checkpoint>>;
 
-// Null if the folder is no run of another trainer. `name` becomes that of the checkpoint.
-Opened OpenOtherRun(const Location& folder, const std::vector<std::string>& names,
-                    std::string& name);
-
-// With `name`, which is as for OpenOtherRun, the folder may be such a run.
-Opened OpenFolder(const Location& folder, std::string* name = nullptr) {
-  // Listing a folder of many thousand files is slow, so the index is tried first.
-  const absl::StatusOr<Index> index = ReadIndex(folder);
-  if (index.ok()) return OpenNative(folder, *index);
-  if (!absl::IsNotFound(index.status())) return index.status();
-
-  SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.store().List(folder.path()));
-  absl::Status unfinished;
+absl::Status NoCheckpointIn(const Location& folder, const std::vector<std::string>& names) {
+  const auto has = [&](const char* suffix) {
+    return std::ranges::any_of(names,
+                               [&](const std::string& file) { return file.ends_with(suffix); });
+  };
   if (std::ranges::any_of(names, IsRunEntry)) {
-    Opened newest = OpenNewest(folder);
-    // An unfinished first save must not hide what the folder held before it.
-    if (name == nullptr || !absl::IsNotFound(newest.status())) return newest;
-    unfinished = newest.status();
+    return absl::NotFoundError("the run " + Quoted(folder.path()) + " has no finished checkpoint");
   }
-  if (std::ranges::any_of(names, IsDcpMetadata)) return OpenDcp(folder, names);
-  if (std::ranges::any_of(names, IsRankFile)) return OpenRankFiles(folder, names);
-  if (Opened parts = OpenParts(folder, names); !parts.ok() || *parts != nullptr) return parts;
-  if (std::ranges::any_of(names, IsHuggingFaceWeights)) return OpenHuggingFace(folder, names);
-  if (name != nullptr) {
-    if (Opened other = OpenOtherRun(folder, names, *name); !other.ok() || *other != nullptr)
-      return other;
-    if (std::ranges::binary_search(names, kUsualSubfolder) && folder.Name() != kUsualSubfolder) {
-      return OpenFolder(folder / kUsualSubfolder, name);
-    }
-  }
-  SK_RETURN_IF_ERROR(unfinished);
-  if (std::ranges::any_of(names,
-                          [](const std::string& file) { return file.ends_with(".distcp"); })) {
+  if (has(".distcp")) {
     return absl::NotFoundError(absl::StrCat(
         Quoted(folder.path()), " has DCP's data files but no .metadata, so a save is unfinished, ",
         "or a copy has left out hidden files"));
   }
-  const bool begun = std::ranges::any_of(
-      names, [](const std::string& file) { return file.ends_with(kShardSuffix); });
   return absl::NotFoundError(absl::StrCat(
       "there is no checkpoint in ", Quoted(folder.path()),
-      begun ? ": it has shard files but no index.pb, so a save or a copy is unfinished" : ""));
+      has(kShardSuffix) ? ": it has shard files but no index.pb, so a save or a copy is unfinished"
+                        : ""));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenLoneFile(const Location& location) {
+// Null if the folder has no index.pb. Listing a folder of many thousand files is slow, so this is
+// tried first.
+Opened OpenIfNative(const Location& folder) {
+  const absl::StatusOr<Index> index = ReadIndex(folder);
+  if (index.ok()) return OpenNative(folder, *index);
+  SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
+  return nullptr;
+}
+
+Opened OpenLoneFile(const Location& location) {
   const std::string name = location.Name();
+  SK_RETURN_IF_ERROR(location.store().Refresh(location.path()));
   SK_ASSIGN_OR_RETURN(const auto file, location.store().Open(location.path()));
   SK_ASSIGN_OR_RETURN(const std::string start,
                       ReadString(*file, 0, std::min<int64_t>(file->size(), 64)));
   const Location folder = location.Parent();
-  if (IsFromRank(name)) return OpenFolder(folder);
-  if (LooksLikeSafetensors(start)) return OpenSafetensors("safetensors", folder, {name}, {});
+  if (IsFromRank(name)) return Checkpoint::Open(folder, Checkpoint::IfRun::kIgnore);
+  if (LooksLikeSafetensors(start)) {
+    return Foreign::Make("safetensors", folder, [&](Foreign& checkpoint) {
+      return AddSafetensors(checkpoint, {name}, {});
+    });
+  }
   if (name == kIndexName || IsDcpMetadata(name) || name.ends_with(".distcp"))
-    return OpenFolder(folder);
+    return Checkpoint::Open(folder, Checkpoint::IfRun::kIgnore);
   if (LooksLikeTorchArchive(start)) {
-    return IsRankFile(name) ? OpenRankFiles(folder, {name})
-                            : OpenTorchFiles("torch", folder, {name}, {});
+    if (Opened together = IsRankFile(name) ? nullptr : OpenWithSiblings(location);
+        !together.ok() || *together != nullptr) {
+      return together;
+    }
+    return Foreign::Make("torch", folder, [&](Foreign& checkpoint) {
+      return IsRankFile(name) ? AddRankFiles(checkpoint, {name})
+                              : AddWholeTorchFiles(checkpoint, {name}, {});
+    });
   }
   SK_RETURN_IF_ERROR(RefuseLfsPointer(*file, location.path()));
   // Its reader says what is wrong with it, if it is no index.
-  if (IsHuggingFaceWeights(name)) return OpenHuggingFace(folder, {name});
+  if (IsHuggingFaceWeights(name)) {
+    return Foreign::Make("hf", folder,
+                         [&](Foreign& checkpoint) { return AddHuggingFace(checkpoint, {name}); });
+  }
   return absl::InvalidArgumentError(
       absl::StrCat(Quoted(location.path()), start.empty() ? " is empty, and so" : "",
                    " is neither a checkpoint folder nor a file of safetensors or torch.save"));
 }
 
-Opened OpenOtherRun(const Location& folder, const std::vector<std::string>& names,
-                    std::string& name) {
-  SK_ASSIGN_OR_RETURN(const std::optional<std::string> newest, FindNewest(folder, names));
-  if (!newest) return nullptr;
-  name = *newest;
-  SK_ASSIGN_OR_RETURN(const FileInfo info, folder.store().Stat((folder / name).path()));
-  if (info.is_folder) return OpenFolder(folder / name);
-  Opened together = OpenWithSiblings(folder, names, name);
-  return together.ok() && *together == nullptr ? OpenLoneFile(folder / name) : std::move(together);
-}
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& location) {
+// Null if the run has none. Only a Checkpointer falls back to an older one than the newest, since
+// only it can tell its caller.
+Opened Checkpoint::OpenNewest(const Location& root) {
+  RunFolder run(root);
+  SK_ASSIGN_OR_RETURN(const RunSurvey survey, RunSurvey::Of(run, RunSurvey::Role::kOwn));
+  SK_ASSIGN_OR_RETURN(const std::optional<CheckpointInfo> newest, survey.Newest());
+  SK_RETURN_IF_ERROR(RefuseIfNewerIsDamaged(survey.native(), newest));
+  if (!newest) return nullptr;
+  const Location member = MemberOf(root, newest->name);
+  Opened opened = Open(member, IfRun::kIgnore);
+  if (absl::IsNotFound(opened.status())) {
+    return absl::AbortedError(Quoted(member.path()) + " was pruned while it was being read");
+  }
+  if (opened.ok()) (*opened)->summary_.member = member.path();
+  return opened;
+}
+
+Opened Checkpoint::Open(const Location& location, IfRun if_run) {
   SK_RETURN_IF_ERROR(location.Validate());
+  const auto open_run = [&](const Location& root) {
+    return if_run == IfRun::kRefuse ? absl::NotFoundError("") : OpenNewest(root);
+  };
+  const auto is_nothing = [](const Opened& opened) { return opened.ok() && *opened == nullptr; };
+  if (if_run != IfRun::kIgnore) {
+    SK_ASSIGN_OR_RETURN(const std::optional<Location> root, RunBehindLatest(location));
+    if (Opened newest = root ? open_run(*root) : nullptr; !is_nothing(newest)) return newest;
+  }
   const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
   if (absl::IsNotFound(info.status())) {
+    SK_RETURN_IF_ERROR(location.store().Require(Need::kCurrentListings, location.path()));
     return absl::NotFoundError(absl::StrCat("there is no checkpoint at ", Quoted(location.path()),
                                             ": the path does not exist"));
   }
@@ -138,10 +127,33 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const Location& loc
   if (!info->is_folder && location.Name().empty()) {
     return absl::InvalidArgumentError(Quoted(location.path()) + " ends in a slash, but is a file");
   }
-  std::string name = location.At(location.store().Normalize(location.path())).Name();
-  Opened opened = info->is_folder ? OpenFolder(location, &name) : OpenLoneFile(location);
-  if (opened.ok()) (*opened)->summary_.name = std::move(name);
+  Opened opened = info->is_folder ? OpenIfNative(location) : OpenLoneFile(location);
+  if (is_nothing(opened)) {
+    SK_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                        location.store().List(location.path()));
+    // A Checkpointer's saves come before what the folder held, and another trainer's after it.
+    const bool is_own_run = std::ranges::any_of(names, IsRunEntry);
+    const bool may_be_run = if_run != IfRun::kIgnore;
+    if (may_be_run && is_own_run) opened = open_run(location);
+    if (is_nothing(opened)) opened = OpenToolFolder(location, names);
+    if (is_nothing(opened) && may_be_run && !is_own_run) opened = open_run(location);
+    if (is_nothing(opened)) return NoCheckpointIn(location, names);
+  }
+  if (opened.ok() && (*opened)->summary_.name.empty()) {
+    (*opened)->summary_.name = location.Normalized().Name();
+  }
   return opened;
+}
+
+absl::Status Checkpoint::CheckUnchanged() {
+  const std::scoped_lock lock(handles_mutex_);
+  for (const auto& [file, handle] : handles_) {
+    const std::string& version = summary_.files[file].version;
+    // On NFS, a file that another client has removed has no version any more.
+    const std::string now = version.empty() ? "" : handle->version();
+    if (!now.empty() && now != version) return Replaced(PathOf(file));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
@@ -159,7 +171,7 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
   }
   if (const std::string& version = summary_.files[file].version;
       !version.empty() && version != opened->version()) {
-    return absl::AbortedError(Quoted(PathOf(file)) + " was replaced while it was being read");
+    return Replaced(PathOf(file));
   }
   return Keep(file, std::move(opened));
 }
@@ -191,6 +203,10 @@ absl::Status Checkpoint::Blame(int file, const absl::Status& status) const {
 absl::Status Checkpoint::BlameAny(int file, const absl::Status& status) const {
   const bool of_kind = absl::IsUnimplemented(status) || absl::IsInvalidArgument(status);
   return of_kind ? Within(Quoted(PathOf(file)), status) : Blame(file, status);
+}
+
+absl::Status Replaced(const std::string& path) {
+  return absl::AbortedError(Quoted(path) + " was replaced while it was being read");
 }
 
 absl::Status RefuseLfsPointer(ReadFile& file, const std::string& path) {

@@ -13,6 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/planner/catalog.h"
+#include "shardkeep/storage/crc_ledger.h"
 #include "shardkeep/storage/location.h"
 #include "shardkeep/storage/record.h"
 #include "shardkeep/storage/run.h"
@@ -49,7 +50,9 @@ class Checkpoint {
     // Changes when the checkpoint is replaced. For formats with no id, a hash of headers and
     // samples.
     uint64_t id = 0;
-    // Those that each read checks, and those that only Audit does.
+    // For formats with no id: equal on ranks that have opened the very same files.
+    uint64_t stamp = 0;
+    // Those that each read checks, and those that need all of a storage: see crc_ledger.h.
     bool has_checksums = false;
     bool has_crcs = false;
     Catalog catalog;
@@ -57,6 +60,8 @@ class Checkpoint {
     std::optional<RunRecord> run;
     // Of the file or folder that was opened, which for a run folder is its newest checkpoint.
     std::string name;
+    // The path of that checkpoint, if it was found through its run. Otherwise empty.
+    std::string member;
 
     std::span<const File> stored_files() const {
       return std::span(files).first(files.size() -
@@ -64,10 +69,20 @@ class Checkpoint {
     }
   };
 
-  // Recognises the format by content, and reads the index. A run folder, ours or another
-  // trainer's, stands for its newest checkpoint. NotFound if there is no finished checkpoint;
-  // Unimplemented for a format that this release does not read.
-  static absl::StatusOr<std::unique_ptr<Checkpoint>> Open(const Location& location);
+  // What a run folder, ours or another trainer's, stands for.
+  enum class IfRun : uint8_t {
+    kOpenNewest,
+    // Nothing, for a rank that leaves the choice to rank 0.
+    kRefuse,
+    // Whatever the folder itself holds, for a path that has been chosen already.
+    kIgnore,
+  };
+
+  // Recognises the format by content, and reads the index. NotFound if there is no finished
+  // checkpoint; Unimplemented for a format that this release does not read; Aborted if the files
+  // were replaced while they were being opened.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> Open(const Location& location,
+                                                          IfRun if_run = IfRun::kOpenNewest);
 
   virtual ~Checkpoint() = default;
 
@@ -90,6 +105,10 @@ class Checkpoint {
 
   // The open file, of the size that the index records. Only so many are kept open.
   absl::StatusOr<std::shared_ptr<ReadFile>> Handle(int file);
+
+  // Aborted if a file that is open has been written again in place.
+  absl::Status CheckUnchanged();
+  CrcLedger& crcs() { return crcs_; }
 
   std::string PathOf(int file) const {
     return (summary_.folder / summary_.files[file].name).path();
@@ -114,11 +133,17 @@ class Checkpoint {
   std::shared_ptr<ReadFile> Keep(int file, std::shared_ptr<ReadFile> handle);
 
  private:
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNewest(const Location& root);
+
   Summary summary_;
+  CrcLedger crcs_;
   std::mutex handles_mutex_;
   absl::flat_hash_map<int, std::shared_ptr<ReadFile>> handles_;
   std::deque<int> opened_;
 };
+
+// The error for a file or a checkpoint that another has taken the place of.
+absl::Status Replaced(const std::string& path);
 
 // NotFound if the file is what Git LFS leaves in place of one that was not fetched.
 absl::Status RefuseLfsPointer(ReadFile& file, const std::string& path);

@@ -1,8 +1,12 @@
 #include "shardkeep/storage/checksum.h"
 
+#include <algorithm>
+
+#include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum_avx2.h"
 
 #define XXH_INLINE_ALL
+#include <libdeflate.h>
 #include <xxhash.h>
 #include <zlib.h>
 
@@ -16,10 +20,23 @@ uint64_t Checksum(std::span<const std::byte> data) {
 }
 
 uint32_t Crc32(uint32_t before, std::span<const std::byte> data) {
-  // zlib takes a null pointer for a request to start over.
-  if (data.empty()) return before;
-  return static_cast<uint32_t>(
-      crc32_z(before, reinterpret_cast<const Bytef*>(data.data()), data.size()));
+  // libdeflate takes a null pointer for a request to start over.
+  return data.empty() ? before : libdeflate_crc32(before, data.data(), data.size());
+}
+
+uint32_t JoinCrcs(uint32_t first, uint32_t second, int64_t second_size) {
+  return static_cast<uint32_t>(crc32_combine(first, second, second_size));
+}
+
+absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t size) {
+  constexpr int64_t kCrcStep = 1 << 20;
+  uint32_t crc = 0;
+  for (int64_t done = 0; done < size; done += kCrcStep) {
+    SK_ASSIGN_OR_RETURN(const std::string part,
+                        ReadString(file, offset + done, std::min(kCrcStep, size - done)));
+    crc = Crc32(crc, AsBytes(part));
+  }
+  return crc;
 }
 
 }  // namespace shardkeep

@@ -6,6 +6,8 @@
 #include <span>
 #include <string_view>
 
+#include "shardkeep/storage/store.h"
+
 namespace shardkeep {
 
 // That of every structure of our own format: XXH3, 64 bits.
@@ -15,5 +17,9 @@ inline uint64_t Checksum(std::string_view text) { return Checksum(std::as_bytes(
 
 // That of zip files, continued from `before`, which is 0 at the start.
 uint32_t Crc32(uint32_t before, std::span<const std::byte> data);
+// The CRC of two runs, one after the other.
+uint32_t JoinCrcs(uint32_t first, uint32_t second, int64_t second_size);
+// Reads these bytes of a file, a little at a time.
+absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t size);
 
 }  // namespace shardkeep

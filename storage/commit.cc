@@ -7,14 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
-#include "shardkeep/storage/checkpoint.h"
-#include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
-#include "shardkeep/storage/run_folder.h"
 
 namespace shardkeep {
-namespace {
 
 absl::Status Occupied(const Location& folder, const std::string& name) {
   return absl::AlreadyExistsError(absl::StrCat(Quoted(folder.path()),
@@ -22,116 +18,22 @@ absl::Status Occupied(const Location& folder, const std::string& name) {
                                                "). Choose another path, or ask to overwrite it"));
 }
 
-absl::Status RemoveShards(const Location& folder, const Index& index) {
-  std::vector<std::string> names;
-  names.reserve(index.files.size());
-  for (const ShardFile& file : index.files) names.push_back(ShardName(index.save_id, file));
-  return RemoveFiles(folder, names);
-}
-
-// A name by which a load would find another tool's checkpoint or run in the folder.
-absl::StatusOr<std::optional<std::string>> ForeignIn(const Location& folder,
-                                                     const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    if (name != kIndexName && MarksCheckpoint(name)) return name;
-  }
-  SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(folder, names));
-  if (is_of_parts) return "a model's parts";
-  absl::StatusOr<std::optional<std::string>> newest = FindNewest(folder, names);
-  if (absl::IsDataLoss(newest.status())) return "another trainer's run";
-  return newest;
-}
-
-class FolderDestination final : public Destination {
- public:
-  FolderDestination(Location folder, IfExists if_exists)
-      : folder_(std::move(folder)), if_exists_(if_exists) {}
-
-  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
-    SK_ASSIGN_OR_RETURN(const std::string path, folder_.Spelling());
-    return std::vector<std::pair<std::string, std::string>>{
-        {"the path", path}, {"`overwrite`", absl::StrCat(if_exists_ == IfExists::kReplace)}};
-  }
-
-  Location Folder(uint64_t /*save_id*/) const override { return folder_; }
-
-  absl::Status Check() override {
-    const absl::StatusOr<FileInfo> info = folder_.store().Stat(folder_.path());
-    if (!info.ok()) return IgnoreAbsence(info.status());
-    if (!info->is_folder) {
-      return absl::AlreadyExistsError(
-          absl::StrCat(Quoted(folder_.path()), " is a file, and a checkpoint is a folder"));
-    }
-    SK_ASSIGN_OR_RETURN(const auto names, folder_.store().List(folder_.path()));
-    // An index there would hide the run.
-    SK_RETURN_IF_ERROR(RefuseRun(folder_, names));
-    SK_ASSIGN_OR_RETURN(foreign_, ForeignIn(folder_, names));
-    const bool has_index = std::ranges::binary_search(names, kIndexName);
-    if (if_exists_ == IfExists::kFail && (has_index || foreign_)) {
-      return Occupied(folder_, has_index ? kIndexName : *foreign_);
-    }
-    if (has_index) foreign_.reset();
-    earlier_ = SavesIn(names);
-    return absl::OkStatus();
-  }
-
-  absl::Status Open(uint64_t save_id, Warnings& warnings) override {
-    WarnOfLitter(DiscardEarlier(), warnings);
-    return IssueTicket(folder_, save_id);
-  }
-
-  absl::Status Commit(Index& index, Warnings& warnings) override {
-    const absl::StatusOr<Index> replaced =
-        if_exists_ == IfExists::kReplace ? ReadIndex(folder_) : absl::NotFoundError("");
-    SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
-    // Files that had lost their index had to stay until there was another.
-    WarnOfLitter(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(), warnings);
-    if (foreign_) {
-      warnings.push_back(absl::StrCat("the earlier checkpoint in ", Quoted(folder_.path()), " (",
-                                      Printable(*foreign_),
-                                      ") stays, and other tools will go on reading that"));
-    }
-    return absl::OkStatus();
-  }
-
-  // The save's own error is the one to report, and the next save clears what is left.
-  void Abandon(uint64_t save_id) override {
-    Withdraw(folder_, save_id, Tombstone::kRemove).IgnoreError();
-  }
-
- private:
-  absl::Status DiscardEarlier() const {
-    absl::Status status;
-    for (const uint64_t id : earlier_) status.Update(Discard(folder_, id));
-    return status;
-  }
-
-  static void WarnOfLitter(const absl::Status& removal, Warnings& warnings) {
-    if (removal.ok()) return;
-    warnings.push_back(
-        absl::StrCat("files of earlier saves may have been left behind: ", removal.message()));
-  }
-
-  Location folder_;
-  IfExists if_exists_;
-  std::set<uint64_t> earlier_;
-  std::optional<std::string> foreign_;
-};
-
-}  // namespace
-
-std::unique_ptr<Destination> InFolder(Location folder, bool overwrite) {
-  return std::make_unique<FolderDestination>(std::move(folder),
-                                             overwrite ? IfExists::kReplace : IfExists::kFail);
-}
-
 absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, int writer) {
+  constexpr int kMostLooks = 3;
   const Location folder = file.Parent();
   const std::string& path = file.path();
   // Opening, unlike stat, makes an NFS client ask the server for the size.
-  const auto opened = folder.store().Open(path);
+  auto opened = folder.store().Open(path);
+  const auto is_whole = [&] { return opened.ok() && (*opened)->size() == size; };
+  // Another program's listing can put an old size back into this machine's cache.
+  for (int looks = 0; looks < kMostLooks && IgnoreAbsence(opened.status()).ok() && !is_whole();
+       ++looks) {
+    opened = nullptr;
+    SK_RETURN_IF_ERROR(IgnoreAbsence(folder.store().Refresh(path)));
+    opened = folder.store().Open(path);
+  }
   SK_RETURN_IF_ERROR(IgnoreAbsence(opened.status()));
-  if (opened.ok() && (*opened)->size() == size) return absl::OkStatus();
+  if (is_whole()) return absl::OkStatus();
   if (absl::IsNotFound(folder.store().Stat(FileOfSave(folder, save_id, kTicketSuffix)).status())) {
     return Fenced(folder);
   }

@@ -44,6 +44,9 @@ class Destination {
   virtual absl::Status Check() = 0;
   // Step 2.
   virtual absl::Status Open(uint64_t save_id, Warnings& warnings) = 0;
+  // After step 2: the path of a file that the save replaces, whose permissions the new files take
+  // before they hold any data. Empty if there is none.
+  virtual std::string Predecessor() const { return ""; }
   // Steps 6 and 7. After an error the new checkpoint is whole or absent. Other tools' formats
   // have no use for the index but its id.
   virtual absl::Status Commit(Index& index, Warnings& warnings) = 0;
@@ -51,8 +54,17 @@ class Destination {
   virtual void Abandon(uint64_t save_id) = 0;
 };
 
+struct FolderRules {
+  bool overwrite = false;
+  // Also write the .metadata by which programs that were written for DCP know a finished
+  // checkpoint.
+  bool as_dcp = false;
+  // The save converts the checkpoint that it replaces, which may then be one of a run.
+  bool in_place = false;
+};
+
 // A folder that holds one checkpoint.
-std::unique_ptr<Destination> InFolder(Location folder, bool overwrite);
+std::unique_ptr<Destination> InFolder(Location folder, const FolderRules& rules);
 
 // Catches a path that leads to different disks on different ranks.
 absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, int writer);
@@ -61,7 +73,7 @@ absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, 
 
 inline constexpr char kTicketSuffix[] = ".pending";
 inline constexpr char kTombstoneSuffix[] = ".discarded";
-// A symbolic link that is about to be moved elsewhere.
+// A symbolic link or a small file that is about to be given another name.
 inline constexpr char kLinkSuffix[] = ".link";
 
 // The path of a save's file with one of these suffixes.
@@ -75,6 +87,9 @@ std::set<uint64_t> SavesIn(const std::vector<std::string>& names);
 absl::Status RemoveFiles(const Location& folder, const std::vector<std::string>& names);
 
 absl::Status IssueTicket(const Location& folder, uint64_t save_id);
+
+// The error of a save to a folder that holds a checkpoint, of which `name` is a file.
+absl::Status Occupied(const Location& folder, const std::string& name);
 
 // The error of a save whose ticket was taken away.
 absl::Status Fenced(const Location& folder);

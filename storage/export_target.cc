@@ -12,7 +12,7 @@
 #include "shardkeep/storage/checksum.h"
 #include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/hugging_face.h"
-#include "shardkeep/storage/formats/other_runs.h"
+#include "shardkeep/storage/formats/parts.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
 #include "shardkeep/storage/formats/torch_files.h"
 #include "shardkeep/storage/random_id.h"
@@ -66,12 +66,7 @@ bool HasOnlyPieces(const Names& names) {
 // The path by which a folder can be renamed: not through a link to it, and ending in its name.
 absl::StatusOr<Location> OwnPathOf(Location folder) {
   for (int links = 0; links < kMostLinks; ++links) {
-    std::string path = folder.path();
-    while (path.size() > 1 && path.ends_with('/')) path.pop_back();
-    folder = folder.At(path);
-    if (folder.Name() == "." || folder.Name() == "..") {
-      folder = folder.At(folder.store().Normalize(path));
-    }
+    folder = folder.Normalized();
     const absl::StatusOr<std::string> link = folder.store().ReadLink(folder.path());
     SK_RETURN_IF_ERROR(IgnoreAbsence(link.status()));
     if (!link.ok() || link->empty()) return folder;
@@ -132,7 +127,17 @@ class ExportDestination final : public Destination {
       SK_RETURN_IF_ERROR(ClearPieces());
     }
     SK_RETURN_IF_ERROR(store_.Touch(FileOfSave(Folder(save_id), save_id, kTicketSuffix)));
-    return arrival_ == Arrival::kSwap ? TrySwap(save_id) : absl::OkStatus();
+    if (arrival_ != Arrival::kSwap) return absl::OkStatus();
+    store_.InheritAccess(Folder(save_id).path(), target_.path());
+    return TrySwap(save_id);
+  }
+
+  std::string Predecessor() const override {
+    if (arrival_ == Arrival::kFile) return if_exists_ == IfExists::kReplace ? target_.path() : "";
+    if (arrival_ != Arrival::kSwap) return "";
+    const Names names = store_.List(target_.path()).value_or(Names());
+    const auto weights = std::ranges::find_if(names, IsReplaced);
+    return weights == names.end() ? "" : (target_ / *weights).path();
   }
 
   absl::Status Commit(Index& index, Warnings& warnings) override {
@@ -232,6 +237,9 @@ class ExportDestination final : public Destination {
   }
 
   absl::Status Swap(uint64_t save_id, const Names& written, Warnings& warnings) const {
+    for (const std::string& name : written) {
+      store_.InheritAccess((Folder(save_id) / name).path(), (target_ / name).path());
+    }
     const Location aside = Hidden(target_.Parent(), save_id, kSwappedSuffix);
     SK_RETURN_IF_ERROR(store_.Place(Folder(save_id).path(), aside.path(), IfExists::kFail));
     if (absl::Status swapped = store_.Swap(aside.path(), target_.path()); !swapped.ok()) {
@@ -274,6 +282,7 @@ class ExportDestination final : public Destination {
 }  // namespace
 
 absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bool overwrite) {
+  SK_RETURN_IF_ERROR(RefuseRunMember(target));
   Store& store = target.store();
   const absl::StatusOr<FileInfo> info = store.Stat(target.path());
   SK_RETURN_IF_ERROR(IgnoreAbsence(info.status()));

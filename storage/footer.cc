@@ -277,4 +277,10 @@ absl::StatusOr<uint64_t> FooterReader::ChecksumOf(ReadFile& file, int64_t block)
   return page->items[block - page->covers.start];
 }
 
+absl::StatusOr<bool> HasTrailer(ReadFile& file) {
+  const int64_t size = std::min(file.size(), std::ssize(kMagic));
+  SK_ASSIGN_OR_RETURN(const std::string end, ReadString(file, file.size() - size, size));
+  return end == kMagic;
+}
+
 }  // namespace shardkeep

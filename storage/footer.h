@@ -76,4 +76,7 @@ class FooterReader {
   std::vector<Page<uint64_t>> checksum_pages_;
 };
 
+// Whether a shard file has been written to its end.
+absl::StatusOr<bool> HasTrailer(ReadFile& file);
+
 }  // namespace shardkeep

@@ -109,6 +109,7 @@ absl::StatusOr<Index> ReadIndex(const Location& folder) {
     if (file->size() <= kLargestIndex) return ReadString(*file, 0, file->size());
     return absl::DataLossError(absl::StrCat(Quoted(path), " is too large to be an index"));
   };
+  SK_RETURN_IF_ERROR(folder.store().Refresh(path));
   // An object may be replaced while it is open.
   absl::StatusOr<std::string> bytes = read();
   for (int reads = 1; reads < kMostReads && absl::IsDataLoss(bytes.status()); ++reads)
@@ -146,6 +147,17 @@ std::string EncodeRunRecord(const std::optional<RunRecord>& record) {
   out.set_sequence(record->sequence);
   out.set_parent(record->parent);
   out.set_time(record->time);
+  const Ancestry& ancestry = record->ancestry;
+  out.set_job(ancestry.job);
+  for (const auto& [job, kinship] : ancestry.kin) {
+    proto::Kinship& added = *out.add_kin();
+    added.set_job(job);
+    added.set_seen(kinship.seen);
+    added.set_continued(kinship.continued);
+    added.set_given_up(kinship.given_up);
+  }
+  if (ancestry.foreign_step) out.set_foreign_step(*ancestry.foreign_step);
+  out.mutable_cleared()->Add(ancestry.cleared.begin(), ancestry.cleared.end());
   return out.SerializeAsString();
 }
 
@@ -157,6 +169,11 @@ absl::StatusOr<std::optional<RunRecord>> DecodeRunRecord(std::string_view bytes)
     return absl::DataLossError("its step or sequence number is invalid");
   }
   RunRecord record{{.step = in.step(), .tag = in.tag()}, in.sequence(), in.parent(), in.time()};
+  record.ancestry = {.job = in.job(), .cleared = {in.cleared().begin(), in.cleared().end()}};
+  for (const proto::Kinship& kinship : in.kin()) {
+    record.ancestry.kin[kinship.job()] = {kinship.seen(), kinship.continued(), kinship.given_up()};
+  }
+  if (in.has_foreign_step()) record.ancestry.foreign_step = in.foreign_step();
   if (in.has_epoch()) record.label.epoch = in.epoch();
   for (const proto::Metric& metric : in.metrics()) {
     record.label.metrics[metric.name()] = metric.value();

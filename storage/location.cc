@@ -27,7 +27,21 @@ Location::Location(std::string path) : Location(MakePosixStore(), std::move(path
     absl::StatusOr<std::shared_ptr<Store>> store = MakeS3Store();
     fault_ = store.status();
     if (store.ok()) store_ = *std::move(store);
+    return;
   }
+  // A path that will be refused keeps the spelling that shows why.
+  if (path_.starts_with('/') || !Validate().ok()) return;
+  std::error_code error;
+  std::filesystem::path absolute = std::filesystem::current_path(error);
+  if (error) {
+    fault_ = absl::InvalidArgumentError(absl::StrCat(
+        Quoted(path_), " is relative, and the working folder is unknown: ", error.message()));
+    return;
+  }
+  for (const std::filesystem::path& step : std::filesystem::path(path_)) {
+    if (step != ".") absolute /= step;
+  }
+  path_ = absolute;
 }
 
 Location::Location(std::shared_ptr<Store> store, std::string path)
@@ -46,6 +60,16 @@ absl::Status Location::Validate() const {
 absl::StatusOr<std::string> Location::Spelling() const {
   SK_RETURN_IF_ERROR(Validate());
   return store_->Normalize(path_);
+}
+
+Location Location::Resolved() const { return Validate().ok() ? At(store_->Resolve(path_)) : *this; }
+
+Location Location::Normalized() const {
+  std::string path = path_;
+  while (path.size() > 1 && path.ends_with('/')) path.pop_back();
+  const Location trimmed = At(std::move(path));
+  const bool ends_in_dots = trimmed.Name() == "." || trimmed.Name() == "..";
+  return ends_in_dots ? At(store_->Normalize(trimmed.path())) : trimmed;
 }
 
 Location Location::At(std::string path) const {

@@ -14,7 +14,8 @@ namespace shardkeep {
 
 class Location {
  public:
-  // A path of the file system, perhaps after file://. Or an s3:// URL, in the store that the
+  // A path of the file system, perhaps after file://. A relative path is made absolute here, so a
+  // later change of the working folder does not move it. Or an s3:// URL, in the store that the
   // environment now describes: see s3_store.h.
   Location(std::string path);
   Location(const char* path) : Location(std::string(path == nullptr ? "" : path)) {}
@@ -26,6 +27,10 @@ class Location {
   absl::Status Validate() const;
   // Internal. Validates it, and gives the one spelling by which ranks compare it.
   absl::StatusOr<std::string> Spelling() const;
+  // Internal. The same place, by a path without symbolic links.
+  Location Resolved() const;
+  // Internal. The same place, by a path that ends in its name: without a final slash or dots.
+  Location Normalized() const;
 
   Store& store() const { return *store_; }
   const std::string& path() const { return path_; }

@@ -16,7 +16,7 @@ namespace {
 // Other tools' files have a header beside each tensor. Reading a block for each small read keeps
 // the number of requests in proportion to the bytes.
 constexpr int64_t kSmallRead = 64 << 10;
-constexpr int64_t kBlockSize = 512 << 10;
+constexpr int64_t kCachedBlock = 512 << 10;
 constexpr size_t kMostBlocks = 16;
 
 absl::Status Absent(const std::string& path) {
@@ -62,9 +62,9 @@ class ObjectStore::File final : public ReadFile {
     }
     if (caching == Caching::kBypass || std::ssize(out) > kSmallRead) return Read(offset, out);
     while (offset < stop) {
-      const int64_t start = RoundDown(offset, kBlockSize);
+      const int64_t start = RoundDown(offset, kCachedBlock);
       SK_ASSIGN_OR_RETURN(const auto block, BlockAt(start));
-      const int64_t count = std::min(stop, start + kBlockSize) - offset;
+      const int64_t count = std::min(stop, start + kCachedBlock) - offset;
       std::ranges::copy(AsBytes(*block).subspan(offset - start, count), out.begin());
       out = out.subspan(count);
       offset += count;
@@ -89,7 +89,7 @@ class ObjectStore::File final : public ReadFile {
       return found->bytes;
     }
     lock.unlock();
-    auto bytes = std::make_shared<std::string>(std::min(kBlockSize, size() - start), '\0');
+    auto bytes = std::make_shared<std::string>(std::min(kCachedBlock, size() - start), '\0');
     SK_RETURN_IF_ERROR(Read(start, AsWritableBytes(*bytes)));
     lock.lock();
     blocks.push_front({number_, start, bytes});

@@ -120,12 +120,21 @@ class PosixReadFile final : public ReadFile {
                 const struct stat& info)
       : file_(std::move(options), std::move(path), std::move(descriptor), O_RDONLY, info.st_size),
         size_(info.st_size),
-        changed_(info.st_mtim) {}
+        changed_(Nanoseconds(info.st_ctim)),
+        inode_(info.st_ino) {}
 
   int64_t size() const override { return size_; }
-  // Not the inode, which some FUSE mounts make up anew.
+
   std::string version() const override {
-    return absl::StrCat(changed_.tv_sec, ".", changed_.tv_nsec);
+    struct stat info{};
+    return ::fstat(file_.descriptor(), &info) == 0 ? absl::StrCat(Nanoseconds(info.st_mtim)) : "";
+  }
+
+  // No tool can copy the time of the last status change. Some FUSE mounts make inodes up anew.
+  std::string identity() const override {
+    struct statfs system{};
+    const bool is_fuse = ::fstatfs(file_.descriptor(), &system) == 0 && system.f_type == kFuseMagic;
+    return absl::StrCat(changed_, " ", size_, " ", is_fuse ? 0 : inode_);
   }
 
   absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching caching) override {
@@ -159,7 +168,8 @@ class PosixReadFile final : public ReadFile {
  private:
   OpenFile file_;
   int64_t size_;
-  timespec changed_;
+  int64_t changed_;
+  ino_t inode_;
 };
 
 class PosixWriteFile final : public WriteFile {

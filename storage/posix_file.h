@@ -1,8 +1,10 @@
 // System calls, and the open files of the POSIX store.
 #pragma once
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <ctime>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -15,6 +17,13 @@ namespace shardkeep::posix {
 
 // "cannot `action` 'path': cause", under the code that suits the errno.
 absl::Status Failure(int error, const char* action, const std::string& path);
+
+// Older kernel headers lack FUSE_SUPER_MAGIC.
+inline constexpr int64_t kFuseMagic = 0x65735546;
+
+inline int64_t Nanoseconds(const timespec& time) {
+  return std::min<int64_t>(time.tv_sec, 9'000'000'000) * 1'000'000'000 + time.tv_nsec;
+}
 
 // Makes a system call, again if a signal interrupts it. Returns its result, or minus the errno.
 template <typename Body>

@@ -1,7 +1,11 @@
 #include "shardkeep/storage/posix_store.h"
 
 #include <fcntl.h>
+#include <linux/limits.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/bucket_mount.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/location.h"
 #include "shardkeep/storage/posix_file.h"
@@ -27,12 +32,7 @@ fs::path FolderOf(const fs::path& path) {
 
 bool Unsupported(int error) { return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP; }
 
-// What was private stays so. A file system without modes refuses, and has nothing to keep.
-void InheritMode(const std::string& heir, const std::string& replaced) {
-  struct stat old{};
-  if (::lstat(replaced.c_str(), &old) != 0 || S_ISLNK(old.st_mode)) return;
-  ::chmod(heir.c_str(), (old.st_mode & ALLPERMS) | (S_ISDIR(old.st_mode) ? S_IRWXU : 0));
-}
+constexpr char kAclName[] = "system.posix_acl_access";
 
 class PosixStore final : public Store {
  public:
@@ -61,12 +61,40 @@ class PosixStore final : public Store {
     return normal.has_filename() ? normal : normal.parent_path();
   }
 
+  std::string Resolve(const std::string& path) const override {
+    std::error_code error;
+    const fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
+    return error ? path : Normalize(real);
+  }
+
+  absl::Status Require(Need need, const std::string& path) const override {
+    return RefuseBucketMount(need, Resolve(path));
+  }
+
+  // An NFS client asks its server when a folder is opened. A FUSE client such as GlusterFS's keeps
+  // names, sizes and small files for a while, and renews them only when it lists their folder.
+  absl::Status Refresh(const std::string& path) override {
+    const fs::path folder = FolderOf(path);
+    struct statfs system{};
+    if (::statfs(folder.c_str(), &system) != 0) return absl::OkStatus();
+    if (system.f_type == NFS_SUPER_MAGIC) {
+      const posix::Descriptor opened(*options_, folder, O_RDONLY | O_DIRECTORY);
+    }
+    if (system.f_type != posix::kFuseMagic) return absl::OkStatus();
+    const absl::StatusOr<std::vector<std::string>> names = List(folder);
+    const bool is_gone =
+        names.ok() && !std::ranges::binary_search(*names, fs::path(path).filename().string());
+    return is_gone ? Failure(ENOENT, "find", path) : absl::OkStatus();
+  }
+
   absl::StatusOr<FileInfo> Stat(const std::string& path) override {
     struct stat info{};
     if (const int error = Call("stat", path, [&] { return ::stat(path.c_str(), &info); })) {
       return Failure(error, "find", path);
     }
-    return FileInfo{.is_folder = S_ISDIR(info.st_mode), .size = info.st_size};
+    return FileInfo{.is_folder = S_ISDIR(info.st_mode),
+                    .size = info.st_size,
+                    .time = posix::Nanoseconds(info.st_mtim)};
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
@@ -97,6 +125,26 @@ class PosixStore final : public Store {
     return posix::CreateForWriting(options_, path, size);
   }
 
+  // A file system without modes refuses these calls, and has nothing to keep.
+  void InheritAccess(const std::string& heir, const std::string& predecessor) override {
+    struct stat old{};
+    struct stat own{};
+    if (::lstat(predecessor.c_str(), &old) != 0 || S_ISLNK(old.st_mode) ||
+        ::lstat(heir.c_str(), &own) != 0) {
+      return;
+    }
+    mode_t mode = (old.st_mode & ALLPERMS) | (S_ISDIR(old.st_mode) ? S_IRWXU : 0);
+    std::string acl(XATTR_SIZE_MAX, '\0');
+    const ssize_t size = ::getxattr(predecessor.c_str(), kAclName, acl.data(), acl.size());
+    if (size > 0) ::setxattr(heir.c_str(), kAclName, acl.data(), size, 0);
+    if (own.st_gid != old.st_gid &&
+        ::chown(heir.c_str(), static_cast<uid_t>(-1), old.st_gid) != 0) {
+      // The user is not in the old group, whose rights must not pass to another group.
+      mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
+    }
+    ::chmod(heir.c_str(), mode);
+  }
+
   absl::Status Touch(const std::string& path) override {
     const absl::Status created = Create(path, 0).status();
     return absl::IsAlreadyExists(created) ? absl::OkStatus() : created;
@@ -114,14 +162,14 @@ class PosixStore final : public Store {
     const fs::path folder = FolderOf(to);
     SK_RETURN_IF_ERROR(Sync(folder));
     SK_RETURN_IF_ERROR(SyncAncestors(folder));
-    if (if_exists == IfExists::kReplace) InheritMode(from, to);
+    if (if_exists == IfExists::kReplace) InheritAccess(from, to);
     const int error =
         if_exists == IfExists::kReplace ? Replace(from, to) : RenameIfAbsent(from, to);
     return error == 0 ? Sync(folder) : Failure(error, "publish", to);
   }
 
   absl::Status Swap(const std::string& first, const std::string& second) override {
-    InheritMode(first, second);
+    InheritAccess(first, second);
     const int error = Call("renameat2", second, [&] {
       return ::renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE);
     });

@@ -21,15 +21,31 @@ struct Label {
   std::map<std::string, double> metrics;
 };
 
+// Internal. Which other checkpoints one has seen, continues and gives up. proto/index.proto
+// describes the fields.
+struct Ancestry {
+  struct Kinship {
+    int64_t seen = 0;
+    int64_t continued = 0;
+    int64_t given_up = 0;
+  };
+
+  uint64_t job = 0;
+  std::map<uint64_t, Kinship> kin;
+  std::optional<int64_t> foreign_step;
+  std::vector<uint64_t> cleared;
+};
+
 // What a checkpoint's index says about its place in a run.
 struct RunRecord {
   Label label;
-  // Rises with each commit, from 1. It alone says which checkpoint is newer.
+  // Rises with each commit, from 1. Two jobs that run at once may use the same numbers.
   int64_t sequence = 0;
   // The name of the checkpoint that the job had last resumed from or saved, if any.
   std::string parent;
   // Of the commit, in seconds since 1970.
   int64_t time = 0;
+  Ancestry ancestry;
 };
 
 enum class Condition : uint8_t {
@@ -43,10 +59,13 @@ enum class Condition : uint8_t {
 // "committed", "damaged" or "unfinished".
 std::string ToString(Condition condition);
 
-// Without a sound index, the sequence is 0, and the rest of the record has only the step.
+// Without a sound index, the sequence is 0, and the rest of the record has only the step. The
+// sequence is 0 too for a checkpoint that no Checkpointer of this run folder saved.
 struct CheckpointInfo : RunRecord {
-  // Of its folder, in the run folder.
+  // The path of its folder or file, from the run folder.
   std::string name;
+  // "native", "safetensors", "hf", "torch" or "dcp". Empty if that is not known.
+  std::string format = "native";
   Condition condition = Condition::kUnfinished;
   // What is wrong with a damaged one.
   std::string damage;
@@ -54,12 +73,13 @@ struct CheckpointInfo : RunRecord {
   bool pinned = false;
 };
 
-// Oldest first, after those that have no sequence number. Reads only their indexes. NotFound if
-// there is no such folder.
+// The checkpoints of Checkpointers and of other trainers, oldest first, so that a resume takes the
+// last one that is committed. NotFound if there is no such folder.
 absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root);
 
 // A checkpoint stays if any rule that is given keeps it, and so do the newest, the pinned and the
-// damaged. With no rule, all stay. Damaged ones count for no rule.
+// damaged. With no rule, all stay. Damaged ones count for no rule. The rules apply to each history
+// by itself: a checkpoint goes only if a newer one was trained on from it, or rolled it back.
 struct Retention {
   // The newest checkpoint of each of this many steps, from the newest backwards.
   std::optional<int> keep_last;

@@ -5,13 +5,17 @@
 #include <tuple>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/ancestry.h"
 #include "shardkeep/storage/commit.h"
+#include "shardkeep/storage/footer.h"
 #include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
+#include "shardkeep/storage/retention.h"
 
 namespace shardkeep {
 namespace {
@@ -19,7 +23,6 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr char kDamageName[] = "damaged";
-constexpr char kLatestName[] = "latest";
 constexpr int kMostScans = 4;
 constexpr int kMostRemovals = 8;
 
@@ -42,6 +45,17 @@ absl::Status SetMarker(const Location& marker, bool present) {
   return present ? marker.store().Touch(marker.path()) : marker.store().Remove(marker.path());
 }
 
+// A save commits only when all its files are complete.
+absl::StatusOr<bool> HasCompleteShard(const Location& folder, const Names& names) {
+  for (const std::string& name : names) {
+    if (!name.ends_with(kShardSuffix)) continue;
+    SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open((folder / name).path()));
+    SK_ASSIGN_OR_RETURN(const bool complete, HasTrailer(*file));
+    if (complete) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::string RunEntryName(int64_t step, uint64_t save_id) {
@@ -49,6 +63,10 @@ std::string RunEntryName(int64_t step, uint64_t save_id) {
 }
 
 bool IsRunEntry(const std::string& name) { return StepOf(name).has_value(); }
+
+uint64_t SaveOfEntry(const std::string& name) {
+  return ParseId(name.substr(name.size() - kIdLength)).value_or(0);
+}
 
 std::string ToString(Condition condition) {
   if (condition == Condition::kCommitted) return "committed";
@@ -117,6 +135,9 @@ absl::Status RunFolder::InspectFiles(Entry& entry) {
   if (has(kShardSuffix) || std::ranges::count(names, kIndexName) > 0) {
     absl::Status again = InspectIndex(entry.info, Presence(folder));
     if (!absl::IsNotFound(again)) return again;
+    entry.bare = true;
+    SK_ASSIGN_OR_RETURN(const bool may_have_committed, HasCompleteShard(folder, names));
+    if (!may_have_committed) return absl::OkStatus();
     return absl::DataLossError(Quoted((folder / kIndexName).path()) + " is missing");
   }
   const auto is_marker = [](const std::string& name) {
@@ -159,8 +180,12 @@ absl::StatusOr<RunFolder::Entry> RunFolder::Inspect(const std::string& name) {
   return entry;
 }
 
-absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce() {
+absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce(Names* others) {
   SK_ASSIGN_OR_RETURN(Names names, root_.store().List(root_.path()));
+  if (others != nullptr) {
+    others->clear();
+    std::ranges::remove_copy_if(names, std::back_inserter(*others), IsRunEntry);
+  }
   std::erase_if(names, std::not_fn(IsRunEntry));
   // One without a name stands for one that is gone.
   std::vector<Entry> entries(names.size());
@@ -176,35 +201,57 @@ absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce() {
   return entries;
 }
 
+// A job whose save was cleared away may yet make a file, and be killed. That looks like a
+// checkpoint which has lost its index, except that the job which cleared it has noted so in its
+// own.
+void RunFolder::FindStrays(std::vector<Entry>& entries) {
+  for (Entry& entry : entries) {
+    if (!entry.bare) continue;
+    const auto has_cleared = [id = SaveOfEntry(entry.info.name)](const Entry& other) {
+      return std::ranges::count(other.info.ancestry.cleared, id) > 0;
+    };
+    if (std::ranges::any_of(entries, has_cleared)) {
+      entry.info.condition = Condition::kUnfinished;
+      entry.info.damage.clear();
+    }
+    const std::scoped_lock lock(mutex_);
+    if (entry.info.condition == Condition::kUnfinished) strays_.insert(entry.info.name);
+  }
+}
+
 // Another job may commit one checkpoint and prune the last while this one looks, so that it sees
 // neither. A scan with anything unsettled therefore counts only when the next one agrees.
-absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::Scan() {
+absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::Scan(Names* others) {
+  SK_RETURN_IF_ERROR(root_.Validate());
+  SK_RETURN_IF_ERROR(root_.store().Require(Need::kCurrentListings, root_.path()));
   const auto state = [](const Entry& entry) {
     return std::tie(entry.info.name, entry.info.condition);
   };
   const auto is_settled = [](const Entry& entry) { return entry.info.sequence > 0; };
-  SK_ASSIGN_OR_RETURN(std::vector<Entry> entries, ScanOnce());
+  SK_ASSIGN_OR_RETURN(std::vector<Entry> entries, ScanOnce(others));
   for (int scans = 1; !std::ranges::all_of(entries, is_settled); ++scans) {
-    SK_ASSIGN_OR_RETURN(std::vector<Entry> next, ScanOnce());
+    SK_ASSIGN_OR_RETURN(std::vector<Entry> next, ScanOnce(others));
     const bool same = std::ranges::equal(entries, next, {}, state, state);
     entries = std::move(next);
     if (same || (scans >= kMostScans && std::ranges::any_of(entries, is_settled))) break;
   }
   std::erase_if(entries, [](const Entry& entry) { return entry.info.name.empty(); });
-  // Two jobs can commit the same number at once, and must then agree on which is newer.
-  std::ranges::sort(entries, {}, [](const Entry& entry) {
-    return std::tie(entry.info.sequence, entry.info.label.step, entry.info.name);
-  });
+  FindStrays(entries);
   return entries;
 }
 
-absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::List() {
-  SK_RETURN_IF_ERROR(root_.Validate());
-  SK_ASSIGN_OR_RETURN(std::vector<Entry> entries, Scan());
+absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::List(Names* others) {
+  SK_ASSIGN_OR_RETURN(std::vector<Entry> entries, Scan(others));
   std::vector<CheckpointInfo> all;
   all.reserve(entries.size());
   for (Entry& entry : entries) all.push_back(std::move(entry.info));
+  SortByAge(all);
   return all;
+}
+
+absl::StatusOr<CheckpointInfo> RunFolder::Examine(const std::string& name) {
+  SK_ASSIGN_OR_RETURN(Entry entry, Inspect(name));
+  return std::move(entry.info);
 }
 
 absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::ListIfThere() {
@@ -217,7 +264,12 @@ absl::Status RunFolder::Clear(const std::string& name) {
   const Location folder = root_ / name;
   const absl::StatusOr<Names> names = root_.store().List(folder.path());
   if (!names.ok()) return IgnoreAbsence(names.status());
-  for (const uint64_t id : SavesIn(*names)) SK_RETURN_IF_ERROR(IgnoreAbsence(Discard(folder, id)));
+  std::unique_lock lock(mutex_);
+  const auto discard = strays_.erase(name) > 0 ? Withdraw : Discard;
+  lock.unlock();
+  for (const uint64_t id : SavesIn(*names)) {
+    SK_RETURN_IF_ERROR(IgnoreAbsence(discard(folder, id, Tombstone::kRemove)));
+  }
   // The markers stay with a save that has committed, or that began only now.
   const absl::StatusOr<Names> left = root_.store().List(folder.path());
   if (!left.ok()) return IgnoreAbsence(left.status());
@@ -229,8 +281,9 @@ absl::Status RunFolder::Clear(const std::string& name) {
   return root_.store().RemoveFolder(folder.path());
 }
 
-absl::StatusOr<bool> RunFolder::Remove(const std::string& name) {
+absl::StatusOr<bool> RunFolder::RemoveCommitted(const std::string& name) {
   const Location folder = root_ / name;
+  // After a conversion in place, the id is not the one in the folder's name.
   const absl::StatusOr<Index> index = ReadIndex(folder);
   SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
   if (!index.ok()) return true;
@@ -245,63 +298,78 @@ absl::StatusOr<bool> RunFolder::Remove(const std::string& name) {
 
 absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::Prune(const Retention& retention,
                                                              const PruneOptions& options) {
-  SK_RETURN_IF_ERROR(root_.Validate());
   SK_RETURN_IF_ERROR(retention.Validate());
   SK_ASSIGN_OR_RETURN(const std::vector<Entry> entries, Scan());
-  std::vector<CheckpointInfo> all;
-  std::vector<CheckpointInfo> going;
-  std::string newest;
-  for (const auto& [info, discarded] : entries) {
-    all.push_back(info);
-    if (info.condition == Condition::kCommitted) newest = info.name;
-    if (info.condition == Condition::kUnfinished && (discarded || options.unfinished)) {
-      going.push_back(info);
+  Removal removal{.unfinished = options.unfinished};
+  std::vector<CheckpointInfo> left;
+  for (const Entry& entry : entries) {
+    if (entry.info.condition == Condition::kCommitted) left.push_back(entry.info);
+    if (entry.info.condition == Condition::kUnfinished && (entry.discarded || options.unfinished)) {
+      removal.going.push_back(entry.info);
     }
   }
-  const std::vector<size_t> rejects = Rejects(retention, all);
-  for (const size_t i : rejects) going.push_back(all[i]);
-  if (options.dry_run) return going;
-
-  if (!rejects.empty()) {
-    // The job that committed it may not have got as far as syncing it.
-    const absl::Status synced = root_.store().Sync((root_ / newest).path());
-    // If it is gone, another job is pruning, and knows of a newer one.
-    if (absl::IsNotFound(synced)) return std::vector<CheckpointInfo>();
-    SK_RETURN_IF_ERROR(synced);
+  // Each history is judged by itself, from the newest backwards.
+  SortByAge(left);
+  while (!left.empty()) {
+    const CheckpointInfo newest = left.back();
+    const Verdict verdict = Judge(retention, newest, left);
+    for (const CheckpointInfo* info : verdict.rejected) removal.going.push_back(*info);
+    if (!verdict.rejected.empty()) removal.heirs.push_back(newest.name);
+    std::erase_if(left, [&](const CheckpointInfo& info) { return Replaces(newest, info); });
   }
+  if (options.dry_run) return std::move(removal.going);
+  SK_RETURN_IF_ERROR(root_.store().Require(Need::kDurableWrites, root_.path()));
+  std::vector<CheckpointInfo> gone;
+  SK_RETURN_IF_ERROR(Remove(removal, gone));
+  return gone;
+}
+
+absl::Status RunFolder::Remove(const Removal& removal, std::vector<CheckpointInfo>& gone) {
+  for (const std::string& heir : removal.heirs) {
+    // The job that committed it may not have got as far as syncing it.
+    const absl::Status synced = root_.store().Sync((root_ / heir).path());
+    // If it is gone, another job is pruning, and knows of a newer one.
+    if (!synced.ok()) return IgnoreAbsence(synced);
+  }
+  const std::vector<CheckpointInfo>& going = removal.going;
   // Each removal makes many requests at once itself.
   const int at_once = std::min(kMostRemovals, RequestsAtOnce(root_.store()));
   // One that cannot be removed must not keep the others.
   std::vector<absl::StatusOr<bool>> removed(going.size(), true);
   absl::Status status = InParallel(std::ssize(going), at_once, [&](int64_t i) {
     if (going[i].condition == Condition::kCommitted) {
-      removed[i] = Remove(going[i].name);
+      removed[i] = RemoveCommitted(going[i].name);
     } else if (absl::Status cleared = Clear(going[i].name); !cleared.ok()) {
       removed[i] = std::move(cleared);
     }
     return absl::OkStatus();
   });
-  std::vector<CheckpointInfo> gone;
+  status.Update(AbortUploads(removal));
+  const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < going.size(); ++i) {
     status.Update(removed[i].status());
-    if (removed[i].value_or(false)) gone.push_back(going[i]);
+    if (!removed[i].value_or(false)) continue;
+    gone.push_back(going[i]);
+    known_.erase(going[i].name);
   }
-  status.Update(AbortUploads(entries, options.unfinished));
-  SK_RETURN_IF_ERROR(status);
-  return gone;
+  return status;
 }
 
 // Without its ticket a save cannot commit. But the upload that a ticket stands for begins just
 // before there is one, and so before its folder shows in a scan.
-absl::Status RunFolder::AbortUploads(const std::vector<Entry>& scanned, bool unfinished) {
+absl::Status RunFolder::AbortUploads(const Removal& removal) {
+  const auto has_shown = [&](const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    return known_.contains(name) ||
+           std::ranges::count(removal.going, name, &CheckpointInfo::name) > 0;
+  };
   const auto is_abandoned = [&](const std::string& path) -> absl::StatusOr<bool> {
     const Names steps = absl::StrSplit(path, '/');
     if (steps.size() != 2 || !IsRunEntry(steps[0])) return false;
-    const auto is_its = [&](const Entry& entry) { return entry.info.name == steps[0]; };
-    const bool settled = steps[1] == kIndexName ? unfinished || std::ranges::any_of(scanned, is_its)
+    const bool settled = steps[1] == kIndexName ? removal.unfinished || has_shown(steps[0])
                                                 : SaveOf(steps[1]).has_value();
     if (!settled) return false;
-    const std::string ticket = steps[0].substr(steps[0].size() - kIdLength) + kTicketSuffix;
+    const std::string ticket = IdText(SaveOfEntry(steps[0])) + kTicketSuffix;
     SK_ASSIGN_OR_RETURN(const bool alive, Exists(root_ / steps[0] / ticket));
     return !alive;
   };
@@ -336,13 +404,42 @@ absl::Status RunFolder::LinkLatest(const std::string& name, uint64_t save_id) {
   return store.Rename(draft, latest);
 }
 
-absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root) {
-  return RunFolder(root).List();
-}
-
 absl::Status RefuseRun(const Location& folder, const Names& names) {
   if (std::ranges::none_of(names, IsRunEntry)) return absl::OkStatus();
   return absl::AlreadyExistsError(Quoted(folder.path()) + " is a run folder. Choose another path");
+}
+
+absl::Status RefuseRunMember(const Location& location) {
+  Location folder = location.Resolved().Normalized();
+  if (folder.Name() == kIndexName || SaveOf(folder.Name())) folder = folder.Parent();
+  SK_ASSIGN_OR_RETURN(std::optional<Location> run, RunBehindLatest(location));
+  if (IsRunEntry(folder.Name())) run = folder.Parent();
+  if (!run) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat(Quoted(location.path()), " belongs to the run ", Quoted(run->path()),
+                   ", whose checkpoints are never overwritten. Save with a Checkpointer, or choose "
+                   "another path"));
+}
+
+absl::StatusOr<std::optional<Location>> RunBehindLatest(const Location& location) {
+  const Location latest =
+      (location.Name() == kIndexName ? location.Parent() : location).Normalized();
+  if (latest.Name() != kLatestName) return std::nullopt;
+  Store& store = latest.store();
+  const absl::StatusOr<std::string> target = store.ReadLink(latest.path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(target.status()));
+  if (target.ok() && !target->empty()) {
+    return IsRunEntry(*target) ? std::optional(latest.Parent()) : std::nullopt;
+  }
+  // What is there may be the user's own, and then has no index of a run.
+  const absl::StatusOr<Index> index = ReadIndex(latest);
+  if (index.ok() ? !index->run : !absl::IsNotFound(store.Stat(latest.path()).status())) {
+    return std::nullopt;
+  }
+  const absl::StatusOr<Names> names = store.List(latest.Parent().path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(names.status()));
+  if (!names.ok() || std::ranges::none_of(*names, IsRunEntry)) return std::nullopt;
+  return latest.Parent();
 }
 
 absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Retention& retention,

@@ -25,8 +25,11 @@ class ReadFile {
   virtual ~ReadFile() = default;
 
   virtual int64_t size() const = 0;
-  // Differs for a later file of the same path. Empty if the store cannot tell.
+  // Differs for a later file of the same path, and once this file has been written again in place.
+  // Empty if the store cannot tell.
   virtual std::string version() const { return ""; }
+  // Ranks that get the same text have opened one file, and not two files of one path.
+  virtual std::string identity() const { return version(); }
   // Fills all of `out`. A file that ends too soon is DataLoss, and so is an object that has been
   // removed or replaced since it was opened.
   virtual absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching caching) = 0;
@@ -51,7 +54,12 @@ class WriteFile {
 struct FileInfo {
   bool is_folder = false;
   int64_t size = 0;
+  // Of the last change, in nanoseconds since 1970. 0 if the store does not say.
+  int64_t time = 0;
 };
+
+// What a caller is about to rely on.
+enum class Need : uint8_t { kDurableWrites, kCurrentListings };
 
 enum class IfExists : uint8_t { kFail, kReplace };
 
@@ -78,6 +86,16 @@ class Store {
   virtual absl::Status Validate(const std::string& /*path*/) const { return absl::OkStatus(); }
   // One spelling for the many that a path has, by which ranks compare their arguments.
   virtual std::string Normalize(const std::string& path) const = 0;
+  // The path without symbolic links, as far as it exists.
+  virtual std::string Resolve(const std::string& path) const { return path; }
+  // Refuses a path at which the store cannot give what is needed. The path need not exist.
+  virtual absl::Status Require(Need /*need*/, const std::string& /*path*/) const {
+    return absl::OkStatus();
+  }
+
+  // Drops what this machine has cached of a file that another machine may have replaced, grown or
+  // removed. NotFound if that shows the file to be gone.
+  virtual absl::Status Refresh(const std::string& /*path*/) { return absl::OkStatus(); }
 
   virtual absl::StatusOr<FileInfo> Stat(const std::string& path) = 0;
   // The names in a folder, sorted.
@@ -88,6 +106,9 @@ class Store {
   // be free: a file system says AlreadyExists, and an object store does not look.
   virtual absl::StatusOr<std::unique_ptr<WriteFile>> Create(const std::string& path,
                                                             int64_t size) = 0;
+
+  // Gives `heir` the permissions and the group of `predecessor`, if the store has those.
+  virtual void InheritAccess(const std::string& /*heir*/, const std::string& /*predecessor*/) {}
 
   // Makes an empty file, unless the path is taken, and any folders above it.
   virtual absl::Status Touch(const std::string& path) = 0;

@@ -21,14 +21,14 @@ function(shardkeep_tests folder)
 endfunction()
 
 shardkeep_tests(planner NAMES box plan reader_choice text LINK shardkeep_test_support)
-shardkeep_tests(storage NAMES format store LINK shardkeep_test_support shardkeep_proto)
+shardkeep_tests(storage NAMES bucket_mount format store LINK shardkeep_test_support shardkeep_proto)
 shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange export fine_tuning
-                          layout leak load_rules ranks replica resume retention scale transfer
+                          layout leak lineage load_rules ranks replica resume retention scale transfer
                 LINK shardkeep_test_states)
 # It replaces LibTorch's CHECK by Catch2's, which must not have been included yet.
 set_source_files_properties(dcp/adapters_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-shardkeep_tests(crash NAMES history power_cut LINK shardkeep_test_states)
+shardkeep_tests(crash NAMES careless history power_cut LINK shardkeep_test_states)
 target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)
 foreach(call fallocate fsync link mkdir open pwrite rename renameat2 rmdir symlink unlink)
   target_link_options(shardkeep_crash_tests PRIVATE LINKER:--wrap=${call})

@@ -46,6 +46,8 @@ struct Session {
   // Null until the first background save, and until one has begun since the last other save.
   SharedSlot<Background> background;
   SharedSlot<PendingSave> last_save;
+  // The last background save that no Checkpointer made. Each Checkpointer has a slot of its own.
+  SharedSlot<PendingSave> last_plain_save;
 
   // Between the ranks' GPUs. Null until it is needed or borrowed, and after it has failed.
   std::unique_ptr<Transport> device_transport;

@@ -69,7 +69,9 @@ class Binder {
       const Leaf& leaf = flat_.leaves[i];
       const bool bystander =
           leaf.sharding != nullptr && leaf.regions.empty() && Volume(leaf.shape()) > 0;
-      if (!SourceOf(i) && !bystander) report().missing.push_back(NameOf(leaf));
+      if (SourceOf(i) || bystander) continue;
+      report().missing.push_back(NameOf(leaf));
+      if (leaf.kind != EntryKind::kValue) context_.unfilled.insert(Quoted(NameOf(leaf)));
     }
     for (FlatState::Object& object : std::views::reverse(flat_.objects)) {
       SK_RETURN_IF_ERROR(HandFurtherValues(object));
@@ -133,7 +135,12 @@ class Binder {
     if (!fits) note(report().mismatched);
     if (fits && !same_type) note(report().cast);
     if (fits && saved.shape != leaf.shape()) note(report().resized);
+    if (!fits || saved.shape != leaf.shape()) {
+      context_.unfilled.insert(Quoted(NameOf(leaf)) +
+                               (fits ? " beyond " + ToString(saved.shape) : ""));
+    }
     if (!fits) return true;
+    scope_.marks()[entry] |= kTaken;
     if (leaf.kind == EntryKind::kTensor) {
       SK_ASSIGN_OR_RETURN(const Stored stored, scope_.Take(entry, &leaf));
       SK_RETURN_IF_ERROR(Fill(i, stored));
@@ -156,7 +163,7 @@ class Binder {
     Claim claim{own, &leaf.path, entries[0].entry, own->key().value_or(context_.rank)};
     bool by_number = true;
     for (const auto& [number, rest] : entries) {
-      scope_.marks()[number] |= kUsed;
+      scope_.marks()[number] |= kUsed | kTaken;
       int64_t key = 0;
       by_number = by_number && !rest.empty() && absl::SimpleAtoi(rest[0].Text(), &key);
       if (by_number) claim.plain[key].push_back({number, {rest.begin() + 1, rest.end()}});
@@ -223,6 +230,12 @@ class Binder {
 
   absl::Status HandFurtherValues(FlatState::Object& object) {
     for (auto& [entry, rest] : scope_.keys().Subtree(object.path)) {
+      const Catalog& catalog = scope_.catalog();
+      // A model at the root does not hold the parts that were saved beside it.
+      if (object.path.empty() && catalog.habits.IsSidePart(catalog.entries[entry].path) &&
+          *scope_.keys().PathOf(entry) == catalog.entries[entry].path) {
+        continue;
+      }
       scope_.marks()[entry] |= kInsideObject;
       if (IsUsed(entry) || scope_.catalog().entries[entry].kind != EntryKind::kValue ||
           !HasRoom(object.state, rest)) {

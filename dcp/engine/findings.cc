@@ -102,10 +102,14 @@ std::vector<Policy> PoliciesOf(const LoadOptions& options) {
           options.on_mismatch.value_or(otherwise)};
 }
 
-absl::Status Findings::Enforce(const LoadOptions& options) const {
-  const std::vector<Policy> policies = PoliciesOf(options);
+absl::Status Findings::Enforce(const LoadOptions& options, bool takes_any,
+                               const Habits& habits) const {
+  const bool is_idle = !takes_any && (!report.missing.empty() || !report.mismatched.empty());
+  const std::vector<Policy> policies = is_idle ? PoliciesOf({}) : PoliciesOf(options);
   // Without `strict`, a policy of its own does not reach a module's extra state.
-  const auto counts = [&](const std::string& key) { return options.strict || !IsExtraState(key); };
+  const auto counts = [&](const std::string& key) {
+    return is_idle || options.strict || !IsExtraState(key);
+  };
   Names lacking;
   Names unwanted;
   Names unfit;
@@ -121,14 +125,17 @@ absl::Status Findings::Enforce(const LoadOptions& options) const {
     if (intruders.empty() && !report.unexpected.empty()) {
       reasons.back() += " (its unused keys are " + QuotedList(report.unexpected) + ")";
     }
+    if (!habits.left_out.empty()) reasons.push_back(ListSome(habits.left_out));
   }
   if (policies[1] == Policy::kError && !unwanted.empty()) {
     reasons.push_back("no rank wants " + QuotedList(unwanted));
   }
   if (policies[2] == Policy::kError && !unfit.empty()) reasons.push_back(ListSome(unfit));
   if (reasons.empty()) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrJoin(reasons, "; ") +
-                                       ". To load the rest, turn `strict` off");
+  return absl::FailedPreconditionError(
+      absl::StrJoin(reasons, "; ") +
+      (is_idle ? ". No key matches, so nothing would be loaded. Give a `prefix` or a `rename`"
+               : ". To load the rest, turn `strict` off"));
 }
 
 }  // namespace shardkeep

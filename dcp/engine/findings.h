@@ -14,6 +14,8 @@ namespace shardkeep {
 // What a rank does with a saved entry. The bits of all ranks are combined.
 inline constexpr char kUsed = 1;
 inline constexpr char kInsideObject = 2;
+// It is used, and fits what it is wanted as.
+inline constexpr char kTaken = 4;
 
 struct Findings {
   // A byte of those bits for each entry of the checkpoint.
@@ -31,8 +33,9 @@ struct Findings {
   // Adds the entries that `entry_marks` shows to be unused. `base` is where the keys lie, or null.
   void AddUnexpected(const SavedKeys& keys, const std::string& entry_marks, const Path* base);
 
-  // FailedPrecondition, with every reason, if the policies forbid the load.
-  absl::Status Enforce(const LoadOptions& options) const;
+  // FailedPrecondition, with every reason, if the policies forbid the load. Whatever they say, a
+  // load that wants something must take something.
+  absl::Status Enforce(const LoadOptions& options, bool takes_any, const Habits& habits) const;
 };
 
 // The policies for missing, unexpected and mismatched keys, with `strict` filled in.

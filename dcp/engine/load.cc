@@ -1,5 +1,6 @@
 #include "shardkeep/dcp/engine/load.h"
 
+#include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/engine/load_mode.h"
 #include "shardkeep/dcp/engine/loader.h"
 #include "shardkeep/dcp/engine/reading.h"
@@ -19,8 +20,8 @@ struct Attempt {
     timeline.Enter("plan");
     const Origin origin(checkpoint);
     FileSupply supply = SupplyOf(&checkpoint, true);
-    Loader loader(operation, origin, supply, backend, options, modified);
-    SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
+    Loader loader(operation, origin, supply, backend, options, attempts.modified);
+    SK_RETURN_IF_ERROR(Plan(operation, loader, &checkpoint));
 
     report.mode = options.mode;
     ReadPlan reads;
@@ -41,6 +42,7 @@ struct Attempt {
     const bool direct = report.mode == LoadMode::kDirect;
     SK_RETURN_IF_ERROR(direct ? loader.Read(reads) : loader.Receive());
     report.bytes_read = direct ? reads.bytes : supply.bytes_read();
+    SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, true));
     return Finish(loader, &checkpoint);
   }
 
@@ -63,13 +65,31 @@ struct Attempt {
     SK_ASSIGN_OR_RETURN(const Origin origin,
                         Origin::Remote(operation, own != nullptr ? *own : shared, subtrees));
     FileSupply supply = SupplyOf(checkpoint, false);
-    Loader loader(operation, origin, supply, backend, options, modified);
-    SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
+    Loader loader(operation, origin, supply, backend, options, attempts.modified);
+    SK_RETURN_IF_ERROR(Plan(operation, loader, checkpoint));
     report.mode = LoadMode::kRank0;
     timeline.Enter("read");
     SK_RETURN_IF_ERROR(loader.Receive());
     report.bytes_read = supply.bytes_read();
+    if (checkpoint != nullptr) SK_RETURN_IF_ERROR(ConfirmReads(operation, *checkpoint, false));
     return Finish(loader, checkpoint);
+  }
+
+  absl::Status Plan(Operation& operation, Loader& loader, Checkpoint* checkpoint) {
+    SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
+    for (const std::string& tensor : loader.unfilled()) {
+      if (!attempts.modified || attempts.spared.contains(tensor)) continue;
+      return absl::FailedPreconditionError(absl::StrCat(
+          Quoted(location.path()), " does not fill ", tensor,
+          ", which may hold bytes of a checkpoint that was damaged or replaced while it was read. "
+          "Make the state anew, and load again"));
+    }
+    attempts.spared = loader.unfilled();
+    if (!attempts.wants_progress || operation.rank() != 0) return absl::OkStatus();
+    return operation.Work([&]() -> absl::Status {
+      SK_ASSIGN_OR_RETURN(attempts.progress, ProgressOf(*checkpoint));
+      return absl::OkStatus();
+    });
   }
 
   absl::Status Finish(Loader& loader, const Checkpoint* checkpoint) {
@@ -94,8 +114,7 @@ struct Attempt {
   State& state;
   const Location& location;
   const LoadOptions& options;
-  // By this attempt or an earlier one.
-  bool& modified;
+  LoadAttempts& attempts;
   LoadReport report;
   Timeline timeline{"open"};
 };
@@ -103,13 +122,14 @@ struct Attempt {
 }  // namespace
 
 absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
-                                    const LoadOptions& options, bool& modified) {
+                                    const LoadOptions& options, LoadAttempts& attempts) {
   Reading reading{"Load", {location}, TermsOf(options)};
   reading.terms.emplace_back("`mode`", ToString(options.mode));
   reading.viewers = options.mode == LoadMode::kRank0  ? Viewers::kRank0
                     : options.mode == LoadMode::kAuto ? Viewers::kAllOrRank0
                                                       : Viewers::kAll;
-  Attempt attempt{backend, state, location, options, modified};
+  reading.chosen = attempts.chosen;
+  Attempt attempt{backend, state, location, options, attempts};
   const auto load = [&](Operation& operation, Checkpoints& checkpoints) {
     return checkpoints.shared ? attempt.LoadShared(operation, *checkpoints[0])
                               : attempt.LoadFromRank0(operation, checkpoints[0].get());
@@ -120,9 +140,9 @@ absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const 
 
 absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
                                     const LoadOptions& options) {
-  bool modified = false;
-  absl::StatusOr<LoadReport> report = LoadWith(backend, state, location, options, modified);
-  return report.ok() ? report : Outcome(report.status(), {}, modified);
+  LoadAttempts attempts;
+  absl::StatusOr<LoadReport> report = LoadWith(backend, state, location, options, attempts);
+  return report.ok() ? report : Outcome(report.status(), {}, attempts.modified);
 }
 
 absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
@@ -132,6 +152,11 @@ absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
     Checkpoint& checkpoint = *checkpoints[0];
     const Origin origin(checkpoint);
     LoadContext context{.origin = origin, .backend = backend, .reading = true};
+    const Habits& habits = checkpoint.catalog().habits;
+    if (options.keys.empty()) {
+      if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
+      operation.Warn(habits.left_out);
+    }
     SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
       SK_RETURN_IF_ERROR(GrowWhole(context, options.keys, state));
       SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(checkpoint, context.plan.requests));
@@ -139,6 +164,7 @@ absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
       SK_RETURN_IF_ERROR(ReadInParallel(checkpoint, reads, operation.workers(), &backend));
       return context.plan.DecodeValues();
     }));
+    SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, false));
     operation.Warn(context.findings.report.warnings);
     return absl::OkStatus();
   };

@@ -167,8 +167,17 @@ absl::StatusOr<LoadReport> Loader::Judge(Scope& scope, const std::string& name) 
     for (const std::string& encoded : ranks.distinct) SK_RETURN_IF_ERROR(all.Merge(encoded));
     SK_RETURN_IF_ERROR(context_->rules.JudgeIdle(all.used_rules, all.report.warnings));
     distinct_bytes_ = UsedBytes(scope.catalog(), all.marks);
+    const bool takes_any =
+        !options_.overrides.empty() ||
+        std::ranges::any_of(all.marks, [](char mark) { return (mark & kTaken) != 0; });
     all.AddUnexpected(scope.keys(), std::exchange(all.marks, {}), nullptr);
-    SK_RETURN_IF_ERROR(Within(name + " does not match the state", all.Enforce(options_)));
+    // What is missing may be in a part that could not be read.
+    if (const Habits& habits = scope.catalog().habits; !all.report.missing.empty()) {
+      if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
+      std::ranges::copy(habits.left_out, std::back_inserter(all.report.warnings));
+    }
+    SK_RETURN_IF_ERROR(Within(name + " does not match the state",
+                              all.Enforce(options_, takes_any, scope.catalog().habits)));
     return all.Encode();
   };
   SK_ASSIGN_OR_RETURN(const std::string answer,

@@ -1,6 +1,7 @@
 // The steps that a load, a scatter and a reshard have in common. Only the filling differs.
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -27,6 +28,9 @@ class Loader {
   absl::StatusOr<LoadReport> Plan(State* state, const std::string& name);
 
   std::vector<ReadRequest>& requests() { return context_->plan.requests; }
+  // This rank's tensors that the load leaves as they are, wholly or in part, as an error names
+  // them.
+  const std::set<std::string>& unfilled() const { return context_->unfilled; }
   // On rank 0: the size of the tensors that any rank wants a part of.
   int64_t distinct_bytes() const { return distinct_bytes_; }
 

@@ -182,11 +182,10 @@ bool PendingSave::failed_in_call() {
   return ending_.told;
 }
 
-absl::StatusOr<std::shared_ptr<PendingSave>> AwaitLastSave(Communicator& comm) {
-  std::shared_ptr<PendingSave> last = comm.session().last_save.Get();
-  if (last == nullptr || last->is_inherited()) return nullptr;
-  SK_RETURN_IF_ERROR(last->Await(PendingSave::Stage::kDone));
-  return last;
+absl::Status AwaitLastSave(Communicator& comm) {
+  const std::shared_ptr<PendingSave> last = comm.session().last_save.Get();
+  if (last == nullptr || last->is_inherited()) return absl::OkStatus();
+  return last->Await(PendingSave::Stage::kDone);
 }
 
 // What the check finds fails the save, and so reaches the caller that way.

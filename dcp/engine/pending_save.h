@@ -85,7 +85,7 @@ class PendingSave : public std::enable_shared_from_this<PendingSave> {
   Ending ending_;
 };
 
-// The communicator's last background save, once it is done, or null.
-absl::StatusOr<std::shared_ptr<PendingSave>> AwaitLastSave(Communicator& comm);
+// Waits for the communicator's last background save, whatever its outcome.
+absl::Status AwaitLastSave(Communicator& comm);
 
 }  // namespace shardkeep

@@ -27,13 +27,13 @@ FileWriter Publication::WriterOf(std::span<FilePlan> shards, const Source& sourc
   return WriterOf(std::move(files), source);
 }
 
-absl::Status Publication::Open() {
+absl::StatusOr<std::string> Publication::Open() {
   const auto open = [&]() -> absl::StatusOr<std::string> {
     opened_ = true;
     SK_RETURN_IF_ERROR(destination_.Open(save_id_, warnings_));
-    return "";
+    return destination_.Predecessor();
   };
-  return operation_.Announce(open).status();
+  return operation_.Announce(open);
 }
 
 // A rank sends its rows of the index, the sizes of its files, and then their names.
@@ -82,11 +82,12 @@ absl::Status Publication::Commit(Index& index, SaveReport& report) {
   return absl::OkStatus();
 }
 
-absl::Status Publication::Finish(Index index, const FileWriter& writer, Operation::Step write,
+absl::Status Publication::Finish(Index index, FileWriter& writer, Operation::Step write,
                                  SaveReport& report) {
   index.save_id = save_id_;
   absl::Status status = Guarded([&] {
-    SK_RETURN_IF_ERROR(Open());
+    SK_ASSIGN_OR_RETURN(std::string predecessor, Open());
+    writer.Succeed(std::move(predecessor));
     SK_RETURN_IF_ERROR(write());
     return ListFiles(writer.Created(), index);
   });

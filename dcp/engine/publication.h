@@ -27,8 +27,7 @@ class Publication {
   // Collective, and the end of the operation. Calls `write`, which must do all of the writer's
   // tasks, and commits `index`, to which it adds the id and any shards. Adds the path, the bytes
   // and any warnings to `report`. A failure before the commit removes the files.
-  absl::Status Finish(Index index, const FileWriter& writer, Operation::Step write,
-                      SaveReport& report);
+  absl::Status Finish(Index index, FileWriter& writer, Operation::Step write, SaveReport& report);
 
  private:
   Publication(Operation& operation, Destination& destination, uint64_t save_id)
@@ -37,7 +36,8 @@ class Publication {
         folder_(destination.Folder(save_id)),
         save_id_(save_id) {}
 
-  absl::Status Open();
+  // Returns the destination's predecessor.
+  absl::StatusOr<std::string> Open();
   absl::Status ListFiles(const std::vector<WrittenFile>& own, Index& index);
   absl::Status Commit(Index& index, SaveReport& report);
 

@@ -27,12 +27,19 @@ struct Reading {
   // As for Operation::Agree.
   std::vector<std::pair<std::string, std::string>> terms;
   Viewers viewers = Viewers::kAll;
+  // Whether the caller has chosen the locations from their runs. Otherwise rank 0 does that.
+  bool chosen = false;
 
   // Runs `body` as an operation, with the same checkpoints open on every viewer. If it finds damage
   // because one was replaced, all ranks start over.
   absl::Status Run(const std::shared_ptr<Communicator>& comm, const RunOptions& options,
                    absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const;
 };
+
+// After the last read of another tool's files: checks that they have not been rewritten meanwhile,
+// and the CRC of each storage that the job has read whole. It is collective if `shared`, and
+// otherwise for the one rank that has the checkpoint open.
+absl::Status ConfirmReads(Operation& operation, Checkpoint& checkpoint, bool shared);
 
 // Aborted in place of a failed read if `location` now holds another checkpoint; otherwise `status`.
 absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& location,

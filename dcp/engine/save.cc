@@ -20,10 +20,12 @@ void ReportDiffering(const SavePlan& plan, SaveReport& report) {
 
 // The ranks have the same outcome of the last save, but may differ in whether they have asked for
 // it. If one has not, all must fail, or they would go different ways.
-absl::Status SettleLastSave(const SaveOptions& options) {
-  SK_ASSIGN_OR_RETURN(const std::shared_ptr<PendingSave> last, AwaitLastSave(*options.comm));
+absl::Status SettleLastSave(const SaveOptions& options, SharedSlot<PendingSave>& slot) {
+  SK_RETURN_IF_ERROR(AwaitLastSave(*options.comm));
+  const std::shared_ptr<PendingSave> last = slot.Get();
   options.comm->session().last_save.Set(nullptr);
-  if (last == nullptr || last->failure().ok()) return absl::OkStatus();
+  slot.Set(nullptr);
+  if (last == nullptr || last->is_inherited() || last->failure().ok()) return absl::OkStatus();
   bool untold = !last->TakeUntoldFailure().ok();
   // A rank may be lost, so there is no asking.
   if (absl::IsDeadlineExceeded(last->failure())) return last->failure();
@@ -39,10 +41,12 @@ absl::Status SettleLastSave(const SaveOptions& options) {
 }  // namespace
 
 absl::StatusOr<SaveCall> SaveCall::Begin(SaveOptions options,
-                                         std::unique_ptr<Destination> destination) {
+                                         std::unique_ptr<Destination> destination,
+                                         SharedSlot<PendingSave>* slot) {
   SaveCall call{std::move(options), std::move(destination), Timeline("wait")};
   SK_ASSIGN_OR_RETURN(call.options.comm, OrDefault(call.options.comm));
-  SK_RETURN_IF_ERROR(SettleLastSave(call.options));
+  call.slot = slot != nullptr ? slot : &call.options.comm->session().last_plain_save;
+  SK_RETURN_IF_ERROR(SettleLastSave(call.options, *call.slot));
   call.timeline.Enter("capture");
   if (call.options.max_file_size < 1) {
     call.trouble = absl::InvalidArgumentError("`max_file_size` must be positive");
@@ -100,8 +104,9 @@ absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
 absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options) {
   return GuardedOr<SaveReport>([&]() -> absl::StatusOr<SaveReport> {
-    SK_ASSIGN_OR_RETURN(SaveCall call,
-                        SaveCall::Begin(options, InFolder(location, options.overwrite)));
+    SK_ASSIGN_OR_RETURN(
+        SaveCall call,
+        SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
     if (options.deferred || options.snapshot_memory) {
       call.trouble =
           absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardkeep/dcp/async.h"
+#include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/engine/publication.h"
 #include "shardkeep/dcp/engine/snapshot.h"
 #include "shardkeep/dcp/engine/timeline.h"
@@ -13,15 +14,18 @@
 namespace shardkeep {
 
 struct SaveCall {
-  // Collective. Waits for the communicator's last save. An error is that save's, of which some rank
-  // had not been told.
+  // Collective. Waits for the communicator's last save. An error is that of the save in `slot`, of
+  // which some rank had not been told. A null `slot` is the one for saves without a Checkpointer.
   static absl::StatusOr<SaveCall> Begin(SaveOptions options,
-                                        std::unique_ptr<Destination> destination);
+                                        std::unique_ptr<Destination> destination,
+                                        SharedSlot<PendingSave>* slot = nullptr);
 
   // With a communicator.
   SaveOptions options;
   std::unique_ptr<Destination> destination;
   Timeline timeline;
+  // Where a background save is left for its owner's next call.
+  SharedSlot<PendingSave>* slot = nullptr;
   // An error of this rank's so far, which the save will make every rank's.
   absl::Status trouble;
   // What the ranks must agree on, besides the destination and the options.
@@ -39,6 +43,9 @@ using Epilogue = std::function<absl::Status(const std::shared_ptr<Communicator>&
 // Collective. As SaveAsync.
 absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,
                                                         Epilogue epilogue = nullptr);
+
+// Waits for the communicator's background save, and frees the memory that is kept for the next.
+absl::Status FreeSnapshot(Communicator& comm);
 
 // A save that the ranks have agreed on, and that has not touched the destination yet.
 struct PlannedSave {

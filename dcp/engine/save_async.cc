@@ -185,10 +185,12 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
   }
   // A save must not keep alive the communicator that keeps it.
   const std::shared_ptr<Communicator> comm = std::move(call.options.comm);
+  SharedSlot<PendingSave>& slot = *call.slot;
   pending->Start([save = std::make_shared<BackgroundSave>(
                       std::move(call), std::move(captured), *std::move(background), *pending,
                       std::move(epilogue))] { return save->Run(); });
   comm->session().last_save.Set(pending);
+  slot.Set(pending);
   if (!pending->Await(Stage::kReleased).ok()) {
     pending->Interrupt();
     // The caller must not get its tensors back while they are being read.
@@ -202,18 +204,29 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
 absl::StatusOr<SaveHandle> SaveAsync(const State& state, const Location& location,
                                      const SaveOptions& options) {
   return GuardedOr<SaveHandle>([&]() -> absl::StatusOr<SaveHandle> {
-    SK_ASSIGN_OR_RETURN(SaveCall call,
-                        SaveCall::Begin(options, InFolder(location, options.overwrite)));
+    SK_ASSIGN_OR_RETURN(
+        SaveCall call,
+        SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
     SK_ASSIGN_OR_RETURN(auto pending, SaveBehind(std::move(call), state));
     return SaveHandle(std::move(pending));
   });
 }
 
+absl::Status FreeSnapshot(Communicator& comm) {
+  SK_RETURN_IF_ERROR(AwaitLastSave(comm));
+  if (const auto background = comm.session().background.Get()) background->memory = {};
+  return absl::OkStatus();
+}
+
 absl::Status FinishSaves(std::shared_ptr<Communicator> comm) {
   SK_ASSIGN_OR_RETURN(comm, OrDefault(std::move(comm)));
-  SK_ASSIGN_OR_RETURN(const std::shared_ptr<PendingSave> last, AwaitLastSave(*comm));
-  if (const auto background = comm->session().background.Get()) background->memory = {};
-  return last == nullptr ? absl::OkStatus() : last->TakeUntoldFailure();
+  SK_RETURN_IF_ERROR(FreeSnapshot(*comm));
+  // The last save may be a Checkpointer's, whose failure the caller must not miss either.
+  for (const auto* slot : {&comm->session().last_plain_save, &comm->session().last_save}) {
+    const std::shared_ptr<PendingSave> last = slot->Get();
+    if (last != nullptr && !last->is_inherited()) SK_RETURN_IF_ERROR(last->TakeUntoldFailure());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

@@ -17,11 +17,11 @@ std::optional<Path> After(const Path& path, std::string_view name) {
   return name.empty() ? path : StripPrefix(path, name);
 }
 
-// Returns the position of the rename that applied, or -1.
-int Apply(const SavedKeys::Renames& rename, Path& path) {
+// Returns the position of the rename that applied, or -1. A side part is not under the root's name.
+int Apply(const SavedKeys::Renames& rename, bool is_side_part, Path& path) {
   for (int r = 0; r < std::ssize(rename); ++r) {
     const std::optional<Path> rest = After(path, rename[r].first);
-    if (!rest) continue;
+    if (!rest || (is_side_part && rename[r].first.empty())) continue;
     const std::vector<std::string> steps = absl::StrSplit(rename[r].second, '.', absl::SkipEmpty());
     path.assign(steps.begin(), steps.end());
     path.insert(path.end(), rest->begin(), rest->end());
@@ -32,17 +32,19 @@ int Apply(const SavedKeys::Renames& rename, Path& path) {
 
 }  // namespace
 
-absl::Status SavedKeys::Rename(const std::string& prefix, const Renames& rename) {
+absl::Status SavedKeys::Rename(const Habits& habits, const std::string& prefix,
+                               const Renames& rename) {
   changed_.reserve(paths_.size());
   std::vector<bool> applied(rename.size(), false);
   absl::flat_hash_set<std::string> new_names;
   std::vector<const Path**> untouched;
   for (const Path*& path : paths_) {
+    const bool is_side_part = prefix.empty() && habits.IsSidePart(*path);
     std::optional<Path> rest = After(*path, prefix);
     path = nullptr;
     if (!rest) continue;
     path = &changed_.emplace_back(*std::move(rest));
-    if (const int r = Apply(rename, changed_.back()); r >= 0) {
+    if (const int r = Apply(rename, is_side_part, changed_.back()); r >= 0) {
       applied[r] = true;
       new_names.insert(Dotted(*path));
     } else {
@@ -68,7 +70,8 @@ absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::str
   keys.paths_.reserve(catalog.entries.size());
   keys.tree_.Reserve(catalog.entries.size());
   for (const Entry& entry : catalog.entries) keys.paths_.push_back(&entry.path);
-  if (!prefix.empty() || !rename.empty()) SK_RETURN_IF_ERROR(keys.Rename(prefix, rename));
+  if (!prefix.empty() || !rename.empty())
+    SK_RETURN_IF_ERROR(keys.Rename(catalog.habits, prefix, rename));
   for (int e = 0; e < std::ssize(catalog.entries); ++e) {
     const Path*& path = keys.paths_[e];
     if (path != nullptr && skip && skip(*path)) path = nullptr;

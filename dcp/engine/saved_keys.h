@@ -48,7 +48,7 @@ class SavedKeys {
   using Named = std::pair<std::string, int>;
 
   SavedKeys() = default;
-  absl::Status Rename(const std::string& prefix, const Renames& rename);
+  absl::Status Rename(const Habits& habits, const std::string& prefix, const Renames& rename);
   // The first of names_ that is not before `name`.
   std::vector<Named>::const_iterator Seek(const std::string& name);
 

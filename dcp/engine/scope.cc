@@ -149,7 +149,7 @@ absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) cons
 }
 
 absl::StatusOr<Stored> Scope::Take(int entry, const Leaf* into) {
-  marks_[entry] |= kUsed;
+  marks_[entry] |= kUsed | kTaken;
   if (!stored_.empty()) return stored_[entry];
   const Entry& saved = catalog_.entries[entry];
   if (!saved.differs()) return context_.origin.At(entry, 0);
@@ -217,7 +217,7 @@ absl::Status Scope::GrowTensor(int entry, State& into) {
 }
 
 absl::Status Scope::GrowPerRank(int entry, State& into) {
-  marks_[entry] |= kUsed;
+  marks_[entry] |= kUsed | kTaken;
   const Entry& saved = catalog_.entries[entry];
   if (context_.reading) {
     into = PerRank(State());

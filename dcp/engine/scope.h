@@ -1,6 +1,7 @@
 // The saved leaves that one state tree is loaded from: a whole checkpoint, or one rank's PerRank.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct LoadContext {
   Findings findings;
   // Keys whose copies differ, and of which this rank gets another rank's.
   std::vector<std::string> borrowed;
+  // As Loader::unfilled.
+  std::set<std::string> unfilled;
 
   void WarnOfBorrowed();
 };

@@ -23,7 +23,8 @@ class FileFeed final : public Feed {
   }
 
   absl::Status Drive(FileWriter& writer) override {
-    return operation_.Work([&] { return writer.WriteAll(); });
+    SK_RETURN_IF_ERROR(operation_.Work([&] { return writer.WriteAll(); }));
+    return ConfirmReads(operation_, checkpoint_, true);
   }
 
  private:

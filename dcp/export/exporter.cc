@@ -97,7 +97,14 @@ class Exporter {
   }
 
   absl::Status WriteNative() {
-    const std::unique_ptr<Destination> folder = InFolder(destination_, rules_.options.overwrite);
+    const ExportOptions& options = rules_.options;
+    // A change of the layout alone loses nothing.
+    const bool in_place = !options.prefix && options.parts.empty() && options.drop.empty() &&
+                          options.rename.empty() && !options.dtype &&
+                          origin_.checkpoint()->summary().folder.Resolved().Spelling() ==
+                              destination_.Resolved().Spelling();
+    const std::unique_ptr<Destination> folder =
+        InFolder(destination_, {.overwrite = options.overwrite, .in_place = in_place});
     SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation_, *folder));
     std::vector<FilePlan> shards;
     SK_RETURN_IF_ERROR(operation_.Work([&] { return PlanShards(shards); }));
@@ -127,11 +134,7 @@ class Exporter {
   absl::StatusOr<Assets> GatherAssets(Arrival arrival) {
     std::vector<Stored> saved;
     for (int e = 0; e < std::ssize(origin_.catalog().entries); ++e) {
-      const Entry& entry = origin_.catalog().entries[e];
-      if (entry.path.size() == 2 && entry.path[0] == kAssetsKey &&
-          entry.kind == EntryKind::kValue) {
-        saved.push_back(origin_.At(e, 0));
-      }
+      if (IsSavedAsset(origin_.catalog().entries[e])) saved.push_back(origin_.At(e, 0));
     }
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> values, FetchValues(saved));
     Assets assets = rules_.options.assets;
@@ -142,7 +145,9 @@ class Exporter {
             value.As<Bytes>() != nullptr ? &value.As<Bytes>()->data : value.As<std::string>();
         if (text != nullptr) assets.emplace(saved[i].leaf->path[1].Text(), *text);
       }
-      SK_RETURN_IF_ERROR(CheckAssets(assets));
+      SK_RETURN_IF_ERROR(
+          Within(absl::StrCat("the text and bytes under the key '", kAssetsKey, "' become files"),
+                 CheckAssets(assets)));
       const Checkpoint* checkpoint = origin_.checkpoint();
       const auto add = [&](absl::StatusOr<Assets> found) {
         if (found.ok()) assets.merge(*found);

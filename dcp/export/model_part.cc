@@ -13,7 +13,8 @@ class Finder {
  public:
   explicit Finder(const Catalog& catalog) : catalog_(catalog) {
     for (int e = 0; e < std::ssize(catalog.entries); ++e) {
-      tree_[tree_.Insert(catalog.entries[e].path)].leaf = e;
+      const Path& path = catalog.entries[e].path;
+      if (!catalog.habits.IsSidePart(path)) tree_[tree_.Insert(path)].leaf = e;
     }
   }
 

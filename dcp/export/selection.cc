@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/dcp/engine/loader.h"
 #include "shardkeep/dcp/engine/saved_keys.h"
@@ -50,9 +51,12 @@ class Selector {
     }
     const bool takes_values =
         rules_.format != Format::kSafetensors && rules_.format != Format::kHuggingFace;
+    SK_ASSIGN_OR_RETURN(const Habits unfit, ChooseSideParts(prefix, takes_values));
     for (int e = 0; e < std::ssize(source.entries); ++e) {
       const Path& saved = source.entries[e].path;
-      if (keys.PathOf(e) == nullptr || (!takes_values && saved[0] == kAssetsKey)) continue;
+      if (keys.PathOf(e) == nullptr || unfit.IsSidePart(saved) ||
+          (!takes_values && IsSavedAsset(source.entries[e])))
+        continue;
       Path path = keys.PathOf(e)->empty() ? Path{saved.back()} : *keys.PathOf(e);
       if (path[0].is_position()) path[0] = path[0].number();
       SK_RETURN_IF_ERROR(Take(e, std::move(path)));
@@ -66,6 +70,32 @@ class Selector {
   }
 
  private:
+  // Returns, as its side parts, those that the format has no place for unless the caller asks.
+  absl::StatusOr<Habits> ChooseSideParts(const std::string& prefix, bool takes_values) {
+    const Habits& habits = origin_.catalog().habits;
+    const ExportOptions& options = rules_.options;
+    Habits unfit;
+    if (!prefix.empty() || !options.parts.empty()) return unfit;
+    if (takes_values && options.drop.empty() && !habits.damaged_part.empty()) {
+      return absl::DataLossError(habits.damaged_part);
+    }
+    std::ranges::copy(habits.left_out, std::back_inserter(out_.warnings));
+    std::vector<std::string> names;
+    for (const std::string& part : habits.side_parts) {
+      // A Trainer's arguments are an object that only our own format can stand in for.
+      const bool fits = takes_values ? rules_.format == Format::kNative || part != "training_args"
+                                     : options.prefix.has_value();
+      (fits ? out_.catalog.habits : unfit).side_parts.push_back(part);
+      if (!fits) names.push_back(Quoted(part));
+    }
+    if (!names.empty()) {
+      out_.warnings.push_back(absl::StrCat("these parts are left out of the format ",
+                                           Quoted(ToString(rules_.format)), ": ",
+                                           absl::StrJoin(names, ", ")));
+    }
+    return unfit;
+  }
+
   absl::Status Take(int e, Path path) {
     Entry entry = origin_.catalog().entries[e];
     entry.path = std::move(path);
@@ -147,6 +177,7 @@ absl::StatusOr<ExportRules> ExportRules::Of(const ExportOptions& options,
                                             const Location& destination, Format otherwise) {
   using enum Format;
   SK_ASSIGN_OR_RETURN(const std::string path, destination.Spelling());
+  SK_RETURN_IF_ERROR(destination.store().Require(Need::kDurableWrites, destination.path()));
   const Format format = options.format.value_or(FormatOf(destination, otherwise));
   SK_RETURN_IF_ERROR(
       CheckApplies(options.world_size.has_value(), "a world size", format, {kNative, kDcp}));

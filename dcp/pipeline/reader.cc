@@ -31,6 +31,12 @@ absl::Status Check(Checkpoint& checkpoint, const ReadTask& task, int64_t offset,
                                                   keys.empty() ? "" : ", in " + ListSome(keys))));
 }
 
+// `data` holds these bytes of the task's file, which one segment wants.
+void NoteCrc(Checkpoint& checkpoint, const ReadTask& task, Range bytes, const std::byte* data) {
+  if (!checkpoint.summary().has_crcs || bytes.size() <= 0) return;
+  checkpoint.crcs().Note(task.file, bytes.start, std::span(data, bytes.size()));
+}
+
 // Runs one task, a window at a time. Data that is in the page cache is read by the window, where
 // possible straight into its tensor. Other data is first read whole, in one request to the device.
 class TaskReader {
@@ -103,6 +109,7 @@ class TaskReader {
       if (std::byte* landing = Landing(*segments[0].request, bytes)) {
         const std::span<std::byte> out(landing, bytes.size());
         SK_RETURN_IF_ERROR(file_->ReadAt(bytes.start, out, Caching::kUse));
+        NoteCrc(checkpoint_, task_, bytes, landing);
         return Check(checkpoint_, task_, bytes.start, out);
       }
     }
@@ -124,6 +131,7 @@ class TaskReader {
                            (bytes.stop - request.extent.offset) / size};
       SK_RETURN_IF_ERROR(copier_.Unpack(data + (bytes.start - window.start), request.dtype,
                                         request.piece, elements, request.into));
+      NoteCrc(checkpoint_, task_, bytes, data + (bytes.start - window.start));
     }
     // Last, because the copy has by now brought the window into the CPU's cache.
     return Check(checkpoint_, task_, window.start, std::span(data, window.size()));
@@ -170,6 +178,9 @@ absl::Status ReadBlocks(Checkpoint& checkpoint, const ReadTask& task, std::byte*
                                     std::min(step, bytes.stop - start));
     SK_RETURN_IF_ERROR(file->ReadAt(start, part, cold ? Caching::kBypass : Caching::kUse));
     SK_RETURN_IF_ERROR(Check(checkpoint, task, start, part));
+  }
+  for (const Segment& segment : task.segments) {
+    NoteCrc(checkpoint, task, segment.bytes, out + (segment.bytes.start - bytes.start));
   }
   return absl::OkStatus();
 }

@@ -72,7 +72,10 @@ absl::StatusOr<WriteFile*> FileWriter::FileOf(size_t f) {
   Progress& progress = progress_[f];
   const std::scoped_lock lock(progress.mutex);
   if (progress.file.ok() && *progress.file == nullptr) {
-    progress.file = folder_.store().Create((folder_ / files_[f]->name()).path(), files_[f]->size());
+    const std::string path = (folder_ / files_[f]->name()).path();
+    progress.file = folder_.store().Create(path, files_[f]->size());
+    if (progress.file.ok() && !predecessor_.empty())
+      folder_.store().InheritAccess(path, predecessor_);
   }
   if (!progress.file.ok()) return progress.file.status();
   return progress.file->get();

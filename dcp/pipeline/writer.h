@@ -51,6 +51,9 @@ class FileWriter {
     return files_[tasks_[task].file]->RecordsIn(tasks_[task].bytes);
   }
 
+  // Before the first write: each file takes the permissions of this one.
+  void Succeed(std::string predecessor) { predecessor_ = std::move(predecessor); }
+
   // Whether it is in the same part of a stored file as the task before it.
   bool Continues(int64_t task) const;
 
@@ -95,6 +98,7 @@ class FileWriter {
   absl::Status Write(const Task& task);
 
   Location folder_;
+  std::string predecessor_;
   OutputFiles files_;
   const Source& source_;
   Workers& workers_;

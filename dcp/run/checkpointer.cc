@@ -15,6 +15,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/export_target.h"
+#include "shardkeep/storage/run_destination.h"
 
 namespace shardkeep {
 namespace {
@@ -34,10 +35,18 @@ absl::Status CheckIsRunFolder(const Location& root) {
 
 absl::Status AddPart(const char* key, Map part, State& whole) {
   if (part.empty()) return absl::OkStatus();
-  if (whole.As<Map>() == nullptr || whole.Find({key}) != nullptr) {
+  if (whole.As<Map>() == nullptr) {
+    // A state that cannot be saved at all has a better reason to give.
+    if (const auto* object = whole.As<State::Object>(); object != nullptr && *object != nullptr) {
+      SK_RETURN_IF_ERROR(FromObject((*object)->Capture().status()));
+    }
     return absl::InvalidArgumentError(
-        "to take extras or assets, the state must be a map without the key " +
-        Quoted(std::string(key)));
+        "to be saved with assets or a callback's extras, the state must be a map of parts");
+  }
+  if (whole.Find({key}) != nullptr) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the state has the key ", Quoted(std::string(key)),
+        ", under which the Checkpointer saves its assets or a callback's extras. Rename that key"));
   }
   whole[key] = std::move(part);
   return absl::OkStatus();
@@ -48,7 +57,10 @@ absl::Status AddPart(const char* key, Map part, State& whole) {
 class Checkpointer::Impl {
  public:
   Impl(MakeBackend make_backend, const Location& root, CheckpointerOptions options)
-      : make_backend_(std::move(make_backend)), options_(std::move(options)), folder_(root) {
+      : make_backend_(std::move(make_backend)),
+        options_(std::move(options)),
+        spelling_(root.Spelling()),
+        folder_(root.Resolved()) {
     export_options_.format = export_options_.format.value_or(Format::kHuggingFace);
     export_options_.overwrite = true;
   }
@@ -64,6 +76,9 @@ class Checkpointer::Impl {
 
   absl::Status Open() {
     return Together([&](Operation& operation) {
+      SK_RETURN_IF_ERROR(spelling_.status());
+      SK_RETURN_IF_ERROR(
+          folder_.root().store().Require(Need::kDurableWrites, folder_.root().path()));
       SK_RETURN_IF_ERROR(options_.retention.Validate());
       if (options_.deferred && !options_.background) {
         return absl::InvalidArgumentError("`deferred` needs `background`");
@@ -77,11 +92,11 @@ class Checkpointer::Impl {
                           ExportRules::Of(export_options_, ExportPath(0), Format::kHuggingFace));
       SK_RETURN_IF_ERROR(operation.Agree("Checkpointer::Open", rules.terms));
       SK_ASSIGN_OR_RETURN(trigger_, Trigger::Make(options_.when));
-      SK_ASSIGN_OR_RETURN(const std::string path, folder_.root().Spelling());
       const When& when = options_.when;
       SK_RETURN_IF_ERROR(operation.Agree(
           "Checkpointer::Open",
-          {{"the run folder", path},
+          {{"the run folder", *spelling_},
+           {"`start_over`", absl::StrCat(options_.start_over)},
            {"`background`", absl::StrCat(options_.background)},
            {"whether there is a trace", absl::StrCat(!options_.trace_file.empty())},
            {"`when`", absl::StrFormat("%d steps, %g s, %d signals, checked each %d",
@@ -98,11 +113,11 @@ class Checkpointer::Impl {
 
   absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options) {
     SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
-    SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm).status());
+    SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
     AwaitPruning();
     SK_ASSIGN_OR_RETURN(
         ResumeResult result,
-        ResumeRun({*make_backend_(), options_, journal_, folder_, lineage_}, state, options));
+        ResumeRun({*make_backend_(), options_, journal_, lineage_}, state, options));
     trigger->Reset(result.step);
     if (result.source == ResumeSource::kFresh) {
       journal_.Log("starting afresh: " + Quoted(folder_.root().path()) + " has no checkpoint");
@@ -133,7 +148,7 @@ class Checkpointer::Impl {
                                          .snapshot_memory = options_.snapshot_memory,
                                          .comm = options_.comm,
                                          .run = journal_.run()},
-                                        InRun(folder_, lineage_, label, pinned)));
+                                        InRun(lineage_, *spelling_, label, pinned), &unsettled_));
     call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
     call.trouble.Update(Guarded([&] { return Compose(state, label, whole); }));
@@ -172,7 +187,7 @@ class Checkpointer::Impl {
   absl::Status Close() {
     if (!trigger_) return absl::OkStatus();
     absl::Status status = Wait();
-    status.Update(FinishSaves(options_.comm));
+    status.Update(FreeSnapshot(*options_.comm));
     trigger_.reset();
     return status;
   }
@@ -180,7 +195,7 @@ class Checkpointer::Impl {
   RunFolder& folder() { return folder_; }
 
   absl::Status Pin(int64_t step, bool pinned) {
-    SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm).status());
+    SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
     const auto pin = [&]() -> absl::StatusOr<std::string> {
       AwaitPruning();
       SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, folder_.ListIfThere());
@@ -193,6 +208,7 @@ class Checkpointer::Impl {
       }
       for (const CheckpointInfo& info : std::span(all).last(pinned ? 1 : all.size())) {
         SK_RETURN_IF_ERROR(folder_.SetPinned(info.name, pinned));
+        lineage_.NotePin(info.name, pinned);
       }
       return "";
     };
@@ -277,8 +293,9 @@ class Checkpointer::Impl {
                                  result->timing.blocked_seconds));
     const std::string& metric = options_.retention.metric;
     if (!metric.empty() && !label.metrics.empty() && !label.metrics.contains(metric)) {
-      journal_.Warn(absl::StrCat("step ", label.step, " has metrics, but not ", Quoted(metric),
-                                 ", by which the best are kept"));
+      journal_.Warn(absl::StrCat(
+          "step ", label.step, " has metrics, but not ", Quoted(metric),
+          ", by which the best are kept. Nothing is removed until a checkpoint has it"));
     }
     journal_.Trace(comm, absl::StrCat("save step ", label.step), result->timing);
     Notify("on_committed", options_.callbacks.on_committed, label, *result);
@@ -290,14 +307,12 @@ class Checkpointer::Impl {
     const auto pruning = std::make_shared<PendingSave>(nullptr);
     pruning->Start([this, before = pruning_.Get()] {
       if (before != nullptr) before->Await(PendingSave::Stage::kDone).IgnoreError();
-      const auto removed =
-          GuardedOr<std::vector<CheckpointInfo>>([&] { return folder_.Prune(options_.retention); });
-      if (!removed.ok()) {
-        journal_.Warn(
-            absl::StrCat("old checkpoints were left behind: ", removed.status().message()));
-        return PendingSave::Ending{SaveReport()};
-      }
-      for (const CheckpointInfo& info : *removed) {
+      std::vector<CheckpointInfo> removed;
+      const absl::Status pruned =
+          Guarded([&] { return lineage_.Prune(options_.retention, removed); });
+      if (!pruned.ok())
+        journal_.Warn(absl::StrCat("old checkpoints were left behind: ", pruned.message()));
+      for (const CheckpointInfo& info : removed) {
         journal_.Log("removed " + Quoted((folder_.root() / info.name).path()));
       }
       return PendingSave::Ending{SaveReport()};
@@ -314,12 +329,15 @@ class Checkpointer::Impl {
   const CheckpointerOptions options_;
   ExportOptions export_options_ = options_.export_rules;
   Journal journal_{options_};
+  // The path as it was given. Links in it are followed once, and may differ between machines.
+  const absl::StatusOr<std::string> spelling_;
   RunFolder folder_;
-  // Used by one save or resume at a time.
-  Lineage lineage_;
+  Lineage lineage_{folder_, options_.start_over};
   // Empty once it is closed.
   std::optional<Trigger> trigger_;
   std::shared_ptr<PendingSave> last_;
+  // The last save, until the next has asked for its outcome.
+  SharedSlot<PendingSave> unsettled_;
   SharedSlot<PendingSave> pruning_;
 };
 
@@ -327,6 +345,7 @@ absl::StatusOr<Checkpointer> Checkpointer::OpenWith(MakeBackend make_backend, co
                                                     CheckpointerOptions options) {
   return GuardedOr<Checkpointer>([&]() -> absl::StatusOr<Checkpointer> {
     SK_ASSIGN_OR_RETURN(options.comm, OrDefault(options.comm));
+    if (!options.trace_file.empty()) options.trace_file = Location(options.trace_file).path();
     auto impl = std::make_unique<Impl>(std::move(make_backend), root, std::move(options));
     SK_RETURN_IF_ERROR(impl->Open());
     return Checkpointer(std::move(impl));

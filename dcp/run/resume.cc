@@ -9,11 +9,12 @@
 #include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/dcp/engine/load.h"
 #include "shardkeep/dcp/engine/loader.h"
+#include "shardkeep/dcp/run/search.h"
 #include "shardkeep/dcp/run/takeover.h"
+#include "shardkeep/dcp/tools.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
-#include "shardkeep/storage/formats/hugging_face.h"
-#include "shardkeep/storage/formats/other_runs.h"
+#include "shardkeep/storage/index.h"
 
 namespace shardkeep {
 namespace {
@@ -46,104 +47,12 @@ struct Taken {
   bool drops_object = false;
 };
 
-// Rank 0's side: it lists the folders anew for each attempt, since another job may be pruning.
-class Search {
- public:
-  Search(const RunContext& context, const ResumeOptions& options)
-      : context_(context), options_(options) {
-    if (options.from_run) other_.emplace(*options.from_run);
-  }
-
-  // Which folder ("own" or "other") and which checkpoint there, or nothing if there is none.
-  absl::StatusOr<Payloads> Next() {
-    for (RunFolder* folder : {&context_.folder, other_ ? &*other_ : nullptr}) {
-      // Going back to `from_run` would silently give up all of this run's progress.
-      if (folder == nullptr || (!IsOwn(folder) && own_is_damaged_)) continue;
-      // A folder that the caller named for reading must be there.
-      SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all,
-                          IsOwn(folder) ? folder->ListIfThere() : folder->List());
-      std::vector<const CheckpointInfo*> wanted;
-      for (const CheckpointInfo& info : all) {
-        if (info.condition == Condition::kUnfinished || tried_.contains(PathOf(*folder, info)) ||
-            info.label.step != options_.step.value_or(info.label.step)) {
-          continue;
-        }
-        wanted.push_back(&info);
-        // Without its index, there is no telling whether it was the newest.
-        if (info.sequence == 0) PassOver(*folder, info, info.damage);
-      }
-      if (wanted.empty() || wanted.back()->sequence == 0) continue;
-      current_ = {folder, *wanted.back()};
-      return Payloads{IsOwn(folder) ? "own" : "other", wanted.back()->name};
-    }
-    if (!damage_.empty()) {
-      return absl::DataLossError("every checkpoint to resume from is damaged: " +
-                                 ListSome(damage_));
-    }
-    if (!options_.step) return Payloads();
-    return absl::NotFoundError(absl::StrCat("the run ", Quoted(context_.folder.root().path()),
-                                            " has no checkpoint of step ", *options_.step,
-                                            ". One of another tool must be given as `initial`"));
-  }
-
-  // After the load of the last answer has failed. OK if there is a reason to try another.
-  absl::Status Failed(const absl::Status& failure) {
-    auto& [folder, info] = current_;
-    SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, folder->ListIfThere());
-    const auto now = std::ranges::find(all, info.name, &CheckpointInfo::name);
-    if (now == all.end() || now->condition == Condition::kUnfinished) {
-      tried_.insert(PathOf(*folder, info));
-      return absl::OkStatus();
-    }
-    if (!absl::IsDataLoss(failure)) return failure;
-    PassOver(*folder, info, std::string(failure.message()));
-    Mark(true);
-    return absl::OkStatus();
-  }
-
-  void Succeeded() {
-    if (current_.second.condition == Condition::kDamaged) Mark(false);
-    context_.lineage.name = current_.second.name;
-    context_.lineage.sequence = std::max(context_.lineage.sequence, current_.second.sequence);
-  }
-
-  const Payloads& warnings() const { return warnings_; }
-
- private:
-  bool IsOwn(const RunFolder* folder) const { return folder == &context_.folder; }
-
-  static std::string PathOf(const RunFolder& folder, const CheckpointInfo& info) {
-    return (folder.root() / info.name).path();
-  }
-
-  void PassOver(const RunFolder& folder, const CheckpointInfo& info, const std::string& damage) {
-    tried_.insert(PathOf(folder, info));
-    damage_.push_back(damage);
-    own_is_damaged_ |= IsOwn(&folder);
-    Warn(absl::StrCat("THE CHECKPOINT OF STEP ", info.label.step,
-                      " IS DAMAGED, and is passed over: ", damage));
-  }
-
-  void Mark(bool damaged) {
-    if (!IsOwn(current_.first)) return;
-    const absl::Status marked = context_.folder.SetDamaged(current_.second.name, damaged);
-    if (!marked.ok()) Warn(absl::StrCat("the mark of damage is out of date: ", marked.message()));
-  }
-
-  void Warn(std::string warning) {
-    context_.journal.Warn(warning);
-    warnings_.push_back(std::move(warning));
-  }
-
-  const RunContext& context_;
-  const ResumeOptions& options_;
-  std::optional<RunFolder> other_;
-  std::set<std::string> tried_;
-  std::pair<RunFolder*, CheckpointInfo> current_;
-  Payloads damage_;
-  bool own_is_damaged_ = false;
-  Payloads warnings_;
-};
+// Whether a load by these options may leave a tensor of the state as it is.
+bool MaySkipTensors(const LoadOptions& options) {
+  const std::vector<Policy> policies = PoliciesOf(options);
+  return policies[0] == Policy::kReport || policies[2] == Policy::kReport ||
+         !options.resize.empty();
+}
 
 class Resumption {
  public:
@@ -152,7 +61,7 @@ class Resumption {
 
   absl::StatusOr<ResumeResult> Run() {
     const absl::Status status = Steps();
-    SK_RETURN_IF_ERROR(Outcome(status, {}, modified_).status());
+    SK_RETURN_IF_ERROR(Outcome(status, {}, attempts_.modified).status());
     return std::move(result_);
   }
 
@@ -178,21 +87,17 @@ class Resumption {
   absl::Status Steps() {
     SK_RETURN_IF_ERROR(Together([&](Operation& operation) { return Begin(operation); }));
     SK_RETURN_IF_ERROR(TryRun());
-    if (result_.source == ResumeSource::kFresh && modified_) {
-      return absl::AbortedError("the checkpoint was removed while it was being read");
-    }
-    if (result_.source == ResumeSource::kFresh) SK_RETURN_IF_ERROR(TryOtherRuns());
     if (result_.source == ResumeSource::kFresh && options_.initial) {
-      SK_RETURN_IF_ERROR(
-          Within("the initial checkpoint", TakeOver(*options_.initial, options_.initial_rules)));
+      SK_RETURN_IF_ERROR(Within("the initial checkpoint",
+                                TakeOver(*options_.initial, options_.initial_rules, false)));
       result_.source = ResumeSource::kInitial;
     }
     if (result_.source == ResumeSource::kFresh) return absl::OkStatus();
 
+    SK_ASSIGN_OR_RETURN(const Label label, Conclude());
     const bool goes_on =
         result_.source == ResumeSource::kRun || options_.initial_step.value_or(initial_goes_on_);
     if (goes_on) {
-      const Label label = result_.report.label.value_or(guessed_);
       result_.step = label.step;
       result_.epoch = label.epoch;
       result_.tag = label.tag;
@@ -251,92 +156,54 @@ class Resumption {
 
   absl::Status TryRun() {
     absl::Status failure;
+    const auto choose = [&]() -> absl::StatusOr<Payloads> {
+      if (!failure.ok()) SK_RETURN_IF_ERROR(search_.Failed(failure));
+      SK_ASSIGN_OR_RETURN(const std::optional<Search::Choice> choice, search_.Next());
+      if (!choice) return Payloads();
+      const CheckpointInfo& info = choice->info;
+      return Payloads{choice->is_own ? "own" : "other", info.name,
+                      info.sequence == 0 ? "foreign" : ToString(info.condition)};
+    };
     do {
-      SK_ASSIGN_OR_RETURN(const Payloads choice, Ask([&]() -> absl::StatusOr<Payloads> {
-                            if (!failure.ok()) SK_RETURN_IF_ERROR(search_.Failed(failure));
-                            return search_.Next();
-                          }));
+      SK_ASSIGN_OR_RETURN(const Payloads choice, Ask(choose));
       if (choice.empty()) return absl::OkStatus();
-      const Location& root = context_.folder.root();
-      failure = Load((choice[0] == "own" ? root : options_.from_run.value_or(root)) / choice[1],
-                     options_.load);
+      const Location& root = context_.lineage.run().root();
+      const Location chosen =
+          MemberOf(choice[0] == "own" ? root : options_.from_run.value_or(root), choice[1]);
+      failure = choice[2] == "foreign"
+                    ? TakeOver(chosen, options_.load, true)
+                    : LoadOwn(chosen, choice[2] == ToString(Condition::kDamaged));
       // The others are what a checkpoint gives that is pruned meanwhile.
     } while (absl::IsDataLoss(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure) ||
              absl::IsUnavailable(failure));
     SK_RETURN_IF_ERROR(failure);
-    SK_ASSIGN_OR_RETURN(const Payloads warnings, Ask([&] {
-                          search_.Succeeded();
-                          return search_.warnings();
-                        }));
-    Payloads& all = result_.report.warnings;
-    all.insert(all.begin(), warnings.begin(), warnings.end());
     result_.source = ResumeSource::kRun;
     return absl::OkStatus();
   }
 
-  // A folder without a checkpoint of ours may be another trainer's run.
-  absl::Status TryOtherRuns() {
-    const Location* const own = &context_.folder.root();
-    for (const Location* root : {own, options_.from_run ? &*options_.from_run : nullptr}) {
-      if (root == nullptr) continue;
-      SK_ASSIGN_OR_RETURN(const Payloads found, Ask([&] { return LookIn(*root, root == own); }));
-      if (found.empty()) continue;
-      const auto under = [](const Location& folder, const std::string& name) {
-        return name.empty() ? folder : folder / name;
-      };
-      SK_RETURN_IF_ERROR(TakeOver(under(*root, found[0]), options_.load, true));
-      result_.path = under(under(*root, found[0]), found[1]).path();
-      result_.source = ResumeSource::kRun;
-      break;
+  // A checkpoint that is marked as damaged must not spoil tensors that an older one leaves alone.
+  absl::Status LoadOwn(const Location& location, bool is_marked) {
+    if (is_marked && MaySkipTensors(options_.load) && options_.load.mode != LoadMode::kRank0) {
+      SK_ASSIGN_OR_RETURN(const VerifyReport report,
+                          Verify(location, {context_.options.comm, context_.journal.run()}));
+      if (!report.damage.empty()) return absl::DataLossError(report.damage[0]);
     }
-    return absl::OkStatus();
+    attempts_.wants_progress = false;
+    return Load(location, options_.load);
   }
 
-  // The subfolder that has a run, and the name of its newest checkpoint. Either may be empty.
-  absl::StatusOr<Payloads> LookIn(const Location& root, bool is_own) const {
-    SK_ASSIGN_OR_RETURN(const Payloads names, NamesIn(root));
-    SK_ASSIGN_OR_RETURN(std::optional<std::string> newest, FindNewest(root, names));
-    if (newest) return Payloads{"", *newest};
-    // Weights alone in the job's own folder are as likely its base model, or an export.
-    const auto is_state = [&](const std::string& name) {
-      return MarksCheckpoint(name) && !(is_own && IsHuggingFaceWeights(name));
-    };
-    SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(root, names));
-    if (is_of_parts || std::ranges::any_of(names, is_state)) return Payloads{"", ""};
-
-    if (std::ranges::binary_search(names, kUsualSubfolder)) {
-      const Location inner = root / kUsualSubfolder;
-      SK_ASSIGN_OR_RETURN(const Payloads inner_names, NamesIn(inner));
-      SK_ASSIGN_OR_RETURN(newest, FindNewest(inner, inner_names));
-      if (std::ranges::any_of(inner_names, IsRunEntry)) {
-        SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(inner));
-        for (const CheckpointInfo& info : all) {
-          if (info.condition != Condition::kUnfinished) newest = info.name;
-        }
-      }
-      if (newest) return Payloads{kUsualSubfolder, *newest};
-    }
-    const auto stranger = std::ranges::find_if(names, [](const std::string& name) {
-      return name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".ckpt");
-    });
-    if (stranger != names.end()) {
-      context_.journal.Warn(absl::StrCat(Quoted(root.path()),
-                                         " has no run to resume, though it has ", Quoted(*stranger),
-                                         ". To start from such a file, give it as `initial`"));
-    }
-    return Payloads();
-  }
-
-  // Loads what may be another tool's checkpoint.
-  absl::Status TakeOver(const Location& location, LoadOptions options, bool as_run = false) {
+  // Loads what may be another tool's checkpoint. Unless it is `of_run`, the path may be a run's.
+  absl::Status TakeOver(const Location& location, LoadOptions options, bool of_run) {
     const auto survey = [&]() -> absl::StatusOr<Payloads> {
-      SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(location));
-      const bool foreign = checkpoint->summary().format != "native";
-      RunRecord record{.sequence = 1};
-      if (foreign || as_run) {
-        SK_ASSIGN_OR_RETURN(record.label, GuessLabel(*checkpoint));
-      }
-      Payloads answer = {EncodeRunRecord(record)};
+      using enum Checkpoint::IfRun;
+      SK_ASSIGN_OR_RETURN(const auto checkpoint,
+                          Checkpoint::Open(location, of_run ? kIgnore : kOpenNewest));
+      const Checkpoint::Summary& summary = checkpoint->summary();
+      const bool foreign = summary.format != "native" ||
+                           (!summary.run && (of_run || !summary.member.empty())) ||
+                           !summary.catalog.habits.side_parts.empty();
+      attempts_.wants_progress = foreign;
+      Payloads answer = {summary.member};
       if (!foreign || !options.prefix.empty() || !options.rename.empty()) return answer;
       for (const auto& [saved, wanted] : MatchParts(checkpoint->catalog(), parts_)) {
         answer.insert(answer.end(), {saved, wanted});
@@ -344,17 +211,37 @@ class Resumption {
       return answer;
     };
     SK_ASSIGN_OR_RETURN(const Payloads answer, Ask(survey));
-    SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(answer.at(0)));
-    guessed_ = record.value_or(RunRecord()).label;
     for (size_t i = 1; i < answer.size(); i += 2)
       options.rename.emplace_back(answer[i], answer[i + 1]);
-    return Load(location, options);
+    return Load(answer.at(0).empty() ? location : location.At(answer[0]), options);
+  }
+
+  // After a load: gives every rank the label of what was loaded, and rank 0's warnings.
+  absl::StatusOr<Label> Conclude() {
+    const auto conclude = [&]() -> absl::StatusOr<Payloads> {
+      const Progress& progress = attempts_.progress.progress;
+      if (result_.source == ResumeSource::kRun) {
+        search_.Succeeded();
+        if (attempts_.wants_progress && !progress.step && !progress.epoch) {
+          search_.Warn(Quoted(result_.path) +
+                       " records neither a step nor an epoch, so the step is 0");
+        }
+      }
+      Payloads answer = search_.warnings();
+      answer.push_back(EncodeRunRecord(RunRecord{attempts_.progress.label(), 1}));
+      return answer;
+    };
+    SK_ASSIGN_OR_RETURN(const Payloads answer, Ask(conclude));
+    Payloads& warnings = result_.report.warnings;
+    warnings.insert(warnings.begin(), answer.begin(), answer.end() - 1);
+    SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(answer.back()));
+    return result_.report.label.value_or(record.value_or(RunRecord()).label);
   }
 
   absl::StatusOr<LoadReport> LoadInto(State& state, const Location& location, LoadOptions options) {
     options.comm = context_.options.comm;
     options.run = context_.journal.run();
-    return LoadWith(context_.backend, state, location, options, modified_);
+    return LoadWith(context_.backend, state, location, options, attempts_);
   }
 
   absl::Status Load(const Location& location, const LoadOptions& options) {
@@ -380,12 +267,10 @@ class Resumption {
   ResumeResult result_;
   // The usual ones among the top-level keys of all ranks' states.
   std::set<std::string> parts_;
-  // For a checkpoint that has none.
-  Label guessed_;
   Map extras_;
   bool initial_goes_on_ = false;
   bool wants_extras_ = false;
-  bool modified_ = false;
+  LoadAttempts attempts_{.chosen = true};
 };
 
 }  // namespace

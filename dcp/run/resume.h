@@ -3,7 +3,7 @@
 
 #include "shardkeep/dcp/checkpointer.h"
 #include "shardkeep/dcp/run/journal.h"
-#include "shardkeep/storage/run_destination.h"
+#include "shardkeep/storage/lineage.h"
 
 namespace shardkeep {
 
@@ -15,7 +15,6 @@ struct RunContext {
   const Backend& backend;
   const CheckpointerOptions& options;
   Journal& journal;
-  RunFolder& folder;
   Lineage& lineage;
 };
 

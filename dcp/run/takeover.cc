@@ -2,32 +2,29 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
-#include "shardkeep/dcp/engine/stored.h"
-#include "shardkeep/dcp/pipeline/float_caster.h"
-#include "shardkeep/dcp/pipeline/reader.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/storage/formats/other_runs.h"
+#include "shardkeep/storage/formats/saved_progress.h"
 
 namespace shardkeep {
 namespace {
 
 using Words = std::initializer_list<const char*>;
-using Count = absl::StatusOr<std::optional<int64_t>>;
-
-// A greater number in a name is a time.
-constexpr int64_t kLargestStep = 999'999'999;
 
 // The first that is saved counts.
-constexpr Words kSteps = {"global_step", "global_steps", "iteration", "step", "iter_num", "steps"};
-constexpr Words kModel = {"model",       "state_dict", "model_state_dict",
-                          "model_state", "net",        "module"};
-constexpr Words kOptimizer = {"optimizer",        "optim",          "opt", "optimizer_state_dict",
-                              "optim_state_dict", "optimizer_state"};
+constexpr Words kModel = {"model", "state_dict", "model_state_dict",          "model_state",
+                          "net",   "module",     "pytorch_model_fsdp_0.model"};
+constexpr Words kOptimizer = {"optimizer",
+                              "optim",
+                              "opt",
+                              "optimizer_state_dict",
+                              "optim_state_dict",
+                              "optimizer_state",
+                              "optimizer_states.0",
+                              "optimizer_0.optimizer",
+                              "optimizer_0"};
 constexpr Words kScheduler = {
-    "scheduler",      "lr_scheduler", "sched", "scheduler_state_dict", "lr_scheduler_state_dict",
-    "scheduler_state"};
+    "scheduler",       "lr_scheduler",   "sched", "scheduler_state_dict", "lr_scheduler_state_dict",
+    "scheduler_state", "lr_schedulers.0"};
 constexpr Words kEma = {"ema", "model_ema", "ema_model", "state_dict_ema", "ema_state_dict"};
 constexpr Words kScaler = {"scaler", "grad_scaler", "scaler_state_dict"};
 constexpr Words kGenerators = {"random_states", "rng", "rng_state", "rng_states"};
@@ -35,78 +32,47 @@ constexpr std::array kKinds = {kModel, kOptimizer, kScheduler, kEma, kScaler, kG
 // Where each generator is a part of its own.
 constexpr Words kGenerator = {"torch_rng_state", "cuda_rng_state",   "numpy_rng_state",
                               "np_rng_state",    "python_rng_state", "random_rng_state"};
-// Parts that hold a trainer's counters, and may hold its other small parts too.
-constexpr Words kHolders = {"",       "trainer.",  "train_state.", "training_state.",
-                            "state.", "metadata.", "extra_state.", "app."};
+// Other parts that trainers save beside a model's keys.
+constexpr Words kBeside = {"dataloader", "data_loader", "loader"};
 
-// An integer, or a tensor of one number.
-Count ReadCount(Checkpoint& checkpoint, int entry) {
-  const Stored stored = Stored::Of(checkpoint, entry, 0);
-  const Entry& leaf = *stored.leaf;
-  int64_t count = -1;
-  if (leaf.kind == EntryKind::kValue) {
-    SK_ASSIGN_OR_RETURN(const std::vector<State> values, ReadValues({stored}));
-    if (const auto* number = values[0].As<int64_t>()) count = *number;
-  } else if (leaf.kind == EntryKind::kTensor && Volume(leaf.shape) == 1) {
-    const bool is_real = IsOrdinaryFloat(leaf.dtype);
-    if (!is_real && leaf.dtype != DType::kInt64 && leaf.dtype != DType::kInt32) return std::nullopt;
-    double real = 0;
-    count = 0;
-    std::vector<ReadRequest> requests;
-    SK_RETURN_IF_ERROR(stored.RequestElements(
-        Box::Whole(leaf.shape), {0, 1}, is_real ? DType::kFloat64 : leaf.dtype,
-        is_real ? reinterpret_cast<std::byte*>(&real) : reinterpret_cast<std::byte*>(&count),
-        requests));
-    const FloatCaster caster;
-    SK_RETURN_IF_ERROR(ReadHere(checkpoint, requests, &caster));
-    if (is_real) count = std::fabs(real) <= kLargestStep ? std::llround(real) : -1;
-  }
-  if (count < 0) return std::nullopt;
-  return count;
-}
-
-Count FindCounter(Checkpoint& checkpoint, SavedKeys& keys, Words names) {
-  for (const std::string holder : kHolders) {
-    for (const char* name : names) {
-      const std::vector<SavedKeys::Below> found = keys.SubtreeNamed(holder + name);
-      if (found.size() != 1 || !found[0].rest.empty()) continue;
-      SK_ASSIGN_OR_RETURN(const std::optional<int64_t> count,
-                          ReadCount(checkpoint, found[0].entry));
-      if (count) return count;
-    }
-  }
-  return std::nullopt;
-}
-
-Count OptimizerSteps(Checkpoint& checkpoint) {
-  const std::vector<Entry>& entries = checkpoint.catalog().entries;
-  const auto first = std::ranges::find_if(entries, [](const Entry& entry) {
-    const std::string name = Dotted(entry.path);
-    return name.ends_with(".step") && name.find(".state.") != std::string::npos;
+// As the transformers Trainer, Accelerate and torchtitan save a model, and as weights are
+// published.
+bool HasModelAtRoot(const Catalog& catalog, bool has_part) {
+  const auto is_under = [&](Words names) {
+    return std::ranges::any_of(catalog.entries, [&](const Entry& entry) {
+      return entry.path.size() > 1 && std::ranges::count(names, entry.path[0].name()) > 0;
+    });
+  };
+  if (is_under(kModel)) return false;
+  // A transformers model has a submodule named "model", so that name proves nothing here.
+  if (!catalog.habits.side_parts.empty() || is_under({"train_state"})) return true;
+  return !has_part && std::ranges::all_of(catalog.entries, [](const Entry& entry) {
+    return entry.path.size() == 1 && entry.kind == EntryKind::kTensor;
   });
-  if (first == entries.end()) return std::nullopt;
-  return ReadCount(checkpoint, static_cast<int>(first - entries.begin()));
+}
+
+// Puts all but the usual other parts under `model`.
+void AddRootRenames(const Catalog& catalog, const std::string& model, SavedKeys::Renames& renames) {
+  std::set<std::string> kept;
+  for (const Entry& entry : catalog.entries) {
+    if (entry.path.size() > 1 && !catalog.habits.IsSidePart(entry.path))
+      kept.insert(entry.path[0].Text());
+  }
+  for (const auto& [saved, wanted] : renames) kept.erase(saved);
+  for (const std::string& part : kept) {
+    if (IsUsualPart(part)) renames.emplace_back(part, part);
+  }
+  renames.emplace_back("", model);
 }
 
 }  // namespace
-
-absl::StatusOr<Label> GuessLabel(Checkpoint& checkpoint) {
-  SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(checkpoint.catalog()));
-  const Progress named = ProgressIn(checkpoint.summary().name).value_or(Progress());
-  SK_ASSIGN_OR_RETURN(std::optional<int64_t> step, FindCounter(checkpoint, keys, kSteps));
-  if (!step && named.step <= kLargestStep) step = named.step;
-  if (!step) {
-    SK_ASSIGN_OR_RETURN(step, OptimizerSteps(checkpoint));
-  }
-  SK_ASSIGN_OR_RETURN(const std::optional<int64_t> epoch, FindCounter(checkpoint, keys, {"epoch"}));
-  return Label{step.value_or(0), epoch ? epoch : named.epoch};
-}
 
 bool IsUsualPart(const std::string& name) {
   const auto has = [&](Words words) {
     return std::ranges::count(words, name) + std::ranges::count(words, name + ".") > 0;
   };
-  return std::ranges::any_of(kKinds, has) || has(kGenerator) || has(kHolders);
+  return std::ranges::any_of(kKinds, has) || has(kGenerator) || has(kCounterHolders) ||
+         has(kBeside);
 }
 
 SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string>& wanted) {
@@ -118,12 +84,18 @@ SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string
   const auto is_free = [&](const std::string& name) {
     return is_saved(name) && !wanted.contains(name.substr(0, name.find('.')));
   };
+  const char* model_at_root = nullptr;
   for (const Words kind : kKinds) {
     const auto* part =
         std::ranges::find_if(kind, [&](const char* name) { return wanted.contains(name); });
-    if (part == kind.end() || is_saved(*part)) continue;
+    if (part == kind.end()) continue;
+    if (kind.begin() == kModel.begin() && HasModelAtRoot(catalog, is_saved(*part))) {
+      model_at_root = *part;
+      continue;
+    }
+    if (is_saved(*part)) continue;
     const size_t before = renames.size();
-    for (const std::string holder : kHolders) {
+    for (const std::string holder : kCounterHolders) {
       for (const char* name : kind) {
         if (renames.size() == before && is_free(holder + name))
           renames.emplace_back(holder + name, *part);
@@ -134,6 +106,7 @@ SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string
       if (is_free(name)) renames.emplace_back(name, Dotted({*part, name}));
     }
   }
+  if (model_at_root != nullptr) AddRootRenames(catalog, model_at_root, renames);
   return renames;
 }
 

@@ -1,4 +1,4 @@
-// Going on from a checkpoint that no Checkpointer saved.
+// Finds a state's parts in a checkpoint that no Checkpointer saved, for a resume to rename them.
 #pragma once
 
 #include <set>
@@ -9,15 +9,11 @@
 
 namespace shardkeep {
 
-// How far the trainer had got: by a counter that it saved, else by the name that it gave the
-// checkpoint, else by the steps of its optimizer.
-absl::StatusOr<Label> GuessLabel(Checkpoint& checkpoint);
-
 // Whether MatchParts needs to know that a part of this name is wanted.
 bool IsUsualPart(const std::string& name);
 
 // For those of the `wanted` parts that were saved under another usual name, such as "state_dict"
-// for "model".
+// for "model", and for a model whose weights were saved at the root.
 SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string>& wanted);
 
 }  // namespace shardkeep

@@ -101,6 +101,7 @@ SaveOptions Arguments::ForSave(bool in_background) {
   TakeReplicaRules(options);
   Take("overwrite", options.overwrite);
   Take("max_file_size", options.max_file_size);
+  Take("_as_dcp", options.as_dcp);
   if (in_background) {
     Take("deferred", options.deferred);
     Take("snapshot_memory", options.snapshot_memory);
@@ -174,6 +175,7 @@ CheckpointerOptions Arguments::ForCheckpointer() {
   Take("every_seconds", options.when.every_seconds);
   Take("signals", options.when.signals);
   Take("check_steps", options.when.check_steps);
+  Take("start_over", options.start_over);
   Take("background", options.background);
   Take("deferred", options.deferred);
   Take("snapshot_memory", options.snapshot_memory);

@@ -45,10 +45,10 @@ py::dict FieldsOf(const Label& label) {
 
 py::object InfoOf(const CheckpointInfo& info) {
   return Class("CheckpointInfo")(
-      "name"_a = Text(info.name), "condition"_a = ToString(info.condition),
-      "damage"_a = Text(info.damage), "bytes"_a = info.bytes, "pinned"_a = info.pinned,
-      "sequence"_a = info.sequence, "parent"_a = TextOrNone(info.parent), "time"_a = info.time,
-      **FieldsOf(info.label));
+      "name"_a = Text(info.name), "format"_a = info.format,
+      "condition"_a = ToString(info.condition), "damage"_a = Text(info.damage),
+      "bytes"_a = info.bytes, "pinned"_a = info.pinned, "sequence"_a = info.sequence,
+      "parent"_a = TextOrNone(info.parent), "time"_a = info.time, **FieldsOf(info.label));
 }
 
 }  // namespace

@@ -70,7 +70,9 @@ class Call:
             return OptimizerAdapter(self, value._optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
-            if self._by_position and not self._has_model(value):
+            # A container of optimizers, such as torchtitan's, has a state_dict of its own kind.
+            is_container = isinstance(getattr(value, "optimizers", None), list)
+            if is_container or (self._by_position and not self._has_model(value)):
                 return StatefulAdapter(self, value)
             return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):

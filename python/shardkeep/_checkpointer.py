@@ -78,12 +78,15 @@ class Checkpointer:
     """Saves to a run folder, in the background, and prunes it. Use it from one thread at a time.
 
     Making one is collective, and changes nothing in the folder. Leaving a `with` block closes it.
+    A job that has not resumed may not save a step below the run's newest, unless `start_over` is
+    set. The run's earlier checkpoints then stay, and retention leaves them alone.
     """
 
     def __init__(
         self,
         root: Path,
         *,
+        start_over: bool = False,
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
@@ -107,6 +110,7 @@ class Checkpointer:
         given = dict(
             options,
             root=root,
+            start_over=start_over,
             keep_last=keep_last,
             keep_every=keep_every,
             keep_best=keep_best,

@@ -82,13 +82,15 @@ class ResumeResult(Label):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointInfo(Label):
-    #: Of its folder, in the run folder.
+    #: The path of its folder or file, from the run folder.
     name: str
+    #: "native", "safetensors", "hf", "torch" or "dcp". Empty if that is not known.
+    format: str
     condition: Literal["committed", "damaged", "unfinished"]
     damage: str
     bytes: int
     pinned: bool
-    #: Rises with each commit, from 1.
+    #: Rises with each commit, from 1. It is 0 for another trainer's checkpoint.
     sequence: int
     parent: str | None
     #: Of the commit, in seconds since 1970.

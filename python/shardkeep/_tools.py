@@ -24,7 +24,7 @@ def diff(first: Path, second: Path, **options: Unpack[CollectiveOptions]) -> Dif
 
 
 def list_checkpoints(root: Path) -> list[CheckpointInfo]:
-    """Not collective. Those of a run folder, oldest first."""
+    """Not collective. Those of a run folder, other trainers' too, oldest first."""
     given = {"root": root}
     with calling(None, given, ranks_of(ALONE)) as call:
         return core.list_checkpoints(call, given)

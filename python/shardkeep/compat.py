@@ -66,7 +66,7 @@ def _save_arguments(
     if writer is not None and writer.serialization_format.name != "TORCH_SAVE":
         raise _refuse("storage_writer", "it has a `serialization_format`, and the format is fixed")
     path = _path(checkpoint_id, "storage_writer", writer)
-    return {"path": path, "overwrite": writer is None or bool(writer.overwrite)}
+    return {"path": path, "overwrite": writer is None or bool(writer.overwrite), "_as_dcp": True}
 
 
 def save(

@@ -94,6 +94,12 @@ bool Elements::IsPlain() const {
          !conjugated && !negated;
 }
 
+int64_t Elements::Span() const {
+  int64_t reach = 1;
+  for (size_t d = 0; d < shape.size(); ++d) reach += (shape[d] - 1) * strides[d];
+  return Volume(shape) == 0 ? 0 : reach * SizeOf(dtype);
+}
+
 absl::Status Gather(const Elements& stored, ReadFile& source, int64_t origin, Range elements,
                     std::span<std::byte> out) {
   Gatherer gatherer(stored, source, origin, elements.start, out.data());

@@ -27,6 +27,8 @@ struct Elements {
 
   // Whether they are one run of the file's own bytes, which need no change.
   bool IsPlain() const;
+  // The bytes from the start of the first to the end of the last.
+  int64_t Span() const;
 };
 
 // Puts these of the elements, in row-major order, into `out`. The unpacked storage is what `source`

@@ -7,6 +7,7 @@
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/parallel.h"
 
 namespace shardkeep {
 namespace {
@@ -15,9 +16,8 @@ namespace {
 constexpr int64_t kDerivedBlock = 16;
 // An expanded view can claim any size. No model comes near this.
 constexpr int64_t kLargestState = int64_t{1} << 48;
-// Unpacked runs are kept up to this. The last two are regardless, since threads read on both sides
-// of where one ends.
-constexpr int64_t kKeptBytes = 64 << 20;
+// This many files are opened again to see that no other save has taken their place.
+constexpr int64_t kMostWitnesses = 32;
 
 }  // namespace
 
@@ -62,9 +62,27 @@ absl::StatusOr<int> Foreign::AddFile(const std::string& name) {
   mutable_summary().files.push_back(
       {subfolder_ + name, opened->size(), opened->size(), file, false, opened->version()});
   checkers_.emplace_back();
+  AddWitness(location.path(), *opened);
   // Data is read through the handle that the header was, in case the file is replaced meanwhile.
   Keep(file, std::move(opened));
   return file;
+}
+
+void Foreign::AddWitness(std::string path, const ReadFile& file) {
+  witnesses_.emplace_back(std::move(path), file.identity());
+}
+
+// If the files that were opened first are still in place after the last was opened, then no folder
+// was swapped in between.
+absl::Status Foreign::CheckOneVersion() const {
+  Store& store = summary().folder.store();
+  const int64_t count = std::min(std::ssize(witnesses_), kMostWitnesses);
+  return InParallel(count, RequestsAtOnce(store), [&](int64_t i) {
+    const auto& [path, identity] = witnesses_[i];
+    const auto again = store.Open(path);
+    SK_RETURN_IF_ERROR(IgnoreAbsence(again.status()));
+    return again.ok() && (*again)->identity() == identity ? absl::OkStatus() : Replaced(path);
+  });
 }
 
 void Foreign::AddChecker(int file, Checker checker) {
@@ -162,6 +180,7 @@ void Foreign::AddValue(Path path, std::vector<std::pair<int, std::string>> copie
 }
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Foreign> checkpoint) {
+  if (checkpoint->witnesses_.size() > 1) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
   Summary& summary = checkpoint->mutable_summary();
   absl::Status status = AsDamage(MakeTree(summary.catalog.entries));
   if (checkpoint->derived_size_ > kLargestState) {
@@ -171,34 +190,35 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Fore
       summary.files.size() == 1 ? checkpoint->PathOf(0) : summary.folder.path();
   SK_RETURN_IF_ERROR(Within(Quoted(path) + " is damaged", status));
   summary.id = Checksum(checkpoint->id_);
+  std::string identities;
+  for (const auto& witness : std::exchange(checkpoint->witnesses_, {})) {
+    absl::StrAppend(&identities, witness.second, "\n");
+  }
+  summary.stamp = Checksum(identities);
   summary.files.push_back(
       {.size = checkpoint->derived_size_, .data_size = checkpoint->derived_size_, .derived = true});
   checkpoint->entry_with_identity_ = {};
   return checkpoint;
 }
 
+absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Make(
+    std::string format, Location folder, absl::FunctionRef<absl::Status(Foreign&)> add) {
+  auto checkpoint = std::make_unique<Foreign>(std::move(format), std::move(folder));
+  const absl::Status added = add(*checkpoint);
+  // An index of one save does not fit the files of the next, and that is no damage.
+  if (absl::IsDataLoss(added)) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
+  SK_RETURN_IF_ERROR(added);
+  return Finish(std::move(checkpoint));
+}
+
 absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::OpenDerived() {
   return std::make_shared<DerivedFile>(*this);
 }
 
-absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::Unpacked(int file, const Packed& run) {
-  // Threads that want one run wait for the first of them, and do not each unpack it.
-  const std::scoped_lock lock(kept_mutex_);
-  for (const Kept& kept : kept_) {
-    if (kept.file == file && kept.start == run.bytes.start) return kept.contents;
-  }
-  int64_t bytes = 0;
-  auto beyond = kept_.begin();
-  while (beyond != kept_.end() &&
-         ((bytes += beyond->contents->size() + kIoAlignment) <= kKeptBytes ||
-          beyond == kept_.begin())) {
-    ++beyond;
-  }
-  kept_.erase(beyond, kept_.end());
+absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::Unpacked(int file, const Packed& run,
+                                                            bool shared) {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, Handle(file));
-  SK_ASSIGN_OR_RETURN(std::string contents,
-                      Unpack(*handle, run, std::min(run.most, kLargestUnpacked)));
-  return kept_.emplace_front(Kept{file, run.bytes.start, FileOf(std::move(contents))}).contents;
+  return unpacked_.Get(file, *handle, run, shared);
 }
 
 absl::Status Foreign::BlameKey(const Slot& slot, const absl::Status& status) const {
@@ -219,6 +239,15 @@ absl::StatusOr<Elements> Foreign::Find(Slot& slot) {
                   "it has ", Describe(entry.kind, found->dtype, found->shape), " in place of ",
                   Describe(entry.kind, entry.dtype, slot.shard.piece.box.shape))));
   }
+  if (const Packed& storage = found->storage;
+      storage.packing == Packing::kStored && storage.crc != 0) {
+    const CrcLedger::Storage whole{slot.shard.file, storage.bytes, storage.crc, slot.entry};
+    crcs().Expect(whole);
+    if (!found->IsPlain()) {
+      const int64_t start = storage.bytes.start + found->start;
+      crcs().NoteUse(whole, {start, start + found->Span()});
+    }
+  }
   lock.lock();
   slot.found = *found;
   return found;
@@ -232,7 +261,10 @@ absl::Status Foreign::Derive(Slot& slot, int64_t offset, std::span<std::byte> ou
   }
   SK_ASSIGN_OR_RETURN(const Elements stored, Find(slot));
   const bool packed = stored.storage.packing != Packing::kStored;
-  const auto source = packed ? Unpacked(slot.shard.file, stored.storage) : Handle(slot.shard.file);
+  const bool shared =
+      stored.storage.packing == Packing::kDeflate && slot.bytes.size() < stored.storage.most;
+  const auto source =
+      packed ? Unpacked(slot.shard.file, stored.storage, shared) : Handle(slot.shard.file);
   if (!source.ok()) return packed ? BlameKey(slot, source.status()) : source.status();
   const int64_t size = SizeOf(stored.dtype);
   return BlameKey(slot, Gather(stored, **source, packed ? 0 : stored.storage.bytes.start,

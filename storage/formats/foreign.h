@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,6 +17,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "shardkeep/storage/checkpoint.h"
 #include "shardkeep/storage/formats/elements.h"
+#include "shardkeep/storage/formats/unpacked_runs.h"
 
 namespace shardkeep {
 
@@ -54,6 +54,10 @@ class Foreign final : public Checkpoint {
   void AddRank(int rank) { building().world_size = std::max(building().world_size, rank + 1); }
   Habits& habits() { return building().habits; }
 
+  // For a file that says what the others are, such as an index. Finish checks that it is still
+  // there.
+  void AddWitness(std::string path, const ReadFile& file);
+
   // `name` may have come from another file. DataLoss if it is missing or leads out of the folder,
   // and NotFound if it is a Git LFS pointer.
   absl::StatusOr<int> AddFile(const std::string& name);
@@ -69,10 +73,15 @@ class Foreign final : public Checkpoint {
   // Serialized Value messages, by the rank that has each.
   void AddValue(Path path, std::vector<std::pair<int, std::string>> copies);
 
+  // Aborted if one of the files has been replaced since it was added.
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Finish(std::unique_ptr<Foreign> checkpoint);
+  // Makes one, has `add` add to it, and finishes it.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> Make(
+      std::string format, Location folder, absl::FunctionRef<absl::Status(Foreign&)> add);
 
-  // What a compressed run of a file holds. The last few are kept.
-  absl::StatusOr<std::shared_ptr<ReadFile>> Unpacked(int file, const Packed& run);
+  // What a compressed run of a file holds. `shared` says that other tensors lie in it too.
+  absl::StatusOr<std::shared_ptr<ReadFile>> Unpacked(int file, const Packed& run,
+                                                     bool shared = false);
 
   absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) override;
   absl::StatusOr<std::vector<Record>> Audit(int file) override;
@@ -92,14 +101,10 @@ class Foreign final : public Checkpoint {
     Range bytes;
     std::optional<Elements> found;
   };
-  struct Kept {
-    int file = 0;
-    int64_t start = 0;
-    std::shared_ptr<ReadFile> contents;
-  };
 
   absl::StatusOr<std::shared_ptr<ReadFile>> OpenDerived() override;
 
+  absl::Status CheckOneVersion() const;
   Catalog& building() { return mutable_summary().catalog; }
   void AddSlot(Shard shard, std::string value, int64_t size);
   absl::StatusOr<Elements> Find(Slot& slot);
@@ -114,13 +119,14 @@ class Foreign final : public Checkpoint {
   absl::flat_hash_map<int, std::shared_ptr<const Copies>> whole_on_rank_;
   std::string subfolder_;
   std::string id_;
+  // The path and the identity of each file that has been opened, in order.
+  std::vector<std::pair<std::string, std::string>> witnesses_;
   // Cumulative, and more than any file system holds once the sum would overflow.
   int64_t derived_size_ = 0;
 
   // For Slot::found.
   std::mutex found_mutex_;
-  std::mutex kept_mutex_;
-  std::list<Kept> kept_;
+  UnpackedRuns unpacked_;
 };
 
 // Whether a name from an index can only be that of a file beside it.

@@ -9,13 +9,12 @@
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/json.h"
+#include "shardkeep/storage/formats/missing_ranks.h"
 #include "shardkeep/storage/formats/safetensors.h"
 #include "shardkeep/storage/formats/torch_files.h"
 
 namespace shardkeep {
 namespace {
-
-constexpr char kFormat[] = "hf";
 
 // As in pytorch_model.bin, diffusion_pytorch_model.bin and adapter_model.bin. A trainer's other
 // files, such as training_args.bin, are not weights.
@@ -33,11 +32,10 @@ bool IsData(const std::string& name) {
   return name.ends_with(".safetensors") || (IsPickled(name) && name.ends_with(".bin"));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenData(
-    const Location& folder, const std::vector<std::string>& names,
-    const std::map<std::string, std::string>& homes = {}) {
-  return (names[0].ends_with(".bin") ? OpenTorchFiles : OpenSafetensors)(kFormat, folder, names,
-                                                                         homes);
+absl::Status AddData(Foreign& checkpoint, const std::vector<std::string>& names,
+                     const std::map<std::string, std::string>& homes = {}) {
+  return names[0].ends_with(".bin") ? AddWholeTorchFiles(checkpoint, names, homes)
+                                    : AddSafetensors(checkpoint, names, homes);
 }
 
 absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_view text) {
@@ -60,10 +58,11 @@ absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_vi
   return homes;
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenIndexed(const Location& folder,
-                                                        const std::string& name) {
+absl::Status AddIndexed(Foreign& checkpoint, const std::string& name) {
+  const Location& folder = checkpoint.summary().folder;
   const std::string path = (folder / name).path();
   SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open(path));
+  checkpoint.AddWitness(path, *file);
   if (file->size() > kLargestJson) {
     return absl::DataLossError(Quoted(path) + " is too large to be an index");
   }
@@ -72,7 +71,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenIndexed(const Location& folder,
   if (!homes.ok()) return Within(Quoted(path) + " is damaged", homes.status());
   std::set<std::string> files;
   for (const auto& [tensor, home] : *homes) files.insert(home);
-  return OpenData(folder, {files.begin(), files.end()}, *homes);
+  return AddData(checkpoint, {files.begin(), files.end()}, *homes);
 }
 
 }  // namespace
@@ -88,8 +87,8 @@ bool IsFromRank(const std::string& name) {
 
 bool IsHuggingFaceWeights(const std::string& name) { return IsIndex(name) || IsData(name); }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenHuggingFace(const Location& folder,
-                                                            const std::vector<std::string>& names) {
+absl::Status AddHuggingFace(Foreign& checkpoint, const std::vector<std::string>& names) {
+  const Location& folder = checkpoint.summary().folder;
   std::vector<std::string> choices;
   const auto collect = [&](auto wanted) {
     if (choices.empty()) std::ranges::copy_if(names, std::back_inserter(choices), wanted);
@@ -101,15 +100,18 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenHuggingFace(const Location& fold
     collect([&](const std::string& name) { return IsPickled(name) == pickled && IsIndex(name); });
     collect([&](const std::string& name) { return IsPickled(name) == pickled && IsData(name); });
   }
-  if (std::ranges::all_of(choices, IsFromRank)) return OpenData(folder, choices);
-  if (IsIndex(choices[0]) && choices.size() == 1) return OpenIndexed(folder, choices[0]);
+  if (std::ranges::all_of(choices, IsFromRank)) {
+    SK_RETURN_IF_ERROR(AddData(checkpoint, choices));
+    return CheckNoRankIsMissing(checkpoint, names);
+  }
+  if (IsIndex(choices[0]) && choices.size() == 1) return AddIndexed(checkpoint, choices[0]);
   if (std::ranges::all_of(choices, IsOneOfSeveral)) {
     return absl::NotFoundError(
         absl::StrCat(Quoted(folder.path()), " has ", Quoted(choices[0]), " but no ",
                      IsPickled(choices[0]) ? "pytorch_model.bin" : "model.safetensors",
                      ".index.json, so a save or a download is unfinished"));
   }
-  if (choices.size() == 1) return OpenData(folder, choices);
+  if (choices.size() == 1) return AddData(checkpoint, choices);
   for (std::string& choice : choices) choice = Quoted(choice);
   return absl::InvalidArgumentError(absl::StrCat(Quoted(folder.path()), " holds several models (",
                                                  ListSome(choices), "). Give the path of one"));

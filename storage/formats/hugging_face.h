@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/foreign.h"
 
 namespace shardkeep {
 
@@ -18,11 +18,10 @@ bool IsOneOfSeveral(const std::string& name);
 // As in shard-00002-model-00001-of-00001.safetensors, which DCP's second rank writes.
 bool IsFromRank(const std::string& name);
 
-// Opens, of the folder's `names`, the first that there is of: model.safetensors, its index, the
+// Adds, of the folder's `names`, the first that there is of: model.safetensors, its index, the
 // only other index, the only other safetensors file or those that DCP's ranks wrote, and then the
 // same of pytorch_model.bin. Symbolic links in the folder are followed, as the hub's cache needs; a
 // name in an index that has a folder in it is refused.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenHuggingFace(const Location& folder,
-                                                            const std::vector<std::string>& names);
+absl::Status AddHuggingFace(Foreign& checkpoint, const std::vector<std::string>& names);
 
 }  // namespace shardkeep

@@ -1,50 +1,72 @@
-// The run folders of other trainers, and their checkpoints of several parts.
+// The run folders of other trainers: finding their checkpoints (other_runs.cc), and telling which
+// is the newest (other_runs_order.cc). RunSurvey weighs the result against a Checkpointer's own.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/run_names.h"
 
 namespace shardkeep {
 
-// What a name such as epoch_3_step_1200.pth, iter_000001000.pt or checkpoint-500 says.
-struct Progress {
-  std::optional<int64_t> epoch;
-  std::optional<int64_t> step;
+// The name of a checkpoint that is the run folder itself.
+inline constexpr char kRunItself[] = ".";
 
-  auto operator<=>(const Progress&) const = default;
+inline Location MemberOf(const Location& root, const std::string& name) {
+  return name == kRunItself ? root : root / name;
+}
+
+struct OtherCheckpoint {
+  CheckpointInfo info;
+  // Why it cannot be read, if it is damaged.
+  absl::Status fault;
+  // From its counters if it could be opened, and else from its name.
+  Progress progress;
+  // The N of Lightning's version_N, which rises with each job.
+  std::optional<int64_t> job;
+  bool has_counter = false;
+  bool has_optimizer = false;
+  // Whether it has either of those, and so is more than weights.
+  bool has_state = false;
+  // As LikenessOf gives it. Only checkpoints that tie with another have one.
+  std::optional<uint64_t> likeness;
+  // In nanoseconds since 1970, or 0.
+  int64_t written = 0;
 };
-std::optional<Progress> ProgressIn(const std::string& name);
 
-// In these, `names` are the folder's.
+struct OtherRun {
+  // A file or a link that names the newest checkpoint.
+  struct Pointer {
+    std::string file;
+    std::string target;
+    int64_t written = 0;
+    // Not OK if it leads nowhere.
+    absl::Status fault;
+  };
 
-// The name of the newest checkpoint: the one in latest_checkpoint.txt, else latest.pth, else that
-// with the highest number. Nothing if it is no such run. DataLoss if the pointer leads nowhere.
-absl::StatusOr<std::optional<std::string>> FindNewest(const Location& folder,
-                                                      const std::vector<std::string>& names);
+  // In the order of their progress.
+  std::vector<OtherCheckpoint> checkpoints;
+  // Its `file` is empty if there is none.
+  Pointer pointer;
+};
 
-// Opens a file of torch.save together with those that add a suffix to its name: each rank's own
-// version of it, as in iter_5_RANK1.pt, and further parts, as in iter_5_optim.pt. Null if there are
-// none.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& folder,
-                                                             const std::vector<std::string>& names,
-                                                             const std::string& name);
+// Opens each checkpoint in `root` and in the subfolders that trainers use. `names` are those of
+// `root`, without the folders of a Checkpointer.
+absl::StatusOr<OtherRun> FindOtherRun(const Location& root, const std::vector<std::string>& names);
 
-// Opens a folder that has a file or a DCP folder for each part of the state. Null if it is none.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenParts(const Location& folder,
-                                                      const std::vector<std::string>& names);
+// Opens one, by its path from `root`.
+OtherCheckpoint ExamineOther(const Location& root, const std::string& name);
 
-// Where a trainer's output folder may have its run.
-inline constexpr char kUsualSubfolder[] = "checkpoints";
+// Null if the run has no finished checkpoint, or none of `step`. An error, with the candidates, if
+// the evidence conflicts or the newest may be one that cannot be read.
+absl::StatusOr<const OtherCheckpoint*> NewestOther(const OtherRun& run,
+                                                   std::optional<int64_t> step);
 
-// Empty for a file, and for a path that does not exist.
-absl::StatusOr<std::vector<std::string>> NamesIn(const Location& location);
-
-// Whether OpenParts would take the folder.
-absl::StatusOr<bool> IsOfParts(const Location& folder, const std::vector<std::string>& names);
+// Whether the names of the folder itself, and of its numbered subfolders, are those of such a run.
+absl::StatusOr<bool> LooksLikeOtherRun(const Location& folder,
+                                       const std::vector<std::string>& names);
 
 }  // namespace shardkeep

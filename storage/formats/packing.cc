@@ -24,32 +24,31 @@ absl::Status TooLarge(int64_t most) {
 // has ended.
 using Decoder = absl::FunctionRef<absl::StatusOr<bool>(std::string_view&, std::span<char>&)>;
 
-// The output grows with what is really there, whatever size the file claims.
-absl::StatusOr<std::string> Drain(ReadFile& file, Range bytes, int64_t most, Decoder decode) {
-  std::string output;
+absl::Status Drain(ReadFile& file, Range bytes, int64_t most, Decoder decode, Sink sink) {
+  std::string output(std::clamp<int64_t>(4 * bytes.size(), 4096, kStep), '\0');
   std::string chunk;
   std::string_view input;
-  while (true) {
+  for (int64_t total = 0;;) {
     if (input.empty() && bytes.size() > 0) {
       SK_ASSIGN_OR_RETURN(chunk, ReadString(file, bytes.start, std::min(bytes.size(), kStep)));
       bytes.start += std::ssize(chunk);
       input = chunk;
     }
-    const size_t filled = output.size();
     const size_t given = input.size();
-    output.resize(filled + std::clamp<size_t>(filled, 4096, kStep));
-    std::span<char> room = std::span(output).subspan(filled);
+    std::span<char> room = output;
     SK_ASSIGN_OR_RETURN(const bool ended, decode(input, room));
-    output.resize(output.size() - room.size());
-    if (std::ssize(output) > most) return TooLarge(most);
-    if (ended && input.empty() && bytes.size() == 0) return output;
-    if (output.size() == filled && input.size() == given) {
+    const std::string_view made(output.data(), output.size() - room.size());
+    total += std::ssize(made);
+    if (total > most) return TooLarge(most);
+    SK_RETURN_IF_ERROR(sink(made));
+    if (ended && input.empty() && bytes.size() == 0) return absl::OkStatus();
+    if (made.empty() && input.size() == given) {
       return absl::DataLossError("compressed data does not end where it should");
     }
   }
 }
 
-absl::StatusOr<std::string> Inflate(ReadFile& file, Range bytes, int64_t most) {
+absl::Status Inflate(ReadFile& file, Range bytes, int64_t most, Sink sink) {
   z_stream stream{};
   if (inflateInit2(&stream, -MAX_WBITS) != Z_OK)
     return absl::ResourceExhaustedError("out of memory");
@@ -67,10 +66,10 @@ absl::StatusOr<std::string> Inflate(ReadFile& file, Range bytes, int64_t most) {
     }
     return absl::DataLossError("its deflated data is invalid");
   };
-  return Drain(file, bytes, most, decode);
+  return Drain(file, bytes, most, decode, sink);
 }
 
-absl::StatusOr<std::string> DecompressZstd(ReadFile& file, Range bytes, int64_t most) {
+absl::Status DecompressZstd(ReadFile& file, Range bytes, int64_t most, Sink sink) {
   const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(),
                                                                    ZSTD_freeDCtx);
   if (context == nullptr) return absl::ResourceExhaustedError("out of memory");
@@ -84,7 +83,7 @@ absl::StatusOr<std::string> DecompressZstd(ReadFile& file, Range bytes, int64_t 
     return absl::DataLossError(
         absl::StrCat("its zstd data is invalid: ", ZSTD_getErrorName(result)));
   };
-  return Drain(file, bytes, most, decode);
+  return Drain(file, bytes, most, decode, sink);
 }
 
 class StringFile final : public ReadFile {
@@ -108,11 +107,22 @@ class StringFile final : public ReadFile {
 
 }  // namespace
 
+absl::Status UnpackTo(ReadFile& file, const Packed& run, int64_t most, Sink sink) {
+  return (run.packing == Packing::kDeflate ? Inflate : DecompressZstd)(file, run.bytes, most, sink);
+}
+
+// The result grows with what is really there, whatever size the file claims.
 absl::StatusOr<std::string> Unpack(ReadFile& file, const Packed& run, int64_t most) {
-  if (run.packing == Packing::kDeflate) return Inflate(file, run.bytes, most);
-  if (run.packing == Packing::kZstd) return DecompressZstd(file, run.bytes, most);
-  if (run.bytes.size() > most) return TooLarge(most);
-  return ReadString(file, run.bytes.start, run.bytes.size());
+  if (run.packing == Packing::kStored) {
+    if (run.bytes.size() > most) return TooLarge(most);
+    return ReadString(file, run.bytes.start, run.bytes.size());
+  }
+  std::string contents;
+  SK_RETURN_IF_ERROR(UnpackTo(file, run, most, [&](std::string_view more) {
+    contents += more;
+    return absl::OkStatus();
+  }));
+  return contents;
 }
 
 absl::StatusOr<std::string> Compress(std::string_view contents) {

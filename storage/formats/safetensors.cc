@@ -173,7 +173,7 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoi
 }
 
 // One whole tensor, or its chunks.
-absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks) {
+absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks, Path path) {
   const Stored& first = chunks[0];
   Dims shape = first.shape;
   std::vector<std::vector<Foreign::Shard>> copies(1);
@@ -195,8 +195,10 @@ absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks) {
                                       chunk.shape,
                                       RowMajorStrides(chunk.shape)})});
   }
-  return checkpoint.AddTensor({first.name}, first.dtype, std::move(shape), std::move(copies),
-                              first.identity);
+  const std::string identity = first.identity.empty() ? "" : Dotted(path) + first.identity;
+  path.emplace_back(first.name);
+  return checkpoint.AddTensor(std::move(path), first.dtype, std::move(shape), std::move(copies),
+                              identity);
 }
 
 }  // namespace
@@ -212,18 +214,16 @@ bool LooksLikeSafetensors(std::string_view start) {
   return brace != std::string_view::npos && start[brace] == '{';
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
-    std::string format, const Location& folder, const std::vector<std::string>& names,
-    const std::map<std::string, std::string>& homes) {
-  auto checkpoint = std::make_unique<Foreign>(std::move(format), folder);
+absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>& names,
+                            const std::map<std::string, std::string>& homes, const Path& base) {
   std::vector<Stored> tensors;
   std::map<std::string, std::string> unfound = homes;
   for (const std::string& name : names) {
-    SK_ASSIGN_OR_RETURN(const int file, checkpoint->AddFile(name));
-    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint->Handle(file));
-    auto header = ReadHeader(*handle, *checkpoint);
-    if (!header.ok()) return checkpoint->BlameAny(file, header.status());
-    SK_RETURN_IF_ERROR(checkpoint->AddSamplesToId(file));
+    SK_ASSIGN_OR_RETURN(const int file, checkpoint.AddFile(name));
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(file));
+    auto header = ReadHeader(*handle, checkpoint);
+    if (!header.ok()) return checkpoint.BlameAny(file, header.status());
+    SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
     for (Stored& tensor : *header) {
       const auto home = homes.find(tensor.name);
       if (home != homes.end() && home->second != name) continue;
@@ -232,7 +232,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
       tensors.push_back(std::move(tensor));
     }
   }
-  if (!unfound.empty()) return Misplaced(folder, *unfound.begin());
+  if (!unfound.empty()) return Misplaced(checkpoint.summary().folder, *unfound.begin());
 
   // Version order puts layer 2 before layer 10. It stops at a NUL, which a name may have.
   std::ranges::stable_sort(tensors, [](const Stored& a, const Stored& b) {
@@ -242,10 +242,10 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
   for (auto first = tensors.begin(); first != tensors.end();) {
     const auto last = std::find_if(first, tensors.end(),
                                    [&](const Stored& next) { return next.name != first->name; });
-    SK_RETURN_IF_ERROR(AddTensor(*checkpoint, {first, last}));
+    SK_RETURN_IF_ERROR(AddTensor(checkpoint, {first, last}, base));
     first = last;
   }
-  return Foreign::Finish(std::move(checkpoint));
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

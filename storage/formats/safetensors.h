@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/foreign.h"
 
 namespace shardkeep {
 
@@ -20,12 +20,11 @@ std::string_view SafetensorsNameOf(DType dtype);
 // Judges by the first few dozen bytes of a file.
 bool LooksLikeSafetensors(std::string_view start);
 
-// One checkpoint of every tensor in these files of a folder. `homes` gives, for some tensors, the
-// file that must have it, and whose copy counts if other files have one too. In the catalog each
-// tensor has a one-step path, and its "ranks" are its files' positions. It is in several only if
-// DCP wrote them.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensors(
-    std::string format, const Location& folder, const std::vector<std::string>& names,
-    const std::map<std::string, std::string>& homes);
+// Adds, under `base`, every tensor in these files of the folder. `homes` gives, for some tensors,
+// the file that must have it, and whose copy counts if other files have one too. In the catalog
+// each tensor's name is one step, and its "ranks" are its files' positions. It is in several only
+// if DCP wrote them.
+absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>& names,
+                            const std::map<std::string, std::string>& homes, const Path& base = {});
 
 }  // namespace shardkeep

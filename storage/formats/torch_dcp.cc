@@ -18,8 +18,6 @@ namespace {
 
 using pickle::Node;
 
-constexpr char kMetadataName[] = ".metadata";
-
 // An item's archive, and the file that has it unpacked.
 struct OpenItem {
   std::shared_ptr<ReadFile> unpacked;
@@ -40,6 +38,9 @@ struct Item {
       bytes = {0, item.source->size()};
     }
     SK_ASSIGN_OR_RETURN(item.opened, TorchArchive::Open(*item.source, bytes));
+    if (const Zip* zip = item.opened.archive->zip(); zip != nullptr && item.unpacked != nullptr) {
+      SK_RETURN_IF_ERROR(zip->CheckCrcs(*item.source));
+    }
     return item;
   }
 
@@ -64,7 +65,7 @@ struct Item {
   absl::Status CheckCrcs(ReadFile& handle, Foreign& checkpoint) const {
     SK_ASSIGN_OR_RETURN(const OpenItem item, Open(handle, checkpoint));
     const Zip* zip = item.opened.archive->zip();
-    return zip == nullptr ? absl::OkStatus() : zip->CheckCrcs(*item.source);
+    return zip == nullptr || item.unpacked != nullptr ? absl::OkStatus() : zip->CheckCrcs(handle);
   }
 };
 
@@ -117,6 +118,8 @@ class Reader {
   absl::Status Parse(ReadFile& handle) {
     SK_ASSIGN_OR_RETURN(std::string bytes,
                         Unpack(handle, {{0, handle.size()}}, pickle::kLargestPickle));
+    if (bytes == kDcpStandIn)
+      return absl::DataLossError("the index.pb that it stands for is missing");
     checkpoint_.AddToId(Checksum(bytes));
     SK_ASSIGN_OR_RETURN(pickle::Graph graph, pickle::ParseWhole(std::move(bytes)));
     const Node& root = *graphs_.emplace_back(std::move(graph)).root;
@@ -295,13 +298,6 @@ absl::Status AddDcp(Foreign& checkpoint, const std::vector<std::string>& names, 
   Reader reader(checkpoint, base, alone);
   for (const std::string& name : own) SK_RETURN_IF_ERROR(reader.AddMetadata(name));
   return reader.Finish();
-}
-
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDcp(const Location& folder,
-                                                    const std::vector<std::string>& names) {
-  auto checkpoint = std::make_unique<Foreign>("dcp", folder);
-  SK_RETURN_IF_ERROR(AddDcp(*checkpoint, names, {}));
-  return Foreign::Finish(std::move(checkpoint));
 }
 
 }  // namespace shardkeep

@@ -171,13 +171,11 @@ absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>
       merge.MoveTo(checkpoint));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenTorchFiles(
-    std::string format, const Location& folder, const std::vector<std::string>& names,
-    const std::map<std::string, std::string>& homes) {
-  auto checkpoint = std::make_unique<Foreign>(std::move(format), folder);
+absl::Status AddWholeTorchFiles(Foreign& checkpoint, const std::vector<std::string>& names,
+                                const std::map<std::string, std::string>& homes) {
   std::map<std::string, std::string> unfound = homes;
   for (int f = 0; f < std::ssize(names); ++f) {
-    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(*checkpoint, names[f], f, {}));
+    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(checkpoint, names[f], f, {}));
     RankMerge merge;
     bool has_shards = false;
     for (Holding& held : leaves) {
@@ -188,17 +186,17 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenTorchFiles(
       merge.Add(std::move(held));
     }
     const char* hint = " has one rank's shards, and its name does not tell the other ranks' files";
-    SK_RETURN_IF_ERROR(Within(Quoted(checkpoint->PathOf(f)) + (has_shards ? hint : ""),
-                              merge.MoveTo(*checkpoint)));
+    SK_RETURN_IF_ERROR(
+        Within(Quoted(checkpoint.PathOf(f)) + (has_shards ? hint : ""), merge.MoveTo(checkpoint)));
   }
-  if (!unfound.empty()) return Misplaced(folder, *unfound.begin());
-  return Foreign::Finish(std::move(checkpoint));
+  if (!unfound.empty()) return Misplaced(checkpoint.summary().folder, *unfound.begin());
+  return absl::OkStatus();
 }
 
 bool IsRankFile(const std::string& name) { return ParseRankName(name).has_value(); }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder,
-                                                          const std::vector<std::string>& names) {
+absl::Status AddRankFiles(Foreign& checkpoint, const std::vector<std::string>& names) {
+  const Location& folder = checkpoint.summary().folder;
   std::map<std::string, RankName> sets;
   for (const std::string& name : names) {
     const std::optional<RankName> parsed = ParseRankName(name);
@@ -211,7 +209,6 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder
           Quoted(parsed->For(0)), "). Give the path of one"));
     }
   }
-  auto checkpoint = std::make_unique<Foreign>("torch", folder);
   for (auto& [stem, set] : sets) {
     if (absl::IsNotFound(folder.store().Stat((folder / set.For(0)).path()).status()))
       set.digits = set.width;
@@ -223,10 +220,10 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder
           absl::IsNotFound(folder.store().Stat((folder / by_rank[rank]).path()).status()))
         break;
     }
-    SK_RETURN_IF_ERROR(AddTorchFiles(*checkpoint, by_rank,
-                                     sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));
+    SK_RETURN_IF_ERROR(
+        AddTorchFiles(checkpoint, by_rank, sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));
   }
-  return Foreign::Finish(std::move(checkpoint));
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

@@ -14,17 +14,15 @@ namespace shardkeep {
 absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>& by_rank,
                            const Path& base);
 
-// One checkpoint of the keys in all these files of a folder. `homes` is as for OpenSafetensors.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenTorchFiles(
-    std::string format, const Location& folder, const std::vector<std::string>& names,
-    const std::map<std::string, std::string>& homes);
+// Adds the keys in all these files of the folder. `homes` is as for AddSafetensors.
+absl::Status AddWholeTorchFiles(Foreign& checkpoint, const std::vector<std::string>& names,
+                                const std::map<std::string, std::string>& homes);
 
 // As in rank_0-world_4.pt, model_world_size_4_rank_0.pt or rank0-of-4-optimizer.pt.
 bool IsRankFile(const std::string& name);
 
-// Opens the sets of files, one file for each rank, that any of these names belongs to. If there are
+// Adds the sets of files, one file for each rank, that any of these names belongs to. If there are
 // several, each is under the key that its names begin with.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenRankFiles(const Location& folder,
-                                                          const std::vector<std::string>& names);
+absl::Status AddRankFiles(Foreign& checkpoint, const std::vector<std::string>& names);
 
 }  // namespace shardkeep

@@ -164,7 +164,10 @@ class Walker {
       return path_.empty() && pairs.empty() && IsOrdinaryMap(node);
     if (!IsOrdinaryMap(node)) {
       SK_ASSIGN_OR_RETURN(const bool holds, HoldsTensors(node, path_.size()));
-      if (!holds) return false;
+      // Lightning lists its schedulers, and each must be a part of its own.
+      const bool lists_parts =
+          !path_.empty() && path_.back() == "lr_schedulers" && !node.items.empty();
+      if (!holds && !lists_parts) return false;
     }
     for (size_t i = 0; i < pairs.size(); i += 2) {
       const Node& key = *pairs[i];

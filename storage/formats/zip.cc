@@ -29,7 +29,6 @@ constexpr int kStored = 0;
 constexpr int kDeflated = 8;
 // Enough for the whole directory of an archive with one tensor.
 constexpr int64_t kFirstTail = 1024;
-constexpr int64_t kCrcStep = 4 << 20;
 
 // Little-endian. Bytes beyond the end count as zeros, and a number beyond int64_t is negative.
 int64_t Field(std::string_view record, size_t at, size_t size) {
@@ -190,7 +189,8 @@ absl::StatusOr<Packed> Zip::Locate(ReadFile& file, const Member& member) const {
   }
   return Packed{{bytes_.start + start, bytes_.start + start + member.packed_size},
                 member.method == kStored ? Packing::kStored : Packing::kDeflate,
-                member.size};
+                member.size,
+                member.crc};
 }
 
 absl::StatusOr<std::string> Zip::Read(ReadFile& file, const Member& member, int64_t most) const {
@@ -207,12 +207,7 @@ absl::Status Zip::CheckCrcs(ReadFile& file) const {
       SK_RETURN_IF_ERROR(Read(file, member, kLargestUnpacked).status());
       continue;
     }
-    uint32_t crc = 0;
-    for (int64_t at = run.bytes.start; at < run.bytes.stop; at += kCrcStep) {
-      SK_ASSIGN_OR_RETURN(const std::string part,
-                          ReadString(file, at, std::min(kCrcStep, run.bytes.stop - at)));
-      crc = Crc32(crc, AsBytes(part));
-    }
+    SK_ASSIGN_OR_RETURN(const uint32_t crc, Crc32Of(file, run.bytes.start, run.bytes.size()));
     SK_RETURN_IF_ERROR(CheckContents(member, run.bytes.size(), crc));
   }
   return absl::OkStatus();

@@ -1,12 +1,9 @@
 // Seeded histories of jobs that resume, save, prune and crash, against a model of the run.
-//
-// SHARDKEEP_TEST_SEEDS="FIRST STOP" picks the histories.
 #include <algorithm>
-#include <cstdlib>
 #include <set>
-#include <sstream>
 
 #include "crash/disk.h"
+#include "crash/seeds.h"
 #include "crash/versions.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/posix_store.h"
@@ -28,13 +25,28 @@ struct Kept {
 // The run's checkpoints, oldest first.
 using Model = std::vector<Kept>;
 
+// A job replaces no later step than its own.
 Model Retained(const Model& all, int keep_last) {
   Model kept;
   std::set<int64_t> steps;
   for (auto one = all.rbegin(); one != all.rend(); ++one) {
-    const bool recent = steps.insert(one->step).second && std::ssize(steps) <= keep_last;
+    const bool recent = one->step > all.back().step ||
+                        (steps.insert(one->step).second && std::ssize(steps) <= keep_last);
     if (recent || one->pinned) kept.insert(kept.begin(), *one);
   }
+  return kept;
+}
+
+// The command goes on with the later steps that the newest checkpoint does not replace.
+Model RetainedByHand(Model all, int keep_last) {
+  Model kept;
+  while (!all.empty()) {
+    const int64_t step = all.back().step;
+    std::ranges::copy_if(Retained(all, keep_last), std::back_inserter(kept),
+                         [&](const Kept& one) { return one.step <= step; });
+    std::erase_if(all, [&](const Kept& one) { return one.step <= step; });
+  }
+  std::ranges::sort(kept);
   return kept;
 }
 
@@ -99,14 +111,15 @@ class History {
     const size_t start = disk.position();
     size_t committed_at = SIZE_MAX;
     at_most_ = model_;
-    if (!last && !model_.empty() && Below(4) == 0) {
+    const bool prunes = !last && !model_.empty() && Below(4) == 0;
+    if (prunes) {
       RequireOk(Prune(run, {.keep_last = keep_last}, {.unfinished = Below(2) == 0}).status());
     } else {
-      // Steps repeat and go back, as after a rollback.
+      // Steps repeat and go back, as when a script forgets the step that it has resumed at.
       at_most_.push_back({version, Below(5), Below(6) == 0});
       Train(run, keep_last, [&] { committed_at = disk.position(); });
     }
-    at_least_ = Retained(at_most_, keep_last);
+    at_least_ = prunes ? RetainedByHand(at_most_, keep_last) : Retained(at_most_, keep_last);
 
     const int fate = last ? 0 : Below(3);
     const int events = static_cast<int>(disk.position() - start);
@@ -154,13 +167,8 @@ class History {
 };
 
 TEST_CASE("random histories agree with the model") {
-  uint32_t first = 0;
-  uint32_t stop = 300;
-  if (const char* seeds = std::getenv("SHARDKEEP_TEST_SEEDS")) {
-    REQUIRE(std::istringstream(seeds) >> first >> stop);
-  }
   int crashes = 0;
-  for (uint32_t seed = first; seed < stop; ++seed) {
+  for (const uint32_t seed : Seeds()) {
     CAPTURE(seed);
     History history(seed);
     history.Play();

@@ -27,9 +27,6 @@ ExportOptions ExportingAs(Format format, std::shared_ptr<Communicator> comm) {
   return options;
 }
 
-// A job that has been cleared away may still make a file, and die before it removes that.
-bool IsStray(std::string_view damage) { return damage.ends_with("index.pb' is missing"); }
-
 absl::Status Tidy(bool is_tidy) {
   return is_tidy ? absl::OkStatus() : absl::InternalError("litter stays");
 }
@@ -135,11 +132,7 @@ absl::Status Trial::Recover(const Image& image, int64_t oldest, bool pinned) con
   for (const auto& [name, bytes] : image) {
     SK_RETURN_IF_ERROR(Ok(path.store().Create(name, 0))->WriteAt(0, AsBytes(bytes)));
   }
-  absl::StatusOr<int64_t> version = VersionAt(path);
-  // Only a Checkpointer passes over what may be a later checkpoint that has lost its index.
-  if (rival_version_ && IsStray(version.status().message())) {
-    version = VersionAt(path / Ok(ListCheckpoints(path)).back().name);
-  }
+  const absl::StatusOr<int64_t> version = VersionAt(path);
   SK_RETURN_IF_ERROR(IgnoreAbsence(version.status()));
   if (version.value_or(0) < oldest) {
     return absl::InternalError(absl::StrCat("version ", oldest, " is lost"));
@@ -156,14 +149,14 @@ absl::Status Trial::RecoverRun(const Location& path, int64_t newest, bool pinned
   options.background = false;
   SK_ASSIGN_OR_RETURN(Checkpointer run, Checkpointer::Open(path, options));
   int pins = 0;
-  int strays = 0;
+  int of_last_step = 0;
   for (const CheckpointInfo& info : Ok(run.Checkpoints())) {
-    if (rival_version_ && IsStray(info.damage) && ++strays == 1) continue;
     if (info.condition == Condition::kDamaged) return absl::InternalError(info.damage);
     if (info.condition == Condition::kUnfinished) continue;
     SK_ASSIGN_OR_RETURN(const int64_t version, VersionAt(path / info.name));
     if (version != info.label.step) return absl::InternalError("a step has other values");
     pins += info.pinned ? 1 : 0;
+    of_last_step += version == newest ? 1 : 0;
   }
   if (pinned && pins == 0) return absl::InternalError("the pin is lost");
   State state = Version(0, 0, 1);
@@ -171,7 +164,9 @@ absl::Status Trial::RecoverRun(const Location& path, int64_t newest, bool pinned
   if (resumed.step != newest) return absl::InternalError("it resumes at another step");
   SK_RETURN_IF_ERROR(run.Save(state, 9).status());
   SK_RETURN_IF_ERROR(run.Close());
-  return Tidy(std::ssize(Ok(path.store().List(kPath))) == 1 + pins + strays);
+  // Two jobs' checkpoints of one step do not replace each other, so one history may stay.
+  const int64_t extra = std::ssize(Ok(path.store().List(kPath))) - 1 - pins;
+  return Tidy(extra == 0 || (rival_version_ && of_last_step == 2 && extra <= 2));
 }
 
 absl::Status Trial::RecoverExport(const Location& path, Format format) const {

@@ -121,8 +121,8 @@ TEST_CASE_METHOD(Pretrained, "shapes may differ by trailing ones, and in no othe
                {"scalar", Of({7})},
                {"leading", Zeros({3})}};
   };
-  RequireOk(job.Load(path, make, {.strict = false}));
-  CHECK(report().mismatched.size() == 4);
+  CheckError(job.Load(path, make, {.strict = false}), Code::kFailedPrecondition,
+             {"'conv'", "'linear'", "'scalar'", "'leading'", "nothing would be loaded"});
   RequireOk(job.Load(path, make, {.strict = false, .ignore_trailing_ones = true}));
   CHECK(job.Held("conv") == std::vector<Numbers>{{0, 1}, {2, 3}, {4, 5}});
   CHECK(job.Held("linear") == std::vector<Numbers>{{0}, {1}, {2}});

@@ -171,8 +171,9 @@ def test_numbers_that_are_no_steps_make_no_run(path):
     ):
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).write_text("never opened")
-    with pytest.warns(sk.CheckpointWarning, match="no run to resume"):
-        assert sk.Checkpointer(path).resume({"step": 0}).source == "fresh"
+    with pytest.raises(sk.MismatchError, match="no run to resume"):
+        sk.Checkpointer(path).resume({"step": 0})
+    assert sk.Checkpointer(path, start_over=True).resume({"step": 0}).source == "fresh"
 
 
 @pytest.mark.parametrize("mode", ["auto", "rank0"])
@@ -243,13 +244,13 @@ def test_a_run_is_found_from_the_folder_above_and_from_its_checkpoint(path, tmp_
 def test_a_plain_save_does_not_hide_a_run(path, layout):
     layout(path, Trainer(0), 3)
     with pytest.raises(sk.ExistsError):
-        sk.save({"n": 1}, path, overwrite=layout is a_native_run)
+        sk.save({"n": 1}, path, overwrite=True)
 
 
 @pytest.mark.parametrize("inner", ["", "checkpoints/5"])
 def test_an_unfinished_first_save_hides_nothing(path, inner):
     dcp.save({"n": 5}, checkpoint_id=path / inner)
     (path / f"step-000000006-{'0' * 16}").mkdir()
-    assert [info.condition for info in sk.list_checkpoints(path)] == ["unfinished"]
+    assert [info.condition for info in sk.Checkpointer(path).checkpoints()] == ["unfinished"]
     assert sk.Checkpointer(path).resume(state := {"n": 0}).source == "run"
     assert state == sk.read(path) == {"n": 5}

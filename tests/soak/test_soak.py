@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from format_reader import read
 from helpers import BIN, JOB, MPIRUN, children_of, counting, run, shardkeep
 from ranks import ENVIRONMENT, launcher
@@ -21,12 +22,13 @@ HISTORIES = 100_000
 KILLS = {"mpirun": 160, "torchrun": 40}
 
 
-def test_histories_agree_with_the_model():
+@pytest.mark.parametrize("test", ["random histories*", "a careless operator*"])
+def test_histories_agree_with_the_model(test):
     def play(first):
         seeds = f"SHARDKEEP_TEST_SEEDS={first} {first + 1000}"
-        # The disk is simulated, so real syncs would only take time.
+        # Power cuts are simulated, so real syncs would only take time.
         program = ["env", seeds, "TMPDIR=/dev/shm", BIN / "shardkeep_crash_tests"]
-        return run(*program, "random histories agree with the model", timeout=3600).stdout
+        return run(*program, test, timeout=3600).stdout
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         assert all("All tests passed" in out for out in pool.map(play, range(0, HISTORIES, 1000)))

@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_same, counting, mlp
+from checks import assert_same, warns_on_rank_0, counting, mlp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from ranks import on_ranks
@@ -200,4 +200,5 @@ def test_a_sharded_folder_without_meta_is_passed_over(tmp_path):
     if dist.get_rank() == 0:
         (run.path(12) / "meta.pt").unlink()
     dist.barrier()
-    run.assert_resumes(8)
+    with warns_on_rank_0("its save is unfinished"):
+        run.assert_resumes(8)

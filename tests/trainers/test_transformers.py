@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
-from checks import assert_same
+from checks import assert_same, warns_on_rank_0
 from ranks import on_ranks
 from runs import STEPS, EveryFolderOfFiles, Run, draw, listed, plain
 
@@ -163,4 +163,5 @@ def test_a_save_that_only_another_rank_began_is_passed_over(tmp_path):
             if file.name != "rng_state_1.pth":
                 file.unlink()
     dist.barrier()
-    run.assert_resumes(8)
+    with warns_on_rank_0("checkpoint-12' is passed over"):
+        run.assert_resumes(8)

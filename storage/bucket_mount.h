@@ -1,0 +1,20 @@
+// Recognises a bucket that is mounted as a folder. The POSIX store asks before it is relied on.
+//
+// Such a mount looks like a file system and keeps none of its promises: `fsync` returns before the
+// object is in the bucket, a rename is a copy or is refused, and listings may be minutes old.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "shardkeep/storage/store.h"
+
+namespace shardkeep {
+
+// Unimplemented, with the URL to use instead, if `path` is on a mount that cannot meet the need.
+// `path` is absolute and has no links. `mounts` is the text of /proc/self/mountinfo.
+absl::Status RefuseBucketMount(Need need, const std::string& path, std::string_view mounts);
+absl::Status RefuseBucketMount(Need need, const std::string& path);
+
+}  // namespace shardkeep

@@ -1,0 +1,116 @@
+#include "shardkeep/storage/formats/run_names.h"
+
+#include <algorithm>
+#include <deque>
+#include <regex>
+
+#include "absl/strings/ascii.h"
+#include "shardkeep/planner/status.h"
+#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/formats/hugging_face.h"
+
+namespace shardkeep {
+namespace {
+
+// A search for lookalikes goes no further, since the folder may be a whole project's.
+constexpr int kDeepestLookalike = 4;
+constexpr int kMostListings = 512;
+constexpr size_t kMostLookalikes = 4;
+
+std::regex& Pattern(const char* text) { return *new std::regex(text, std::regex::icase); }
+
+std::optional<int64_t> NumberIn(const std::string& name, const std::regex& pattern) {
+  std::smatch parts;
+  if (!std::regex_search(name, parts, pattern)) return std::nullopt;
+  return std::stoll(parts[1]);
+}
+
+bool IsExportName(const std::string& name) {
+  static const auto& pattern = Pattern(R"(export-\d{9,}(\.\w+)?)");
+  return std::regex_match(name, pattern);
+}
+
+// A subfolder of the run folder may hold a data set, so there the name must say more.
+bool LooksLikeCheckpoint(const std::string& path, const std::string& name) {
+  static const auto& telling =
+      Pattern("model|ckpt|checkpoint|optim|state|weight|epoch|step|iter|last|latest|best|rank");
+  if (IsTorchFileName(name)) return path == name || std::regex_search(path, telling);
+  return name.ends_with(".distcp") || IsExportName(name) ||
+         (IsPointerName(name) && name.ends_with(".txt")) ||
+         (MarksCheckpoint(name) && !IsHuggingFaceWeights(name));
+}
+
+}  // namespace
+
+std::optional<Progress> ProgressIn(const std::string& name) {
+  static const auto& step =
+      Pattern(R"((?:^|[^a-z])(?:steps?|iteration|iters?)[-_=]?(\d{1,18})(?!\d))");
+  static const auto& epoch = Pattern(R"((?:^|[^a-z])epoch[-_=]?(\d{1,18})(?!\d))");
+  // A file such as 3.pt is as likely to be one rank's, so a bare number counts only for a folder.
+  static const auto& ordinal =
+      Pattern(R"((?:^(?=\d+$)|(?:^|[^a-z])(?:checkpoint|ckpt)[-_=]?)(\d{1,18})(?:\.[a-z.]+)?$)");
+  const Progress progress{NumberIn(name, step), NumberIn(name, epoch), NumberIn(name, ordinal)};
+  if (!progress.step && !progress.epoch && !progress.ordinal) return std::nullopt;
+  return progress;
+}
+
+bool IsTorchFileName(const std::string& name) {
+  const std::string lower = absl::AsciiStrToLower(name);
+  return std::ranges::any_of(
+      std::initializer_list<const char*>{".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"},
+      [&](const char* extension) { return lower.ends_with(extension); });
+}
+
+bool IsCalledLast(const std::string& name) {
+  static const auto& pattern = Pattern("(^|[^a-z])(last|latest)([^a-z]|$)");
+  return std::regex_search(name, pattern);
+}
+
+bool IsNeverResumed(const std::string& name) {
+  static const auto& pattern = Pattern("(^|[^a-z])(tmp|temp|partial|incomplete)([^a-z0-9=]|$)");
+  return name.starts_with('.') || IsExportName(name) || std::regex_search(name, pattern);
+}
+
+bool IsPointerName(const std::string& name) {
+  return name == "latest_checkpoint.txt" || name == "latest_checkpointed_iteration.txt" ||
+         name == "latest";
+}
+
+absl::StatusOr<std::vector<std::string>> NamesIn(const Location& location) {
+  const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(info.status()));
+  if (!info.ok() || !info->is_folder) return std::vector<std::string>();
+  return location.store().List(location.path());
+}
+
+absl::StatusOr<std::vector<std::string>> FindLookalikes(const Location& folder,
+                                                        const std::vector<std::string>& names) {
+  std::vector<std::string> found;
+  std::deque<std::string> waiting;
+  const auto look_at = [&](const std::string& above, const std::vector<std::string>& inside) {
+    static const auto& file_name = Pattern(R"(.*\.[a-z]\w{0,10})");
+    for (const std::string& name : inside) {
+      const std::string path = above + name;
+      if (LooksLikeCheckpoint(path, name)) {
+        found.push_back(path);
+      } else if (!name.starts_with('.') && std::ranges::count(path, '/') < kDeepestLookalike &&
+                 !std::regex_match(name, file_name)) {
+        waiting.push_back(path);
+      }
+    }
+  };
+  look_at("", names);
+  for (int listings = 0; found.empty() && !waiting.empty() && listings < kMostListings;
+       ++listings) {
+    const std::string path = std::move(waiting.front());
+    waiting.pop_front();
+    const absl::StatusOr<std::vector<std::string>> inside = NamesIn(folder / path);
+    // A folder such as lost+found is not this user's, and a link may lead nowhere.
+    if (absl::IsUnavailable(inside.status())) return inside.status();
+    if (inside.ok()) look_at(path + "/", *inside);
+  }
+  found.resize(std::min(found.size(), kMostLookalikes));
+  return found;
+}
+
+}  // namespace shardkeep

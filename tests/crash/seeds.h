@@ -1,0 +1,21 @@
+// Which seeded histories to play. SHARDKEEP_TEST_SEEDS="FIRST STOP" picks others than CI's.
+#pragma once
+
+#include <catch2/catch_test_macros.hpp>
+#include <cstdint>
+#include <cstdlib>
+#include <ranges>
+#include <sstream>
+
+namespace shardkeep::testing {
+
+inline auto Seeds() {
+  uint32_t first = 0;
+  uint32_t stop = 300;
+  if (const char* seeds = std::getenv("SHARDKEEP_TEST_SEEDS")) {
+    REQUIRE(std::istringstream(seeds) >> first >> stop);
+  }
+  return std::views::iota(first, stop);
+}
+
+}  // namespace shardkeep::testing
