@@ -1,7 +1,7 @@
 """Runs benchmarks: dense, many (save and load, beside the peers), tmpfs (the same in memory), stall
 (of a save in the background), transfers (gather and scatter), modes (of a load), python (save, load
-and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory), plan.
-With no name, runs them all."""
+and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory), plan,
+runs (a save into a long run). With no name, runs them all."""
 
 import argparse
 import json
@@ -20,6 +20,7 @@ from benchmarks import (
     memory,
     modes,
     planning,
+    runs,
     speed,
     stall,
     transfers,
@@ -35,7 +36,7 @@ IN_A_FOLDER = {
     "s3": bucket,
 }
 ON_EACH_WORKLOAD = ("tmpfs", "transfers", *IN_A_FOLDER)
-NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "growth", "convert", "plan")
+NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "growth", "convert", "plan", "runs")
 
 
 def positive(text: str) -> int:
@@ -106,6 +107,9 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
             arguments.layout, ranks, arguments.tensors, arguments.repeats, folder
         )
         return result, planning.describe(result)
+    if name == "runs":
+        result = runs.measure(arguments.repeats, folder)
+        return result, runs.describe(result)
     if name == "convert":
         result = conversion.measure(folder)
         return result, conversion.describe(result)
