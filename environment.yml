@@ -10,6 +10,7 @@ dependencies:
   - openmpi=5.0.11
   - xxhash=0.8
   - zlib
+  - libdeflate
   - zstd
   - nlohmann_json=3
   - cli11=2
