@@ -12,9 +12,9 @@ shardkeep_require(DEFLATE_INCLUDE_DIR libdeflate libdeflate-dev libdeflate)
 
 shardkeep_library(storage
   SOURCES ancestry.cc assets.cc bucket_mount.cc checkpoint.cc checksum.cc commit.cc crc_ledger.cc
-          export_target.cc folder_destination.cc footer.cc index.cc lineage.cc location.cc
-          memory_store.cc object_store.cc output_file.cc parallel.cc posix_file.cc posix_store.cc
-          retention.cc run_destination.cc run_folder.cc run_survey.cc
+          export_target.cc folder_destination.cc footer.cc held_checkpoints.cc index.cc lineage.cc
+          location.cc memory_store.cc object_store.cc output_file.cc parallel.cc posix_file.cc
+          posix_store.cc retention.cc run_destination.cc run_folder.cc run_survey.cc
           writers/framed_file.cc writers/hugging_face.cc writers/pickle_writer.cc
           writers/safetensors.cc writers/stock_tree.cc writers/torch_dcp.cc writers/torch_file.cc
           formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/json_values.cc

@@ -43,10 +43,28 @@ absl::Status NoCheckpointIn(const Location& folder, const std::vector<std::strin
                         : ""));
 }
 
+// Stock DCP leaves index.pb behind when it overwrites a folder. Its .metadata is also there for a
+// moment after a save of ours has committed, and is then the older file.
+absl::StatusOr<bool> HasDcpSavedSince(const Location& folder) {
+  Store& store = folder.store();
+  const absl::StatusOr<FileInfo> metadata = store.Stat((folder / kMetadataName).path());
+  SK_RETURN_IF_ERROR(IgnoreAbsence(metadata.status()));
+  if (!metadata.ok() || metadata->size == std::ssize(kDcpStandIn)) return false;
+  SK_ASSIGN_OR_RETURN(const FileInfo index, store.Stat((folder / kIndexName).path()));
+  if (index.time != 0) return metadata->time > index.time;
+  return absl::FailedPreconditionError(
+      absl::StrCat("both Shardkeep and DCP have saved to ", Quoted(folder.path()),
+                   ". Remove index.pb or .metadata, whichever is older"));
+}
+
 // Null if the folder has no index.pb. Listing a folder of many thousand files is slow, so this is
 // tried first.
 Opened OpenIfNative(const Location& folder) {
   const absl::StatusOr<Index> index = ReadIndex(folder);
+  if (index.ok() && index->as_dcp) {
+    SK_ASSIGN_OR_RETURN(const bool is_stale, HasDcpSavedSince(folder));
+    if (is_stale) return nullptr;
+  }
   if (index.ok()) return OpenNative(folder, *index);
   SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
   return nullptr;

@@ -59,8 +59,10 @@ struct FolderRules {
   // Also write the .metadata by which programs that were written for DCP know a finished
   // checkpoint.
   bool as_dcp = false;
-  // The save converts the checkpoint that it replaces, which may then be one of a run.
+  // The save is a conversion of the checkpoint that it replaces.
   bool in_place = false;
+  // That conversion changes the layout alone, and so may replace a checkpoint of a run.
+  bool lossless = false;
 };
 
 // A folder that holds one checkpoint.
@@ -73,7 +75,7 @@ absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, 
 
 inline constexpr char kTicketSuffix[] = ".pending";
 inline constexpr char kTombstoneSuffix[] = ".discarded";
-// A symbolic link or a small file that is about to be given another name.
+// A symbolic link that is about to be moved elsewhere.
 inline constexpr char kLinkSuffix[] = ".link";
 
 // The path of a save's file with one of these suffixes.

@@ -9,6 +9,7 @@
 #include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/formats/parts.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
+#include "shardkeep/storage/random_id.h"
 #include "shardkeep/storage/run_folder.h"
 
 namespace shardkeep {
@@ -38,6 +39,7 @@ class FolderDestination final : public Destination {
       : folder_(std::move(folder)),
         if_exists_(rules.overwrite ? IfExists::kReplace : IfExists::kFail),
         in_place_(rules.in_place),
+        lossless_(rules.lossless),
         as_dcp_(rules.as_dcp) {}
 
   absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
@@ -50,7 +52,7 @@ class FolderDestination final : public Destination {
   Location Folder(uint64_t /*save_id*/) const override { return folder_; }
 
   absl::Status Check() override {
-    if (!in_place_) SK_RETURN_IF_ERROR(RefuseRunMember(folder_));
+    if (!in_place_ || !lossless_) SK_RETURN_IF_ERROR(RefuseRunMember(folder_));
     const absl::StatusOr<FileInfo> info = folder_.store().Stat(folder_.path());
     if (!info.ok()) return IgnoreAbsence(info.status());
     if (!info->is_folder) {
@@ -74,10 +76,17 @@ class FolderDestination final : public Destination {
     if (if_exists_ == IfExists::kFail && (marker != names.end() || foreign_)) {
       return Occupied(folder_, has_index ? kIndexName : foreign_ ? *foreign_ : *marker);
     }
-    if (marker != names.end()) predecessor_ = (folder_ / (has_index ? kIndexName : *marker)).path();
+    const auto shard = std::ranges::find_if(
+        names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
+    if (marker != names.end())
+      predecessor_ = (folder_ / (has_index && shard != names.end() ? *shard : *marker)).path();
     std::ranges::copy_if(names, std::back_inserter(of_dcp_), [&](const std::string& name) {
       return IsDcpMetadata(name) || name.ends_with(".distcp");
     });
+    if (!of_dcp_.empty() && if_exists_ == IfExists::kFail) return Occupied(folder_, of_dcp_[0]);
+    // A conversion cannot carry the objects that DCP has pickled, so its source stays.
+    if (in_place_ && !has_index && !of_dcp_.empty()) foreign_ = of_dcp_[0];
+    if (in_place_) of_dcp_.clear();
     as_dcp_ |= !of_dcp_.empty();
     std::erase(of_dcp_, kMetadataName);
     earlier_ = SavesIn(names);
@@ -94,12 +103,12 @@ class FolderDestination final : public Destination {
   absl::Status Commit(Index& index, Warnings& warnings) override {
     const absl::StatusOr<Index> replaced =
         if_exists_ == IfExists::kReplace ? ReadIndex(folder_) : absl::NotFoundError("");
+    index.as_dcp = as_dcp_;
     SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
     // Files that had lost their index had to stay until there was another.
     WarnOfLitter(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(), warnings);
     if (as_dcp_) {
-      SK_RETURN_IF_ERROR(
-          Within("the checkpoint is saved, but not its .metadata", StandInForDcp(index.save_id)));
+      SK_RETURN_IF_ERROR(Within("the checkpoint is saved, but not its .metadata", StandInForDcp()));
       WarnOfLitter(RemoveFiles(folder_, of_dcp_), warnings);
     }
     if (foreign_) {
@@ -117,11 +126,11 @@ class FolderDestination final : public Destination {
 
  private:
   // It takes the place of any real .metadata, from which DCP would go on loading the old values.
-  absl::Status StandInForDcp(uint64_t save_id) const {
-    const std::string draft = FileOfSave(folder_, save_id, kLinkSuffix);
+  absl::Status StandInForDcp() const {
+    const std::string ticket = FileOfSave(folder_, RandomId(), kTicketSuffix);
     const std::string path = (folder_ / kMetadataName).path();
-    SK_RETURN_IF_ERROR(folder_.store().Issue(draft, path));
-    return folder_.store().Publish(draft, path, kDcpStandIn, IfExists::kReplace);
+    SK_RETURN_IF_ERROR(folder_.store().Issue(ticket, path));
+    return folder_.store().Publish(ticket, path, kDcpStandIn, IfExists::kReplace);
   }
 
   absl::Status DiscardEarlier() const {
@@ -139,6 +148,7 @@ class FolderDestination final : public Destination {
   Location folder_;
   IfExists if_exists_;
   bool in_place_;
+  bool lossless_;
   bool as_dcp_;
   std::set<uint64_t> earlier_;
   // The files of a checkpoint of DCP's that the save replaces, but for its .metadata.

@@ -67,6 +67,7 @@ std::string EncodeIndex(const Index& index) {
   out.set_save_id(index.save_id);
   out.set_catalog(index.catalog);
   ToTable(index.files, *out.mutable_files());
+  out.set_as_dcp(index.as_dcp);
   out.set_run(EncodeRunRecord(index.run));
   std::string bytes = out.SerializeAsString();
   const uint64_t checksum = Checksum(bytes);
@@ -96,7 +97,8 @@ absl::StatusOr<Index> DecodeIndex(std::string_view bytes) {
                                                  Quoted(in.required_features(0)),
                                                  ", which this release lacks. Upgrade Shardkeep"));
   }
-  Index index{.save_id = in.save_id(), .catalog = std::move(*in.mutable_catalog())};
+  Index index{
+      .save_id = in.save_id(), .catalog = std::move(*in.mutable_catalog()), .as_dcp = in.as_dcp()};
   SK_ASSIGN_OR_RETURN(index.files, FromTable(in.files()));
   SK_ASSIGN_OR_RETURN(index.run, DecodeRunRecord(in.run()));
   return index;

@@ -34,6 +34,7 @@ struct Index {
   // Ordered by rank, then by first entry.
   std::vector<ShardFile> files;
   std::optional<RunRecord> run;
+  bool as_dcp = false;
 };
 
 // The index stores no file names, so it cannot point outside its folder.

@@ -8,6 +8,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/ancestry.h"
+#include "shardkeep/storage/held_checkpoints.h"
 #include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
 #include "shardkeep/storage/retention.h"
@@ -69,12 +70,15 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
 
   const std::scoped_lock lock(mutex_);
   history_.clear();
+  stranger_step_ = -1;
   for (const CheckpointInfo& info : own.native()) {
     const Ancestry::Kinship kinship = KinshipOf(next_, info.ancestry.job);
     if (info.sequence > 0 && info.sequence <= std::max(kinship.continued, kinship.given_up)) {
       history_.push_back(WithoutKin(info));
       // The survey was made before the resume could find that its parent has been mended.
       if (is_native && info.name == parent->name) history_.back().condition = Condition::kCommitted;
+    } else if (info.condition == Condition::kCommitted) {
+      stranger_step_ = std::max(stranger_step_, info.label.step);
     }
   }
   std::ranges::stable_sort(history_, {}, &CheckpointInfo::sequence);
@@ -82,30 +86,23 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
 
 void Lineage::Resumed(const RunSurvey& own, const CheckpointInfo& parent, bool rolls_back) {
   Begin(own, &parent, rolls_back);
-  has_looked_ = has_place_ = true;
+  has_place_ = true;
 }
 
-void Lineage::BeganAfresh() {
-  has_looked_ = true;
-  has_place_ = false;
-}
+void Lineage::BeginResume() { held_since_ = HeldSoFar(); }
 
 absl::Status Lineage::Admit(int64_t step) {
   if (has_place_) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(const RunSurvey own, RunSurvey::Of(run_, RunSurvey::Role::kOwn));
   const std::optional<int64_t> reached = own.ReachedStep();
   if (!start_over_ && step < reached) {
+    held_since_ = HeldSoFar();
     return absl::AlreadyExistsError(absl::StrCat(
         "the run ", Quoted(run_.root().path()), " has reached step ", reached.value_or(0),
         ", and this job would save step ", step, " without having resumed from it. Resume first, ",
         "choose another folder, or set `start_over` to begin again beside the old checkpoints"));
   }
-  // A job that has not asked to resume, and is further on than the run, has loaded it by itself.
-  std::optional<CheckpointInfo> parent;
-  if (!start_over_ && !has_looked_ && step > reached) {
-    parent = NewestOf(own.native()).value_or(std::nullopt);
-  }
-  Begin(own, parent ? &*parent : nullptr, false);
+  Begin(own, start_over_ ? nullptr : LastHeld(own.native(), held_since_), false);
   return absl::OkStatus();
 }
 
@@ -146,6 +143,7 @@ RunRecord Lineage::NextRecord(const Label& label) {
 void Lineage::Committed(CheckpointInfo info) {
   has_place_ = true;
   next_.parent = info.name;
+  NoteHeld(info);
   const std::scoped_lock lock(mutex_);
   last_ = static_cast<const RunRecord&>(info);
   history_.push_back(WithoutKin(std::move(info)));
@@ -154,7 +152,8 @@ void Lineage::Committed(CheckpointInfo info) {
 void Lineage::Failed(const std::string& name) {
   failed_.push_back(name);
   const absl::StatusOr<CheckpointInfo> info = run_.Examine(name);
-  if (info.ok() && info->sequence > 0) Committed(*info);
+  // The commit may have happened all the same, and may or may not have been noted.
+  if (info.ok() && info->sequence > 0 && next_.parent != name) Committed(*info);
 }
 
 void Lineage::NotePin(const std::string& name, bool pinned) {
@@ -163,8 +162,8 @@ void Lineage::NotePin(const std::string& name, bool pinned) {
   if (found != history_.end()) found->pinned = pinned;
 }
 
-// Someone else may have removed, pinned or marked a checkpoint since the job learnt of it. So those
-// that would go, and those that would be left in their place, are examined first.
+// Someone else may have removed, pinned, unpinned or marked a checkpoint since the job learnt of
+// it. So those that would go, and those that would be left in their place, are examined first.
 absl::StatusOr<RunFolder::Removal> Lineage::PlanRemoval(const Retention& retention) {
   while (true) {
     RunFolder::Removal removal;
@@ -172,14 +171,14 @@ absl::StatusOr<RunFolder::Removal> Lineage::PlanRemoval(const Retention& retenti
     {
       const std::scoped_lock lock(mutex_);
       const auto [kept, rejected] = Judge(retention, last_, history_);
-      if (rejected.empty()) return removal;
       for (const CheckpointInfo* info : kept | std::views::reverse) {
         const bool is_for_good =
-            info->pinned || (retention.keep_every && info->label.step % *retention.keep_every == 0);
-        if (assumed.empty() || !is_for_good) assumed.push_back(*info);
+            retention.keep_every && info->label.step % *retention.keep_every == 0;
+        if (info->pinned || (!rejected.empty() && (assumed.empty() || !is_for_good)))
+          assumed.push_back(*info);
         if (assumed.size() == kMostRechecked) break;
       }
-      removal.heirs = {kept.back()->name};
+      if (!rejected.empty()) removal.heirs = {kept.back()->name};
       for (const CheckpointInfo* info : rejected) removal.going.push_back(*info);
       assumed.insert(assumed.end(), removal.going.begin(), removal.going.end());
     }

@@ -24,8 +24,8 @@ class Lineage {
   // The job has resumed from `parent`, which may be in another run or another tool's. With
   // `rolls_back`, it gives up the checkpoints in `own` that were trained on from that one.
   void Resumed(const RunSurvey& own, const CheckpointInfo& parent, bool rolls_back);
-  // The job's resume has found no run to go on with.
-  void BeganAfresh();
+  // A resume begins. Unless it ends in Resumed, what this process held before it says nothing.
+  void BeginResume();
 
   // Refuses a first save that would bury a run which the job has not resumed.
   absl::Status Admit(int64_t step);
@@ -37,6 +37,9 @@ class Lineage {
   void Failed(const std::string& name);
   void NotePin(const std::string& name, bool pinned);
 
+  // Whether the run holds a checkpoint, of this step or a later one, that the job does not replace.
+  bool HasStranger(int64_t step) const { return step <= stranger_step_; }
+
   // Removes what the job's last checkpoint replaces and `retention` does not keep.
   absl::Status Prune(const Retention& retention, std::vector<CheckpointInfo>& gone);
 
@@ -46,10 +49,12 @@ class Lineage {
 
   RunFolder& run_;
   const bool start_over_;
-  bool has_looked_ = false;
+  // As for LastHeld.
+  int64_t held_since_ = 0;
   // Whether it has resumed from a run, or committed.
   bool has_place_ = false;
   bool has_cleared_ = false;
+  int64_t stranger_step_ = -1;
   // The next checkpoint's, but for its label and time.
   RunRecord next_;
   std::vector<std::string> failed_;

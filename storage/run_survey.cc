@@ -1,6 +1,7 @@
 #include "shardkeep/storage/run_survey.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
@@ -9,6 +10,14 @@
 #include "shardkeep/storage/formats/run_names.h"
 
 namespace shardkeep {
+namespace {
+
+bool HasPlainName(const OtherCheckpoint& other) {
+  const std::string name = std::filesystem::path(other.info.name).filename();
+  return IsPlainName(name) || IsRunEntry(name);
+}
+
+}  // namespace
 
 absl::StatusOr<RunSurvey> RunSurvey::Of(RunFolder& run, Role role) {
   const Location& root = run.root();
@@ -33,9 +42,16 @@ OtherRun RunSurvey::RivalsOf(const CheckpointInfo& native) const {
   const int64_t known = std::max(native.label.step, native.ancestry.foreign_step.value_or(0));
   OtherRun rivals;
   for (const OtherCheckpoint& other : foreign_.checkpoints) {
-    // Weights alone are the job's own exports.
-    if (other.info.condition != Condition::kUnfinished && other.progress.step > known &&
-        (other.has_state || !other.fault.ok())) {
+    if (other.record && HasSeen(native, *other.record)) continue;
+    const bool is_later = other.info.time >= native.time || other.written == 0;
+    const bool is_further =
+        other.progress.step
+            ? other.progress.step > known
+            : native.label.epoch && other.progress.epoch > native.label.epoch && is_later;
+    // Weights alone are the job's own exports. A record without a job has not noted what it saw.
+    if (other.info.condition != Condition::kUnfinished && is_further &&
+        (other.fault.ok() ? other.has_state() : HasPlainName(other)) &&
+        (is_later || native.ancestry.job != 0)) {
       rivals.checkpoints.push_back(other);
     }
   }
@@ -67,8 +83,9 @@ absl::StatusOr<std::optional<CheckpointInfo>> RunSurvey::Decide(
   const OtherRun rivals = RivalsOf(*newest);
   SK_ASSIGN_OR_RETURN(const OtherCheckpoint* const rival, NewestOther(rivals, std::nullopt));
   if (rival == nullptr) return newest;
-  if (rival->info.time >= newest->time) return rival->info;
-  return InDoubt("another trainer's checkpoint has the higher step, and may be the older",
+  if (rival->info.time >= newest->time && HasPlainName(*rival) && newest->ancestry.job != 0)
+    return rival->info;
+  return InDoubt("another tool's checkpoint is further on, but may be older or no part of the run",
                  {AsCandidate(*newest), AsCandidate(rival->info)});
 }
 
@@ -93,7 +110,10 @@ std::vector<std::string> RunSurvey::ExplainPassing(const CheckpointInfo& chosen)
   std::vector<std::string> notes;
   if (chosen.sequence > 0) return notes;
   for (const OtherCheckpoint& other : foreign_.checkpoints) {
-    if (other.progress.step <= chosen.label.step) continue;
+    const bool is_outvoted = chosen.name == foreign_.pointer.target && chosen.label.step > 0;
+    if (other.progress.step <= chosen.label.step ||
+        (other.info.condition != Condition::kUnfinished && !is_outvoted))
+      continue;
     notes.push_back(absl::StrCat(
         Quoted((root_ / other.info.name).path()), " is passed over, because ",
         other.info.condition == Condition::kUnfinished

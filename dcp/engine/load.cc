@@ -9,9 +9,14 @@
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/held_checkpoints.h"
 
 namespace shardkeep {
 namespace {
+
+void NoteLoaded(const Checkpoint& checkpoint) {
+  if (const std::optional<RunRecord>& run = checkpoint.summary().run) NoteHeld(*run);
+}
 
 // One attempt to load a checkpoint.
 struct Attempt {
@@ -99,6 +104,7 @@ struct Attempt {
         report.label = run->label;
     }
     SK_RETURN_IF_ERROR(loader.Finish(report));
+    if (checkpoint != nullptr) NoteLoaded(*checkpoint);
     timeline.Finish(report.timing);
     return absl::OkStatus();
   }
@@ -165,6 +171,7 @@ absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
       return context.plan.DecodeValues();
     }));
     SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, false));
+    if (options.keys.empty()) NoteLoaded(checkpoint);
     operation.Warn(context.findings.report.warnings);
     return absl::OkStatus();
   };

@@ -108,7 +108,7 @@ class Opening {
     if (may_look_again && viewers != Viewers::kRank0 && seen.size() > 1) {
       if (!opened_.ok()) return std::string{kLookAgain};
       const std::string& member = (*opened_)->summary().member;
-      if (!member.empty()) return kLookAgain + location_.store().Normalize(member);
+      if (!member.empty()) return kLookAgain + member;
     }
     const auto differs = [&](const std::string& one) {
       return one.substr(0, 8) != seen[0].substr(0, 8);

@@ -98,13 +98,13 @@ class Exporter {
 
   absl::Status WriteNative() {
     const ExportOptions& options = rules_.options;
-    // A change of the layout alone loses nothing.
-    const bool in_place = !options.prefix && options.parts.empty() && options.drop.empty() &&
-                          options.rename.empty() && !options.dtype &&
-                          origin_.checkpoint()->summary().folder.Resolved().Spelling() ==
-                              destination_.Resolved().Spelling();
+    const Location& source = origin_.checkpoint()->summary().folder;
     const std::unique_ptr<Destination> folder =
-        InFolder(destination_, {.overwrite = options.overwrite, .in_place = in_place});
+        InFolder(destination_,
+                 {.overwrite = options.overwrite,
+                  .in_place = source.Resolved().Spelling() == destination_.Resolved().Spelling(),
+                  .lossless = !options.prefix && options.parts.empty() && options.drop.empty() &&
+                              options.rename.empty() && !options.dtype});
     SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation_, *folder));
     std::vector<FilePlan> shards;
     SK_RETURN_IF_ERROR(operation_.Work([&] { return PlanShards(shards); }));

@@ -115,6 +115,7 @@ class Checkpointer::Impl {
     SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
     SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
     AwaitPruning();
+    lineage_.BeginResume();
     SK_ASSIGN_OR_RETURN(
         ResumeResult result,
         ResumeRun({*make_backend_(), options_, journal_, lineage_}, state, options));
@@ -254,11 +255,23 @@ class Checkpointer::Impl {
     return AddPart(kAssetsKey, std::move(assets), whole);
   }
 
-  Location ExportPath(int64_t step) const {
+  // An export of a history that this job does not replace keeps its name.
+  absl::StatusOr<std::string> ExportName(int64_t step) const {
+    for (int number = 1;; ++number) {
+      const Location path = ExportPath(step, number > 1 ? absl::StrCat("-", number) : "");
+      const absl::Status found = lineage_.HasStranger(step)
+                                     ? path.store().Stat(path.path()).status()
+                                     : absl::NotFoundError("");
+      SK_RETURN_IF_ERROR(IgnoreAbsence(found));
+      if (!found.ok()) return path.Name();
+    }
+  }
+
+  Location ExportPath(int64_t step, const std::string& suffix = "") const {
     const char* extension = export_options_.format == Format::kSafetensors ? ".safetensors"
                             : export_options_.format == Format::kTorch     ? ".pt"
                                                                            : "";
-    return folder_.root() / absl::StrFormat("export-%09d%s", step, extension);
+    return folder_.root() / absl::StrFormat("export-%09d%s%s", step, suffix, extension);
   }
 
   // The checkpoint is the run's newest, and so is not pruned meanwhile.
@@ -267,8 +280,13 @@ class Checkpointer::Impl {
     ExportOptions options = export_options_;
     options.comm = comm;
     options.run = journal_.run();
+    std::string name;
+    SK_RETURN_IF_ERROR(Operation::Run(comm, options.run, [&](Operation& operation) {
+      SK_ASSIGN_OR_RETURN(name, operation.Announce([&] { return ExportName(step); }));
+      return absl::OkStatus();
+    }));
     const absl::StatusOr<SaveReport> report =
-        Convert(folder_.root().At(path), ExportPath(step), options);
+        Convert(folder_.root().At(path), folder_.root() / name, options);
     if (report.ok()) {
       journal_.Log(absl::StrCat("exported step ", step, " as ", Quoted(report->path), ": ",
                                 Describe(report->timing)));
@@ -293,9 +311,9 @@ class Checkpointer::Impl {
                                  result->timing.blocked_seconds));
     const std::string& metric = options_.retention.metric;
     if (!metric.empty() && !label.metrics.empty() && !label.metrics.contains(metric)) {
-      journal_.Warn(absl::StrCat(
-          "step ", label.step, " has metrics, but not ", Quoted(metric),
-          ", by which the best are kept. Nothing is removed until a checkpoint has it"));
+      journal_.Warn(
+          absl::StrCat("step ", label.step, " has metrics, but not ", Quoted(metric),
+                       ", by which the best are kept. While no checkpoint has it, all stay"));
     }
     journal_.Trace(comm, absl::StrCat("save step ", label.step), result->timing);
     Notify("on_committed", options_.callbacks.on_committed, label, *result);

@@ -33,6 +33,14 @@ absl::StatusOr<std::optional<CheckpointInfo>> Search::NewestIn(const RunSurvey& 
     }
   }
   auto newest = survey.Newest(options_.step, tried_[is_own]);
+  // A file without a number that the caller gives as `initial` is what the run begins from.
+  if (is_own && options_.initial && !options_.step && newest.ok()) {
+    const std::string name = newest->value_or(CheckpointInfo()).name;
+    if (!name.empty() && !has_native && !ProgressIn(name) && !IsCalledLast(name) &&
+        (FolderOf(true).root() / name).Resolved().path() == options_.initial->Resolved().path()) {
+      return std::nullopt;
+    }
+  }
   if (has_native || options_.step || (newest.ok() && newest->has_value())) return newest;
   // The caller knows of the other tool's files that cannot be resumed, and has said what to do.
   const bool starts_over = context_.options.start_over && !survey.HasReadableForeign();
@@ -66,7 +74,6 @@ absl::StatusOr<std::optional<Search::Choice>> Search::Next() {
   if (!tried_[true].empty() || !tried_[false].empty()) {
     return absl::AbortedError("the checkpoint was removed while it was being read");
   }
-  context_.lineage.BeganAfresh();
   return std::nullopt;
 }
 

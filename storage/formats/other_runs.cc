@@ -1,6 +1,7 @@
 #include "shardkeep/storage/formats/other_runs.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 #include <span>
 #include <tuple>
@@ -14,7 +15,6 @@
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/formats/hugging_face.h"
 #include "shardkeep/storage/formats/parts.h"
-#include "shardkeep/storage/formats/saved_progress.h"
 #include "shardkeep/storage/formats/torch_files.h"
 #include "shardkeep/storage/index.h"
 #include "shardkeep/storage/parallel.h"
@@ -38,8 +38,8 @@ bool HasName(const Names& names, const std::string& name) {
 // A path that was written on another machine, or before the run was moved, counts by its name.
 std::string OwnName(std::string_view path) {
   while (path.ends_with('/')) path.remove_suffix(1);
-  if (path.starts_with('/')) path.remove_prefix(path.rfind('/') + 1);
-  if (path.starts_with("./")) path.remove_prefix(2);
+  if (path.starts_with('/') || !absl::StrContains(path, ".."))
+    path.remove_prefix(path.rfind('/') + 1);
   return std::string(path);
 }
 
@@ -60,8 +60,7 @@ absl::StatusOr<std::string> FollowPointer(const Location& pointer, const Names& 
   // Megatron's has only the number of iter_0001000.
   if (int64_t step = 0; absl::SimpleAtoi(text, &step)) {
     for (const std::string& name : names) {
-      if (name.starts_with("iter_") && ProgressIn(name).value_or(Progress()).step == step)
-        return name;
+      if (IsPlainName(name) && ProgressIn(name).value_or(Progress()).step == step) return name;
     }
   }
   return absl::DataLossError(
@@ -92,7 +91,7 @@ OtherCheckpoint ByName(const Location& root, const std::string& name) {
   if (!other.progress.step && !other.progress.epoch && absl::StrContains(name, "checkpoint-")) {
     other.progress.step = other.progress.ordinal;
   }
-  other.info.label = SavedProgress{other.progress}.label();
+  other.info.label = other.label();
   return other;
 }
 
@@ -111,11 +110,9 @@ absl::Status ReadInto(const Location& location, OtherCheckpoint& other) {
                       Checkpoint::Open(location, Checkpoint::IfRun::kIgnore));
   const Checkpoint::Summary& summary = checkpoint->summary();
   SK_ASSIGN_OR_RETURN(const SavedProgress saved, ProgressOf(*checkpoint));
-  other.progress = saved.progress;
-  other.has_counter = saved.has_counter;
-  other.has_optimizer = saved.has_optimizer;
-  other.has_state = saved.has_counter || saved.has_optimizer;
+  static_cast<SavedProgress&>(other) = saved;
   other.info.label = summary.run ? summary.run->label : saved.label();
+  other.record = summary.run;
   other.info.format = summary.format;
   other.info.condition = Condition::kCommitted;
   for (const Checkpoint::File& stored : summary.stored_files()) other.info.bytes += stored.size;
@@ -136,8 +133,9 @@ class FolderSearch {
     std::vector<Candidate> candidates;
     for (const std::string& name : names_) {
       const bool is_sure = ProgressIn(name) || above_ + name == run_.pointer.target;
-      const bool is_possible = !only_numbered && !IsPointerName(name) &&
-                               (IsTorchFileName(name) || name == "last") && !IsRankFile(name);
+      const bool is_possible = !only_numbered &&
+                               (IsTorchFileName(name) || IsCalledCheckpoint(name)) &&
+                               !IsRankFile(name) && name != "checkpoint";
       if ((is_sure || is_possible) && !IsNeverResumed(name) && !IsSibling(name, names_) &&
           !links_.contains(name)) {
         candidates.push_back({name, is_sure});
@@ -147,6 +145,7 @@ class FolderSearch {
     SK_RETURN_IF_ERROR(InParallel(std::ssize(candidates), at_once,
                                   [&](int64_t i) { return Examine(candidates[i]); }));
     FindInterrupted(candidates);
+    DropStrangers(candidates);
     for (Candidate& candidate : candidates) {
       if (candidate.found) run_.checkpoints.push_back(*std::move(candidate.found));
     }
@@ -177,9 +176,13 @@ class FolderSearch {
         run_.pointer = {above_ + name, above_ + target.value_or(""), info->time, target.status()};
         continue;
       }
-      if (!IsTorchFileName(name)) continue;
       SK_ASSIGN_OR_RETURN(const std::string link, store.ReadLink(path.path()));
-      const bool leads_here = HasName(names_, OwnName(link));
+      if (IsRunEntry(link)) links_.insert(name);
+      if (link.empty() || IsRunEntry(link)) continue;
+      // A link that leads to another folder's file is a checkpoint like any other.
+      const bool leads_here =
+          HasName(names_, OwnName(link)) &&
+          (!info.ok() || path.Resolved().path() == PathOf(OwnName(link)).Resolved().path());
       if (!leads_here && info.ok()) continue;
       links_.insert(name);
       if (!run_.pointer.file.empty()) continue;
@@ -200,19 +203,17 @@ class FolderSearch {
 
   absl::Status ExamineFile(Candidate& candidate) const {
     const std::string& name = candidate.name;
-    if (!IsTorchFileName(name) && !name.ends_with(".safetensors") &&
-        above_ + name != run_.pointer.target) {
+    const std::string extension = std::filesystem::path(name).extension();
+    const bool is_named_so = IsTorchFileName(name) || extension == ".safetensors" ||
+                             above_ + name == run_.pointer.target;
+    if (IsPointerName(name) || (!is_named_so && !extension.empty() && extension != ".bin" &&
+                                extension != ".pkl" && extension != ".tar")) {
       return absl::OkStatus();
     }
     OtherCheckpoint other = ExamineOther(root_, above_ + name);
     if (absl::IsUnavailable(other.fault)) return other.fault;
-    // Any other file may be a data set or a tokenizer, unless it has a trainer's state.
-    const bool is_named_so =
-        absl::StrContains(name, "ckpt") || absl::StrContains(name, "checkpoint");
-    if (candidate.is_sure || IsCalledLast(name) ||
-        (other.fault.ok() ? other.has_state : is_named_so)) {
-      candidate.found = std::move(other);
-    }
+    // That is the error for contents of no known format.
+    if (is_named_so || !absl::IsInvalidArgument(other.fault)) candidate.found = std::move(other);
     return absl::OkStatus();
   }
 
@@ -231,6 +232,12 @@ class FolderSearch {
     }
     SK_ASSIGN_OR_RETURN(Names data, FindLookalikes(folder, inside));
     std::erase_if(data, IsPieceOfSave);
+    // A trainer that got as far as its closing file has put the weights somewhere.
+    for (const char* closing : kClosingFiles) {
+      if (HasName(inside, closing) && std::ranges::none_of(inside, IsHuggingFaceWeights))
+        data.emplace_back(closing);
+    }
+    if (IsCalledOutput(candidate.name)) return absl::OkStatus();
     if (!data.empty() && !lacks_meta) {
       candidate.found = Faulty(
           ByName(root_, name),
@@ -263,6 +270,32 @@ class FolderSearch {
         found->info.damage.clear();
         found->fault = absl::OkStatus();
       }
+    }
+  }
+
+  // Data sets, tokenizers, samples and final weights may lie in a run folder too.
+  void DropStrangers(std::vector<Candidate>& candidates) const {
+    std::set<std::string> series;
+    for (const auto& [name, is_sure, inside, found] : candidates) {
+      if (found && found->has_state()) series.insert(WithoutDigits(name));
+    }
+    const bool is_only_for_them = !above_.empty() || root_.Normalized().Name() == "checkpoints";
+    for (auto& [name, is_sure, inside, found] : candidates) {
+      // A copy of the run that followed links has made a folder of `latest`.
+      if (found && found->record && name == kLatestName) found.reset();
+      if (!found || above_ + name == run_.pointer.target) continue;
+      const bool is_called_so = is_sure || is_only_for_them || IsCalledCheckpoint(name);
+      bool belongs = series.contains(WithoutDigits(name)) || found->has_optimizer;
+      if (!belongs && !IsCalledOutput(name)) {
+        belongs = is_sure || found->has_counter || IsCalledLast(name) ||
+                  name.starts_with("checkpoint.") ||
+                  (is_called_so && !found->fault.ok() && inside.empty());
+      }
+      // A Trainer's final model has its counters, and nothing to go on training from.
+      if (!is_sure && !IsCalledLast(name) && !inside.empty() && !found->has_optimizer)
+        belongs = false;
+      found->is_vague = !is_called_so;
+      if (!belongs) found.reset();
     }
   }
 
@@ -318,8 +351,11 @@ absl::Status SearchBelow(const Location& root, const std::string& above, const N
 void SampleTies(const Location& root, std::vector<OtherCheckpoint>& checkpoints) {
   for (OtherCheckpoint& other : checkpoints) {
     const auto ties = [&](const OtherCheckpoint& twin) {
-      return &twin != &other && twin.progress.step == other.progress.step &&
-             (other.progress.step || twin.progress.epoch == other.progress.epoch);
+      return &twin != &other &&
+             (twin.progress.step == other.progress.step ||
+              (twin.progress.epoch && twin.progress.epoch == other.progress.epoch &&
+               WithoutDigits(twin.info.name) != WithoutDigits(other.info.name)) ||
+              (twin.optimizer_steps && twin.optimizer_steps == other.optimizer_steps));
     };
     if (other.info.condition != Condition::kCommitted || std::ranges::none_of(checkpoints, ties)) {
       continue;
@@ -356,7 +392,8 @@ absl::StatusOr<OtherRun> FindOtherRun(const Location& root, const Names& names) 
   // Of two that are the same, the one with a number in its name will not be written again.
   std::ranges::sort(run.checkpoints, {}, [](const OtherCheckpoint& other) {
     return std::tuple(other.progress.step, other.progress.epoch, other.job, other.progress.ordinal,
-                      !IsCalledLast(other.info.name), other.info.name);
+                      !absl::StrContains(other.info.name, "best"), !IsCalledLast(other.info.name),
+                      other.info.name);
   });
   SampleTies(root, run.checkpoints);
   return run;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardkeep/storage/checkpoint.h"
-#include "shardkeep/storage/formats/run_names.h"
+#include "shardkeep/storage/formats/saved_progress.h"
 
 namespace shardkeep {
 
@@ -19,18 +19,20 @@ inline Location MemberOf(const Location& root, const std::string& name) {
   return name == kRunItself ? root : root / name;
 }
 
-struct OtherCheckpoint {
+// Its progress is from its counters if it could be opened, and else from its name.
+struct OtherCheckpoint : SavedProgress {
+  // Whether it is more than weights.
+  bool has_state() const { return has_counter || has_optimizer; }
+
   CheckpointInfo info;
   // Why it cannot be read, if it is damaged.
   absl::Status fault;
-  // From its counters if it could be opened, and else from its name.
-  Progress progress;
+  // If a Checkpointer saved it, and it has been copied or lies in a subfolder.
+  std::optional<RunRecord> record;
   // The N of Lightning's version_N, which rises with each job.
   std::optional<int64_t> job;
-  bool has_counter = false;
-  bool has_optimizer = false;
-  // Whether it has either of those, and so is more than weights.
-  bool has_state = false;
+  // It holds a trainer's state under a name such as teacher.pt, and so may be another run's.
+  bool is_vague = false;
   // As LikenessOf gives it. Only checkpoints that tie with another have one.
   std::optional<uint64_t> likeness;
   // In nanoseconds since 1970, or 0.

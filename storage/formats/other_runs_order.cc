@@ -1,6 +1,8 @@
 // NewestOther: weighs what the counters, the names and a pointer say about another trainer's run.
 #include <algorithm>
 #include <compare>
+#include <filesystem>
+#include <ranges>
 #include <regex>
 
 #include "absl/strings/match.h"
@@ -22,9 +24,8 @@ std::pair<std::string, int> SplitVersion(const std::string& name) {
   return {parts[1].str() + parts[3].str(), std::stoi(parts[2])};
 }
 
-std::string WithoutDigits(std::string name) {
-  std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
-  return name;
+std::optional<int64_t> StepInName(const OtherCheckpoint& other) {
+  return ProgressIn(std::filesystem::path(other.info.name).filename()).value_or(Progress()).step;
 }
 
 // Collects what each measure says that both checkpoints have.
@@ -49,10 +50,16 @@ Order CompareAge(const OtherCheckpoint& a, const OtherCheckpoint& b) {
   Evidence evidence;
   const bool by_epoch = evidence.Weigh(a.progress.epoch, b.progress.epoch);
   // The step in a name such as epoch_3_step_10 may count from the start of the epoch.
-  if (same_series && (evidence.newer || evidence.older) && !a.has_counter && !b.has_counter) {
+  if (same_series && (evidence.newer || evidence.older) && !a.is_global && !b.is_global &&
+      absl::StrContains(a_stem, "epoch")) {
     return a.progress.epoch <=> b.progress.epoch;
   }
-  const bool by_step = evidence.Weigh(a.progress.step, b.progress.step);
+  const bool by_step = (a.step_is_optimizers != b.step_is_optimizers &&
+                        evidence.Weigh(a.optimizer_steps, b.optimizer_steps)) ||
+                       evidence.Weigh(a.progress.step, b.progress.step);
+  // A saved number that never changes is a setting, such as the steps that are planned.
+  if (same_series && !evidence.newer && !evidence.older)
+    evidence.Weigh(StepInName(a), StepInName(b));
   // A count of saves begins again with each job, so it says less than the steps. A time does not.
   const bool is_decided = evidence.newer || evidence.older;
   const bool by_ordinal = same_series && (!is_decided || a.progress.ordinal > kLargestStep) &&
@@ -117,7 +124,7 @@ absl::StatusOr<const OtherCheckpoint*> PointedAt(
   }
   if (!(*target)->fault.ok()) return Unreadable(**target, candidates);
   for (const OtherCheckpoint* other : candidates) {
-    if (other->fault.ok() && other->has_state >= (*target)->has_state &&
+    if (other->fault.ok() && !other->is_vague && other->has_state() >= (*target)->has_state() &&
         std::is_gt(CompareAge(*other, **target)) &&
         (pointer.written == 0 || other->written == 0 || pointer.written < other->written)) {
       return InDoubt(Quoted(pointer.file) + " does not name the one that is furthest on",
@@ -154,6 +161,13 @@ absl::StatusOr<const OtherCheckpoint*> NewestOther(const OtherRun& run,
     }
     if (!other->fault.ok()) return Unreadable(*other, candidates);
     contenders.push_back(Describe(*other));
+  }
+  if (contenders.size() == 1 && newest->is_vague && !step) {
+    for (const OtherCheckpoint* other : candidates | std::views::reverse) {
+      if (other != newest) contenders.push_back(Describe(*other));
+    }
+    return InDoubt("the name of the one that is furthest on does not say that it is this run's",
+                   contenders);
   }
   if (contenders.size() == 1) return newest;
   return InDoubt("the names and the saved counters do not put these in one order", contenders);

@@ -78,7 +78,9 @@ class PartAdder {
     for (const std::string& name : folders) SK_RETURN_IF_ERROR(AddFolder(name, beside));
     for (const std::string& name : Unread()) {
       const bool is_weights = IsHuggingFaceWeights(name) && !name.ends_with(".json");
-      if (IsTorchFileName(name) || IsSideFile(name) || is_weights) LeaveOut(name);
+      if (IsTorchFileName(name) || IsSideFile(name) || is_weights || name.ends_with(".bin") ||
+          name.ends_with(".pkl"))
+        LeaveOut(name);
     }
     return absl::OkStatus();
   }
@@ -149,7 +151,8 @@ class PartAdder {
       return inner.AddAll(true);
     }
     SK_ASSIGN_OR_RETURN(const Names data, FindLookalikes(folder, *inside));
-    if (!data.empty()) LeaveOut(name, "Shardkeep does not read its layout as a part");
+    if (!data.empty() || std::ranges::any_of(*inside, IsHuggingFaceWeights))
+      LeaveOut(name, "Shardkeep does not read its layout as a part");
     return absl::OkStatus();
   }
 
@@ -181,7 +184,7 @@ std::optional<Sibling> AsSibling(const std::string& other) {
 bool IsSideFile(const std::string& name) {
   static const auto& pattern = *new std::regex(
       R"((optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states|training_args)"
-      R"(|custom_checkpoint|meta|common)(_\d{1,6})?\.(pt|pth|bin|pkl))"
+      R"(|custom_checkpoint|meta|common|optim|lr_scheduler|training_state|ema)(_\d{1,6})?\.(pt|pth|bin|pkl))"
       R"(|model_\d{1,6}\.safetensors|pytorch_model_\d{1,6}\.bin)");
   return name == kTrainerState || std::regex_match(name, pattern);
 }
@@ -247,8 +250,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenToolFolder(const Location& folde
               checkpoint, std::ranges::any_of(weights, IsHuggingFaceWeights) ? weights : names));
           // Many published models come with the log of their training, which is no part of them.
           const bool is_numbered = ProgressIn(folder.Normalized().Name()).has_value();
-          if (!HasTrainerState(names) && !(is_numbered && Lists(names, kTrainerState)))
-            return absl::OkStatus();
+          if (!HasTrainerState(names) && !is_numbered) return absl::OkStatus();
         }
         return PartAdder(checkpoint, "", names).AddAll(!is_of_parts);
       });

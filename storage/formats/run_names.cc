@@ -8,6 +8,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/storage/checkpoint.h"
 #include "shardkeep/storage/formats/hugging_face.h"
+#include "shardkeep/storage/formats/parts.h"
 
 namespace shardkeep {
 namespace {
@@ -26,18 +27,23 @@ std::optional<int64_t> NumberIn(const std::string& name, const std::regex& patte
 }
 
 bool IsExportName(const std::string& name) {
-  static const auto& pattern = Pattern(R"(export-\d{9,}(\.\w+)?)");
+  static const auto& pattern = Pattern(R"(export-\d{9,}(-\d+)?(\.\w+)?)");
   return std::regex_match(name, pattern);
 }
 
 // A subfolder of the run folder may hold a data set, so there the name must say more.
 bool LooksLikeCheckpoint(const std::string& path, const std::string& name) {
   static const auto& telling =
-      Pattern("model|ckpt|checkpoint|optim|state|weight|epoch|step|iter|last|latest|best|rank");
-  if (IsTorchFileName(name)) return path == name || std::regex_search(path, telling);
-  return name.ends_with(".distcp") || IsExportName(name) ||
-         (IsPointerName(name) && name.ends_with(".txt")) ||
-         (MarksCheckpoint(name) && !IsHuggingFaceWeights(name));
+      Pattern(R"(model|ckpt|checkpoint|optim|state|weight|last|best|rank)");
+  static const auto& other_data = Pattern(R"(.*\.(safetensors|bin|pkl|tar|npz|msgpack|h5))");
+  if (IsTorchFileName(name)) {
+    return path == name || std::regex_search(name, telling) ||
+           (ProgressIn(name) && !IsCalledOutput(path));
+  }
+  return name.ends_with(".distcp") || name == "_CHECKPOINT_METADATA" || IsExportName(name) ||
+         HasTrainerState({name}) || (IsPointerName(name) && name.ends_with(".txt")) ||
+         (MarksCheckpoint(name) && !IsHuggingFaceWeights(name)) ||
+         (ProgressIn(name) && !IsCalledOutput(path) && std::regex_match(name, other_data));
 }
 
 }  // namespace
@@ -47,11 +53,17 @@ std::optional<Progress> ProgressIn(const std::string& name) {
       Pattern(R"((?:^|[^a-z])(?:steps?|iteration|iters?)[-_=]?(\d{1,18})(?!\d))");
   static const auto& epoch = Pattern(R"((?:^|[^a-z])epoch[-_=]?(\d{1,18})(?!\d))");
   // A file such as 3.pt is as likely to be one rank's, so a bare number counts only for a folder.
-  static const auto& ordinal =
-      Pattern(R"((?:^(?=\d+$)|(?:^|[^a-z])(?:checkpoint|ckpt)[-_=]?)(\d{1,18})(?:\.[a-z.]+)?$)");
+  static const auto& ordinal = Pattern(
+      R"((?:^(?=\d+$)|(?:^|[^a-z])(?:(?:checkpoint|ckpt|snapshot)[-_=]?|model[-_](?=\d{3}))))"
+      R"((\d{1,18})(?:\.[a-z.]+)?$)");
   const Progress progress{NumberIn(name, step), NumberIn(name, epoch), NumberIn(name, ordinal)};
   if (!progress.step && !progress.epoch && !progress.ordinal) return std::nullopt;
   return progress;
+}
+
+std::string WithoutDigits(std::string name) {
+  std::erase_if(name, absl::ascii_isdigit);
+  return name;
 }
 
 bool IsTorchFileName(const std::string& name) {
@@ -66,14 +78,34 @@ bool IsCalledLast(const std::string& name) {
   return std::regex_search(name, pattern);
 }
 
+bool IsCalledCheckpoint(const std::string& name) {
+  static const auto& pattern = Pattern(
+      R"((^|[^a-z.])(checkpoint|ckpt|snapshot|resume|last|latest|final|best)([^a-z]|$)|=|^(model|state)\.)");
+  return std::regex_search(name, pattern);
+}
+
+bool IsPlainName(const std::string& name) {
+  static const auto& words = Pattern(
+      "checkpoint|ckpt|snapshot|model|global|steps?|iteration|iters?|epoch|latest|last|pth|pt|tar|["
+      "^a-z]");
+  return name.find('=') != std::string::npos || std::regex_replace(name, words, "").empty();
+}
+
+bool IsCalledOutput(const std::string& name) {
+  static const auto& pattern = Pattern(
+      "(^|[^a-z])(sample|pred|eval|activation|embed|feature|logit|latent|result|metric|grad)");
+  return std::regex_search(name, pattern);
+}
+
 bool IsNeverResumed(const std::string& name) {
-  static const auto& pattern = Pattern("(^|[^a-z])(tmp|temp|partial|incomplete)([^a-z0-9=]|$)");
+  static const auto& pattern =
+      Pattern("(^|[^a-z])(tmp|temp|partial|incomplete)(?![a-z0-9=]|_0\\.)");
   return name.starts_with('.') || IsExportName(name) || std::regex_search(name, pattern);
 }
 
 bool IsPointerName(const std::string& name) {
   return name == "latest_checkpoint.txt" || name == "latest_checkpointed_iteration.txt" ||
-         name == "latest";
+         name == "latest" || name == "last_checkpoint";
 }
 
 absl::StatusOr<std::vector<std::string>> NamesIn(const Location& location) {

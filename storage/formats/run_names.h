@@ -26,15 +26,26 @@ struct Progress {
 // For names such as epoch=3-step=400-v1.ckpt, iter_000001000.pt, checkpoint-500 or 1200.
 std::optional<Progress> ProgressIn(const std::string& name);
 
+// Equal for the checkpoints of one series.
+std::string WithoutDigits(std::string name);
+
 // By its extension, such as .pt or .ckpt.
 bool IsTorchFileName(const std::string& name);
 // As in last.ckpt, latest.pth or checkpoint_last.pt.
 bool IsCalledLast(const std::string& name);
+// Whether a name without a number says that a trainer goes on from it, as ckpt.pt and final/ do.
+// A name such as teacher.pt does not.
+bool IsCalledCheckpoint(const std::string& name);
+// Whether a name has no words but those for a checkpoint and its progress, unlike
+// nan_dump_step5.pt.
+bool IsPlainName(const std::string& name);
+// As in samples_step_300.pt or eval_step_5/.
+bool IsCalledOutput(const std::string& name);
 // Hidden, temporary, or a Checkpointer's export.
 bool IsNeverResumed(const std::string& name);
 
 // A text file that names the newest checkpoint: latest_checkpoint.txt, Megatron's
-// latest_checkpointed_iteration.txt or DeepSpeed's `latest`.
+// latest_checkpointed_iteration.txt, DeepSpeed's `latest`, or `last_checkpoint`.
 bool IsPointerName(const std::string& name);
 
 // Empty for a file, and for a path that does not exist.

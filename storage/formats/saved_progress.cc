@@ -18,7 +18,7 @@ constexpr int64_t kSampleSize = 256;
 constexpr size_t kSampledTensors = 16;
 // The first that is saved counts.
 constexpr std::initializer_list<const char*> kStepNames = {
-    "global_step", "global_steps", "iteration", "step", "iter_num", "steps"};
+    "global_step", "global_steps", "iteration", "step", "iter_num", "steps", "iter"};
 
 // The first bytes of a plain value, or of a tensor's first piece.
 absl::StatusOr<std::string> ReadStart(Checkpoint& checkpoint, int number) {
@@ -119,25 +119,27 @@ class Counters {
 
 absl::StatusOr<SavedProgress> ProgressOf(Checkpoint& checkpoint) {
   const Checkpoint::Summary& summary = checkpoint.summary();
-  if (summary.run)
-    return SavedProgress{{summary.run->label.step, summary.run->label.epoch}, true, true};
+  if (const std::optional<RunRecord>& run = summary.run) {
+    return SavedProgress{{run->label.step, run->label.epoch}, true, true, true};
+  }
   const Counters counters(checkpoint);
   SK_ASSIGN_OR_RETURN(const std::optional<int64_t> step, counters.Find(kStepNames));
+  SK_ASSIGN_OR_RETURN(const std::optional<int64_t> global,
+                      counters.Find({"global_step", "global_steps"}));
   SK_ASSIGN_OR_RETURN(const std::optional<int64_t> epoch, counters.Find({"epoch"}));
   SavedProgress saved{ProgressIn(summary.name).value_or(Progress()), step || epoch,
-                      counters.has_optimizer()};
+                      counters.has_optimizer(), global.has_value()};
+  SK_ASSIGN_OR_RETURN(saved.optimizer_steps, counters.OptimizerSteps());
   Progress& progress = saved.progress;
   if (epoch) progress.epoch = epoch;
   if (step) progress.step = step;
-  if (progress.step) return saved;
-
-  SK_ASSIGN_OR_RETURN(progress.step, counters.OptimizerSteps());
-  if (!progress.ordinal || *progress.ordinal > kLargestStep) return saved;
-  // Accelerate numbers its saves, and many scripts their epochs.
+  // Accelerate numbers its saves.
   const bool counts_saves = summary.name.starts_with("checkpoint_") &&
                             summary.catalog.habits.IsSidePart({"random_states"});
-  const bool counts_epochs = epoch && std::abs(*epoch - *progress.ordinal) <= 1 && progress.step;
-  if (!counts_saves && !counts_epochs) progress.step = progress.ordinal;
+  if (!progress.step && !counts_saves && progress.ordinal <= kLargestStep)
+    progress.step = progress.ordinal;
+  saved.step_is_optimizers = !progress.step && saved.optimizer_steps;
+  if (saved.step_is_optimizers) progress.step = saved.optimizer_steps;
   return saved;
 }
 

@@ -20,6 +20,11 @@ struct SavedProgress {
   Progress progress;
   bool has_counter = false;
   bool has_optimizer = false;
+  // Whether the step is known to go on from one epoch to the next.
+  bool is_global = false;
+  // With gradient accumulation this lags behind the trainer's own count.
+  std::optional<int64_t> optimizer_steps;
+  bool step_is_optimizers = false;
 
   Label label() const { return {progress.step.value_or(0), progress.epoch}; }
 };

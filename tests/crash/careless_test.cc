@@ -39,7 +39,8 @@ struct Trainer : Past {
   std::optional<Checkpointer> run;
   int64_t step = 0;
   bool start_over = false;
-  bool has_looked = false;
+  // How often the process had loaded or saved when this job last looked at the run in vain.
+  size_t held_since = 0;
   bool has_place = false;
 };
 
@@ -144,8 +145,9 @@ class Careless {
     if (!present.empty() && Below(4) == 0)
       step = nodes_[*std::next(present.begin(), Below(present.size()))].step;
     State state = Version(0, 0, 1);
+    trainer.held_since = held_.size();
     const absl::StatusOr<ResumeResult> resumed = trainer.run->Resume(state, {.step = step});
-    if (present.empty() && fs::exists(root() / "latest")) {
+    if (present.empty() && !trainer.start_over && fs::exists(root() / "latest")) {
       return CheckError(resumed.status(), Code::kFailedPrecondition, {"looks like checkpoints"});
     }
     if (!resumed.ok()) {
@@ -154,7 +156,6 @@ class Careless {
       ++tally_["doubts"];
       return;
     }
-    trainer.has_looked = true;
     REQUIRE((resumed->source == ResumeSource::kFresh) == present.empty());
     if (present.empty()) return;
 
@@ -168,6 +169,7 @@ class Careless {
       for (const int64_t head : Heads(present, &Past::heard_of))
         REQUIRE(nodes_[head].step <= resumed->step);
     }
+    held_.push_back(version);
     GoOnFrom(version, trainer);
     Look(present, trainer);
     for (const int64_t later : present) {
@@ -194,6 +196,7 @@ class Careless {
       REQUIRE(
           (!trainer.has_place && !trainer.start_over && std::ranges::any_of(before, is_further)));
       REQUIRE(Present() == before);
+      trainer.held_since = held_.size();
       ++tally_["refusals"];
       return;
     }
@@ -202,17 +205,17 @@ class Careless {
     if (!std::exchange(trainer.has_place, true)) {
       REQUIRE(
           (trainer.start_over || std::ranges::none_of(Heads(before, &Past::heard_of), is_further)));
-      // A job that never asked to resume, and is ahead of the run, counts as continuing its newest.
-      const std::vector<CheckpointInfo> all = Ok(run.Checkpoints());
-      const std::string parent = std::ranges::find(all, name, &CheckpointInfo::name)->parent;
-      for (const int64_t head : Heads(before, &Past::seen)) {
-        if (nodes_[head].name != parent) continue;
-        REQUIRE((!trainer.start_over && !trainer.has_looked && nodes_[head].step < trainer.step));
-        GoOnFrom(head, trainer);
+      // A job that has not resumed continues what its process has last loaded or saved, if
+      // anything.
+      for (size_t i = held_.size(); !trainer.start_over && i-- > trainer.held_since;) {
+        if (!before.contains(held_[i]) || nodes_[held_[i]].foreign) continue;
+        GoOnFrom(held_[i], trainer);
+        break;
       }
       Look(before, trainer);
     }
     nodes_[version] = {trainer, trainer.step, name, false, pinned};
+    held_.push_back(version);
     RequireReplaced(before, {version});
     GoOnFrom(version, trainer);
     Look({version}, trainer);
@@ -271,6 +274,7 @@ class Careless {
   int copies_ = 0;
   int64_t foreign_step_ = 0;
   std::map<int64_t, Node> nodes_;
+  std::vector<int64_t> held_;
   std::array<Trainer, 2> trainers_;
 };
 

@@ -112,6 +112,26 @@ def test_stock_dcp_never_reads_the_values_that_were_replaced(path, save):
         stock.load({"w": torch.zeros(3)}, checkpoint_id=path)
 
 
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+def test_what_stock_dcp_saves_over_ours_is_loaded(path):
+    dcp.save({"w": counting(3)}, checkpoint_id=path)
+    os.utime(path / "index.pb", (1e9, 1e9))
+    stock.save({"w": counting(3) + 1}, checkpoint_id=path)
+    assert_same(sk.read(path), {"w": counting(3) + 1})
+
+
+def test_dcps_files_go_only_when_a_save_overwrites_them(path):
+    stock.save({"w": counting(3)}, checkpoint_id=path)
+    assert "stays" in sk.convert(path, path, overwrite=True).warnings[0]
+    stock.load(state := {"w": torch.zeros(3)}, checkpoint_id=path)
+    assert_same(state, sk.read(path))
+    for file in path.iterdir():
+        if file.suffix != ".distcp":
+            file.unlink()
+    with pytest.raises(sk.ExistsError, match="distcp"):
+        sk.save(state, path)
+
+
 def test_a_host_that_looks_for_dcps_marker_finds_it(path):
     dcp.save({"w": counting(3)}, checkpoint_id=path)
     assert (path / ".metadata").is_file()

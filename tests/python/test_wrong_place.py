@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checks import assert_same, counting, mlp, train
+from checks import assert_same, counting, mlp, run_program, train
 from helpers import shardkeep
 from safetensors.torch import save_file
 
@@ -56,6 +56,57 @@ def test_a_job_that_has_not_resumed_is_refused_unless_it_starts_over(path):
     assert resumed(path)[0] == 30
 
 
+@pytest.mark.parametrize(
+    ("before", "left"),
+    [
+        ("pass", [400, 800, 2000]),
+        ("sk.load(state, root)", [2000]),
+        ("sk.load(state, min(Path(root).glob('step-*')))", [800, 2000]),
+    ],
+)
+def test_a_new_process_replaces_only_what_it_has_loaded(path, tmp_path, before, left):
+    save_steps(path, 400, 800)
+    program = f"""
+        from pathlib import Path
+        root, state = sys.argv[1], {{"w": torch.zeros(3)}}
+        {before}
+        for step in 800, 1000, 2000:
+            with sk.Checkpointer(root, keep_last=1) as run:
+                run.save(state, step)
+        """
+    run_program(tmp_path, program, path)
+    assert sk.Checkpointer(path).steps() == left
+
+
+def test_a_job_whose_resume_failed_replaces_nothing(path):
+    save_steps(path, 400)
+    with sk.Checkpointer(path, keep_last=1) as run:
+        with pytest.raises(sk.MismatchError):
+            run.resume(state := {"v": counting(2)})
+        run.save(state, 1000)
+    assert run.steps() == [400, 1000]
+
+
+def test_two_checkpointers_of_one_job_may_share_a_folder(path):
+    state = {"w": counting(3)}
+    with sk.Checkpointer(path, keep_last=1) as often, sk.Checkpointer(path) as seldom:
+        for run in often, seldom:
+            run.resume(state)
+        for step in range(10, 60, 10):
+            for run in [often, seldom][: 2 if step % 20 == 0 else 1]:
+                run.save(state, step).result()
+    assert resumed(path)[0] == 50
+
+
+def test_starting_over_keeps_the_old_exports(path):
+    options = {"export_every": 10, "export_rules": {"format": "safetensors"}}
+    save_steps(path, 10, 20, **options)
+    with sk.Checkpointer(path, start_over=True, **options) as run:
+        run.save({"w": counting(3)}, 10)
+    assert sk.read(path / "export-000000010.safetensors")["w"][0] == 10
+    assert sk.read(path / "export-000000010-2.safetensors")["w"][0] == 0
+
+
 def test_the_same_holds_beside_another_trainers_run(path):
     write(path / "step_500.pt", 500, step=500)
     with pytest.raises(sk.ExistsError, match="step 500"):
@@ -74,6 +125,8 @@ def test_the_same_holds_beside_another_trainers_run(path):
         ({"epoch=3-step=400.ckpt": 400, "last.ckpt": 400}, "epoch=3-step=400.ckpt"),
         ({"step=400-val_loss=0.12.ckpt": 400, "step=90.ckpt": 90}, "step=400-val_loss=0.12.ckpt"),
         ({"ckpt.pt": 700, "best.pt": 300}, "ckpt.pt"),
+        ({"step_100.pt": 100, "step_200.bin": 200}, "step_200.bin"),
+        ({"model_0004999.pth": 4999, "model_final.pth": 6000}, "model_final.pth"),
         ({"checkpoint.pth.tar": 70}, "checkpoint.pth.tar"),
         ({"latest.pth": 100, "iter_200.pth": 200}, "iter_200.pth"),
     ],
@@ -86,6 +139,56 @@ def test_the_saved_counter_orders_a_run(path, files, newest):
     listed = json.loads(shardkeep("ls", path, "--json").stdout)
     assert (listed[-1]["name"], listed[-1]["format"]) == (newest, "torch")
     assert [one["step"] for one in listed] == sorted(files.values())
+
+
+def adam_at(steps):
+    return {"state": {0: {"step": torch.tensor(float(steps))}}, "param_groups": [{"lr": 0.1}]}
+
+
+@pytest.mark.parametrize(
+    ("files", "newest"),
+    [
+        # Gradient accumulation.
+        (
+            {
+                "iter_2000.pth": {"optimizer": adam_at(500)},
+                "latest.pth": {"optimizer": adam_at(625)},
+            },
+            "latest.pth",
+        ),
+        (
+            {"epoch_2_step_900.pt": {"epoch": 2}, "epoch_3_step_100.pt": {"epoch": 3}},
+            "epoch_3_step_100.pt",
+        ),
+        ({"iter_100.pt": {"steps": 5000}, "iter_200.pt": {"steps": 5000}}, "iter_200.pt"),
+        ({"best.pt": {"epoch": 2}, "checkpoint.pt": {}}, "checkpoint.pt"),
+        (
+            {"step_200.pt": {}, "samples_step_300.pt": {}, "eval_step_250/preds.pt": {}},
+            "step_200.pt",
+        ),
+        (
+            {"last.pth.tar": {"epoch": 9}, "checkpoint-9.pth.tar": {"epoch": 9}},
+            "checkpoint-9.pth.tar",
+        ),
+    ],
+)
+def test_the_habits_of_common_scripts(path, files, newest):
+    for name, counters in files.items():
+        write(path / name, 2 if name == "best.pt" else 1, **counters)
+    result = sk.Checkpointer(path).resume({"w": torch.zeros(3)})
+    assert (result.path, result.report.warnings) == (str(path / newest), [])
+
+
+def test_another_runs_file_is_not_taken_for_this_ones(path):
+    write(path / "teacher.pt", 1, step=90_000)
+    with pytest.raises(sk.MismatchError, match=r"teacher\.pt"):
+        resumed(path)
+    assert resumed(path, initial=path / "teacher.pt", initial_step=False) == (0, "teacher.pt", 1)
+    save_steps(path, 100, start_over=True)
+    assert resumed(path)[0] == 100
+    write(path / "nan_dump_step90001.pt", 2, step=90_001)
+    with pytest.raises(sk.MismatchError, match=r"in doubt.*nan_dump"):
+        resumed(path)
 
 
 def test_a_second_job_wins_a_tie_and_strangers_do_not(path):
@@ -113,7 +216,7 @@ def test_a_later_experiment_that_is_not_as_far_is_in_doubt(path):
         resumed(path)
 
 
-@pytest.mark.parametrize("name", ["step_20.pt", "last.ckpt"])
+@pytest.mark.parametrize("name", ["step_20.pt", "last.ckpt", "model.pt"])
 def test_a_newest_file_that_is_cut_short_is_an_error(path, name):
     write(path / "step_10.pt", 10)
     write(path / name, 20)
@@ -182,6 +285,12 @@ def test_what_is_reported_is_what_is_loaded(path):
     assert_same(state["optim"].state_dict()["state"], optimizer.state_dict()["state"])
 
 
+def test_a_folder_without_a_number_may_be_the_newest(path):
+    trainer_checkpoint(path / "checkpoint-1000", 1000)
+    trainer_checkpoint(path / "last-checkpoint", 1500)
+    assert sk.Checkpointer(path).resume({"model": mlp()}).step == 1500
+
+
 def test_every_part_is_read_converted_and_verified_or_named(path, tmp_path):
     model, optimizer, counters = trainer_checkpoint(path, 5)
     write(path / "global_step5/mp_rank_00_model_states.pt", 0)
@@ -223,6 +332,7 @@ def test_megatrons_common_file_is_a_part(path):
             ("latest_checkpointed_iteration.txt", "1000"),
         ),
         (["weights.pt"], None),
+        (["checkpoint-500/optimizer.bin", "checkpoint-500/random_states_0.pkl"], None),
         (["project/a1b2/checkpoints/x.ckpt"], None),
         (["step-5/__0_0.distcp"], None),
     ],

@@ -242,6 +242,10 @@ def test_two_jobs_on_one_path_leave_a_whole_checkpoint(folder, story, tmp_path):
             except sk.StorageError as failure:
                 if "another job" not in str(failure):
                     raise
+            except sk.ExistsError as refusal:
+                # The other job has taken the run beyond this one's steps.
+                if "start_over" not in str(refusal):
+                    raise
         return done
 
     story(folder / "c", 1)
