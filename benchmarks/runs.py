@@ -55,6 +55,6 @@ def describe(result: dict[str, Any]) -> list[str]:
     least = result[str(SIZES[0])]["median_s"]
     return [
         f"{size:>5} checkpoints: a save {1000 * of['median_s']:.2f} ms "
-        f"(x{of['median_s'] / least:.2f}), a resume and the first save {1000 * of['start_s']:.0f} ms"
+        f"(x{of['median_s'] / least:.2f}), a resume and a first save {1000 * of['start_s']:.0f} ms"
         for size, of in result.items()
     ]

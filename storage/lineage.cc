@@ -186,8 +186,9 @@ absl::StatusOr<RunFolder::Removal> Lineage::PlanRemoval(const Retention& retenti
     const int at_once = RequestsAtOnce(run_.root().store());
     SK_RETURN_IF_ERROR(InParallel(std::ssize(assumed), at_once, [&](int64_t i) {
       absl::StatusOr<CheckpointInfo> info = run_.Examine(assumed[i].name);
-      if (info.ok()) actual[i] = *std::move(info);
-      return IgnoreAbsence(info.status());
+      if (!info.ok()) return IgnoreAbsence(info.status());
+      actual[i] = *std::move(info);
+      return absl::OkStatus();
     }));
     bool holds = true;
     const std::scoped_lock lock(mutex_);

@@ -24,13 +24,14 @@ absl::StatusOr<RunSurvey> RunSurvey::Of(RunFolder& run, Role role) {
   RunSurvey survey(root);
   absl::StatusOr<std::vector<CheckpointInfo>> listed = run.List(&survey.other_names_);
   if (role == Role::kOwn && absl::IsNotFound(listed.status())) return survey;
-  if (listed.ok()) {
+  const bool is_folder = listed.ok();
+  if (is_folder) {
     survey.native_ = *std::move(listed);
     SK_ASSIGN_OR_RETURN(survey.foreign_, FindOtherRun(root, survey.other_names_));
   } else if (const auto info = root.store().Stat(root.path()); !info.ok() || info->is_folder) {
     return listed.status();
   }
-  const bool may_be_one = !listed.ok() || std::ranges::any_of(survey.other_names_, MarksCheckpoint);
+  const bool may_be_one = !is_folder || std::ranges::any_of(survey.other_names_, MarksCheckpoint);
   if (role == Role::kNamed && may_be_one && !survey.ReachedStep() &&
       survey.foreign_.checkpoints.empty()) {
     survey.foreign_.checkpoints.push_back(ExamineOther(root, kRunItself));
@@ -97,6 +98,7 @@ absl::StatusOr<std::optional<CheckpointInfo>> RunSurvey::Newest(
 
 std::vector<CheckpointInfo> RunSurvey::All() const {
   std::vector<CheckpointInfo> all;
+  all.reserve(foreign_.checkpoints.size() + native_.size());
   for (const OtherCheckpoint& other : foreign_.checkpoints) all.push_back(other.info);
   all.insert(all.end(), native_.begin(), native_.end());
   const std::optional<CheckpointInfo> newest = Newest().value_or(std::nullopt);

@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_same, warns_on_rank_0, counting, mlp
+from checks import assert_same, counting, mlp, warns_on_rank_0
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from ranks import on_ranks
