@@ -21,18 +21,18 @@ struct Mount {
   std::string inside;
 };
 
-std::string MountField(std::string_view field) {
+std::string MountField(absl::string_view field) {
   return absl::StrReplaceAll(field,
                              {{"\\040", " "}, {"\\011", "\t"}, {"\\012", "\n"}, {"\\134", "\\"}});
 }
 
 // A line has the mount's root and its mount point as fields 3 and 4, and the type and the source
 // after a lone dash. Of the mounts at one point, the last hides the others.
-Mount MountOf(const std::string& path, std::string_view mounts) {
+Mount MountOf(const std::string& path, const std::string& mounts) {
   Mount found;
   size_t longest = 0;
-  for (const std::string_view line : absl::StrSplit(mounts, '\n')) {
-    const std::vector<std::string_view> fields = absl::StrSplit(line, ' ');
+  for (const absl::string_view line : absl::StrSplit(mounts, '\n')) {
+    const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ');
     const auto dash = std::ranges::find(fields, "-");
     if (dash - fields.begin() < 5 || fields.end() - dash < 3) continue;
     const std::string point = MountField(absl::StripSuffix(fields[4], "/"));
@@ -46,7 +46,7 @@ Mount MountOf(const std::string& path, std::string_view mounts) {
 
 }  // namespace
 
-absl::Status RefuseBucketMount(Need need, const std::string& path, std::string_view mounts) {
+absl::Status RefuseBucketMount(Need need, const std::string& path, const std::string& mounts) {
   const auto [type, source, inside] = MountOf(path, mounts);
   std::string tool;
   std::string url;
@@ -78,7 +78,7 @@ absl::Status RefuseBucketMount(Need need, const std::string& path, std::string_v
 absl::Status RefuseBucketMount(Need need, const std::string& path) {
   std::ostringstream mounts;
   mounts << std::ifstream("/proc/self/mountinfo").rdbuf();
-  return RefuseBucketMount(need, path, mounts.view());
+  return RefuseBucketMount(need, path, mounts.str());
 }
 
 }  // namespace shardkeep

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 #include "absl/status/status.h"
 #include "shardkeep/storage/store.h"
@@ -14,7 +13,7 @@ namespace shardkeep {
 
 // Unimplemented, with the URL to use instead, if `path` is on a mount that cannot meet the need.
 // `path` is absolute and has no links. `mounts` is the text of /proc/self/mountinfo.
-absl::Status RefuseBucketMount(Need need, const std::string& path, std::string_view mounts);
+absl::Status RefuseBucketMount(Need need, const std::string& path, const std::string& mounts);
 absl::Status RefuseBucketMount(Need need, const std::string& path);
 
 }  // namespace shardkeep

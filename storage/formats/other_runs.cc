@@ -38,7 +38,7 @@ bool HasName(const Names& names, const std::string& name) {
 // A path that was written on another machine, or before the run was moved, counts by its name.
 std::string OwnName(std::string_view path) {
   while (path.ends_with('/')) path.remove_suffix(1);
-  if (path.starts_with('/') || !absl::StrContains(path, ".."))
+  if (path.starts_with('/') || path.find("..") == std::string_view::npos)
     path.remove_prefix(path.rfind('/') + 1);
   return std::string(path);
 }

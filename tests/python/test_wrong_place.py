@@ -161,7 +161,6 @@ def adam_at(steps):
             "epoch_3_step_100.pt",
         ),
         ({"iter_100.pt": {"steps": 5000}, "iter_200.pt": {"steps": 5000}}, "iter_200.pt"),
-        ({"best.pt": {"epoch": 2}, "checkpoint.pt": {}}, "checkpoint.pt"),
         (
             {"step_200.pt": {}, "samples_step_300.pt": {}, "eval_step_250/preds.pt": {}},
             "step_200.pt",
@@ -174,9 +173,16 @@ def adam_at(steps):
 )
 def test_the_habits_of_common_scripts(path, files, newest):
     for name, counters in files.items():
-        write(path / name, 2 if name == "best.pt" else 1, **counters)
+        write(path / name, 1, **counters)
     result = sk.Checkpointer(path).resume({"w": torch.zeros(3)})
     assert (result.path, result.report.warnings) == (str(path / newest), [])
+
+
+def test_the_best_checkpoint_does_not_hide_one_without_counters(path):
+    write(path / "best.pt", 1, epoch=2)
+    write(path / "checkpoint.pt", 2)
+    with pytest.warns(sk.CheckpointWarning, match="neither a step nor an epoch"):
+        assert resumed(path) == (0, "checkpoint.pt", 2)
 
 
 def test_another_runs_file_is_not_taken_for_this_ones(path):
