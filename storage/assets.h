@@ -5,7 +5,6 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "shardkeep/planner/catalog.h"
 #include "shardkeep/storage/location.h"
 
 namespace shardkeep {
@@ -22,11 +21,6 @@ absl::StatusOr<Assets> ReadAssets(const Location& location);
 // The rest is internal. Judges by the extension. Weights, their index and a trainer's own state are
 // not.
 bool IsAsset(const std::string& name);
-
-// Whether a saved entry is one. Tensors under that key are the user's own.
-inline bool IsSavedAsset(const Entry& entry) {
-  return entry.kind == EntryKind::kValue && entry.path.size() == 2 && entry.path[0] == kAssetsKey;
-}
 
 // Those assets of a folder that a model is not usable without. The others may be anyone's files.
 absl::StatusOr<Assets> ReadConfigAndTokenizer(const Location& folder);

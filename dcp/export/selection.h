@@ -50,4 +50,9 @@ void WarnOfDropped(const std::vector<std::string>& keys, std::vector<std::string
 // Refuses the options that only a live state has a use for.
 absl::Status CheckForConversion(const ExportOptions& options);
 
+// Whether an entry is one of a Checkpointer's assets. Tensors under that key are the user's own.
+inline bool IsSavedAsset(const Entry& entry) {
+  return entry.kind == EntryKind::kValue && entry.path.size() == 2 && entry.path[0] == kAssetsKey;
+}
+
 }  // namespace shardkeep

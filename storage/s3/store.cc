@@ -40,7 +40,7 @@ std::string TicketFor(const Upload& upload) {
 std::optional<Upload> UploadOf(const std::string& ticket, const ObjectStore::Object& object) {
   const std::vector<std::string> lines = absl::StrSplit(object.start, '\n');
   if (lines.size() != 4 || lines[0] != kTicketHeading || lines[1].find('/') != std::string::npos ||
-      lines[1].starts_with('.')) {
+      lines[1] == "." || lines[1] == "..") {
     return std::nullopt;
   }
   return Upload{UpToName(ticket) + lines[1], lines[2], lines[3]};
