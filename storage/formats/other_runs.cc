@@ -176,6 +176,8 @@ class FolderSearch {
         run_.pointer = {above_ + name, above_ + target.value_or(""), info->time, target.status()};
         continue;
       }
+      // A link such as latest.log says nothing about checkpoints.
+      if (!IsTorchFileName(name) && name != kLatestName && name != "last") continue;
       SK_ASSIGN_OR_RETURN(const std::string link, store.ReadLink(path.path()));
       if (IsRunEntry(link)) links_.insert(name);
       if (link.empty() || IsRunEntry(link)) continue;

@@ -361,6 +361,7 @@ def test_logs_data_and_a_base_model_are_no_checkpoints(path):
     write(path / "data/tokens.pt", 1)
     (path / "samples/epoch_3").mkdir(parents=True)
     (path / "train.log").write_text("started")
+    (path / "latest.log").symlink_to("train.log")
     save_file({"w": counting(3)}, path / "model.safetensors")
     assert resumed(path) == (0, None, 0)
 
