@@ -1,7 +1,8 @@
 """Runs benchmarks: dense, many (save and load, beside the peers), tmpfs (the same in memory), stall
-(of a save in the background), transfers (gather and scatter), modes (of a load), python (save, load
-and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory), plan,
-runs (a save into a long run). With no name, runs them all."""
+(of a save in the background), replicated (save and stall, with dense whole on every rank),
+transfers (gather and scatter), modes (of a load), python (save, load and stall from there), formats
+(on a folder of DCP), s3, memory, growth, convert (its memory), plan, runs (a save into a long run).
+With no name, runs them all."""
 
 import argparse
 import json
@@ -20,6 +21,7 @@ from benchmarks import (
     memory,
     modes,
     planning,
+    replicated,
     runs,
     speed,
     stall,
@@ -36,7 +38,7 @@ IN_A_FOLDER = {
     "s3": bucket,
 }
 ON_EACH_WORKLOAD = ("tmpfs", "transfers", *IN_A_FOLDER)
-NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "memory", "growth", "convert", "plan", "runs")
+NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "replicated", "memory", "growth", "convert", "plan", "runs")
 
 
 def positive(text: str) -> int:
@@ -116,6 +118,9 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
     setup = Setup(arguments.ranks or 2, arguments.device)
     if name in ON_EACH_WORKLOAD:
         return run_workloads(name, arguments, setup, folder)
+    if name == "replicated":
+        result = replicated.measure(WORKLOADS["dense"](), setup, arguments.repeats, folder)
+        return result, replicated.describe(result)
     if name == "memory":
         result = memory.measure(setup, folder)
         return result, memory.describe(result)

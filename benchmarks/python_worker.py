@@ -6,6 +6,12 @@ from typing import Any
 import shardkeep as sk
 from benchmarks.torch_worker import TorchWorker, serve
 
+# By setting. Any other is the defaults.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "deferred": {"deferred": True},
+    "sampled": {"replica_check": "sampled"},
+}
+
 
 class Worker(TorchWorker):
     saving: sk.SaveHandle
@@ -15,8 +21,8 @@ class Worker(TorchWorker):
             return self.state
         return {"model": self.module, "optim": self.optimizer}
 
-    def save(self, folder: str, _setting: str) -> None:
-        sk.save(self.parts(), folder)
+    def save(self, folder: str, setting: str) -> None:
+        sk.save(self.parts(), folder, **OPTIONS.get(setting, {}))
 
     def load(self, folder: str, _mode: str) -> None:
         sk.load(self.parts(), folder)
@@ -26,7 +32,7 @@ class Worker(TorchWorker):
         if command == "finish":
             self.saving.result()
         else:
-            self.saving = sk.async_save(self.parts(), folder, deferred=setting == "deferred")
+            self.saving = sk.async_save(self.parts(), folder, **OPTIONS.get(setting, {}))
         return str(time.perf_counter() - start)
 
 

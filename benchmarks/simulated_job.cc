@@ -32,7 +32,7 @@ class Refusing final : public Backend {
   State::Tensor Allocate(DType /*dtype*/, const Dims& /*shape*/) const override {
     throw std::logic_error("a simulated load has a tensor for every key");
   }
-  void Cast(const std::byte* /*from*/, DType /*from_type*/, std::byte* /*to*/, DType /*to_type*/,
+  bool Cast(const std::byte* /*from*/, DType /*from_type*/, std::byte* /*to*/, DType /*to_type*/,
             int64_t /*count*/) const override {
     throw std::logic_error("a simulated load casts nothing");
   }

@@ -10,8 +10,9 @@ A command is a line of words separated by tabs, and every rank answers with a li
     gather, scatter, drop    Make the full state on rank 0, load it into them, and free it
     stall start FOLDER SETTING, stall finish     Begin and end a save in the background
 
-Each `stall` answers with its own seconds. The ranks in Python know the layouts `rows` and `live`,
-which is rows in a module and its optimizer. Those in C++ also know these:
+Each `stall` answers with its own seconds. The ranks in Python know the layouts `rows`, `live`,
+which is rows in a module and its optimizer, and `replicated`, which is the same plain tensors on
+every rank. Their `copy` is `stall copy`. Those in C++ also know these:
 
     bare prepare|gather|scatter                  Move as many bytes with one MPI call
     write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls

@@ -1,7 +1,9 @@
 """What the ranks of the contenders in Python share. team.py lists the commands."""
 
+import ctypes
 import socket
 import sys
+import time
 import warnings
 from collections.abc import Callable
 
@@ -12,19 +14,30 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, zeros
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 class TorchWorker:
     def __init__(self, device: str, ranks: int) -> None:
         self.mesh = init_device_mesh(device, (ranks,))
-        self.state: dict[str, DTensor] = {}
+        self.state: dict[str, torch.Tensor] = {}
+        self.copies: list[torch.Tensor] = []
         # The same tensors. In the layout `live`, a third are here, and the rest are their moments.
         self.module = torch.nn.Module()
         self.optimizer: torch.optim.Optimizer | None = None
 
     def make(self, layout: str, *specs: str) -> None:
+        if layout == "replicated":
+            torch.manual_seed(0)
         for spec in specs:
-            name, *shape = spec.split(",")
-            self.state[name] = zeros(*map(int, shape), device_mesh=self.mesh, placements=[Shard(0)])
-            self.state[name].to_local().uniform_()
+            name, *sizes = spec.split(",")
+            shape = tuple(map(int, sizes))
+            if layout == "replicated":
+                self.state[name] = torch.empty(shape, device=self.mesh.device_type)
+            else:
+                self.state[name] = zeros(*shape, device_mesh=self.mesh, placements=[Shard(0)])
+            local(self.state[name]).uniform_()
         tensors = list(self.state.values())
         count = len(tensors) // 3 if layout == "live" else len(tensors)
         for name, tensor in list(self.state.items())[:count]:
@@ -40,12 +53,26 @@ class TorchWorker:
 
     def clear(self) -> None:
         for tensor in self.state.values():
-            tensor.to_local().zero_()
+            local(tensor).zero_()
+
+    def copy(self) -> str:
+        sources = [local(tensor) for tensor in self.state.values()]
+        on_gpu = self.mesh.device_type == "cuda"
+        self.copies = self.copies or [torch.zeros(one.shape, pin_memory=on_gpu) for one in sources]
+        start = time.perf_counter()
+        for source, kept in zip(sources, self.copies, strict=True):
+            if on_gpu:
+                kept.copy_(source, non_blocking=True)
+            else:
+                ctypes.memmove(kept.data_ptr(), source.data_ptr(), source.nbytes)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return str(time.perf_counter() - start)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_64()
         for tensor in self.state.values():
-            digest.update(tensor.to_local().cpu().numpy().data)
+            digest.update(local(tensor).cpu().numpy().data)
         return digest.hexdigest()
 
 

@@ -123,6 +123,15 @@ void AddConvertOptions(CLI::App& command, ExportOptions& options,
       ->transform(CLI::Transformer(short_names).description(""))
       ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}))
       ->type_name("TYPE");
+  const auto set_differing = [&](const std::string& name) {
+    options.on_differing = name == "first" ? OnDiffering::kFirst : OnDiffering::kError;
+  };
+  command
+      .add_option_function<std::string>(
+          "--on-differing", set_differing,
+          "With first, the lowest rank's copy of a tensor stands for those that differ")
+      ->check(CLI::IsMember({"error", "first"}))
+      ->type_name("RULE");
   command.add_option("--max-file-size", options.max_file_size, "For hf and native, such as 2GB")
       ->transform(CLI::AsSizeValue(true).description(""))
       ->type_name("SIZE");

@@ -8,13 +8,13 @@ shardkeep_library(engine
           engine/findings.cc engine/flat_state.cc engine/key_rules.cc engine/live_state.cc
           engine/load.cc engine/load_mode.cc engine/load_plan.cc engine/loader.cc engine/origin.cc
           engine/pending_save.cc engine/publication.cc engine/reading.cc engine/save.cc
-          engine/save_async.cc engine/save_plan.cc engine/saved_keys.cc engine/scope.cc
-          engine/snapshot.cc engine/staging.cc engine/stored.cc engine/transfer.cc
+          engine/save_async.cc engine/save_plan.cc engine/saved_keys.cc engine/saved_view.cc
+          engine/scope.cc engine/snapshot.cc engine/spare_keys.cc engine/staging.cc engine/stored.cc engine/transfer.cc
           engine/value_codec.cc engine/verify.cc
           exchange/courier.cc exchange/exchange.cc exchange/file_supply.cc exchange/schedule.cc
           exchange/shelf.cc exchange/transport_choice.cc
           export/convert.cc export/export.cc export/exporter.cc export/model_part.cc
-          export/selection.cc
+          export/published_names.cc export/selection.cc
           pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/read_plan.cc
           pipeline/reader.cc pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
           run/checkpointer.cc run/journal.cc run/resume.cc run/search.cc run/signals.cc
@@ -36,7 +36,7 @@ endif()
 
 shardkeep_library(shardkeep
   SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc
-          torch/optimizer.cc torch/optimizer_state.cc torch/scheduler.cc torch/tensor.cc
+          torch/optimizer.cc torch/optimizer_state.cc torch/rng_state.cc torch/scheduler.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
 # The one source that differs without CUDA. Builds of both kinds share the rest through ccache.

@@ -56,8 +56,9 @@ class Caster {
  public:
   virtual ~Caster() = default;
 
-  // Converts `count` consecutive elements. Called from worker threads.
-  virtual void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
+  // Converts `count` consecutive elements. Returns false if a finite one is too large for
+  // `to_type`. Called from worker threads.
+  virtual bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
                     int64_t count) const = 0;
 };
 

@@ -62,6 +62,17 @@ struct ResumeResult {
   LoadReport report;
 };
 
+// The type of `on_load_start`: a function that returns a status, and takes either nothing or a map.
+// What it puts in the map, under the dotted names of parts of the state, is loaded in place of
+// those parts of the checkpoint. That happens also on a fresh start. One rank may supply for all.
+class LoadStart : public std::function<absl::Status(Map& supplied)> {
+ public:
+  using function::function;
+  template <std::invocable Plain>
+    requires(!std::invocable<Plain, Map&>)
+  LoadStart(Plain plain) : function([plain](Map& /*supplied*/) mutable { return plain(); }) {}
+};
+
 // Each may be null, and is called on every rank. Where one returns a status, an error or exception
 // fails the call on all ranks. An exception from another becomes a warning.
 struct Callbacks {
@@ -76,7 +87,7 @@ struct Callbacks {
   std::function<void(const Label&, const absl::Status&)> on_failed;
 
   // These three run on the thread that called Resume.
-  std::function<absl::Status()> on_load_start;
+  LoadStart on_load_start;
   // After `state` has been loaded, with what on_state_captured added. Not for a fresh start.
   std::function<absl::Status(State& state, const Map& extras)> on_state_read;
   std::function<void(const ResumeResult&)> on_load_end;

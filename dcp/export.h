@@ -53,7 +53,7 @@ struct ExportOptions {
   std::vector<std::string> parts;
   std::vector<std::string> drop;
   // One of float16, bfloat16, float32 and float64, to which tensors of the other three are cast.
-  // An optimizer's `step` is not.
+  // An optimizer's `step` is not. A number that is too large for the type is an error.
   std::optional<DType> dtype;
 
   // For kHuggingFace and kNative: another file is started rather than pass this size, which is by
@@ -69,9 +69,11 @@ struct ExportOptions {
   // Replace what is at the path, in one step. A folder keeps what is no part of a checkpoint.
   // Unimplemented for another tool's folder, if the store cannot swap two folders.
   bool overwrite = false;
-  // For Export, as for a save. Of copies that differ, the lowest rank's is written, with a warning.
-  ReplicaCheck replica_check = ReplicaCheck::kSampled;
+  // For Export, as for a save.
+  ReplicaCheck replica_check = ReplicaCheck::kWhole;
   bool fail_on_differing = false;
+  // Only kNative, for the same world size, can hold copies that differ.
+  OnDiffering on_differing = OnDiffering::kError;
   std::shared_ptr<Communicator> comm;
   RunOptions run;
 };

@@ -13,6 +13,7 @@
 
 #include "shardkeep/dcp/comm/communicator.h"
 #include "shardkeep/dcp/state.h"
+#include "shardkeep/planner/note.h"
 #include "shardkeep/storage/run.h"
 
 namespace shardkeep {
@@ -68,17 +69,22 @@ struct Timing {
   }
 };
 
-// How a save compares the copies of a tensor that several ranks hold without saying so.
+// How a save compares the copies of a tensor that several ranks hold.
 enum class ReplicaCheck : uint8_t {
-  // All of a tensor of up to 256 KiB, and 256 samples of 1 KiB of a larger one.
+  // All of a tensor of up to 256 KiB, and 256 samples of 1 KiB of a larger one. A difference
+  // between the samples is missed, and one copy is then stored for all.
   kSampled,
   kWhole,
 };
 
+// What happens where copies of a tensor differ, and a rank cannot have its own. Declared replicas,
+// a module's buffers and plain values take the lowest holder's copy in either case.
+enum class OnDiffering : uint8_t { kError, kFirst };
+
 struct SaveOptions {
   // Replace the checkpoint at the path, which stays whole until the new one is.
   bool overwrite = false;
-  ReplicaCheck replica_check = ReplicaCheck::kSampled;
+  ReplicaCheck replica_check = ReplicaCheck::kWhole;
   // Fail if copies differ, instead of storing them all with a warning.
   bool fail_on_differing = false;
   // A rank starts another file rather than pass this size. One tensor's shard is never split.
@@ -135,7 +141,8 @@ struct LoadOptions {
   bool strict = true;
   // A key that some rank wants and that was not saved. It keeps its value.
   std::optional<Policy> on_missing;
-  // A key that was saved inside a stateful object and that no rank wants.
+  // A key that no rank wants, and that was saved inside a stateful object or, below the top level,
+  // beside wanted tensors.
   std::optional<Policy> on_unexpected;
   // A key of another shape or kind, or of a dtype that cannot be cast. It keeps its value.
   std::optional<Policy> on_mismatch;
@@ -163,7 +170,11 @@ struct LoadOptions {
   // their indices.
   std::vector<std::string> resize;
   Padding padding = Padding::kKeep;
+  OnDiffering on_differing = OnDiffering::kError;
 
+  // Internal, for the Python package. Called before anything changes, with each pickled or opaque
+  // value that is wanted. An error refuses the load. Without it, opaque values are refused.
+  std::function<absl::Status(const Typed& value)> vet;
   // Internal, for the Python package. Called last, on the caller's thread, when the state is whole.
   // An error fails the load on every rank.
   std::function<absl::Status(State& state)> on_loaded;
@@ -203,17 +214,23 @@ struct LoadReport {
 };
 
 struct GatherOptions {
-  // As for a save. Of copies that differ, the lowest rank's is gathered, with a warning.
-  ReplicaCheck replica_check = ReplicaCheck::kSampled;
+  // As for a save.
+  ReplicaCheck replica_check = ReplicaCheck::kWhole;
   bool fail_on_differing = false;
+  OnDiffering on_differing = OnDiffering::kError;
   std::shared_ptr<Communicator> comm;
   RunOptions run;
+  // Internal, for the Python package. If it is set, rank 0 gets the state's notes there.
+  std::vector<Note>* notes = nullptr;
 };
 
 struct ReadOptions {
   // Dotted names of keys or of subtrees, each of which must exist. Empty means everything.
   std::vector<std::string> keys;
   RunOptions run;
+  OnDiffering on_differing = OnDiffering::kError;
+  // Internal, for the Python package. If it is set, the checkpoint's notes are put there.
+  std::vector<Note>* notes = nullptr;
 };
 
 }  // namespace shardkeep

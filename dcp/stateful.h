@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -13,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
 #include "shardkeep/dcp/state.h"
+#include "shardkeep/planner/note.h"
 
 namespace shardkeep {
 
@@ -36,13 +38,50 @@ struct SavedTensor {
 // What a load has for a stateful object. Paths are from the object downwards.
 struct Saved {
   std::vector<SavedTensor> tensors;
-  // Whether anything is saved at or under a path.
+  // Whether anything is saved at or under a path, or given for it in `overrides`.
   std::function<bool(const Path&)> has;
   // Whether the options of the load leave a path out. The other two do not show what they do.
   std::function<bool(const Path&)> leaves_out;
+
+  // The rest is internal, for the Python package.
+
+  // Each leaf at and under a path, by its path from there, with what it is if it is a tensor.
+  std::function<std::vector<std::pair<Path, std::optional<SavedTensor>>>(const Path&)> leaves;
+  // What is saved at and under a path, for keys that IsTelling accepts, by its path from there.
+  std::function<absl::StatusOr<std::vector<std::pair<Path, State>>>(const Path&)> tell;
+  // Whether a tensor of another shape is only reported.
+  bool forgives_mismatch = false;
+  std::vector<Note> notes;
+  // What is known of the version of a module that has no note.
+  enum class Versions : uint8_t { kUnknown, kNone, kFirst };
+  Versions versions = Versions::kUnknown;
 };
 
-// Its functions are called on the thread that called Save or Load. An error, or an exception, from
+// What an object says about the state that it has just given. Paths are from the object downwards.
+struct Remarks {
+  // The keys of its state under which copies may differ harmlessly, as a module's buffers do. On
+  // other ranks, the lowest holder's copy stands for them.
+  std::vector<std::string> buffers;
+
+  // The rest is internal, for the Python package.
+
+  // For a save.
+  std::vector<Note> notes;
+  // For a load: saved keys that the state lacks. What lies under one is added to the state, with
+  // whole tensors, if no rank wants any of it.
+  std::vector<Path> spare;
+  // Whether that holds also for tensors that were saved sharded.
+  bool gathers_spare = false;
+};
+
+// Internal. The dotted names that an object's own code has found missing or unexpected.
+struct Verdict {
+  std::vector<std::string> missing;
+  std::vector<std::string> unexpected;
+};
+
+// Its functions are called on the thread that called Save or Load, and objects take their turns in
+// the order of their keys, so the functions may run collectives. An error, or an exception, from
 // any of them fails that call on every rank. NotFound, Aborted and DataLoss become
 // FailedPrecondition.
 class Stateful {
@@ -59,6 +98,12 @@ class Stateful {
   // Receives the state from Prepare after every rank has read its data, with any further plain
   // values that were saved for the object.
   virtual absl::Status Restore(State loaded) = 0;
+
+  // Called after Capture and after Prepare.
+  virtual absl::StatusOr<Remarks> Remark() { return Remarks(); }
+
+  // Internal. Called after Restore. The policies of the load apply to what it returns.
+  virtual Verdict Judge() { return {}; }
 
   // For an optimizer: the local tensors of its parameters. It promises that only its step changes
   // those and the tensors from Capture, so that a deferred save may copy them late.

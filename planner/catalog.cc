@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/status.h"
+#include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {
@@ -54,6 +55,22 @@ std::string Describe(EntryKind kind, DType dtype, const Dims& shape) {
   return kind == EntryKind::kValue ? "a plain value" : "a per-rank value";
 }
 
+bool IsInterchangeable(const Entry& entry) {
+  if (entry.kind != EntryKind::kTensor || entry.interchangeable) return true;
+  // A plain state_dict does not say which tensors are buffers, but these are BatchNorm's.
+  const std::string name = "." + Dotted(entry.path);
+  return name.ends_with(".running_mean") || name.ends_with(".running_var") ||
+         name.ends_with(".num_batches_tracked");
+}
+
+absl::Status RefuseDiffering(const std::vector<std::string>& keys) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the ranks had different contents under ", ListSome(keys),
+      ", so no one copy stands for all. Save a part of a larger tensor as Sharded (a DTensor in "
+      "C++), and each rank's own state as PerRank. To take the lowest rank's copy, give "
+      "on_differing=\"first\""));
+}
+
 int WriterCount(const Catalog& catalog) {
   int count = catalog.world_size;
   for (const Entry& entry : catalog.entries) {
@@ -90,8 +107,12 @@ int OwnCopy(const Entry& entry, int rank, const MeshLayout* wanted) {
   const std::optional<Dims> mine =
       wanted == nullptr ? std::nullopt : wanted->mesh.CoordinateOf(rank);
   if (own < 0 || !mine) return own;
-  // The partners are the ranks along every axis that is not one of assumed replicas.
-  const Dims apart = wanted->AxesOf(Placement::Kind::kAssumedReplica);
+  // The partners are the ranks along every axis on which the copies may not differ.
+  Dims apart = wanted->AxesOf(Placement::Kind::kAssumedReplica);
+  const Dims declared = wanted->AxesOf(Placement::Kind::kReplicate);
+  for (size_t axis = 0; entry.interchangeable && axis < apart.size(); ++axis) {
+    apart[axis] *= declared[axis];
+  }
   Dims together = wanted->mesh.shape();
   for (size_t axis = 0; axis < apart.size(); ++axis) together[axis] /= apart[axis];
   Dims step(together.size(), 0);

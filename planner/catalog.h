@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "shardkeep/planner/dtype.h"
 #include "shardkeep/planner/layout.h"
+#include "shardkeep/planner/note.h"
 #include "shardkeep/planner/path.h"
 
 namespace shardkeep {
@@ -39,6 +40,9 @@ struct Entry {
   int tied_to = -1;
   std::shared_ptr<const Copies> copies;
   WriterRule rule;
+  // Whether any copy may stand for all, though they differ: the tensor is a module's buffer, or its
+  // copies were declared to be replicas.
+  bool interchangeable = false;
 
   // The size of one copy of a tensor.
   int64_t bytes() const { return kind == EntryKind::kTensor ? Volume(shape) * SizeOf(dtype) : 0; }
@@ -57,6 +61,10 @@ struct Habits {
   std::vector<std::string> left_out;
   // What is wrong with the first side part that is damaged. The other parts can still be loaded.
   std::string damaged_part;
+  // Whether the writer has checked that no plain value is pickled or opaque.
+  bool free_of_pickles = false;
+  // Whether a state_dict without notes had no `_metadata`. Otherwise its versions are unknown.
+  bool lacks_versions = false;
 
   bool IsSidePart(const Path& path) const {
     return !side_parts.empty() && !path.empty() &&
@@ -68,6 +76,7 @@ struct Catalog {
   int world_size = 1;
   std::vector<Entry> entries;
   Habits habits;
+  std::vector<Note> notes;
 
   // The entry whose pieces hold the data of `entry`.
   int StoredAs(int entry) const {
@@ -80,6 +89,13 @@ std::string Describe(EntryKind kind, DType dtype, const Dims& shape);
 inline std::string Describe(const Entry& entry) {
   return Describe(entry.kind, entry.dtype, entry.shape);
 }
+
+// Whether the lowest holder's copy of an entry may stand for the others. If it may not, the copies
+// could be shards or experts that nobody has marked as such.
+bool IsInterchangeable(const Entry& entry);
+
+// The error for tensors, by their quoted names, whose copies differ and are not interchangeable.
+absl::Status RefuseDiffering(const std::vector<std::string>& keys);
 
 // Checks that the paths are those of some state. A list that lacks items becomes a map by position.
 absl::Status MakeTree(std::vector<Entry>& entries);
@@ -110,7 +126,7 @@ int CopyHeldBy(const Entry& entry, int rank);
 // The copy that `rank` may load as its own, or -1 if it must take the lowest rank's. `wanted` is
 // the layout that it loads into, or null for a whole tensor or a value. Ranks that make up one
 // tensor between them get their own copy only if it is the same one, so that copies are never
-// mixed.
+// mixed. Declared replicas get different copies only if they were saved as such.
 int OwnCopy(const Entry& entry, int rank, const MeshLayout* wanted);
 
 // The stored pieces of a copy that have any element of `wanted`.

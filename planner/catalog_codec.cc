@@ -28,6 +28,7 @@ class Encoder {
     stored.set_first_replica(entry.rule.first_replica);
     stored.set_cuts(entry.rule.cuts);
     stored.set_cut_dim(entry.rule.cut_dim);
+    stored.set_interchangeable(entry.interchangeable);
   }
 
  private:
@@ -169,7 +170,10 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
                              in.omits_empty_maps(),
                              {in.side_parts().begin(), in.side_parts().end()},
                              {in.left_out().begin(), in.left_out().end()},
-                             in.damaged_part()}};
+                             in.damaged_part(),
+                             in.free_of_pickles(),
+                             in.lacks_versions()}};
+  SK_ASSIGN_OR_RETURN(catalog.notes, NotesFromProto(in.notes()));
   catalog.entries.reserve(in.entries_size());
   PathTree tree;
   tree.Reserve(in.entries_size());
@@ -196,6 +200,9 @@ std::string EncodeCatalog(const Catalog& catalog) {
   for (const std::string& part : catalog.habits.side_parts) out.add_side_parts(part);
   for (const std::string& note : catalog.habits.left_out) out.add_left_out(note);
   out.set_damaged_part(catalog.habits.damaged_part);
+  out.set_free_of_pickles(catalog.habits.free_of_pickles);
+  out.set_lacks_versions(catalog.habits.lacks_versions);
+  NotesToProto(catalog.notes, *out.mutable_notes());
   Encoder encoder(out);
   for (const Entry& entry : catalog.entries) encoder.Add(entry);
   return out.SerializeAsString();

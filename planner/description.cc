@@ -5,7 +5,7 @@
 
 namespace shardkeep {
 
-Description DescribeLeaves(const std::vector<LeafSpec>& leaves) {
+Description DescribeLeaves(const std::vector<LeafSpec>& leaves, const std::vector<Note>& notes) {
   google::protobuf::Arena arena;
   auto& common = NewMessage<proto::Description>(arena);
   proto::Particulars own;
@@ -14,6 +14,8 @@ Description DescribeLeaves(const std::vector<LeafSpec>& leaves) {
   for (int i = 0; i < std::ssize(leaves); ++i) {
     const LeafSpec& leaf = leaves[i];
     LeafToProto(leaf.path, leaf.kind, leaf.dtype, leaf.shape, *common.add_entries());
+    common.mutable_entries(i)->set_interchangeable(leaf.is_buffer);
+    if (leaf.has_pickles) common.set_has_pickles(true);
     common.add_tied_to(leaf.tied_to);
     common.add_layout_of(0);
     if (leaf.on_mesh != nullptr) {
@@ -38,6 +40,7 @@ Description DescribeLeaves(const std::vector<LeafSpec>& leaves) {
       own.add_keys(*leaf.key);
     }
   }
+  NotesToProto(notes, *common.mutable_notes());
   return {common.SerializeAsString(), own.SerializeAsString()};
 }
 

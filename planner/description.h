@@ -24,7 +24,11 @@ struct LeafSpec {
   std::optional<std::vector<Box>> boxes;
   // The earlier leaf that is the same tensor, or -1.
   int tied_to = -1;
+  // Whether it is a module's buffer.
+  bool is_buffer = false;
 
+  // For values and per-rank values: whether a part is pickled or opaque.
+  bool has_pickles = false;
   // For values: an empty map or list, which gives way if another rank has entries there.
   bool empty_container = false;
 
@@ -40,7 +44,8 @@ struct Description {
   std::string particulars;
 };
 
-Description DescribeLeaves(const std::vector<LeafSpec>& leaves);
+Description DescribeLeaves(const std::vector<LeafSpec>& leaves,
+                           const std::vector<Note>& notes = {});
 
 // One payload for each rank, with equal payloads kept once.
 template <typename T>

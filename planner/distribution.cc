@@ -64,6 +64,22 @@ bool AddSlices(const MeshLayout& layout, const std::vector<int>& ranks,
   return true;
 }
 
+bool HasDeclaredReplicas(const Candidate& candidate) {
+  return candidate.layout.on_mesh() != nullptr && candidate.layout.on_mesh()->ReplicaCount() > 1;
+}
+
+// Adds each of the candidate's declared replicas as a copy of its own.
+void AddReplicas(const Candidate& candidate, std::vector<Candidate>& copies) {
+  if (!HasDeclaredReplicas(candidate)) return copies.push_back(candidate);
+  MeshLayout layout = *candidate.layout.on_mesh();
+  std::ranges::replace(layout.placements, Replicate(), AssumedReplica());
+  const Dims replicas = layout.AxesOf(Kind::kAssumedReplica);
+  Dims origin(replicas.size(), 0);
+  do {
+    copies.push_back(SliceAt(layout, origin));
+  } while (NextCoordinate(replicas, origin));
+}
+
 void SortByLowestRank(std::vector<Candidate>& candidates) {
   std::ranges::stable_sort(
       candidates, {}, [](const Candidate& candidate) { return candidate.layout.lowest_rank(); });
@@ -82,6 +98,12 @@ std::optional<Distribution> RegularDistribution(const std::vector<Holders>& hold
   }
   if (distribution.candidates.empty()) return std::nullopt;
   SortByLowestRank(distribution.candidates);
+  if (std::ranges::any_of(distribution.candidates, HasDeclaredReplicas)) {
+    for (const Candidate& candidate : distribution.candidates) {
+      AddReplicas(candidate, distribution.apart);
+    }
+    SortByLowestRank(distribution.apart);
+  }
   return distribution;
 }
 

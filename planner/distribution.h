@@ -42,8 +42,12 @@ struct Candidate {
 struct Distribution {
   // Ordered by lowest rank. If there are several, they are assumed to be replicas.
   std::vector<Candidate> candidates;
+  // If a candidate has declared replicas: the candidates, with each of those as a copy of its own.
+  std::vector<Candidate> apart;
   // Whether no rank has a part in two candidates, so that all can be stored if they differ.
   bool separable = true;
+
+  const std::vector<Candidate>& copies() const { return apart.empty() ? candidates : apart; }
 };
 
 // The distribution of a tensor of any shape. Nothing if some holder is in a slice of a mesh whose

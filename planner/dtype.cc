@@ -1,6 +1,7 @@
 #include "shardkeep/planner/dtype.h"
 
 #include <array>
+#include <limits>
 
 namespace shardkeep {
 namespace {
@@ -73,6 +74,31 @@ bool CanCast(DType from, DType to) {
 bool IsComplex(DType dtype) { return TraitsOf(dtype).family == kComplex; }
 
 bool IsOrdinaryFloat(DType dtype) { return TraitsOf(dtype).family == kReal && SizeOf(dtype) > 1; }
+
+double OverflowLimit(DType dtype) {
+  using enum DType;
+  switch (dtype) {
+    case kFloat8E4M3FnUz:
+      return 248;
+    case kFloat8E4M3Fn:
+      return 464;
+    case kFloat8E5M2:
+    case kFloat8E5M2FnUz:
+      return 61440;
+    case kFloat16:
+    case kComplex32:
+      return 65520;
+    case kFloat8E8M0FnU:
+      return 0x1.8p127;
+    case kBFloat16:
+      return 0x1.ffp127;
+    case kFloat32:
+    case kComplex64:
+      return 0x1.ffffffp127;
+    default:
+      return std::numeric_limits<double>::infinity();
+  }
+}
 
 std::string ToString(DType dtype) { return std::string(TraitsOf(dtype).name); }
 

@@ -67,6 +67,9 @@ bool IsComplex(DType dtype);
 // Internal. Whether it is float16, bfloat16, float32 or float64.
 bool IsOrdinaryFloat(DType dtype);
 
+// Internal. For a type that can be cast: the least size of number that rounds to beyond its range.
+double OverflowLimit(DType dtype);
+
 std::string ToString(DType dtype);
 std::optional<DType> DTypeNamed(std::string_view name);
 

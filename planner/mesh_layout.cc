@@ -113,7 +113,47 @@ void Descend(const MeshLayout& layout, size_t axis, const Dims& shape, const Box
   }
 }
 
+// The layout with an axis moved to the end, where it cuts last, as an ordinary shard.
+MeshLayout CuttingLast(const MeshLayout& layout, size_t axis) {
+  const auto moved = [&](auto items) {
+    if (!items.empty()) std::rotate(items.begin() + axis, items.begin() + axis + 1, items.end());
+    return items;
+  };
+  const Dims shape = moved(layout.mesh.shape());
+  std::vector<int> ranks;
+  Dims coordinate(shape.size(), 0);
+  do {
+    Dims original = coordinate;
+    std::rotate(original.begin() + axis, original.end() - 1, original.end());
+    ranks.push_back(layout.mesh.RankAt(original));
+  } while (NextCoordinate(shape, coordinate));
+  MeshLayout result{Mesh(shape, std::move(ranks), moved(layout.mesh.axis_names())),
+                    moved(layout.placements)};
+  result.placements.back().split_factor = 1;
+  return result;
+}
+
 }  // namespace
+
+MeshLayout MeshLayout::AsHeld(const Dims& shape, int rank, const Dims& local_shape) const {
+  const auto strided = std::ranges::find_if(
+      placements, [](const Placement& placement) { return placement.split_factor > 1; });
+  if (strided == placements.end()) return *this;
+  const auto axis = static_cast<size_t>(strided - placements.begin());
+  int64_t later = 1;
+  for (size_t next = axis + 1; next < placements.size(); ++next) {
+    if (placements[next] == Shard(strided->dim)) later *= mesh.shape()[next];
+  }
+  if (later != strided->split_factor || shape[strided->dim] % (later * mesh.shape()[axis]) == 0) {
+    return *this;
+  }
+  const MeshLayout nested = CuttingLast(*this, axis);
+  const std::optional<Dims> coordinate = nested.mesh.CoordinateOf(rank);
+  if (!coordinate) return nested;
+  const Dims held = nested.LocalShape(shape, *coordinate);
+  const bool fits = held == local_shape || (Volume(held) == 0 && Volume(local_shape) == 0);
+  return fits ? nested : *this;
+}
 
 absl::Status MeshLayout::Validate(size_t ndim) const {
   SK_RETURN_IF_ERROR(mesh.status());

@@ -35,8 +35,8 @@ inline Placement StridedShard(int dim, int64_t split_factor) {
   return {Placement::Kind::kShard, dim, split_factor};
 }
 
-// A promise that the ranks along this axis hold the same data. It is not checked, and they share
-// the writing.
+// The ranks along this axis hold the same data, and share the writing. Copies that have drifted
+// apart are all stored, and on other ranks the lowest holder's stands for them.
 inline Placement Replicate() { return {}; }
 
 // For the axes of a root mesh that a tensor's sub-mesh leaves out. Ranks along such an axis need
@@ -59,6 +59,11 @@ struct MeshLayout {
 
   // The other functions need a layout that passed this, for a tensor of `ndim` dimensions.
   absl::Status Validate(size_t ndim) const;
+
+  // FSDP2 marks its axis as a StridedShard, but in fact cuts what the later axes have left. The two
+  // readings differ where the shards are uneven. This returns the layout as FSDP2 means it if the
+  // local tensor of `rank` fits that, and otherwise this layout.
+  MeshLayout AsHeld(const Dims& shape, int rank, const Dims& local_shape) const;
 
   // The shape of the local tensor at a coordinate of the mesh.
   Dims LocalShape(const Dims& shape, const Dims& coordinate) const;

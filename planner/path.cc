@@ -1,5 +1,8 @@
 #include "shardkeep/planner/path.h"
 
+#include <algorithm>
+#include <tuple>
+
 #include "shardkeep/planner/text.h"
 
 namespace shardkeep {
@@ -22,6 +25,13 @@ std::string Dotted(const Path& path) {
 }
 
 std::string Quoted(const Path& path) { return Quoted(Dotted(path)); }
+
+bool Precedes(const Path& first, const Path& second) {
+  return std::ranges::lexicographical_compare(first, second, [](const Key& a, const Key& b) {
+    return std::tuple(a.kind() == Key::Kind::kName, a.number(), std::string_view(a.name())) <
+           std::tuple(b.kind() == Key::Kind::kName, b.number(), std::string_view(b.name()));
+  });
+}
 
 std::optional<Path> StripPrefix(const Path& path, std::string_view prefix) {
   for (auto step = path.begin(); step != path.end(); ++step) {

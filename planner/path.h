@@ -57,6 +57,9 @@ std::string Dotted(const Path& path);
 // The rest is internal. The dotted name, quoted and safe to print.
 std::string Quoted(const Path& path);
 
+// An order of paths that is the same on every rank. A path comes before those under it.
+bool Precedes(const Path& first, const Path& second);
+
 // What remains of `path` after the dotted name `prefix`, or nothing if it does not lie at or under
 // that name. The prefix may end inside a name that has dots of its own.
 std::optional<Path> StripPrefix(const Path& path, std::string_view prefix);

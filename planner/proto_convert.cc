@@ -37,7 +37,38 @@ absl::StatusOr<Key> KeyFromProto(const proto::Key& in) {
   }
 }
 
+absl::StatusOr<Path> PathFromProto(const google::protobuf::RepeatedPtrField<proto::Key>& in) {
+  if (std::cmp_greater(in.size(), kMaxDepth)) {
+    return absl::DataLossError("a path is nested too deeply");
+  }
+  Path path;
+  path.reserve(in.size());
+  for (const proto::Key& step : in) {
+    SK_ASSIGN_OR_RETURN(Key key, KeyFromProto(step));
+    path.push_back(std::move(key));
+  }
+  return path;
+}
+
 }  // namespace
+
+void NotesToProto(const std::vector<Note>& notes, NoteList& out) {
+  for (const Note& note : notes) {
+    proto::Note& stored = *out.Add();
+    for (const Key& key : note.path) KeyToProto(key, *stored.add_path());
+    stored.set_topic(note.topic);
+    stored.set_value(note.value);
+  }
+}
+
+absl::StatusOr<std::vector<Note>> NotesFromProto(const NoteList& in) {
+  std::vector<Note> notes;
+  for (const proto::Note& stored : in) {
+    SK_ASSIGN_OR_RETURN(Path path, PathFromProto(stored.path()));
+    notes.push_back({std::move(path), stored.topic(), stored.value()});
+  }
+  return notes;
+}
 
 absl::Status Parse(std::string_view bytes, const char* what,
                    google::protobuf::MessageLite& message) {
@@ -60,15 +91,8 @@ void LeafToProto(const Path& path, EntryKind kind, DType dtype, const Dims& shap
 }
 
 absl::StatusOr<Entry> LeafFromProto(const proto::Entry& in) {
-  if (std::cmp_greater(in.path_size(), kMaxDepth)) {
-    return absl::DataLossError("a path is nested too deeply");
-  }
-  Entry entry;
-  entry.path.reserve(in.path_size());
-  for (const proto::Key& step : in.path()) {
-    SK_ASSIGN_OR_RETURN(Key key, KeyFromProto(step));
-    entry.path.push_back(std::move(key));
-  }
+  Entry entry{.interchangeable = in.interchangeable()};
+  SK_ASSIGN_OR_RETURN(entry.path, PathFromProto(in.path()));
   switch (in.kind()) {
     case proto::Entry::VALUE:
       entry.kind = EntryKind::kValue;

@@ -30,6 +30,10 @@ void LeafToProto(const Path& path, EntryKind kind, DType dtype, const Dims& shap
                  proto::Entry& out);
 absl::StatusOr<Entry> LeafFromProto(const proto::Entry& in);
 
+using NoteList = google::protobuf::RepeatedPtrField<proto::Note>;
+void NotesToProto(const std::vector<Note>& notes, NoteList& out);
+absl::StatusOr<std::vector<Note>> NotesFromProto(const NoteList& in);
+
 // Adds the layout's mesh to `meshes` unless `seen` has it.
 void MeshLayoutToProto(const MeshLayout& layout, Interner<Mesh>& seen, MeshList& meshes,
                        proto::MeshLayout& out);

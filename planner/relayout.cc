@@ -24,7 +24,7 @@ int ShardedDim(const Layout& layout, const Dims& shape) {
 }  // namespace
 
 Catalog Relayout(const Catalog& source, int world_size, bool shard_all) {
-  Catalog target{world_size, source.entries, source.habits};
+  Catalog target{world_size, source.entries, source.habits, source.notes};
   const Mesh mesh = Mesh::Line(world_size);
   std::map<int, std::shared_ptr<const Copies>> along;
   std::map<int, std::shared_ptr<const Copies>> whole_on;

@@ -55,7 +55,8 @@ class Merger {
     SK_RETURN_IF_ERROR(
         Within("the ranks disagree on the structure of the state", tree_.Validate()));
 
-    Survey survey{.world_size = world_size()};
+    Survey survey{
+        .world_size = world_size(), .notes = std::move(notes_), .has_pickles = has_pickles_};
     survey.items.reserve(drafts_.size());
     for (Draft& draft : drafts_) {
       if (tree_[draft.node].leaf == PathTree::kNone) continue;
@@ -83,6 +84,11 @@ class Merger {
     for (const proto::MeshLayout& stored : in.layouts()) {
       SK_ASSIGN_OR_RETURN(MeshLayout layout, MeshLayoutFromProto(stored, meshes));
       layouts.push_back(&*layouts_.insert(std::move(layout)).first);
+    }
+    has_pickles_ |= in.has_pickles();
+    SK_ASSIGN_OR_RETURN(std::vector<Note> notes, NotesFromProto(in.notes()));
+    for (Note& note : notes) {
+      if (noted_.emplace(note.path, note.topic).second) notes_.push_back(std::move(note));
     }
     for (int i = 0; i < in.entries_size(); ++i) {
       SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(in.entries(i)));
@@ -220,6 +226,9 @@ class Merger {
   std::vector<std::vector<int>> drafts_of_;
   std::deque<Draft> drafts_;
   PathTree tree_;
+  std::vector<Note> notes_;
+  absl::flat_hash_set<std::pair<Path, std::string>> noted_;
+  bool has_pickles_ = false;
   absl::node_hash_set<MeshLayout> layouts_;
   absl::flat_hash_map<ClaimSet, DistributionPtr> regular_;
   absl::flat_hash_map<std::pair<Dims, std::vector<Piece>>, DistributionPtr> irregular_;
@@ -227,10 +236,10 @@ class Merger {
 
 // The witnesses of each candidate, with fingerprint groups in place of ranks. Candidates with equal
 // lists are equal in every entry, so one of them stands for all.
-std::vector<std::vector<Witness>> DistinctWitnesses(const Distribution& distribution,
+std::vector<std::vector<Witness>> DistinctWitnesses(const std::vector<Candidate>& candidates,
                                                     const std::vector<int>& group_of) {
   absl::flat_hash_set<std::vector<Witness>> distinct;
-  for (const Candidate& candidate : distribution.candidates) {
+  for (const Candidate& candidate : candidates) {
     std::vector<Witness> witnesses = candidate.witnesses;
     for (Witness& witness : witnesses) witness.rank = group_of[witness.rank];
     distinct.insert(std::move(witnesses));
@@ -260,30 +269,31 @@ absl::StatusOr<Survey> Survey::Merge(const Grouped<std::string>& common,
 bool Survey::contested(int entry) const {
   const Item& item = items[entry];
   return item.entry.kind != EntryKind::kPerRank && item.entry.tied_to < 0 &&
-         item.distribution->candidates.size() > 1;
+         item.distribution->copies().size() > 1;
 }
 
-absl::StatusOr<std::vector<int>> Survey::FindDiffering(
+absl::StatusOr<std::vector<Differing>> Survey::FindDiffering(
     const Grouped<Fingerprints>& fingerprints) const {
-  absl::flat_hash_map<const Distribution*, std::vector<std::vector<Witness>>> known;
-  std::vector<int> differing;
-  for (int e = 0; e < std::ssize(items); ++e) {
-    if (!contested(e)) continue;
-    const Distribution& distribution = *items[e].distribution;
-    std::vector<std::vector<Witness>>& copies = known[&distribution];
-    if (copies.empty()) copies = DistinctWitnesses(distribution, fingerprints.group_of);
+  absl::flat_hash_map<const std::vector<Candidate>*, std::vector<std::vector<Witness>>> known;
+  const auto are_equal = [&](int e, const std::vector<Candidate>& candidates) {
+    std::vector<std::vector<Witness>>& copies = known[&candidates];
+    if (copies.empty()) copies = DistinctWitnesses(candidates, fingerprints.group_of);
     const uint64_t first = FingerprintOfCopy(e, copies[0], fingerprints.distinct);
-    if (std::all_of(copies.begin() + 1, copies.end(), [&](const std::vector<Witness>& copy) {
-          return FingerprintOfCopy(e, copy, fingerprints.distinct) == first;
-        })) {
-      continue;
-    }
+    return std::all_of(copies.begin() + 1, copies.end(), [&](const std::vector<Witness>& copy) {
+      return FingerprintOfCopy(e, copy, fingerprints.distinct) == first;
+    });
+  };
+  std::vector<Differing> differing;
+  for (int e = 0; e < std::ssize(items); ++e) {
+    const Distribution& distribution = *items[e].distribution;
+    if (!contested(e) || are_equal(e, distribution.copies())) continue;
     if (!distribution.separable) {
       return absl::InvalidArgumentError(absl::StrCat(
           Quoted(items[e].entry.path),
           ": the shards overlap: ranks that hold the same box have different contents"));
     }
-    differing.push_back(e);
+    differing.push_back(
+        {e, items[e].entry.interchangeable || are_equal(e, distribution.candidates)});
   }
   return differing;
 }

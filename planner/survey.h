@@ -23,6 +23,15 @@ namespace shardkeep {
 // For each contested entry that a rank holds, the fingerprint of each of its boxes.
 using Fingerprints = absl::flat_hash_map<int, absl::InlinedVector<uint64_t, 1>>;
 
+// An entry whose copies differ.
+struct Differing {
+  int entry = 0;
+  // As in Entry.
+  bool interchangeable = false;
+
+  bool operator==(const Differing&) const = default;
+};
+
 struct Survey {
   // An entry of the catalog, before it is known who writes it.
   struct Item {
@@ -34,18 +43,22 @@ struct Survey {
   static absl::StatusOr<Survey> Merge(const Grouped<std::string>& common,
                                       const std::vector<std::string>& particulars);
 
-  // Whether an entry has several copies that are only assumed to be equal.
+  // Whether an entry has several copies, be they declared or assumed to be equal.
   bool contested(int entry) const;
 
   // The contested entries whose copies differ, in increasing order.
-  absl::StatusOr<std::vector<int>> FindDiffering(const Grouped<Fingerprints>& fingerprints) const;
+  absl::StatusOr<std::vector<Differing>> FindDiffering(
+      const Grouped<Fingerprints>& fingerprints) const;
 
   int world_size = 1;
   std::vector<Item> items;
+  // Of two notes with one path and topic, the lower rank's.
+  std::vector<Note> notes;
+  bool has_pickles = false;
 };
 
 // Stores every copy of the `differing` entries, and one copy of each other entry, with the bytes
 // spread evenly over the ranks that could write them. Deterministic.
-Catalog ChooseWriters(const Survey& survey, const std::vector<int>& differing);
+Catalog ChooseWriters(const Survey& survey, const std::vector<Differing>& differing);
 
 }  // namespace shardkeep

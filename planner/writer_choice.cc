@@ -139,7 +139,7 @@ class Balancer {
 
 std::shared_ptr<const Copies> AllCopies(const Distribution& distribution) {
   auto copies = std::make_shared<Copies>();
-  for (const Candidate& candidate : distribution.candidates) {
+  for (const Candidate& candidate : distribution.copies()) {
     copies->layouts.push_back(candidate.layout);
   }
   return copies;
@@ -147,8 +147,10 @@ std::shared_ptr<const Copies> AllCopies(const Distribution& distribution) {
 
 }  // namespace
 
-Catalog ChooseWriters(const Survey& survey, const std::vector<int>& differing) {
-  Catalog catalog{.world_size = survey.world_size};
+Catalog ChooseWriters(const Survey& survey, const std::vector<Differing>& differing) {
+  Catalog catalog{.world_size = survey.world_size,
+                  .habits = {.free_of_pickles = !survey.has_pickles},
+                  .notes = survey.notes};
   catalog.entries.reserve(survey.items.size());
   std::vector<Class> classes;
   Interner<const Distribution*> class_numbers;
@@ -157,7 +159,9 @@ Catalog ChooseWriters(const Survey& survey, const std::vector<int>& differing) {
     Entry& entry = catalog.entries.emplace_back(survey.items[e].entry);
     const Distribution* distribution = survey.items[e].distribution.get();
     if (entry.kind == EntryKind::kPerRank || entry.tied_to >= 0) continue;
-    if (std::ranges::binary_search(differing, e)) {
+    if (const auto found = std::ranges::lower_bound(differing, e, {}, &Differing::entry);
+        found != differing.end() && found->entry == e) {
+      entry.interchangeable = found->interchangeable;
       auto& copies = all_copies[distribution];
       if (copies == nullptr) copies = AllCopies(*distribution);
       entry.copies = copies;
@@ -177,6 +181,7 @@ Catalog ChooseWriters(const Survey& survey, const std::vector<int>& differing) {
     if (entry.tied_to < 0) continue;
     entry.copies = catalog.entries[entry.tied_to].copies;
     entry.rule = catalog.entries[entry.tied_to].rule;
+    entry.interchangeable = catalog.entries[entry.tied_to].interchangeable;
   }
   return catalog;
 }

@@ -10,11 +10,8 @@ add_subdirectory(binding)
 
 file(CONFIGURE OUTPUT ${package}/_build.py CONTENT
      "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${PYTHON_TORCH_VERSION}\"\n")
-set(sources
-    __init__.py _api.py _assets.py _call.py _checkpointer.py _core.pyi _errors.py _fsdp.py _fsspec.py
-    _kinds.py _modules.py _moments.py _names.py _native.py _notices.py _objects.py _optimizers.py
-    _options.py _parts.py _ranks.py _reports.py _stand_ins.py _stores.py _tensors.py _tools.py _values.py
-    _workers.py compat.py py.typed)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep
+     shardkeep/*.py shardkeep/*.pyi shardkeep/py.typed)
 foreach(name IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep/${name} ${package}/${name} SYMBOLIC)
 endforeach()

@@ -14,13 +14,16 @@ shardkeep_library(storage
   SOURCES ancestry.cc assets.cc bucket_mount.cc checkpoint.cc checksum.cc commit.cc crc_ledger.cc
           export_target.cc folder_destination.cc footer.cc held_checkpoints.cc index.cc lineage.cc
           location.cc memory_store.cc object_store.cc output_file.cc parallel.cc posix_file.cc
-          posix_store.cc retention.cc run_destination.cc run_folder.cc run_survey.cc
+          posix_store.cc recipe.cc retention.cc run_destination.cc run_folder.cc run_survey.cc
           writers/framed_file.cc writers/hugging_face.cc writers/pickle_writer.cc
-          writers/safetensors.cc writers/stock_tree.cc writers/torch_dcp.cc writers/torch_file.cc
-          formats/elements.cc formats/foreign.cc formats/hugging_face.cc formats/json_values.cc
-          formats/missing_ranks.cc formats/native.cc formats/other_runs.cc
-          formats/other_runs_order.cc formats/packing.cc formats/parts.cc formats/pickle.cc
-          formats/rank_merge.cc formats/run_names.cc formats/safetensors.cc
+          writers/safetensors.cc writers/state_dicts.cc writers/stock_tree.cc writers/torch_dcp.cc
+          writers/torch_file.cc
+          formats/copy_comparison.cc formats/elements.cc formats/folder_search.cc formats/foreign.cc
+          formats/hugging_face.cc formats/json_values.cc formats/missing_ranks.cc formats/native.cc
+          formats/module_notes.cc formats/pickled_scalars.cc formats/pickled_values.cc
+          formats/other_checkpoint.cc formats/other_runs.cc formats/other_runs_order.cc
+          formats/packing.cc formats/parts.cc formats/pickle.cc formats/rank_merge.cc
+          formats/run_names.cc formats/run_pointers.cc formats/safetensors.cc
           formats/saved_progress.cc formats/torch_archive.cc formats/torch_dcp.cc
           formats/torch_files.cc formats/torch_shards.cc formats/torch_tree.cc formats/torch_xla.cc
           formats/unpacked_runs.cc formats/zip.cc

@@ -14,6 +14,8 @@ using Assets = std::map<std::string, std::string>;
 
 // The part of a saved state that holds them, as bytes.
 inline constexpr char kAssetsKey[] = "_assets";
+// The top-level key of what a Checkpointer's `on_state_captured` adds.
+inline constexpr char kExtrasKey[] = "_callbacks";
 
 // One file, or those of a folder that IsAsset accepts, of which there may be none.
 absl::StatusOr<Assets> ReadAssets(const Location& location);

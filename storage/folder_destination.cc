@@ -8,6 +8,7 @@
 #include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/formats/other_runs.h"
 #include "shardkeep/storage/formats/parts.h"
+#include "shardkeep/storage/formats/run_names.h"
 #include "shardkeep/storage/formats/torch_dcp.h"
 #include "shardkeep/storage/random_id.h"
 #include "shardkeep/storage/run_folder.h"
@@ -31,6 +32,13 @@ absl::StatusOr<std::optional<std::string>> ForeignIn(const Location& folder,
   SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(folder, names));
   if (is_of_parts) return "a model's parts";
   return std::nullopt;
+}
+
+absl::Status RefuseOtherRun(const Location& folder, const std::vector<std::string>& names) {
+  SK_ASSIGN_OR_RETURN(const bool is_run, LooksLikeOtherRun(folder, names));
+  if (!is_run) return absl::OkStatus();
+  return absl::AlreadyExistsError(Quoted(folder.path()) +
+                                  " is another trainer's run folder. Choose another path");
 }
 
 class FolderDestination final : public Destination {
@@ -62,33 +70,24 @@ class FolderDestination final : public Destination {
     SK_ASSIGN_OR_RETURN(const auto names, folder_.store().List(folder_.path()));
     // An index there would hide the run.
     SK_RETURN_IF_ERROR(RefuseRun(folder_, names));
-    const auto marker = std::ranges::find_if(
-        names, [](const std::string& name) { return name == kIndexName || IsDcpMetadata(name); });
-    const bool has_index = std::ranges::binary_search(names, kIndexName);
+    const bool has_index = Lists(names, kIndexName);
+    const auto metadata = std::ranges::find_if(names, IsDcpMetadata);
+    const bool has_metadata = metadata != names.end();
+    if (!has_index && !has_metadata) SK_RETURN_IF_ERROR(RefuseOtherRun(folder_, names));
     if (!has_index) {
-      SK_ASSIGN_OR_RETURN(const bool is_run, LooksLikeOtherRun(folder_, names));
-      if (is_run && marker == names.end()) {
-        return absl::AlreadyExistsError(Quoted(folder_.path()) +
-                                        " is another trainer's run folder. Choose another path");
-      }
       SK_ASSIGN_OR_RETURN(foreign_, ForeignIn(folder_, names));
     }
-    if (if_exists_ == IfExists::kFail && (marker != names.end() || foreign_)) {
-      return Occupied(folder_, has_index ? kIndexName : foreign_ ? *foreign_ : *marker);
+    if (if_exists_ == IfExists::kFail) {
+      if (has_index) return Occupied(folder_, kIndexName);
+      if (foreign_) return Occupied(folder_, *foreign_);
     }
-    const auto shard = std::ranges::find_if(
-        names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
-    if (marker != names.end())
-      predecessor_ = (folder_ / (has_index && shard != names.end() ? *shard : *marker)).path();
-    std::ranges::copy_if(names, std::back_inserter(of_dcp_), [&](const std::string& name) {
-      return IsDcpMetadata(name) || name.ends_with(".distcp");
-    });
-    if (!of_dcp_.empty() && if_exists_ == IfExists::kFail) return Occupied(folder_, of_dcp_[0]);
-    // A conversion cannot carry the objects that DCP has pickled, so its source stays.
-    if (in_place_ && !has_index && !of_dcp_.empty()) foreign_ = of_dcp_[0];
-    if (in_place_) of_dcp_.clear();
-    as_dcp_ |= !of_dcp_.empty();
-    std::erase(of_dcp_, kMetadataName);
+    if (has_index || has_metadata) {
+      const auto shard = std::ranges::find_if(
+          names, [](const std::string& name) { return name.ends_with(kShardSuffix); });
+      const std::string marker = has_metadata ? *metadata : std::string(kIndexName);
+      predecessor_ = (folder_ / (has_index && shard != names.end() ? *shard : marker)).path();
+    }
+    SK_RETURN_IF_ERROR(CheckDcpFiles(names, has_index));
     earlier_ = SavesIn(names);
     return absl::OkStatus();
   }
@@ -125,6 +124,25 @@ class FolderDestination final : public Destination {
   }
 
  private:
+  // Decides what becomes of the files that DCP has written into the folder.
+  absl::Status CheckDcpFiles(const std::vector<std::string>& names, bool has_index) {
+    std::vector<std::string> files;
+    std::ranges::copy_if(names, std::back_inserter(files), IsDcpMetadata);
+    std::ranges::copy_if(names, std::back_inserter(files),
+                         [](const std::string& name) { return name.ends_with(".distcp"); });
+    if (files.empty()) return absl::OkStatus();
+    if (if_exists_ == IfExists::kFail) return Occupied(folder_, files[0]);
+    if (in_place_) {
+      // A conversion cannot carry the objects that DCP has pickled, so its source stays.
+      if (!has_index) foreign_ = files[0];
+      return absl::OkStatus();
+    }
+    as_dcp_ = true;
+    std::erase(files, kMetadataName);
+    of_dcp_ = std::move(files);
+    return absl::OkStatus();
+  }
+
   // It takes the place of any real .metadata, from which DCP would go on loading the old values.
   absl::Status StandInForDcp() const {
     const std::string ticket = FileOfSave(folder_, RandomId(), kTicketSuffix);

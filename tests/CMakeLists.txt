@@ -54,7 +54,7 @@ if(SHARDKEEP_WITH_CUDA)
   target_link_libraries(shardkeep_test_gpu_cases PUBLIC shardkeep_test_gpus)
 
   # One program has the real libraries. The other defines their functions itself.
-  add_executable(shardkeep_gpu_tests)
+  add_executable(shardkeep_gpu_tests cuda/generator_test.cc)
   target_link_libraries(shardkeep_gpu_tests PRIVATE shardkeep_test_gpu_cases Catch2::Catch2WithMain)
   catch_discover_tests(shardkeep_gpu_tests TEST_PREFIX "gpu: " PROPERTIES TIMEOUT 600)
   shardkeep_tests(cuda NAMES stand_in LINK shardkeep_test_gpu_cases)

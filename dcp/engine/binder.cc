@@ -5,6 +5,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/saved_view.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
@@ -35,11 +36,36 @@ bool HasRoom(const State& root, const Path& path) {
   return path.empty() && root == Map();
 }
 
+// An 8-bit float means nothing without the scale that was saved beside it, as `weight_scale_inv` is
+// beside `weight`. Refuses to cast one of these entries if its scale is not loaded too.
+absl::Status RefuseUnscaled(Scope& scope, const std::vector<int>& entries) {
+  if (entries.empty()) return absl::OkStatus();
+  const std::vector<Entry>& saved = scope.catalog().entries;
+  absl::flat_hash_map<std::string, int> by_name;
+  for (int e = 0; e < std::ssize(saved); ++e) by_name[Dotted(saved[e].path)] = e;
+  for (const int entry : entries) {
+    const std::string name = Dotted(saved[entry].path);
+    const std::string parent = name.substr(0, name.rfind('.') + 1);
+    for (const std::string& scale :
+         {name + "_scale_inv", name + "_scale", name + "_scales", parent + "scale_weight",
+          parent + "scale", parent + "scales"}) {
+      const auto found = by_name.find(scale);
+      if (found == by_name.end()) continue;
+      if ((scope.marks()[found->second] & kUsed) != 0) break;
+      return absl::FailedPreconditionError(absl::StrCat(
+          Quoted(name), " is saved as ", ToString(saved[entry].dtype), " with the scale ",
+          Quoted(scale), ", which the state has no place for, so a cast would give wrong values. ",
+          "Load it into the quantized model, or dequantize the checkpoint first"));
+    }
+  }
+  return absl::OkStatus();
+}
+
 class Binder {
  public:
   Binder(Scope& scope, FlatState& flat) : scope_(scope), context_(scope.context()), flat_(flat) {}
 
-  absl::StatusOr<std::vector<Claim>> Run() {
+  absl::StatusOr<Unsettled> Run() {
     std::vector<const Path*> paths;
     paths.reserve(flat_.leaves.size());
     for (const Leaf& leaf : flat_.leaves) paths.push_back(&leaf.path);
@@ -73,10 +99,16 @@ class Binder {
       report().missing.push_back(NameOf(leaf));
       if (leaf.kind != EntryKind::kValue) context_.unfilled.insert(Quoted(NameOf(leaf)));
     }
+    SK_RETURN_IF_ERROR(RefuseUnscaled(scope_, widened_));
+    std::vector<Spare> spares;
     for (FlatState::Object& object : std::views::reverse(flat_.objects)) {
+      FindSpare(scope_, object, spares);
       SK_RETURN_IF_ERROR(HandFurtherValues(object));
     }
-    return std::move(claims_);
+    FindSpare(scope_, flat_, spares);
+    std::ranges::sort(claims_, Precedes,
+                      [](const Claim& claim) -> const Path& { return *claim.path; });
+    return Unsettled{std::move(claims_), std::move(spares)};
   }
 
  private:
@@ -112,7 +144,7 @@ class Binder {
       }
       context_.plan.targets.push_back(leaf.array);
       for (const Region& region : leaf.regions) {
-        context_.plan.copies.push_back({given->regions[0], region});
+        context_.plan.copies.push_back({given->regions[0], region, &leaf.path});
       }
     }
     return absl::OkStatus();
@@ -141,6 +173,7 @@ class Binder {
     }
     if (!fits) return true;
     scope_.marks()[entry] |= kTaken;
+    if (!same_type && SizeOf(saved.dtype) == 1) widened_.push_back(entry);
     if (leaf.kind == EntryKind::kTensor) {
       SK_ASSIGN_OR_RETURN(const Stored stored, scope_.Take(entry, &leaf));
       SK_RETURN_IF_ERROR(Fill(i, stored));
@@ -230,14 +263,10 @@ class Binder {
 
   absl::Status HandFurtherValues(FlatState::Object& object) {
     for (auto& [entry, rest] : scope_.keys().Subtree(object.path)) {
-      const Catalog& catalog = scope_.catalog();
-      // A model at the root does not hold the parts that were saved beside it.
-      if (object.path.empty() && catalog.habits.IsSidePart(catalog.entries[entry].path) &&
-          *scope_.keys().PathOf(entry) == catalog.entries[entry].path) {
-        continue;
-      }
-      scope_.marks()[entry] |= kInsideObject;
-      if (IsUsed(entry) || scope_.catalog().entries[entry].kind != EntryKind::kValue ||
+      if (scope_.IsBesideRoot(object.path, entry)) continue;
+      scope_.marks()[entry] |= kIntrudes;
+      if ((scope_.marks()[entry] & (kUsed | kSpare)) != 0 ||
+          scope_.catalog().entries[entry].kind != EntryKind::kValue ||
           !HasRoom(object.state, rest)) {
         continue;
       }
@@ -255,6 +284,8 @@ class Binder {
   // By the first leaf of a tie.
   std::vector<bool> overridden_;
   std::vector<Claim> claims_;
+  // The entries that are cast from a floating type of 8 bits.
+  std::vector<int> widened_;
 };
 
 // The rank's own copy if that has the key, else the first that has it, else -1.
@@ -280,18 +311,7 @@ absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* 
   LoadContext& context = scope.context();
   const std::function<bool(const Path&)> skip = context.rules.Skipper(inside);
   const auto prepare = [&](const Path& path, Stateful& object) {
-    std::vector<SavedTensor> tensors;
-    for (auto& [entry, rest] : scope.keys().Subtree(path)) {
-      const Entry& saved = scope.catalog().entries[entry];
-      if (saved.kind != EntryKind::kTensor) continue;
-      tensors.push_back({std::move(rest), saved.dtype, saved.shape,
-                         context.rules.LeewayFor(inside, *scope.keys().PathOf(entry))});
-    }
-    const auto has = [&](const Path& below) {
-      return !scope.keys().Subtree(Under(&path, below)).empty();
-    };
-    const auto leaves_out = [&](const Path& below) { return skip && skip(Under(&path, below)); };
-    return object.Prepare({std::move(tensors), has, leaves_out});
+    return object.Prepare(SavedFor(scope, inside, path, skip));
   };
   SK_ASSIGN_OR_RETURN(FlatState flat,
                       FlatState::Make(state, {context.rank, context.world_size, Access::kWrite,
@@ -299,9 +319,7 @@ absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* 
   return &context.plan.states.emplace_back(std::move(flat));
 }
 
-absl::StatusOr<std::vector<Claim>> Bind(Scope& scope, FlatState& flat) {
-  return Binder(scope, flat).Run();
-}
+absl::StatusOr<Unsettled> Bind(Scope& scope, FlatState& flat) { return Binder(scope, flat).Run(); }
 
 absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
   const Entry& saved = context.origin.catalog().entries[claim.entry];
@@ -337,7 +355,8 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
       plain ? Scope::OfPlain(context, claim.plain.at(claim.key), context.rank, claim.path)
             : Scope::OfPerRank(context, context.origin.At(claim.entry, copy), claim.path));
   SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, claim.own->value(), claim.path));
-  SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
+  SK_ASSIGN_OR_RETURN(const Unsettled rest, Bind(scope, *flat));
+  SK_RETURN_IF_ERROR(TakeSpare(scope, rest.spares, std::string(scope.marks())));
   context.findings.AddUnexpected(scope.keys(), scope.marks(), claim.path);
   return absl::OkStatus();
 }

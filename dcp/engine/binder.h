@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/engine/scope.h"
+#include "shardkeep/dcp/engine/spare_keys.h"
 
 namespace shardkeep {
 
@@ -24,8 +25,15 @@ struct Claim {
 // Flattens `state` into the plan, preparing its stateful objects. Runs the caller's code.
 absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside = nullptr);
 
+// What a binding cannot settle without the other ranks.
+struct Unsettled {
+  // In the order of their paths.
+  std::vector<Claim> claims;
+  std::vector<Spare> spares;
+};
+
 // Adds to the plan and the findings what loading `flat` takes. Changes nothing of the caller's.
-absl::StatusOr<std::vector<Claim>> Bind(Scope& scope, FlatState& flat);
+absl::StatusOr<Unsettled> Bind(Scope& scope, FlatState& flat);
 
 // The same for a PerRank. `resized` says whether the job's keys differ from the saved ones. Runs
 // the caller's code.

@@ -46,17 +46,17 @@ void AddNew(const MismatchList& more, std::vector<Mismatch>& mismatches) {
   }
 }
 
-void AddBits(const std::string& more, std::string& bytes) {
-  bytes.resize(std::max(bytes.size(), more.size()));
-  for (size_t i = 0; i < more.size(); ++i) bytes[i] = static_cast<char>(bytes[i] | more[i]);
-}
-
 std::string QuotedList(Names names) {
   for (std::string& name : names) name = Quoted(name);
   return ListSome(names);
 }
 
 }  // namespace
+
+void AddBits(const std::string& more, std::string& bytes) {
+  bytes.resize(std::max(bytes.size(), more.size()));
+  for (size_t i = 0; i < more.size(); ++i) bytes[i] = static_cast<char>(bytes[i] | more[i]);
+}
 
 std::string Findings::Encode() const {
   proto::Findings out;
@@ -92,7 +92,7 @@ void Findings::AddUnexpected(const SavedKeys& keys, const std::string& entry_mar
   for (int e = 0; e < std::ssize(entry_marks); ++e) {
     if ((entry_marks[e] & kUsed) != 0 || keys.PathOf(e) == nullptr) continue;
     report.unexpected.push_back(Dotted(Under(base, *keys.PathOf(e))));
-    if ((entry_marks[e] & kInsideObject) != 0) intruders.push_back(report.unexpected.back());
+    if ((entry_marks[e] & kIntrudes) != 0) intruders.push_back(report.unexpected.back());
   }
 }
 

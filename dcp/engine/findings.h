@@ -13,9 +13,15 @@ namespace shardkeep {
 
 // What a rank does with a saved entry. The bits of all ranks are combined.
 inline constexpr char kUsed = 1;
-inline constexpr char kInsideObject = 2;
+// It lies inside a stateful object or beside wanted tensors, where it may not go unused.
+inline constexpr char kIntrudes = 2;
 // It is used, and fits what it is wanted as.
 inline constexpr char kTaken = 4;
+// An object takes it if no rank uses it.
+inline constexpr char kSpare = 8;
+
+// Sets in `bytes` the bits of `more`.
+void AddBits(const std::string& more, std::string& bytes);
 
 struct Findings {
   // A byte of those bits for each entry of the checkpoint.
@@ -23,7 +29,7 @@ struct Findings {
   // As in KeyRules.
   std::string used_rules;
   LoadReport report;
-  // The unexpected keys that lie inside a stateful object.
+  // The unexpected keys that are marked with kIntrudes.
   std::vector<std::string> intruders;
 
   std::string Encode() const;

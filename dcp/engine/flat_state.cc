@@ -10,17 +10,48 @@
 namespace shardkeep {
 namespace {
 
+absl::Status TooDeep() {
+  return absl::InvalidArgumentError(absl::StrCat("it is nested more than ", kMaxDepth, " deep"));
+}
+
+Key PositionIn(const State& sequence, int64_t position) {
+  return {sequence.As<List>() != nullptr ? Key::Kind::kListIndex : Key::Kind::kTupleIndex,
+          position};
+}
+
+// After an error in either of its two steps, path() is where that was.
 class Flattener {
  public:
   Flattener(const FlatState::Context& context, FlatState& flat) : context_(context), flat_(flat) {}
 
-  // After an error, path() is where it was.
-  absl::Status Visit(const State& node, size_t depth) {
-    if (depth > kMaxDepth) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("it is nested more than ", kMaxDepth, " deep"));
+  // Asks the objects for their states. Ranks may have built their maps in different orders, and an
+  // object may run collectives, so the order is that of the keys.
+  absl::Status OpenObjects(const State& node, size_t depth) {
+    std::vector<Unopened> found;
+    FindObjects(node, depth, found);
+    std::ranges::sort(found, Precedes, &Unopened::path);
+    for (auto& [path, holder, its_depth] : found) {
+      path_ = path;
+      const State::Object& object = *holder->As<State::Object>();
+      if (object == nullptr) return absl::InvalidArgumentError("the stateful object is null");
+      FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path, object.get()});
+      opened_[holder] = &opened;
+      absl::StatusOr<State> state = context_.expand(path, *object);
+      if (!state.ok()) return FromObject(state.status());
+      opened.state = *std::move(state);
+      absl::StatusOr<Remarks> remarks = object->Remark();
+      if (!remarks.ok()) return FromObject(remarks.status());
+      opened.remarks = *std::move(remarks);
+      SK_RETURN_IF_ERROR(OpenObjects(opened.state, its_depth + 1));
     }
-    if (const auto* object = node.As<State::Object>()) return VisitObject(*object, depth);
+    path_.clear();
+    return absl::OkStatus();
+  }
+
+  // Lists the leaves, in the order of the state.
+  absl::Status Visit(const State& node, size_t depth) {
+    if (depth > kMaxDepth) return TooDeep();
+    if (node.As<State::Object>() != nullptr) return VisitObject(*opened_.at(&node), depth);
     const Map* map = node.As<Map>();
     if (path_.empty() && context_.inside == nullptr && map == nullptr) {
       return absl::InvalidArgumentError("the state must be a map, or an object whose state is one");
@@ -31,9 +62,8 @@ class Flattener {
       return absl::OkStatus();
     }
     if (const auto* items = node.items(); items != nullptr && !node.is_plain()) {
-      const auto kind = node.As<List>() != nullptr ? Key::Kind::kListIndex : Key::Kind::kTupleIndex;
       for (int64_t i = 0; i < std::ssize(*items); ++i) {
-        SK_RETURN_IF_ERROR(VisitChild(Key(kind, i), (*items)[i], depth));
+        SK_RETURN_IF_ERROR(VisitChild(PositionIn(node, i), (*items)[i], depth));
       }
       return absl::OkStatus();
     }
@@ -43,6 +73,33 @@ class Flattener {
   const Path& path() const { return path_; }
 
  private:
+  struct Unopened {
+    Path path;
+    const State* holder = nullptr;
+    size_t depth = 0;
+  };
+
+  // Leaves what is nested too deeply for Visit to refuse.
+  void FindObjects(const State& node, size_t depth, std::vector<Unopened>& found) {
+    if (depth > kMaxDepth) return;
+    const auto search = [&](const Key& key, const State& child) {
+      if (child.As<Map>() == nullptr && child.items() == nullptr &&
+          child.As<State::Object>() == nullptr) {
+        return;
+      }
+      path_.push_back(key);
+      if (!context_.skip || !context_.skip(path_)) FindObjects(child, depth + 1, found);
+      path_.pop_back();
+    };
+    if (node.As<State::Object>() != nullptr) {
+      found.push_back({path_, &node, depth});
+    } else if (const Map* map = node.As<Map>()) {
+      for (const auto& [key, item] : *map) search(key, item);
+    } else if (const auto* items = node.items(); items != nullptr && !node.is_plain()) {
+      for (int64_t i = 0; i < std::ssize(*items); ++i) search(PositionIn(node, i), (*items)[i]);
+    }
+  }
+
   // Growing a step at a time would move thousands of large leaves again and again.
   void MakeRoom(size_t more) {
     std::vector<Leaf>& leaves = flat_.leaves;
@@ -58,12 +115,7 @@ class Flattener {
     return absl::OkStatus();
   }
 
-  absl::Status VisitObject(const State::Object& object, size_t depth) {
-    if (object == nullptr) return absl::InvalidArgumentError("the stateful object is null");
-    FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path_, object.get()});
-    absl::StatusOr<State> state = context_.expand(path_, *object);
-    if (!state.ok()) return FromObject(state.status());
-    opened.state = *std::move(state);
+  absl::Status VisitObject(FlatState::Object& opened, size_t depth) {
     // An object that wants nothing, such as a pipeline stage without parameters, is not a blank to
     // be filled with what other ranks saved.
     const Map* map = opened.state.As<Map>();
@@ -72,6 +124,13 @@ class Flattener {
     opened.leaves.start = std::ssize(flat_.leaves);
     SK_RETURN_IF_ERROR(Visit(opened.state, depth + 1));
     opened.leaves.stop = std::ssize(flat_.leaves);
+    const std::vector<std::string>& names = opened.remarks.buffers;
+    const absl::flat_hash_set<std::string> buffers(names.begin(), names.end());
+    for (int64_t i = opened.leaves.start; !buffers.empty() && i < opened.leaves.stop; ++i) {
+      Leaf& leaf = flat_.leaves[i];
+      leaf.is_buffer |=
+          leaf.path.size() > path_.size() && buffers.contains(leaf.path[path_.size()].name());
+    }
     return absl::OkStatus();
   }
 
@@ -141,6 +200,7 @@ class Flattener {
   const FlatState::Context& context_;
   FlatState& flat_;
   Path path_;
+  absl::flat_hash_map<const State*, FlatState::Object*> opened_;
   absl::flat_hash_map<const void*, absl::InlinedVector<int, 1>> by_address_;
 };
 
@@ -159,9 +219,12 @@ absl::Status FollowStreams(FlatState& flat) {
 }  // namespace
 
 absl::StatusOr<FlatState> FlatState::Make(const State& root, const Context& context) {
-  FlatState flat{.inside = context.inside};
+  FlatState flat{.root = &root, .inside = context.inside};
   Flattener flattener(context, flat);
-  const absl::Status status = Guarded([&] { return flattener.Visit(root, 0); });
+  const absl::Status status = Guarded([&] {
+    SK_RETURN_IF_ERROR(flattener.OpenObjects(root, 0));
+    return flattener.Visit(root, 0);
+  });
   if (status.ok()) {
     SK_RETURN_IF_ERROR(FollowStreams(flat));
     return flat;

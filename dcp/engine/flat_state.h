@@ -30,6 +30,8 @@ struct Leaf {
   int tied_to = -1;
   // Whether the regions stay as they are after the call of a save has returned.
   bool steady = false;
+  // Whether its object lists it among the buffers.
+  bool is_buffer = false;
 
   const Dims& shape() const { return sharding != nullptr ? sharding->shape() : view.shape; }
 };
@@ -40,6 +42,7 @@ struct FlatState {
     Path path;
     Stateful* object = nullptr;
     State state;
+    Remarks remarks;
     // The leaves of `state`.
     Range leaves;
   };
@@ -59,9 +62,10 @@ struct FlatState {
   // Errors name the key. From now on, copies to and from GPUs come after the caller's work there.
   static absl::StatusOr<FlatState> Make(const State& root, const Context& context);
 
+  const State* root = nullptr;
   const Path* inside = nullptr;
   std::vector<Leaf> leaves;
-  // Each before the objects that it holds.
+  // In the order of their paths, and so each before the objects that it holds.
   std::list<Object> objects;
   // The first GPU that a leaf is on, or null.
   Device* device = nullptr;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "shardkeep/dcp/engine/findings.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 
@@ -38,10 +39,8 @@ absl::StatusOr<KeyRules> KeyRules::Of(const LoadOptions& options) {
   if (!options.overrides.empty()) {
     rules.overrides_ = std::make_unique<Overrides>(Overrides{options.overrides});
     const absl::Status unfit = absl::InvalidArgumentError("it is no whole tensor or plain value");
-    const auto refuse = [&](const Path& /*path*/, Stateful& /*object*/) -> absl::StatusOr<State> {
-      return unfit;
-    };
-    auto flat = FlatState::Make(rules.overrides_->state, {0, kMaxRanks, Access::kRead, refuse});
+    const auto capture = [](const Path& /*path*/, Stateful& object) { return object.Capture(); };
+    auto flat = FlatState::Make(rules.overrides_->state, {0, kMaxRanks, Access::kRead, capture});
     SK_RETURN_IF_ERROR(Within("`overrides`", flat.status()));
     rules.overrides_->flat = *std::move(flat);
     for (const Leaf& leaf : rules.overrides_->flat.leaves) {
@@ -101,6 +100,10 @@ const Leaf* KeyRules::OverrideFor(const Path* base, const Path& path) {
 
 bool KeyRules::Forgives(const Path* base, const Path& path) const {
   return options_ != nullptr && !options_->strict && IsExtraState(Dotted(Under(base, path)));
+}
+
+bool KeyRules::ForgivesMismatch() const {
+  return options_ != nullptr && PoliciesOf(*options_)[2] == Policy::kReport;
 }
 
 absl::Status KeyRules::JudgeIdle(const std::string& used,

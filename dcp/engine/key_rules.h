@@ -29,6 +29,7 @@ class KeyRules {
   const Leaf* OverrideFor(const Path* base, const Path& path);
   // Whether nothing about this key may fail the load.
   bool Forgives(const Path* base, const Path& path) const;
+  bool ForgivesMismatch() const;
   Padding padding() const { return options_->padding; }
 
   // A byte for each rule, which is not 0 if it has applied.

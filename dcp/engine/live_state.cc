@@ -58,9 +58,10 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
   Subtrees subtrees;
   for (const Write& write : plan.writes) {
     const Entry& entry = plan.catalog.entries[write.entry];
-    if (entry.kind != EntryKind::kPerRank) continue;
+    if (entry.kind != EntryKind::kPerRank && !IsTelling(entry)) continue;
     const int leaf = plan.leaf_of_entry[write.entry];
     subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->snapshot_->bytes(leaf);
+    if (entry.kind != EntryKind::kPerRank) continue;
     live->subtrees_[{write.entry, operation.rank()}] = &live->snapshot_->subtree(leaf);
   }
   SK_ASSIGN_OR_RETURN(Origin origin, Origin::Remote(operation, plan.catalog, subtrees));
@@ -74,6 +75,7 @@ absl::Status LiveState::DescribeFull(Subtrees& subtrees) {
   catalog_ = snapshot_->AsWhole();
   catalog_.world_size = operation_.size();
   for (int e = 0; e < std::ssize(catalog_.entries); ++e) {
+    if (IsTelling(catalog_.entries[e])) subtrees[{e, 0}] = snapshot_->bytes(e);
     if (catalog_.entries[e].kind != EntryKind::kPerRank) continue;
     // Keys that can be ranks are taken for the ranks that had the values.
     const auto& all = snapshot_->subtrees(e);

@@ -46,7 +46,7 @@ struct Attempt {
     timeline.Enter("read");
     const bool direct = report.mode == LoadMode::kDirect;
     SK_RETURN_IF_ERROR(direct ? loader.Read(reads) : loader.Receive());
-    report.bytes_read = direct ? reads.bytes : supply.bytes_read();
+    report.bytes_read = loader.early_bytes() + (direct ? reads.bytes : 0) + supply.bytes_read();
     SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, true));
     return Finish(loader, &checkpoint);
   }
@@ -157,7 +157,11 @@ absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
   const auto read = [&](Operation& operation, Checkpoints& checkpoints) {
     Checkpoint& checkpoint = *checkpoints[0];
     const Origin origin(checkpoint);
-    LoadContext context{.origin = origin, .backend = backend, .reading = true};
+    LoadContext context{.origin = origin,
+                        .backend = backend,
+                        .reading = true,
+                        .on_differing = options.on_differing};
+    if (options.notes != nullptr) *options.notes = checkpoint.catalog().notes;
     const Habits& habits = checkpoint.catalog().habits;
     if (options.keys.empty()) {
       if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);

@@ -2,26 +2,35 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/dcp/engine/value_codec.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 
 namespace {
 
-// The first part of a plain value that only names what was saved, or null.
-const State* FindOpaque(const State& value) {
-  const auto* typed = value.As<Typed>();
-  if (typed != nullptr && typed->type == "opaque") return &value;
-  const State* found = nullptr;
-  const auto look = [&](const State& part) { found = found != nullptr ? found : FindOpaque(part); };
-  if (typed != nullptr) std::ranges::for_each(typed->parts, look);
-  if (const auto* items = value.items()) std::ranges::for_each(*items, look);
-  if (const Map* map = value.As<Map>()) std::ranges::for_each(*map, look, &Map::Item::value);
-  return found;
+absl::Status RefuseOpaque(const Typed& value) {
+  if (value.type != "opaque" || value.parts.empty()) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("it has an object of the class ", ToString(value.parts[0]),
+                   ", which cannot be loaded without running its code. Leave it out with `drop`"));
 }
+
+// Objects are restored in the order of their keys, each after those that it holds.
+struct Turn {
+  Path path;
+  FlatState::Object* opened = nullptr;
+  // Greater for an object that lies within another one of the same path.
+  int nesting = 0;
+
+  bool operator<(const Turn& other) const {
+    const auto [mine, theirs] = std::ranges::mismatch(path, other.path);
+    if (mine != path.end() && theirs != other.path.end()) return Precedes({*mine}, {*theirs});
+    return std::pair(path.size(), nesting) > std::pair(other.path.size(), other.nesting);
+  }
+};
 
 }  // namespace
 
@@ -51,43 +60,54 @@ absl::Status LoadPlan::AddValue(const Stored& stored, State& into) {
   return stored.RequestBytes(values.emplace_back(Value{stored, &into}).bytes, requests);
 }
 
-absl::Status LoadPlan::DecodeValues() {
-  for (Value& value : values) {
-    const std::string encoded = std::move(value.bytes);
-    SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(encoded));
+absl::Status LoadPlan::DecodeValues(const Vet& vet) {
+  for (; !values.empty(); values.pop_front()) {
+    Value& value = values.front();
+    SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(value.bytes));
+    if (!vet) continue;
+    if (const absl::Status refusal = ForEachPickle(*value.into, vet); !refusal.ok()) {
+      return Within(Quoted(value.stored.leaf->path), refusal);
+    }
   }
   return absl::OkStatus();
 }
 
-absl::Status LoadPlan::RefuseOpaque() const {
-  for (const Value& value : values) {
-    const State* opaque = FindOpaque(*value.into);
-    if (opaque == nullptr) continue;
-    return absl::UnimplementedError(absl::StrCat(
-        Quoted(value.stored.leaf->path), " has ", ToString(*opaque),
-        ", which cannot be loaded without running its code. Leave it out with `drop`"));
-  }
-  return absl::OkStatus();
+LoadPlan::Vet LoadPlan::VetOf(const LoadOptions& options) {
+  return options.vet ? options.vet : RefuseOpaque;
 }
 
-absl::Status LoadPlan::Apply(const KeyRules& rules, std::vector<std::string>& warnings) {
+absl::Status LoadPlan::Apply(const KeyRules& rules, Findings& late) {
   for (auto& [own, all] : collections) own->all() = std::move(all);
   for (Change& change : changes) {
     State* node = change.node;
     for (const Key& key : change.path) node = &(*node)[key];
     *node = std::move(change.state);
   }
-  // Inner objects come first, so that an outer one finds its parts restored.
-  for (FlatState& flat : std::views::reverse(states)) {
-    for (FlatState::Object& opened : std::views::reverse(flat.objects)) {
-      const absl::Status status =
-          FromObject(Guarded([&] { return opened.object->Restore(std::move(opened.state)); }));
-      const Path path = Under(flat.inside, opened.path);
-      if (status.ok()) continue;
-      if (!rules.Forgives(nullptr, path))
-        return path.empty() ? status : Within(Quoted(path), status);
-      warnings.push_back(absl::StrCat(Quoted(path), " is not loaded: ", status.message()));
+  std::vector<Turn> turns;
+  for (FlatState& flat : states) {
+    for (FlatState::Object& opened : flat.objects) {
+      turns.push_back({Under(flat.inside, opened.path), &opened, static_cast<int>(turns.size())});
     }
+  }
+  std::sort(turns.begin(), turns.end());
+  for (const Turn& turn : turns) {
+    const Path& path = turn.path;
+    Verdict verdict;
+    const absl::Status status = FromObject(Guarded([&] {
+      SK_RETURN_IF_ERROR(turn.opened->object->Restore(std::move(turn.opened->state)));
+      verdict = turn.opened->object->Judge();
+      return absl::OkStatus();
+    }));
+    for (const std::string& name : verdict.missing) {
+      late.report.missing.push_back(Dotted(Under(&path, {name})));
+    }
+    for (const std::string& name : verdict.unexpected) {
+      late.intruders.push_back(late.report.unexpected.emplace_back(Dotted(Under(&path, {name}))));
+    }
+    if (status.ok()) continue;
+    if (!rules.Forgives(nullptr, path)) return path.empty() ? status : Within(Quoted(path), status);
+    late.report.warnings.push_back(
+        absl::StrCat(Quoted(path), " is not loaded: ", status.message()));
   }
   return absl::OkStatus();
 }

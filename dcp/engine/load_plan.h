@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "shardkeep/dcp/engine/compare.h"
+#include "shardkeep/dcp/engine/findings.h"
 #include "shardkeep/dcp/engine/key_rules.h"
 
 namespace shardkeep {
@@ -31,6 +32,8 @@ struct LoadPlan {
   struct Copy {
     Region from;
     Region to;
+    // For the error of a cast.
+    const Path* key = nullptr;
   };
 
   // Plans to fill a region of a tensor from a saved one of another shape, as far as they overlap.
@@ -39,14 +42,15 @@ struct LoadPlan {
 
   absl::Status AddValue(const Stored& stored, State& into);
 
-  // Once the requests are filled. Frees the bytes of each value as it goes.
-  absl::Status DecodeValues();
-  // Fails if one of them stands for an object of a class that is not known.
-  absl::Status RefuseOpaque() const;
+  // As LoadOptions::vet.
+  using Vet = std::function<absl::Status(const Typed&)>;
+  static Vet VetOf(const LoadOptions& options);
+  // Once the requests for the values are filled. Takes each value off the list as it goes.
+  absl::Status DecodeValues(const Vet& vet = nullptr);
 
-  // Makes the changes, and restores the stateful objects. Runs the caller's code. Adds a warning
-  // for an object that fails and is forgiven.
-  absl::Status Apply(const KeyRules& rules, std::vector<std::string>& warnings);
+  // Makes the changes, and restores the stateful objects. Runs the caller's code. `late` gets what
+  // the objects have found, and a warning for one that fails and is forgiven.
+  absl::Status Apply(const KeyRules& rules, Findings& late);
 
   std::deque<FlatState> states;
   std::deque<Catalog> subtrees;

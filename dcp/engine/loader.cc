@@ -23,12 +23,17 @@ using Payloads = std::vector<std::string>;
 
 constexpr char kModifiedPayload[] = "shardkeep/state_modified";
 
-// The claimed entries whose keys, over the whole job, are not the saved ones.
+// Stands among the entries for the fact that some rank has spare keys.
+constexpr int64_t kAnySpare = -1;
+
+// In increasing order: the claimed entries whose keys, over the whole job, are not the saved ones,
+// and perhaps kAnySpare.
 absl::StatusOr<std::vector<int64_t>> FindResized(Operation& operation, const Catalog& catalog,
-                                                 const std::vector<Claim>& claims) {
+                                                 const Unsettled& rest) {
   std::vector<int64_t> mine;
+  if (!rest.spares.empty()) mine = {kAnySpare, 0, 0};
   // The entry, the key, and for a plain claim how many keys there are, or -1 if not this one.
-  for (const Claim& claim : claims) {
+  for (const Claim& claim : rest.claims) {
     const int64_t count = claim.plain.contains(claim.key) ? std::ssize(claim.plain) : -1;
     mine.insert(mine.end(), {claim.entry, claim.key, count});
   }
@@ -43,6 +48,7 @@ absl::StatusOr<std::vector<int64_t>> FindResized(Operation& operation, const Cat
       }
     }
     std::vector<int64_t> resized;
+    if (wanted.erase(kAnySpare) > 0) resized.push_back(kAnySpare);
     for (const auto& [entry, keys] : wanted) {
       const std::vector<int64_t>& saved = catalog.entries[entry].copies->keys;
       const bool same = catalog.entries[entry].kind == EntryKind::kPerRank
@@ -90,8 +96,8 @@ Loader::Loader(Operation& operation, const Origin& origin, Supply& supply, const
       supply_(supply),
       options_(options),
       modified_(modified),
-      context_(std::make_shared<LoadContext>(
-          LoadContext{origin, backend, operation.rank(), operation.size()})) {}
+      context_(std::make_shared<LoadContext>(LoadContext{
+          origin, backend, operation.rank(), operation.size(), false, options.on_differing})) {}
 
 Loader::~Loader() {
   if (!operation_.abandoned() || state_ == nullptr) return;
@@ -101,9 +107,10 @@ Loader::~Loader() {
 
 absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
   state_ = state;
+  name_ = name;
   SK_ASSIGN_OR_RETURN(context_->rules, KeyRules::Of(options_));
   SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(*context_, options_.prefix, options_.rename));
-  std::vector<Claim> claims;
+  Unsettled rest;
   if (state != nullptr) {
     FlatState* flat = nullptr;
     SK_RETURN_IF_ERROR(operation_.Away([&]() -> absl::Status {
@@ -111,21 +118,56 @@ absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
       return absl::OkStatus();
     }));
     SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(claims, Bind(scope, *flat));
+      SK_ASSIGN_OR_RETURN(rest, Bind(scope, *flat));
       return absl::OkStatus();
     }));
   }
-  SK_RETURN_IF_ERROR(BindClaims(claims));
+  SK_RETURN_IF_ERROR(Settle(scope, rest));
   SK_RETURN_IF_ERROR(CheckTies());
-  return Judge(scope, name);
+  SK_ASSIGN_OR_RETURN(LoadReport report, Judge(scope));
+  if (!scope.catalog().habits.free_of_pickles) SK_RETURN_IF_ERROR(VetValues());
+  return report;
 }
 
-absl::Status Loader::BindClaims(const std::vector<Claim>& claims) {
-  const Catalog& catalog = context_->origin.catalog();
-  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> resized, FindResized(operation_, catalog, claims));
-  if (claims.empty()) return absl::OkStatus();
+bool Loader::ReadsByExchange() const {
+  return context_->origin.checkpoint() == nullptr || options_.mode == LoadMode::kExchange;
+}
+
+// Reads the plain values ahead of the tensors, so that a refusal of one leaves the state as it was.
+absl::Status Loader::VetValues() {
+  std::vector<ReadRequest> wanted;
+  const auto is_value = [](const ReadRequest& request) { return request.bytes != nullptr; };
+  std::ranges::copy_if(requests(), std::back_inserter(wanted), is_value);
+  std::erase_if(requests(), is_value);
+  if (ReadsByExchange()) {
+    SK_RETURN_IF_ERROR(Exchange(operation_, supply_, wanted, nullptr, [] {}));
+  } else if (!wanted.empty()) {
+    SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
+      Checkpoint& checkpoint = *context_->origin.checkpoint();
+      SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(checkpoint, wanted));
+      early_bytes_ = reads.bytes;
+      operation_.workers().Expect(reads.bytes);
+      return ReadInParallel(checkpoint, reads, operation_.workers(), nullptr);
+    }));
+  }
+  return operation_.Away([&] { return context_->plan.DecodeValues(LoadPlan::VetOf(options_)); });
+}
+
+absl::Status Loader::Settle(Scope& scope, const Unsettled& rest) {
+  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> resized,
+                      FindResized(operation_, scope.catalog(), rest));
+  if (std::ranges::binary_search(resized, kAnySpare)) {
+    const auto combine = [](const Grouped<std::string>& ranks) {
+      std::string all;
+      for (const std::string& marks : ranks.distinct) AddBits(marks, all);
+      return all;
+    };
+    SK_ASSIGN_OR_RETURN(const std::string marks, operation_.DistinctRound(scope.marks(), combine));
+    SK_RETURN_IF_ERROR(TakeSpare(scope, rest.spares, marks));
+  }
+  if (rest.claims.empty()) return absl::OkStatus();
   return operation_.Away([&] {
-    for (const Claim& claim : claims) {
+    for (const Claim& claim : rest.claims) {
       SK_RETURN_IF_ERROR(
           BindClaim(*context_, claim, std::ranges::binary_search(resized, claim.entry)));
     }
@@ -141,7 +183,7 @@ absl::Status Loader::CheckTies() {
     if (first.dtype != second.dtype || first.shape != second.shape) return Untied(tie);
   }
   std::vector<int64_t> differences;
-  if (context_->origin.checkpoint() == nullptr || options_.mode == LoadMode::kExchange) {
+  if (ReadsByExchange()) {
     const auto fetch = [&](std::span<ReadRequest> wanted) {
       return Exchange(operation_, supply_, wanted, nullptr, [] {});
     };
@@ -158,8 +200,8 @@ absl::Status Loader::CheckTies() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<LoadReport> Loader::Judge(Scope& scope, const std::string& name) {
-  context_->WarnOfBorrowed();
+absl::StatusOr<LoadReport> Loader::Judge(Scope& scope) {
+  SK_RETURN_IF_ERROR(context_->JudgeBorrowed());
   context_->findings.marks = scope.marks();
   context_->findings.used_rules = context_->rules.used();
   const auto judge = [&](const Grouped<std::string>& ranks) -> absl::StatusOr<std::string> {
@@ -176,7 +218,7 @@ absl::StatusOr<LoadReport> Loader::Judge(Scope& scope, const std::string& name) 
       if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
       std::ranges::copy(habits.left_out, std::back_inserter(all.report.warnings));
     }
-    SK_RETURN_IF_ERROR(Within(name + " does not match the state",
+    SK_RETURN_IF_ERROR(Within(name_ + " does not match the state",
                               all.Enforce(options_, takes_any, scope.catalog().habits)));
     return all.Encode();
   };
@@ -212,50 +254,54 @@ absl::Status Loader::MakeCopies() {
     return operation_.workers().ForEach(std::ssize(copies), 1, [&](int64_t i) {
       Copier copier(&context_->backend);
       SK_RETURN_IF_ERROR(copier.Copy(copies[i].to.box, copies[i].from, copies[i].to));
+      SK_RETURN_IF_ERROR(copier.CheckCasts(copies[i].key, copies[i].to.dtype));
       return copier.Finish();
     });
   });
 }
 
-// A rank sends its bytes and its late warnings. The answer has the job's, and rank 0's label.
-absl::Status Loader::ShareEnding(Payloads warnings, LoadReport& report) {
+// A rank sends its bytes and its late findings. The answer has the job's, and rank 0's label.
+absl::Status Loader::ShareEnding(const Findings& late, LoadReport& report) {
   const auto combine = [&](const Payloads& endings) -> absl::StatusOr<std::string> {
     int64_t bytes = 0;
-    std::set<std::string> distinct;
+    Findings all;
     for (const std::string& ending : endings) {
       SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(ending));
-      bytes += static_cast<int64_t>(Fixed64(parts.back()));
-      distinct.insert(parts.begin(), parts.end() - 1);
+      bytes += static_cast<int64_t>(Fixed64(parts.at(0)));
+      SK_RETURN_IF_ERROR(all.Merge(parts.at(1)));
     }
+    SK_RETURN_IF_ERROR(
+        Within(name_ + " does not match the state", all.Enforce(options_, true, {})));
     std::optional<RunRecord> record;
     if (report.label) record = {.label = *report.label, .sequence = 1};
-    Payloads answer = {"", EncodeRunRecord(record)};
+    Payloads answer = {"", all.Encode(), EncodeRunRecord(record)};
     AppendFixed64(bytes, answer[0]);
-    answer.insert(answer.end(), distinct.begin(), distinct.end());
     return PackStrings(answer);
   };
-  AppendFixed64(report.bytes_read, warnings.emplace_back());
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Round(PackStrings(warnings), combine));
+  Payloads mine = {"", late.Encode()};
+  AppendFixed64(report.bytes_read, mine[0]);
+  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Round(PackStrings(mine), combine));
   SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(answer));
   report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.at(0)));
-  SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(parts.at(1)));
+  SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(parts.at(2)));
   if (record) report.label = record->label;
-  report.warnings.insert(report.warnings.end(), parts.begin() + 2, parts.end());
-  return absl::OkStatus();
+  Findings all{.report = std::move(report)};
+  const absl::Status merged = all.Merge(parts.at(1));
+  report = std::move(all.report);
+  return merged;
 }
 
 absl::Status Loader::Finish(LoadReport& report) {
   SK_RETURN_IF_ERROR(MakeCopies());
   SK_RETURN_IF_ERROR(context_->plan.DecodeValues());
-  SK_RETURN_IF_ERROR(context_->plan.RefuseOpaque());
   SK_RETURN_IF_ERROR(operation_.Barrier());
-  Payloads warnings;
+  Findings late;
   SK_RETURN_IF_ERROR(operation_.Away([&] {
-    SK_RETURN_IF_ERROR(context_->plan.Apply(context_->rules, warnings));
+    SK_RETURN_IF_ERROR(context_->plan.Apply(context_->rules, late));
     if (!options_.on_loaded || state_ == nullptr) return absl::OkStatus();
     return FromObject(options_.on_loaded(*state_));
   }));
-  SK_RETURN_IF_ERROR(ShareEnding(std::move(warnings), report));
+  SK_RETURN_IF_ERROR(ShareEnding(late, report));
   operation_.Warn(report.warnings);
   return absl::OkStatus();
 }
@@ -277,7 +323,8 @@ std::vector<std::pair<std::string, std::string>> TermsOf(const LoadOptions& opti
           {"`overrides`", NamesIn(options.overrides)},
           {"`ignore_trailing_ones`", absl::StrCat(options.ignore_trailing_ones)},
           {"`resize`", absl::StrJoin(options.resize, "; ")},
-          {"`padding`", options.padding == Padding::kKeep ? "keep" : "zeros"}};
+          {"`padding`", options.padding == Padding::kKeep ? "keep" : "zeros"},
+          {"`on_differing`", options.on_differing == OnDiffering::kError ? "error" : "first"}};
 }
 
 absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified) {

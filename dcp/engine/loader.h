@@ -34,6 +34,9 @@ class Loader {
   // On rank 0: the size of the tensors that any rank wants a part of.
   int64_t distinct_bytes() const { return distinct_bytes_; }
 
+  // What Plan has read from storage, without the supply.
+  int64_t early_bytes() const { return early_bytes_; }
+
   // One of these fills the requests.
   absl::Status Read(const ReadPlan& reads);
   absl::Status Receive();
@@ -43,12 +46,15 @@ class Loader {
   absl::Status Finish(LoadReport& report);
 
  private:
-  absl::Status BindClaims(const std::vector<Claim>& claims);
+  absl::Status Settle(Scope& scope, const Unsettled& rest);
+  // Whether what planning needs to read comes through the supply.
+  bool ReadsByExchange() const;
+  absl::Status VetValues();
   absl::Status CheckTies();
-  absl::StatusOr<LoadReport> Judge(Scope& scope, const std::string& name);
+  absl::StatusOr<LoadReport> Judge(Scope& scope);
   void BeginWriting();
   absl::Status MakeCopies();
-  absl::Status ShareEnding(std::vector<std::string> warnings, LoadReport& report);
+  absl::Status ShareEnding(const Findings& late, LoadReport& report);
 
   Operation& operation_;
   Supply& supply_;
@@ -56,7 +62,9 @@ class Loader {
   bool& modified_;
   std::shared_ptr<LoadContext> context_;
   State* state_ = nullptr;
+  std::string name_;
   int64_t distinct_bytes_ = 0;
+  int64_t early_bytes_ = 0;
 };
 
 // What the ranks must agree on, as for Operation::Agree.

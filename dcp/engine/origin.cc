@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardkeep/dcp/engine/value_codec.h"
 #include "shardkeep/planner/interner.h"
 #include "shardkeep/planner/status.h"
 
@@ -45,12 +46,32 @@ class SubtreeList {
   Payloads parts_ = {""};
 };
 
+bool IsSharedAhead(const Entry& entry) {
+  return entry.kind == EntryKind::kPerRank || IsTelling(entry);
+}
+
+absl::StatusOr<std::string> ReadAhead(const Stored& stored) {
+  if (stored.leaf->kind == EntryKind::kPerRank) {
+    SK_ASSIGN_OR_RETURN(const Catalog subtree, stored.ReadSubtree());
+    return EncodeCatalog(subtree);
+  }
+  SK_ASSIGN_OR_RETURN(const std::vector<State> values, ReadValues({stored}));
+  SK_ASSIGN_OR_RETURN(const EncodedValue encoded, EncodeValue(values[0]));
+  return encoded.Joined();
+}
+
 }  // namespace
+
+bool IsTelling(const Entry& entry) {
+  if (entry.kind != EntryKind::kValue || entry.path.empty()) return false;
+  const Key& last = entry.path.back();
+  return last.name() == "param_groups" || last.name() == "param_names";
+}
 
 absl::StatusOr<Origin> Origin::Remote(Operation& operation, const Catalog& catalog,
                                       const Subtrees& known) {
   Origin origin(catalog);
-  if (std::ranges::count(catalog.entries, EntryKind::kPerRank, &Entry::kind) == 0) return origin;
+  if (std::ranges::none_of(catalog.entries, IsSharedAhead)) return origin;
 
   SubtreeList mine;
   for (const auto& [key, subtree] : known) {
@@ -82,6 +103,17 @@ absl::StatusOr<Catalog> Origin::SubtreeOf(const Stored& holder) const {
   return DecodeCatalog(*encoded);
 }
 
+absl::StatusOr<State> Origin::Tell(const Stored& value) const {
+  if (checkpoint_ != nullptr) {
+    SK_ASSIGN_OR_RETURN(std::vector<State> values, ReadValues({value}));
+    return std::move(values[0]);
+  }
+  const auto found = subtrees_.find({value.entry, value.copy});
+  if (value.part > 0 || found == subtrees_.end()) return State();
+  SK_RETURN_IF_ERROR(distinct_[found->second].status());
+  return value.Decode(*distinct_[found->second]);
+}
+
 absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalog) {
   SK_ASSIGN_OR_RETURN(const std::string encoded,
                       operation.Announce([&] { return EncodeCatalog(*catalog); }));
@@ -94,21 +126,15 @@ absl::StatusOr<Subtrees> ReadSubtrees(Checkpoint& checkpoint, Workers& workers) 
   std::vector<Subtrees::iterator> slots;
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
   for (int e = 0; e < std::ssize(entries); ++e) {
-    if (entries[e].kind != EntryKind::kPerRank) continue;
+    if (!IsSharedAhead(entries[e])) continue;
     for (int copy = 0; copy < std::ssize(entries[e].copies->layouts); ++copy) {
       slots.push_back(subtrees.try_emplace({e, copy}).first);
     }
   }
   SK_RETURN_IF_ERROR(workers.ForEach(std::ssize(slots), 1, [&](int64_t i) {
     auto& [key, encoded] = *slots[i];
-    const absl::StatusOr<Catalog> subtree =
-        Stored::Of(checkpoint, key.first, key.second).ReadSubtree();
-    if (subtree.ok()) {
-      encoded = EncodeCatalog(*subtree);
-    } else {
-      encoded = subtree.status();
-    }
-    return absl::IsDataLoss(subtree.status()) ? absl::OkStatus() : subtree.status();
+    encoded = ReadAhead(Stored::Of(checkpoint, key.first, key.second));
+    return absl::IsDataLoss(encoded.status()) ? absl::OkStatus() : encoded.status();
   }));
   return subtrees;
 }

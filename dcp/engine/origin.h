@@ -12,8 +12,12 @@
 
 namespace shardkeep {
 
-// The encoded catalogs of per-rank entries' subtrees, by entry and copy. One that is damaged fails
-// only a load that needs it.
+// Whether an entry is a plain value that tells an object how to lay its state out: the groups of a
+// torch optimizer, whose `param_names` say which parameter each position stands for.
+bool IsTelling(const Entry& entry);
+
+// By entry and copy: the encoded catalogs of per-rank entries' subtrees, and the encoded values
+// that are telling. One that is damaged fails only a load that needs it.
 using Subtrees = std::map<std::pair<int, int>, absl::StatusOr<std::string>>;
 
 class Origin {
@@ -34,6 +38,8 @@ class Origin {
     return {checkpoint_, catalog_, entry, copy, 0, &catalog_->entries[entry]};
   }
   absl::StatusOr<Catalog> SubtreeOf(const Stored& holder) const;
+  // A value that is telling. None if it lies within a per-rank entry of a remote origin.
+  absl::StatusOr<State> Tell(const Stored& value) const;
 
  private:
   explicit Origin(const Catalog& catalog) : catalog_(&catalog) {}
@@ -49,7 +55,7 @@ class Origin {
 // result is empty, since it has its own.
 absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalog);
 
-// All of a checkpoint's.
+// Reads all the subtrees and telling values of a checkpoint.
 absl::StatusOr<Subtrees> ReadSubtrees(Checkpoint& checkpoint, Workers& workers);
 
 }  // namespace shardkeep

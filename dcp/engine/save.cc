@@ -15,7 +15,7 @@ void ReportDiffering(const SavePlan& plan, SaveReport& report) {
     if (entry.differs()) report.differing.push_back(Dotted(entry.path));
   }
   report.warnings.push_back(plan.DescribeDiffering(plan.differing) +
-                            ". Every copy is saved, but another world size loads only the first");
+                            ". Every copy is saved, and the same ranks get their own back");
 }
 
 // The ranks have the same outcome of the last save, but may differ in whether they have asked for

@@ -30,7 +30,7 @@ class Negotiation {
 
   absl::Status Run(const Snapshot& snapshot) {
     specs_ = snapshot.Specs();
-    SK_RETURN_IF_ERROR(FindPlan(DescribeLeaves(specs_)));
+    SK_RETURN_IF_ERROR(FindPlan(DescribeLeaves(specs_, snapshot.Notes())));
     if (!plan_->contested.empty()) SK_RETURN_IF_ERROR(CompareReplicas(snapshot));
     if (plan_->id == 0) plan_->id = operation_.session().operations;
     return absl::OkStatus();
@@ -106,7 +106,8 @@ class Negotiation {
       for (const std::string& payload : packed.distinct) {
         SK_ASSIGN_OR_RETURN(prints.distinct.emplace_back(), UnpackFingerprints(payload));
       }
-      SK_ASSIGN_OR_RETURN(const std::vector<int> differing, plan_->survey.FindDiffering(prints));
+      SK_ASSIGN_OR_RETURN(const std::vector<Differing> differing,
+                          plan_->survey.FindDiffering(prints));
       if (rules_.fail_on_differing && !differing.empty()) {
         return absl::InvalidArgumentError(plan_->DescribeDiffering(differing));
       }
@@ -136,12 +137,12 @@ absl::Status AgreeOnPlan(Operation& operation, const Snapshot& snapshot, const R
   return Negotiation(operation, rules, plan).Run(snapshot);
 }
 
-std::string SavePlan::DescribeDiffering(const std::vector<int>& entries) const {
+std::string SavePlan::DescribeDiffering(const std::vector<Differing>& entries) const {
   Payloads keys;
-  for (const int e : entries) keys.push_back(Quoted(catalog.entries[e].path));
+  for (const Differing& one : entries) keys.push_back(Quoted(catalog.entries[one.entry].path));
   return absl::StrCat(
       "the ranks hold different contents under ", ListSome(keys),
-      ". Describe shards with a DTensor, and wrap each rank's own state in PerRank");
+      ". Describe shards with Sharded or a DTensor, and wrap each rank's own state in PerRank");
 }
 
 absl::Status SavePlan::Adopt(std::string encoded_catalog, const std::vector<LeafSpec>& leaves,
@@ -156,7 +157,7 @@ absl::Status SavePlan::Adopt(std::string encoded_catalog, const std::vector<Leaf
     const Entry& entry = catalog.entries[e];
     const int node = mine.Find(entry.path);
     leaf_of_entry.push_back(node == PathTree::kNone ? -1 : mine[node].leaf);
-    if (entry.differs() && entry.tied_to < 0) differing.push_back(e);
+    if (entry.differs() && entry.tied_to < 0) differing.push_back({e, entry.interchangeable});
   }
   writes = WritesOf(catalog, rank);
   return absl::OkStatus();

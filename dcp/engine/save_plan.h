@@ -16,7 +16,7 @@ struct SavePlan {
   // Takes the catalog that rank 0 made, and derives this rank's writes.
   absl::Status Adopt(std::string encoded_catalog, const std::vector<LeafSpec>& leaves, int rank);
 
-  std::string DescribeDiffering(const std::vector<int>& entries) const;
+  std::string DescribeDiffering(const std::vector<Differing>& entries) const;
 
   // The call that last changed the plan, or 0 while it is changing. Ranks that have the same id
   // have parts of the same plan.
@@ -28,7 +28,7 @@ struct SavePlan {
 
   // Entries that several ranks hold, and those of them whose copies differed.
   std::vector<int64_t> contested;
-  std::vector<int> differing;
+  std::vector<Differing> differing;
 
   std::string encoded;
   Catalog catalog;
@@ -39,7 +39,7 @@ struct SavePlan {
 
 // As in SaveOptions.
 struct ReplicaRules {
-  ReplicaCheck check = ReplicaCheck::kSampled;
+  ReplicaCheck check = ReplicaCheck::kWhole;
   bool fail_on_differing = false;
 
   // As for Operation::Agree.

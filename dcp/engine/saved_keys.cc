@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/formats/module_notes.h"
 
 namespace shardkeep {
 namespace {
@@ -17,17 +18,27 @@ std::optional<Path> After(const Path& path, std::string_view name) {
   return name.empty() ? path : StripPrefix(path, name);
 }
 
+Path StepsOf(const std::string& name) {
+  const std::vector<std::string> steps = absl::StrSplit(name, '.', absl::SkipEmpty());
+  return {steps.begin(), steps.end()};
+}
+
 // Returns the position of the rename that applied, or -1. A side part is not under the root's name.
 int Apply(const SavedKeys::Renames& rename, bool is_side_part, Path& path) {
   for (int r = 0; r < std::ssize(rename); ++r) {
     const std::optional<Path> rest = After(path, rename[r].first);
     if (!rest || (is_side_part && rename[r].first.empty())) continue;
-    const std::vector<std::string> steps = absl::StrSplit(rename[r].second, '.', absl::SkipEmpty());
-    path.assign(steps.begin(), steps.end());
+    path = StepsOf(rename[r].second);
     path.insert(path.end(), rest->begin(), rest->end());
     return r;
   }
   return -1;
+}
+
+bool LiesInStateDict(const std::vector<Note>& notes, const Path& path) {
+  return std::ranges::any_of(notes, [&](const Note& note) {
+    return note.topic == kModuleTopic && After(path, Dotted(note.path));
+  });
 }
 
 }  // namespace
@@ -63,6 +74,49 @@ absl::Status SavedKeys::Rename(const Habits& habits, const std::string& prefix,
   return absl::OkStatus();
 }
 
+// Notes that are renamed take the place of those that were saved under their new name.
+void SavedKeys::TakeNotes(const Catalog& catalog, const std::string& prefix, const Renames& rename,
+                          const std::function<bool(const Path&)>& skip) {
+  std::vector<Note> renamed;
+  for (const Note& note : catalog.notes) {
+    std::optional<Path> path = After(note.path, prefix);
+    if (!path) continue;
+    const bool is_side_part = prefix.empty() && catalog.habits.IsSidePart(note.path);
+    const bool moved = Apply(rename, is_side_part, *path) >= 0;
+    if (skip && !path->empty() && skip(*path)) continue;
+    (moved ? renamed : notes_).push_back({*std::move(path), note.topic, note.value});
+  }
+  std::erase_if(notes_, [&](const Note& note) {
+    return std::ranges::any_of(rename, [&](const auto& names) {
+      return !renamed.empty() && !names.second.empty() && After(note.path, names.second);
+    });
+  });
+  std::ranges::move(renamed, std::back_inserter(notes_));
+  // A module of version 1 has no note, and needs one where it is taken out of its state_dict.
+  const auto take_out = [&](const Path& from, Path to) {
+    if (!LiesInStateDict(catalog.notes, from) || catalog.habits.IsSidePart(from)) return;
+    if (LiesInStateDict(notes_, to) || (skip && !to.empty() && skip(to))) return;
+    notes_.push_back({std::move(to), std::string(kModuleTopic), FirstVersion()});
+  };
+  if (catalog.notes.empty()) return;
+  if (!prefix.empty()) take_out(StepsOf(prefix), {});
+  for (const auto& [from, to] : rename) {
+    if (std::ranges::count(idle_renames_, from) > 0) continue;
+    take_out(StepsOf(absl::StrCat(prefix, ".", from)), StepsOf(to));
+  }
+}
+
+std::vector<Note> SavedKeys::NotesUnder(const Path& path) const {
+  const std::string name = Dotted(path);
+  std::vector<Note> found;
+  for (const Note& note : notes_) {
+    if (std::optional<Path> rest = After(note.path, name)) {
+      found.push_back({*std::move(rest), note.topic, note.value});
+    }
+  }
+  return found;
+}
+
 absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::string& prefix,
                                           const Renames& rename,
                                           const std::function<bool(const Path&)>& skip) {
@@ -83,6 +137,7 @@ absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::str
                                                      " would be loaded as ", Quoted(*path)));
     }
   }
+  keys.TakeNotes(catalog, prefix, rename, skip);
   return keys;
 }
 

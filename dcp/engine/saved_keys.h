@@ -29,6 +29,11 @@ class SavedKeys {
   // The saved names of the renames that match no key.
   const std::vector<std::string>& idle_renames() const { return idle_renames_; }
 
+  // The catalog's notes under their new paths, without those that are hidden.
+  const std::vector<Note>& notes() const { return notes_; }
+  // Those at and under the dotted name of a path, with what remains of their paths.
+  std::vector<Note> NotesUnder(const Path& path) const;
+
   // Null for an entry that is hidden, or outside the prefix.
   const Path* PathOf(int entry) const { return paths_[entry]; }
 
@@ -49,6 +54,8 @@ class SavedKeys {
 
   SavedKeys() = default;
   absl::Status Rename(const Habits& habits, const std::string& prefix, const Renames& rename);
+  void TakeNotes(const Catalog& catalog, const std::string& prefix, const Renames& rename,
+                 const std::function<bool(const Path&)>& skip);
   // The first of names_ that is not before `name`.
   std::vector<Named>::const_iterator Seek(const std::string& name);
 
@@ -56,6 +63,7 @@ class SavedKeys {
   // The paths that differ from the catalog's.
   std::vector<Path> changed_;
   std::vector<std::string> idle_renames_;
+  std::vector<Note> notes_;
   PathTree tree_;
   // Sorted. Made when first needed.
   std::vector<Named> names_;

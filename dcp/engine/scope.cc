@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/assets.h"
 
 namespace shardkeep {
 namespace {
@@ -63,11 +64,13 @@ absl::StatusOr<std::vector<SavedKeys::Below>> Select(SavedKeys& saved,
 
 }  // namespace
 
-void LoadContext::WarnOfBorrowed() {
-  if (borrowed.empty()) return;
+absl::Status LoadContext::JudgeBorrowed() {
+  if (!unmarked.empty() && on_differing == OnDiffering::kError) return RefuseDiffering(unmarked);
+  if (borrowed.empty()) return absl::OkStatus();
   findings.report.warnings.push_back(absl::StrCat("the ranks saved different contents under ",
                                                   ListSome(borrowed),
                                                   ", and the lowest rank's are loaded"));
+  return absl::OkStatus();
 }
 
 absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& names, State& into) {
@@ -77,8 +80,7 @@ absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& nam
   // Growing a step at a time would move thousands of large requests again and again.
   context.plan.requests.reserve(entries.size() * std::min(scope.catalog().world_size, 8));
   if (!entries.empty()) SK_RETURN_IF_ERROR(scope.Grow(entries, into));
-  context.WarnOfBorrowed();
-  return absl::OkStatus();
+  return context.JudgeBorrowed();
 }
 
 absl::StatusOr<Scope> Scope::OfOrigin(LoadContext& context, const std::string& prefix,
@@ -107,6 +109,7 @@ absl::StatusOr<Scope> Scope::OfPlain(LoadContext& context,
                                      const std::vector<SavedKeys::Below>& entries, int rank,
                                      const Path* path) {
   Catalog& subtree = context.plan.subtrees.emplace_back();
+  subtree.habits.lacks_versions = context.origin.catalog().habits.lacks_versions;
   std::vector<Stored> stored;
   for (const auto& [entry, rest] : entries) {
     Entry& leaf = subtree.entries.emplace_back(context.origin.catalog().entries[entry]);
@@ -126,7 +129,8 @@ absl::StatusOr<Scope> Scope::OfSubtree(LoadContext& context, const Catalog& subt
 }
 
 absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) const {
-  if (context_.world_size != catalog_.world_size && !catalog_.habits.saves_first_ranks) return -1;
+  const bool same_ranks = context_.world_size == catalog_.world_size && !context_.reading;
+  if (!same_ranks && !catalog_.habits.saves_first_ranks) return -1;
   const Sharding* sharding = into == nullptr ? nullptr : into->sharding;
   const int own =
       OwnCopy(saved, context_.rank, sharding == nullptr ? nullptr : sharding->mesh_layout());
@@ -155,6 +159,9 @@ absl::StatusOr<Stored> Scope::Take(int entry, const Leaf* into) {
   if (!saved.differs()) return context_.origin.At(entry, 0);
   SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(saved, into));
   if (own < 0) context_.borrowed.push_back(Quoted(saved.path));
+  if (own < 0 && !IsInterchangeable(saved) && (into == nullptr || !into->is_buffer)) {
+    context_.unmarked.push_back(Quoted(saved.path));
+  }
   return context_.origin.At(entry, std::max(own, 0));
 }
 
@@ -163,7 +170,20 @@ absl::Status Scope::TakeValue(int entry, State& into) {
   return context_.plan.AddValue(stored, into);
 }
 
-absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& into) {
+bool Scope::IsBesideRoot(const Path& object, int entry) const {
+  const Path& saved = catalog_.entries[entry].path;
+  if (!object.empty() || saved.empty()) return false;
+  const bool is_added = saved.size() > 1 && (saved[0] == kAssetsKey || saved[0] == kExtrasKey);
+  return (is_added || catalog_.habits.IsSidePart(saved)) && *keys_.PathOf(entry) == saved;
+}
+
+absl::StatusOr<State> Scope::Tell(int entry) const {
+  if (!stored_.empty()) return context_.origin.Tell(stored_[entry]);
+  SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(catalog_.entries[entry], nullptr));
+  return context_.origin.Tell(context_.origin.At(entry, std::max(own, 0)));
+}
+
+absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& into, bool gather) {
   if (entries.size() > 1 || !entries.at(0).rest.empty()) {
     SK_RETURN_IF_ERROR(Within("the saved keys do not form one tree", CheckIsTree(entries)));
   }
@@ -171,8 +191,10 @@ absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& in
   for (const auto& [entry, rest] : entries) Descend(into, rest);
   for (const auto& [entry, rest] : entries) {
     State& leaf = Descend(into, rest);
-    SK_RETURN_IF_ERROR(CheckGrowable(catalog_.entries[entry]));
     const EntryKind kind = catalog_.entries[entry].kind;
+    if (!gather || kind != EntryKind::kTensor) {
+      SK_RETURN_IF_ERROR(CheckGrowable(catalog_.entries[entry]));
+    }
     SK_RETURN_IF_ERROR(kind == EntryKind::kValue    ? TakeValue(entry, leaf)
                        : kind == EntryKind::kTensor ? GrowTensor(entry, leaf)
                                                     : GrowPerRank(entry, leaf));

@@ -21,15 +21,19 @@ struct LoadContext {
   int world_size = 1;
   // For Read and Gather: sharded tensors may be made whole, and a PerRank gets every saved value.
   bool reading = false;
+  OnDiffering on_differing = OnDiffering::kError;
   KeyRules rules;
   LoadPlan plan;
   Findings findings;
   // Keys whose copies differ, and of which this rank gets another rank's.
   std::vector<std::string> borrowed;
+  // Those of them that are not interchangeable.
+  std::vector<std::string> unmarked;
   // As Loader::unfilled.
   std::set<std::string> unfilled;
 
-  void WarnOfBorrowed();
+  // Refuses the unmarked keys unless `on_differing` allows them, and warns of the borrowed ones.
+  absl::Status JudgeBorrowed();
 };
 
 class Scope {
@@ -56,10 +60,18 @@ class Scope {
   // Plans to read a plain value.
   absl::Status TakeValue(int entry, State& into);
 
+  // Whether `object` is the root, and the entry is of a part that another trainer or a Checkpointer
+  // has saved beside it.
+  bool IsBesideRoot(const Path& object, int entry) const;
+
+  // A value that is telling, now. It does not mark the entry.
+  absl::StatusOr<State> Tell(int entry) const;
+
   // Whether Grow would take an entry.
   bool CanGrow(int entry) const { return CheckGrowable(catalog_.entries[entry]).ok(); }
   // Plans to make `into` the tree of these entries, with new tensors. `into` must stay in place.
-  absl::Status Grow(const std::vector<SavedKeys::Below>& entries, State& into);
+  // With `gather`, it also takes tensors that were saved sharded.
+  absl::Status Grow(const std::vector<SavedKeys::Below>& entries, State& into, bool gather = false);
   // Plans to make `into` a copy of a per-rank entry.
   static absl::Status GrowCopy(LoadContext& context, int entry, int copy, State& into);
   // Plans to put every copy of a per-rank entry in `all`, by key.

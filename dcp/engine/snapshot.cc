@@ -85,11 +85,46 @@ absl::Status Snapshot::AddSubtree(int leaf, int64_t key, const State& value) {
   return absl::OkStatus();
 }
 
+std::vector<int> Snapshot::PerRankLeaves() const {
+  std::vector<int> found;
+  for (int i = 0; i < std::ssize(leaves()); ++i) {
+    if (leaves()[i].kind == EntryKind::kPerRank) found.push_back(i);
+  }
+  std::ranges::sort(found, Precedes, [&](int i) -> const Path& { return leaves()[i].path; });
+  return found;
+}
+
+bool Snapshot::HasPickles(int leaf) const {
+  if (leaves()[leaf].kind == EntryKind::kTensor) return false;
+  if (leaves()[leaf].kind == EntryKind::kPerRank) {
+    return std::ranges::any_of(subtrees(leaf),
+                               [](const auto& item) { return item.second->HasPickles(); });
+  }
+  const auto stop = [](const Typed& /*found*/) { return absl::CancelledError(); };
+  return !ForEachPickle(*leaves()[leaf].node, stop).ok();
+}
+
+bool Snapshot::HasPickles() const {
+  for (int i = 0; i < std::ssize(leaves()); ++i) {
+    if (HasPickles(i)) return true;
+  }
+  return false;
+}
+
+std::vector<Note> Snapshot::Notes() const {
+  std::vector<Note> notes;
+  for (const FlatState::Object& opened : flat_.objects) {
+    for (const auto& [path, topic, value] : opened.remarks.notes) {
+      notes.push_back({Under(&opened.path, path), topic, value});
+    }
+  }
+  return notes;
+}
+
 absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_size) {
   SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(state, rank, world_size, nullptr));
-  for (int i = 0; i < std::ssize(snapshot.leaves()); ++i) {
+  for (const int i : snapshot.PerRankLeaves()) {
     const auto* own = snapshot.leaves()[i].node->As<PerRank>();
-    if (own == nullptr) continue;
     SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, 0, own->value()));
     snapshot.bytes_[i] = EncodedValue(EncodeCatalog(snapshot.subtree(i).AsWhole()));
   }
@@ -134,7 +169,7 @@ std::vector<FlatState*> Snapshot::FlatStates() {
 
 Catalog Snapshot::AsWhole() const {
   const auto copies = std::make_shared<const Copies>(Copies{{Layout(0)}, {}});
-  Catalog catalog;
+  Catalog catalog{.habits = {.free_of_pickles = !HasPickles()}, .notes = Notes()};
   catalog.entries.reserve(flat_.leaves.size());
   for (const Leaf& leaf : flat_.leaves) {
     catalog.entries.push_back(
@@ -146,12 +181,15 @@ Catalog Snapshot::AsWhole() const {
 std::vector<LeafSpec> Snapshot::Specs() const {
   std::vector<LeafSpec> specs;
   specs.reserve(flat_.leaves.size());
-  for (const Leaf& leaf : flat_.leaves) {
+  for (int i = 0; i < std::ssize(leaves()); ++i) {
+    const Leaf& leaf = leaves()[i];
     LeafSpec& spec = specs.emplace_back(LeafSpec{.path = leaf.path,
                                                  .kind = leaf.kind,
                                                  .dtype = leaf.view.dtype,
                                                  .shape = leaf.shape(),
                                                  .tied_to = leaf.tied_to,
+                                                 .is_buffer = leaf.is_buffer,
+                                                 .has_pickles = HasPickles(i),
                                                  .empty_container = IsEmptyContainer(*leaf.node)});
     if (const auto* own = leaf.node->As<PerRank>()) spec.key = own->key();
     if (leaf.sharding == nullptr) continue;

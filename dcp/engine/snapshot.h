@@ -40,6 +40,7 @@ class Snapshot {
   std::vector<FlatState*> FlatStates();
 
   std::vector<LeafSpec> Specs() const;
+  std::vector<Note> Notes() const;
   // The catalog that has each leaf whole, on rank 0.
   Catalog AsWhole() const;
 
@@ -70,6 +71,10 @@ class Snapshot {
   static absl::StatusOr<Snapshot> TakeLeaves(const State& state, int rank, int world_size,
                                              const Path* inside);
   absl::Status AddSubtree(int leaf, int64_t key, const State& value);
+  // The leaves that are a PerRank, in the order in which their objects are to be asked.
+  std::vector<int> PerRankLeaves() const;
+  bool HasPickles(int leaf) const;
+  bool HasPickles() const;
   void AddParts(int entry, std::vector<Record>& records, std::vector<Origin>& origins) const;
 
   FlatState flat_;

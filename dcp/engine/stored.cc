@@ -33,6 +33,7 @@ absl::StatusOr<Extent> Stored::Locate() const {
 absl::Status Stored::Add(ReadRequest request, std::vector<ReadRequest>& requests) const {
   request.entry = entry;
   request.part = part;
+  request.key = &leaf->path;
   if (checkpoint != nullptr) {
     SK_RETURN_IF_ERROR(shardkeep::Locate(*checkpoint, request));
     if (request.bytes != nullptr) request.WantBytes(request.extent.size);

@@ -44,8 +44,12 @@ absl::StatusOr<State> GatherWith(const Backend& backend, const State& state,
     const ReplicaRules rules{options.replica_check, options.fail_on_differing};
     SK_RETURN_IF_ERROR(operation.Agree("Gather", rules.Terms()));
     SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, *OrEmpty(&state), rules));
-    const auto context = std::make_shared<LoadContext>(
-        LoadContext{.origin = live->origin(), .backend = backend, .reading = true});
+    const auto context =
+        std::make_shared<LoadContext>(LoadContext{.origin = live->origin(),
+                                                  .backend = backend,
+                                                  .reading = true,
+                                                  .on_differing = options.on_differing});
+    if (options.notes != nullptr) *options.notes = live->origin().catalog().notes;
     const absl::Cleanup retain = [&] {
       operation.RetainIfAbandoned(context);
       operation.RetainIfAbandoned(full);

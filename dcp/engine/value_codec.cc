@@ -261,6 +261,20 @@ void EncodedValue::AddField(int number, const EncodedValue& message) {
 
 absl::StatusOr<EncodedValue> EncodeValue(const State& value) { return EncodeAtDepth(value, 0); }
 
+absl::Status ForEachPickle(const State& value,
+                           absl::FunctionRef<absl::Status(const Typed&)> visit) {
+  const auto* typed = value.As<Typed>();
+  if (typed != nullptr && (typed->type == "pickle" || typed->type == "opaque")) {
+    SK_RETURN_IF_ERROR(visit(*typed));
+  }
+  if (const std::vector<State>* parts = typed != nullptr ? &typed->parts : value.items()) {
+    for (const State& part : *parts) SK_RETURN_IF_ERROR(ForEachPickle(part, visit));
+  } else if (const Map* map = value.As<Map>()) {
+    for (const auto& [key, item] : *map) SK_RETURN_IF_ERROR(ForEachPickle(item, visit));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<State> DecodeValue(std::string_view bytes) {
   Value message;
   SK_RETURN_IF_ERROR(Parse(bytes, "a plain value", message));

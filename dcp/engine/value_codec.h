@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/state.h"
 #include "shardkeep/planner/box.h"
@@ -57,6 +58,9 @@ class EncodedValue {
 
 // Refuses what DecodeValue could not read back. `value` must be plain, and outlive the result.
 absl::StatusOr<EncodedValue> EncodeValue(const State& value);
+
+// Calls `visit` with each part of a plain value that is pickled or opaque, until one call fails.
+absl::Status ForEachPickle(const State& value, absl::FunctionRef<absl::Status(const Typed&)> visit);
 
 // Anything but a value is DataLoss.
 absl::StatusOr<State> DecodeValue(std::string_view bytes);

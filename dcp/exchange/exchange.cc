@@ -215,6 +215,11 @@ class Pipeline {
     return buffer->data() + std::exchange(memory.used[side], memory.used[side] + message.bytes);
   }
 
+  absl::Status CheckCasts(const Item& item, const Copier& copier) const {
+    const ReadRequest& request = requests_[item.request];
+    return copier.CheckCasts(request.key, request.into.dtype);
+  }
+
   // Fills an outgoing message, or empties an incoming one.
   absl::Status Copy(const Message& message, std::byte* data, const Memory& memory,
                     Copier& copier) const {
@@ -226,6 +231,7 @@ class Pipeline {
                                             : copier.Copy(run.box, staged, run));
         data += staged.bytes();
       }
+      if (!message.outgoing) SK_RETURN_IF_ERROR(CheckCasts(item, copier));
     }
     return absl::OkStatus();
   }
@@ -236,6 +242,7 @@ class Pipeline {
       for (const Region& run : RunsOf(item, true, memory)) {
         SK_RETURN_IF_ERROR(copier.Copy(run.box, run, requests_[item.request].into));
       }
+      SK_RETURN_IF_ERROR(CheckCasts(item, copier));
     }
     return copier.Finish();
   }

@@ -6,10 +6,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/dcp/engine/publication.h"
+#include "shardkeep/dcp/export/published_names.h"
 #include "shardkeep/planner/relayout.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/export_target.h"
+#include "shardkeep/storage/recipe.h"
 #include "shardkeep/storage/writers/writers.h"
 
 namespace shardkeep {
@@ -46,9 +48,6 @@ class Exporter {
     const int world_size = rules_.options.world_size.value_or(saved);
     const bool shard_all = checkpoint->summary().format != "native" && saved == 1 && world_size > 1;
     selection_.catalog = Relayout(selection_.catalog, world_size, shard_all);
-    if (rules_.format == Format::kNative && world_size != saved) {
-      WarnOfDropped(selection_.differing, report_.warnings);
-    }
     return absl::OkStatus();
   }
 
@@ -130,14 +129,19 @@ class Exporter {
     return std::move(*values);
   }
 
+  bool IsFromHuggingFace() const {
+    return origin_.checkpoint() != nullptr && origin_.checkpoint()->summary().format == "hf";
+  }
+
   // Those of the options win over those of the origin, and these over those that are replaced.
+  // Ranks other than 0 get only those that decide the layout.
   absl::StatusOr<Assets> GatherAssets(Arrival arrival) {
     std::vector<Stored> saved;
     for (int e = 0; e < std::ssize(origin_.catalog().entries); ++e) {
       if (IsSavedAsset(origin_.catalog().entries[e])) saved.push_back(origin_.At(e, 0));
     }
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> values, FetchValues(saved));
-    Assets assets = rules_.options.assets;
+    Assets assets = leads() ? rules_.options.assets : Assets();
     const auto gather = [&]() -> absl::StatusOr<std::string> {
       for (size_t i = 0; i < saved.size(); ++i) {
         SK_ASSIGN_OR_RETURN(const State value, saved[i].Decode(values[i]));
@@ -148,21 +152,28 @@ class Exporter {
       SK_RETURN_IF_ERROR(
           Within(absl::StrCat("the text and bytes under the key '", kAssetsKey, "' become files"),
                  CheckAssets(assets)));
-      const Checkpoint* checkpoint = origin_.checkpoint();
       const auto add = [&](absl::StatusOr<Assets> found) {
         if (found.ok()) assets.merge(*found);
         return IgnoreAbsence(found.status());
       };
-      if (checkpoint != nullptr && checkpoint->summary().format == "hf") {
-        SK_RETURN_IF_ERROR(add(ReadAssets(checkpoint->summary().folder)));
+      if (IsFromHuggingFace()) {
+        SK_RETURN_IF_ERROR(add(ReadAssets(origin_.checkpoint()->summary().folder)));
       }
       if (arrival != Arrival::kNewFolder) {
         SK_RETURN_IF_ERROR(add(ReadConfigAndTokenizer(destination_)));
       }
-      return assets.contains(kConfigName) ? assets[kConfigName] : "";
+      return std::string();
     };
-    SK_ASSIGN_OR_RETURN(const std::string config, operation_.Announce(gather));
-    return leads() ? assets : Assets{{kConfigName, config}};
+    SK_RETURN_IF_ERROR(operation_.Announce(gather).status());
+    for (const char* name : {kConfigName, kAdapterConfigName, kRecipeName}) {
+      // The first character tells an empty file from none.
+      const auto find = [&]() -> absl::StatusOr<std::string> {
+        return assets.contains(name) ? "+" + assets[name] : std::string();
+      };
+      SK_ASSIGN_OR_RETURN(const std::string found, operation_.Announce(find));
+      if (!found.empty()) assets[name] = found.substr(1);
+    }
+    return assets;
   }
 
   absl::StatusOr<Outputs> LayOut(Arrival arrival) {
@@ -181,7 +192,16 @@ class Exporter {
                          : format == Format::kTorch       ? LayOutTorchFile
                                                           : LayOutDcp;
     Outputs outputs;
-    SK_RETURN_IF_ERROR(operation_.Work([&] { return lay_out(contents, outputs); }));
+    SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
+      if (format == Format::kHuggingFace || format == Format::kSafetensors) {
+        SK_RETURN_IF_ERROR(RefuseObjectsOfTensors(selection_.catalog, format));
+      }
+      if (format == Format::kHuggingFace) {
+        SK_RETURN_IF_ERROR(
+            UsePublishedNames(rules_.options, IsFromHuggingFace(), selection_, contents));
+      }
+      return lay_out(contents, outputs);
+    }));
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
                         operation_.Collect(leads() ? outputs.warnings : Warnings()));
     report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());
@@ -207,13 +227,17 @@ class Exporter {
   absl::Status Fill(std::span<const Fragment> fragments) const {
     std::vector<ReadRequest> requests;
     for (const auto& [record, bytes, out] : fragments) {
-      const Stored& origin = rules_.format == Format::kNative ? origins_[record - records_.data()]
-                                                              : selection_.origins[record->entry];
+      const bool is_native = rules_.format == Format::kNative;
+      const Stored& origin =
+          is_native ? origins_[record - records_.data()] : selection_.origins[record->entry];
       if (const Entry& entry = selection_.catalog.entries[record->entry];
           entry.kind == EntryKind::kTensor) {
         const int64_t size = SizeOf(entry.dtype);
-        SK_RETURN_IF_ERROR(origin.RequestElements(
-            record->box, {bytes.start / size, bytes.stop / size}, entry.dtype, out, requests));
+        const Range elements{bytes.start / size, bytes.stop / size};
+        SK_RETURN_IF_ERROR(
+            is_native
+                ? origin.RequestElements(record->box, elements, entry.dtype, out, requests)
+                : selection_.RequestElements(record->entry, record->box, elements, out, requests));
       } else {
         SK_ASSIGN_OR_RETURN(const Extent extent, origin.Locate());
         requests.push_back(ReadRequest::Raw(
@@ -228,13 +252,6 @@ class Exporter {
     const auto write = [&]() -> absl::Status {
       SK_RETURN_IF_ERROR(feed_.Drive(writer));
       timeline_.Enter("commit");
-      const std::optional<DType>& dtype = rules_.options.dtype;
-      if (!dtype) return absl::OkStatus();
-      SK_ASSIGN_OR_RETURN(const auto overflows, operation_.Greatest({feed_.caster().overflows()}));
-      if (overflows.at(0) > 0) {
-        report_.warnings.push_back("some numbers are too large for " + ToString(*dtype) +
-                                   ", and have become infinite");
-      }
       return absl::OkStatus();
     };
     return publication.Finish(std::move(index), writer, write, report_);

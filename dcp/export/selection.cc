@@ -34,6 +34,8 @@ class Selector {
  public:
   Selector(const Origin& origin, const ExportRules& rules) : origin_(origin), rules_(rules) {
     out_.catalog.world_size = origin.catalog().world_size;
+    out_.catalog.habits.free_of_pickles = origin.catalog().habits.free_of_pickles;
+    out_.catalog.habits.lacks_versions = origin.catalog().habits.lacks_versions;
   }
 
   absl::StatusOr<Selection> Run(const std::string& prefix) {
@@ -65,11 +67,29 @@ class Selector {
       return absl::InvalidArgumentError("the options leave nothing to write");
     }
     SK_RETURN_IF_ERROR(Within("the keys do not form one tree", MakeTree(out_.catalog.entries)));
-    if (rules_.format != Format::kNative) WarnOfDropped(out_.differing, out_.warnings);
+    out_.catalog.notes = keys.notes();
+    SK_RETURN_IF_ERROR(JudgeDiffering());
     return std::move(out_);
   }
 
  private:
+  absl::Status JudgeDiffering() {
+    const ExportOptions& options = rules_.options;
+    const int saved_ranks = origin_.catalog().world_size;
+    const bool keeps_all =
+        rules_.format == Format::kNative && options.world_size.value_or(saved_ranks) == saved_ranks;
+    if (keeps_all || out_.differing.empty()) return absl::OkStatus();
+    if (!unmarked_.empty() && options.on_differing == OnDiffering::kError) {
+      return RefuseDiffering(unmarked_);
+    }
+    std::vector<std::string> quoted = out_.differing;
+    for (std::string& key : quoted) key = Quoted(key);
+    out_.warnings.push_back(absl::StrCat("the ranks have different contents under ",
+                                         ListSome(quoted),
+                                         ", and only the lowest rank's are kept"));
+    return absl::OkStatus();
+  }
+
   // Returns, as its side parts, those that the format has no place for unless the caller asks.
   absl::StatusOr<Habits> ChooseSideParts(const std::string& prefix, bool takes_values) {
     const Habits& habits = origin_.catalog().habits;
@@ -100,6 +120,7 @@ class Selector {
     Entry entry = origin_.catalog().entries[e];
     entry.path = std::move(path);
     if (entry.differs()) out_.differing.push_back(Dotted(entry.path));
+    if (entry.differs() && !IsInterchangeable(entry)) unmarked_.push_back(Quoted(entry.path));
     if (rules_.format != Format::kNative && entry.kind == EntryKind::kPerRank)
       return TakeEachKey(e, entry);
     if (rules_.format != Format::kNative && entry.differs()) {
@@ -152,6 +173,8 @@ class Selector {
   const Origin& origin_;
   const ExportRules& rules_;
   Selection out_;
+  // The quoted names of the entries whose copies differ and are not interchangeable.
+  std::vector<std::string> unmarked_;
   // By the entry, copy and part that have the data.
   absl::flat_hash_map<std::tuple<int, int, int>, int> first_of_;
 };
@@ -201,7 +224,8 @@ absl::StatusOr<ExportRules> ExportRules::Of(const ExportOptions& options,
                     TermsOf({.prefix = options.prefix.value_or(""),
                              .rename = options.rename,
                              .parts = options.parts,
-                             .drop = options.drop})};
+                             .drop = options.drop,
+                             .on_differing = options.on_differing})};
   rules.terms.insert(rules.terms.end(),
                      {{"the destination", path},
                       {"the format", ToString(format)},
@@ -223,13 +247,48 @@ absl::StatusOr<Selection> Selection::Of(const Origin& origin, const ExportRules&
   return Within("with " + Quoted(part) + " taken as the prefix", selection.status());
 }
 
-void WarnOfDropped(const std::vector<std::string>& keys, std::vector<std::string>& warnings) {
-  if (keys.empty()) return;
-  std::vector<std::string> quoted;
-  quoted.reserve(keys.size());
-  for (const std::string& key : keys) quoted.push_back(Quoted(key));
-  warnings.push_back(absl::StrCat("the ranks have different contents under ", ListSome(quoted),
-                                  ", and only the lowest rank's are kept"));
+absl::Status Selection::RequestElements(int entry, const Box& box, Range elements, std::byte* out,
+                                        std::vector<ReadRequest>& requests) const {
+  const DType dtype = catalog.entries[entry].dtype;
+  const auto found = excerpts.find(entry);
+  if (found == excerpts.end()) {
+    return origins[entry].RequestElements(box, elements, dtype, out, requests);
+  }
+  for (const Box& run : FlatRangeBoxes(box, elements)) {
+    const Region packed = Region::Packed(run, out, dtype);
+    for (const Excerpt& excerpt : found->second) {
+      const std::optional<Box> common = Intersect(run, excerpt.box);
+      if (!common) continue;
+      // The same memory, as a box of the origin's tensor.
+      const Dims ones(excerpt.start.size(), 1);
+      Region into{Box{excerpt.start, ones}, packed.At(common->offset), dtype, ones};
+      for (size_t d = 0; d < excerpt.dims.size(); ++d) {
+        const int64_t along = excerpt.dims[d];
+        if (along < 0) continue;
+        into.box.offset[along] += common->offset[d] - excerpt.box.offset[d];
+        into.box.shape[along] = common->shape[d];
+        into.strides[along] = packed.strides[d];
+      }
+      SK_RETURN_IF_ERROR(excerpt.origin.Request(into, false, requests));
+    }
+    out += packed.bytes();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RefuseObjectsOfTensors(const Catalog& catalog, Format format) {
+  std::vector<std::string> names;
+  for (const Entry& entry : catalog.entries) {
+    const Path& path = entry.path;
+    if (entry.kind == EntryKind::kValue && path.size() > 1 && path.back() == Key(kClassKey)) {
+      names.push_back(Quoted(Path(path.begin(), path.end() - 1)));
+    }
+  }
+  if (names.empty()) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(
+      "the format ", Quoted(ToString(format)), " has no place for an object that is made of ",
+      "tensors, as a quantized or sparse tensor is: ", ListSome(names),
+      ". Make it a plain tensor first, or `drop` its key '", kClassKey, "' to write its parts"));
 }
 
 absl::Status CheckForConversion(const ExportOptions& options) {

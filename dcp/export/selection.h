@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "shardkeep/dcp/engine/origin.h"
 #include "shardkeep/dcp/export.h"
 
@@ -27,28 +28,46 @@ struct ExportRules {
   std::vector<std::pair<std::string, std::string>> terms;
 };
 
+// A box of an exported tensor that comes from a box of one of the origin's.
+struct Excerpt {
+  Stored origin;
+  // Where the origin's box starts.
+  Dims start;
+  Box box;
+  // For each dimension of `box`, the origin's that runs along it, or -1 if its extent is 1.
+  Dims dims;
+};
+
 // The same on every rank.
 struct Selection {
   // For other formats than ours, each entry gets one copy: the lowest rank's of those that differ,
   // while a per-rank value becomes a map by key.
   static absl::StatusOr<Selection> Of(const Origin& origin, const ExportRules& rules);
 
+  // For a tensor entry: adds the requests that put these `elements` of `box`, in row-major order,
+  // at `out`.
+  absl::Status RequestElements(int entry, const Box& box, Range elements, std::byte* out,
+                               std::vector<ReadRequest>& requests) const;
+
   // With the origin's layouts.
   Catalog catalog;
   // For each entry, its first copy.
   std::vector<Stored> origins;
-  // What those of per-rank values point into.
+  // By entry, for the tensors that are not one of the origin's as it is.
+  absl::flat_hash_map<int, std::vector<Excerpt>> excerpts;
+  // What the origins of per-rank values point into.
   std::deque<Catalog> subtrees;
   // The dotted names of the entries whose copies differ.
   std::vector<std::string> differing;
   std::vector<std::string> warnings;
 };
 
-// For keys whose copies differ, if only one is written.
-void WarnOfDropped(const std::vector<std::string>& keys, std::vector<std::string>& warnings);
-
 // Refuses the options that only a live state has a use for.
 absl::Status CheckForConversion(const ExportOptions& options);
+
+// For a format of flat tensors: refuses a map that stands for one object, as a quantized tensor's
+// does.
+absl::Status RefuseObjectsOfTensors(const Catalog& catalog, Format format);
 
 // Whether an entry is one of a Checkpointer's assets. Tensors under that key are the user's own.
 inline bool IsSavedAsset(const Entry& entry) {

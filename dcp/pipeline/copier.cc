@@ -104,7 +104,7 @@ absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
       if (from.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(source, before));
       // Also waits for the last slab to leave the other half.
       SK_RETURN_IF_ERROR(Finish());
-      CopyBox(slab, before, after, caster_);
+      CopyBox(slab, before, after, &caster_);
       if (to.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(after, target));
     }
   }
@@ -113,7 +113,7 @@ absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
 
 absl::Status Copier::Copy(const Box& box, const Region& from, const Region& to) {
   if (from.device == nullptr && to.device == nullptr) {
-    CopyBox(box, from, to, caster_);
+    CopyBox(box, from, to, &caster_);
     return absl::OkStatus();
   }
   const bool reachable = from.device == nullptr ? from.buffered
@@ -141,7 +141,7 @@ absl::Status Copier::Pack(const Region& from, const Box& piece, Range elements, 
 absl::Status Copier::Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
                             const Region& to) {
   if (to.device == nullptr) {
-    shardkeep::Unpack(in, dtype, piece, elements, to, caster_);
+    shardkeep::Unpack(in, dtype, piece, elements, to, &caster_);
     return absl::OkStatus();
   }
   for (const Box& run : FlatRangeBoxes(piece, elements)) {
@@ -152,6 +152,12 @@ absl::Status Copier::Unpack(const std::byte* in, DType dtype, const Box& piece, 
     in += run.Volume() * SizeOf(dtype);
   }
   return absl::OkStatus();
+}
+
+absl::Status Copier::CheckCasts(const Path* key, DType dtype) const {
+  if (!caster_.overflowed()) return absl::OkStatus();
+  return absl::FailedPreconditionError(Quoted(*key) + " has a number that is too large for " +
+                                       ToString(dtype) + ". Give it a wider dtype");
 }
 
 absl::Status Copier::Finish() {

@@ -7,8 +7,28 @@
 #include "absl/status/status.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
 #include "shardkeep/dcp/pipeline/region.h"
+#include "shardkeep/planner/path.h"
 
 namespace shardkeep {
+
+// Passes casts on, and remembers whether one has overflowed.
+class CastWatch final : public Caster {
+ public:
+  explicit CastWatch(const Caster* caster) : caster_(caster) {}
+
+  bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
+            int64_t count) const override {
+    const bool fits = caster_->Cast(from, from_type, to, to_type, count);
+    overflowed_ |= !fits;
+    return fits;
+  }
+
+  bool overflowed() const { return overflowed_; }
+
+ private:
+  const Caster* caster_;
+  mutable bool overflowed_ = false;
+};
 
 // For one worker thread. Copies that involve a GPU may be under way until Finish, or until the
 // copier is destroyed, and their memory must stay in place that long.
@@ -33,11 +53,14 @@ class Copier {
 
   absl::Status Finish();
 
+  // An error that names the tensor `key` if a number has been too large for `dtype`.
+  absl::Status CheckCasts(const Path* key, DType dtype) const;
+
  private:
   absl::Status Enqueue(const Region& from, const Region& to);
   absl::Status CopyThroughHost(const Region& from, const Region& to);
 
-  const Caster* caster_;
+  CastWatch caster_;
   std::unique_ptr<Buffer> staging_;
   absl::InlinedVector<Device*, 1> busy_;
 };

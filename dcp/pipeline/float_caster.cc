@@ -86,12 +86,13 @@ int64_t WithType(DType dtype, Body body) {
 
 }  // namespace
 
-void FloatCaster::Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
+bool FloatCaster::Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
                        int64_t count) const {
-  overflows_ += WithType(from_type, [&]<typename From>(From /*sample*/) {
+  const int64_t overflows = WithType(from_type, [&]<typename From>(From /*sample*/) {
     return WithType(to_type,
                     [&]<typename To>(To /*sample*/) { return Convert<From, To>(from, to, count); });
   });
+  return overflows == 0;
 }
 
 }  // namespace shardkeep

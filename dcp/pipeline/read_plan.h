@@ -30,6 +30,8 @@ struct ReadRequest {
   int writer = 0;
   // For a plain value: where its bytes go, once it is known how many there are.
   std::string* bytes = nullptr;
+  // For a tensor: its key, for the error of a cast.
+  const Path* key = nullptr;
 
   // For all the bytes of an extent.
   static ReadRequest Raw(int entry, const Extent& extent, std::byte* out);

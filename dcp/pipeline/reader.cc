@@ -122,6 +122,7 @@ class TaskReader {
           file_->ReadAt(window.start, buffer_.first(stop - window.start), Caching::kUse));
     }
 
+    absl::Status casts;
     for (const Segment& segment : segments) {
       const ReadRequest& request = *segment.request;
       const Range bytes = Share(segment, window);
@@ -131,10 +132,12 @@ class TaskReader {
                            (bytes.stop - request.extent.offset) / size};
       SK_RETURN_IF_ERROR(copier_.Unpack(data + (bytes.start - window.start), request.dtype,
                                         request.piece, elements, request.into));
+      if (casts.ok()) casts = copier_.CheckCasts(request.key, request.into.dtype);
       NoteCrc(checkpoint_, task_, bytes, data + (bytes.start - window.start));
     }
     // Last, because the copy has by now brought the window into the CPU's cache.
-    return Check(checkpoint_, task_, window.start, std::span(data, window.size()));
+    SK_RETURN_IF_ERROR(Check(checkpoint_, task_, window.start, std::span(data, window.size())));
+    return casts;
   }
 
   Checkpoint& checkpoint_;

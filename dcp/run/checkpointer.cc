@@ -14,6 +14,7 @@
 #include "shardkeep/dcp/run/trigger.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/assets.h"
 #include "shardkeep/storage/export_target.h"
 #include "shardkeep/storage/run_destination.h"
 
@@ -33,16 +34,37 @@ absl::Status CheckIsRunFolder(const Location& root) {
       " is one checkpoint, not a run folder. To start from it, give it to Resume as `initial`");
 }
 
+absl::Status AddPart(const char* key, Map part, State& whole);
+
+// An object that is a whole state, and that is saved with one more part beside its own keys.
+class ObjectWithPart final : public Stateful {
+ public:
+  ObjectWithPart(State::Object object, const char* key, Map part)
+      : object_(std::move(object)), key_(key), part_(std::move(part)) {}
+
+  absl::StatusOr<State> Capture() override {
+    SK_ASSIGN_OR_RETURN(State state, object_->Capture());
+    SK_RETURN_IF_ERROR(AddPart(key_, part_, state));
+    return state;
+  }
+  absl::Status Restore(State loaded) override { return object_->Restore(std::move(loaded)); }
+  absl::StatusOr<Remarks> Remark() override { return object_->Remark(); }
+  std::vector<State::Tensor> SteppedParameters() override { return object_->SteppedParameters(); }
+
+ private:
+  State::Object object_;
+  const char* key_;
+  Map part_;
+};
+
 absl::Status AddPart(const char* key, Map part, State& whole) {
   if (part.empty()) return absl::OkStatus();
-  if (whole.As<Map>() == nullptr) {
-    // A state that cannot be saved at all has a better reason to give.
-    if (const auto* object = whole.As<State::Object>(); object != nullptr && *object != nullptr) {
-      SK_RETURN_IF_ERROR(FromObject((*object)->Capture().status()));
-    }
-    return absl::InvalidArgumentError(
-        "to be saved with assets or a callback's extras, the state must be a map of parts");
+  if (const auto* object = whole.As<State::Object>(); object != nullptr && *object != nullptr) {
+    whole = std::make_shared<ObjectWithPart>(*object, key, std::move(part));
+    return absl::OkStatus();
   }
+  // The save refuses any other state that is no map.
+  if (whole.As<Map>() == nullptr) return absl::OkStatus();
   if (whole.Find({key}) != nullptr) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the state has the key ", Quoted(std::string(key)),

@@ -9,11 +9,13 @@
 #include "shardkeep/dcp/engine/key_rules.h"
 #include "shardkeep/dcp/engine/load.h"
 #include "shardkeep/dcp/engine/loader.h"
+#include "shardkeep/dcp/engine/transfer.h"
 #include "shardkeep/dcp/run/search.h"
 #include "shardkeep/dcp/run/takeover.h"
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
+#include "shardkeep/storage/assets.h"
 #include "shardkeep/storage/index.h"
 
 namespace shardkeep {
@@ -92,6 +94,7 @@ class Resumption {
                                 TakeOver(*options_.initial, options_.initial_rules, false)));
       result_.source = ResumeSource::kInitial;
     }
+    SK_RETURN_IF_ERROR(Within("what `on_load_start` has supplied", LoadSupplied()));
     if (result_.source == ResumeSource::kFresh) return absl::OkStatus();
 
     SK_ASSIGN_OR_RETURN(const Label label, Conclude());
@@ -116,7 +119,8 @@ class Resumption {
 
   absl::Status Begin(Operation& operation) {
     if (const auto& on_start = context_.options.callbacks.on_load_start) {
-      SK_RETURN_IF_ERROR(Within("`on_load_start`", FromObject(Guarded(on_start))));
+      SK_RETURN_IF_ERROR(
+          Within("`on_load_start`", FromObject(Guarded([&] { return on_start(supplied_); }))));
     }
     std::vector<std::pair<std::string, std::string>> terms = {
         {"the step", options_.step ? absl::StrCat(*options_.step) : ""},
@@ -144,14 +148,35 @@ class Resumption {
         if (IsUsualPart(key.Text())) parts.push_back(key.Text());
       }
     }
-    const auto unite = [](const Grouped<std::string>& lists) {
+    SK_ASSIGN_OR_RETURN(parts_, Unite(operation, parts));
+    Payloads names;
+    for (const auto& [key, value] : supplied_) names.push_back(key.Text());
+    SK_ASSIGN_OR_RETURN(supplied_names_, Unite(operation, names));
+    return absl::OkStatus();
+  }
+
+  // Collective. The names that any rank has.
+  static absl::StatusOr<std::set<std::string>> Unite(Operation& operation, const Payloads& names) {
+    const auto join = [](const Grouped<std::string>& lists) {
       return absl::StrJoin(lists.distinct, "");
     };
-    SK_ASSIGN_OR_RETURN(const std::string united,
-                        operation.DistinctRound(PackStrings(parts), unite));
-    SK_ASSIGN_OR_RETURN(parts, UnpackStrings(united));
-    parts_.insert(parts.begin(), parts.end());
-    return absl::OkStatus();
+    SK_ASSIGN_OR_RETURN(const std::string joined,
+                        operation.DistinctRound(PackStrings(names), join));
+    SK_ASSIGN_OR_RETURN(const Payloads all, UnpackStrings(joined));
+    return std::set(all.begin(), all.end());
+  }
+
+  absl::Status LoadSupplied() {
+    if (supplied_names_.empty()) return absl::OkStatus();
+    const LoadOptions options{.parts = {supplied_names_.begin(), supplied_names_.end()},
+                              .vet = options_.load.vet,
+                              .on_loaded = options_.load.on_loaded,
+                              .comm = context_.options.comm,
+                              .run = context_.journal.run()};
+    SK_ASSIGN_OR_RETURN(const LoadReport report,
+                        ReshardWith(context_.backend, state_, supplied_, options));
+    if (report.unexpected.empty()) return absl::OkStatus();
+    return absl::FailedPreconditionError("the state has no " + Quoted(report.unexpected[0]));
   }
 
   absl::Status TryRun() {
@@ -244,7 +269,8 @@ class Resumption {
     return LoadWith(context_.backend, state, location, options, attempts_);
   }
 
-  absl::Status Load(const Location& location, const LoadOptions& options) {
+  absl::Status Load(const Location& location, LoadOptions options) {
+    options.drop.insert(options.drop.end(), supplied_names_.begin(), supplied_names_.end());
     SK_ASSIGN_OR_RETURN(result_.report, LoadInto(state_, location, options));
     result_.path = location.path();
     extras_ = Map();
@@ -255,7 +281,10 @@ class Resumption {
       return absl::OkStatus();
     }
     State holder = Map{{kExtrasKey, Map()}};
-    SK_RETURN_IF_ERROR(LoadInto(holder, location, {.mode = options.mode}).status());
+    SK_RETURN_IF_ERROR(
+        LoadInto(holder, location,
+                 {.mode = options.mode, .on_differing = options.on_differing, .vet = options.vet})
+            .status());
     if (Map* extras = holder[kExtrasKey].As<Map>()) extras_ = std::move(*extras);
     return absl::OkStatus();
   }
@@ -268,6 +297,9 @@ class Resumption {
   // The usual ones among the top-level keys of all ranks' states.
   std::set<std::string> parts_;
   Map extras_;
+  // By `on_load_start`: this rank's parts, and the names of all ranks'.
+  Map supplied_;
+  std::set<std::string> supplied_names_;
   bool initial_goes_on_ = false;
   bool wants_extras_ = false;
   LoadAttempts attempts_{.chosen = true};

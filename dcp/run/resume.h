@@ -7,9 +7,6 @@
 
 namespace shardkeep {
 
-// The part of a saved state that holds what on_state_captured added.
-inline constexpr char kExtrasKey[] = "_callbacks";
-
 // The parts of a Checkpointer that a resume uses.
 struct RunContext {
   const Backend& backend;

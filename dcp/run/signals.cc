@@ -24,7 +24,7 @@ struct Slot {
 constinit std::array<Slot, NSIG> slots;
 constinit std::mutex slots_mutex;
 
-void Note(int signal) {
+void NoteSignal(int signal) {
   ++slots[signal].count;
   // A forked worker inherits the handler, and must still end when it is told to.
   if (slots[signal].process != ::getpid() && (signal == SIGTERM || signal == SIGINT)) {
@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<SignalCatcher>> SignalCatcher::Make(
     slot.process = ::getpid();
     catcher->seen_ += slot.count;
     struct sigaction action{};
-    action.sa_handler = Note;
+    action.sa_handler = NoteSignal;
     action.sa_flags = SA_RESTART;
     if (slot.catchers == 0 && ::sigaction(signal, &action, &slot.before) != 0) return refusal;
     ++slot.catchers;

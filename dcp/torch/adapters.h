@@ -38,7 +38,8 @@ State Optimizer(torch::optim::Optimizer& optimizer, torch::nn::Module& module,
 // whether that is loaded too or not.
 State Scheduler(torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer);
 
-// This rank's default CPU generator. On another world size, new ranks keep their own seed.
+// This rank's default generators: the CPU's, and the current GPU's if the rank uses one. On another
+// world size, new ranks keep their own seed.
 State RngState();
 
 }  // namespace shardkeep

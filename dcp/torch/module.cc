@@ -1,8 +1,5 @@
-// The Module and RngState adapters.
-#include <ATen/CPUGeneratorImpl.h>
+// The Module adapter.
 #include <torch/nn/module.h>
-
-#include <mutex>
 
 #include "shardkeep/dcp/stateful.h"
 #include "shardkeep/dcp/torch/tensor.h"
@@ -32,41 +29,16 @@ class ModuleState final : public Stateful {
     return State(std::move(tensors));
   }
 
+  absl::StatusOr<Remarks> Remark() override {
+    return Remarks{.buffers = module_.named_buffers().keys()};
+  }
+
   // The tensors were filled in place.
   absl::Status Restore(State /*loaded*/) override { return absl::OkStatus(); }
 
  private:
   torch::nn::Module& module_;
   Shardings shardings_;
-};
-
-class GeneratorState final : public Stateful {
- public:
-  absl::StatusOr<State> Capture() override {
-    const std::scoped_lock lock(generator_.mutex());
-    return State(Map{{"torch_cpu", generator_.get_state()}});
-  }
-
-  // Another trainer's state is taken whole, and searched.
-  absl::StatusOr<State> Prepare(const Saved& saved) override {
-    return saved.has({"torch_cpu"}) || !saved.has({}) ? Capture() : State();
-  }
-
-  absl::Status Restore(State loaded) override {
-    at::Tensor state = loaded.tensor();
-    for (const char* name : {"torch_cpu", "torch", "cpu", "torch_rng_state", "torch_manual_seed"}) {
-      const State* found = loaded.Find({name});
-      if (!state.defined() && found != nullptr) state = found->tensor();
-    }
-    if (!state.defined())
-      return absl::FailedPreconditionError("it has no state of torch's generator");
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(state);
-    return absl::OkStatus();
-  }
-
- private:
-  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
 };
 
 }  // namespace
@@ -86,7 +58,5 @@ absl::Status CheckShardings(const torch::nn::Module& module, const Shardings& sh
 State Module(torch::nn::Module& module, Shardings shardings) {
   return std::make_shared<ModuleState>(module, std::move(shardings));
 }
-
-State RngState() { return PerRank(std::make_shared<GeneratorState>(), OnResize::kKeep); }
 
 }  // namespace shardkeep

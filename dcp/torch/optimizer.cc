@@ -91,7 +91,21 @@ class OptimizerAdapter final : public Stateful {
     State out = Map();
     const bool has_groups = saved.has({"param_groups"});
     if (has_groups && std::ranges::any_of(saved.tensors, IsUnderPosition)) NumberParameters();
+    // Python saves the state of a tied parameter under each of its names.
+    for (Parameter& parameter : parameters_) {
+      for (std::string& alias : aliases_[parameter.tensor.unsafeGetTensorImpl()]) {
+        if (!saved.has({"settings", parameter.name}) && saved.has({"settings", alias})) {
+          std::swap(parameter.name, alias);
+        }
+      }
+    }
     state_->Prepare(parameters_, SavedTensors(saved), out);
+    for (const Parameter& parameter : parameters_) {
+      const State* own = out.Find({"state", parameter.name});
+      for (const std::string& alias : aliases_[parameter.tensor.unsafeGetTensorImpl()]) {
+        if (own != nullptr && saved.has({"state", alias})) out["state"][alias] = *own;
+      }
+    }
     if (has_groups) {
       out["param_groups"] = None();
     } else {
@@ -156,8 +170,10 @@ class OptimizerAdapter final : public Stateful {
     }
     SK_RETURN_IF_ERROR(CheckShardings(module_, shardings_));
     absl::flat_hash_map<const void*, std::string> names;
+    aliases_.clear();
     for (const auto& item : module_.named_parameters()) {
-      names.try_emplace(item.value().unsafeGetTensorImpl(), item.key());
+      const void* tensor = item.value().unsafeGetTensorImpl();
+      if (!names.try_emplace(tensor, item.key()).second) aliases_[tensor].push_back(item.key());
     }
     parameters_.clear();
     for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
@@ -218,6 +234,8 @@ class OptimizerAdapter final : public Stateful {
   Shardings shardings_;
   std::unique_ptr<OptimizerState> state_;
   Parameters parameters_;
+  // The other names of each tied parameter.
+  absl::flat_hash_map<const void*, std::vector<std::string>> aliases_;
 };
 
 }  // namespace

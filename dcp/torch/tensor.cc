@@ -2,9 +2,14 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/RefcountedDeleter.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <limits>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
@@ -79,6 +84,15 @@ bool HasItsMemory(const at::Tensor& tensor) {
          std::cmp_less_equal((last + 1) * tensor.element_size(), tensor.storage().nbytes());
 }
 
+// A second owner of a storage's heap memory, which resize_(0) would otherwise free under a reader.
+// The allocators of pinned and GPU memory keep what is freed, and need their own deleters.
+c10::Storage ShareHeapMemory(const c10::Storage& storage) {
+  const c10::DeleterFnPtr deleter = storage.data_ptr().get_deleter();
+  const bool on_heap =
+      deleter == c10::GetCPUAllocator()->raw_deleter() || deleter == &c10::refcounted_deleter;
+  return on_heap ? c10::newStorageImplFromRefcountedDataPtr(storage) : c10::Storage();
+}
+
 // It holds what the tensor has now, so that it never looks at a tensor that its owner is changing.
 class TorchWatch final : public Watch {
  public:
@@ -91,6 +105,7 @@ class TorchWatch final : public Watch {
 
  private:
   c10::Storage storage_;
+  c10::Storage memory_ = ShareHeapMemory(storage_);
   c10::VariableVersion counter_;
   uint32_t version_ = counter_.current_version();
   const void* data_ = storage_.data();
@@ -165,16 +180,36 @@ at::Tensor TensorOf(const State::Tensor& array) {
 
 at::IntArrayRef Sizes(const Dims& shape) { return {shape.data(), shape.size()}; }
 
+// Whether no finite number reaches `limit`.
+template <typename T>
+bool AllFit(const at::Tensor& numbers, double limit) {
+  const T* const data = numbers.const_data_ptr<T>();
+  const auto first_too_large = static_cast<T>(limit);
+  int too_large = 0;
+  for (int64_t i = 0, count = numbers.numel(); i < count; ++i) {
+    const T size = std::fabs(data[i]);
+    too_large |= static_cast<int>(size >= first_too_large) &
+                 static_cast<int>(size <= std::numeric_limits<T>::max());
+  }
+  return too_large == 0;
+}
+
 class TorchBackend final : public Backend {
  public:
   State::Tensor Allocate(DType dtype, const Dims& shape) const override {
     return std::make_shared<TorchArray>(new_tensors_.Make(Sizes(shape), ToScalarType(dtype)));
   }
 
-  void Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
+  bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
             int64_t count) const override {
-    at::from_blob(to, {count}, ToScalarType(to_type))
-        .copy_(at::from_blob(const_cast<std::byte*>(from), {count}, ToScalarType(from_type)));
+    const at::Tensor source =
+        at::from_blob(const_cast<std::byte*>(from), {count}, ToScalarType(from_type));
+    at::from_blob(to, {count}, ToScalarType(to_type)).copy_(source);
+    const double limit = OverflowLimit(to_type);
+    if (limit >= OverflowLimit(from_type)) return true;
+    const at::Tensor reals = source.is_complex() ? at::view_as_real(source) : source;
+    return reals.scalar_type() == at::kDouble ? AllFit<double>(reals, limit)
+                                              : AllFit<float>(reals.to(at::kFloat), limit);
   }
 
  private:

@@ -1,5 +1,5 @@
 Python3_add_library(shardkeep_python MODULE WITH_SOABI
-  arguments.cc bridge.cc calls.cc checkpointer.cc fsspec_store.cc lifting.cc lowering.cc ranks.cc
+  arguments.cc bridge.cc calls.cc checkpointer.cc fsspec_store.cc lifting.cc lowering.cc object.cc ranks.cc
   reports.cc shardings.cc tensors.cc torch_group.cc)
 set_target_properties(shardkeep_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden

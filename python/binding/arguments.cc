@@ -111,6 +111,7 @@ SaveOptions Arguments::ForSave(bool in_background) {
 
 GatherOptions Arguments::ForGather() {
   GatherOptions options;
+  Take("on_differing", options.on_differing);
   TakeReplicaRules(options);
   return options;
 }
@@ -129,6 +130,7 @@ LoadOptions Arguments::LoadRules(Converter& converter) {
   Take("ignore_trailing_ones", options.ignore_trailing_ones);
   Take("resize", options.resize);
   Take("padding", options.padding);
+  Take("on_differing", options.on_differing);
   absl::StatusOr<State> overrides = converter.Lower(Take<py::dict>("overrides"));
   Note("overrides", overrides.status());
   if (overrides.ok() && overrides->As<Map>() != nullptr) {
@@ -145,6 +147,7 @@ ExportOptions Arguments::ExportRules() {
   options.parts = TakeChoice("parts");
   Take("drop", options.drop);
   Take("dtype", options.dtype);
+  Take("on_differing", options.on_differing);
   Take("max_file_size", options.max_file_size);
   Take("world_size", options.world_size);
   Take("assets", options.assets);
@@ -305,6 +308,10 @@ void Arguments::Convert(py::handle value, Policy& field) {
 
 void Arguments::Convert(py::handle value, Padding& field) {
   field = OneOf<Padding>(value, {"keep", "zeros"});
+}
+
+void Arguments::Convert(py::handle value, OnDiffering& field) {
+  field = OneOf<OnDiffering>(value, {"error", "first"});
 }
 
 void Arguments::Convert(py::handle value, ReplicaCheck& field) {

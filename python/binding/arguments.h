@@ -78,6 +78,7 @@ class Arguments {
   static void Convert(py::handle value, std::map<std::string, double>& field);
   static void Convert(py::handle value, Policy& field);
   static void Convert(py::handle value, Padding& field);
+  static void Convert(py::handle value, OnDiffering& field);
   static void Convert(py::handle value, ReplicaCheck& field);
   static void Convert(py::handle value, LoadMode& field);
   static void Convert(py::handle value, Format& field);

@@ -70,6 +70,7 @@ py::str Text(std::string_view utf8);
 void DefineCalls(py::module_& module);
 void DefineCheckpointer(py::module_& module);
 void DefineRanks(py::module_& module);
+void DefineSaved(py::module_& module);
 void DefineShardings(py::module_& module);
 
 }  // namespace shardkeep::python

@@ -1,6 +1,7 @@
 // The module, and its free functions. Each takes the call, its states, and a dict of the rest.
 #include <pybind11/stl.h>
 
+#include "shardkeep/binding/object.h"
 #include "shardkeep/binding/reports.h"
 #include "shardkeep/binding/targets.h"
 #include "shardkeep/dcp/checkpoint.h"
@@ -29,13 +30,21 @@ SaveHandle PySaveAsync(py::handle call, py::handle state, const py::dict& given)
   return Check(Released([&] { return SaveAsync(lowered, path, options); }));
 }
 
+// A whole state, in which each module's state_dict has its `_metadata`.
+py::object LiftWhole(Converter& converter, const State& state, const std::vector<Note>& notes) {
+  return py::module_::import("shardkeep._versions")
+      .attr("attach")(Check(converter.Lift(state)), NotesForPython(converter, notes));
+}
+
 py::object PyRead(py::handle call, const py::dict& given) {
   const Converter::Lease converter(call);
   Arguments arguments(call, given);
   const auto path = arguments.Take<Location>("path", "");
-  const ReadOptions options{arguments.TakeChoice("keys"), arguments.Run()};
+  std::vector<Note> notes;
+  const ReadOptions options{arguments.TakeChoice("keys"), arguments.Run(),
+                            arguments.Take<OnDiffering>("on_differing"), &notes};
   Check(arguments.Finish());
-  return Check(converter->Lift(Check(Released([&] { return Read(path, options); }))));
+  return LiftWhole(*converter, Check(Released([&] { return Read(path, options); })), notes);
 }
 
 py::object PyExport(py::handle call, py::handle state, const py::dict& given) {
@@ -99,10 +108,12 @@ py::object PyPrune(py::handle call, const py::dict& given) {
 py::object PyGather(py::handle call, py::handle state, const py::dict& given) {
   const Converter::Lease converter(call);
   Arguments arguments(call, given);
-  const GatherOptions options = arguments.ForGather();
+  std::vector<Note> notes;
+  GatherOptions options = arguments.ForGather();
+  options.notes = &notes;
   const State lowered = arguments.Unless(converter->Lower(state));
   arguments.RefuseIfMistaken();
-  return Check(converter->Lift(Check(Released([&] { return Gather(lowered, options); }))));
+  return LiftWhole(*converter, Check(Released([&] { return Gather(lowered, options); })), notes);
 }
 
 using Fill = absl::FunctionRef<absl::StatusOr<LoadReport>(State&, const LoadOptions&)>;
@@ -181,6 +192,7 @@ void DefineCalls(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   shardkeep::python::DefineRanks(module);
   shardkeep::python::DefineShardings(module);
+  shardkeep::python::DefineSaved(module);
   shardkeep::python::DefineCalls(module);
   shardkeep::python::DefineCheckpointer(module);
 }

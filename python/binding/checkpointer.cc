@@ -98,12 +98,16 @@ class PyCheckpointer {
     return InPython([&] {
       const py::dict added;
       callback(ReportOf(label), current_.state, added);
-      State lowered = Check(current_.converter->Lower(added));
-      if (lowered.As<Map>() == nullptr) {
-        Raise(absl::InvalidArgumentError("the keys of the extras must be strings or integers"));
-      }
-      extras = std::move(*lowered.As<Map>());
+      extras = LowerParts(added);
     });
+  }
+
+  Map LowerParts(const py::dict& parts) const {
+    State lowered = Check(current_.converter->Lower(parts));
+    if (lowered.As<Map>() == nullptr) {
+      Raise(absl::InvalidArgumentError("its keys must be strings or integers"));
+    }
+    return std::move(*lowered.As<Map>());
   }
 
   Callbacks TakeCallbacks(Arguments& arguments) {
@@ -132,7 +136,12 @@ class PyCheckpointer {
       };
     }
     if (const Held f = arguments.Take<Held>("on_load_start")) {
-      on.on_load_start = [f] { return InPython([&] { (*f)(); }); };
+      on.on_load_start = [this, f](Map& supplied) {
+        return InPython([&] {
+          const py::object parts = (*f)();
+          if (py::hasattr(parts, "items")) supplied = LowerParts(py::dict(parts.attr("items")()));
+        });
+      };
     }
     if (const Held f = arguments.Take<Held>("on_state_read")) {
       on.on_state_read = [this, f](State& /*state*/, const Map& extras) {

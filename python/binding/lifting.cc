@@ -37,7 +37,10 @@ class Lifting {
     }
     if (const auto* list = state.As<List>()) return LiftAll(list->items);
     if (const auto* tuple = state.As<Tuple>()) return py::tuple(LiftAll(tuple->items));
-    if (const auto* map = state.As<Map>()) return LiftMap(*map);
+    if (const auto* map = state.As<Map>()) {
+      const py::object entries = LiftMap(*map);
+      return map->Find(kClassKey) == nullptr ? entries : call_.attr("compose")(entries);
+    }
     if (const auto* typed = state.As<Typed>()) {
       return call_.attr("decode")(Text(typed->type), LiftParts(*typed));
     }
@@ -53,13 +56,14 @@ class Lifting {
         break;
       case Slot::Kind::kBlank:
         if (loaded == BlankFor(slot.source)) break;
-        if (loaded.As<Map>() == nullptr) return Lift(loaded);
+        if (slot.source.is_none() || PyFloat_CheckExact(slot.source.ptr())) return Lift(loaded);
         return call_.attr("refill")(slot.source, Lift(loaded));
       case Slot::Kind::kMap:
         // A root without entries is replaced by whatever was saved.
         if (loaded.As<Map>() == nullptr) return Lift(loaded);
         WriteMap(slot, *loaded.As<Map>());
-        break;
+        if (slot.entries.is(slot.source)) break;
+        return call_.attr("refill")(slot.source, slot.entries);
       case Slot::Kind::kSequence:
         return WriteSequence(slot, *loaded.items());
       case Slot::Kind::kPerRank:
@@ -115,7 +119,8 @@ class Lifting {
     size_t position = 0;
     for (const Map::Item& item : loaded) {
       if (position >= slot.size) {
-        Add(slot.entries, item);
+        const Typed* typed = item.value.As<Typed>();
+        if (typed == nullptr || typed->type != "class") Add(slot.entries, item);
       } else if (child != slot.children.end() && child->position == position) {
         const py::object value = At(item.key, [&] { return WriteBack(*child, item.value); });
         if (!value.is(child->source)) slot.entries[child->key] = value;

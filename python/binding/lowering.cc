@@ -5,67 +5,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/binding/converter.h"
+#include "shardkeep/binding/object.h"
 #include "shardkeep/binding/tensors.h"
 #include "shardkeep/dcp/engine/value_codec.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep::python {
 namespace {
-
-// A shardkeep._objects.Adapter.
-class Adapter final : public Stateful {
- public:
-  Adapter(Converter& converter, py::object adapter, std::string name)
-      : converter_(converter),
-        adapter_(std::move(adapter)),
-        name_(std::move(name)),
-        is_scheduler_(adapter_.attr("is_scheduler").cast<bool>()) {}
-
-  absl::StatusOr<State> Capture() override {
-    absl::StatusOr<State> state;
-    SK_RETURN_IF_ERROR(InPython([&] { state = converter_.Lower(Ask("capture"), name_); }));
-    return state;
-  }
-
-  absl::StatusOr<State> Prepare(const Saved& saved) override {
-    absl::StatusOr<State> state;
-    SK_RETURN_IF_ERROR(InPython([&] {
-      const py::object lent = py::cast(saved, py::return_value_policy::reference);
-      state = converter_.LowerTemplate(Ask("prepare", lent), slot_, name_);
-    }));
-    return state;
-  }
-
-  absl::Status Restore(State loaded) override {
-    return InPython([&] { Ask("restore", Check(converter_.WriteBack(slot_, loaded))); });
-  }
-
-  std::vector<State::Tensor> SteppedParameters() override {
-    std::vector<State::Tensor> tensors;
-    Notify([&] {
-      const State list = Check(converter_.Lower(Ask("stepped_parameters")));
-      for (const State& item : *list.items()) {
-        if (const auto* sharded = item.As<DTensor>()) tensors.push_back(sharded->array());
-        if (const auto* plain = item.As<State::Tensor>()) tensors.push_back(*plain);
-      }
-    });
-    return tensors;
-  }
-
-  bool IsScheduler() const override { return is_scheduler_; }
-
- private:
-  template <typename... Arguments>
-  py::object Ask(const char* method, const Arguments&... arguments) const {
-    return adapter_.attr(method)(arguments...);
-  }
-
-  Converter& converter_;
-  py::object adapter_;
-  std::string name_;
-  bool is_scheduler_;
-  Slot slot_;
-};
 
 std::optional<int64_t> SmallInteger(py::handle object) {
   if (!PyLong_CheckExact(object.ptr())) return std::nullopt;
@@ -138,7 +84,7 @@ class Lowering {
     if (!plain_only_ && IsOrdinaryTensor(object)) return Keep(ArrayOf(object, {}));
     if (!plain_only_ && !dtensor_type_.is_none() &&
         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(dtensor_type_.ptr()))) {
-      return VisitDTensor(object);
+      if (std::optional<State> sharded = VisitDTensor(object)) return sharded;
     }
     if (PyBytes_CheckExact(object.ptr())) {
       if (slot != nullptr) return std::nullopt;
@@ -155,7 +101,7 @@ class Lowering {
       return VisitMap(object, slot);
     }
     if (plain_only_) return std::nullopt;
-    const py::object live = call_.attr("live")(object, Text(Name()));
+    const py::object live = call_.attr("live")(object, Text(Name()), slot != nullptr);
     if (live.is_none()) return std::nullopt;
     return VisitLive(object, live, slot);
   }
@@ -164,8 +110,7 @@ class Lowering {
     const auto kind = live[0].cast<std::string>();
     if (kind == "per_rank") return VisitPerRank(object, slot);
     if (kind == "object") {
-      auto& adapter =
-          converter_.objects_.emplace_back(std::make_unique<Adapter>(converter_, live[1], Name()));
+      auto& adapter = converter_.objects_.emplace_back(MakeObject(converter_, live[1], Name()));
       return State::Object(owner_, adapter.get());
     }
     if (kind == "tensor") {
@@ -272,11 +217,14 @@ class Lowering {
     return own;
   }
 
-  State VisitDTensor(py::handle tensor) {
+  // Nothing if its local tensor is made of several.
+  std::optional<State> VisitDTensor(py::handle tensor) {
     py::object local = py::getattr(tensor, local_name_);
     if (!IsOrdinaryTensor(local)) local = call_.attr("unwrap")(local);
+    if (local.is_none()) return std::nullopt;
     const Placing& placing = PlacingOf(py::getattr(tensor, spec_name_));
-    return DTensor(Keep(ArrayOf(local, tensor)), Check(placing.For(ShapeOf(tensor))));
+    return DTensor(Keep(ArrayOf(local, tensor)),
+                   Check(placing.For(ShapeOf(tensor), ShapeOf(local))));
   }
 
   // Thousands of tensors share a few of these.

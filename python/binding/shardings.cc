@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 
 #include "shardkeep/binding/bridge.h"
-#include "shardkeep/dcp/stateful.h"
 #include "shardkeep/planner/status.h"
 
 namespace shardkeep::python {
@@ -26,32 +25,38 @@ Sharding Ranges(const Numbers& shape, int dim, const Pairs& pairs) {
   return Sharding::Ranges(DimsOf(shape), dim, std::move(ranges));
 }
 
-Path PathFrom(const py::args& keys) {
-  Path path;
-  for (const py::handle key : keys) {
-    path.push_back(py::isinstance<py::int_>(key) ? Key(key.cast<int64_t>())
-                                                 : Key(Utf8(py::str(key))));
-  }
-  return path;
-}
+// For each box that a rank holds: its offset and shape, and its start and strides in the local
+// tensor.
+using HeldBoxes = std::vector<std::tuple<Numbers, Numbers, int64_t, Numbers>>;
 
-py::tuple PathOf(const SavedTensor& saved) {
-  py::list keys;
-  for (const Key& key : saved.path) {
-    keys.append(key.kind() == Key::Kind::kName ? py::object(Text(key.name()))
-                                               : py::int_(key.number()));
+HeldBoxes BoxesHeld(const Sharding& sharding, int rank, const Numbers& local_shape,
+                    const Numbers& local_strides) {
+  const auto numbers = [](const Dims& dims) { return Numbers(dims.begin(), dims.end()); };
+  const std::vector<Sharding::Part> parts =
+      Check(sharding.Parts(rank, DimsOf(local_shape), DimsOf(local_strides)));
+  HeldBoxes boxes;
+  for (const Sharding::Part& part : parts) {
+    boxes.emplace_back(numbers(part.box.offset), numbers(part.box.shape), part.start,
+                       numbers(part.strides));
   }
-  return keys;
+  return boxes;
 }
 
 }  // namespace
 
-absl::StatusOr<Sharding> Placing::For(Dims shape) const {
-  if (!own_rank) return Sharding::OnMesh(std::move(shape), layout.mesh, layout.placements);
-  SK_RETURN_IF_ERROR(layout.Validate(shape.size()));
-  const std::optional<Dims> coordinate = layout.mesh.CoordinateOf(*own_rank);
+absl::StatusOr<Sharding> Placing::For(Dims shape, const Dims& local_shape) const {
+  // A mistake in the layout is reported with the tensor's key.
+  const Sharding given = Sharding::OnMesh(shape, layout.mesh, layout.placements);
+  const absl::Status validity = given.mesh_layout()->Validate(shape.size());
+  if (!validity.ok() && is_of_job) return given;
+  SK_RETURN_IF_ERROR(validity);
+  MeshLayout held = given.mesh_layout()->AsHeld(shape, own_rank, local_shape);
+  if (is_of_job) {
+    return Sharding::OnMesh(std::move(shape), std::move(held.mesh), std::move(held.placements));
+  }
+  const std::optional<Dims> coordinate = held.mesh.CoordinateOf(own_rank);
   std::vector<LocalBox> boxes;
-  if (coordinate) boxes = layout.BoxesAt(shape, *coordinate);
+  if (coordinate) boxes = held.BoxesAt(shape, *coordinate);
   if (boxes.size() > 1) {
     return absl::UnimplementedError("a shard in several pieces needs its whole mesh in `group`");
   }
@@ -66,7 +71,11 @@ void DefineShardings(py::module_& module) {
                     return Sharding::AtOffset(DimsOf(shape), DimsOf(offset));
                   })
       .def_static("flat", Flat)
-      .def_static("ranges", Ranges);
+      .def_static("ranges", Ranges)
+      // None of those three depends on the rank.
+      .def("boxes", [](const Sharding& sharding, const Numbers& shape, const Numbers& strides) {
+        return BoxesHeld(sharding, 0, shape, strides);
+      });
 
   py::class_<Placement>(module, "Placement")
       .def_static("shard", StridedShard)
@@ -76,29 +85,16 @@ void DefineShardings(py::module_& module) {
 
   py::class_<Placing>(module, "Placing")
       .def(py::init([](const Numbers& shape, std::vector<int> ranks, std::vector<std::string> names,
-                       std::vector<Placement> placements, std::optional<int> own_rank) {
+                       std::vector<Placement> placements, int own_rank, bool is_of_job) {
         return Placing{
             {Mesh(DimsOf(shape), std::move(ranks), std::move(names)), std::move(placements)},
-            own_rank};
-      }));
-
-  py::class_<Saved>(module, "Saved")
-      .def("tensors", [](const Saved& saved) { return saved.tensors; })
-      .def("has",
-           [](const Saved& saved, const py::args& keys) { return saved.has(PathFrom(keys)); })
-      .def("leaves_out", [](const Saved& saved, const py::args& keys) {
-        return saved.leaves_out(PathFrom(keys));
-      });
-
-  py::class_<SavedTensor>(module, "SavedTensor")
-      .def_property_readonly("path", PathOf)
-      .def_property_readonly("name", [](const SavedTensor& s) { return Text(Dotted(s.path)); })
-      .def_property_readonly("dtype", [](const SavedTensor& s) { return ToString(s.dtype); })
-      .def_property_readonly(
-          "shape", [](const SavedTensor& s) { return Numbers(s.shape.begin(), s.shape.end()); })
-      .def_property_readonly("may_resize", [](const SavedTensor& s) { return s.leeway.resize; })
-      .def("fits", [](const SavedTensor& s, const Numbers& shape) {
-        return s.leeway.Allows(s.shape, DimsOf(shape));
+            own_rank,
+            is_of_job};
+      }))
+      .def("boxes", [](const Placing& placing, const Numbers& shape, const Numbers& local_shape,
+                       const Numbers& local_strides) {
+        return BoxesHeld(Check(placing.For(DimsOf(shape), DimsOf(local_shape))), placing.own_rank,
+                         local_shape, local_strides);
       });
 }
 

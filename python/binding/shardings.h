@@ -1,8 +1,6 @@
 // The layouts of Python's distributed tensors.
 #pragma once
 
-#include <optional>
-
 #include "shardkeep/planner/sharding.h"
 
 namespace shardkeep::python {
@@ -10,11 +8,12 @@ namespace shardkeep::python {
 // A DeviceMesh with placements.
 struct Placing {
   MeshLayout layout;
-  // Set if the mesh's ranks are not the call's: this process's rank in the mesh. It then states
-  // only its own box.
-  std::optional<int> own_rank;
+  // This process's rank in the mesh.
+  int own_rank = 0;
+  // Whether the mesh's ranks are the call's. If they are not, the process states only its own box.
+  bool is_of_job = true;
 
-  absl::StatusOr<Sharding> For(Dims shape) const;
+  absl::StatusOr<Sharding> For(Dims shape, const Dims& local_shape) const;
 };
 
 }  // namespace shardkeep::python

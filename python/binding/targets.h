@@ -28,6 +28,12 @@ class Target {
   // Makes the load write back to Python as its last step, so that all ranks share a failure of
   // that.
   void Attach(LoadOptions& options) {
+    options.vet = [this](const Typed& value) {
+      const auto* name = value.parts.empty() ? nullptr : value.parts[0].As<std::string>();
+      return InPython([&] {
+        call_.attr("vet")(value.type, Text(name != nullptr ? *name : ""), value.parts.size());
+      });
+    };
     options.on_loaded = [this](State& loaded) {
       return InPython([&] {
         Check(converter_.WriteBack(slot_, loaded));

@@ -50,7 +50,11 @@ class OwnedArray final : public Array {
 
 }  // namespace
 
-bool IsOrdinaryTensor(py::handle object) { return THPVariable_CheckExact(object.ptr()); }
+bool IsOrdinaryTensor(py::handle object) {
+  if (!THPVariable_CheckExact(object.ptr())) return false;
+  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+  return tensor.layout() == c10::kStrided && !tensor.is_quantized();
+}
 
 State::Tensor ArrayOf(py::handle tensor, py::handle owner) {
   State state(Unpack(tensor));

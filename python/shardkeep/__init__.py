@@ -33,6 +33,7 @@ from shardkeep._errors import (
     TimeoutError,
     UnsupportedError,
 )
+from shardkeep._loaders import ResumableLoader
 from shardkeep._native import VERSION as __version__
 from shardkeep._notices import CheckpointWarning
 from shardkeep._options import ExportRules, LoadRules
@@ -78,6 +79,7 @@ __all__ = [
     "Opaque",
     "OptimizerState",
     "PerRank",
+    "ResumableLoader",
     "ResumeResult",
     "RngState",
     "S3Store",

@@ -7,9 +7,9 @@ from typing_extensions import Unpack
 
 from shardkeep._assets import configs_in
 from shardkeep._call import calling
+from shardkeep._deferred import hold_steps
 from shardkeep._errors import in_engine
 from shardkeep._native import core
-from shardkeep._optimizers import hold_steps
 from shardkeep._options import (
     BackgroundOptions,
     ConvertOptions,
@@ -18,7 +18,7 @@ from shardkeep._options import (
     GatherOptions,
     LoadOptions,
     Path,
-    RunOptions,
+    ReadOptions,
     SaveOptions,
 )
 from shardkeep._ranks import ALONE, ranks_of
@@ -92,7 +92,7 @@ def load(state: Any, path: Path, **options: Unpack[LoadOptions]) -> LoadReport:
 
 
 def read(
-    path: Path, keys: Iterable[str] | None = None, **options: Unpack[RunOptions]
+    path: Path, keys: Iterable[str] | None = None, **options: Unpack[ReadOptions]
 ) -> dict[Any, Any]:
     """Not collective. The saved tree, or what lies under these dotted names, with whole tensors."""
     given = dict(options, path=path, keys=keys)

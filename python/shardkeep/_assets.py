@@ -1,41 +1,30 @@
 """The files that go with a model's weights, such as its config and its tokenizer."""
 
-import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shardkeep._conversions import is_transformer
 from shardkeep._errors import ArgumentError
-from shardkeep._kinds import is_instance, leaves, type_name
+from shardkeep._kinds import leaves, type_name
 from shardkeep._parts import ModelState
+from shardkeep._peft import is_peft
+from shardkeep._recipe import files_of
 from shardkeep._stores import Location
 
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")
 
 
 def _transformer(value: Any) -> Any:
-    """The transformers model that `value` is or wraps, or None."""
+    """The transformers or peft model that `value` is or wraps, or None."""
     if isinstance(value, ModelState) and value._parts:
         value = value._parts[0]
-    if is_instance(value, "transformers.modeling_utils", "PreTrainedModel"):
+    if is_transformer(value) or is_peft(value):
         return value
     children = getattr(value, "_modules", {})
     inner = [children[name] for name in _WRAPPERS if name in children]
     return _transformer(inner[0]) if inner else None
-
-
-def _configs_of(model: Any) -> dict[str, str]:
-    config = copy.deepcopy(model.config)
-    # fully_shard gives the model a class of its own making.
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    # The export puts the dtype of what it writes in place of this one.
-    if not any(vars(config).get(key) for key in ("dtype", "torch_dtype")):
-        setattr(config, "dtype" if "dtype" in vars(config) else "torch_dtype", "float32")
-    files = {"config.json": config.to_json_string()}
-    if getattr(model, "generation_config", None) is not None:
-        files["generation_config.json"] = model.generation_config.to_json_string()
-    return files
 
 
 def configs_in(state: Any, prefix: object) -> dict[str, str]:
@@ -44,12 +33,13 @@ def configs_in(state: Any, prefix: object) -> dict[str, str]:
         name: model for name, value in leaves(state) if (model := _transformer(value)) is not None
     }
     if isinstance(prefix, str) and (prefix := prefix.removesuffix(".")):
-        if prefix in models:
-            return _configs_of(models[prefix])
+        for name in prefix, prefix.removesuffix("module").removesuffix("."):
+            if name in models:
+                return files_of(models[name])
         # A part of a model is not what its config describes.
         if any(not name or prefix.startswith(f"{name}.") for name in models):
             return {}
-    return _configs_of(*models.values()) if len(models) == 1 else {}
+    return files_of(*models.values()) if len(models) == 1 else {}
 
 
 def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes], None]) -> None:
@@ -57,7 +47,7 @@ def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes]
     if isinstance(source, str | bytes | os.PathLike | Location):
         read(source)
     elif (model := _transformer(source)) is not None:
-        collect(_configs_of(model), read, add)
+        collect(files_of(model), read, add)
     elif hasattr(source, "save_pretrained"):
         with tempfile.TemporaryDirectory() as folder:
             source.save_pretrained(folder)

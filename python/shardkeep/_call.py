@@ -9,18 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep import _tensors, _values
-from shardkeep._errors import ArgumentError, in_engine
+from shardkeep import _composites, _tensors, _values
+from shardkeep._classes import Classes
+from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import dotted, leaves, loaded
-from shardkeep._modules import Model, ModelAdapter, is_stage, module_of
+from shardkeep._kinds import dotted, is_dtensor, leaves, loaded, type_name
+from shardkeep._models import Model, is_stage, module_of
+from shardkeep._modules import ModelAdapter
 from shardkeep._native import core
 from shardkeep._notices import warn
-from shardkeep._objects import Adapter, GeneratorAdapter, SchedulerAdapter, StatefulAdapter
-from shardkeep._optimizers import OptimizerAdapter, parameters_of
+from shardkeep._objects import Adapter, GeneratorAdapter
+from shardkeep._optimizers import OptimizerAdapter, named_parameters_of
 from shardkeep._parts import ModelState, OptimizerState, PerRank, Sharded
 from shardkeep._ranks import Ranks, ranks_of
+from shardkeep._schedulers import SchedulerAdapter
 from shardkeep._stand_ins import StandIns
+from shardkeep._statefuls import StateDictAdapter, StatefulAdapter
+from shardkeep._subclasses import SubclassAdapter, place_of
+from shardkeep._versions import is_versioned
+from shardkeep._wrappers import unwrapped
 
 # In the order of OnResize.
 _ON_RESIZE = ("error", "skip", "all", "keep")
@@ -40,6 +47,7 @@ class Call:
         # Those of the state that an optimizer is in, by dotted name.
         self._named: list[tuple[str, list[Model]]] = []
 
+        self.classes = Classes()
         self.stand_ins = StandIns(options.pop("device", None) if loads else None)
         self.after_load: list[Callable[[], None]] = []
         self.optimizers_with_settings: set[int] = set()
@@ -56,18 +64,20 @@ class Call:
     def _has_model(self, optimizer: Any) -> bool:
         modules = [value for _, value in leaves(self._state) if isinstance(value, nn.Module)]
         known = _stepped_in(self._models_of(modules))
-        return all(id(parameter) in known for parameter in parameters_of(optimizer))
+        return all(id(parameter) in known for parameter in named_parameters_of(optimizer))
 
     def _adapter(self, value: Any, name: str) -> Adapter | None:
         if isinstance(value, Adapter):
             return value
+        value = unwrapped(value)
         if isinstance(value, nn.Module | ModelState) or is_stage(value):
             models = self._models_of(value._parts if isinstance(value, ModelState) else [value])
             self._named.append((name, models))
             return ModelAdapter(self, name, models)
         if isinstance(value, OptimizerState):
             models = self._models_of(value._model._parts)
-            return OptimizerAdapter(self, value._optimizers, lambda: _stepped_in(models))
+            optimizers = [unwrapped(optimizer) for optimizer in value._optimizers]
+            return OptimizerAdapter(self, optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
             # A container of optimizers, such as torchtitan's, has a state_dict of its own kind.
@@ -86,29 +96,44 @@ class Call:
 
     # The rest is for the extension.
 
-    def live(self, value: Any, name: str) -> tuple[Any, ...] | None:
+    def live(self, value: Any, name: str, loads: bool) -> tuple[Any, ...] | None:
         """What to make of an object that is not built in. None for a plain value."""
+        if loads:
+            self.classes.meet(value)
         if _tensors.is_sharded_tensor(value):
             value = _tensors.from_sharded_tensor(value)
         if isinstance(value, Sharded):
-            return "tensor", _tensors.unwrap(value.local), value._owner, value._sharding
-        if isinstance(value, torch.Tensor):
-            return "tensor", _tensors.unwrap(value), value, None
+            if (local := _tensors.unwrap(value.local)) is None:
+                raise UnsupportedError(f"`Sharded` cannot hold a {type_name(value.local)}")
+            return "tensor", local, value._owner, value._sharding
+        if isinstance(value, torch.Tensor) and not _composites.is_packed(value):
+            if is_dtensor(value) or (local := _tensors.unwrap(value)) is None:
+                return "object", SubclassAdapter(self, value, place_of(self, value))
+            return "tensor", local, value, None
         if isinstance(value, PerRank):
             return ("per_rank",)
         if adapter := self._adapter(value, name):
             return "object", adapter
-        entries = _values.entries_of(value)
+        # A root that is loaded into chooses among the saved keys, as any dict does.
+        if is_versioned(value) and (name or not loads):
+            return "object", StateDictAdapter(self, value)
+        entries = _composites.parts_of(value, loads)
         return None if entries is None else ("map", entries)
 
     def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
         return _values.encode(value, self._allow_pickle)
 
-    def decode(self, name: str, parts: Sequence[Any]) -> Any:
-        return _values.decode(name, parts, self._allow_pickle)
+    def vet(self, name: str, about: str, parts: int) -> None:
+        _values.vet(name, about, parts, self._allow_pickle, self.classes)
 
-    def refill(self, old: Any, entries: dict[Any, Any]) -> Any:
-        return _values.refill(old, entries)
+    def decode(self, name: str, parts: Sequence[Any]) -> Any:
+        return _values.decode(name, parts, self._allow_pickle, self.classes)
+
+    def compose(self, entries: dict[Any, Any]) -> Any:
+        return _composites.compose(entries, self.classes)
+
+    def refill(self, old: Any, new: Any) -> Any:
+        return _composites.refill(old, new)
 
     def dtensor_type(self) -> Any:
         return loaded("torch.distributed.tensor", "DTensor")
@@ -116,7 +141,7 @@ class Call:
     def placing(self, spec: Any) -> core.Placing:
         return _tensors.placing(spec, self._ranks)
 
-    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return _tensors.unwrap(tensor)
 
     def open_per_rank(self, own: PerRank) -> tuple[Any, int | None, int, Any]:
@@ -147,7 +172,7 @@ def _find(
     optimizer: Any, named: Sequence[tuple[str, list[Model]]], state: object
 ) -> Mapping[int, Stepped]:
     """The names in the largest model that has all its parameters, or else those in the state."""
-    wanted = {id(parameter) for parameter in parameters_of(optimizer)}
+    wanted = {id(parameter) for parameter in named_parameters_of(optimizer)}
     # So that the order of the state's keys does not matter.
     candidates = [(name, _stepped_in(models)) for name, models in named]
     candidates.sort(key=lambda candidate: (-len(candidate[1]), candidate[0]))

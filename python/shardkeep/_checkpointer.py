@@ -10,10 +10,10 @@ from typing_extensions import Self, Unpack
 from shardkeep import _workers
 from shardkeep._api import SaveHandle
 from shardkeep._call import calling
+from shardkeep._deferred import hold_steps
 from shardkeep._errors import ArgumentError, Error, in_engine
 from shardkeep._kinds import type_name
 from shardkeep._native import core
-from shardkeep._optimizers import hold_steps
 from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
@@ -52,8 +52,8 @@ class Callbacks:
     def on_failed(self, label: Label, error: Error) -> None:
         """Runs on the save's thread, and must not call the Checkpointer."""
 
-    def on_load_start(self) -> None:
-        """An exception fails the resume."""
+    def on_load_start(self) -> Mapping[str, Any] | None:
+        """May return state by dotted names, as `overrides` has. An exception fails the resume."""
 
     def on_state_read(self, state: Any, extras: dict[str, Any]) -> None:
         """After a load, with the saved `extras`. An exception fails the resume."""

@@ -15,6 +15,8 @@ from shardkeep._reports import (
 
 _Given = Mapping[str, object]
 _Dims = Sequence[int]
+# Its offset and shape, and its start and strides in the local tensor.
+_HeldBox = tuple[list[int], list[int], int, list[int]]
 
 HAS_MPI: bool
 HAS_S3: bool
@@ -43,6 +45,7 @@ class Sharding:
     def flat(shape: _Dims, start: int, within: tuple[_Dims, _Dims] | None, /) -> Sharding: ...
     @staticmethod
     def ranges(shape: _Dims, dim: int, ranges: Sequence[tuple[int, int]], /) -> Sharding: ...
+    def boxes(self, local_shape: _Dims, local_strides: _Dims, /) -> list[_HeldBox]: ...
 
 class Placement:
     @staticmethod
@@ -61,9 +64,13 @@ class Placing:
         ranks: _Dims,
         axis_names: Sequence[str],
         placements: Sequence[Placement],
-        own_rank: int | None,
+        own_rank: int,
+        is_of_job: bool,
         /,
     ) -> None: ...
+    def boxes(
+        self, shape: _Dims, local_shape: _Dims, local_strides: _Dims, /
+    ) -> list[_HeldBox]: ...
 
 class SavedTensor:
     @property
@@ -82,6 +89,13 @@ class Saved:
     """Valid only during the `prepare` that is given it."""
 
     def tensors(self) -> list[SavedTensor]: ...
+    def leaves(self, *path: str | int) -> list[tuple[tuple[Any, ...], SavedTensor | None]]: ...
+    def tell(self, *path: str | int) -> list[tuple[tuple[Any, ...], Any]]: ...
+    def notes(self) -> list[tuple[tuple[Any, ...], str, Any]]: ...
+    @property
+    def forgives_mismatch(self) -> bool: ...
+    @property
+    def versions(self) -> str: ...
     def has(self, *path: str | int) -> bool: ...
     def leaves_out(self, *path: str | int) -> bool: ...
 

@@ -8,8 +8,19 @@ from torch import nn
 _WRAPPED = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
 
 
+def key_prefix(path: str) -> str:
+    """What the keys of the module at a path start with. Two wrappers hide their own steps."""
+    hidden = _WRAPPED - {"_orig_mod"}
+    return "".join(f"{step}." for step in path.split(".") if step and step not in hidden)
+
+
 def _steps(name: str) -> tuple[str, ...]:
     return tuple(step for step in name.split(".") if step and step not in _WRAPPED)
+
+
+def without_wrappers(name: str) -> str:
+    """For a name from a file, where a leading `module` is taken for DDP's."""
+    return ".".join(_steps(name)).removeprefix("module.")
 
 
 class PlainNames:

@@ -1,18 +1,18 @@
-"""Live objects as the engine takes them: the interface, and the simple kinds."""
+"""Live objects as the engine takes them: the interface, and the random generators."""
 
 import random
 import sys
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from shardkeep._errors import MismatchError
 from shardkeep._native import core
 
-if TYPE_CHECKING:
-    from shardkeep._call import Call
+# A path from the object, a topic, and a plain value.
+Note = tuple[tuple[Any, ...], str, Any]
 
 
 class _Blank:
@@ -22,10 +22,25 @@ class _Blank:
 BLANK = _Blank()
 
 
+@dataclass
+class Remarks:
+    """The counterpart of Remarks and Verdict in dcp/stateful.h."""
+
+    buffers: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    spare: list[tuple[Any, ...]] = field(default_factory=list)
+    gathers_spare: bool = False
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+
 class Adapter:
     """The counterpart of Stateful in dcp/stateful.h, which has the contract."""
 
     is_scheduler = False
+
+    def __init__(self) -> None:
+        self.remarks = Remarks()
 
     def capture(self) -> Any:
         raise NotImplementedError
@@ -40,84 +55,9 @@ class Adapter:
         return []
 
 
-class StatefulAdapter(Adapter):
-    """Anything with state_dict and load_state_dict."""
-
-    def __init__(self, call: "Call", stateful: Any) -> None:
-        self._call = call
-        self._stateful = stateful
-
-    def capture(self) -> Any:
-        return self._stateful.state_dict()
-
-    def restore(self, loaded: Any) -> None:
-        self._call.stand_ins.commit()
-        self._stateful.load_state_dict(loaded)
-
-
-def _with_counters(loaded: Any, live: Any) -> Any:
-    """DCP saves the milestones of a scheduler as a dict with strings for keys."""
-    if isinstance(live, Counter) and type(loaded) is dict:
-        return Counter({int(step): count for step, count in loaded.items()})
-    if type(live) is dict and type(loaded) is dict:
-        return {key: _with_counters(value, live.get(key)) for key, value in loaded.items()}
-    if type(live) is list and type(loaded) is list and len(live) == len(loaded):
-        return [_with_counters(*pair) for pair in zip(loaded, live, strict=True)]
-    return loaded
-
-
-class SchedulerAdapter(Adapter):
-    """Takes what was saved and keeps the rest, since a C++ scheduler saves only two values."""
-
-    is_scheduler = True
-
-    def __init__(self, call: "Call", scheduler: Any) -> None:
-        self._call = call
-        self._scheduler = scheduler
-
-    def capture(self) -> Any:
-        return self._scheduler.state_dict()
-
-    def prepare(self, saved: core.Saved) -> Any:
-        return BLANK
-
-    def restore(self, loaded: Any) -> None:
-        if loaded is BLANK:
-            return
-        if not isinstance(loaded, Mapping):
-            raise MismatchError("what was saved is not the state of a scheduler")
-        live = self._scheduler.state_dict()
-        self._scheduler.load_state_dict({**live, **_with_counters(loaded, live)})
-        if "_last_lr" in loaded:
-            self._call.after_load.append(lambda: self._set_rates(loaded["_last_lr"]))
-
-    def _set_rates(self, rates: Sequence[Any]) -> None:
-        """Many schedulers work each rate out from the one that the optimizer has."""
-        optimizer = self._scheduler.optimizer
-        if len(rates) != len(optimizer.param_groups):
-            raise MismatchError(
-                f"the scheduler was saved with {len(rates)} parameter groups, and its optimizer "
-                f"has {len(optimizer.param_groups)}"
-            )
-        if id(optimizer) in self._call.optimizers_with_settings:
-            for key, own in ("lr", rates), ("initial_lr", getattr(self._scheduler, "base_lrs", [])):
-                ours = [float(rate) for rate in own]
-                theirs = [float(group.get(key, -1)) for group in optimizer.param_groups]
-                if ours != theirs and sorted(ours) == sorted(theirs):
-                    raise MismatchError(
-                        "a scheduler goes by the order of its optimizer's groups, and they were "
-                        "saved in another"
-                    )
-            return
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(float(rate))
-            else:
-                group["lr"] = float(rate)
-
-
 class GeneratorAdapter(Adapter):
     def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
         self._generator = generator
 
     def capture(self) -> Any:

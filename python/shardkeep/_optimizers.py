@@ -2,62 +2,61 @@
 
     {"state": {name: {"step": ..., "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
 
+docs/format.md has the other keys, which wrappers and third-party optimizers need.
+
 Settings are kept for each parameter, so that ranks may hold different parameters, and a load may
 have them grouped differently. A load also takes torch's own layout, which has "param_groups", and
 names parameters or goes by their positions.
 """
 
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep._errors import ArgumentError, MismatchError, UnsupportedError, in_engine
+from shardkeep import _relatives
+from shardkeep._classes import name_of
+from shardkeep._deferred import can_hold
+from shardkeep._errors import ArgumentError, MismatchError
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import is_instance, leaves, type_name
-from shardkeep._moments import Moments, SavedState, capture_state
+from shardkeep._kinds import is_dtensor, leaves, type_name
+from shardkeep._layouts import Layouts, noted
+from shardkeep._moments import Moments, SavedTable, capture_state, is_stock
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Adapter
+from shardkeep._packed import MAIN, Packed, settings_of
+from shardkeep._templates import Keys, Outline
+from shardkeep._torch_layout import TorchLayout
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
 
-_NOT_SETTINGS = ("params", "param_names")
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    """Those whose names its own go by. A mixed-precision wrapper steps copies of the model's."""
+    own = parameters_of(optimizer)
+    halves, masters = (getattr(optimizer, f"fp{bits}_params", ()) for bits in (16, 32))
+    if not isinstance(halves, list) or len(halves) != len(masters):
+        return own
+    of_master = dict(zip(map(id, masters), halves, strict=True))
+    return [of_master.get(id(parameter), parameter) for parameter in own]
 
 
-def _copied_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A scheduler may change a tensor among them while a deferred save is under way."""
-    settings = _settings_of(group)
-    return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in settings.items()}
-
-
-def _uncast(ours: Any, theirs: Any) -> Any:
-    """load_state_dict casts tensors to their parameter's dtype and device, and mangles strings."""
-    if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
-        if theirs.is_meta:
-            return ours
-        return theirs if theirs.dtype == ours.dtype else ours.to(theirs.device)
-    if type(ours) is not type(theirs):
-        return theirs
-    if isinstance(ours, dict):
-        return {
-            k: _uncast(ours[k], v) if k in ours and k != "step" else v for k, v in theirs.items()
-        }
-    if type(ours) in (list, tuple) and len(ours) == len(theirs):
-        return type(ours)(map(_uncast, ours, theirs))
-    return ours if isinstance(ours, str) else theirs
+def _root_of(table: str) -> Keys:
+    return (MAIN,) if table == MAIN else ("tables", table)
 
 
 def _same(first: Any, second: Any) -> bool:
     def comparable(settings: Any) -> dict[str, Any]:
-        return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in leaves(settings)}
+        own = {k: v._local_tensor if is_dtensor(v) else v for k, v in leaves(settings)}
+        return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in own.items()}
 
-    return comparable(first) == comparable(second)
+    return repr(sorted(comparable(first).items())) == repr(sorted(comparable(second).items()))
 
 
 def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
@@ -73,250 +72,243 @@ def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> A
     return settings[names[0]] if names else {}
 
 
-class _Optimizer:
-    """One optimizer, and the parameters that it has been given."""
-
-    def __init__(self, optimizer: Any, stepped: Mapping[int, Stepped]) -> None:
-        self.optimizer = optimizer
-        # What has the state. That of ZeRO has only the parameters that this rank steps.
-        self.inner = optimizer
-        if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-            if optimizer._overlap_with_ddp:
-                raise UnsupportedError("ZeRO with overlap_with_ddp is not supported")
-            self.inner = optimizer.optim
-        self._stepped = stepped
-        self.packed = dict(self.inner.state_dict())
-        if not {"state", "param_groups"} <= self.packed.keys():
-            raise UnsupportedError(f"the state_dict of {type_name(optimizer)} has another layout")
-        # The key that each parameter has in the packed state.
-        self.own = {
-            key: stepped[id(parameter)]
-            for group, packed in zip(
-                self.inner.param_groups, self.packed["param_groups"], strict=True
-            )
-            for parameter, key in zip(group["params"], packed["params"], strict=True)
-        }
-
-    def groups(self) -> Iterator[tuple[dict[str, Any], list[Member]]]:
-        for group in self.optimizer.param_groups:
-            yield group, [m for p in group["params"] for m in self._stepped[id(p)].members]
-
-    def shared(self) -> dict[str, Any]:
-        """The state that belongs to no parameter."""
-        rest = {k: v for k, v in self.packed.items() if k not in ("state", "param_groups")}
-        loose = {k: v for k, v in self.packed["state"].items() if k not in self.own}
-        return rest | ({"state": loose} if loose else {})
-
-    def restore(self, state: dict[Any, Any], settings: Sequence[Any], shared: Any) -> None:
-        before = [_settings_of(group) for group in self.optimizer.param_groups]
-        groups = [
-            packed | old | new
-            for packed, old, new in zip(self.packed["param_groups"], before, settings, strict=True)
-        ]
-        self.inner.load_state_dict(
-            {**shared, "state": {**shared.get("state", {}), **state}, "param_groups": groups}
-        )
-        for group, old, new in zip(self.optimizer.param_groups, before, settings, strict=True):
-            if self.inner is not self.optimizer:
-                group.update(new)
-            for key, value in old.items():
-                # The trainer, or a CUDA graph, may hold on to it.
-                if isinstance(value, torch.Tensor) and value.numel() == 1 and key in group:
-                    group[key] = value.fill_(float(group[key]))
-        for key, fields in state.items():
-            if (parameter := self.own[key].parameter) in self.inner.state:
-                self.inner.state[parameter] = _uncast(fields, self.inner.state[parameter])
-
-
 class OptimizerAdapter(Adapter):
     def __init__(
         self, call: "Call", optimizers: Sequence[Any], find: Callable[[], Mapping[int, Stepped]]
     ) -> None:
         """`find` gives the model's parameters by their ids."""
+        super().__init__()
         self._call = call
         self._given = optimizers
         self._find = find
-        self._stepped: Mapping[int, Stepped] = {}
-        self._optimizers: list[_Optimizer] = []
-        self._moments: list[dict[Any, Moments]] = []
-        self._positions: dict[str, Any] = {}
+        self._stepped: dict[int, Stepped] = {}
+        self._optimizers: list[Packed] = []
+        # For each optimizer, by table and by the parameter's key there.
+        self._moments: list[dict[str, dict[Any, Moments]]] = []
+        self._torch_layout: TorchLayout | None = None
 
     def _open(self) -> None:
-        self._stepped = self._find()
+        known = self._find()
         for optimizer in self._given:
             if not isinstance(optimizer, torch.optim.Optimizer):
                 raise ArgumentError(f"{type_name(optimizer)} is no optimizer")
-            for i, parameter in enumerate(parameters_of(optimizer)):
-                if id(parameter) not in self._stepped:
+            pairs = zip(parameters_of(optimizer), named_parameters_of(optimizer), strict=True)
+            for i, (parameter, named) in enumerate(pairs):
+                if (own := known.get(id(named))) is None:
                     raise ArgumentError(
                         f"parameter {i} of the optimizer is in no model here, and so has no name. "
                         "Put the model in the state, or use OptimizerState(model, optimizer)"
                     )
-        self._optimizers = [_Optimizer(optimizer, self._stepped) for optimizer in self._given]
+                is_own = named is parameter
+                self._stepped[id(parameter)] = own if is_own else replace(own, parameter=parameter)
+        self._optimizers = [Packed(optimizer, self._stepped) for optimizer in self._given]
 
     def _assemble(
         self,
-        state: dict[Any, Any],
-        settings_of: Callable[[Any], Any],
-        names_of: Callable[[Member], Sequence[str]],
+        tables: Mapping[str, Any],
+        settings_for: Callable[[Any, Sequence[Member]], dict[str, Any]],
+        empty_group: Callable[[Any], Any],
+        shared: Sequence[Any],
     ) -> dict[str, Any]:
-        settings: dict[str, Any] = {}
-        empty: dict[int, Any] = {}
-        for group, members in self._groups():
-            values = settings_of(group)
-            settings |= {name: values for member in members for name in names_of(member)}
-            if not members:
-                empty[len(empty)] = values
-        shared = {i: own for i, each in enumerate(self._optimizers) if (own := each.shared())}
-        whole = {"state": state, "settings": settings, "empty_groups": empty, "shared": shared}
+        groups = [group for optimizer in self._optimizers for group in optimizer.groups()]
+        whole = {
+            MAIN: tables.get(MAIN),
+            "settings": {k: v for group in groups for k, v in settings_for(*group).items()},
+            "empty_groups": dict(enumerate(empty_group(g) for g, members in groups if not members)),
+            "shared": {i: own for i, own in enumerate(shared) if own},
+            "tables": {name: own for name, own in tables.items() if own and name != MAIN},
+        }
         # An empty one would be a blank, to be filled with what other ranks saved.
         return {key: part for key, part in whole.items() if part}
 
-    def _groups(self) -> list[tuple[dict[str, Any], list[Member]]]:
-        return [group for optimizer in self._optimizers for group in optimizer.groups()]
-
     def capture(self) -> Any:
         self._open()
-        state: dict[str, Any] = {}
+        notes = self.remarks.notes = []
+        tables: dict[str, dict[str, Any]] = {}
         for optimizer in self._optimizers:
-            for key, stepped in optimizer.own.items():
-                state |= capture_state(stepped, optimizer.packed["state"].get(key))
-        return self._assemble(state, _copied_settings, lambda member: member.names)
+            for table in optimizer.tables:
+                own, entries = tables.setdefault(table, {}), optimizer.entries(table)
+                for key, stepped in optimizer.parameters(table).items():
+                    own |= capture_state(stepped, entries.get(key), _root_of(table), notes)
+            for name in self._names_of(optimizer)[:1]:
+                notes.append((("settings", name), _relatives.TOPIC, name_of(type(optimizer.inner))))
 
-    def _in_order(self) -> list[Stepped]:
-        return [self._stepped[id(p)] for given in self._given for p in parameters_of(given)]
+        def copied(group: Any) -> dict[str, Any]:
+            """A scheduler may change a tensor among them while a deferred save is under way."""
+            own = settings_of(group)
+            return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in own.items()}
 
-    def _number_parameters(self) -> None:
-        given = self._in_order()
-        if any(len(stepped.members) > 1 for stepped in given):
-            raise UnsupportedError(
-                "it was saved by position, which FSDP1 keeps only with use_orig_params=True"
+        def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
+            own, names = copied(group), [name for member in members for name in member.names]
+            if not any(is_dtensor(value) for _, value in leaves(own)):
+                return dict.fromkeys(names, own)
+            return {name: noted(own, None, ("settings", name), notes) for name in names}
+
+        shared = [
+            noted(o.shared(), None, ("shared", i), notes) for i, o in enumerate(self._optimizers)
+        ]
+        return self._assemble(tables, settings_for, copied, shared)
+
+    def _names_of(self, optimizer: Packed) -> list[str]:
+        return [n for _, members in optimizer.groups() for member in members for n in member.names]
+
+    def _check_kind(self, saved: core.Saved, optimizer: Packed, table: SavedTable) -> None:
+        """Refuses the state of another algorithm."""
+        inner, names = optimizer.inner, self._names_of(optimizer)
+        own = set(names)
+        known = [
+            _relatives.is_known_relative(str(kind), type(inner), self._call.classes)
+            for path, topic, kind in saved.notes()
+            if topic == _relatives.TOPIC and path[:1] == ("settings",) and path[-1] in own
+        ]
+        if not names or (known and all(known)):
+            return
+        if self._torch_layout is not None:
+            _relatives.check_settings(optimizer.optimizer, self._torch_layout.settings, ())
+        else:
+            settings = {str(steps[0]) for steps, _ in saved.leaves("settings", names[0]) if steps}
+            group = optimizer.optimizer.param_groups[0]
+            left_out = [key for key in group if saved.leaves_out("settings", names[0], key)]
+            _relatives.check_settings(optimizer.optimizer, settings, left_out)
+        members = (member for _, members in optimizer.groups() for member in members)
+        key = next((k for m in members for k in self._keys_of(m) if table.fields.get(k)), None)
+        if key is not None and is_stock(inner):
+            _relatives.check_fields(
+                inner, table.fields[key], lambda f: saved.leaves_out(MAIN, key, f)
             )
-        self._positions = {stepped.members[0].names[0]: i for i, stepped in enumerate(given)}
 
     def _keys_of(self, member: Member) -> Sequence[Any]:
         """DCP makes a string of a position."""
-        position = self._positions.get(member.names[0])
+        layout = self._torch_layout
+        position = None if layout is None else layout.positions.get(member.names[0])
         return member.names if position is None else (position, str(position))
+
+    def _prepare_tables(self, saved: core.Saved) -> dict[str, dict[Any, Any]]:
+        tensors = saved.tensors()
+        main = SavedTable(saved, tensors, _root_of(MAIN))
+        if self._torch_layout is not None and any(str(key).isdigit() for key in main.fields):
+            self._torch_layout.number_parameters()
+        others = dict.fromkeys(str(steps[0]) for steps, _ in saved.leaves("tables") if steps)
+        found = {MAIN: main} | {name: SavedTable(saved, tensors, _root_of(name)) for name in others}
+        templates: dict[str, dict[Any, Any]] = {name: {} for name in found}
+        self._moments = []
+        for optimizer in self._optimizers:
+            self._check_kind(saved, optimizer, main)
+            if optimizer.loads_in_its_own_way:
+                optimizer.tables += [name for name in others if name not in optimizer.tables]
+            self._moments.append({})
+            for name in optimizer.tables:
+                table, entries = (
+                    found.get(name) or SavedTable(saved, (), _root_of(name)),
+                    optimizer.entries(name),
+                )
+                own = self._moments[-1][name] = {}
+                for key, stepped in optimizer.parameters(name).items():
+                    keys = [self._keys_of(member) for member in stepped.members]
+                    own[key] = Moments(
+                        stepped, keys, entries.get(key), table, self._call, self._layouts, optimizer
+                    )
+                    templates.setdefault(name, {}).update(own[key].template)
+        return templates
+
+    def _shared_template(self, saved: core.Saved, optimizer: Packed, root: Keys) -> dict[Any, Any]:
+        live, like = optimizer.shared(), next(iter(parameters_of(optimizer.inner)), torch.empty(0))
+        node = Outline.of(saved, *root) or Outline()
+        if not root:
+            # The rest of torch's layout has been asked for, or is of no use to this optimizer.
+            state = node.children.get(MAIN, Outline()).children if self._by_position() else {}
+            loose = {key: child for key, child in state.items() if not str(key).isdigit()}
+            node.children = {
+                k: child for k, child in node.children.items() if k in live and k != MAIN
+            }
+            node.children |= {MAIN: Outline(children=loose)} if loose else {}
+        with torch.inference_mode(False):
+            own = self._layouts.template(node, live, root, like, is_own=False)
+        absent = {k: v for k, v in live.items() if k != MAIN and k not in node.children}
+        return absent | (own if isinstance(own, dict) else {})
+
+    def _by_position(self) -> bool:
+        return self._torch_layout is not None and bool(self._torch_layout.positions)
 
     def prepare(self, saved: core.Saved) -> Any:
         self._open()
-        tensors = SavedState(saved)
-        has_groups = saved.has("param_groups")
-        self._positions = {}
-        if has_groups and any(str(key).isdigit() for key in tensors.fields):
-            self._number_parameters()
-        self._moments = [
-            {
-                key: Moments(
-                    stepped,
-                    [self._keys_of(member) for member in stepped.members],
-                    optimizer.packed["state"].get(key),
-                    tensors,
-                    self._call.stand_ins,
-                    optimizer.inner,
-                )
-                for key, stepped in optimizer.own.items()
+        self._layouts = Layouts(self._call, saved)
+        self._torch_layout = None
+        if saved.has("param_groups"):
+            self._torch_layout = TorchLayout(saved, self._given, self._stepped)
+        tables = self._prepare_tables(saved)
+        if self._torch_layout is not None:
+            shared = self._shared_template(saved, self._optimizers[0], ())
+            self._shared_keys = {
+                key: list(own) if key == MAIN else [] for key, own in shared.items()
             }
-            for optimizer in self._optimizers
+            state = shared.pop(MAIN, {}) | tables[MAIN]
+            return shared | {"param_groups": BLANK} | ({MAIN: state} if state else {})
+        has_placements = any(self._layouts.holders("settings"))
+
+        def blank_for(name: str, group: Any) -> Any:
+            node = Outline.of(saved, "settings", name) if has_placements else None
+            if node is None:
+                return BLANK
+            return self._layouts.template(node, None, ("settings", name), group["params"][0], False)
+
+        def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
+            """A tied parameter needs to have been saved under only one of its names."""
+            names = []
+            for own in (member.names for member in members):
+                names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
+            return {name: blank_for(name, group) for name in names}
+
+        shared_templates = [
+            self._shared_template(saved, optimizer, ("shared", i))
+            for i, optimizer in enumerate(self._optimizers)
         ]
-        state: dict[Any, Any] = {}
-        for moments in self._moments:
-            for own in moments.values():
-                state |= own.template
-        if has_groups:
-            return {"param_groups": BLANK} | ({"state": state} if state else {})
+        return self._assemble(tables, settings_for, lambda _: BLANK, shared_templates)
 
-        def names_of(member: Member) -> Sequence[str]:
-            """A tied parameter needs to have been saved under only one of them."""
-            tied = len(member.names) > 1
-            return [n for n in member.names if tied and saved.has("settings", n)] or member.names[
-                :1
-            ]
-
-        return self._assemble(state, lambda _: BLANK, names_of)
-
-    def _spread(self, groups: Any) -> dict[str, Any]:
-        """The settings by name, from torch's `param_groups`."""
-        settings: dict[Any, Any] = {}
-        for key, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
-            if isinstance(key, str):
-                # From DCP's flatten_optimizer_state_dict.
-                name, _, setting = key.rpartition(".")
-                settings.setdefault(name, {})[setting] = group
-            else:
-                settings |= dict.fromkeys(group.get("params", ()), _settings_of(group))
-        if all(isinstance(key, str) for key in settings):
-            return settings
-        self._number_parameters()
-        if len(settings) != len(self._positions):
-            raise MismatchError(
-                f"it was saved by position, with {len(settings)} parameters, and has "
-                f"{len(self._positions)}"
-            )
-        return dict(zip(self._positions, settings.values(), strict=True))
+    def _loaded_shared(self, loaded: Any, i: int) -> Any:
+        if self._torch_layout is None:
+            return self._layouts.finished(loaded.get("shared", {}).get(i, {}))
+        own = {
+            key: {k: loaded[MAIN][k] for k in loose} if key == MAIN else loaded[key]
+            for key, loose in (self._shared_keys.items() if i == 0 else ())
+        }
+        return self._layouts.finished(own)
 
     def restore(self, loaded: Any) -> None:
         self._call.stand_ins.commit()
         # A load may be told to leave out the settings, or some of them.
         settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
-        if loaded.get("param_groups", BLANK) is not BLANK:
-            settings = self._spread(loaded["param_groups"])
+        if any(self._layouts.holders("settings")):
+            settings = self._layouts.finished(settings)
+        if self._torch_layout is not None and loaded["param_groups"] is not BLANK:
+            settings = self._torch_layout.spread(loaded["param_groups"])
         empty = ({} if own is BLANK else own for own in loaded.get("empty_groups", {}).values())
         for i, (optimizer, moments) in enumerate(zip(self._optimizers, self._moments, strict=True)):
             groups = [
                 _group_settings(members, settings) if members else next(empty, {})
                 for _, members in optimizer.groups()
             ]
+            tables: dict[str, dict[Any, Any]] = {}
             with torch.inference_mode(False):
-                state = {}
-                for key, own in moments.items():
-                    known = any(n in settings for m in optimizer.own[key].members for n in m.names)
-                    if fields := own.restored(loaded.get("state", {}), known):
-                        state[key] = fields
-                optimizer.restore(state, groups, loaded.get("shared", {}).get(i, {}))
+                for name, by_key in moments.items():
+                    table = (
+                        loaded.get(MAIN, {})
+                        if name == MAIN
+                        else loaded.get("tables", {}).get(name, {})
+                    )
+                    entries = {key: own.restored(table, settings) for key, own in by_key.items()}
+                    tables[name] = {key: own for key, own in entries.items() if own is not None}
+                optimizer.restore(tables, groups, self._loaded_shared(loaded, i))
             if any("lr" in group for group in groups):
                 self._call.optimizers_with_settings.add(id(optimizer.optimizer))
 
     def stepped_parameters(self) -> list[Any]:
-        steppers = [_stepper_of(optimizer) for optimizer in self._given]
-        if not all(hasattr(stepper, "_optimizer_step_pre_hooks") for stepper in steppers):
+        if not all(map(can_hold, self._given)):
             return []
-        self._call.deferred_optimizers += steppers
+        self._call.deferred_optimizers += self._given
         return [
             member.part_of(own.parameter if own.shard is None else own.shard)
-            for own in self._in_order()
+            for own in self._stepped.values()
             for member in own.members
             if not torch.nn.parameter.is_lazy(own.parameter)
         ]
-
-
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _stepper_of(optimizer: Any) -> Any:
-    """A wrapper, such as Accelerate's, has no hooks, and leaves the step to the one within."""
-    if hasattr(optimizer, "_optimizer_step_pre_hooks") or not hasattr(optimizer, "optimizer"):
-        return optimizer
-    return _stepper_of(optimizer.optimizer)
-
-
-# The saves that the next step of each optimizer waits for. One that is here has the hook.
-_unstaged: weakref.WeakKeyDictionary[Any, list[core.SaveHandle]] = weakref.WeakKeyDictionary()
-
-
-def _wait_staged(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-    saves = _unstaged.get(optimizer, [])
-    while saves:
-        with in_engine():
-            saves[-1].wait_staged()
-        saves.pop()
-
-
-def hold_steps(optimizers: Sequence[Any], save: core.SaveHandle) -> None:
-    """Makes the next step of each optimizer wait until a deferred save has its copy."""
-    for optimizer in optimizers:
-        if optimizer not in _unstaged:
-            optimizer.register_step_pre_hook(_wait_staged)
-        _unstaged.setdefault(optimizer, []).append(save)

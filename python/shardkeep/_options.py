@@ -12,6 +12,7 @@ from shardkeep._stores import Location
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes] | Location
 Format = Literal["native", "safetensors", "hf", "torch", "dcp"]
+OnDiffering = Literal["error", "first"]
 _Policy = Literal["error", "report"]
 
 
@@ -30,12 +31,20 @@ class CollectiveOptions(RunOptions, total=False):
     group: Any
 
 
-class GatherOptions(CollectiveOptions, total=False):
+class ReadOptions(RunOptions, total=False):
+    on_differing: OnDiffering
+
+
+class _ReplicaOptions(CollectiveOptions, total=False):
     replica_check: Literal["sampled", "whole"]
     fail_on_differing: bool
 
 
-class SaveOptions(GatherOptions, total=False):
+class GatherOptions(_ReplicaOptions, total=False):
+    on_differing: OnDiffering
+
+
+class SaveOptions(_ReplicaOptions, total=False):
     max_file_size: int
 
 
@@ -60,6 +69,7 @@ class LoadRules(TypedDict, total=False):
     ignore_trailing_ones: bool
     resize: Iterable[str] | None
     padding: Literal["keep", "zeros"]
+    on_differing: OnDiffering
 
 
 class _Selection(TypedDict, total=False):
@@ -77,6 +87,7 @@ class ExportRules(_Selection, total=False):
 
     format: Format
     world_size: int | None
+    on_differing: OnDiffering
 
 
 class ExportOptions(_Selection, GatherOptions, total=False):
@@ -85,6 +96,7 @@ class ExportOptions(_Selection, GatherOptions, total=False):
 
 class ConvertOptions(_Selection, CollectiveOptions, total=False):
     world_size: int | None
+    on_differing: OnDiffering
 
 
 class ResumeOptions(LoadRules, total=False):

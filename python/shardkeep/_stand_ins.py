@@ -1,4 +1,4 @@
-"""Parameters and buffers that have no memory yet, or that take the shape that was saved.
+"""Parameters and buffers that have no memory yet: those on the meta device, and lazy ones.
 
 A load can be refused after it has been prepared, so it fills new tensors, which only then take the
 place of the old ones' contents. The old objects stay, and with them ties and optimizers.
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from shardkeep._kinds import is_dtensor
 
 
-def _version(tensor: torch.Tensor) -> int:
+def version_of(tensor: torch.Tensor) -> int:
     """A load raises it for each tensor that it fills."""
     return int((tensor._local_tensor if is_dtensor(tensor) else tensor)._version)
 
@@ -30,8 +30,6 @@ class _StandIn:
         if is_lazy(target):
             target.materialize(tensor.shape, device=tensor.device)
             target.detach().copy_(tensor)
-        elif not target.is_meta:
-            target.resize_(tensor.shape).copy_(tensor)
         else:
             # torch.utils.swap_tensors would refuse a weakly referenced parameter, as in an LSTM.
             new = tensor.detach().requires_grad_(target.requires_grad)
@@ -70,17 +68,23 @@ class StandIns:
             known = self._waiting[id(target)] = _StandIn(target, tensor)
         if zeros:
             known.tensor.zero_()
-        known.version = _version(known.tensor)
+        known.version = version_of(known.tensor)
         return known.tensor
 
     def commit(self) -> None:
         """For each object that is restored, since it may refer to another's parameters."""
         waiting, self._waiting = self._waiting, {}
         for key, stand_in in waiting.items():
-            if _version(stand_in.tensor) != stand_in.version:
+            if version_of(stand_in.tensor) != stand_in.version:
                 with torch.inference_mode(False):
                     stand_in.commit()
                 self._committed.add(key)
+
+    def take_now(self, target: torch.Tensor, value: torch.Tensor) -> None:
+        """Gives a tensor on the meta device memory, and this value."""
+        with torch.inference_mode(False), torch.no_grad():
+            own = torch.empty_like(target, device=self.device_of(target))
+            _StandIn(target, own.copy_(value)).commit()
 
     def was_filled(self, target: torch.Tensor) -> bool:
         return id(target) in self._committed

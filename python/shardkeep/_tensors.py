@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._kinds import is_instance, type_name
+from shardkeep._kinds import is_instance
 from shardkeep._native import core
 from shardkeep._objects import Adapter
 from shardkeep._parts import Sharded
 from shardkeep._ranks import Ranks
 
 
-def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that has the elements of one of a subclass."""
+def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that has the elements of one of a subclass. None if it is made of several."""
     if is_lazy(tensor):
         raise ArgumentError("the tensor is lazy, and has no shape yet")
     if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
@@ -26,7 +26,7 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     if len(inner) != 1 or inner[0].shape != tensor.shape or inner[0].dtype != tensor.dtype:
-        raise UnsupportedError(f"the tensor subclass {type_name(tensor)} is not supported")
+        return None
     return unwrap(inner[0])
 
 
@@ -49,6 +49,7 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
         placements = spec._convert_shard_order_to_StridedShard(order, placements, mesh)
     axes = [_placement(placement) for placement in placements]
     names = list(mesh.mesh_dim_names or [])
+    rank = ranks.communicator.rank
 
     # A sub-mesh with all its siblings in the root mesh, or failing that by itself.
     with torch.device("cpu"):
@@ -62,14 +63,16 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
                 [ranks.of_global[member] for member in members],
                 ["other", *names] if names else [],
                 [core.Placement.assumed_replica(), *axes],
-                None,
+                rank,
+                True,
             )
     members = own.flatten().tolist()
     if ranks.of_global.keys() == set(members) or (
         family.numel() == own.numel() and ranks.of_global.keys() >= set(members)
     ):
-        return core.Placing(own.shape, [ranks.of_global[m] for m in members], names, axes, None)
-    return core.Placing(own.shape, members, names, axes, dist.get_rank())
+        in_job = [ranks.of_global[member] for member in members]
+        return core.Placing(own.shape, in_job, names, axes, rank, True)
+    return core.Placing(own.shape, members, names, axes, dist.get_rank(), False)
 
 
 def is_sharded_tensor(value: object) -> bool:
@@ -80,6 +83,7 @@ class JoinedShards(Adapter):
     """Several shards of a ShardedTensor on one rank, which the engine takes as one copy."""
 
     def __init__(self, shape: Sequence[int], shards: Sequence[Any]) -> None:
+        super().__init__()
         self._shape = shape
         self._tensors = [shard.tensor for shard in shards]
         boxes = [(shard.metadata.shard_offsets, shard.metadata.shard_sizes) for shard in shards]

@@ -2,22 +2,32 @@
 
 import argparse
 import collections
+import datetime
+import decimal
+import fractions
 import io
 import pathlib
 import pickle
 import sys
 import types
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import uuid
+import zoneinfo
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep._errors import ArgumentError, CorruptError, UnsupportedError
+from shardkeep import _classes
+from shardkeep._errors import ArgumentError, CorruptError, Error, MismatchError, UnsupportedError
 from shardkeep._kinds import is_instance, loaded, type_name
 
 _PICKLE = "pickle"
+_OPAQUE = "opaque"
+_OMEGACONF = "OmegaConf"
+# The key under which the map of an object's parts has its `Composite`.
+CLASS_KEY = "__class__"
 # What a defaultdict may make its values with.
 _FACTORIES: dict[str, Any] = {
     getattr(kind, "__name__", "None"): kind
@@ -30,6 +40,15 @@ class Opaque:
     """What `read` gives for an object of another tool's pickle that it does not know."""
 
     description: str
+
+
+@dataclass(frozen=True)
+class Composite:
+    """What an object that is saved as a map of tensors is. docs/format.md lists the kinds."""
+
+    kind: str
+    name: str
+    details: Any = None
 
 
 class _Unfit(Exception):
@@ -90,6 +109,35 @@ def _numpy_array(description: Any, shape: Any, data: object) -> Any:
     return sys.modules["numpy"].ndarray(shape, dtype, buffer=_writable(data))
 
 
+def _time_parts(moment: Any) -> list[Any]:
+    zone = moment.tzinfo
+    if isinstance(zone, zoneinfo.ZoneInfo) and zone.key is not None:
+        return [moment.replace(tzinfo=None).isoformat(), moment.fold, zone.key]
+    if zone is not None and moment.utcoffset() is None:
+        raise _Unfit(f"a time in the zone {zone!r}")
+    return [moment.isoformat(), moment.fold, None]
+
+
+def _time_codec(kind: Any) -> _Codec:
+    def make(text: str, fold: int, zone: str | None) -> Any:
+        moment = kind.fromisoformat(text).replace(fold=fold)
+        return moment if zone is None else moment.replace(tzinfo=zoneinfo.ZoneInfo(zone))
+
+    return _Codec(kind.__name__, kind, _time_parts, make)
+
+
+def is_config(value: object) -> bool:
+    return is_instance(value, "omegaconf", "Container")
+
+
+def _config(container: Any) -> Any:
+    """A program that has not imported OmegaConf gets the dict or the list."""
+    configs = loaded("omegaconf", "OmegaConf")
+    if configs is None or not isinstance(container, dict | list):
+        return container
+    return configs.create(container, flags={"allow_objects": True})
+
+
 _CODECS = [
     _Codec("dict", dict, _pairs, dict),
     _Codec("set", set, _members, set),
@@ -97,7 +145,27 @@ _CODECS = [
     _Codec("complex", complex, lambda z: [z.real, z.imag], complex),
     _Codec("bytearray", bytearray, lambda data: [bytes(data)], _writable),
     _Codec("BytesIO", io.BytesIO, lambda stream: [stream.getvalue()], io.BytesIO),
-    _Codec("opaque", Opaque, lambda opaque: [opaque.description], Opaque),
+    _Codec(_OPAQUE, Opaque, lambda opaque: [opaque.description], Opaque),
+    _Codec("class", Composite, lambda c: [c.kind, c.name, c.details], Composite),
+    _Codec("slice", slice, lambda s: [s.start, s.stop, s.step], slice),
+    _time_codec(datetime.datetime),
+    _time_codec(datetime.time),
+    _Codec("date", datetime.date, lambda date: [date.isoformat()], datetime.date.fromisoformat),
+    _Codec(
+        "timedelta",
+        datetime.timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        datetime.timedelta,
+    ),
+    _Codec("Decimal", decimal.Decimal, lambda number: [str(number)], decimal.Decimal),
+    _Codec(
+        "Fraction",
+        fractions.Fraction,
+        lambda ratio: ratio.as_integer_ratio(),
+        # With one part, it would parse text, whose exponent can take any time.
+        lambda numerator, denominator: fractions.Fraction(numerator, denominator),
+    ),
+    _Codec("UUID", uuid.UUID, lambda value: [str(value)], uuid.UUID),
     _Codec("range", range, lambda r: [r.start, r.stop, r.step], range),
     _Codec("OrderedDict", collections.OrderedDict, _pairs, collections.OrderedDict),
     _Codec("Counter", collections.Counter, _pairs, lambda items: collections.Counter(dict(items))),
@@ -123,6 +191,7 @@ _CODECS = [
 ]
 _BY_KIND = {codec.kind: codec for codec in _CODECS}
 _MAKERS: dict[str, Callable[..., Any]] = {codec.name: codec.make for codec in _CODECS} | {
+    _OMEGACONF: _config,
     "numpy.ndarray": _numpy_array,
     "numpy.scalar": lambda *parts: _numpy_array(*parts)[()],
 }
@@ -137,6 +206,10 @@ def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
         return "numpy.scalar", _numpy_parts(value)
     if isinstance(value, torch.Tensor):
         raise _Unfit("a tensor in anything but lists, tuples and maps with string or integer keys")
+    if is_config(value):
+        return _OMEGACONF, [sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)]
+    if own := _classes.take_apart(value):
+        return own
     raise _Unfit(f"a value of type {type_name(value)}")
 
 
@@ -152,37 +225,40 @@ def encode(value: Any, allow_pickle: bool) -> tuple[str, Sequence[Any]]:
     return _PICKLE, [pickle.dumps(value)]
 
 
-def decode(name: str, parts: Sequence[Any], allow_pickle: bool) -> Any:
-    if name == _PICKLE:
-        if not allow_pickle:
-            raise ArgumentError(
-                "it was saved with pickle, which can run any code when it is loaded. If you trust "
-                "the checkpoint, pass allow_pickle=True"
-            )
-        return pickle.loads(parts[0])
+def vet(name: str, about: str, parts: int, allow_pickle: bool, classes: _classes.Classes) -> None:
+    """Refuses a pickled or opaque value that a load could not hand over. `about` is its class."""
+    if name == _PICKLE and not allow_pickle:
+        raise ArgumentError(
+            "it was saved with pickle, which can run any code when it is loaded. If you trust "
+            "the checkpoint, pass allow_pickle=True"
+        )
+    if name == _OPAQUE and (parts == 1 or classes.find_pickled(about) is None):
+        raise UnsupportedError(
+            f"it is a pickled {about!r}, which cannot be made without running code. Leave it out "
+            "with `drop`, or import its class if that is a dataclass, an enum or a named tuple"
+        )
+
+
+def _make(name: str, parts: Sequence[Any], classes: _classes.Classes) -> Any:
+    if name == _OPAQUE and len(parts) > 1:
+        kind = classes.find_pickled(parts[0])
+        return Opaque(parts[0]) if kind is None else _classes.from_pickled(kind, *parts[1:])
+    if name in _classes.FAMILIES:
+        return classes.make(name, *parts)
     if name not in _MAKERS:
         raise UnsupportedError(f"it is of the type {name!r}, which this release does not know")
+    return _MAKERS[name](*parts)
+
+
+def decode(name: str, parts: Sequence[Any], allow_pickle: bool, classes: _classes.Classes) -> Any:
+    if name == _PICKLE:
+        vet(name, "", len(parts), allow_pickle, classes)
+        return pickle.loads(parts[0])
     try:
-        return _MAKERS[name](*parts)
-    except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
-        if isinstance(error, UnsupportedError):
-            raise
+        return _make(name, parts, classes)
+    except Error:
+        raise
+    except Exception as error:
+        if name == _OPAQUE or name in _classes.FAMILIES:
+            raise MismatchError(f"it does not fit the program's class: {error!r}") from error
         raise CorruptError(f"it is no valid {name}: {error!r}") from error
-
-
-def entries_of(value: object) -> Any:
-    """The mapping with the entries of a value that may hold tensors, or None."""
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return vars(value)
-    return value if isinstance(value, Mapping) else None
-
-
-def refill(old: Any, entries: dict[Any, Any]) -> Any:
-    """What takes the place of `old`, if a dict was saved there. Another mapping keeps its type."""
-    own = entries_of(old)
-    if type(old) is dict or not isinstance(own, MutableMapping):
-        return entries
-    own.clear()
-    for key, value in entries.items():
-        own[key] = value
-    return old

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "shardkeep/planner/mesh.h"
 #include "shardkeep/planner/status.h"
 
@@ -100,8 +101,15 @@ int64_t Elements::Span() const {
   return Volume(shape) == 0 ? 0 : reach * SizeOf(dtype);
 }
 
-absl::Status Gather(const Elements& stored, ReadFile& source, int64_t origin, Range elements,
+std::string Elements::Identity() const {
+  return absl::StrCat(start, " ", ToString(dtype), ToString(shape), ToString(strides), conjugated,
+                      negated);
+}
+
+absl::Status Gather(const Elements& stored, ReadFile& source, Range elements,
                     std::span<std::byte> out) {
+  const int64_t origin =
+      stored.storage.packing == Packing::kStored ? stored.storage.bytes.start : 0;
   Gatherer gatherer(stored, source, origin, elements.start, out.data());
   for (Box& box : FlatRangeBoxes(Box::Whole(stored.shape), elements)) {
     SK_RETURN_IF_ERROR(gatherer.Read(std::move(box)));

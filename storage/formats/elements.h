@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "absl/status/status.h"
 #include "shardkeep/planner/dtype.h"
@@ -29,11 +30,13 @@ struct Elements {
   bool IsPlain() const;
   // The bytes from the start of the first to the end of the last.
   int64_t Span() const;
+  // Equal for views that would take the same elements of one storage.
+  std::string Identity() const;
 };
 
-// Puts these of the elements, in row-major order, into `out`. The unpacked storage is what `source`
-// has from `origin`.
-absl::Status Gather(const Elements& stored, ReadFile& source, int64_t origin, Range elements,
+// Puts these of the elements, in row-major order, into `out`. `source` is their file, or, if their
+// storage is compressed, what that holds.
+absl::Status Gather(const Elements& stored, ReadFile& source, Range elements,
                     std::span<std::byte> out);
 
 }  // namespace shardkeep

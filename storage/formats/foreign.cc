@@ -46,7 +46,10 @@ class Foreign::DerivedFile final : public ReadFile {
 };
 
 Foreign::Foreign(std::string format, Location folder)
-    : Checkpoint({.format = std::move(format), .folder = std::move(folder)}) {}
+    : Checkpoint({.format = std::move(format), .folder = std::move(folder)}) {
+  // dcp.load fills the live state_dict, so load_state_dict sees the live versions, and not none.
+  habits().lacks_versions = summary().format != "dcp";
+}
 
 absl::StatusOr<int> Foreign::AddFile(const std::string& name) {
   if (!StaysInFolder(name)) {
@@ -179,6 +182,20 @@ void Foreign::AddValue(Path path, std::vector<std::pair<int, std::string>> copie
                                 .copies = std::make_shared<Copies>(std::move(layouts))});
 }
 
+void Foreign::AddNotes(std::vector<Note> notes) {
+  for (Note& note : notes) {
+    if (noted_.emplace(Dotted(note.path), note.topic).second) {
+      building().notes.push_back(std::move(note));
+    }
+  }
+}
+
+void Foreign::MarkInterchangeable(size_t first) {
+  for (Entry& entry : std::span(building().entries).subspan(first)) {
+    entry.interchangeable = entry.kind == EntryKind::kTensor && entry.differs();
+  }
+}
+
 absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Foreign> checkpoint) {
   if (checkpoint->witnesses_.size() > 1) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
   Summary& summary = checkpoint->mutable_summary();
@@ -198,6 +215,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Fore
   summary.files.push_back(
       {.size = checkpoint->derived_size_, .data_size = checkpoint->derived_size_, .derived = true});
   checkpoint->entry_with_identity_ = {};
+  checkpoint->noted_ = {};
   return checkpoint;
 }
 
@@ -219,6 +237,13 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::Unpacked(int file, const Pack
                                                             bool shared) {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, Handle(file));
   return unpacked_.Get(file, *handle, run, shared);
+}
+
+absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::SourceOf(int file, const Elements& stored) {
+  const Packed& run = stored.storage;
+  if (run.packing == Packing::kStored) return Handle(file);
+  const int64_t size = Volume(stored.shape) * SizeOf(stored.dtype);
+  return Unpacked(file, run, run.packing == Packing::kDeflate && size < run.most);
 }
 
 absl::Status Foreign::BlameKey(const Slot& slot, const absl::Status& status) const {
@@ -261,14 +286,11 @@ absl::Status Foreign::Derive(Slot& slot, int64_t offset, std::span<std::byte> ou
   }
   SK_ASSIGN_OR_RETURN(const Elements stored, Find(slot));
   const bool packed = stored.storage.packing != Packing::kStored;
-  const bool shared =
-      stored.storage.packing == Packing::kDeflate && slot.bytes.size() < stored.storage.most;
-  const auto source =
-      packed ? Unpacked(slot.shard.file, stored.storage, shared) : Handle(slot.shard.file);
+  const auto source = SourceOf(slot.shard.file, stored);
   if (!source.ok()) return packed ? BlameKey(slot, source.status()) : source.status();
   const int64_t size = SizeOf(stored.dtype);
-  return BlameKey(slot, Gather(stored, **source, packed ? 0 : stored.storage.bytes.start,
-                               {offset / size, (offset + std::ssize(out)) / size}, out));
+  return BlameKey(
+      slot, Gather(stored, **source, {offset / size, (offset + std::ssize(out)) / size}, out));
 }
 
 absl::StatusOr<Extent> Foreign::Locate(int entry, int /*part*/, const Piece& piece) {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "shardkeep/storage/checkpoint.h"
 #include "shardkeep/storage/formats/elements.h"
 #include "shardkeep/storage/formats/unpacked_runs.h"
@@ -72,6 +73,10 @@ class Foreign final : public Checkpoint {
                          const std::string& identity = "");
   // Serialized Value messages, by the rank that has each.
   void AddValue(Path path, std::vector<std::pair<int, std::string>> copies);
+  // Of two notes with one dotted name and topic, the first is kept.
+  void AddNotes(std::vector<Note> notes);
+  // Lets the lowest rank's copy stand for all, in the entries from this one on.
+  void MarkInterchangeable(size_t first);
 
   // Aborted if one of the files has been replaced since it was added.
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Finish(std::unique_ptr<Foreign> checkpoint);
@@ -82,6 +87,8 @@ class Foreign final : public Checkpoint {
   // What a compressed run of a file holds. `shared` says that other tensors lie in it too.
   absl::StatusOr<std::shared_ptr<ReadFile>> Unpacked(int file, const Packed& run,
                                                      bool shared = false);
+  // What Gather reads these elements of a file from.
+  absl::StatusOr<std::shared_ptr<ReadFile>> SourceOf(int file, const Elements& stored);
 
   absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) override;
   absl::StatusOr<std::vector<Record>> Audit(int file) override;
@@ -117,6 +124,7 @@ class Foreign final : public Checkpoint {
   std::vector<std::vector<Checker>> checkers_;
   absl::flat_hash_map<std::string, int> entry_with_identity_;
   absl::flat_hash_map<int, std::shared_ptr<const Copies>> whole_on_rank_;
+  absl::flat_hash_set<std::pair<std::string, std::string>> noted_;
   std::string subfolder_;
   std::string id_;
   // The path and the identity of each file that has been opened, in order.

@@ -114,7 +114,7 @@ absl::Status Unreadable(const OtherCheckpoint& other,
 
 // A pointer that was written after a checkpoint which is further on is a deliberate rollback.
 absl::StatusOr<const OtherCheckpoint*> PointedAt(
-    const OtherRun::Pointer& pointer, const std::vector<const OtherCheckpoint*>& candidates) {
+    const RunPointer& pointer, const std::vector<const OtherCheckpoint*>& candidates) {
   if (!pointer.fault.ok()) return pointer.fault;
   const auto target = std::ranges::find(
       candidates, pointer.target, [](const OtherCheckpoint* other) { return other->info.name; });

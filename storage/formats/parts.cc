@@ -28,10 +28,6 @@ constexpr char kTrainerState[] = "trainer_state.json";
 constexpr char kFsdpFile[] = "pytorch_model_fsdp.bin";
 constexpr char kFsdpFolder[] = "pytorch_model_fsdp_0";
 
-bool Lists(const Names& names, const std::string& name) {
-  return std::ranges::binary_search(names, name);
-}
-
 // "optim" for optim_state_dict.pt. Empty if the name is not that of a part's file.
 std::string PartIn(const std::string& name) {
   static const auto& pattern =
@@ -48,6 +44,15 @@ absl::Status CheckRanks(const Location& folder, const FilesByRank& by_rank) {
     return absl::DataLossError(absl::StrCat("the file of rank ", rank, " is missing beside ",
                                             Quoted((folder / by_rank.rbegin()->second).path())));
   }
+  return absl::OkStatus();
+}
+
+// For files in which each rank has its own version of one whole, such as its generators or its EMA.
+// They are no shards, so a rank without a file may take the first.
+absl::Status AddOwnVersions(Foreign& checkpoint, const FilesByRank& files, const Path& base) {
+  const size_t first = checkpoint.catalog().entries.size();
+  SK_RETURN_IF_ERROR(AddTorchFiles(checkpoint, files, base));
+  checkpoint.MarkInterchangeable(first);
   return absl::OkStatus();
 }
 
@@ -91,7 +96,7 @@ class PartAdder {
       SK_RETURN_IF_ERROR(CheckRanks(checkpoint_.summary().folder / above_, files));
       if (first == kTrainerState) return AddJsonValues(checkpoint_, first, {part});
       if (first.ends_with(".safetensors")) return AddSafetensors(checkpoint_, {first}, {}, {part});
-      return AddTorchFiles(checkpoint_, files, {part});
+      return AddOwnVersions(checkpoint_, files, {part});
     });
   }
 
@@ -277,7 +282,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& fil
   SK_RETURN_IF_ERROR(CheckRanks(folder, by_rank));
   auto checkpoint = std::make_unique<Foreign>("torch", folder);
   checkpoint->habits().saves_first_ranks = by_rank.size() > 1;
-  SK_RETURN_IF_ERROR(AddTorchFiles(*checkpoint, by_rank, {}));
+  SK_RETURN_IF_ERROR(AddOwnVersions(*checkpoint, by_rank, {}));
   PartAdder adder(*checkpoint, "", *names);
   for (const auto& [part, other] : by_part) {
     SK_RETURN_IF_ERROR(adder.AddFiles(part, {{0, other}}, part != "model"));

@@ -255,6 +255,7 @@ class Machine {
     } else if (opcode == 'R' || opcode == 0x81 || opcode == 0x92) {
       const auto parts = PopSome(opcode == 0x92 ? 3 : 2);
       Call(*parts[0], *parts[1]);
+      Top().has_keywords = opcode == 0x92 && !parts[2]->items.empty();
     } else if (opcode == 'b') {
       const Node& state = Pop();
       Top().state = &state;

@@ -43,6 +43,8 @@ struct Node {
   Kind kind = Kind::kNone;
   // For a call: whether `items` are keys and values, as a dict's are, and not appended ones.
   bool has_pairs = false;
+  // For a call: whether it also has arguments by keyword, which are not kept.
+  bool has_keywords = false;
   union {
     int64_t number = 0;
     double real;

@@ -1,6 +1,7 @@
 #include "shardkeep/storage/formats/rank_merge.h"
 
 #include <algorithm>
+#include <span>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
@@ -20,11 +21,23 @@ bool IsNothing(const Holding& holding) {
           value.map().items_size() + value.list().items_size() + value.tuple().items_size() == 0);
 }
 
-bool IsReplica(const Holding& first, const Holding& other) {
-  if (first.leaf.kind == Kind::kValue) return first.leaf.value == other.leaf.value;
-  if (first.parts.empty() || other.parts.empty() || Volume(first.leaf.shape) == 0) return true;
-  const std::string& fingerprint = first.parts[0].fingerprint;
-  return !fingerprint.empty() && fingerprint == other.parts[0].fingerprint;
+absl::StatusOr<bool> AreEqualParts(Foreign& checkpoint, const Holding::Part& a,
+                                   const Holding::Part& b) {
+  if (const std::optional<bool> told = a.print.Matches(b.print)) return *told;
+  return HaveSameElements(checkpoint, a.shard, b.shard);
+}
+
+// For plain values and whole tensors.
+absl::StatusOr<bool> AreReplicas(Foreign& checkpoint, const std::vector<Holding>& holders) {
+  const Holding& first = holders[0];
+  for (const Holding& other : std::span(holders).subspan(1)) {
+    if (first.leaf.value != other.leaf.value) return false;
+    if (first.parts.empty() || other.parts.empty() || Volume(first.leaf.shape) == 0) continue;
+    SK_ASSIGN_OR_RETURN(const bool equal,
+                        AreEqualParts(checkpoint, first.parts[0], other.parts[0]));
+    if (!equal) return false;
+  }
+  return true;
 }
 
 absl::Status AddOpaque(Foreign& checkpoint, const Holding& first, const char* description) {
@@ -32,29 +45,34 @@ absl::Status AddOpaque(Foreign& checkpoint, const Holding& first, const char* de
   return absl::OkStatus();
 }
 
-absl::Status AddTensor(Foreign& checkpoint, std::vector<Holding>& holders) {
+absl::Status AddTensor(Foreign& checkpoint, const std::vector<Holding>& holders) {
   const TorchLeaf& first = holders[0].leaf;
   std::vector<std::vector<Foreign::Shard>> copies;
-  absl::flat_hash_map<Box, std::string> fingerprints;
+  absl::flat_hash_map<Box, const Holding::Part*> first_with;
   std::string identity;
-  for (Holding& holding : holders) {
+  for (const Holding& holding : holders) {
     if (copies.empty() || first.kind == Kind::kTensor) {
       copies.emplace_back();
-      fingerprints.clear();
+      first_with.clear();
     }
-    for (auto& [shard, fingerprint, own_identity] : holding.parts) {
-      if (std::ranges::count(shard.piece.box.shape, 0) > 0) continue;
-      const auto [known, added] = fingerprints.try_emplace(shard.piece.box, fingerprint);
-      if (!added && !fingerprint.empty() && !known->second.empty() &&
-          known->second != fingerprint) {
+    for (const Holding::Part& part : holding.parts) {
+      const Box& box = part.shard.piece.box;
+      if (std::ranges::count(box.shape, 0) > 0) continue;
+      const auto [known, added] = first_with.try_emplace(box, &part);
+      if (added) {
+        if (!part.identity.empty()) {
+          absl::StrAppend(&identity, part.shard.file, ToString(box), part.identity);
+        }
+        copies.back().push_back(part.shard);
+        continue;
+      }
+      // These were declared to be replicas, so only their CRCs give a reason to look.
+      if (part.print.crc == 0 || known->second->print.crc == 0) continue;
+      SK_ASSIGN_OR_RETURN(const bool equal, AreEqualParts(checkpoint, *known->second, part));
+      if (!equal) {
         return AddOpaque(checkpoint, holders[0],
                          "a shard that differs between the ranks that have it");
       }
-      if (!added) continue;
-      if (!own_identity.empty()) {
-        absl::StrAppend(&identity, shard.file, ToString(shard.piece.box), own_identity);
-      }
-      copies.back().push_back(std::move(shard));
     }
   }
   return checkpoint.AddTensor(first.path, first.dtype, first.shape, std::move(copies), identity);
@@ -76,10 +94,9 @@ absl::Status AddKey(Foreign& checkpoint, std::vector<Holding>& holders) {
   if (!std::ranges::all_of(holders, is_alike)) {
     return AddOpaque(checkpoint, first, "of another shape on each rank");
   }
-  if (first.leaf.kind != Kind::kShards &&
-      std::all_of(holders.begin() + 1, holders.end(),
-                  [&](const Holding& other) { return IsReplica(first, other); })) {
-    holders.resize(1);
+  if (first.leaf.kind != Kind::kShards) {
+    SK_ASSIGN_OR_RETURN(const bool are_replicas, AreReplicas(checkpoint, holders));
+    if (are_replicas) holders.resize(1);
   }
   if (first.leaf.kind != Kind::kValue) return AddTensor(checkpoint, holders);
   std::vector<std::pair<int, std::string>> copies;

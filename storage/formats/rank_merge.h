@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shardkeep/planner/path_tree.h"
+#include "shardkeep/storage/formats/copy_comparison.h"
 #include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/torch_tree.h"
 
@@ -14,8 +15,8 @@ namespace shardkeep {
 struct Holding {
   struct Part {
     Foreign::Shard shard;
-    // Equal for the same elements, and for no others. Empty if that is not known.
-    std::string fingerprint;
+    // It may be left empty. It saves the reads that would tell equal copies from others.
+    ViewPrint print;
     // Equal for one view of one storage. Empty if there can be no tie.
     std::string identity;
   };
@@ -26,7 +27,7 @@ struct Holding {
   std::vector<Part> parts;
 };
 
-// Values and whole tensors that may differ are kept for each rank. A key is opaque if the ranks
+// Values and whole tensors that differ are kept for each rank. A key is opaque if the ranks
 // have other shapes under it, or shards of one box that are known to differ.
 class RankMerge {
  public:

@@ -108,6 +108,10 @@ bool IsPointerName(const std::string& name) {
          name == "latest" || name == "last_checkpoint";
 }
 
+bool Lists(const std::vector<std::string>& names, const std::string& name) {
+  return std::ranges::binary_search(names, name);
+}
+
 absl::StatusOr<std::vector<std::string>> NamesIn(const Location& location) {
   const absl::StatusOr<FileInfo> info = location.store().Stat(location.path());
   SK_RETURN_IF_ERROR(IgnoreAbsence(info.status()));

@@ -48,6 +48,9 @@ bool IsNeverResumed(const std::string& name);
 // latest_checkpointed_iteration.txt, DeepSpeed's `latest`, or `last_checkpoint`.
 bool IsPointerName(const std::string& name);
 
+// Whether the sorted names of a folder have this one.
+bool Lists(const std::vector<std::string>& names, const std::string& name);
+
 // Empty for a file, and for a path that does not exist.
 absl::StatusOr<std::vector<std::string>> NamesIn(const Location& location);
 

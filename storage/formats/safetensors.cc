@@ -9,6 +9,7 @@
 #include "shardkeep/storage/checksum.h"
 #include "shardkeep/storage/formats/foreign.h"
 #include "shardkeep/storage/formats/json.h"
+#include "shardkeep/storage/formats/module_notes.h"
 
 namespace shardkeep {
 namespace {
@@ -16,6 +17,8 @@ namespace {
 using nlohmann::json;
 
 constexpr int64_t kLengthSize = 8;
+// In the `__metadata__` of a file that DCP has written.
+constexpr char kPlacesKey[] = "DCP_SHARDING_INFO";
 
 constexpr std::pair<std::string_view, DType> kTypes[] = {
     {"BOOL", DType::kBool},
@@ -96,11 +99,16 @@ absl::StatusOr<Stored> ParseTensor(const std::string& name, const json& tensor) 
   return stored;
 }
 
+// Null unless `__metadata__` has text under the key.
+const std::string* FindMetadata(const json& header, const char* key) {
+  const json::json_pointer where = json::json_pointer("/__metadata__") / key;
+  return header.contains(where) ? header[where].get_ptr<const std::string*>() : nullptr;
+}
+
 absl::Status ReadPlaces(const json& header, std::vector<Stored>& tensors) {
-  const json::json_pointer where("/__metadata__/DCP_SHARDING_INFO");
-  if (!header.contains(where) || !header[where].is_string()) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(const json places,
-                      ParseJsonObject(header[where].get_ref<const std::string&>(), "its sharding"));
+  const std::string* text = FindMetadata(header, kPlacesKey);
+  if (text == nullptr) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const json places, ParseJsonObject(*text, "its sharding"));
   for (Stored& tensor : tensors) {
     if (!places.contains(tensor.name)) continue;
     SK_ASSIGN_OR_RETURN(const Dims place, Counts(places[tensor.name], "saved_offsets"));
@@ -114,10 +122,9 @@ absl::Status ReadPlaces(const json& header, std::vector<Stored>& tensors) {
 
 // Another tool may have changed the tensors and kept the metadata, so what does not fit is ignored.
 absl::Status ReadTies(const json& header, std::vector<Stored>& tensors) {
-  const json::json_pointer where = json::json_pointer("/__metadata__") / kTiesKey;
-  if (!header.contains(where) || !header[where].is_string()) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(const json ties, ParseJsonObject(header[where].get_ref<const std::string&>(),
-                                                       "its list of ties"));
+  const std::string* text = FindMetadata(header, kTiesKey);
+  if (text == nullptr) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const json ties, ParseJsonObject(*text, "its list of ties"));
   std::map<std::string, size_t> positions;
   for (size_t i = 0; i < tensors.size(); ++i) positions[tensors[i].name] = i;
   for (const auto& [alias, name] : ties.items()) {
@@ -129,7 +136,8 @@ absl::Status ReadTies(const json& header, std::vector<Stored>& tensors) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoint) {
+absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoint,
+                                               const Path& base) {
   if (file.size() < kLengthSize) return absl::DataLossError("it is too short to have a header");
   SK_ASSIGN_OR_RETURN(const std::string start, ReadString(file, 0, kLengthSize));
   const uint64_t length = Fixed64(start);
@@ -169,6 +177,10 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoi
   if (data_start + end != file.size()) return absl::DataLossError("it has bytes after the data");
   SK_RETURN_IF_ERROR(ReadPlaces(header, tensors));
   SK_RETURN_IF_ERROR(ReadTies(header, tensors));
+  if (const std::string* versions = FindMetadata(header, kVersionsKey)) {
+    checkpoint.AddNotes(ModuleNotesIn(*versions, base));
+  }
+  if (FindMetadata(header, kPlacesKey) != nullptr) checkpoint.habits().lacks_versions = false;
   return tensors;
 }
 
@@ -221,7 +233,7 @@ absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>&
   for (const std::string& name : names) {
     SK_ASSIGN_OR_RETURN(const int file, checkpoint.AddFile(name));
     SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(file));
-    auto header = ReadHeader(*handle, checkpoint);
+    auto header = ReadHeader(*handle, checkpoint, base);
     if (!header.ok()) return checkpoint.BlameAny(file, header.status());
     SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
     for (Stored& tensor : *header) {

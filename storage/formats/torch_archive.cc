@@ -179,9 +179,7 @@ TorchTensor TorchTensor::Part(const Box& box) const {
 }
 
 std::string TorchTensor::Identity() const {
-  return absl::StrCat(storage.size(), ":", storage, " ", elements.start, " ",
-                      ToString(elements.dtype), ToString(elements.shape),
-                      ToString(elements.strides), elements.conjugated, elements.negated);
+  return absl::StrCat(storage.size(), ":", storage, " ", elements.Identity());
 }
 
 absl::StatusOr<TorchArchive::Opened> TorchArchive::Open(ReadFile& file, Range bytes) {

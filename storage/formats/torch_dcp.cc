@@ -10,6 +10,7 @@
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/checksum.h"
+#include "shardkeep/storage/formats/module_notes.h"
 #include "shardkeep/storage/formats/rank_merge.h"
 #include "shardkeep/storage/formats/torch_tree.h"
 
@@ -125,6 +126,7 @@ class Reader {
     const Node& root = *graphs_.emplace_back(std::move(graph)).root;
     const Node& described = root.Attribute("state_dict_metadata");
     if (described.kind != Node::Kind::kDict) return absl::DataLossError("it is not DCP's metadata");
+    checkpoint_.AddNotes(ModuleNotesIn(root.Attribute(kVersionsKey).text, base_));
 
     // The only way to tell a dot in a key from nesting.
     absl::flat_hash_map<std::string_view, const Node*> steps;
@@ -249,8 +251,9 @@ class Reader {
   absl::Status AddLeaves(const SavedKey& key, const Item& item, ReadFile& handle) {
     const absl::StatusOr<OpenItem> open = item.Open(handle, checkpoint_);
     if (!open.ok()) return Within(Quoted(key.name), open.status());
-    SK_ASSIGN_OR_RETURN(std::vector<TorchLeaf> leaves, LeavesOf(open->opened.graph, key.path));
-    for (TorchLeaf& leaf : leaves) {
+    SK_ASSIGN_OR_RETURN(TorchTree tree, TreeOf(open->opened.graph, key.path));
+    checkpoint_.AddNotes(std::move(tree.notes));
+    for (TorchLeaf& leaf : tree.leaves) {
       if (leaf.kind == TorchLeaf::Kind::kReference)
         return absl::DataLossError("it refers to another file");
       Holding holding{rank_};

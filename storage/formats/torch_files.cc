@@ -36,10 +36,7 @@ Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
         [archive = source.archive, view = tensor](ReadFile& from, Foreign& /*checkpoint*/) {
           return archive->Locate(from, view);
         }};
-    if (const uint32_t crc = source.archive->CrcOf(tensor); crc != 0) {
-      tensor.storage = absl::StrCat(crc);
-      part.fingerprint = tensor.Identity();
-    }
+    part.print = ViewPrint(source.archive->CrcOf(tensor), tensor.storage_size, tensor.elements);
   }
   holding.leaf = std::move(leaf);
   return holding;
@@ -92,16 +89,21 @@ absl::StatusOr<std::vector<Holding>> AddArchive(Foreign& checkpoint, const std::
   SK_ASSIGN_OR_RETURN(const pickle::Graph graph, OpenArchive(checkpoint, name, sources[-1]));
   const int file = sources[-1].file;
   SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
-  auto leaves = LeavesOf(graph, base);
-  if (leaves.ok()) SK_RETURN_IF_ERROR(FollowReferences(checkpoint, name, *leaves, sources));
+  absl::StatusOr<TorchTree> tree = TreeOf(graph, base);
+  if (!tree.ok()) return checkpoint.BlameAny(file, tree.status());
+  absl::StatusOr<std::vector<TorchLeaf>> leaves = std::move(tree->leaves);
+  SK_RETURN_IF_ERROR(FollowReferences(checkpoint, name, *leaves, sources));
   if (const pickle::Node& metadata = graph.root->Entry("shard_metadata");
-      leaves.ok() && !metadata.Entry("shard_info").is_none()) {
+      !metadata.Entry("shard_info").is_none()) {
     Path own = base;
     own.emplace_back("shard_metadata");
     std::erase_if(*leaves, [&](const TorchLeaf& leaf) {
       return std::ranges::mismatch(own, leaf.path).in1 == own.end();
     });
     leaves = UnshardXla(graph, *std::move(leaves));
+  } else {
+    // torch_xla's would have the names of its wrappers.
+    checkpoint.AddNotes(std::move(tree->notes));
   }
   if (!leaves.ok()) return checkpoint.BlameAny(file, leaves.status());
   std::vector<Holding> held;

@@ -12,6 +12,8 @@ using pickle::Node;
 
 // A strided shard has a box for each of its pieces.
 constexpr int64_t kMostPieces = 1 << 16;
+// AsHeld lists the ranks of a mesh, and a small pickle can claim millions of them.
+constexpr int kLargestStridedMesh = 1 << 17;
 
 // Its state begins with the local shards.
 absl::StatusOr<bool> ReadShardedTensor(const Node& state, TorchLeaf& leaf) {
@@ -92,10 +94,15 @@ absl::StatusOr<bool> ReadDTensor(const Node& object, TorchLeaf& leaf) {
   if (!Box{coordinate, Dims(coordinate.size(), 1)}.FitsIn(grid)) {
     return absl::DataLossError("a rank lies outside its mesh");
   }
-  const MeshLayout layout{Mesh(std::move(grid)), std::move(placements)};
-  SK_RETURN_IF_ERROR(AsDamage(layout.Validate(leaf.shape.size())));
-  const Dims local_shape = layout.LocalShape(leaf.shape, coordinate);
-  for (auto& [box, local_offset] : layout.BoxesAt(leaf.shape, coordinate)) {
+  const MeshLayout declared{Mesh(std::move(grid)), std::move(placements)};
+  SK_RETURN_IF_ERROR(AsDamage(declared.Validate(leaf.shape.size())));
+  if (pieces > 1 && declared.mesh.size() > kLargestStridedMesh) return false;
+  const int rank = declared.mesh.RankAt(coordinate);
+  const MeshLayout layout = declared.AsHeld(leaf.shape, rank, local->elements.shape);
+  // The mesh's axes may be in another order now.
+  const Dims place = layout.mesh.CoordinateOf(rank).value_or(coordinate);
+  const Dims local_shape = layout.LocalShape(leaf.shape, place);
+  for (auto& [box, local_offset] : layout.BoxesAt(leaf.shape, place)) {
     if (local->elements.shape != local_shape) {
       return absl::DataLossError("a local tensor does not have the shape that its placements give");
     }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardkeep/planner/path.h"
+#include "shardkeep/planner/note.h"
 #include "shardkeep/storage/formats/torch_archive.h"
 
 namespace shardkeep {
@@ -15,8 +15,6 @@ namespace shardkeep {
 inline int64_t MostVisits(const pickle::Graph& graph) {
   return std::min<int64_t>(1'000'000 + 16 * std::ssize(*graph.bytes), pickle::kMostNodes);
 }
-// A pickle can name one string any number of times. Each 32 bytes of it count as a visit.
-inline constexpr int64_t kBytesPerVisit = 32;
 
 struct TorchLeaf {
   enum class Kind : uint8_t { kValue, kTensor, kShards, kReference };
@@ -42,8 +40,14 @@ struct TorchLeaf {
   bool may_tie = true;
 };
 
-// Their paths begin with `base`. An object of an unknown class is a value that only names it.
-absl::StatusOr<std::vector<TorchLeaf>> LeavesOf(const pickle::Graph& graph, const Path& base);
+struct TorchTree {
+  std::vector<TorchLeaf> leaves;
+  // From the `_metadata` of each state_dict.
+  std::vector<Note> notes;
+};
+
+// The paths begin with `base`. An object of an unknown class is an opaque value.
+absl::StatusOr<TorchTree> TreeOf(const pickle::Graph& graph, const Path& base);
 
 // Fills in a leaf, and returns true, if the node is a ShardedTensor or a DTensor that can be read.
 absl::StatusOr<bool> ReadShards(const pickle::Node& node, TorchLeaf& leaf);

@@ -9,6 +9,7 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/proto/value.pb.h"
+#include "shardkeep/storage/formats/pickled_values.h"
 
 namespace shardkeep {
 namespace {
@@ -87,7 +88,7 @@ class Unsharder {
 
   // A pickle can list one long name any number of times.
   absl::Status Spend(size_t bytes) {
-    visits_left_ -= 1 + static_cast<int64_t>(bytes) / kBytesPerVisit;
+    visits_left_ -= 1 + static_cast<int64_t>(bytes) / pickle::kBytesPerVisit;
     if (visits_left_ >= 0) return absl::OkStatus();
     return absl::DataLossError("its shard_metadata has too many parameters");
   }

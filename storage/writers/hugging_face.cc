@@ -80,14 +80,29 @@ std::string IndexOf(const Catalog& catalog, const std::vector<Part>& parts) {
   return json{{"metadata", {{"total_size", bytes}}}, {"weight_map", homes}}.dump(2) + "\n";
 }
 
+// peft reads one file, and ties nothing. Beside a config.json, transformers would look for the
+// base model's weights in this folder.
+absl::Status LayOutAdapter(const Contents& contents, const std::vector<int>& tensors,
+                           Outputs& out) {
+  if (contents.process != 0) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(out.files.emplace_back(),
+                      SafetensorsFile("adapter_model.safetensors", contents.catalog, tensors, {}));
+  for (const auto& [name, bytes] : contents.assets) {
+    if (name != kConfigName) out.files.push_back(std::make_unique<FramedFile>(name, bytes));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status LayOutHuggingFace(const Contents& contents, Outputs& out) {
   const Catalog& catalog = contents.catalog;
   SK_ASSIGN_OR_RETURN(const std::vector<int> tensors, FlatTensors(catalog, out));
+  if (contents.is_adapter) return LayOutAdapter(contents, tensors, out);
   const auto config = contents.assets.find(kConfigName);
   // A model that does not tie them itself would miss the names that are left out.
-  const bool tie = config == contents.assets.end() || !std::regex_search(config->second, Untied());
+  const bool tie = contents.loader_makes_ties || config == contents.assets.end() ||
+                   !std::regex_search(config->second, Untied());
   const std::vector<Part> parts = Divide(contents, tensors, tie);
   for (size_t s = contents.process; s < parts.size(); s += contents.processes) {
     SK_ASSIGN_OR_RETURN(out.files.emplace_back(), SafetensorsFile(NameOf(s, parts.size()), catalog,

@@ -46,6 +46,20 @@ std::string BinaryOf(std::string_view digits) {
 
 }  // namespace
 
+const proto::Value* PlainStandIn(const proto::Value::Sequence& parts) {
+  static constexpr std::pair<std::string_view, int> kPlaces[] = {
+      {"BytesIO", 1},   {"Decimal", 1},  {"Namespace", 1},       {"OmegaConf", 1},
+      {"Path", 1},      {"PurePath", 1}, {"SimpleNamespace", 1}, {"UUID", 1},
+      {"dataclass", 2}, {"date", 1},     {"deque", 1},           {"enum", 3},
+      {"subclass", 2}};
+  const std::string_view type = parts.items(0).text();
+  const auto* place = std::ranges::find(kPlaces, type, &std::pair<std::string_view, int>::first);
+  if (place == std::end(kPlaces) || place->second >= parts.items_size()) return nullptr;
+  const bool has_attributes =
+      type == "subclass" && parts.items_size() > 3 && parts.items(3).map().items_size() > 0;
+  return has_attributes ? nullptr : &parts.items(place->second);
+}
+
 void PickleWriter::Integer(int64_t number) {
   if (std::in_range<uint8_t>(number)) {
     AppendRaw(static_cast<uint8_t>(number), bytes_ += 'K');
@@ -117,6 +131,22 @@ void PickleWriter::Dict(Body items) {
   bytes_ += "}(";
   items();
   bytes_ += 'u';
+}
+
+void PickleWriter::OrderedDict(Body items) {
+  Call("collections.OrderedDict", [] {});
+  bytes_ += '(';
+  items();
+  bytes_ += 'u';
+}
+
+void PickleWriter::StateDict(Body items, Body metadata) {
+  OrderedDict(items);
+  Dict([&] {
+    Text("_metadata");
+    OrderedDict(metadata);
+  });
+  bytes_ += 'b';
 }
 
 void PickleWriter::Global(const std::string& name) {
@@ -218,15 +248,30 @@ bool PickleWriter::Typed(const proto::Value::Sequence& parts) {
   } else if (type == "dict" || type == "defaultdict") {
     changed_ |= type != "dict";
     Pairs(parts.items(parts.items_size() - 1));
-  } else if (type == "frozenset") {
-    changed_ = true;
-    Tuple([&] { Values(first.list()); });
-  } else if (type.ends_with("Path") || type.ends_with("Namespace") || type == "deque" ||
-             type == "BytesIO") {
-    changed_ = true;
-    Value(first);
+  } else if (type.starts_with("numpy.")) {
+    return NumPy(parts);
   } else {
-    return type.starts_with("numpy.") && NumPy(parts);
+    changed_ = true;
+    return Simplified(parts);
+  }
+  return true;
+}
+
+bool PickleWriter::Simplified(const proto::Value::Sequence& parts) {
+  const std::string& type = parts.items(0).text();
+  const proto::Value& last = parts.items(parts.items_size() - 1);
+  if (const proto::Value* plain = PlainStandIn(parts)) {
+    Value(*plain);
+  } else if (type == "frozenset") {
+    Tuple([&] { Values(last.list()); });
+  } else if (type == "namedtuple") {
+    Tuple([&] {
+      for (int i = 1; i < last.map().items_size(); i += 2) Value(last.map().items(i));
+    });
+  } else if ((type == "datetime" || type == "time") && parts.items_size() == 4) {
+    Text(parts.items(1).text() + (last.has_text() ? "[" + last.text() + "]" : ""));
+  } else {
+    return false;
   }
   return true;
 }

@@ -13,6 +13,9 @@
 
 namespace shardkeep {
 
+// The part of a typed value that is written in its place, or null if no one part will do.
+const proto::Value* PlainStandIn(const proto::Value::Sequence& parts);
+
 // Each function adds one object. What a `Body` adds becomes the items of that.
 class PickleWriter {
  public:
@@ -30,6 +33,8 @@ class PickleWriter {
   void List(Body items);
   // Keys and values in turn.
   void Dict(Body items);
+  // The same for an OrderedDict, and for the one that is its attribute `_metadata`.
+  void StateDict(Body items, Body metadata);
 
   // A name with its module, as in "torch.Size".
   void Global(const std::string& name);
@@ -48,12 +53,14 @@ class PickleWriter {
   std::string Finish() && { return std::move(bytes_) + '.'; }
 
  private:
+  void OrderedDict(Body items);
   void Real(double number);
   void Bytes(std::string_view data);
   void BigInteger(const std::string& digits);
   void Values(const proto::Value::Sequence& items, int first = 0);
   void Pairs(const proto::Value& list);
   bool Typed(const proto::Value::Sequence& parts);
+  bool Simplified(const proto::Value::Sequence& parts);
   bool NumPy(const proto::Value::Sequence& parts);
   void Numbers(char kind, size_t size, Dims shape, std::string_view& data);
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "shardkeep/storage/bytes.h"
 #include "shardkeep/storage/formats/json.h"
+#include "shardkeep/storage/formats/module_notes.h"
 #include "shardkeep/storage/formats/safetensors.h"
 #include "shardkeep/storage/writers/framed_file.h"
 
@@ -62,6 +63,9 @@ absl::StatusOr<std::unique_ptr<OutputFile>> SafetensorsFile(
   // transformers 4 refuses a file without `format`.
   json metadata = {{"format", "pt"}};
   if (!ties.empty()) metadata[kTiesKey] = json(ties).dump();
+  if (const std::string text = ModuleNotesAsText(catalog.notes); !text.empty()) {
+    metadata[kVersionsKey] = text;
+  }
   std::string header = R"({"__metadata__":)" + metadata.dump();
   int64_t end = 0;
   for (const int e : entries) {

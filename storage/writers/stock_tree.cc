@@ -148,11 +148,12 @@ class Regrouping {
   PathTree tree_;
 };
 
-bool HasOpaque(const Value& value) {
-  if (value.typed().items_size() > 0 && value.typed().items(0).text() == "opaque") return true;
+bool HasTyped(const Value& value, const char* type) {
+  if (value.typed().items_size() > 0 && value.typed().items(0).text() == type) return true;
+  const auto has_it = [&](const Value& part) { return HasTyped(part, type); };
   return std::ranges::any_of(
       std::array{&value.list(), &value.tuple(), &value.map(), &value.typed()},
-      [](const Value::Sequence* parts) { return std::ranges::any_of(parts->items(), HasOpaque); });
+      [&](const Value::Sequence* parts) { return std::ranges::any_of(parts->items(), has_it); });
 }
 
 }  // namespace
@@ -160,6 +161,7 @@ bool HasOpaque(const Value& value) {
 absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
   std::vector<StockLeaf> leaves;
   std::vector<std::string> opaque;
+  std::vector<std::string> composite;
   leaves.reserve(contents.catalog.entries.size());
   for (int e = 0; e < std::ssize(contents.catalog.entries); ++e) {
     const Entry& entry = contents.catalog.entries[e];
@@ -168,7 +170,15 @@ absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
     if (is_tensor) continue;
     SK_RETURN_IF_ERROR(
         Within(Quoted(entry.path), Parse(contents.values[e], "a plain value", leaf.value)));
-    if (HasOpaque(leaf.value)) opaque.push_back(Quoted(entry.path));
+    if (HasTyped(leaf.value, "opaque")) opaque.push_back(Quoted(entry.path));
+    if (entry.path.back() == kClassKey && HasTyped(leaf.value, "class")) {
+      composite.push_back(Quoted(Path(entry.path.begin(), entry.path.end() - 1)));
+    }
+  }
+  if (!composite.empty()) {
+    return absl::UnimplementedError(absl::StrCat(
+        "these are objects made of tensors, which only their own classes can pickle: ",
+        ListSome(composite), ". Leave them out with `drop`, or load them and use torch.save"));
   }
   if (!opaque.empty()) {
     return absl::UnimplementedError(

@@ -4,6 +4,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/planner/status.h"
+#include "shardkeep/storage/formats/module_notes.h"
 #include "shardkeep/storage/writers/pickle_writer.h"
 #include "shardkeep/storage/writers/stock_tree.h"
 
@@ -24,6 +25,10 @@ std::vector<std::pair<std::string, const Value*>> EntriesOf(const Value& value) 
   for (const Value& item : value.map().items()) items.push_back(&item);
   if (const Value::Sequence& parts = value.typed(); parts.items_size() > 1) {
     const std::string& type = parts.items(0).text();
+    if (const Value* plain = PlainStandIn(parts);
+        plain != nullptr && (type == "OmegaConf" || type == "subclass")) {
+      return EntriesOf(*plain);
+    }
     if (type != "OrderedDict" && type != "Counter" && type != "defaultdict") return {};
     for (const Value& pair : parts.items(parts.items_size() - 1).list().items()) {
       for (const Value& item : pair.tuple().items()) items.push_back(&item);
@@ -226,6 +231,10 @@ class Planner {
       table("state_dict_metadata", &Planner::Describe);
       table("planner_data", &Planner::AddSteps);
       table("storage_data", &Planner::AddPlaces);
+      // DCP has no place for these, and ignores an attribute that it does not know.
+      if (const std::string text = ModuleNotesAsText(catalog_.notes); !text.empty()) {
+        Field(kVersionsKey).Text(text);
+      }
     });
     return std::move(pickle_).Finish();
   }

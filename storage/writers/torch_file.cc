@@ -3,6 +3,7 @@
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/status.h"
 #include "shardkeep/storage/writers/pickle_writer.h"
+#include "shardkeep/storage/writers/state_dicts.h"
 #include "shardkeep/storage/writers/stock_tree.h"
 
 namespace shardkeep {
@@ -21,9 +22,20 @@ struct TreeWriter {
         Add(child);
       }
     };
+    if (const auto found = state_dicts.find(node); found != state_dicts.end()) {
+      return pickle.StateDict(items, [&] { AddMetadata(found->second); });
+    }
     if (kind < Key::Kind::kListIndex) return pickle.Dict(items);
     std::ranges::sort(children, {}, [&](int child) { return tree[child].key.number(); });
     return kind == Key::Kind::kListIndex ? pickle.List(items) : pickle.Tuple(items);
+  }
+
+  void AddMetadata(const ModuleFacts& modules) {
+    for (const auto& [module, facts] : modules) {
+      pickle.Text(module);
+      pickle.Value(facts);
+      if (pickle.TakeChanged()) changed.push_back("the metadata of module " + Quoted(module));
+    }
   }
 
   void AddLeaf(const StockLeaf& leaf) {
@@ -40,6 +52,7 @@ struct TreeWriter {
   const Catalog& catalog;
   const std::vector<StockLeaf>& leaves;
   PathTree tree;
+  std::map<int, ModuleFacts> state_dicts;
   PickleWriter pickle;
   std::vector<Record> storages;
   std::vector<std::string> changed;
@@ -54,6 +67,7 @@ absl::Status LayOutTorchFile(const Contents& contents, Outputs& out) {
   for (int i = 0; i < std::ssize(leaves); ++i) {
     SK_RETURN_IF_ERROR(writer.tree.Attach(leaves[i].path, i));
   }
+  SK_ASSIGN_OR_RETURN(writer.state_dicts, FindStateDicts(writer.tree, contents.catalog.notes));
   writer.Add(PathTree::kRoot);
   WarnOfChanged(writer.changed, out);
   auto file = std::make_unique<FramedFile>(kOnlyFile);

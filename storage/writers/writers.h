@@ -17,17 +17,22 @@ namespace shardkeep {
 // The name in its draft of an export that is one file.
 inline constexpr char kOnlyFile[] = "export";
 inline constexpr char kConfigName[] = "config.json";
+inline constexpr char kAdapterConfigName[] = "adapter_config.json";
 
 struct Contents {
   // Tensors and plain values, with one copy each.
   const Catalog& catalog;
   // On process 0: serialized Value messages, by entry.
   std::vector<std::string> values;
-  // Other processes need only the config.
+  // Other processes need only the configs.
   Assets assets;
   int64_t max_file_size = 0;
   int process = 0;
   int processes = 1;
+  // Whether from_pretrained is known to make all the catalog's ties. Otherwise the config decides.
+  bool loader_makes_ties = false;
+  // Whether the tensors are a published peft adapter.
+  bool is_adapter = false;
 };
 
 struct Outputs {
@@ -39,7 +44,8 @@ struct Outputs {
 
 // Process 0 writes it. Tied tensors are stored under each name, since the format has no aliases.
 absl::Status LayOutSafetensors(const Contents& contents, Outputs& out);
-// The processes take the files of weights in turn. Tied tensors are stored once.
+// The processes take the files of weights in turn. Tied tensors are stored once. An adapter is
+// one file, under peft's name.
 absl::Status LayOutHuggingFace(const Contents& contents, Outputs& out);
 // Process 0 writes it.
 absl::Status LayOutTorchFile(const Contents& contents, Outputs& out);

@@ -127,6 +127,60 @@ TEST_CASE("an optimizer takes Python's layout, and keeps state that is dropped")
   CHECK(resumed.Equals(saved));
 }
 
+TEST_CASE("a tied parameter's optimizer state loads from under each of its names, or from one") {
+  const TempFolder root;
+  const bool under_both = GENERATE(true, false);
+  Net saved(1);
+  Net resumed(2);
+  const auto own = [](Net& net) {
+    std::vector<torch::Tensor> parameters = net.parameters();
+    net.register_parameter("tied", net.second->weight);
+    return parameters;
+  };
+  optim::Adam original(own(saved), optim::AdamOptions(0.1));
+  optim::Adam fresh(own(resumed), optim::AdamOptions(0.5));
+  saved.Step(original, 2);
+  State full = Ok(Gather(saved.With(original)));
+  for (const char* part : {"state", "settings"}) {
+    State renamed = Map();
+    for (const auto& [name, value] : *full["optimizer"][part].As<Map>()) {
+      if (name == "tied") renamed["second.weight"] = value;
+      if (name != "tied" || under_both) renamed[name] = value;
+    }
+    REQUIRE(renamed.Find({"second.weight"}) != nullptr);
+    full["optimizer"][part] = renamed;
+  }
+  RequireOk(Save(full, root / "c").status());
+
+  State state = resumed.With(fresh);
+  CHECK(Ok(Load(state, root / "c")).unexpected.empty());
+  saved.Step(original, 2);
+  resumed.Step(fresh, 2);
+  CHECK(resumed.Equals(saved));
+}
+
+TEST_CASE("a module's buffers may differ between ranks, and its parameters may not") {
+  const TempFolder root;
+  for (const bool in_buffer : {true, false}) {
+    const auto make = [&](torch::nn::Module& module, int rank) {
+      module.register_buffer("level", torch::full({1}, in_buffer ? 1.0 + rank : 1.0));
+      module.register_parameter("w", torch::full({1}, in_buffer ? 1.0 : 1.0 + rank));
+      return Map{{"model", Module(module)}};
+    };
+    std::array<torch::nn::Module, 3> modules;
+    RequireOk(Job(2).Save(root / "c", [&](int rank) { return make(modules[rank], rank); },
+                          {.overwrite = true}));
+    const absl::Status status =
+        Job(1).Load(root / "c", [&](int /*rank*/) { return make(modules[2], 2); });
+    if (in_buffer) {
+      RequireOk(status);
+      CHECK(modules[2].buffers()[0].item<float>() == 1);
+    } else {
+      CheckError(status, Code::kFailedPrecondition, {"'model.w'", "on_differing"});
+    }
+  }
+}
+
 TEST_CASE("LBFGS resumes with a parameter that it lists twice") {
   const TempFolder root;
   Net saved(1);
@@ -267,6 +321,19 @@ TEST_CASE("the generator repeats its draw") {
   State state = Map{{"rng", RngState()}};
   RequireOk(Save(state, root / "c").status());
   const torch::Tensor draw = torch::rand({4});
+  RequireOk(Load(state, root / "c").status());
+  CHECK(torch::rand({4}).equal(draw));
+}
+
+TEST_CASE("a GPU's generator does not keep the CPU's from loading") {
+  if (at::hasCUDA()) SKIP("this is about a machine without a GPU");
+  const TempFolder root;
+  State full = Ok(Gather(Map{{"rng", RngState()}}));
+  State own = full["rng"].As<PerRank>()->all()[0];
+  own["torch_cuda"] = Bytes{std::string(16, '\1')};
+  RequireOk(Save(Map{{"rng", PerRank(own)}}, root / "c").status());
+  const torch::Tensor draw = torch::rand({4});
+  State state = Map{{"rng", RngState()}};
   RequireOk(Load(state, root / "c").status());
   CHECK(torch::rand({4}).equal(draw));
 }

@@ -1,5 +1,6 @@
 // What a load matches, replaces, reports and refuses.
 #include <cmath>
+#include <limits>
 
 #include "support/job.h"
 
@@ -62,7 +63,154 @@ TEST_CASE_METHOD(OnDisk, "the report lists casts and missing, unexpected and mis
   for (const char* kept : {"c", "ints", "v"}) CHECK(NumbersOf(state[kept]) == Numbers{9});
 }
 
-TEST_CASE_METHOD(OnDisk, "only keys inside an object that no rank wants are errors") {
+TEST_CASE_METHOD(OnDisk, "a cast that would make a finite number infinite is an error") {
+  const double infinity = std::numeric_limits<double>::infinity();
+  Given(Map{{"fits", Of({65519, -infinity})}, {"large", Of({1, 100'000})}});
+  const auto halves = [](const char* key) {
+    return [key](int rank) {
+      return Map{{key, DTensor::Zeros(DType::kFloat16, Rows({2}, 2), rank).value()}};
+    };
+  };
+  Job job(2);
+  RequireOk(job.Load(path, halves("fits")));
+  CHECK(job.Held("fits") == std::vector<Numbers>{{65504}, {-infinity}});
+  for (const bool strict : {true, false}) {
+    CheckError(job.Load(path, halves("large"), {.strict = strict}), Code::kFailedPrecondition,
+               {"'large'", "too large for float16"});
+  }
+
+  State half = Map{{"large", Zeros({2}, DType::kFloat16)}};
+  const State source = Ok(Read(path));
+  CheckError(Scatter(half, source).status(), Code::kFailedPrecondition, {"'large'"});
+  CheckError(Load(half, path, {.overrides = {{"large", Of({1, -70'000})}}}).status(),
+             Code::kFailedPrecondition, {"'large'"});
+  CheckError(Convert(path, root / "out.pt", {.dtype = DType::kFloat16}).status(),
+             Code::kFailedPrecondition, {"'large'"});
+  CHECK(FilesIn(root / "") == Names{path});
+}
+
+TEST_CASE_METHOD(OnDisk, "an 8-bit float is not widened without its scale") {
+  const State narrow = Of({2, 448}, Dims{2}, DType::kFloat8E4M3Fn);
+  Given(Map{{"fc.weight", narrow},
+            {"fc.weight_scale_inv", Of({0.005})},
+            {"plain", Of({2, 448}, Dims{2}, DType::kFloat8E4M3Fn)}});
+  const auto wide = [](const char* key) {
+    return [key](int /*rank*/) { return Map{{key, Zeros({2}, DType::kBFloat16)}}; };
+  };
+  Job job(2);
+  CheckError(job.Load(path, wide("fc.weight"), {.strict = false}), Code::kFailedPrecondition,
+             {"'fc.weight'", "'fc.weight_scale_inv'"});
+  CHECK(job.Held("fc.weight")[0] == Numbers{0, 0});
+  RequireOk(job.Load(path, wide("plain")));
+  CHECK(job.Held("plain")[1] == Numbers{2, 448});
+  RequireOk(job.Load(path, [&](int rank) {
+    State state = wide("fc.weight")(rank);
+    state["fc.weight_scale_inv"] = Zeros({1});
+    return state;
+  }));
+  CHECK(job.Held("fc.weight")[1] == Numbers{2, 448});
+}
+
+TEST_CASE_METHOD(OnDisk, "a map of plain values takes all that was saved in it") {
+  const State seen = Map{{"a", 1}, {"b", 2}, {"more", Map{{7, "x"}}}};
+  Given(Map{{"seen", seen}, {"mixed", Map{{"w", Of({1})}, {"m", 3}, {"n", 4}}}, {"other", 5}});
+  Job job(2);
+  RequireOk(job.Load(path, [](int /*rank*/) {
+    return Map{{"seen", Map{{"a", 0}}}, {"mixed", Map{{"w", Zeros({1})}, {"m", 0}}}};
+  }));
+  CHECK(job.states[1]["seen"] == seen);
+  CHECK(job.states[1]["mixed"]["n"] == 4);
+  CHECK(job.loads[0].unexpected == Names{"other"});
+
+  // What another rank wants is that rank's.
+  RequireOk(
+      job.Load(path, [](int rank) { return Map{{"seen", Map{{rank == 0 ? "a" : "b", 0}}}}; }));
+  CHECK(job.states[0]["seen"] == Map{{"a", 1}, {"more", Map{{7, "x"}}}});
+}
+
+TEST_CASE_METHOD(OnDisk,
+                 "below the top level, a tensor that is left out beside others is an error") {
+  Given(Map{{"model", Map{{"0.w", Of({1})}, {"1.w", Of({2})}}},
+            {"list", List{Of({3}), Of({4})}},
+            {"beside", Of({5})}});
+  const auto layer = [](int rank) {
+    return Map{{"model", Map{{rank == 0 ? "0.w" : "1.w", Zeros({1})}}}};
+  };
+  Job job(1);
+  CheckError(job.Load(path, layer), Code::kFailedPrecondition, {"no rank wants 'model.1.w'."});
+  CHECK(NumbersOf(job.states[0]["model"]["0.w"]) == Numbers{0});
+  CheckError(job.Load(path, [](int /*rank*/) { return Map{{"list", List{Zeros({1})}}}; }),
+             Code::kFailedPrecondition, {"no rank wants 'list.1'."});
+  RequireOk(job.Load(path, layer, {.on_unexpected = Policy::kReport}));
+  CHECK(NumbersOf(job.states[0]["model"]["0.w"]) == Numbers{1});
+
+  Job stages(2);
+  RequireOk(stages.Load(path, layer));
+  CHECK(stages.loads[0].unexpected == Names{"beside", "list.0", "list.1"});
+}
+
+TEST_CASE_METHOD(OnDisk, "objects take their turns in one order on every rank") {
+  struct Witness final : Stateful {
+    Witness(Names& all, std::string own, State held)
+        : calls(all), name(std::move(own)), state(std::move(held)) {}
+    absl::StatusOr<State> Capture() override {
+      calls.push_back("capture " + name);
+      return state;
+    }
+    absl::Status Restore(State /*loaded*/) override {
+      calls.push_back("restore " + name);
+      return absl::OkStatus();
+    }
+    Names& calls;
+    std::string name;
+    State state;
+  };
+  std::vector<Names> calls(2);
+  const auto make = [&](int rank) {
+    calls[rank].clear();
+    const auto witness = [&](const std::string& name, const State& held = 1) -> State {
+      return std::make_shared<Witness>(calls[rank], name, held);
+    };
+    Names keys = {"a", "b", "own", "own too"};
+    if (rank == 1) std::ranges::reverse(keys);
+    State state = Map();
+    for (const std::string& key : keys) {
+      state[key] = key == "a" ? witness(key, Map{{"inner", witness("inner")}}) : witness(key);
+      if (key.starts_with("own")) state[key] = PerRank(witness(key));
+    }
+    return state;
+  };
+  Job job(2);
+  RequireOk(job.Save(path, make));
+  Names expected = {"capture a", "capture inner", "capture b", "capture own", "capture own too"};
+  CHECK(calls == std::vector<Names>(2, expected));
+  RequireOk(job.Load(path, make));
+  expected.insert(expected.end(),
+                  {"restore inner", "restore a", "restore b", "restore own", "restore own too"});
+  CHECK(calls == std::vector<Names>(2, expected));
+}
+
+TEST_CASE_METHOD(OnDisk, "an opaque value is refused before anything changes") {
+  const State config = List{Typed{"opaque", {"train.Config"}}};
+  Given(Map{{"w", Of({1})}, {"n", 2}, {"config", config}, {"own", PerRank(config)}});
+  Job job(1);
+  for (const std::string key : {"config", "own"}) {
+    const absl::Status status = job.Load(path, [&](int /*rank*/) {
+      return Map{
+          {"w", Zeros({1})}, {"n", 0}, {key, key == "own" ? State(PerRank(None())) : State()}};
+    });
+    CheckError(status, Code::kUnimplemented, {"'" + key + "'", "train.Config", "`drop`"});
+    CHECK_FALSE(StateModified(status));
+    CHECK(job.Held("w")[0] == Numbers{0});
+    CHECK(job.states[0]["n"] == 0);
+  }
+  RequireOk(job.Load(path, [](int /*rank*/) { return Map{{"w", Zeros({1})}, {"n", 0}}; }));
+  CHECK(job.Held("w")[0] == Numbers{1});
+  CHECK(job.states[0]["n"] == 2);
+  CHECK(Ok(Read(path))["config"] == config);
+}
+
+TEST_CASE_METHOD(OnDisk, "keys inside an object that no rank wants are errors") {
   Given(Map{{"model", Map{{"a", Of({1})}, {"b", Of({2})}, {"more", Map{{"n", 3}}}}},
             {"other", Of({4})}});
   const auto wanting = [](const char* key) {

@@ -1,5 +1,8 @@
 // State that several ranks hold: replicas, false replicas, ties and per-rank values.
+#include <catch2/generators/catch_generators.hpp>
+
 #include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/planner/status.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -31,14 +34,15 @@ TEST_CASE("false replicas are named, all kept, and never mixed") {
       [](int /*rank*/) { return Rows({2}, 2); },
       [](int rank) { return Sharding::Ranges({2}, 0, {{rank, rank + 1}}); }};
   for (const auto& sharding : joined) {
-    RequireOk(job.Load(root / "c",
-                       [&](int rank) { return Map{{"layers.0", Blank(sharding(rank), rank)}}; }));
+    const auto shards = [&](int rank) { return Map{{"layers.0", Blank(sharding(rank), rank)}}; };
+    CheckError(job.Load(root / "c", shards), Code::kFailedPrecondition, {"'layers.0'"});
+    RequireOk(job.Load(root / "c", shards, {.on_differing = OnDiffering::kFirst}));
     CHECK(job.Held("layers.0") == Held{{0}, {1}});
     CHECK(job.loads[0].warnings.size() == 1);
   }
 
   Job larger(3);
-  RequireOk(larger.Load(root / "c", blank));
+  RequireOk(larger.Load(root / "c", blank, {.on_differing = OnDiffering::kFirst}));
   CHECK(larger.Held("layers.0") == Held(3, {0, 1}));
   CHECK(larger.warned.size() == 1);
 
@@ -46,18 +50,121 @@ TEST_CASE("false replicas are named, all kept, and never mixed") {
   CHECK(Ok(Diff(root / "c", root / "same")).differences.empty());
 }
 
-TEST_CASE("a sampled check misses a small difference that a whole one finds") {
+TEST_CASE("three rows that differ in a large tensor are found, unless only samples are asked for") {
   const TempFolder root;
   const auto make = [](int rank) {
-    const State tensor = Zeros({1 << 20});
-    ViewOf(tensor).data[2000] = static_cast<std::byte>(rank);
+    const State tensor = Zeros({50'000, 64});
+    for (const int64_t row : {7, 20'011, 49'990}) {
+      reinterpret_cast<float*>(ViewOf(tensor).data)[64 * row] = static_cast<float>(rank);
+    }
     return Map{{"w", tensor}};
   };
   Job job(2);
-  RequireOk(job.Save(root / "sampled", make));
+  RequireOk(job.Save(root / "sampled", make, {.replica_check = ReplicaCheck::kSampled}));
   CHECK(job.saves[0].differing.empty());
-  RequireOk(job.Save(root / "whole", make, {.replica_check = ReplicaCheck::kWhole}));
+  RequireOk(job.Save(root / "c", make));
   CHECK(job.saves[0].differing == Names{"w"});
+  RequireOk(job.Load(root / "c", [&](int rank) { return make(1 - rank); }));
+  CHECK((job.Held("w") == Held{NumbersOf(make(0)["w"]), NumbersOf(make(1)["w"])}));
+}
+
+TEST_CASE("declared replicas that have drifted are never spliced") {
+  const TempFolder root;
+  // Equal copies of this size would each write a part.
+  const Dims shape = {1024, 1024};
+  const Sharding sharding =
+      GENERATE_COPY(Sharding::OnMesh(shape, Mesh::Line(4), {Replicate()}),
+                    Sharding::OnMesh(shape, Mesh({2, 2}), {Replicate(), Shard(0)}));
+  const int shards = sharding.mesh_layout()->placements.size() == 1 ? 1 : 2;
+  const auto make = [&](int rank) {
+    const int replica = rank / shards;
+    return Map{{"w", Counting(sharding, rank, replica)}};
+  };
+  Job job(4);
+  CheckError(job.Save(root / "c", make, {.fail_on_differing = true}), Code::kInvalidArgument,
+             {"'w'"});
+  RequireOk(job.Save(root / "c", make));
+  CHECK(job.saves[0].differing == Names{"w"});
+  RequireOk(job.Load(root / "c", [&](int rank) { return Map{{"w", Blank(sharding, rank)}}; }));
+  for (int rank = 0; rank < 4; ++rank) CHECK((job.Held("w")[rank] == NumbersOf(make(rank)["w"])));
+
+  for (const int ranks : {3, 4}) {
+    Job other(ranks);
+    const Sharding rows = Rows(shape, ranks);
+    RequireOk(other.Load(root / "c", [&](int rank) { return Map{{"w", Blank(rows, rank)}}; }));
+    for (int rank = 0; rank < ranks; ++rank)
+      CHECK((other.Held("w")[rank] == NumbersOf(Counting(rows, rank))));
+    CHECK(other.warned.size() == 1);
+  }
+}
+
+// An object whose one tensor is a buffer.
+struct Statistics final : Stateful {
+  explicit Statistics(double mean) : state(Map{{"mean", Of({mean})}}) {}
+  absl::StatusOr<State> Capture() override { return state; }
+  absl::Status Restore(State /*loaded*/) override { return absl::OkStatus(); }
+  absl::StatusOr<Remarks> Remark() override { return Remarks{.buffers = {"mean"}}; }
+  State state;
+};
+
+TEST_CASE("of copies that differ, only an unmarked tensor's first does not stand for all") {
+  const TempFolder root;
+  const bool has_expert = GENERATE(false, true);
+  const std::string way = GENERATE("load", "read", "gather", "export", "convert");
+  CAPTURE(has_expert, way);
+  const auto make = [&](int rank) {
+    const Sharding everywhere = Sharding::OnMesh({1}, Mesh::Line(2), {Replicate()});
+    State state = Map{{"norm", std::make_shared<Statistics>(1 + rank)},
+                      {"declared", Counting(everywhere, rank, 3 + rank)},
+                      {"n", 5 + rank}};
+    if (has_expert) state["expert"] = Of({7.0 + rank});
+    return state;
+  };
+  Job job(2);
+  RequireOk(job.Save(root / "c", make));
+
+  const RunOptions quiet{.on_warning = [](const std::string& /*warning*/) {}};
+  State got;
+  const auto take = [&](OnDiffering rule) -> absl::Status {
+    got = Map{{"norm", Map{{"mean", Zeros({1})}}}, {"declared", Zeros({1})}, {"n", 0}};
+    if (has_expert) got["expert"] = Zeros({1});
+    if (way == "load") return Job(1).LoadOn(0, got, root / "c", {.on_differing = rule});
+    if (way == "read") {
+      SK_ASSIGN_OR_RETURN(got, Read(root / "c", {.run = quiet, .on_differing = rule}));
+      return absl::OkStatus();
+    }
+    if (way == "convert") {
+      SK_RETURN_IF_ERROR(
+          Convert(root / "c", root / "out", {.world_size = 1, .on_differing = rule, .run = quiet})
+              .status());
+      return Load(got, root / "out").status();
+    }
+    SK_RETURN_IF_ERROR(job.Run([&](int rank) -> absl::Status {
+      const auto& comm = job.comm(rank);
+      if (way == "export") {
+        return Export(make(rank), root / "out.pt",
+                      {.on_differing = rule, .comm = comm, .run = quiet})
+            .status();
+      }
+      SK_ASSIGN_OR_RETURN(State full,
+                          Gather(make(rank), {.on_differing = rule, .comm = comm, .run = quiet}));
+      if (rank == 0) got = std::move(full);
+      return absl::OkStatus();
+    }));
+    return way == "export" ? Load(got, root / "out.pt").status() : absl::OkStatus();
+  };
+  if (has_expert) {
+    const absl::Status refusal = take(OnDiffering::kError);
+    CheckError(refusal, Code::kFailedPrecondition,
+               {"under 'expert', so", "Sharded", "PerRank", "on_differing"});
+    CHECK(NumbersOf(got["declared"]) == Numbers{0});
+    CHECK(FilesIn(root / "").size() == 1);
+  }
+  RequireOk(take(has_expert ? OnDiffering::kFirst : OnDiffering::kError));
+  CHECK(NumbersOf(got["norm"]["mean"]) == Numbers{1});
+  CHECK(NumbersOf(got["declared"]) == Numbers{3});
+  CHECK(got["n"] == 5);
+  if (has_expert) CHECK(NumbersOf(got["expert"]) == Numbers{7});
 }
 
 TEST_CASE("the axes that a sub-mesh leaves out are checked") {

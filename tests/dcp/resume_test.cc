@@ -211,5 +211,45 @@ TEST_CASE_METHOD(InRun, "what is no run folder is refused") {
   CheckError(Checkpointer::Open("").status(), Code::kInvalidArgument, {"empty"});
 }
 
+TEST_CASE_METHOD(InRun, "what on_load_start supplies takes the place of a part of the checkpoint") {
+  const bool is_fresh = GENERATE(false, true);
+  if (!is_fresh) Given({4}, path);
+  Job job(2);
+  const auto resume = [&](const std::string& part) {
+    job.states.assign(2, State());
+    return job.Run([&](int rank) -> absl::Status {
+      CheckpointerOptions options{.quiet = true, .comm = job.comm(rank)};
+      options.callbacks.on_load_start = [&](Map& supplied) {
+        if (rank == 1) supplied[part] = Map{{"w", Of({7, 8})}, {"n", 9}};
+        return absl::OkStatus();
+      };
+      State& state = job.states[rank] =
+          Map{{"w", Blank(Rows({6}, 2), rank)},
+              {"teacher", Map{{"w", Blank(Rows({2}, 2), rank)}, {"n", 0}}}};
+      SK_ASSIGN_OR_RETURN(Checkpointer run, Checkpointer::Open(path, options));
+      return run.Resume(state, {.load = {.strict = part == "teacher"}}).status();
+    });
+  };
+  RequireOk(resume("teacher"));
+  CHECK(job.Held("w")[1] == (is_fresh ? Numbers{0, 0, 0} : Numbers{43, 44, 45}));
+  for (int rank = 0; rank < 2; ++rank) {
+    CHECK(NumbersOf(job.states[rank]["teacher"]["w"]) == Numbers{7.0 + rank});
+    CHECK(job.states[rank]["teacher"]["n"] == 9);
+  }
+  CheckError(resume("taecher"), Code::kFailedPrecondition, {"on_load_start", "taecher"});
+}
+
+TEST_CASE_METHOD(InRun, "a part that on_load_start supplies is not read, though it was saved") {
+  Given({4}, path);
+  CheckpointerOptions options{.quiet = true};
+  options.callbacks.on_load_start = [](Map& supplied) {
+    supplied["w"] = Of({1, 2});
+    return absl::OkStatus();
+  };
+  State state = Map{{"w", Zeros({2})}};
+  CHECK(Ok(Ok(Checkpointer::Open(path, options)).Resume(state)).step == 4);
+  CHECK(NumbersOf(state["w"]) == Numbers{1, 2});
+}
+
 }  // namespace
 }  // namespace shardkeep::testing

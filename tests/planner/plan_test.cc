@@ -136,5 +136,38 @@ TEST_CASE("a changed catalog is refused, or still tiles its tensors") {
   }
 }
 
+TEST_CASE("FSDP2 over tensor parallel owns what it cuts from each tensor-parallel shard") {
+  // Piece `i` of `k`, as torch.chunk cuts.
+  const auto chunk = [](Range all, int64_t k, int64_t i) {
+    const int64_t size = (all.size() + k - 1) / k;
+    return Range{std::min(all.stop, all.start + i * size),
+                 std::min(all.stop, all.start + (i + 1) * size)};
+  };
+  const MeshLayout declared{Mesh({8, 2}), {StridedShard(0, 2), Shard(0)}};
+  for (const int64_t rows : {50'257, 50'256, 33, 17, 3}) {
+    CAPTURE(rows);
+    const Dims shape = {rows, 4};
+    std::vector<MeshLayout> layouts;
+    std::vector<int64_t> sizes;
+    for (int rank = 0; rank < 16; ++rank) {
+      const Range own = chunk(chunk({0, rows}, 2, rank % 2), 8, rank / 2);
+      const MeshLayout& held = layouts.emplace_back(declared.AsHeld(shape, rank, {own.size(), 4}));
+      const std::vector<LocalBox> boxes =
+          held.BoxesAt(shape, held.mesh.CoordinateOf(rank).value_or(Dims()));
+      REQUIRE(boxes.size() == (own.size() == 0 ? 0 : 1));
+      if (!boxes.empty()) CHECK(boxes[0].box == Box{{own.start, 0}, {own.size(), 4}});
+      CHECK(held == layouts[0]);
+      sizes.push_back(own.size());
+    }
+    if (rows == 50'257) CHECK((sizes[14] == 3135 && sizes[15] == 3141));
+    const Catalog catalog = PlanAlike(16, 1, shape, layouts.data());
+    for (int rank = 0; rank < 16; ++rank) {
+      int64_t written = 0;
+      for (const Write& write : WritesOf(catalog, rank)) written += write.box.shape[0];
+      CHECK(written == sizes[rank]);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shardkeep::testing

@@ -186,8 +186,11 @@ def test_convert_keeps_the_world_size_by_default(zoo, tmp_path):
     assert shardkeep("diff", zoo, tmp_path).stdout == "identical, 24 keys in common\n"
 
 
-def test_convert_warns_when_it_drops_copies(zoo, tmp_path):
-    result = shardkeep("convert", zoo, tmp_path, "--world-size", 2)
+def test_convert_drops_copies_only_when_asked(zoo, tmp_path):
+    refusal = shardkeep("convert", zoo, tmp_path, "--world-size", 2, status=2).stderr
+    assert re.search("'differs'.*Sharded.*PerRank.*on.differing", refusal)
+    assert not list(tmp_path.iterdir())
+    result = shardkeep("convert", zoo, tmp_path, "--world-size", 2, "--on-differing", "first")
     assert re.search("warning: .*'differs'.*lowest rank", result.stderr)
     line, _ = shardkeep("diff", zoo, tmp_path, status=1).stdout.splitlines()
     assert line.startswith("differs: ")

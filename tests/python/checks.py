@@ -21,12 +21,12 @@ def counting(*shape, dtype=torch.float32):
 
 
 def assert_same(got, wanted, key=""):
-    """Trees of dicts and lists, with tensors equal in every bit."""
+    """Trees of dicts, lists and tuples, with tensors equal in every bit."""
     if isinstance(wanted, dict):
         assert got.keys() == wanted.keys(), key
         for name in wanted:
             assert_same(got[name], wanted[name], f"{key}.{name}")
-    elif isinstance(wanted, list):
+    elif isinstance(wanted, list | tuple):
         assert_same(dict(enumerate(got)), dict(enumerate(wanted)), key)
     elif isinstance(wanted, torch.Tensor):
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=lambda text: f"{key}: {text}")

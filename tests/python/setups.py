@@ -156,6 +156,13 @@ def fsdp2_tensor_parallel(model):
     return Trainer(shard(split(model, grid["inner"]), grid["outer"]), share)
 
 
+def fsdp1_tensor_parallel(model):
+    grid = mesh(dist.get_world_size() // 2, 2)
+    trainer = fsdp1(split(model, grid["inner"]), device_mesh=grid["outer"], use_orig_params=True)
+    trainer.share = (grid["outer"].get_local_rank(), grid["outer"].size())
+    return trainer
+
+
 class Stage(nn.Module):
     """Some layers of a Llama, under the names that they have there."""
 
@@ -208,6 +215,7 @@ SETUPS = {
         hsdp,
         recomputed,
         tensor_parallel,
+        fsdp1_tensor_parallel,
         fsdp2_tensor_parallel,
         Pipeline,
     )

@@ -53,8 +53,9 @@ def test_the_optimizers_step_waits_for_a_deferred_save(path):
     assert len(state["optim"]._optimizer_step_pre_hooks) == 1
 
 
+@pytest.mark.parametrize("freed", [False, True])
 @on_ranks(2)
-def test_a_dtensor_that_changes_too_early_fails_a_deferred_save(path):
+def test_a_dtensor_that_changes_too_early_fails_a_deferred_save(path, freed):
     model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
     state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
     sk.async_save(state, path / "first").result()
@@ -62,7 +63,9 @@ def test_a_dtensor_that_changes_too_early_fails_a_deferred_save(path):
     if rank == 1:
         torch.distributed.barrier()
     handle = sk.async_save(state, path / "second", deferred=True)
-    if rank == 0:
+    if rank == 0 and freed:
+        model[0].weight._local_tensor.untyped_storage().resize_(0)
+    elif rank == 0:
         # It changes no element, so only the version counter can tell.
         model[0].weight.detach().mul_(1)
     with warns_on_rank_0("background"):

@@ -75,6 +75,21 @@ def test_ranks_that_saved_without_collectives_get_their_own(path):
     assert_same(state, {key: saved[key] for key in state})
 
 
+def save_alone(path, zstd):
+    state = {"same": counting(3, 700), "own": counting(2) + torch.distributed.get_rank()}
+    writer = dcp.FileSystemWriter(path, _extensions=[ZStandard()] * zstd)
+    dcp.save(state, storage_writer=writer, use_collectives=False)
+
+
+@pytest.mark.parametrize("zstd", [False, True])
+def test_equal_copies_that_were_saved_without_collectives_are_one(jobs, path, zstd):
+    jobs(2).run(save_alone, path, zstd)
+    sk.load(state := {"same": torch.zeros(3, 700)}, path)
+    assert_same(state["same"], counting(3, 700))
+    with pytest.raises(sk.MismatchError, match="different contents under 'own', so"):
+        sk.read(path)
+
+
 def test_only_a_list_that_has_lost_an_item_becomes_a_dict(path):
     dcp.save({"gap": [{}, {"n": 1}], "whole": [{"n": 2}]}, checkpoint_id=path)
     assert sk.read(path) == {"gap": {1: {"n": 1}}, "whole": [{"n": 2}]}

@@ -21,6 +21,7 @@ RUN_BY = {
     "README.md sh": "programs/test_trainer.py, package",
     "docs/between-ranks.md cpp": "programs/test_install.py",
     "docs/command-line.md sh": "this file",
+    "docs/data-loaders.md python": "test_loaders.py",
     "docs/gpus.md cpp": "programs/test_install.py",
     "docs/gpus.md sh": "programs/test_gpu.py",
     "docs/library.md cmake": "programs/test_install.py",

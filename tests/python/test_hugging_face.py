@@ -55,6 +55,21 @@ def test_a_cast_reaches_the_config(path):
     assert_same(opened(path).state_dict(), llama(0).bfloat16().state_dict())
 
 
+def test_an_averaged_model_is_written_as_the_model_within(path):
+    averaged = torch.optim.swa_utils.AveragedModel(llama(0))
+    averaged.update_parameters(llama(1))
+    sk.export(averaged, path)
+    assert_same(logits_of(opened(path)), logits_of(llama(1)))
+
+
+def test_an_export_that_would_load_as_random_weights_is_refused(path):
+    model = llama(0)
+    model.model.norm = torch.nn.Sequential(model.model.norm)
+    with pytest.raises(sk.ArgumentError, match=r"random values to 'model\.norm\.weight'"):
+        sk.export(model, path)
+    assert not path.exists()
+
+
 @pytest.mark.parametrize("config_ties", [True, False])
 def test_tied_weights_are_stored_once_if_the_config_ties_them(path, config_ties):
     model = llama(0)
@@ -165,31 +180,29 @@ def test_bad_export_rules_are_refused_at_the_start(path):
 
 
 PUBLISHED = {
-    "openai-community/gpt2": (transformers.AutoModelForCausalLM, {"": "transformer"}),
-    "google-t5/t5-small": (transformers.AutoModelForSeq2SeqLM, None),
+    "openai-community/gpt2": transformers.AutoModelForCausalLM,
+    "google-t5/t5-small": transformers.AutoModelForSeq2SeqLM,
 }
 
 
 def load_and_save(name, folder, path):
-    kind, rename = PUBLISHED[name]
     with torch.device("meta"):
-        model = kind.from_config(transformers.AutoConfig.from_pretrained(folder))
+        model = PUBLISHED[name].from_config(transformers.AutoConfig.from_pretrained(folder))
     for module in list(model.modules()):
         if type(module).__name__ in model._no_split_modules:
             fully_shard(module, mesh=mesh(3))
     fully_shard(model, mesh=mesh(3))
-    # The published files also have tensors that the models no longer use.
-    sk.load(model, folder, rename=rename, on_unexpected="report")
+    sk.load(model, folder)
     sk.save({"model": model, "step": 0}, path)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_model_comes_back_with_the_same_logits(jobs, path, tmp_path, name):
     folder = weights_of(name).parent
-    original = PUBLISHED[name][0].from_pretrained(name)
+    original = PUBLISHED[name].from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     jobs(3).run(load_and_save, name, folder, path)
     out = tmp_path / "out"
     shardkeep("convert", path, out, "--to", "hf", "--assets", folder, "--max-file-size", "200MB")
-    assert_same(logits_of(opened(out, PUBLISHED[name][0])), logits_of(original))
+    assert_same(logits_of(opened(out, PUBLISHED[name])), logits_of(original))
     assert transformers.AutoTokenizer.from_pretrained(out)("a b") == tokenizer("a b")

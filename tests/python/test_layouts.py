@@ -10,6 +10,7 @@ from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep as sk
@@ -64,6 +65,23 @@ def test_tensor_parallel_then_fsdp_gives_rows_in_order(path):
     placements = _StridedShard(0, split_factor=2), Shard(0)
     sk.save({"w": from_local([row], init_device_mesh("cpu", (2, 2)), (4,), *placements)}, path)
     assert sk.read(path)["w"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("rows", [5, 9, 101])
+@on_ranks(4)
+def test_fsdp2_over_tensor_parallel_with_rows_that_neither_shares_evenly(path, rows):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+
+    def make(weight):
+        model = torch.nn.Embedding.from_pretrained(weight, freeze=False)
+        return fully_shard(
+            parallelize_module(model, grid["tensor"], RowwiseParallel()), mesh=grid["data"]
+        )
+
+    sk.save(saved := make(counting(rows, 2)), path)
+    assert_same(sk.read(path)["weight"], counting(rows, 2))
+    sk.load(model := make(torch.zeros(rows, 2)), path)
+    assert_same(model.weight.to_local(), saved.weight.to_local())
 
 
 @on_ranks(2)

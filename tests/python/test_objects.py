@@ -260,6 +260,10 @@ class Wrapper(torch.Tensor):
         return list(vars(self)), None
 
     @classmethod
+    def __tensor_unflatten__(cls, inner, *_):
+        return cls(**inner)
+
+    @classmethod
     def __torch_dispatch__(cls, *args):
         raise NotImplementedError
 
@@ -267,5 +271,8 @@ class Wrapper(torch.Tensor):
 def test_tensor_subclasses(path):
     sk.save({"w": Wrapper(data_=counting(3))}, path)
     assert_same(sk.read(path), {"w": counting(3)})
-    with pytest.raises(sk.UnsupportedError, match=r"'w'.*Wrapper"):
+    with pytest.raises(sk.MismatchError, match=r"'w'.*plain tensor.*Wrapper"):
         sk.load({"w": Wrapper(data_=counting(3), scale=counting(1))}, path)
+    sk.save({"w": Wrapper(data_=counting(3), scale=counting(1) + 2)}, path, overwrite=True)
+    sk.load({"w": (live := Wrapper(data_=torch.zeros(3), scale=torch.zeros(1)))}, path)
+    assert_same([live.data_, live.scale], [counting(3), counting(1) + 2])

@@ -59,6 +59,7 @@ def check_relay(make, legs, folder, rounding=ROUNDING):
         ("hsdp", 3, "pipeline"),
         ("tensor_parallel", 3, "fsdp1_original"),
         ("fsdp2_tensor_parallel", 3, "recomputed"),
+        ("fsdp1_tensor_parallel", 3, "fsdp2"),
         ("pipeline", 2, "hsdp"),
         ("zero", 3, "fsdp2"),
         ("compiled", 3, "fsdp2"),

@@ -21,7 +21,9 @@ from setups import SETUPS, llama, mesh, plain
 from test_values import Marker, describe
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep as sk
@@ -291,8 +293,10 @@ def test_one_file_for_each_rank(jobs, path):
     assert_same(sk.read(path.parent), wanted)
     assert_same(sk.read(path / "model_world_size_4_rank_2.pt"), wanted | {"buffer": counting(2)})
     assert jobs(4).run(load_own, path) == [(rank, rank) for rank in range(4)]
+    with pytest.raises(sk.MismatchError, match=r"different contents under 'extra_state\.flat'"):
+        sk.read(path)
     with pytest.warns(sk.CheckpointWarning, match=r"'extra_state\.seed', 'extra_state\.flat'"):
-        extra = sk.read(path)["extra_state"]
+        extra = sk.read(path, on_differing="first")["extra_state"]
     assert [type(extra[key]) for key in ("odd", "staged", "best")] == [sk.Opaque, sk.Opaque, dict]
 
     (path.parent / "rank_2-world_4.pt").rename(alone := path.parent / "alone.pt")
@@ -300,6 +304,62 @@ def test_one_file_for_each_rank(jobs, path):
         sk.read(path.parent)
     with pytest.raises(sk.CorruptError, match="one rank's shards"):
         sk.read(alone)
+
+
+def save_fsdp2_over_tensor_parallel(folder, rows):
+    grid = mesh(2, 2)
+    model = torch.nn.Linear(3, rows, bias=False)
+    model.weight.data = counting(rows, 3)
+    parallelize_module(model, grid["inner"], ColwiseParallel())
+    fully_shard(model, mesh=grid["outer"])
+    torch.save(model.state_dict(), folder / f"rank_{dist.get_rank()}-world_4.pt")
+
+
+@pytest.mark.parametrize("rows", [5, 8, 9, 10, 11, 13])
+def test_uneven_shards_of_fsdp2_over_tensor_parallel(jobs, tmp_path, rows):
+    jobs(4).run(save_fsdp2_over_tensor_parallel, tmp_path, rows)
+    assert_same(sk.read(tmp_path)["weight"], counting(rows, 3))
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "no CRCs"])
+def test_copies_differ_only_if_their_elements_do(tmp_path, form):
+    def save(make):
+        torch.serialization.set_crc32_options(form != "no CRCs")
+        try:
+            for rank in range(3):
+                torch.save(make(rank), tmp_path / f"rank_{rank}-world_3.pt", **FORMS.get(form, {}))
+        finally:
+            torch.serialization.set_crc32_options(True)
+
+    def equal(rank):
+        return {
+            "whole": counting(1100, 1000),
+            "other rest": torch.cat([counting(4), torch.full((2,), rank)])[:4],
+            "other place": torch.cat([torch.zeros(rank), counting(4)])[rank:],
+            "other strides": counting(3, 2).T.contiguous().T if rank else counting(3, 2),
+        }
+
+    def last_element_differs(rank):
+        state = equal(rank)
+        state["whole"][-1, -1] = rank // 2
+        state["other rest"][-1] = rank // 2
+        return state
+
+    save(equal)
+    assert_same(sk.read(tmp_path), equal(0))
+    save(last_element_differs)
+    with pytest.raises(sk.MismatchError, match="under 'whole', 'other rest', so"):
+        sk.read(tmp_path)
+
+
+def test_each_ranks_generators_are_no_shards(path):
+    path.mkdir()
+    torch.save({"w": counting(2)}, path / "pytorch_model.bin")
+    states = [torch.Generator().manual_seed(rank).get_state() for rank in range(2)]
+    for rank, state in enumerate(states):
+        torch.save({"cpu": state}, path / f"rng_state_{rank}.pth")
+    with pytest.warns(sk.CheckpointWarning, match=r"'rng_state\.cpu'"):
+        assert_same(sk.read(path)["rng_state"]["cpu"], states[0])
 
 
 def test_ranks_with_leading_zeros(tmp_path):

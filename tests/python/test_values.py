@@ -2,10 +2,13 @@
 
 import argparse
 import collections
-import enum
+import datetime
+import decimal
 import fractions
 import pathlib
+import re
 import types
+import uuid
 
 import numpy as np
 import pytest
@@ -34,6 +37,15 @@ VALUES = [
     1 - 2j,
     bytearray(b"ab"),
     range(1, 9, 2),
+    slice(1, None, 2),
+    datetime.datetime(2020, 1, 2, 3, 4, 5, 6),
+    datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone(datetime.timedelta(hours=-5))),
+    datetime.date(2020, 1, 2),
+    datetime.time(3, 4),
+    datetime.timedelta(days=-1, microseconds=7),
+    decimal.Decimal("0.10"),
+    fractions.Fraction(1, 3),
+    uuid.UUID(int=5),
     collections.OrderedDict(b=1, a=collections.OrderedDict(c=())),
     collections.OrderedDict(),
     collections.Counter({10: 1, 20: 2}),
@@ -79,19 +91,11 @@ def test_a_value_keeps_its_type_for_two_generations(path, value):
         assert describe(got) == describe(value)
 
 
-class Colour(enum.IntEnum):
-    RED = 1
-
-
-Point = collections.namedtuple("Point", "x y")
-
-
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        (fractions.Fraction(1, 3), "fractions.Fraction"),
-        (Colour.RED, "Colour"),
-        (Point(1, 2), "Point"),
+        (re.compile("a"), "re.Pattern"),
+        (len, "builtin_function"),
         (collections.defaultdict(fractions.Fraction), "defaultdict of"),
         (np.array([None]), "dtype object"),
         ({(1, 2): torch.ones(())}, "a tensor in"),
@@ -227,8 +231,8 @@ def test_each_failure_has_its_exception(path):
     sk.save(state, path)
     with pytest.raises(FileExistsError):
         sk.save(state, path)
-    with pytest.raises(sk.UnsupportedError, match=r"'w'.*sparse"):
-        sk.save({"w": torch.eye(2).to_sparse()}, path, overwrite=True)
+    with pytest.raises(sk.UnsupportedError, match="'w'"):
+        sk.save({"w": torch.eye(2).to_mkldnn()}, path, overwrite=True)
     with pytest.raises(sk.StorageError), files_up_to(1 << 20):
         sk.save({"w": torch.ones(1 << 20)}, path, overwrite=True)
     (shard,) = path.glob("*.shard")

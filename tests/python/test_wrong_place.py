@@ -232,6 +232,28 @@ def test_a_newest_file_that_is_cut_short_is_an_error(path, name):
     assert resumed(path, step=10) == (10, "step_10.pt", 10)
 
 
+@pytest.mark.parametrize("contents", [b"", b"PK", bytes(1000)], ids=["empty", "cut", "zeros"])
+@pytest.mark.parametrize(
+    "name", ["step_20.bin", "step_20.pkl", "step_20.tar", "step_20", "last.bin"]
+)
+def test_a_newest_file_of_no_known_format_is_damaged_if_its_name_fits(path, name, contents):
+    older = "step_10" + (path / name).suffix
+    path.mkdir()
+    with (path / older).open("wb") as file:
+        torch.save({"w": counting(3) + 10}, file)
+    (path / name).write_bytes(contents)
+    with pytest.raises(sk.CorruptError, match=rf"{name}.*{older}"):
+        resumed(path)
+    assert resumed(path, step=10) == (10, older, 10)
+
+
+def test_other_files_of_no_known_format_are_no_checkpoints(path):
+    write(path / "step_10.bin", 10)
+    for name in "tokens_step_20.bin", "step_20.pkl", "last_batch.bin", "step_20_done":
+        (path / name).write_bytes(b"data")
+    assert resumed(path) == (10, "step_10.bin", 10)
+
+
 def test_an_older_file_that_is_cut_short_is_not(path):
     write(path / "step_10.pt", 10)
     write(path / "step_20.pt", 20)

@@ -141,6 +141,20 @@ def test_a_sharded_run_resumes(tmp_path):
     run.assert_resumes(8, state={"model": mlp(1)}, step=8)
 
 
+def save_containers(path):
+    take_step(state := fresh(0))
+    sk.save(state, path)
+    take_step(state)
+    return snapshot(state)
+
+
+def test_the_containers_of_optimizers_and_schedulers_go_to_other_ranks(jobs, tmp_path):
+    wanted, _ = jobs(2).run(save_containers, tmp_path)
+    sk.load(state := fresh(), tmp_path)
+    take_step(state)
+    assert_same(snapshot(state), wanted)
+
+
 def assert_keeps_and_restarts(root, async_mode):
     wanted = train(root / "stock", 20)
     root, config = root / "compat", {"keep_latest_k": 3, "async_mode": async_mode}

@@ -1,0 +1,219 @@
+"""Values of the program's own classes: dataclasses, enums, named tuples and simple subclasses.
+
+A checkpoint names the class, and that name is looked up only among the classes that the program
+has already. Where there is none, a plain value stands in, which `adopt` gives a template's type.
+"""
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# A subclass of one of these is saved as a value of the base, and its attributes.
+_BASES = (str, bytes, int, float, list, tuple, dict, set, frozenset)
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _family_of(kind: type) -> str | None:
+    """The type under which the instances of a class are saved, if they can be."""
+    if issubclass(kind, enum.Enum):
+        return "enum"
+    # To drop an instance that a file has filled would run the class's code on that data.
+    if hasattr(kind, "__del__"):
+        return None
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return "namedtuple"
+    if issubclass(kind, _BASES):
+        is_plain = all(base in (*_BASES, object) or _is_python(base) for base in kind.__mro__)
+        return "subclass" if is_plain and kind not in _BASES else None
+    return "dataclass" if dataclasses.is_dataclass(kind) and _has_no_native_base(kind) else None
+
+
+def _is_python(kind: type) -> bool:
+    """Whether a `class` statement made it, so that all its state is in attributes."""
+    heap_type, immutable_type = 1 << 9, 1 << 8
+    return kind.__flags__ & (heap_type | immutable_type) == heap_type
+
+
+def _has_no_native_base(kind: type) -> bool:
+    return all(_is_python(base) or base.__name__ == "Generic" for base in kind.__mro__[:-1])
+
+
+def family_of(value: object) -> str | None:
+    return _family_of(type(value))
+
+
+def _base_of(kind: type) -> Any:
+    return next(base for base in _BASES if issubclass(kind, base))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots, or the fields of a named tuple."""
+    if family_of(value) == "namedtuple":
+        return dict(zip(value._fields, value, strict=True))
+    # Some dicts are their own `__dict__`, and some answer for any attribute.
+    own = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    found = {} if own is value else dict(own)
+    found.pop("__orig_class__", None)
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot).__name__ == "member_descriptor" and hasattr(value, name):
+                found[name] = getattr(value, name)
+    return found
+
+
+def _with_attributes(value: Any, attributes: Mapping[str, Any]) -> Any:
+    """Goes past `__setattr__` and properties, as pickle does."""
+    for name, attribute in attributes.items():
+        if name.startswith("__") and name.endswith("__"):
+            continue
+        slot: Any = getattr(type(value), name, None)
+        if type(slot).__name__ == "member_descriptor":
+            slot.__set__(value, attribute)
+        elif type(value).__dictoffset__:
+            object.__getattribute__(value, "__dict__")[name] = attribute
+    return value
+
+
+def take_apart(value: Any) -> tuple[str, list[Any]] | None:
+    kind = type(value)
+    family = _family_of(kind)
+    if family == "enum":
+        member = value.name if value.name in kind.__members__ else None
+        return family, [name_of(kind), member, value.value]
+    if family == "subclass":
+        base = _base_of(kind)
+        # The base's own method, since a subclass may show another value.
+        plain = str.__str__(value) if base is str else base(value)
+        is_own_dict = base is dict and kind.__dictoffset__ and vars(value) is value
+        return family, [name_of(kind), plain, None if is_own_dict else attributes_of(value)]
+    return None if family is None else (family, [name_of(kind), attributes_of(value)])
+
+
+def _dataclass(kind: Any, attributes: Mapping[str, Any]) -> Any:
+    """A field that the class has gained since the save gets its default."""
+    value = object.__new__(kind)
+    for field in dataclasses.fields(kind):
+        if field.name not in attributes and field.default is not dataclasses.MISSING:
+            _with_attributes(value, {field.name: field.default})
+        elif field.name not in attributes and field.default_factory is not dataclasses.MISSING:
+            _with_attributes(value, {field.name: field.default_factory()})
+    return _with_attributes(value, attributes)
+
+
+def _namedtuple(kind: Any, fields: Mapping[str, Any]) -> Any:
+    given = getattr(kind, "_field_defaults", {}) | dict(fields)
+    if given.keys() != set(kind._fields):
+        raise LookupError(f"it was saved with the fields {list(fields)}, and has {kind._fields}")
+    return tuple.__new__(kind, [given[name] for name in kind._fields])
+
+
+def _enum(kind: Any, member: str | None, value: Any) -> Any:
+    return kind[member] if member in kind.__members__ else kind(value)
+
+
+def _subclass(kind: Any, plain: Any, attributes: Mapping[str, Any] | None) -> Any:
+    base = _base_of(kind)
+    value = base.__new__(kind, plain)
+    if base in (list, dict, set):
+        base.__init__(value, plain)
+    if attributes is None:
+        object.__setattr__(value, "__dict__", value)
+    return _with_attributes(value, attributes or {})
+
+
+_MAKERS: dict[str, Any] = {
+    "dataclass": _dataclass,
+    "namedtuple": _namedtuple,
+    "enum": _enum,
+    "subclass": _subclass,
+}
+FAMILIES = _MAKERS.keys()
+
+
+def _stand_in(family: str, parts: Sequence[Any]) -> Any:
+    if family == "namedtuple":
+        return tuple(parts[0].values())
+    return parts[1] if family == "enum" else parts[0]
+
+
+class Classes:
+    """The classes that one call may make instances of."""
+
+    def __init__(self) -> None:
+        self._met: dict[str, type] = {}
+
+    def meet(self, value: object) -> None:
+        """A template's class counts even if no module has it, as with one made in a function."""
+        self._met.setdefault(name_of(type(value)), type(value))
+
+    def find(self, name: str) -> Any:
+        """None unless the program has it. No import runs, and no module's `__getattr__`."""
+        if name in self._met:
+            return self._met[name]
+        module, _, qualified = name.partition(":")
+        found = sys.modules.get(module)
+        for step in qualified.split("."):
+            found = getattr(found, "__dict__", {}).get(step)
+        return found if isinstance(found, type) else None
+
+    def make(self, family: str, name: str, *parts: Any) -> Any:
+        kind = self.find(name)
+        if kind is None or _family_of(kind) != family:
+            return _stand_in(family, parts)
+        return _MAKERS[family](kind, *parts)
+
+    def find_pickled(self, dotted: str) -> Any:
+        """The class that another tool's pickle names, if its instances need none of its code."""
+        steps = dotted.split(".")
+        names = (f"{'.'.join(steps[:i])}:{'.'.join(steps[i:])}" for i in range(1, len(steps)))
+        kind = next(filter(None, map(self.find, names)), None)
+        if kind is None or (family := _family_of(kind)) is None:
+            return None
+        if family in ("enum", "namedtuple"):
+            return kind
+        hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
+        custom = [vars(b)[h] for b in kind.__mro__ if _is_python(b) for h in hooks if h in vars(b)]
+        return kind if all(hook.__module__ == "dataclasses" for hook in custom) else None
+
+
+def from_pickled(kind: Any, arguments: Any, state: Any, items: Any, pairs: Any) -> Any:
+    """An instance of a class from `find_pickled`, from what a pickle has of it."""
+    family = _family_of(kind)
+    if family == "enum":
+        return kind(*arguments)
+    if family == "namedtuple":
+        # Protocol 1 has the items as one tuple.
+        values = arguments if len(arguments) == len(kind._fields) else arguments[0]
+        return _namedtuple(kind, dict(zip(kind._fields, values, strict=True)))
+    if isinstance(state, tuple):
+        state = (state[0] or {}) | state[1]
+    elif isinstance(state, list):
+        state = dict(zip((field.name for field in dataclasses.fields(kind)), state, strict=True))
+    if family == "dataclass":
+        return _dataclass(kind, state or {})
+    return _subclass(kind, arguments[0] if arguments else pairs or items, state or {})
+
+
+def adopt(old: Any, new: Any) -> Any:
+    """What takes the place of a template's value, when `new` is an instance or a stand-in."""
+    kind, family = type(old), family_of(old)
+    if family == "dataclass" and (type(new) is dict or family_of(new) == family):
+        own = attributes_of(old)
+        given = new if type(new) is dict else attributes_of(new)
+        given = {k: v if own.get(k) is v else adopt(own.get(k), v) for k, v in given.items()}
+        if kind.__dataclass_params__.frozen and type(new) is not dict:
+            return _dataclass(kind, own | given)
+        # The trainer holds on to it, as it does to a dict.
+        return _with_attributes(old, given)
+    if family == "namedtuple" and type(new) is dict:
+        return _namedtuple(kind, attributes_of(old) | new)
+    if family == "namedtuple" and type(new) is tuple and len(new) == len(old):
+        return tuple.__new__(kind, map(adopt, old, new))
+    if family == "enum" and not isinstance(new, enum.Enum):
+        return next((member for member in kind if member.value == new), new)
+    return new

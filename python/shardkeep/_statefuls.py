@@ -1,0 +1,58 @@
+"""Objects with state_dict and load_state_dict, and the state_dict of a module by itself."""
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+from shardkeep import _versions
+from shardkeep._native import core
+from shardkeep._objects import Adapter
+from shardkeep._templates import EXTRA_STATE, Follower, Outline, follow_extra_state
+
+if TYPE_CHECKING:
+    from shardkeep._call import Call
+
+
+class StatefulAdapter(Adapter):
+    def __init__(self, call: "Call", stateful: Any) -> None:
+        super().__init__()
+        self._call = call
+        self._stateful = stateful
+
+    def capture(self) -> Any:
+        return self._stateful.state_dict()
+
+    def prepare(self, saved: core.Saved) -> Any:
+        follower = Follower(self._call, saved, self.remarks, exact=False)
+        return follower.follow(Outline.of(saved), self._stateful.state_dict())
+
+    def restore(self, loaded: Any) -> None:
+        self._call.stand_ins.commit()
+        self._stateful.load_state_dict(loaded)
+
+
+class StateDictAdapter(Adapter):
+    """A load leaves in it the versions that the modules had, for load_state_dict to go by."""
+
+    def __init__(self, call: "Call", state_dict: Any) -> None:
+        super().__init__()
+        self._call = call
+        self._state_dict = state_dict
+        self._metadata: dict[str, Any] | None = None
+
+    def capture(self) -> Any:
+        self.remarks.notes = _versions.notes_of(self._state_dict._metadata)
+        return dict(self._state_dict)
+
+    def prepare(self, saved: core.Saved) -> Any:
+        self._metadata = _versions.saved_metadata(saved, self._state_dict._metadata)
+        return {
+            key: follow_extra_state(self._call, saved, self.remarks, key, value)
+            if str(key).endswith(EXTRA_STATE) and saved.has(key)
+            else value
+            for key, value in self._state_dict.items()
+        }
+
+    def restore(self, loaded: Any) -> None:
+        self._state_dict.update(loaded)
+        if self._metadata is not None:
+            self._state_dict._metadata = OrderedDict(self._metadata)

@@ -1,0 +1,100 @@
+"""Containers, and objects with state_dict and load_state_dict, are handed all that was saved."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from checks import assert_same, counting, mlp
+from ranks import on_ranks
+from torch import nn
+
+import shardkeep as sk
+
+
+class Holder:
+    def __init__(self, **held):
+        self.held = held
+
+    def state_dict(self):
+        return self.held
+
+    def load_state_dict(self, state):
+        self.held.clear()
+        self.held.update(state)
+
+
+@pytest.mark.parametrize(
+    ("saved", "fresh"),
+    [
+        (counting(9), counting(2)),
+        (counting(2, 3), torch.zeros(0)),
+        (counting(2, dtype=torch.float64) + 1e-12, counting(2)),
+        (counting(2), None),
+        (None, counting(2)),
+        ([counting(1), counting(2), counting(3)], [counting(1)]),
+        ([counting(1)], [counting(1), counting(2)]),
+        ([], [counting(1)]),
+        ({"a": counting(1), "b": counting(2)}, {"a": counting(1)}),
+        ({"a": counting(1)}, {}),
+    ],
+    ids=range(10),
+)
+def test_an_object_is_handed_what_was_saved(path, saved, fresh):
+    sk.save({"replay": Holder(seen=saved, size=1)}, path)
+    sk.load({"replay": (holder := Holder(seen=fresh, size=0))}, path)
+    assert_same(holder.held, {"seen": saved, "size": 1})
+
+
+def test_a_dict_of_plain_values_takes_all_that_was_saved_there(path):
+    sk.save({"seen": {"a": 1, "b": 2}, "w": counting(2)}, path)
+    sk.load(state := {"seen": {"a": 0}}, path)
+    assert state == {"seen": {"a": 1, "b": 2}}
+
+
+def test_half_a_state_dict_is_refused(path):
+    def layers(count):
+        return nn.Sequential(*(nn.Linear(2, 2) for _ in range(count))).state_dict()
+
+    sk.save({"model": layers(4)}, path)
+    for template in layers(2), dict(layers(2)):
+        with pytest.raises(sk.MismatchError, match=r"model\.2\.weight") as refusal:
+            sk.load({"model": template}, path)
+        assert not refusal.value.state_modified
+        assert len(sk.load({"model": template}, path, strict=False).unexpected) == 4
+
+
+class Summing(Holder):
+    def load_state_dict(self, state):
+        total = torch.tensor(state["n"])
+        dist.all_reduce(total)
+        self.total = total.item()
+
+
+@on_ranks(2)
+def test_objects_are_restored_in_one_order_on_every_rank(path):
+    state = {"a": Summing(n=1), "b": Summing(n=100)}
+    if dist.get_rank() == 1:
+        state = dict(reversed(state.items()))
+    sk.save(state, path)
+    sk.load(state, path)
+    assert (state["a"].total, state["b"].total) == (2, 200)
+
+
+def test_a_pickled_value_is_refused_before_anything_changes(path):
+    sk.save({"model": mlp(0), "z": Holder(kind=len)}, path, allow_pickle=True)
+    with pytest.raises(sk.ArgumentError, match=r"'z\.kind'.*allow_pickle") as refusal:
+        sk.load({"model": (model := mlp(1)), "z": Holder(kind=None)}, path)
+    assert not refusal.value.state_modified
+    assert_same(model.state_dict(), mlp(1).state_dict())
+
+
+def test_on_load_start_supplies_state(path):
+    class Supplying(sk.Callbacks):
+        def on_load_start(self):
+            return {"model.0.bias": torch.full((6,), 7.0), "epoch": 9}
+
+    with sk.Checkpointer(path) as run:
+        run.save({"model": mlp(0), "epoch": 1}, 1)
+    with sk.Checkpointer(path, callbacks=Supplying()) as run:
+        run.resume(state := {"model": mlp(1), "epoch": 0})
+    assert (state["epoch"], state["model"][0].bias.tolist()) == (9, [7] * 6)
+    assert_same(state["model"][0].weight, mlp(0)[0].weight)
