@@ -42,7 +42,7 @@ class Lifting {
       return map->Find(kClassKey) == nullptr ? entries : call_.attr("compose")(entries);
     }
     if (const auto* typed = state.As<Typed>()) {
-      return call_.attr("decode")(Text(typed->type), LiftParts(*typed));
+      return call_.attr("values").attr("decode")(Text(typed->type), LiftParts(*typed));
     }
     if (const auto* own = state.As<PerRank>()) {
       return call_.attr("new_per_rank")(Lift(own->value()), own->key(), AllOf(*own));

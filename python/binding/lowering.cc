@@ -98,7 +98,7 @@ class Lowering {
     if (PyTuple_CheckExact(object.ptr())) return VisitSequence<Tuple>(object, slot);
     if (PyDict_CheckExact(object.ptr())) {
       if (slot != nullptr && depth_ > 1 && py::len(object) == 0) return std::nullopt;
-      return VisitMap(object, slot);
+      if (std::optional<State> map = VisitMap(object, slot)) return map;
     }
     if (plain_only_) return std::nullopt;
     const py::object live = call_.attr("live")(object, Text(Name()), slot != nullptr);
@@ -129,7 +129,7 @@ class Lowering {
   }
 
   State Encode(py::handle object) {
-    const py::tuple encoded = call_.attr("encode")(object);
+    const py::tuple encoded = call_.attr("values").attr("encode")(object);
     const bool outer = std::exchange(plain_only_, true);
     Typed typed{encoded[0].cast<std::string>()};
     for (const py::handle part : encoded[1]) typed.parts.push_back(VisitPart(part));

@@ -29,9 +29,11 @@ class Target {
   // that.
   void Attach(LoadOptions& options) {
     options.vet = [this](const Typed& value) {
-      const auto* name = value.parts.empty() ? nullptr : value.parts[0].As<std::string>();
+      const std::string* name = nullptr;
+      for (const State& part : value.parts) name = name != nullptr ? name : part.As<std::string>();
       return InPython([&] {
-        call_.attr("vet")(value.type, Text(name != nullptr ? *name : ""), value.parts.size());
+        call_.attr("values").attr("vet")(value.type, Text(name != nullptr ? *name : ""),
+                                         value.parts.size());
       });
     };
     options.on_loaded = [this](State& loaded) {

@@ -13,7 +13,7 @@ from shardkeep import _composites, _tensors, _values
 from shardkeep._classes import Classes
 from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import dotted, is_dtensor, leaves, loaded, type_name
+from shardkeep._kinds import dotted, is_dtensor, is_stateful, leaves, loaded, type_name
 from shardkeep._models import Model, is_stage, module_of
 from shardkeep._modules import ModelAdapter
 from shardkeep._native import core
@@ -24,7 +24,7 @@ from shardkeep._parts import ModelState, OptimizerState, PerRank, Sharded
 from shardkeep._ranks import Ranks, ranks_of
 from shardkeep._schedulers import SchedulerAdapter
 from shardkeep._stand_ins import StandIns
-from shardkeep._statefuls import StateDictAdapter, StatefulAdapter
+from shardkeep._statefuls import StateDictAdapter, StatefulAdapter, TorchdataAdapter
 from shardkeep._subclasses import SubclassAdapter, place_of
 from shardkeep._versions import is_versioned
 from shardkeep._wrappers import unwrapped
@@ -40,14 +40,18 @@ class Call:
         self.communicator = ranks.communicator
         self._ranks = ranks
         self._state = state
-        self._allow_pickle = options.pop("allow_pickle", False) is True
+        allow_pickle = options.pop("allow_pickle", False) is True
         # For shardkeep.compat: an optimizer without a model has its own state_dict saved.
         self._by_position = options.pop("_by_position", False)
         self._models: dict[int, Model] = {}
         # Those of the state that an optimizer is in, by dotted name.
         self._named: list[tuple[str, list[Model]]] = []
+        # What the names within each PerRank start with.
+        self._per_rank: tuple[str, ...] = ()
 
         self.classes = Classes()
+        rank = f"rank {self.communicator.rank} of {self.communicator.size}"
+        self.values = _values.Values(allow_pickle, self.classes, rank)
         self.stand_ins = StandIns(options.pop("device", None) if loads else None)
         self.after_load: list[Callable[[], None]] = []
         self.optimizers_with_settings: set[int] = set()
@@ -89,10 +93,10 @@ class Call:
             return SchedulerAdapter(self, value)
         if isinstance(value, torch.Generator):
             return GeneratorAdapter(value)
-        methods = (getattr(value, method, None) for method in ("state_dict", "load_state_dict"))
-        if not isinstance(value, type) and all(callable(method) for method in methods):
-            return StatefulAdapter(self, value)
-        return None
+        if TorchdataAdapter.takes(value):
+            is_own = f"{name}.".startswith(self._per_rank)
+            return TorchdataAdapter(value, None if is_own else self.communicator.size)
+        return StatefulAdapter(self, value) if is_stateful(value) else None
 
     # The rest is for the extension.
 
@@ -110,7 +114,10 @@ class Call:
             if is_dtensor(value) or (local := _tensors.unwrap(value)) is None:
                 return "object", SubclassAdapter(self, value, place_of(self, value))
             return "tensor", local, value, None
+        if type(value) is dict and not name:
+            return None
         if isinstance(value, PerRank):
+            self._per_rank += (f"{name}.",)
             return ("per_rank",)
         if adapter := self._adapter(value, name):
             return "object", adapter
@@ -119,15 +126,6 @@ class Call:
             return "object", StateDictAdapter(self, value)
         entries = _composites.parts_of(value, loads)
         return None if entries is None else ("map", entries)
-
-    def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
-        return _values.encode(value, self._allow_pickle)
-
-    def vet(self, name: str, about: str, parts: int) -> None:
-        _values.vet(name, about, parts, self._allow_pickle, self.classes)
-
-    def decode(self, name: str, parts: Sequence[Any]) -> Any:
-        return _values.decode(name, parts, self._allow_pickle, self.classes)
 
     def compose(self, entries: dict[Any, Any]) -> Any:
         return _composites.compose(entries, self.classes)

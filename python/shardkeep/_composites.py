@@ -13,6 +13,7 @@ import torch
 
 from shardkeep import _classes, _subclasses
 from shardkeep._errors import CorruptError, Error, UnsupportedError
+from shardkeep._templates import has_layout
 from shardkeep._values import CLASS_KEY, Composite, is_config
 
 _COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
@@ -81,19 +82,33 @@ def _own_entries(value: object) -> Any:
     return value if isinstance(value, Mapping) and not is_config(value) else None
 
 
+def numbered(value: Any) -> dict[Any, Any] | None:
+    """The parts of a deque, or of a dict with other keys than strings and integers."""
+    if type(value) is collections.deque:
+        return dict(enumerate(value)) | {CLASS_KEY: Composite("deque", "", value.maxlen)}
+    if type(value) is dict and not all(type(key) in (str, int) for key in value):
+        return dict(enumerate(value.values())) | {CLASS_KEY: Composite("dict", "", list(value))}
+    return None
+
+
 def parts_of(value: Any, loads: bool) -> Any:
     """The mapping with the parts of a value that may hold tensors, or None.
 
     A template's has no class, since the value may have been saved as a dict.
     """
+    if type(value) in (dict, collections.deque):
+        # A load replaces it, since the saved one may have other items.
+        parts = None if loads else numbered(value)
+        if has_layout(parts):
+            raise UnsupportedError(
+                "a load could not find the shards or the objects in it. Put them in a list, or in "
+                "a dict whose keys are strings or integers"
+            )
+        return parts
     if (entries := _own_entries(value)) is not None:
         return entries
     if is_packed(value):
         return None if loads else _packed_parts(value)
-    if type(value) is collections.deque:
-        # A load replaces it, since the saved one may be of any length.
-        tag = Composite("deque", "", value.maxlen)
-        return None if loads else dict(enumerate(value)) | {CLASS_KEY: tag}
     family = _classes.family_of(value)
     if family not in ("dataclass", "namedtuple") or isinstance(value, Composite):
         return None
@@ -112,6 +127,8 @@ def compose(entries: dict[Any, Any], classes: _classes.Classes) -> Any:
             return classes.make(tag.kind, tag.name, parts)
         if tag.kind == "deque":
             return collections.deque((parts[i] for i in range(len(parts))), tag.details)
+        if tag.kind == "dict":
+            return {key: parts[i] for i, key in enumerate(tag.details)}
         if tag.kind == "sparse":
             return _sparse(tag, parts)
         if tag.kind == "quantized":
@@ -136,9 +153,11 @@ def refill(old: Any, new: Any) -> Any:
                 old.resize_as_sparse_(new)
             return old.copy_(new)
     own = _own_entries(old)
+    if own is not None and own is new:
+        return old
     keeps_type = type(new) is dict or (type(new) is type(old) and _classes.family_of(old))
-    if type(old) is dict or not isinstance(own, MutableMapping) or not keeps_type or own is new:
-        return old if own is new else _classes.adopt(old, new)
+    if type(old) is dict or not isinstance(own, MutableMapping) or not keeps_type:
+        return _classes.adopt(old, new)
     own.clear()
     for key, value in new.items():
         own[key] = value

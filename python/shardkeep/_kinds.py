@@ -1,5 +1,6 @@
 """Telling what an object is, without importing what the program has not."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +18,14 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def is_dtensor(value: object) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_stateful(value: object) -> bool:
+    """Whether it has state_dict and load_state_dict. A mapping's `__getattr__` is not asked."""
+    if isinstance(value, type):
+        return False
+    get: Any = inspect.getattr_static if isinstance(value, Mapping) else getattr
+    return all(callable(get(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def type_name(value: object) -> str:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardkeep import _subclasses
+from shardkeep._composites import numbered
 from shardkeep._errors import MismatchError
-from shardkeep._kinds import dotted, is_dtensor
+from shardkeep._kinds import dotted, is_dtensor, leaves
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Note
 from shardkeep._templates import Keys, Outline
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from shardkeep._call import Call
 
 _TOPIC = "placements"
+# The order of a tensor's dimensions in memory decides how a matrix product with it is rounded.
+_ORDER = "dimension order"
 
 
 def is_reduced(saved: Sequence[int], shape: Sequence[int]) -> bool:
@@ -62,11 +65,16 @@ def _is_summand(tensor: Any) -> bool:
 
 def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
     """The value to save, having added the notes for it. `like` is its parameter, or None."""
+    parts = numbered(value)
+    if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(parts)):
+        value = parts
     if type(value) is dict:
         return {key: noted(item, like, (*path, key), notes) for key, item in value.items()}
-    if type(value) in (list, tuple, deque):
-        items = [noted(item, like, (*path, i), notes) for i, item in enumerate(value)]
-        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    if type(value) in (list, tuple):
+        return type(value)(noted(item, like, (*path, i), notes) for i, item in enumerate(value))
+    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_contiguous():
+        order = sorted(range(value.dim()), key=lambda dim: -value.stride(dim))
+        notes.append((path, _ORDER, order))
     if is_dtensor(value):
         if not is_dtensor(like) or (value.shape, value.placements) != (like.shape, like.placements):
             description = [list(value.device_mesh.shape), list(map(_described, value.placements))]
@@ -87,7 +95,9 @@ class Layouts:
         self._summands: dict[int, Any] = {}
 
     def has_note(self, path: Keys) -> bool:
-        return bool(self._notes) and (dotted(*path), _TOPIC) in self._notes
+        """Whether the tensor there does not simply lie like its parameter."""
+        name = dotted(*path) if self._notes else ""
+        return (name, _TOPIC) in self._notes or (name, _ORDER) in self._notes
 
     def holders(self, root: str) -> Iterator[str]:
         """The dotted paths under `root` that have placements."""
@@ -116,7 +126,7 @@ class Layouts:
 
     def _placements(self, shape: list[int], path: Keys, like: Any, is_own: bool) -> Any:
         """None for a plain tensor."""
-        if self.has_note(path):
+        if (dotted(*path), _TOPIC) in self._notes:
             description = self._notes[dotted(*path), _TOPIC]
             mesh, own = description or ([], [])
             now = list(like.device_mesh.shape) if is_dtensor(like) else []
@@ -147,12 +157,17 @@ class Layouts:
         placements = self._placements(shape, path, like, is_own)
         is_tensor = isinstance(live, torch.Tensor) and not live.is_meta
         if placements is None:
+            order = self._notes.get((dotted(*path), _ORDER))
             fits = type(live) is torch.Tensor and (list(live.shape), live.dtype) == (shape, dtype)
-            if is_tensor and fits and live.layout == torch.strided and live.is_contiguous():
+            fits = fits and is_tensor and live.layout == torch.strided and live.is_contiguous()
+            if fits and order is None:
                 return live
             # As with torch's counts, a scalar is on the CPU unless load_state_dict moves it.
             device = self._call.stand_ins.device_of(like) if shape else "cpu"
-            return torch.empty(shape, dtype=dtype, device=live.device if is_tensor else device)
+            device = live.device if is_tensor else device
+            return torch.empty_permuted(
+                shape, order or list(range(len(shape))), dtype=dtype, device=device
+            )
         tensors = import_module("torch.distributed.tensor")
         whole = [_placement("replicate") if p.is_partial() else p for p in placements]
         made = tensors.zeros(shape, dtype=dtype, device_mesh=like.device_mesh, placements=whole)

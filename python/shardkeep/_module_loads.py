@@ -83,6 +83,12 @@ class ModuleLoad:
                 judged.append(model.prefix_of(path))
         self._edited = tuple(edited)
         self._judged = (*edited, *judged)
+        # A tied tensor is filled in place under all its names, or under none.
+        live_tensors = self._live.items() if edited else ()
+        self._edited_ids = {id(t) for name, t in live_tensors if name.startswith(self._edited)}
+
+    def _is_edited(self, name: str) -> bool:
+        return name.startswith(self._edited) or id(self._live.get(name)) in self._edited_ids
 
     def _in_place(self, name: str, value: Any) -> Any:
         tensor, saved = self._live.get(name), self._saved.get(name)
@@ -96,16 +102,20 @@ class ModuleLoad:
 
     def _follow(self, name: str, saved: core.Saved) -> None:
         is_extra, is_judged = name.endswith(EXTRA_STATE), name.startswith(self._judged)
-        if not (is_extra or is_judged) or saved.leaves_out(name):
+        if not (is_extra or is_judged or self._is_edited(name)) or saved.leaves_out(name):
             return
         if not saved.has(name):
-            if is_judged and not self._is_saved_as_tied(name):
-                self._omitted.add(name)
+            if not self._is_saved_as_tied(name):
+                if is_judged or not is_extra:
+                    self._omitted.add(name)
+                    del self.template[name]
+            elif self._is_edited(name):
+                self._stood_in.pop(name, None)
                 del self.template[name]
         elif is_extra:
             own = self._own[name]
             self.template[name] = follow_extra_state(self._call, saved, self._remarks, name, own)
-        elif name.startswith(self._edited) and name in self._saved:
+        elif self._is_edited(name) and name in self._saved:
             fresh = self._new_tensor(self.template[name], self._saved[name], saved)
             if fresh is not None:
                 self._stood_in.pop(name, None)
@@ -170,7 +180,7 @@ class ModuleLoad:
         values = {n: v for n, v in values.items() if not (v is BLANK or isinstance(v, Sharded))}
         # load_state_dict is slow for a model with many tensors, and would have nothing to do.
         if not (self._judged or self._stood_in) and all(
-            value is self._live.get(name) for name, value in values.items()
+            value is self._live.get(name, BLANK) for name, value in values.items()
         ):
             return
         state_dict: Any = OrderedDict((self._key_of(name), v) for name, v in values.items())

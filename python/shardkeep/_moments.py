@@ -44,14 +44,16 @@ def _fields_of(entry: Any) -> Fields:
     return {_ONLY_FIELD: entry}
 
 
-def capture_state(stepped: Stepped, entry: Any, root: Keys, notes: list[Note]) -> dict[str, Fields]:
+def capture_state(
+    stepped: Stepped, entry: Any, root: Keys, notes: list[Note], is_stock: bool
+) -> dict[str, Fields]:
     """Under every name of the model's parameters. That of a tied one is still stored once."""
     fields = _fields_of(entry)
-    if not fields or not _is_held(stepped):
+    if not _is_held(stepped) or not (fields or (entry is not None and not is_stock)):
         return {}
     if stepped.shard is None:
         names, like = stepped.members[0].names, stepped.parameter
-        if not is_dtensor(like):
+        if is_stock and not is_dtensor(like):
             return dict.fromkeys(names, fields)
         return {name: noted(fields, like, (*root, name), notes) for name in names}
     flat = {f for f, value in fields.items() if isinstance(value, torch.Tensor) and value.dim() > 0}
@@ -165,7 +167,7 @@ class Moments:
             return False
         if self._stepped.shard is not None:
             return True
-        if is_dtensor(self._like) and self._layouts.has_note((*self._table.root, key, field)):
+        if not saved.may_resize and self._layouts.has_note((*self._table.root, key, field)):
             return False
         return saved.fits(shape) or (self._is_stock and not is_reduced(saved.shape, shape))
 
@@ -209,7 +211,9 @@ class Moments:
         """The entry that the parameter is to have, or None, from the loaded table."""
         has_settings = any(n in settings for member in self._stepped.members for n in member.names)
         fields = self._restored_fields(state, has_settings)
-        return fields.get(_ONLY_FIELD, fields or None)
+        if not fields:
+            return next((state[k] for own in self._keys for k in own if state.get(k) == {}), None)
+        return fields.get(_ONLY_FIELD, fields)
 
     def _restored_fields(self, state: Mapping[Any, Fields], has_settings: bool) -> Fields:
         found = [key for own in self._keys for key in own if state.get(key)]

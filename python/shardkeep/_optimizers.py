@@ -28,13 +28,14 @@ from shardkeep._objects import BLANK, Adapter
 from shardkeep._packed import MAIN, Packed, settings_of
 from shardkeep._templates import Keys, Outline
 from shardkeep._torch_layout import TorchLayout
+from shardkeep._wrappers import groups_of
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
 
 
 def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -126,10 +127,11 @@ class OptimizerAdapter(Adapter):
         notes = self.remarks.notes = []
         tables: dict[str, dict[str, Any]] = {}
         for optimizer in self._optimizers:
+            stock = is_stock(optimizer.inner)
             for table in optimizer.tables:
                 own, entries = tables.setdefault(table, {}), optimizer.entries(table)
                 for key, stepped in optimizer.parameters(table).items():
-                    own |= capture_state(stepped, entries.get(key), _root_of(table), notes)
+                    own |= capture_state(stepped, entries.get(key), _root_of(table), notes, stock)
             for name in self._names_of(optimizer)[:1]:
                 notes.append((("settings", name), _relatives.TOPIC, name_of(type(optimizer.inner))))
 
@@ -167,7 +169,7 @@ class OptimizerAdapter(Adapter):
             _relatives.check_settings(optimizer.optimizer, self._torch_layout.settings, ())
         else:
             settings = {str(steps[0]) for steps, _ in saved.leaves("settings", names[0]) if steps}
-            group = optimizer.optimizer.param_groups[0]
+            group = groups_of(optimizer.optimizer)[0]
             left_out = [key for key in group if saved.leaves_out("settings", names[0], key)]
             _relatives.check_settings(optimizer.optimizer, settings, left_out)
         members = (member for _, members in optimizer.groups() for member in members)
@@ -237,6 +239,12 @@ class OptimizerAdapter(Adapter):
         if saved.has("param_groups"):
             self._torch_layout = TorchLayout(saved, self._given, self._stepped)
         tables = self._prepare_tables(saved)
+        self._shared_keys: dict[str, list[Any]] | None = None
+        # An export in torch's layout keeps this one of our keys.
+        if self._torch_layout is not None and saved.has("shared"):
+            shared = dict(enumerate(self._shared_templates(saved)))
+            whole = {MAIN: tables[MAIN], "shared": {i: own for i, own in shared.items() if own}}
+            return {key: part for key, part in whole.items() if part} | {"param_groups": BLANK}
         if self._torch_layout is not None:
             shared = self._shared_template(saved, self._optimizers[0], ())
             self._shared_keys = {
@@ -259,14 +267,16 @@ class OptimizerAdapter(Adapter):
                 names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
             return {name: blank_for(name, group) for name in names}
 
-        shared_templates = [
+        return self._assemble(tables, settings_for, lambda _: BLANK, self._shared_templates(saved))
+
+    def _shared_templates(self, saved: core.Saved) -> list[dict[Any, Any]]:
+        return [
             self._shared_template(saved, optimizer, ("shared", i))
             for i, optimizer in enumerate(self._optimizers)
         ]
-        return self._assemble(tables, settings_for, lambda _: BLANK, shared_templates)
 
     def _loaded_shared(self, loaded: Any, i: int) -> Any:
-        if self._torch_layout is None:
+        if self._shared_keys is None:
             return self._layouts.finished(loaded.get("shared", {}).get(i, {}))
         own = {
             key: {k: loaded[MAIN][k] for k in loose} if key == MAIN else loaded[key]

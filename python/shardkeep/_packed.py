@@ -10,6 +10,7 @@ from shardkeep._errors import UnsupportedError
 from shardkeep._fsdp import Member, Stepped
 from shardkeep._hooks import has_hooks, overrides
 from shardkeep._kinds import is_instance
+from shardkeep._wrappers import groups_of
 
 # The table with the state of the optimizer itself, or of the one that a wrapper has within.
 MAIN = "state"
@@ -82,7 +83,7 @@ class Packed:
     def _is_layout(self, value: Any) -> bool:
         if not isinstance(value, Mapping) or not {MAIN, "param_groups"} <= value.keys():
             return False
-        sizes = [len(group["params"]) for group in self.inner.param_groups]
+        sizes = [len(group["params"]) for group in groups_of(self.inner)]
         return [len(group["params"]) for group in value["param_groups"]] == sizes
 
     def _layout_of(self, table: str) -> Any:
@@ -98,7 +99,7 @@ class Packed:
             (g, i) if layout is None else layout["param_groups"][g]["params"][i]: self._stepped[
                 id(p)
             ]
-            for g, group in enumerate(self.inner.param_groups)
+            for g, group in enumerate(groups_of(self.inner))
             for i, p in enumerate(group["params"])
         }
 
@@ -107,7 +108,7 @@ class Packed:
         return self._whole.get(table) or {} if layout is None else layout[MAIN]
 
     def groups(self) -> Iterator[tuple[dict[str, Any], list[Member]]]:
-        for group in self.optimizer.param_groups if self.has_main else ():
+        for group in groups_of(self.optimizer) if self.has_main else ():
             yield group, [m for p in group["params"] for m in self._stepped[id(p)].members]
 
     def _rest_of(self, table: str, *without: str) -> dict[str, Any]:
@@ -126,7 +127,7 @@ class Packed:
         elif self.has_main:
             rest = self._rest_of(MAIN, "param_groups")
         rest |= {key: self._rest_of(f"{key}/{MAIN}") for key in self._nested}
-        return {key: value for key, value in rest.items() if key not in self.tables}
+        return {key: value for key, value in rest.items() if key == MAIN or key not in self.tables}
 
     def _state_dict(self, tables: Mapping[str, Any], groups: Any, shared: Any) -> dict[str, Any]:
         whole = dict(shared)

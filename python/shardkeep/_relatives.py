@@ -8,6 +8,7 @@ import torch
 
 from shardkeep._classes import Classes
 from shardkeep._errors import MismatchError
+from shardkeep._wrappers import groups_of
 
 TOPIC = "class"
 # What the classes of one algorithm differ in, as with Adam, FusedAdam and AdamW8bit.
@@ -48,7 +49,7 @@ def _is_number(value: Any) -> bool:
 
 def check_settings(optimizer: Any, saved: Collection[str], left_out: Collection[str]) -> None:
     """Raises if each of the two has a setting that the other lacks. A newer release only adds."""
-    group = optimizer.param_groups[0]
+    group = groups_of(optimizer)[0]
     lacking = [
         k for k, v in group.items() if _is_number(v) and k not in (*saved, *left_out, *_ADDED)
     ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardkeep._classes import family_of
-from shardkeep._kinds import is_dtensor, leaves
+from shardkeep._kinds import is_dtensor, is_stateful, leaves
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Remarks
 from shardkeep._parts import PerRank, Sharded
@@ -56,7 +56,7 @@ class Outline:
 def has_layout(value: Any) -> bool:
     """Whether a part of it says how it lies on the ranks, which no checkpoint can."""
     return any(
-        is_dtensor(leaf) or isinstance(leaf, Sharded | PerRank) or hasattr(leaf, "state_dict")
+        is_dtensor(leaf) or isinstance(leaf, Sharded | PerRank) or is_stateful(leaf)
         for _, leaf in leaves(value)
     )
 
@@ -112,14 +112,16 @@ class Follower:
     def _sequence(self, node: Outline | None, live: Any, path: Keys) -> Any:
         if node is None or not _holds_tensors(live):
             return type(live)(self.follow(None, item, (*path, i)) for i, item in enumerate(live))
+        if not has_layout(live) and (not node.children or (node.kind is dict and self._exact)):
+            return BLANK
         if not node.children:
-            return live if has_layout(live) else BLANK
+            return live
         count = len(node.children) if node.is_sequence() else len(live)
         while count < len(live) and not self._is_unsaved(*path, count):
             count += 1
         items = [*live[:count], *[None] * (count - len(live))]
         items = [self.follow(node.child(i), item, (*path, i)) for i, item in enumerate(items)]
-        return type(live)(items)
+        return (node.kind if node.is_sequence() else type(live))(items)
 
     def _tensor(self, node: Outline, live: Any) -> Any:
         saved = node.tensor

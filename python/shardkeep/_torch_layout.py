@@ -8,6 +8,7 @@ from shardkeep._fsdp import Stepped
 from shardkeep._names import without_wrappers
 from shardkeep._native import core
 from shardkeep._packed import settings_of
+from shardkeep._wrappers import groups_of
 
 _GROUPS = "param_groups"
 
@@ -18,7 +19,7 @@ class TorchLayout:
     def __init__(
         self, saved: core.Saved, optimizers: Sequence[Any], stepped: Mapping[int, Stepped]
     ) -> None:
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in optimizers for group in groups_of(optimizer)]
         self._stepped = [stepped[id(p)] for group in groups for p in group["params"]]
         self._own_names = [name for group in groups for name in group.get("param_names", ())]
         self._saved_names: list[str] = []

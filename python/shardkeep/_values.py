@@ -21,7 +21,7 @@ import torch
 
 from shardkeep import _classes
 from shardkeep._errors import ArgumentError, CorruptError, Error, MismatchError, UnsupportedError
-from shardkeep._kinds import is_instance, loaded, type_name
+from shardkeep._kinds import is_dtensor, is_instance, loaded, type_name
 
 _PICKLE = "pickle"
 _OPAQUE = "opaque"
@@ -205,38 +205,12 @@ def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
     if is_instance(value, "numpy", "generic"):
         return "numpy.scalar", _numpy_parts(value)
     if isinstance(value, torch.Tensor):
-        raise _Unfit("a tensor in anything but lists, tuples and maps with string or integer keys")
+        raise _Unfit("a tensor in a container of this kind")
     if is_config(value):
         return _OMEGACONF, [sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)]
     if own := _classes.take_apart(value):
         return own
     raise _Unfit(f"a value of type {type_name(value)}")
-
-
-def encode(value: Any, allow_pickle: bool) -> tuple[str, Sequence[Any]]:
-    try:
-        return _take_apart(value)
-    except _Unfit as unfit:
-        if not allow_pickle:
-            raise ArgumentError(
-                f"{unfit} cannot be saved. Convert it to plain values, give it state_dict and "
-                "load_state_dict, or pass allow_pickle=True to both the save and the load"
-            ) from None
-    return _PICKLE, [pickle.dumps(value)]
-
-
-def vet(name: str, about: str, parts: int, allow_pickle: bool, classes: _classes.Classes) -> None:
-    """Refuses a pickled or opaque value that a load could not hand over. `about` is its class."""
-    if name == _PICKLE and not allow_pickle:
-        raise ArgumentError(
-            "it was saved with pickle, which can run any code when it is loaded. If you trust "
-            "the checkpoint, pass allow_pickle=True"
-        )
-    if name == _OPAQUE and (parts == 1 or classes.find_pickled(about) is None):
-        raise UnsupportedError(
-            f"it is a pickled {about!r}, which cannot be made without running code. Leave it out "
-            "with `drop`, or import its class if that is a dataclass, an enum or a named tuple"
-        )
 
 
 def _make(name: str, parts: Sequence[Any], classes: _classes.Classes) -> Any:
@@ -250,15 +224,65 @@ def _make(name: str, parts: Sequence[Any], classes: _classes.Classes) -> Any:
     return _MAKERS[name](*parts)
 
 
-def decode(name: str, parts: Sequence[Any], allow_pickle: bool, classes: _classes.Classes) -> Any:
-    if name == _PICKLE:
-        vet(name, "", len(parts), allow_pickle, classes)
-        return pickle.loads(parts[0])
-    try:
-        return _make(name, parts, classes)
-    except Error:
-        raise
-    except Exception as error:
-        if name == _OPAQUE or name in _classes.FAMILIES:
-            raise MismatchError(f"it does not fit the program's class: {error!r}") from error
-        raise CorruptError(f"it is no valid {name}: {error!r}") from error
+class _Pickler(pickle.Pickler):
+    has_shards = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_dtensor(value) and not all(each.is_replicate() for each in value.placements):
+            self.has_shards = True
+        return NotImplemented
+
+
+class Values:
+    """Encodes and decodes the values of one call."""
+
+    def __init__(self, allow_pickle: bool, classes: _classes.Classes, rank: str) -> None:
+        """`rank` names this rank and the size of its job."""
+        self._allow_pickle = allow_pickle
+        self._classes = classes
+        self._rank = rank
+
+    def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
+        try:
+            return _take_apart(value)
+        except _Unfit as unfit:
+            if not self._allow_pickle:
+                raise ArgumentError(
+                    f"{unfit} cannot be saved. Convert it to plain values, give it state_dict and "
+                    "load_state_dict, or pass allow_pickle=True to both the save and the load"
+                ) from None
+        pickler = _Pickler(stream := io.BytesIO())
+        pickler.dump(value)
+        return _PICKLE, [stream.getvalue(), *[self._rank] * pickler.has_shards]
+
+    def vet(self, name: str, about: str, parts: int) -> None:
+        """Refuses a pickled or opaque value that cannot be handed over. `about` is its text."""
+        if name == _PICKLE and not self._allow_pickle:
+            raise ArgumentError(
+                "it was saved with pickle, which can run any code when it is loaded. If you trust "
+                "the checkpoint, pass allow_pickle=True"
+            )
+        if name == _PICKLE and about not in ("", self._rank):
+            raise MismatchError(
+                "it is a pickle with one rank's shards of a DTensor in it, so only the same ranks "
+                "can load it. Leave it out with `drop`"
+            )
+        if name == _OPAQUE and (parts == 1 or self._classes.find_pickled(about) is None):
+            raise UnsupportedError(
+                f"it is a pickled {about!r}, which cannot be made without running code. Leave it "
+                "out with `drop`, or import its class if that is a dataclass, an enum or a named "
+                "tuple"
+            )
+
+    def decode(self, name: str, parts: Sequence[Any]) -> Any:
+        if name == _PICKLE:
+            self.vet(name, parts[1] if parts[1:] else "", len(parts))
+            return pickle.loads(parts[0])
+        try:
+            return _make(name, parts, self._classes)
+        except Error:
+            raise
+        except Exception as error:
+            if name == _OPAQUE or name in _classes.FAMILIES:
+                raise MismatchError(f"it does not fit the program's class: {error!r}") from error
+            raise CorruptError(f"it is no valid {name}: {error!r}") from error

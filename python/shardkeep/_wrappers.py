@@ -13,6 +13,14 @@ _INNER = {
 }
 
 
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Its `param_groups`. Some wrappers leave those to the optimizer within."""
+    groups: list[dict[str, Any]] = (
+        optimizer if hasattr(optimizer, "param_groups") else optimizer.optimizer
+    ).param_groups
+    return groups
+
+
 def unwrapped(value: Any) -> Any:
     for kind in type(value).__mro__:
         if kind.__name__ in _INNER and not isinstance(value, type):

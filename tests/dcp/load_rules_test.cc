@@ -168,15 +168,16 @@ TEST_CASE_METHOD(OnDisk, "objects take their turns in one order on every rank") 
   std::vector<Names> calls(2);
   const auto make = [&](int rank) {
     calls[rank].clear();
-    const auto witness = [&](const std::string& name, const State& held = 1) -> State {
+    const auto witness = [&](const std::string& name, const State& held) -> State {
       return std::make_shared<Witness>(calls[rank], name, held);
     };
     Names keys = {"a", "b", "own", "own too"};
     if (rank == 1) std::ranges::reverse(keys);
     State state = Map();
     for (const std::string& key : keys) {
-      state[key] = key == "a" ? witness(key, Map{{"inner", witness("inner")}}) : witness(key);
-      if (key.starts_with("own")) state[key] = PerRank(witness(key));
+      state[key] = witness(key, 1);
+      if (key == "a") state[key] = witness(key, Map{{"inner", witness("inner", 1)}});
+      if (key.starts_with("own")) state[key] = PerRank(witness(key, 1));
     }
     return state;
   };

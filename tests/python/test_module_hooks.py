@@ -116,6 +116,18 @@ def test_a_key_that_the_hook_does_not_supply_is_still_missing(path):
     assert sk.load({"model": model}, path, strict=False).missing == ["model.2.weight"]
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("names", [["0.weight"], ["1.weight"], ["0.weight", "1.weight"]])
+def test_a_hook_above_one_name_of_a_tied_weight(path, names, device):
+    sk.save(dict.fromkeys(names, counting(2, 2)), path)
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False, device=device) for _ in range(2)))
+    model[1].weight = model[0].weight
+    model[0].register_load_state_dict_pre_hook(rename_gamma)
+    sk.load(model, path)
+    assert model[1].weight is model[0].weight
+    assert_same(model[0].weight.detach(), counting(2, 2))
+
+
 def test_a_post_hook_forgives_keys(path):
     sk.save({"model": dict(mlp(0)[:1].state_dict(), old=counting(2))}, path)
 

@@ -157,10 +157,11 @@ class Custom(optim.Optimizer):
             }
 
 
-def test_an_optimizer_of_ones_own_loses_nothing(path):
+@pytest.mark.parametrize("format", ["native", "torch", "dcp"])
+def test_an_optimizer_of_ones_own_loses_nothing(path, format):
     saved, state = make(Custom, 0, torch.bfloat16), make(Custom, 1, torch.bfloat16)
     go_on(saved)
-    sk.save(saved, path)
+    sk.export(saved, path, format=format)
     sk.load(state, path)
     assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
 

@@ -61,6 +61,19 @@ def test_a_deque_of_tensors(path):
     assert repr(state["recent"]) == repr(saved)
 
 
+def test_tensors_under_other_keys_than_strings_and_integers(path):
+    sk.save({"by": (saved := {0.9: counting(2), (1, 2): [counting(3)], None: 1})}, path)
+    for template in None, {0.5: counting(1)}:
+        sk.load(state := {"by": template}, path)
+        assert_same(state["by"], saved)
+
+
+@pytest.mark.parametrize("hold", [lambda part: {0.5: part}, lambda part: collections.deque([part])])
+def test_a_shard_that_no_load_could_find_is_refused(path, hold):
+    with pytest.raises(sk.UnsupportedError, match=r"'held'.*in a list"):
+        sk.save({"held": hold(sk.Sharded(counting(2), [2], [0]))}, path)
+
+
 def test_a_cast_that_would_overflow_is_an_error(path):
     sk.save({"w": torch.tensor([1, 100000, float("inf")])}, path)
     with pytest.raises(sk.MismatchError, match=r"'w'.*float16"):

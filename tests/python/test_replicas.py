@@ -6,7 +6,7 @@ import torch.distributed as dist
 from checks import assert_same, counting, warns_on_rank_0
 from setups import mesh
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardkeep as sk
 
@@ -24,7 +24,7 @@ def declared(table):
 
 def save_and_load_own(path, wrap):
     own = embedding(dist.get_rank())
-    with warns_on_rank_0("'table'.*differ"):
+    with warns_on_rank_0("different contents under 'table'"):
         sk.save({"table": wrap(own)}, path)
     sk.load({"table": wrap(loaded := torch.zeros_like(own))}, path)
     assert_same(loaded, own)
@@ -70,3 +70,23 @@ def test_buffers_and_plain_values_take_the_lowest_holders(jobs, path):
     with pytest.warns(sk.CheckpointWarning):
         sk.load(state := {"model": nn.BatchNorm1d(2), "loss": None}, path)
     assert (state["model"].running_mean.tolist(), state["loss"]) == ([1, 1], 0)
+
+
+class Preconditioner:
+    def __init__(self, statistics):
+        self.statistics = statistics
+
+
+def save_pickled_shards(path):
+    own = DTensor.from_local(counting(2) + dist.get_rank(), mesh(3), [Shard(0)])
+    with warns_on_rank_0("different contents"):
+        sk.save({"own": Preconditioner(own)}, path, allow_pickle=True)
+    sk.load(state := {"own": None}, path, allow_pickle=True)
+    assert_same(state["own"].statistics.to_local(), own.to_local())
+
+
+def test_a_pickle_with_shards_in_it_loads_only_on_the_same_ranks(jobs, path):
+    jobs(3).run(save_pickled_shards, path)
+    with pytest.raises(sk.MismatchError, match=r"'own'.*only the same ranks") as refusal:
+        sk.load({"own": None}, path, allow_pickle=True)
+    assert not refusal.value.state_modified

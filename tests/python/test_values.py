@@ -87,7 +87,8 @@ def test_a_value_keeps_its_type_for_two_generations(path, value):
     sk.load(state, path)
     sk.save(state, path, overwrite=True)
     sk.load(state, path)
-    for got in state["v"], sk.read(path)["v"]:
+    sk.load(used := {"v": "old"}, path)
+    for got in state["v"], used["v"], sk.read(path)["v"]:
         assert describe(got) == describe(value)
 
 
@@ -98,7 +99,7 @@ def test_a_value_keeps_its_type_for_two_generations(path, value):
         (len, "builtin_function"),
         (collections.defaultdict(fractions.Fraction), "defaultdict of"),
         (np.array([None]), "dtype object"),
-        ({(1, 2): torch.ones(())}, "a tensor in"),
+        ({torch.ones(())}, "a tensor in"),
     ],
 )
 def test_anything_else_needs_pickle_both_ways(path, value, words):

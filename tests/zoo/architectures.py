@@ -156,8 +156,8 @@ def tiny(name, seed, **changes):
 
 
 def shard(model, mesh):
-    """Under FSDP2. Each inner model is a unit too, unless it shares a weight with the rest."""
-    if not model.all_tied_weights_keys:
+    """Under FSDP2. Each inner model is a unit too, unless another uses its weights."""
+    if not model.all_tied_weights_keys and not hasattr(model.config, "vision_config"):
         for module in reversed(list(model.modules())[1:]):
             if isinstance(module, transformers.PreTrainedModel):
                 fully_shard(module, mesh=mesh)

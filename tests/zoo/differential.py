@@ -24,6 +24,7 @@ import shardkeep as sk
 
 MATCHED = "matched"
 PICKLED = "matched with allow_pickle"
+UNINTERRUPTED = "matched the uninterrupted run, as torch does not"
 REFUSED = "refused"
 NO_RESUME = "torch cannot resume"
 NO_TRAINING = "cannot train"
@@ -183,8 +184,10 @@ def _compare(make, folder, generations, saved, untrainable):
     ours = _or_stop(FAILED, _history, make, generations, with_shardkeep)
 
     lost = any(_gathered(_of_parameters(theirs) != _of_parameters(straight)))
-    # To go on as if there had been no interruption is right even where torch does not.
-    if not (lost and all(_gathered(ours == straight))):
+    if any(_gathered(ours != theirs)):
+        # To go on as if there had been no interruption is right even where torch does not.
+        if all(_gathered(ours == straight)):
+            return Outcome(UNINTERRUPTED, differences(ours, theirs))
         _require(differences(ours, theirs), "it is not what torch's load gives")
     if lost:
         return Outcome(NO_RESUME, "its resumed run is not the uninterrupted one")

@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 import pytorch_optimizer
 import torch
-from differential import MATCHED, NO_TRAINING, check_alone, check_under_fsdp2
+from differential import MATCHED, NO_FSDP2, NO_TRAINING, check_alone, check_under_fsdp2
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from training import Training, cases
 
 KINDS = {
@@ -45,6 +46,8 @@ SETTINGS = {
     "warmup_steps": 2,
 }
 WITH_CLOSURE = {"torch.LBFGS", "AliG", "BSAM", "FriendlySAM", "LookSAM", "SAM", "WSAM"}
+# torch cannot step these over shards.
+UNSHARDED = ("torch.Adafactor", "torch.LBFGS", "torch.Rprop", "torch.SparseAdam")
 NAMES = [*KINDS, *VARIANTS]
 QUICK = [
     *("torch.Adafactor", "torch.AdamW", "torch.LBFGS", "torch.Muon", "torch.SparseAdam"),
@@ -58,20 +61,29 @@ class Optimizing(Training):
     def base(self):
         return self.name.partition("-")[0]
 
+    def shard(self):
+        # It shares the work out by itself, and gathers whole parameters.
+        if self.base != "DistributedMuon":
+            super().shard()
+        else:
+            self.model = DistributedDataParallel(self.model)
+
     def make_model(self):
         if self.base == "torch.SparseAdam":
             return nn.EmbeddingBag(14, 7, sparse=True)
+        if self.base == "LoRARite":
+            return nn.Sequential(nn.Linear(self.width, 4, bias=False), nn.Linear(4, 7, bias=False))
         return super().make_model()
 
     def make_optimizer(self):
         kind = KINDS[self.base]
         matrices, vectors = self.groups()
         groups = [matrices, vectors]
-        if self.base in ("torch.Muon", "torch.SparseAdam"):
+        if self.base in ("torch.Muon", "torch.SparseAdam", "LoRARite", "SpectralSphere"):
             groups = [matrices]
-        elif self.base == "torch.LBFGS":
+        elif self.base in ("torch.LBFGS", "SafeFP16Optimizer"):
             groups = list(self.model.parameters())
-        elif "use_muon" in inspect.getsource(kind) and self.base != "Magma":
+        elif "use_muon" in inspect.getsource(inspect.getmodule(kind)) and self.base != "Magma":
             groups = [matrices | {"use_muon": True}, vectors | {"use_muon": False}]
 
         makers = {
@@ -83,6 +95,9 @@ class Optimizing(Training):
         takes = inspect.signature(kind).parameters
         arguments = {name: make() for name, make in makers.items() if name in takes}
         arguments |= {name: value for name, value in SETTINGS.items() if name in takes}
+        # DTensor lacks many of the operations on lists of tensors.
+        if "foreach" in takes and self.mesh is not None and self.name not in VARIANTS:
+            arguments["foreach"] = False
         if self.base == "GSAM":
             base = torch.optim.AdamW(groups)
             rates = pytorch_optimizer.LinearScheduler(base, t_max=20, max_lr=1e-3)
@@ -131,6 +146,8 @@ def test_no_optimizer_is_left_out():
 
 @pytest.mark.parametrize("name", cases(NAMES, QUICK))
 def test_in_one_process(jobs, count, tmp_path, name):
+    if name == "CPUOffloadOptimizer" and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
     outcome = check_alone(jobs, count, title_of(name), partial(Optimizing, name), tmp_path)
     assert outcome.kind != NO_TRAINING, outcome.reason
     if name.startswith("torch."):
@@ -147,5 +164,5 @@ def test_in_bfloat16(jobs, count, tmp_path, name):
 @pytest.mark.parametrize("name", cases(NAMES, QUICK))
 def test_under_fsdp2(jobs, count, tmp_path, name):
     outcome = check_under_fsdp2(jobs, count, title_of(name), partial(Optimizing, name), tmp_path)
-    if name.startswith("torch.") and not name.startswith(("torch.LBFGS", "torch.SparseAdam")):
-        assert outcome.kind == MATCHED, outcome.reason
+    if name.startswith("torch."):
+        assert outcome.kind == (NO_FSDP2 if name.startswith(UNSHARDED) else MATCHED), outcome.reason

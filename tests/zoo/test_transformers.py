@@ -73,8 +73,11 @@ def test_an_export_is_what_save_pretrained_writes(jobs, count, tmp_path, name):
     assert not any(report.values()), report
     assert torch.equal(logits_of(model, name), logits_of(wanted, name))
     wanted.save_pretrained(tmp_path / "theirs")
-    ours, theirs = (fingerprint(tensors_in(tmp_path / who)) for who in ("ours", "theirs"))
-    assert not differences(ours, theirs)
+    ours, theirs = (tensors_in(tmp_path / who) for who in ("ours", "theirs"))
+    # save_pretrained trusts the loader to compute these again.
+    for key in wanted._keys_to_ignore_on_save or ():
+        del ours[key]
+    assert not differences(fingerprint(ours), fingerprint(theirs))
     count("transformers, exports from 4 ranks", MATCHED)
 
 

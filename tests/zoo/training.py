@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import implicit_replication
 
 BATCH = 12
 
@@ -34,10 +35,14 @@ class Training:
         self.dtype = dtype
         seed_everything(seed)
         self.model = self.make_model().to(dtype)
+        self.mesh = mesh
         if mesh is not None:
-            fully_shard(self.model, mesh=mesh)
+            self.shard()
         self.optimizer = self.make_optimizer()
         self.state = {"model": self.model, "optim": self.optimizer}
+
+    def shard(self):
+        fully_shard(self.model, mesh=self.mesh)
 
     def make_model(self):
         """One weight is square, and neither 3 nor 4 ranks share the last layer evenly."""
@@ -61,11 +66,14 @@ class Training:
         seed_everything(1000 + number)
         batch = torch.randn(BATCH, self.width, dtype=self.dtype)
         self.inputs = batch.chunk(dist.get_world_size())[dist.get_rank()]
-        self.update()
+        # Many optimizers keep plain tensors beside a sharded parameter.
+        with implicit_replication():
+            self.update()
 
     def loss(self):
         return (self.model(self.inputs) - self.inputs[:, :1].sin()).square().mean()
 
+    @torch.enable_grad()
     def backward(self, **options):
         self.model.zero_grad()
         loss = self.loss()
