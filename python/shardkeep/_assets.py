@@ -5,26 +5,30 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
+
 from shardkeep._conversions import is_transformer
 from shardkeep._errors import ArgumentError
 from shardkeep._kinds import leaves, type_name
 from shardkeep._parts import ModelState
 from shardkeep._peft import is_peft
-from shardkeep._recipe import files_of
+from shardkeep._recipe import Published, files_of
 from shardkeep._stores import Location
+from shardkeep._wrappers import unwrapped
 
-_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")
+_FSDP1 = "_fsdp_wrapped_module"
+_WRAPPERS = ("module", "_orig_mod", _FSDP1)
 
 
-def _transformer(value: Any) -> Any:
+def _transformer(value: Any) -> Published | None:
     """The transformers or peft model that `value` is or wraps, or None."""
-    if isinstance(value, ModelState) and value._parts:
-        value = value._parts[0]
+    value = unwrapped(value._parts[0] if isinstance(value, ModelState) and value._parts else value)
     if is_transformer(value) or is_peft(value):
-        return value
-    children = getattr(value, "_modules", {})
-    inner = [children[name] for name in _WRAPPERS if name in children]
-    return _transformer(inner[0]) if inner else None
+        return Published(value, value)
+    children = value._modules if isinstance(value, nn.Module) else {}
+    name = next((name for name in _WRAPPERS if name in children), None)
+    found = None if name is None else _transformer(children[name])
+    return found._replace(holder=value) if found and name == _FSDP1 else found
 
 
 def configs_in(state: Any, prefix: object) -> dict[str, str]:

@@ -7,6 +7,7 @@ has already. Where there is none, a plain value stands in, which `adopt` gives a
 import dataclasses
 import enum
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,7 +37,8 @@ def _family_of(kind: type) -> str | None:
 def _is_python(kind: type) -> bool:
     """Whether a `class` statement made it, so that all its state is in attributes."""
     heap_type, immutable_type = 1 << 9, 1 << 8
-    return kind.__flags__ & (heap_type | immutable_type) == heap_type
+    has_native_new = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return kind.__flags__ & (heap_type | immutable_type) == heap_type and not has_native_new
 
 
 def _has_no_native_base(kind: type) -> bool:

@@ -63,6 +63,13 @@ def _is_summand(tensor: Any) -> bool:
     )
 
 
+def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """One like it whose dimensions lie in this order. Its contents are not kept."""
+    if order is None:
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+
+
 def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
     """The value to save, having added the notes for it. `like` is its parameter, or None."""
     parts = numbered(value)
@@ -72,8 +79,9 @@ def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
         return {key: noted(item, like, (*path, key), notes) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(noted(item, like, (*path, i), notes) for i, item in enumerate(value))
-    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_contiguous():
-        order = sorted(range(value.dim()), key=lambda dim: -value.stride(dim))
+    local = value._local_tensor if is_dtensor(value) else value
+    if type(local) is torch.Tensor and local.layout == torch.strided and not local.is_contiguous():
+        order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
         notes.append((path, _ORDER, order))
     if is_dtensor(value):
         if not is_dtensor(like) or (value.shape, value.placements) != (like.shape, like.placements):
@@ -156,8 +164,8 @@ class Layouts:
         shape, dtype = saved.shape, dtype_named(saved.dtype)
         placements = self._placements(shape, path, like, is_own)
         is_tensor = isinstance(live, torch.Tensor) and not live.is_meta
+        order = self._notes.get((dotted(*path), _ORDER))
         if placements is None:
-            order = self._notes.get((dotted(*path), _ORDER))
             fits = type(live) is torch.Tensor and (list(live.shape), live.dtype) == (shape, dtype)
             fits = fits and is_tensor and live.layout == torch.strided and live.is_contiguous()
             if fits and order is None:
@@ -165,12 +173,16 @@ class Layouts:
             # As with torch's counts, a scalar is on the CPU unless load_state_dict moves it.
             device = self._call.stand_ins.device_of(like) if shape else "cpu"
             device = live.device if is_tensor else device
-            return torch.empty_permuted(
-                shape, order or list(range(len(shape))), dtype=dtype, device=device
-            )
+            return _in_order(torch.empty(shape, dtype=dtype, device=device), order)
         tensors = import_module("torch.distributed.tensor")
         whole = [_placement("replicate") if p.is_partial() else p for p in placements]
         made = tensors.zeros(shape, dtype=dtype, device_mesh=like.device_mesh, placements=whole)
+        if order is not None:
+            strides = _in_order(torch.empty(shape, device="meta"), order).stride()
+            local = _in_order(made._local_tensor, order)
+            made = tensors.DTensor.from_local(
+                local, like.device_mesh, whole, shape=made.shape, stride=strides
+            )
         if whole == placements:
             return made
         local = made._local_tensor

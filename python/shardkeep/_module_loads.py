@@ -198,11 +198,13 @@ class ModuleLoad:
         """The keys that are missing and unexpected, after all the program's hooks."""
         module = self._model.module
         verdicts: list[Any] = []
+        tied = (name[: name.rfind(".") + 1] for name in self._fresh)
+        placed = tuple({*self._edited, *tied})
         parameters = inspect.signature(module.load_state_dict).parameters.values()
         has_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
         with ExitStack() as stack:
             stack.enter_context(self._model.units.as_modules(()))
-            stack.enter_context(placing_hooks(self._model, self._edited, self._call.stand_ins))
+            stack.enter_context(placing_hooks(self._model, placed, self._call.stand_ins))
             # An override may not return what its base class has found.
             stack.enter_context(
                 module.register_load_state_dict_post_hook(lambda _, keys: verdicts.append(keys))

@@ -8,7 +8,7 @@ import copy
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,12 @@ from shardkeep._peft import ADAPTER_CONFIG, adapter_config, adapter_names, is_pe
 from shardkeep._traced import Traced
 
 _RECIPE = "shardkeep_recipe.json"
+
+
+class Published(NamedTuple):
+    model: Any
+    #: What has the model's parameters: itself, or the FSDP1 wrapper around it.
+    holder: Any
 
 
 def _shapes_of(model: Model) -> dict[str, torch.Size]:
@@ -77,8 +83,8 @@ def _entry(name: str, tensor: Traced, shapes: Shapes) -> dict[str, Any]:
     return {"name": name, "shape": tensor.shape, "cuts": cuts}
 
 
-def _model_entries(model: Any) -> list[dict[str, Any]]:
-    shapes = _shapes_of(Model(model))
+def _model_entries(model: Any, holder: Any) -> list[dict[str, Any]]:
+    shapes = _shapes_of(Model(holder))
     needed: set[str] = set()
     ties: Mapping[str, str] = {}
     if (twin := _twin_of(model)) is not None:
@@ -102,8 +108,8 @@ def _model_entries(model: Any) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: "tied_to" in entry)
 
 
-def _adapter_entries(module: Any) -> list[dict[str, Any]]:
-    model = Model(module)
+def _adapter_entries(module: Any, holder: Any) -> list[dict[str, Any]]:
+    model = Model(holder)
     shapes = _shapes_of(model)
     names = adapter_names(module, shapes)
     written = set(names.values())
@@ -118,15 +124,16 @@ def _adapter_entries(module: Any) -> list[dict[str, Any]]:
     return [{"name": name, "source": source} for name, source in names.items()]
 
 
-def files_of(model: Any) -> dict[str, str]:
+def files_of(published: Published) -> dict[str, str]:
+    model, holder = published
     files = {} if is_peft(model) else _configs_of(model)
     recipe: dict[str, Any] = {"version": 1, "config": files.get("config.json", ""), "tensors": []}
     try:
         if is_peft(model):
             files[ADAPTER_CONFIG] = adapter_config(model)
-            recipe |= {"adapter": True, "tensors": _adapter_entries(model)}
+            recipe |= {"adapter": True, "tensors": _adapter_entries(model, holder)}
         elif has_tables():
-            recipe["tensors"] = _model_entries(model)
+            recipe["tensors"] = _model_entries(model, holder)
     except UnsupportedError as error:
         recipe["refusal"] = str(error)
     return files | {_RECIPE: json.dumps(recipe, separators=(",", ":"))}

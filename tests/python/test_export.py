@@ -178,8 +178,11 @@ def test_safetensors_has_each_tied_name_and_no_values(path):
 def test_what_differs_between_ranks(path):
     rank = dist.get_rank()
     own = sk.PerRank({"at": rank, "t": counting(2 + rank)})
+    state = {"mean": counting(2) + rank, "own": own}
+    with pytest.raises(sk.MismatchError, match=r"'mean'.*on_differing"):
+        sk.export(state, path, format="torch")
     with warns_on_rank_0("different contents under 'mean'"):
-        report = sk.export({"mean": counting(2) + rank, "own": own}, path, format="torch")
+        report = sk.export(state, path, format="torch", on_differing="first")
     assert report.differing == ["mean"]
     by_rank = {r: {"at": r, "t": counting(2 + r)} for r in range(2)}
     assert_same(stock_read(path, "torch"), {"mean": counting(2), "own": by_rank})
@@ -209,7 +212,6 @@ def test_choosing_renaming_and_casting(path, tmp_path):
 
 
 @pytest.mark.parametrize("before", FLOATS)
-@pytest.mark.filterwarnings("ignore:some numbers are too large")
 def test_casts_give_the_bits_that_torch_does(path, before):
     generator = torch.Generator().manual_seed(0)
     # Every number of 16 bits, and the midpoints between them with their neighbours.
@@ -220,16 +222,18 @@ def test_casts_give_the_bits_that_torch_does(path, before):
     near = [(bits + step).view(torch.float32) for step in (-1, 0, 1)]
     numbers = torch.cat([part.to(before) for part in (exact, noise, *near)])
     for after in FLOATS:
-        sk.export({"n": numbers}, path, format="safetensors", dtype=after, overwrite=True)
-        got, wanted = sk.read(path)["n"], numbers.to(after)
+        fitting = numbers[numbers.to(after).isinf() == numbers.isinf()]
+        sk.export({"n": fitting}, path, format="safetensors", dtype=after, overwrite=True)
+        got, wanted = sk.read(path)["n"], fitting.to(after)
         assert torch.equal(got.isnan(), nan := wanted.isnan())
         assert torch.equal(got[~nan].view(torch.uint8), wanted[~nan].view(torch.uint8))
 
 
-def test_a_cast_that_overflows_is_told(tmp_path):
+def test_a_cast_that_overflows_is_refused(tmp_path):
     sk.export({"w": torch.tensor([65504.0, torch.inf])}, tmp_path / "a.pt", dtype="float16")
-    with pytest.warns(sk.CheckpointWarning, match="too large for float16"):
+    with pytest.raises(sk.MismatchError, match=r"'w'.*too large for float16"):
         sk.export({"w": torch.tensor([65520.0])}, tmp_path / "b.pt", dtype="float16")
+    assert not (tmp_path / "b.pt").exists()
 
 
 @pytest.mark.parametrize(

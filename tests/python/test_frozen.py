@@ -89,7 +89,7 @@ def state_of_rank():
 
 def test_it_reads_whole():
     with pytest.warns(sk.CheckpointWarning, match="'differs'"):
-        got = sk.read(FROZEN, allow_pickle=True)
+        got = sk.read(FROZEN, allow_pickle=True, on_differing="first")
     wanted = whole_tensors() | {"tied": counting(7, 3), "differs": counting(2)}
     assert_same({key: got[key] for key in wanted}, wanted)
     assert got["tied"].data_ptr() == got["rows"].data_ptr()
@@ -126,5 +126,5 @@ def test_it_loads_in_another_layout():
     wanted = {key: whole_tensors()[key] for key in ("rows", "blocks", "strided", "flat")}
     state = {key: distribute_tensor(-1 - of, mesh(3), [Shard(1)]) for key, of in wanted.items()}
     with warns_on_rank_0("'differs'"):
-        sk.load(state | {"differs": torch.zeros(2)}, FROZEN)
+        sk.load(state | {"differs": torch.zeros(2)}, FROZEN, on_differing="first")
     assert_same({key: tensor.full_tensor() for key, tensor in state.items()}, wanted)

@@ -161,7 +161,7 @@ class Custom(optim.Optimizer):
 def test_an_optimizer_of_ones_own_loses_nothing(path, format):
     saved, state = make(Custom, 0, torch.bfloat16), make(Custom, 1, torch.bfloat16)
     go_on(saved)
-    sk.export(saved, path, format=format)
+    sk.save(saved, path) if format == "native" else sk.export(saved, path, format=format)
     sk.load(state, path)
     assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
 

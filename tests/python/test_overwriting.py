@@ -1,6 +1,6 @@
 """An export that overwrites takes the old model's place, and nothing else's."""
 
-import fractions
+import re
 import stat
 
 import pytest
@@ -41,7 +41,7 @@ def test_what_was_private_stays_so(path, format, mode):
 
 @pytest.mark.parametrize("format", ["torch", "dcp"])
 def test_a_value_that_cannot_be_read_is_not_lost(path, format):
-    torch.save({"w": counting(2), "odd": fractions.Fraction(1, 3)}, path)
+    torch.save({"w": counting(2), "odd": re.compile("a")}, path)
     before = path.read_bytes()
     target = path if format == "torch" else path.with_name("folder")
     with pytest.raises(sk.UnsupportedError, match=r"'odd'.*`drop`"):

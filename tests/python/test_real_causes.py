@@ -37,8 +37,14 @@ def test_assets_do_not_hide_what_is_wrong_with_a_save(path):
         run.save({"x": 1}, 1, tag=3)
     with pytest.raises(sk.ArgumentError, match=r"'_assets'.*Rename that key"):
         run.save({"_assets": 1}, 1)
-    with pytest.raises(sk.ArgumentError, match="a map of parts"):
-        run.save(torch.nn.Linear(2, 2), 1)
+
+
+def test_a_state_that_is_one_object_is_saved_with_assets(path):
+    with sk.Checkpointer(path, assets=ASSETS) as run:
+        run.save(saved := torch.nn.Linear(2, 2), 1)
+    with sk.Checkpointer(path, assets=ASSETS) as run:
+        run.resume(model := torch.nn.Linear(2, 2))
+    assert torch.equal(model.weight, saved.weight)
 
 
 @pytest.mark.parametrize("own", [counting(2), {"t": counting(2)}])

@@ -9,6 +9,7 @@ import pathlib
 import pickle
 import random
 import zipfile
+from random import Random
 
 import numpy as np
 import pytest
@@ -99,15 +100,15 @@ def test_plain_values(path, protocol):
 
 
 def test_an_unknown_class_is_named_and_never_run(path, tmp_path):
-    saved = {"w": counting(2), "code": Marker(tmp_path / "ran"), "in": [fractions.Fraction(1, 2)]}
+    saved = {"w": counting(2), "code": Marker(tmp_path / "ran"), "in": [Random(1)]}
     torch.save(saved | {"sparse": torch.eye(2).to_sparse(), "module": mlp()}, path)
     state = sk.read(path, allow_pickle=True)
-    assert state["in"] == [sk.Opaque("fractions.Fraction")]
+    assert state["in"] == [sk.Opaque("random.Random")]
     assert "Sequential" in state["module"].description
-    assert "fractions.Fraction" in shardkeep("inspect", path).stdout
+    assert "random.Random" in shardkeep("inspect", path).stdout
     sk.load(wanted := {"w": torch.zeros(2)}, path)
     assert wanted["w"].tolist() == [0, 1]
-    with pytest.raises(sk.UnsupportedError, match=r"'in'.*fractions\.Fraction"):
+    with pytest.raises(sk.UnsupportedError, match=r"'in'.*random\.Random"):
         sk.load({"in": None}, path)
     assert not (tmp_path / "ran").exists()
 

@@ -7,6 +7,7 @@ import decimal
 import fractions
 import pathlib
 import re
+import time
 import types
 import uuid
 
@@ -97,6 +98,7 @@ def test_a_value_keeps_its_type_for_two_generations(path, value):
     [
         (re.compile("a"), "re.Pattern"),
         (len, "builtin_function"),
+        (time.gmtime(0), "struct_time"),
         (collections.defaultdict(fractions.Fraction), "defaultdict of"),
         (np.array([None]), "dtype object"),
         ({torch.ones(())}, "a tensor in"),

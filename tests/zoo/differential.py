@@ -25,10 +25,11 @@ import shardkeep as sk
 MATCHED = "matched"
 PICKLED = "matched with allow_pickle"
 UNINTERRUPTED = "matched the uninterrupted run, as torch does not"
+WITH_OTHERS = "matched, and has the other ranks' state too"
 REFUSED = "refused"
 NO_RESUME = "torch cannot resume"
 NO_TRAINING = "cannot train"
-NO_FSDP2 = "cannot train under FSDP2"
+NO_SHARDS = "cannot train so"
 FAILED = "FAILED"
 
 # Between one save and the next.
@@ -188,6 +189,9 @@ def _compare(make, folder, generations, saved, untrainable):
         # To go on as if there had been no interruption is right even where torch does not.
         if all(_gathered(ours == straight)):
             return Outcome(UNINTERRUPTED, differences(ours, theirs))
+        # An optimizer that shares its parameters out between the ranks gets the state of them all.
+        if all(_gathered(theirs.items() <= ours.items())):
+            return Outcome(WITH_OTHERS, differences(ours, theirs))
         _require(differences(ours, theirs), "it is not what torch's load gives")
     if lost:
         return Outcome(NO_RESUME, "its resumed run is not the uninterrupted one")
@@ -218,7 +222,7 @@ def resume_alone(make, folder):
 def resume_sharded(make, folder):
     make = functools.partial(make, mesh=_mesh())
     saved = Saved()
-    outcome = _compare(make, folder, 1, saved, NO_FSDP2)
+    outcome = _compare(make, folder, 1, saved, NO_SHARDS)
 
     def describe():
         """The loaded state has been found to be the right one."""
@@ -255,7 +259,7 @@ def _load_or_refusal(run, path, allow_pickle):
 def resume_resized(make, folder, by_rank):
     saved = by_rank[0]
     make = functools.partial(make, mesh=_mesh())
-    run = _or_stop(NO_FSDP2, make, 1)
+    run = _or_stop(NO_SHARDS, make, 1)
     if refusal := _or_stop(FAILED, _load_or_refusal, run, folder / "1", saved.allow_pickle):
         return Outcome(REFUSED, refusal), None
     state = _or_stop(FAILED, lambda: fingerprint(_state_dicts(run), sharding=False))
@@ -277,7 +281,7 @@ def resume_resized(make, folder, by_rank):
         _require("" if close else "it is far from the step on 4 ranks", "the next step")
     except Stopped:
         # The optimizer is to blame only if it also goes another way without any checkpoint.
-        start, reached = _or_stop(NO_FSDP2, from_the_start)
+        start, reached = _or_stop(NO_SHARDS, from_the_start)
         if all(_gathered(_is_close(reached, saved.before, start))):
             raise
         return Outcome("matched in state, with steps that depend on the ranks"), None
@@ -297,11 +301,11 @@ def check_alone(jobs, count, title, make, folder):
     return _report(count, f"{title}, one process", outcome)
 
 
-def check_under_fsdp2(jobs, count, title, make, folder):
+def check_on_ranks(jobs, count, title, make, folder, under="FSDP2"):
     """From 4 ranks to the same 4, and then to 3. Returns the last outcome."""
     outcomes, saved = zip(*jobs(4).run(resume_sharded, make, folder), strict=True)
-    outcome = _report(count, f"{title}, FSDP2 on the same 4 ranks", outcomes[0])
+    outcome = _report(count, f"{title}, {under} on the same 4 ranks", outcomes[0])
     if saved[0] is None:
         return outcome
     (outcome, _), *_ = jobs(3).run(resume_resized, make, folder, saved)
-    return _report(count, f"{title}, FSDP2 from 4 ranks to 3", outcome)
+    return _report(count, f"{title}, {under} from 4 ranks to 3", outcome)

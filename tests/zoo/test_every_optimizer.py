@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import pytorch_optimizer
 import torch
-from differential import MATCHED, NO_FSDP2, NO_TRAINING, check_alone, check_under_fsdp2
+from differential import MATCHED, NO_SHARDS, NO_TRAINING, check_alone, check_on_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from training import Training, cases
@@ -46,8 +46,6 @@ SETTINGS = {
     "warmup_steps": 2,
 }
 WITH_CLOSURE = {"torch.LBFGS", "AliG", "BSAM", "FriendlySAM", "LookSAM", "SAM", "WSAM"}
-# torch cannot step these over shards.
-UNSHARDED = ("torch.Adafactor", "torch.LBFGS", "torch.Rprop", "torch.SparseAdam")
 NAMES = [*KINDS, *VARIANTS]
 QUICK = [
     *("torch.Adafactor", "torch.AdamW", "torch.LBFGS", "torch.Muon", "torch.SparseAdam"),
@@ -61,18 +59,13 @@ class Optimizing(Training):
     def base(self):
         return self.name.partition("-")[0]
 
-    def shard(self):
-        # It shares the work out by itself, and gathers whole parameters.
-        if self.base != "DistributedMuon":
-            super().shard()
-        else:
-            self.model = DistributedDataParallel(self.model)
-
     def make_model(self):
         if self.base == "torch.SparseAdam":
             return nn.EmbeddingBag(14, 7, sparse=True)
         if self.base == "LoRARite":
             return nn.Sequential(nn.Linear(self.width, 4, bias=False), nn.Linear(4, 7, bias=False))
+        if self.base == "DistributedMuon":
+            return nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(4)))
         return super().make_model()
 
     def make_optimizer(self):
@@ -135,6 +128,19 @@ class Optimizing(Training):
             super().update()
 
 
+class Replicated(Optimizing):
+    def shard(self):
+        # Otherwise DDP makes new buckets after its first step, and so rounds in another way.
+        self.model = DistributedDataParallel(
+            self.model, process_group=self.mesh.get_group(), find_unused_parameters=True
+        )
+
+    def share(self, batch):
+        """These go by the loss, or by gradients that DDP has not averaged."""
+        is_whole = self.base in ("torch.LBFGS", "AliG", "AdaLOMO", "GSAM", "PCGrad")
+        return batch if is_whole else super().share(batch)
+
+
 def title_of(name):
     return "Optimizers of " + ("torch.optim" if name.startswith("torch.") else "pytorch_optimizer")
 
@@ -163,6 +169,13 @@ def test_in_bfloat16(jobs, count, tmp_path, name):
 
 @pytest.mark.parametrize("name", cases(NAMES, QUICK))
 def test_under_fsdp2(jobs, count, tmp_path, name):
-    outcome = check_under_fsdp2(jobs, count, title_of(name), partial(Optimizing, name), tmp_path)
+    """What torch cannot step over shards runs under DDP instead."""
+    title = title_of(name)
+    # This one shares its work out by itself, and aborts if the parameters are shards.
+    if name != "DistributedMuon":
+        outcome = check_on_ranks(jobs, count, title, partial(Optimizing, name), tmp_path / "fsdp2")
+    if name == "DistributedMuon" or outcome.kind == NO_SHARDS:
+        make = partial(Replicated, name)
+        outcome = check_on_ranks(jobs, count, title, make, tmp_path / "ddp", under="DDP")
     if name.startswith("torch."):
-        assert outcome.kind == (NO_FSDP2 if name.startswith(UNSHARDED) else MATCHED), outcome.reason
+        assert outcome.kind == MATCHED, outcome.reason

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import pytorch_optimizer
 import torch
-from differential import MATCHED, check_alone, check_under_fsdp2
+from differential import MATCHED, check_alone, check_on_ranks
 from torch.optim import lr_scheduler, swa_utils
 from training import Training, cases
 
@@ -82,7 +82,7 @@ class Scheduling(Training):
         self.state["scheduler"].step(*metric)
 
 
-@pytest.mark.parametrize("check", [check_alone, check_under_fsdp2])
+@pytest.mark.parametrize("check", [check_alone, check_on_ranks])
 @pytest.mark.parametrize("name", cases(KINDS, QUICK))
 def test_scheduler(jobs, count, tmp_path, name, check):
     outcome = check(jobs, count, "Schedulers", partial(Scheduling, name), tmp_path)

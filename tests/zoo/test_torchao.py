@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from differential import MATCHED, check_alone, check_under_fsdp2
+from differential import MATCHED, check_alone, check_on_ranks
 from torch import nn
 from torchao import optim, quantization
 from torchao.prototype.quantized_training.int8 import Int8WeightOnlyQuantizedTrainingConfig
@@ -63,4 +63,4 @@ def test_in_one_process(jobs, count, tmp_path, name):
 
 @pytest.mark.parametrize("name", cases(NAMES, QUICK))
 def test_under_fsdp2(jobs, count, tmp_path, name):
-    check_under_fsdp2(jobs, count, "torchao", partial(Quantized, name), tmp_path)
+    check_on_ranks(jobs, count, "torchao", partial(Quantized, name), tmp_path)

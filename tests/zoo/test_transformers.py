@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from architectures import NAMES, auto_class, logits_of, tiny
-from differential import MATCHED, check_alone, check_under_fsdp2
+from differential import MATCHED, check_alone, check_on_ranks
 from fingerprints import differences, fingerprint
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -32,7 +32,7 @@ class Transformer(Training):
     def step(self, number):
         seed_everything(number)
         batch = architectures.inputs(self.name, BATCH, number)
-        self.inputs = {k: v.chunk(dist.get_world_size())[dist.get_rank()] for k, v in batch.items()}
+        self.inputs = {k: self.share(v) for k, v in batch.items()}
         self.update()
 
     def loss(self):
@@ -47,7 +47,7 @@ def test_in_one_process(jobs, count, tmp_path, name):
 
 @every_architecture
 def test_under_fsdp2(jobs, count, tmp_path, name):
-    outcome = check_under_fsdp2(jobs, count, "transformers", partial(Transformer, name), tmp_path)
+    outcome = check_on_ranks(jobs, count, "transformers", partial(Transformer, name), tmp_path)
     assert outcome.kind.startswith(MATCHED), outcome.reason
 
 

@@ -65,10 +65,13 @@ class Training:
     def step(self, number):
         seed_everything(1000 + number)
         batch = torch.randn(BATCH, self.width, dtype=self.dtype)
-        self.inputs = batch.chunk(dist.get_world_size())[dist.get_rank()]
+        self.inputs = self.share(batch)
         # Many optimizers keep plain tensors beside a sharded parameter.
         with implicit_replication():
             self.update()
+
+    def share(self, batch):
+        return batch.chunk(dist.get_world_size())[dist.get_rank()]
 
     def loss(self):
         return (self.model(self.inputs) - self.inputs[:, :1].sin()).square().mean()
