@@ -66,7 +66,10 @@ absl::Status LoadPlan::DecodeValues(const Vet& vet) {
     SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(value.bytes));
     if (!vet) continue;
     if (const absl::Status refusal = ForEachPickle(*value.into, vet); !refusal.ok()) {
-      return Within(Quoted(value.stored.leaf->path), refusal);
+      const Stored& stored = value.stored;
+      // The path of a leaf of a per-rank subtree starts at that subtree.
+      const Path* base = stored.part > 0 ? &stored.catalog->entries[stored.entry].path : nullptr;
+      return Within(Quoted(Under(base, stored.leaf->path)), refusal);
     }
   }
   return absl::OkStatus();

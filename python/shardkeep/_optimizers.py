@@ -242,8 +242,8 @@ class OptimizerAdapter(Adapter):
         self._shared_keys: dict[str, list[Any]] | None = None
         # An export in torch's layout keeps this one of our keys.
         if self._torch_layout is not None and saved.has("shared"):
-            shared = dict(enumerate(self._shared_templates(saved)))
-            whole = {MAIN: tables[MAIN], "shared": {i: own for i, own in shared.items() if own}}
+            ours = {i: own for i, own in enumerate(self._shared_templates(saved)) if own}
+            whole = {MAIN: tables[MAIN], "shared": ours}
             return {key: part for key, part in whole.items() if part} | {"param_groups": BLANK}
         if self._torch_layout is not None:
             shared = self._shared_template(saved, self._optimizers[0], ())

@@ -146,7 +146,7 @@ TEST_CASE_METHOD(OnDisk,
 
   Job stages(2);
   RequireOk(stages.Load(path, layer));
-  CHECK(stages.loads[0].unexpected == Names{"beside", "list.0", "list.1"});
+  CHECK(stages.loads[0].unexpected == Names{"list.0", "list.1", "beside"});
 }
 
 TEST_CASE_METHOD(OnDisk, "objects take their turns in one order on every rank") {

@@ -292,9 +292,11 @@ TEST_CASE("a per-rank subtree comes back by rank") {
                                    {"empty", Zeros({0})}})}};
   }));
   CHECK(job.warned.empty());
-  RequireOk(job.Load(root / "c", [](int rank) {
+  const auto partial = [](int rank) {
     return Map{{"own", PerRank(Map{{"seen", Zeros({rank + 1})}, {"cursor", 0}})}};
-  }));
+  };
+  CheckError(job.Load(root / "c", partial), Code::kFailedPrecondition, {"'own.empty'"});
+  RequireOk(job.Load(root / "c", partial, {.on_unexpected = Policy::kReport}));
   State& second = job.states[1]["own"].As<PerRank>()->value();
   CHECK(NumbersOf(second["seen"]) == Numbers{7, 7});
   CHECK(second["cursor"] == 11);

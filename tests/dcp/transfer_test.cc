@@ -94,10 +94,12 @@ TEST_CASE("a gather has every rank's keys, with ties kept, and scatters back") {
   }
 }
 
-TEST_CASE("a gather warns of false replicas, or fails on request") {
+TEST_CASE("a gather refuses false replicas, or takes the first on request") {
   const auto make = [](int rank) { return Map{{"w", Of({1.0 + rank, 0})}}; };
   Ranks job(2);
-  CHECK(NumbersOf(Ok(job.Gather(make))["w"]) == Numbers{1, 0});
+  CheckError(job.Gather(make).status(), Code::kFailedPrecondition, {"'w'", "on_differing"});
+  CHECK(NumbersOf(Ok(job.Gather(make, {.on_differing = OnDiffering::kFirst}))["w"]) ==
+        Numbers{1, 0});
   REQUIRE(job.warned.size() == 1);
   CHECK(job.warned[0].find("'w'") != std::string::npos);
   CheckError(job.Gather(make, {.fail_on_differing = true}).status(), Code::kInvalidArgument,

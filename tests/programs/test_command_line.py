@@ -197,9 +197,10 @@ def test_convert_drops_copies_only_when_asked(zoo, tmp_path):
 
 
 def test_convert_replaces_only_when_asked(zoo, copy):
-    assert "overwrite" in shardkeep("convert", copy, copy, "--world-size", 5, status=2).stderr
+    command = "convert", copy, copy, "--world-size", 5, "--on-differing", "first"
+    assert "overwrite" in shardkeep(*command, status=2).stderr
     assert contents(copy) == contents(zoo)
-    shardkeep("convert", copy, copy, "--world-size", 5, "--overwrite")
+    shardkeep(*command, "--overwrite")
     checkpoint = Checkpoint(copy)
     assert (checkpoint.world_size, checkpoint.state()) == (5, read(zoo))
     assert sorted(contents(copy)) == [*checkpoint.names, "index.pb"]

@@ -88,7 +88,11 @@ def test_each_rank_has_its_copy_of_what_differs(zoo):
 
 @pytest.mark.parametrize("world_size", [1, 3, 4, 6])
 def test_converted(zoo, tmp_path, world_size):
-    shardkeep("convert", zoo, tmp_path, "--world-size", world_size)
+    command = "convert", zoo, tmp_path, "--world-size", world_size
+    if world_size != 4:
+        assert "'differs'" in shardkeep(*command, status=2).stderr
+        command += "--on-differing", "first"
+    shardkeep(*command)
     checkpoint = Checkpoint(tmp_path)
     assert checkpoint.world_size == world_size
     check_zoo(checkpoint.state())
