@@ -1,7 +1,7 @@
 """An optimizer's own state_dict, taken apart into what belongs to parameters and the rest."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,15 @@ from shardkeep._wrappers import groups_of
 # The table with the state of the optimizer itself, or of the one that a wrapper has within.
 MAIN = "state"
 _NOT_SETTINGS = ("params", "param_names")
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
+
+
+def root_of(table: str) -> tuple[str, ...]:
+    """The path of a table in a checkpoint."""
+    return (MAIN,) if table == MAIN else ("tables", table)
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,6 +120,9 @@ class Packed:
         for group in groups_of(self.optimizer) if self.has_main else ():
             yield group, [m for p in group["params"] for m in self._stepped[id(p)].members]
 
+    def names(self) -> list[str]:
+        return [n for _, members in self.groups() for member in members for n in member.names]
+
     def _rest_of(self, table: str, *without: str) -> dict[str, Any]:
         layout, own = self._layout_of(table), self.parameters(table)
         rest = {key: value for key, value in layout.items() if key not in (MAIN, *without)}
@@ -167,3 +179,23 @@ class Packed:
         for key, stepped in self.parameters(MAIN).items() if self.has_main else ():
             if stepped.parameter.is_meta and key in tables[MAIN]:
                 self.inner.state[stepped.parameter] = tables[MAIN][key]
+
+
+def assemble(
+    optimizers: Sequence[Packed],
+    tables: Mapping[str, Any],
+    settings_for: Callable[[Any, Sequence[Member]], dict[str, Any]],
+    empty_group: Callable[[Any], Any],
+    shared: Sequence[Any],
+) -> dict[str, Any]:
+    """The tree that a checkpoint has for these optimizers."""
+    groups = [group for optimizer in optimizers for group in optimizer.groups()]
+    whole = {
+        MAIN: tables.get(MAIN),
+        "settings": {k: v for group in groups for k, v in settings_for(*group).items()},
+        "empty_groups": dict(enumerate(empty_group(g) for g, members in groups if not members)),
+        "shared": {i: own for i, own in enumerate(shared) if own},
+        "tables": {name: own for name, own in tables.items() if own and name != MAIN},
+    }
+    # An empty one would be a blank, to be filled with what other ranks saved.
+    return {key: part for key, part in whole.items() if part}
