@@ -107,19 +107,13 @@ int OwnCopy(const Entry& entry, int rank, const MeshLayout* wanted) {
   const std::optional<Dims> mine =
       wanted == nullptr ? std::nullopt : wanted->mesh.CoordinateOf(rank);
   if (own < 0 || !mine) return own;
-  // The partners are the ranks along every axis on which the copies may not differ.
-  Dims apart = wanted->AxesOf(Placement::Kind::kAssumedReplica);
-  const Dims declared = wanted->AxesOf(Placement::Kind::kReplicate);
-  for (size_t axis = 0; entry.interchangeable && axis < apart.size(); ++axis) {
-    apart[axis] *= declared[axis];
-  }
-  Dims together = wanted->mesh.shape();
-  for (size_t axis = 0; axis < apart.size(); ++axis) together[axis] /= apart[axis];
+  // The partners are the ranks that hold the other shards of the same replica.
+  const Dims together = wanted->AxesOf(Placement::Kind::kShard);
   Dims step(together.size(), 0);
   do {
     Dims partner = step;
-    for (size_t axis = 0; axis < apart.size(); ++axis) {
-      if (apart[axis] > 1) partner[axis] = (*mine)[axis];
+    for (size_t axis = 0; axis < together.size(); ++axis) {
+      if (together[axis] == 1) partner[axis] = (*mine)[axis];
     }
     if (!entry.copies->layouts[own].Includes(wanted->mesh.RankAt(partner))) return -1;
   } while (NextCoordinate(together, step));

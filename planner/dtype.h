@@ -70,6 +70,8 @@ bool IsOrdinaryFloat(DType dtype);
 // Internal. For a type that can be cast: the least size of number that rounds to beyond its range.
 double OverflowLimit(DType dtype);
 
+inline constexpr float kLargestBFloat16 = 0x1.fep127F;
+
 std::string ToString(DType dtype);
 std::optional<DType> DTypeNamed(std::string_view name);
 

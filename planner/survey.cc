@@ -88,7 +88,9 @@ class Merger {
     has_pickles_ |= in.has_pickles();
     SK_ASSIGN_OR_RETURN(std::vector<Note> notes, NotesFromProto(in.notes()));
     for (Note& note : notes) {
-      if (noted_.emplace(note.path, note.topic).second) notes_.push_back(std::move(note));
+      if (noted_.emplace(note.path, note.topic, note.value).second) {
+        notes_.push_back(std::move(note));
+      }
     }
     for (int i = 0; i < in.entries_size(); ++i) {
       SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(in.entries(i)));
@@ -227,7 +229,7 @@ class Merger {
   std::deque<Draft> drafts_;
   PathTree tree_;
   std::vector<Note> notes_;
-  absl::flat_hash_set<std::pair<Path, std::string>> noted_;
+  absl::flat_hash_set<std::tuple<Path, std::string, std::string>> noted_;
   bool has_pickles_ = false;
   absl::node_hash_set<MeshLayout> layouts_;
   absl::flat_hash_map<ClaimSet, DistributionPtr> regular_;

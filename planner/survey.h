@@ -52,7 +52,7 @@ struct Survey {
 
   int world_size = 1;
   std::vector<Item> items;
-  // Of two notes with one path and topic, the lower rank's.
+  // Each distinct note of any rank, those of lower ranks first.
   std::vector<Note> notes;
   bool has_pickles = false;
 };

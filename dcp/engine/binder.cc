@@ -51,7 +51,7 @@ absl::Status RefuseUnscaled(Scope& scope, const std::vector<int>& entries) {
           parent + "scale", parent + "scales"}) {
       const auto found = by_name.find(scale);
       if (found == by_name.end()) continue;
-      if ((scope.marks()[found->second] & kUsed) != 0) break;
+      if ((scope.marks()[found->second] & kTaken) != 0) break;
       return absl::FailedPreconditionError(absl::StrCat(
           Quoted(name), " is saved as ", ToString(saved[entry].dtype), " with the scale ",
           Quoted(scale), ", which the state has no place for, so a cast would give wrong values. ",

@@ -37,6 +37,9 @@ class SavedKeys {
   // Null for an entry that is hidden, or outside the prefix.
   const Path* PathOf(int entry) const { return paths_[entry]; }
 
+  // Whether some saved path starts with these very keys.
+  bool HasNode(const Path& path) const { return tree_.Find(path) != PathTree::kNone; }
+
   // The entry for each wanted path: the one with that very path, or else, of the entries and paths
   // that are left, the one with its dotted name. A path that leads to a saved subtree has none.
   std::vector<int> Match(const std::vector<const Path*>& wanted);

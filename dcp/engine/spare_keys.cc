@@ -27,19 +27,21 @@ bool IsOpenContainer(const State& node) {
   return node.items() != nullptr && !node.is_plain();
 }
 
-// Follows a saved path through the state, to the container that lacks its next key. Leaves the
-// rest of the path in `rest`. Null if the path leads into a leaf or an object.
-const State* FindLastContainer(const State& start, Path& rest) {
+// Follows a saved path from `start`, which is at `path`, to the container that lacks its next key.
+// Leaves the rest of the path in `rest`. Null if the path leads into a leaf or an object.
+const State* FindLastContainer(const SavedKeys& keys, const State& start, Path path, Path& rest) {
   const State* node = &start;
   while (!rest.empty()) {
     const State* next = node->Find({rest[0]});
     if (next != nullptr) {
+      path.push_back(rest[0]);
       rest.erase(rest.begin());
     } else {
       // A flat format has dotted names for what the state has nested.
       const std::string& name = rest[0].name();
       const size_t dot = name.find('.');
-      if (dot != std::string::npos) next = node->Find({name.substr(0, dot)});
+      path.emplace_back(name.substr(0, dot));
+      if (dot != std::string::npos && !keys.HasNode(path)) next = node->Find({path.back()});
       if (next == nullptr) return node;
       rest[0] = name.substr(dot + 1);
     }
@@ -57,7 +59,7 @@ class ContainerSearch {
     if (!IsOpenContainer(start)) return;
     for (auto& [entry, rest] : scope_.keys().Subtree(path)) {
       if ((scope_.marks()[entry] & kUsed) != 0) continue;
-      const State* container = FindLastContainer(start, rest);
+      const State* container = FindLastContainer(scope_.keys(), start, path, rest);
       if (container == nullptr) continue;
       const auto [known, added] = numbers_.try_emplace({container, rest[0]}, found_.size());
       if (added) found_.push_back({const_cast<State*>(container), {rest[0]}});
@@ -148,7 +150,14 @@ absl::Status TakeSpare(Scope& scope, const std::vector<Spare>& spares, const std
     const auto is_used = [&](const SavedKeys::Below& below) {
       return (marks[below.entry] & kUsed) != 0;
     };
-    if (std::ranges::any_of(entries, is_used)) continue;
+    const auto is_value = [&](const SavedKeys::Below& below) {
+      return scope.catalog().entries[below.entry].kind == EntryKind::kValue;
+    };
+    // Another rank's tensors, or the keys of another rank's modules, are not this rank's.
+    if ((gather || !std::ranges::all_of(entries, is_value)) &&
+        std::ranges::any_of(entries, is_used)) {
+      continue;
+    }
     State& added = scope.context().plan.changes.emplace_back(LoadPlan::Change{node, path}).state;
     SK_RETURN_IF_ERROR(scope.Grow(entries, added, gather));
   }

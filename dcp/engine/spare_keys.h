@@ -28,7 +28,8 @@ void FindSpare(Scope& scope, FlatState::Object& object, std::vector<Spare>& spar
 // beside wanted tensors is marked as an intruder.
 void FindSpare(Scope& scope, const FlatState& flat, std::vector<Spare>& spares);
 
-// Plans to add each of `spares` of which no entry is used according to `marks`.
+// Plans to add each of `spares` that has only plain values, or of which no entry is used according
+// to `marks`.
 absl::Status TakeSpare(Scope& scope, const std::vector<Spare>& spares, const std::string& marks);
 
 }  // namespace shardkeep

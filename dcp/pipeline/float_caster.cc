@@ -64,6 +64,17 @@ bool IsFinite(T number) {
   return std::fabs(static_cast<Wide>(number)) <= std::numeric_limits<Wide>::max();
 }
 
+// Masks use the largest number of a type for infinity.
+template <typename T>
+bool IsBelowLargest(T number) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return std::fabs(static_cast<float>(number)) < kLargestBFloat16;
+  } else {
+    using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+    return std::fabs(static_cast<Wide>(number)) < std::numeric_limits<Wide>::max();
+  }
+}
+
 // As in torch, a double goes by way of a float.
 template <typename From, typename To>
 int64_t Convert(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
@@ -71,7 +82,7 @@ int64_t Convert(const std::byte* __restrict from, std::byte* __restrict to, int6
   for (int64_t i = 0; i < count; ++i) {
     const From before = reinterpret_cast<const From*>(from)[i];
     const auto after = static_cast<To>(static_cast<float>(before));
-    overflows += static_cast<int>(IsFinite(before)) - static_cast<int>(IsFinite(after));
+    overflows += static_cast<int>(IsBelowLargest(before)) & static_cast<int>(!IsFinite(after));
     reinterpret_cast<To*>(to)[i] = after;
   }
   return overflows;

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -180,16 +181,15 @@ at::Tensor TensorOf(const State::Tensor& array) {
 
 at::IntArrayRef Sizes(const Dims& shape) { return {shape.data(), shape.size()}; }
 
-// Whether no finite number reaches `limit`.
+// Whether no number from `limit` up is less than `largest`, which masks use for infinity.
 template <typename T>
-bool AllFit(const at::Tensor& numbers, double limit) {
+bool AllFit(const at::Tensor& numbers, double limit, T largest) {
   const T* const data = numbers.const_data_ptr<T>();
   const auto first_too_large = static_cast<T>(limit);
   int too_large = 0;
   for (int64_t i = 0, count = numbers.numel(); i < count; ++i) {
     const T size = std::fabs(data[i]);
-    too_large |= static_cast<int>(size >= first_too_large) &
-                 static_cast<int>(size <= std::numeric_limits<T>::max());
+    too_large |= static_cast<int>(size >= first_too_large) & static_cast<int>(size < largest);
   }
   return too_large == 0;
 }
@@ -208,8 +208,9 @@ class TorchBackend final : public Backend {
     const double limit = OverflowLimit(to_type);
     if (limit >= OverflowLimit(from_type)) return true;
     const at::Tensor reals = source.is_complex() ? at::view_as_real(source) : source;
-    return reals.scalar_type() == at::kDouble ? AllFit<double>(reals, limit)
-                                              : AllFit<float>(reals.to(at::kFloat), limit);
+    if (reals.scalar_type() == at::kDouble) return AllFit(reals, limit, DBL_MAX);
+    const bool is_short = reals.scalar_type() == at::kBFloat16;
+    return AllFit(reals.to(at::kFloat), limit, is_short ? kLargestBFloat16 : FLT_MAX);
   }
 
  private:

@@ -13,17 +13,40 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from shardkeep._errors import MismatchError
 from shardkeep._fsdp import Member
 from shardkeep._kinds import is_dtensor
 from shardkeep._models import Model
 from shardkeep._stand_ins import StandIns
 
 
+def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
+    """The engine's two rules for casts, which it cannot apply to what a hook has handed on."""
+    if value.dtype == target.dtype or not (
+        value.is_floating_point() and target.is_floating_point()
+    ):
+        return
+    if value.element_size() == 1 and (scale := next((k for k in spare if "scale" in k), None)):
+        raise MismatchError(
+            f"{key!r} is saved as {value.dtype} with the scale {scale!r}, which the module has no "
+            "place for, so a cast would give wrong values"
+        )
+    local, largest = value.to_local() if is_dtensor(value) else value, torch.finfo(value.dtype).max
+    if local.is_meta or torch.finfo(target.dtype).max >= largest or target.element_size() == 1:
+        return
+    if (local.to(target.dtype).isinf() & (local.abs() < largest)).any():
+        raise MismatchError(f"{key!r} has a number that is too large for {target.dtype}")
+
+
 def _place(module: nn.Module, stand_ins: StandIns, values: Any, prefix: str, *_: Any) -> None:
-    for name, target in (module._parameters | module._buffers).items():
+    targets = module._parameters | module._buffers
+    names = (key.removeprefix(prefix) for key in values if key.startswith(prefix))
+    spare = [prefix + name for name in names if "." not in name and name not in targets]
+    for name, target in targets.items():
         value = values.get(prefix + name)
         if target is None or is_lazy(target) or not isinstance(value, torch.Tensor):
             continue
+        _check_cast(prefix + name, value, target, spare)
         if is_dtensor(target) and not is_dtensor(value) and value.shape == target.shape:
             # Every rank has the whole value, so nothing is sent.
             value = values[prefix + name] = import_module(
@@ -53,6 +76,7 @@ def _place_flat(
     elif list(value.shape) != list(member.shape):
         errors.append(f"size mismatch for {key}: {list(value.shape)} into {list(member.shape)}")
     else:
+        _check_cast(key, value, shard, [])
         member.part_of(shard).local.copy_(member.elements_of(value))
     if module._parameters.get(name) is not None:
         values[key] = module._parameters[name]

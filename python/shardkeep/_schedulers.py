@@ -55,16 +55,21 @@ class SchedulerAdapter(Adapter):
 
     def prepare(self, saved: core.Saved) -> Any:
         own = _classes_in(self._scheduler)
-        for path, topic, names in saved.notes():
-            if not path and topic == _relatives.TOPIC:
-                known = [
-                    _relatives.is_known_relative(str(name), kind, self._call.classes)
-                    for name, kind in zip(names, own, strict=False)
-                ]
-                if len(names) != len(own):
-                    raise _relatives.another_kind(f"it has {len(names) - 1} schedulers", own[0])
-                if all(known):
-                    return BLANK
+        # Ranks may have saved different kinds under one key, and then each gets its own back.
+        noted = [
+            names for at, topic, names in saved.notes() if not at and topic == _relatives.TOPIC
+        ]
+        if [name_of(kind) for kind in own] in noted:
+            return BLANK
+        for names in noted[:1]:
+            known = [
+                _relatives.is_known_relative(str(name), kind, self._call.classes)
+                for name, kind in zip(names, own, strict=False)
+            ]
+            if len(names) != len(own):
+                raise _relatives.another_kind(f"it has {len(names) - 1} schedulers", own[0])
+            if all(known):
+                return BLANK
         theirs = _settings(str(steps[0]).partition(".")[0] for steps, _ in saved.leaves() if steps)
         ours = _settings(self._scheduler.state_dict())
         if theirs - ours and any(not saved.leaves_out(name) for name in ours - theirs):

@@ -90,8 +90,11 @@ class Follower:
             return own
         children = {} if node is None else node.children
         if node is not None and not has_layout(live):
-            if node.kind is not dict or CLASS_KEY in children or (children and not live):
+            if node.kind is not dict or CLASS_KEY in children:
                 return BLANK
+            if children and not live:
+                # An empty root takes all that was saved, and may be the whole state.
+                return BLANK if path else {}
             if not children:
                 return BLANK if type(live) is dict or _holds_tensors(live) else own
         for key, value in live.items():

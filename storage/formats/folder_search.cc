@@ -133,21 +133,17 @@ class FolderSearch {
   }
 
   // A file of no known format is a damaged checkpoint if it is named like the files that can be
-  // read, as step_20.bin and last.bin are beside step_10.bin. Any other is no checkpoint.
+  // read, as step_20.bin is beside step_10.bin, or is called just last.bin, checkpoint.pkl or the
+  // like. Any other is no checkpoint.
   static void DropUnknown(std::vector<Candidate>& candidates) {
     std::set<std::string> series;
-    std::set<std::filesystem::path> extensions;
     for (const Candidate& candidate : candidates) {
       if (!candidate.found || !candidate.found->fault.ok() || !candidate.inside.empty()) continue;
       series.insert(WithoutDigits(candidate.name));
-      extensions.insert(std::filesystem::path(candidate.name).extension());
     }
     for (Candidate& candidate : candidates) {
       if (!candidate.is_unknown || series.contains(WithoutDigits(candidate.name))) continue;
-      const std::filesystem::path file(candidate.name);
-      const bool is_last = IsCalledLast(candidate.name) && IsPlainName(file.stem().string()) &&
-                           file.has_extension() && extensions.contains(file.extension());
-      if (!is_last) candidate.found.reset();
+      if (!IsOnlyCheckpointName(candidate.name)) candidate.found.reset();
     }
   }
 

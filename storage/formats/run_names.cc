@@ -91,6 +91,11 @@ bool IsPlainName(const std::string& name) {
   return name.find('=') != std::string::npos || std::regex_replace(name, words, "").empty();
 }
 
+bool IsOnlyCheckpointName(const std::string& name) {
+  static const auto& pattern = Pattern(R"(^((checkpoint|ckpt|last|latest)[-_.]?)+\.[a-z.]+$)");
+  return std::regex_search(name, pattern);
+}
+
 bool IsCalledOutput(const std::string& name) {
   static const auto& pattern = Pattern(
       "(^|[^a-z])(sample|pred|eval|activation|embed|feature|logit|latent|result|metric|grad)");

@@ -39,6 +39,8 @@ bool IsCalledCheckpoint(const std::string& name);
 // Whether a name has no words but those for a checkpoint and its progress, unlike
 // nan_dump_step5.pt.
 bool IsPlainName(const std::string& name);
+// As in last.bin or checkpoint_latest.pkl: an extension, and no number or other word.
+bool IsOnlyCheckpointName(const std::string& name);
 // As in samples_step_300.pt or eval_step_5/.
 bool IsCalledOutput(const std::string& name);
 // Hidden, temporary, or a Checkpointer's export.

@@ -74,14 +74,48 @@ def test_a_shard_that_no_load_could_find_is_refused(path, hold):
         sk.save({"held": hold(sk.Sharded(counting(2), [2], [0]))}, path)
 
 
-def test_a_cast_that_would_overflow_is_an_error(path):
-    sk.save({"w": torch.tensor([1, 100000, float("inf")])}, path)
-    with pytest.raises(sk.MismatchError, match=r"'w'.*float16"):
-        sk.load({"w": torch.zeros(3, dtype=torch.float16)}, path)
+def linear(dtype, hooked):
+    model = nn.Linear(2, 1, bias=False, dtype=dtype)
+    if hooked:
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+    return model
 
 
-def test_an_8_bit_weight_is_not_widened_without_its_scale(path):
-    weight = counting(2, 2, dtype=torch.float8_e4m3fn)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_cast_that_would_overflow_is_an_error(path, hooked):
+    sk.save({"weight": torch.tensor([[100000, float("inf")]])}, path)
+    with pytest.raises(sk.MismatchError, match=r"'weight'.*float16"):
+        sk.load(linear(torch.float16, hooked), path)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("saved", [torch.float64, torch.float32, torch.bfloat16])
+def test_the_largest_number_of_a_type_stands_for_infinity(path, tmp_path, saved, hooked):
+    sk.save({"weight": torch.tensor([[torch.finfo(saved).min, 0]], dtype=saved)}, path)
+    sk.load(model := linear(torch.float16, hooked), path)
+    sk.convert(path, tmp_path / "half.pt", dtype=torch.float16)
+    for mask in model.weight, sk.read(tmp_path / "half.pt")["weight"]:
+        assert mask.tolist() == [[-torch.inf, 0]]
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_8_bit_weight_is_not_widened_without_its_scale(path, hooked):
+    weight = counting(1, 2, dtype=torch.float8_e4m3fn)
     sk.save({"weight": weight, "weight_scale_inv": torch.tensor([[0.005]])}, path)
     with pytest.raises(sk.MismatchError, match="weight_scale_inv"):
-        sk.load(nn.Linear(2, 2, bias=False, dtype=torch.bfloat16), path, strict=False)
+        sk.load(model := linear(torch.bfloat16, hooked), path, strict=False)
+    if not hooked:
+        model.register_buffer("weight_scale_inv", torch.ones(3))
+        with pytest.raises(sk.MismatchError, match="weight_scale_inv"):
+            sk.load(model, path, strict=False)
+
+
+def test_a_hook_may_dequantize(path):
+    def dequantize(_module, values, *_):
+        values["weight"] = values["weight"].float() * values.pop("weight_scale_inv")
+
+    weight = counting(1, 2, dtype=torch.float8_e4m3fn)
+    sk.save({"weight": weight, "weight_scale_inv": torch.tensor(0.5)}, path)
+    (model := linear(torch.bfloat16, False)).register_load_state_dict_pre_hook(dequantize)
+    sk.load(model, path)
+    assert model.weight.tolist() == [[0, 0.5]]

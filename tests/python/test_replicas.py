@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_same, counting, warns_on_rank_0
+from ranks import on_ranks
 from setups import mesh
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -70,6 +71,30 @@ def test_buffers_and_plain_values_take_the_lowest_holders(jobs, path):
     with pytest.warns(sk.CheckpointWarning):
         sk.load(state := {"model": nn.BatchNorm1d(2), "loss": None}, path)
     assert (state["model"].running_mean.tolist(), state["loss"]) == ([1, 1], 0)
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+@on_ranks(4)
+def test_replicas_on_a_sub_mesh_that_differ_across_the_other_axis(path, drifts):
+    own = counting(4) + (dist.get_rank() if drifts else dist.get_rank() // 2)
+    inner = mesh(2, 2)["inner"]
+    with warns_on_rank_0("different contents"):
+        sk.save({"expert": DTensor.from_local(own, inner, [Replicate()])}, path)
+    sk.load({"expert": DTensor.from_local(loaded := torch.zeros(4), inner, [Replicate()])}, path)
+    assert_same(loaded, own)
+
+
+@on_ranks(2)
+def test_ranks_with_different_schedulers_under_one_key(path):
+    def make():
+        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+        kinds = torch.optim.lr_scheduler
+        return (kinds.StepLR, kinds.CosineAnnealingLR)[dist.get_rank()](optimizer, 5)
+
+    (saved := make()).last_epoch = 3
+    sk.save({"rates": saved}, path)
+    sk.load({"rates": (scheduler := make())}, path)
+    assert scheduler.last_epoch == 3
 
 
 class Preconditioner:

@@ -50,6 +50,26 @@ def test_a_dict_of_plain_values_takes_all_that_was_saved_there(path):
     assert state == {"seen": {"a": 1, "b": 2}}
 
 
+def test_a_dotted_key_stays_where_it_was_saved(path):
+    sk.save({"log": (saved := {"val": {"n": 1}, "val.loss": 2.5, "val.n": 7})}, path)
+    sk.load(state := {"log": {"val": {"n": 0}}}, path)
+    assert state["log"] == saved
+
+
+@on_ranks(2)
+def test_plain_values_that_only_another_ranks_state_has_already(path):
+    sk.save({"seen": {"a": 1, "b": 2}, "held": Holder(a=1, b=2)}, path)
+    fresh = {"a": 0} | ({"b": 0} if dist.get_rank() else {})
+    sk.load(state := {"seen": dict(fresh), "held": Holder(**fresh)}, path)
+    assert state["seen"] == state["held"].held == {"a": 1, "b": 2}
+
+
+def test_a_state_that_is_one_empty_object(path):
+    sk.save(Holder(n=1, w=counting(2)), path)
+    sk.load(holder := Holder(), path)
+    assert_same(holder.held, {"n": 1, "w": counting(2)})
+
+
 def test_half_a_state_dict_is_refused(path):
     def layers(count):
         return nn.Sequential(*(nn.Linear(2, 2) for _ in range(count))).state_dict()

@@ -247,9 +247,23 @@ def test_a_newest_file_of_no_known_format_is_damaged_if_its_name_fits(path, name
     assert resumed(path, step=10) == (10, older, 10)
 
 
+@pytest.mark.parametrize("name", ["last.bin", "checkpoint.pkl", "checkpoint_last.tar"])
+def test_a_lone_checkpoint_that_is_empty_is_no_fresh_start(path, name):
+    path.mkdir()
+    (path / name).touch()
+    with pytest.raises(sk.CorruptError, match=name):
+        resumed(path)
+
+
 def test_other_files_of_no_known_format_are_no_checkpoints(path):
     write(path / "step_10.bin", 10)
-    for name in "tokens_step_20.bin", "step_20.pkl", "last_batch.bin", "step_20_done":
+    for name in (
+        "tokens_step_20.bin",
+        "step_20.pkl",
+        "last_batch.bin",
+        "last_step.bin",
+        "step_20_done",
+    ):
         (path / name).write_bytes(b"data")
     assert resumed(path) == (10, "step_10.bin", 10)
 

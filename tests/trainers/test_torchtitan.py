@@ -143,16 +143,16 @@ def test_a_sharded_run_resumes(tmp_path):
 
 def save_containers(path):
     take_step(state := fresh(0))
-    sk.save(state, path)
+    sk.save(state, path / "saved")
     take_step(state)
-    return snapshot(state)
+    torch.save(snapshot(state), path / f"{dist.get_rank()}.pt")
 
 
 def test_the_containers_of_optimizers_and_schedulers_go_to_other_ranks(jobs, tmp_path):
-    wanted, _ = jobs(2).run(save_containers, tmp_path)
-    sk.load(state := fresh(), tmp_path)
+    jobs(2).run(save_containers, tmp_path)
+    sk.load(state := fresh(), tmp_path / "saved")
     take_step(state)
-    assert_same(snapshot(state), wanted)
+    assert_same(snapshot(state), torch.load(tmp_path / "0.pt"))
 
 
 def assert_keeps_and_restarts(root, async_mode):

@@ -97,7 +97,7 @@ class TestRun(EveryFolderOfFiles):
 
     def assert_has_every_part(self, tree, run):
         folder = run.path(12)
-        assert isinstance(tree.pop("training_args"), sk.Opaque)
+        assert tree.pop("training_args").save_steps == 4
         # As text, since NaN equals nothing.
         text = functools.partial(json.dumps, sort_keys=True)
         wanted = text(json.loads((folder / "trainer_state.json").read_text()))
