@@ -45,8 +45,11 @@ struct Saved {
 
   // The rest is internal, for the Python package.
 
-  // Each leaf at and under a path, by its path from there, with what it is if it is a tensor.
-  std::function<std::vector<std::pair<Path, std::optional<SavedTensor>>>(const Path&)> leaves;
+  // Each leaf at and under a path, by its path from there, with what it is if it is a tensor. With
+  // `only_own`, it leaves out what only other ranks of the same job had.
+  std::function<std::vector<std::pair<Path, std::optional<SavedTensor>>>(const Path&,
+                                                                         bool only_own)>
+      leaves;
   // What is saved at and under a path, for keys that IsTelling accepts, by its path from there.
   std::function<absl::StatusOr<std::vector<std::pair<Path, State>>>(const Path&)> tell;
   // Whether a tensor of another shape is only reported.
@@ -72,6 +75,8 @@ struct Remarks {
   std::vector<Path> spare;
   // Whether that holds also for tensors that were saved sharded.
   bool gathers_spare = false;
+  // Whether it is not to be handed the plain values that only other ranks of the same job had.
+  bool takes_only_own = false;
 };
 
 // Internal. The dotted names that an object's own code has found missing or unexpected.

@@ -43,6 +43,9 @@ struct Entry {
   // Whether any copy may stand for all, though they differ: the tensor is a module's buffer, or its
   // copies were declared to be replicas.
   bool interchangeable = false;
+  // The ranks that had the entry, in increasing order, if the others had its top-level key without
+  // it. Otherwise null. Entries share these.
+  std::shared_ptr<const std::vector<int>> holders;
 
   // The size of one copy of a tensor.
   int64_t bytes() const { return kind == EntryKind::kTensor ? Volume(shape) * SizeOf(dtype) : 0; }

@@ -17,6 +17,12 @@ class Encoder {
   void Add(const Entry& entry) {
     proto::Entry& stored = *out_.add_entries();
     LeafToProto(entry.path, entry.kind, entry.dtype, entry.shape, stored);
+    if (entry.holders != nullptr) {
+      const auto [number, added] = holders_.Add(entry.holders.get());
+      if (added)
+        out_.add_holders()->mutable_ranks()->Add(entry.holders->begin(), entry.holders->end());
+      stored.set_holders(number + 1);
+    }
     if (entry.tied_to >= 0) {
       stored.clear_dtype();
       stored.clear_shape();
@@ -70,6 +76,7 @@ class Encoder {
   Interner<const Copies*> copies_;
   Interner<std::pair<const MeshLayout*, const BoxTable*>> layouts_;
   Interner<Mesh> meshes_;
+  Interner<const std::vector<int>*> holders_;
 };
 
 absl::StatusOr<Layout> DecodeLayout(const proto::Layout& in, const std::vector<Mesh>& meshes) {
@@ -164,6 +171,14 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
     SK_ASSIGN_OR_RETURN(Copies decoded, DecodeCopies(stored, layouts));
     copies.push_back(std::make_shared<const Copies>(std::move(decoded)));
   }
+  std::vector<std::shared_ptr<const std::vector<int>>> holders = {nullptr};
+  for (const proto::Ranks& stored : in.holders()) {
+    if (!std::ranges::is_sorted(stored.ranks())) {
+      return absl::DataLossError("a list of ranks is out of order");
+    }
+    holders.push_back(
+        std::make_shared<const std::vector<int>>(stored.ranks().begin(), stored.ranks().end()));
+  }
 
   Catalog catalog{.world_size = in.world_size(),
                   .habits = {in.saves_first_ranks(),
@@ -183,6 +198,10 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
       return Within(Quoted(entry.path), status);
     }
     SK_RETURN_IF_ERROR(tree.Attach(entry.path, 0));
+    if (stored.holders() < 0 || stored.holders() >= std::ssize(holders)) {
+      return absl::DataLossError(Quoted(entry.path) + " refers to holders that are not listed");
+    }
+    entry.holders = holders[stored.holders()];
     catalog.entries.push_back(std::move(entry));
   }
   SK_RETURN_IF_ERROR(tree.Validate());

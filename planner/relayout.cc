@@ -25,6 +25,9 @@ int ShardedDim(const Layout& layout, const Dims& shape) {
 
 Catalog Relayout(const Catalog& source, int world_size, bool shard_all) {
   Catalog target{world_size, source.entries, source.habits, source.notes};
+  if (world_size != source.world_size) {
+    for (Entry& entry : target.entries) entry.holders = nullptr;
+  }
   const Mesh mesh = Mesh::Line(world_size);
   std::map<int, std::shared_ptr<const Copies>> along;
   std::map<int, std::shared_ptr<const Copies>> whole_on;

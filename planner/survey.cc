@@ -55,6 +55,8 @@ class Merger {
     SK_RETURN_IF_ERROR(
         Within("the ranks disagree on the structure of the state", tree_.Validate()));
 
+    if (members_.size() > 1) FindHolders();
+
     Survey survey{
         .world_size = world_size(), .notes = std::move(notes_), .has_pickles = has_pickles_};
     survey.items.reserve(drafts_.size());
@@ -144,6 +146,32 @@ class Merger {
       drafts_[draft_of[in.keyed_leaves(i)]].keys.emplace_back(rank, in.keys(i));
     }
     return absl::OkStatus();
+  }
+
+  void FindHolders() {
+    absl::flat_hash_map<Key, absl::flat_hash_set<int>> groups_with;
+    for (const Draft& draft : drafts_) {
+      if (draft.entry.path.empty()) continue;
+      for (const Claim& claim : draft.claims) groups_with[draft.entry.path[0]].insert(claim.group);
+    }
+    absl::flat_hash_map<std::vector<int>, std::shared_ptr<const std::vector<int>>> known;
+    for (Draft& draft : drafts_) {
+      if (draft.claims.size() == members_.size() || draft.entry.path.empty() ||
+          groups_with[draft.entry.path[0]].size() < members_.size()) {
+        continue;
+      }
+      std::vector<int> groups;
+      for (const Claim& claim : draft.claims) groups.push_back(claim.group);
+      auto& holders = known[groups];
+      if (holders == nullptr) {
+        std::vector<int> ranks;
+        for (const int group : groups)
+          std::ranges::copy(members_[group], std::back_inserter(ranks));
+        std::ranges::sort(ranks);
+        holders = std::make_shared<const std::vector<int>>(std::move(ranks));
+      }
+      draft.entry.holders = holders;
+    }
   }
 
   // Tensors that are held alike share one distribution, which is worked out once.

@@ -247,6 +247,12 @@ class Binder {
         return leaf.path.empty() ||
                (context_.origin.catalog().habits.omits_empty_maps && *leaf.node == Map());
       }
+      // A rank that had nothing there takes what the others had, unless it has an empty container.
+      if (std::vector<SavedKeys::Below> own = scope_.Own(entries); !own.empty()) {
+        entries = std::move(own);
+      } else if (*leaf.node == Map() || *leaf.node == List()) {
+        return true;
+      }
     }
     for (const SavedKeys::Below& below : entries) {
       if (scope_.CanGrow(below.entry) || !Forgives(leaf)) continue;
@@ -267,6 +273,7 @@ class Binder {
       scope_.marks()[entry] |= kIntrudes;
       if ((scope_.marks()[entry] & (kUsed | kSpare)) != 0 ||
           scope_.catalog().entries[entry].kind != EntryKind::kValue ||
+          (object.remarks.takes_only_own && scope_.IsOfOthers(entry)) ||
           !HasRoom(object.state, rest)) {
         continue;
       }

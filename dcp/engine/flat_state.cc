@@ -30,22 +30,17 @@ class Flattener {
     std::vector<Unopened> found;
     FindObjects(node, depth, found);
     std::ranges::sort(found, Precedes, &Unopened::path);
-    for (auto& [path, holder, its_depth] : found) {
-      path_ = path;
-      const State::Object& object = *holder->As<State::Object>();
-      if (object == nullptr) return absl::InvalidArgumentError("the stateful object is null");
-      FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path, object.get()});
-      opened_[holder] = &opened;
-      absl::StatusOr<State> state = context_.expand(path, *object);
-      if (!state.ok()) return FromObject(state.status());
-      opened.state = *std::move(state);
-      absl::StatusOr<Remarks> remarks = object->Remark();
-      if (!remarks.ok()) return FromObject(remarks.status());
-      opened.remarks = *std::move(remarks);
-      SK_RETURN_IF_ERROR(OpenObjects(opened.state, its_depth + 1));
+    // The later objects have their turns after a failure too, since other ranks may wait in theirs.
+    absl::Status failure;
+    Path where;
+    for (const Unopened& unopened : found) {
+      path_ = unopened.path;
+      const absl::Status status = Guarded([&] { return Open(unopened); });
+      if (failure.ok() && !status.ok()) where = path_;
+      failure.Update(status);
     }
-    path_.clear();
-    return absl::OkStatus();
+    path_ = std::move(where);
+    return failure;
   }
 
   // Lists the leaves, in the order of the state.
@@ -78,6 +73,20 @@ class Flattener {
     const State* holder = nullptr;
     size_t depth = 0;
   };
+
+  absl::Status Open(const Unopened& unopened) {
+    const State::Object& object = *unopened.holder->As<State::Object>();
+    if (object == nullptr) return absl::InvalidArgumentError("the stateful object is null");
+    FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path_, object.get()});
+    opened_[unopened.holder] = &opened;
+    absl::StatusOr<State> state = context_.expand(unopened.path, *object);
+    if (!state.ok()) return FromObject(state.status());
+    opened.state = *std::move(state);
+    absl::StatusOr<Remarks> remarks = object->Remark();
+    if (!remarks.ok()) return FromObject(remarks.status());
+    opened.remarks = *std::move(remarks);
+    return OpenObjects(opened.state, unopened.depth + 1);
+  }
 
   // Leaves what is nested too deeply for Visit to refuse.
   void FindObjects(const State& node, size_t depth, std::vector<Unopened>& found) {

@@ -93,6 +93,8 @@ absl::Status LoadPlan::Apply(const KeyRules& rules, Findings& late) {
     }
   }
   std::sort(turns.begin(), turns.end());
+  // The later objects have their turns after a failure too, since other ranks may wait in theirs.
+  absl::Status failure;
   for (const Turn& turn : turns) {
     const Path& path = turn.path;
     Verdict verdict;
@@ -108,11 +110,14 @@ absl::Status LoadPlan::Apply(const KeyRules& rules, Findings& late) {
       late.intruders.push_back(late.report.unexpected.emplace_back(Dotted(Under(&path, {name}))));
     }
     if (status.ok()) continue;
-    if (!rules.Forgives(nullptr, path)) return path.empty() ? status : Within(Quoted(path), status);
+    if (!rules.Forgives(nullptr, path)) {
+      failure.Update(path.empty() ? status : Within(Quoted(path), status));
+      continue;
+    }
     late.report.warnings.push_back(
         absl::StrCat(Quoted(path), " is not loaded: ", status.message()));
   }
-  return absl::OkStatus();
+  return failure;
 }
 
 }  // namespace shardkeep

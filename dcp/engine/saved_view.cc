@@ -55,9 +55,10 @@ Saved SavedFor(Scope& scope, const Path* inside, const Path& path,
   saved.leaves_out = [&skip, &path](const Path& below) {
     return skip && skip(Under(&path, below));
   };
-  saved.leaves = [under, describe](const Path& below) {
+  saved.leaves = [&scope, under, describe](const Path& below, bool only_own) {
     std::vector<std::pair<Path, std::optional<SavedTensor>>> leaves;
     for (const auto& [entry, rest] : under(below)) {
+      if (only_own && scope.IsOfOthers(entry)) continue;
       leaves.emplace_back(rest, describe(entry, Under(&below, rest)));
     }
     return leaves;

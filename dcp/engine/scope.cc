@@ -177,6 +177,18 @@ bool Scope::IsBesideRoot(const Path& object, int entry) const {
   return (is_added || catalog_.habits.IsSidePart(saved)) && *keys_.PathOf(entry) == saved;
 }
 
+bool Scope::IsOfOthers(int entry) const {
+  const std::vector<int>* holders = catalog_.entries[entry].holders.get();
+  return holders != nullptr && stored_.empty() && !context_.reading &&
+         context_.world_size == catalog_.world_size &&
+         !std::ranges::binary_search(*holders, context_.rank);
+}
+
+std::vector<SavedKeys::Below> Scope::Own(std::vector<SavedKeys::Below> entries) const {
+  std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsOfOthers(below.entry); });
+  return entries;
+}
+
 absl::StatusOr<State> Scope::Tell(int entry) const {
   if (!stored_.empty()) return context_.origin.Tell(stored_[entry]);
   SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(catalog_.entries[entry], nullptr));

@@ -64,6 +64,11 @@ class Scope {
   // has saved beside it.
   bool IsBesideRoot(const Path& object, int entry) const;
 
+  // Whether the same ranks are loading, and only others than this one had the entry.
+  bool IsOfOthers(int entry) const;
+  // Those of the entries for which that is not so.
+  std::vector<SavedKeys::Below> Own(std::vector<SavedKeys::Below> entries) const;
+
   // A value that is telling, now. It does not mark the entry.
   absl::StatusOr<State> Tell(int entry) const;
 

@@ -57,7 +57,7 @@ class ContainerSearch {
 
   void Search(const State& start, const Path& path) {
     if (!IsOpenContainer(start)) return;
-    for (auto& [entry, rest] : scope_.keys().Subtree(path)) {
+    for (auto& [entry, rest] : scope_.Own(scope_.keys().Subtree(path))) {
       if ((scope_.marks()[entry] & kUsed) != 0) continue;
       const State* container = FindLastContainer(scope_.keys(), start, path, rest);
       if (container == nullptr) continue;
@@ -125,6 +125,7 @@ void FindSpare(Scope& scope, FlatState::Object& object, std::vector<Spare>& spar
   const bool gather = object.remarks.gathers_spare;
   for (const Path& path : object.remarks.spare) {
     std::vector<SavedKeys::Below> entries = scope.keys().Subtree(Under(&object.path, path));
+    if (!gather) entries = scope.Own(std::move(entries));
     const auto fits = [&](const SavedKeys::Below& below) {
       return !scope.IsBesideRoot(object.path, below.entry) &&
              (gather || scope.CanGrow(below.entry));

@@ -89,7 +89,8 @@ class Converter : public std::enable_shared_from_this<Converter> {
 // What stands for a template's plain value until a load replaces it.
 // An empty dict stays one, since DCP saves nothing of it.
 inline State BlankFor(py::handle value) {
-  return PyDict_CheckExact(value.ptr()) && py::len(value) == 0 ? State(Map()) : State(Typed());
+  if (PyDict_CheckExact(value.ptr()) && py::len(value) == 0) return Map();
+  return PyList_CheckExact(value.ptr()) && py::len(value) == 0 ? State(List()) : State(Typed());
 }
 
 // A state that fails the save of every rank.

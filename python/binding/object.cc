@@ -40,9 +40,9 @@ struct SavedView {
 
   // (steps, leaf) for each leaf under a path. A step is a key or, for a position, (index, whether
   // it is a tuple's). A leaf is a SavedTensor, or None for a value.
-  py::list Leaves(const py::args& keys) const {
+  py::list Leaves(const py::args& keys, bool only_own) const {
     py::list leaves;
-    for (auto& [path, tensor] : saved.leaves(PathFrom(keys))) {
+    for (auto& [path, tensor] : saved.leaves(PathFrom(keys), only_own)) {
       const py::tuple steps(path.size());
       for (size_t i = 0; i < path.size(); ++i) {
         const Key& key = path[i];
@@ -93,6 +93,7 @@ class PythonObject final : public Stateful {
       const py::object given = adapter_.attr("remarks");
       remarks.buffers = NamesFrom(given.attr("buffers"));
       remarks.gathers_spare = given.attr("gathers_spare").cast<bool>();
+      remarks.takes_only_own = given.attr("takes_only_own").cast<bool>();
       for (const py::handle path : given.attr("spare")) remarks.spare.push_back(PathFrom(path));
       for (const py::handle note : given.attr("notes")) {
         const auto parts = note.cast<py::tuple>();
@@ -162,7 +163,7 @@ py::list NotesForPython(Converter& converter, const std::vector<Note>& notes) {
 void DefineSaved(py::module_& module) {
   py::class_<SavedView>(module, "Saved")
       .def("tensors", [](const SavedView& view) { return view.saved.tensors; })
-      .def("leaves", &SavedView::Leaves)
+      .def("leaves", &SavedView::Leaves, py::arg("only_own") = false)
       .def("tell", &SavedView::Tell)
       .def("has", [](const SavedView& view,
                      const py::args& keys) { return view.saved.has(PathFrom(keys)); })

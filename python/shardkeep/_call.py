@@ -54,7 +54,8 @@ class Call:
         self.values = _values.Values(allow_pickle, self.classes, rank)
         self.stand_ins = StandIns(options.pop("device", None) if loads else None)
         self.after_load: list[Callable[[], None]] = []
-        self.optimizers_with_settings: set[int] = set()
+        # By the id of each optimizer that an adapter has loaded, whether it has got its rates.
+        self.has_rates: dict[int, bool] = {}
         self.deferred_optimizers: list[Any] = []
         self.unfilled: list[str] = []
 
@@ -103,7 +104,7 @@ class Call:
     def live(self, value: Any, name: str, loads: bool) -> tuple[Any, ...] | None:
         """What to make of an object that is not built in. None for a plain value."""
         if loads:
-            self.classes.meet(value)
+            self.values.meet(value)
         if _tensors.is_sharded_tensor(value):
             value = _tensors.from_sharded_tensor(value)
         if isinstance(value, Sharded):
@@ -159,7 +160,7 @@ class Call:
 
     def finish_load(self) -> None:
         while self.after_load:
-            self.after_load.pop()()
+            self.after_load.pop(0)()
 
 
 def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:

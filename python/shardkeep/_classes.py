@@ -81,6 +81,11 @@ def _with_attributes(value: Any, attributes: Mapping[str, Any]) -> Any:
     return value
 
 
+def copy_with(value: Any, fields: Mapping[str, Any]) -> Any:
+    """A copy of a dataclass or a named tuple, with other values for some fields."""
+    return _MAKERS[str(family_of(value))](type(value), attributes_of(value) | dict(fields))
+
+
 def take_apart(value: Any) -> tuple[str, list[Any]] | None:
     kind = type(value)
     family = _family_of(kind)
@@ -216,6 +221,10 @@ def adopt(old: Any, new: Any) -> Any:
         return _namedtuple(kind, attributes_of(old) | new)
     if family == "namedtuple" and type(new) is tuple and len(new) == len(old):
         return tuple.__new__(kind, map(adopt, old, new))
+    if family == "subclass" and type(new) is kind and isinstance(old, dict):
+        dict.clear(old)
+        dict.update(old, new)
+        return _with_attributes(old, attributes_of(new))
     if family == "enum" and not isinstance(new, enum.Enum):
         return next((member for member in kind if member.value == new), new)
     return new

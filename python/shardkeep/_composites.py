@@ -13,8 +13,9 @@ import torch
 
 from shardkeep import _classes, _subclasses
 from shardkeep._errors import CorruptError, Error, UnsupportedError
+from shardkeep._kinds import is_config
 from shardkeep._templates import has_layout
-from shardkeep._values import CLASS_KEY, Composite, is_config
+from shardkeep._values import CLASS_KEY, Composite, Unrestorable
 
 _COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
 _COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
@@ -110,7 +111,7 @@ def parts_of(value: Any, loads: bool) -> Any:
     if is_packed(value):
         return None if loads else _packed_parts(value)
     family = _classes.family_of(value)
-    if family not in ("dataclass", "namedtuple") or isinstance(value, Composite):
+    if family not in ("dataclass", "namedtuple") or isinstance(value, Composite | Unrestorable):
         return None
     parts = _classes.attributes_of(value)
     return parts if loads else parts | {CLASS_KEY: Composite(family, _classes.name_of(type(value)))}
@@ -155,8 +156,7 @@ def refill(old: Any, new: Any) -> Any:
     own = _own_entries(old)
     if own is not None and own is new:
         return old
-    keeps_type = type(new) is dict or (type(new) is type(old) and _classes.family_of(old))
-    if type(old) is dict or not isinstance(own, MutableMapping) or not keeps_type:
+    if type(old) is dict or not isinstance(own, MutableMapping) or type(new) is not dict:
         return _classes.adopt(old, new)
     own.clear()
     for key, value in new.items():

@@ -20,9 +20,13 @@ def is_dtensor(value: object) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def is_config(value: object) -> bool:
+    return is_instance(value, "omegaconf", "Container")
+
+
 def is_stateful(value: object) -> bool:
     """Whether it has state_dict and load_state_dict. A mapping's `__getattr__` is not asked."""
-    if isinstance(value, type):
+    if isinstance(value, type) or is_config(value):
         return False
     get: Any = inspect.getattr_static if isinstance(value, Mapping) else getattr
     return all(callable(get(value, name, None)) for name in ("state_dict", "load_state_dict"))
@@ -39,7 +43,8 @@ def dotted(*names: object) -> str:
 
 def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
     """What lies in nested mappings, lists and tuples, with its dotted name."""
-    if isinstance(value, Mapping | list | tuple):
+    # To read an item of a config would resolve its interpolations.
+    if isinstance(value, Mapping | list | tuple) and not is_config(value):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(item, dotted(name, key))
     else:

@@ -14,11 +14,11 @@ import torch
 from shardkeep import _subclasses
 from shardkeep._composites import numbered
 from shardkeep._errors import MismatchError
-from shardkeep._kinds import dotted, is_dtensor, leaves
+from shardkeep._kinds import dotted, is_dtensor, is_stateful, leaves
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Note
 from shardkeep._templates import Keys, Outline
-from shardkeep._values import CLASS_KEY, Composite, dtype_named
+from shardkeep._values import CLASS_KEY, Composite, Unrestorable, dtype_named
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -72,6 +72,8 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor
 
 def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
     """The value to save, having added the notes for it. `like` is its parameter, or None."""
+    if isinstance(value, torch.Generator) or (not torch.is_tensor(value) and is_stateful(value)):
+        return Unrestorable(value)
     parts = numbered(value)
     if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(parts)):
         value = parts

@@ -26,7 +26,17 @@ def module_of(part: Any) -> nn.Module:
     module = unwrapped(part.submod if is_stage(part) else part)
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"a model must be a module or a pipeline stage, not {type_name(part)}")
-    return module
+    # A wrapper's load_state_dict would pass over that of the module within.
+    inner: Any = module
+    while name := _wrapped_name(inner):
+        inner = getattr(inner, name)
+    return inner if overrides(inner, "load_state_dict") else module
+
+
+def _wrapped_name(module: Any) -> str | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
 
 
 class Model:
@@ -43,7 +53,8 @@ class Model:
     def state_dict(self) -> dict[str, Any]:
         """The module's own, but without `flattened`."""
         with self.units.as_modules(self._gathered):
-            if overrides(self.module, "state_dict"):
+            # The program's own code may not expect tensors that need a gradient.
+            if any(edits_on_save(module) for _, module in self.modules):
                 raw: dict[str, Any] = self.module.state_dict()
             else:
                 raw = self.module.state_dict(keep_vars=True)

@@ -26,7 +26,7 @@ from shardkeep._parts import Sharded
 from shardkeep._placing_hooks import placing_hooks
 from shardkeep._pretrained import translate
 from shardkeep._stand_ins import version_of
-from shardkeep._templates import EXTRA_STATE, follow_extra_state
+from shardkeep._templates import EXTRA_STATE, Follower
 from shardkeep._values import dtype_named
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class ModuleLoad:
         # The names that load_state_dict is to find missing, or else to forgive.
         self._omitted: set[str] = set()
         self._spare: list[Any] = []
+        self._followers: dict[str, Follower] = {}
 
         self.template = {
             name: self._in_place(name, value)
@@ -113,8 +114,8 @@ class ModuleLoad:
                 self._stood_in.pop(name, None)
                 del self.template[name]
         elif is_extra:
-            own = self._own[name]
-            self.template[name] = follow_extra_state(self._call, saved, self._remarks, name, own)
+            self._followers[name] = Follower(self._call, saved, self._remarks, name)
+            self.template[name] = self._followers[name].template(self._own[name])
         elif self._is_edited(name) and name in self._saved:
             fresh = self._new_tensor(self.template[name], self._saved[name], saved)
             if fresh is not None:
@@ -171,7 +172,7 @@ class ModuleLoad:
         value = loaded.get(name, BLANK)
         if name in self._fresh and version_of(value) == self._fresh[name]:
             return BLANK
-        return value
+        return self._followers[name].handed(value) if name in self._followers else value
 
     def restore(self, loaded: Mapping[str, Any]) -> None:
         self._model.units.drop_gathered()
@@ -188,10 +189,13 @@ class ModuleLoad:
         missing, unexpected = self._load_state_dict(state_dict)
         handed = self._omitted | self._fresh.keys() & values.keys()
         self._remarks.missing += [n for n in map(self._model.plain, missing) if n in handed]
+        # Beside a saved key that no code has taken, that is one which state_dict alone knows.
         self._remarks.unexpected += [
             name
             for name in map(self._model.plain, unexpected)
-            if name not in self._own and name.startswith(self._judged)
+            if name not in self._live
+            and name not in self._model.flattened
+            and (name in self._own or name.startswith(self._judged))
         ]
 
     def _load_state_dict(self, state_dict: Any) -> tuple[list[str], list[str]]:
@@ -207,7 +211,9 @@ class ModuleLoad:
             stack.enter_context(placing_hooks(self._model, placed, self._call.stand_ins))
             # An override may not return what its base class has found.
             stack.enter_context(
-                module.register_load_state_dict_post_hook(lambda _, keys: verdicts.append(keys))
+                torch.nn.Module.register_load_state_dict_post_hook(
+                    module, lambda _, keys: verdicts.append(keys)
+                )
             )
             try:
                 result = module.load_state_dict(

@@ -38,7 +38,7 @@ class ModelAdapter(Adapter):
             dotted(model.plain(path), name)
             for model in self._models
             for path, module in model.modules
-            for name in module._buffers
+            for name, _ in module._buffers.items()
         ]
 
     def capture(self) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._fsdp import Member, Stepped
 from shardkeep._kinds import is_dtensor
-from shardkeep._layouts import Layouts, is_reduced, noted
+from shardkeep._layouts import Layouts, noted
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Note
 from shardkeep._packed import Packed
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 Fields = dict[Any, Any]
 # The counts of torch's optimizers. For a scalar parameter they look like its moments.
 _COUNTS = ("step", "mu_product", "eta", "mu")
+# The state of torch's optimizers that has its parameter's shape.
+_ELEMENTWISE = frozenset(
+    (
+        *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
+        *("momentum_buffer", "prev", "square_avg", "step_size", "sum", "variance"),
+    )
+)
 # The field that holds a table's entry which is no dict.
 _ONLY_FIELD = "__value__"
 
@@ -53,7 +60,11 @@ def capture_state(
         return {}
     if stepped.shard is None:
         names, like = stepped.members[0].names, stepped.parameter
-        if is_stock and not is_dtensor(like):
+        if (
+            is_stock
+            and all(type(value) is torch.Tensor for value in fields.values())
+            and not is_dtensor(like)
+        ):
             return dict.fromkeys(names, fields)
         return {name: noted(fields, like, (*root, name), notes) for name in names}
     flat = {f for f, value in fields.items() if isinstance(value, torch.Tensor) and value.dim() > 0}
@@ -120,7 +131,7 @@ class Moments:
         self._layouts = layouts
         self._like = stepped.parameter if stepped.shard is None else stepped.shard
         self._is_stock = is_stock(packed.inner)
-        self._casts = self._is_stock and not packed.loads_in_its_own_way
+        self._casts = self._is_stock and not packed.sees_saved_state
         self._kept = {
             f: v
             for f, v in self._live.items()
@@ -169,7 +180,7 @@ class Moments:
             return True
         if not saved.may_resize and self._layouts.has_note((*self._table.root, key, field)):
             return False
-        return saved.fits(shape) or (self._is_stock and not is_reduced(saved.shape, shape))
+        return saved.fits(shape) or (self._is_stock and field in _ELEMENTWISE)
 
     def _like_parameter(self, field: Any, saved: core.SavedTensor, whole: bool) -> torch.Tensor:
         live, like = self._live.get(field), self._like

@@ -30,6 +30,7 @@ class Remarks:
     notes: list[Note] = field(default_factory=list)
     spare: list[tuple[Any, ...]] = field(default_factory=list)
     gathers_spare: bool = False
+    takes_only_own: bool = False
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
 

@@ -211,5 +211,4 @@ class OptimizerLoad:
                     entries = {key: own.restored(table, settings) for key, own in by_key.items()}
                     tables[name] = {key: own for key, own in entries.items() if own is not None}
                 optimizer.restore(tables, groups, self._loaded_shared(loaded, i))
-            if any("lr" in group for group in groups):
-                self._call.optimizers_with_settings.add(id(optimizer.optimizer))
+            self._call.has_rates[id(optimizer.optimizer)] = any("lr" in group for group in groups)

@@ -20,13 +20,14 @@ from shardkeep._classes import name_of
 from shardkeep._deferred import can_hold
 from shardkeep._errors import ArgumentError
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import is_dtensor, leaves, type_name
+from shardkeep._kinds import type_name
 from shardkeep._layouts import noted
 from shardkeep._moments import capture_state, is_stock
 from shardkeep._native import core
 from shardkeep._objects import Adapter
 from shardkeep._optimizer_loads import OptimizerLoad
 from shardkeep._packed import Packed, assemble, parameters_of, root_of, settings_of
+from shardkeep._templates import has_layout
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -90,7 +91,7 @@ class OptimizerAdapter(Adapter):
 
         def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
             own, names = copied(group), [name for member in members for name in member.names]
-            if not any(is_dtensor(value) for _, value in leaves(own)):
+            if not has_layout(own):
                 return dict.fromkeys(names, own)
             return {name: noted(own, None, ("settings", name), notes) for name in names}
 

@@ -83,10 +83,11 @@ class Packed:
         self.has_main = is_top or self._main_key is not None
         self.tables = [MAIN] * self.has_main + [f"{key}/{MAIN}" for key in self._nested]
         self.tables += [key for key, value in self._whole.items() if _is_by_place(value)]
-        self.loads_in_its_own_way = overrides(self.inner, "load_state_dict") or has_hooks(
-            self.inner,
-            "_optimizer_load_state_dict_pre_hooks",
-            "_optimizer_load_state_dict_post_hooks",
+        self.sees_saved_state = overrides(self.inner, "load_state_dict") or has_hooks(
+            self.inner, "_optimizer_load_state_dict_pre_hooks"
+        )
+        self.loads_in_its_own_way = self.sees_saved_state or has_hooks(
+            self.inner, "_optimizer_load_state_dict_post_hooks"
         )
 
     def _is_layout(self, value: Any) -> bool:

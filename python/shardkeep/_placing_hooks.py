@@ -39,7 +39,7 @@ def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
 
 
 def _place(module: nn.Module, stand_ins: StandIns, values: Any, prefix: str, *_: Any) -> None:
-    targets = module._parameters | module._buffers
+    targets = dict([*module._parameters.items(), *module._buffers.items()])
     names = (key.removeprefix(prefix) for key in values if key.startswith(prefix))
     spare = [prefix + name for name in names if "." not in name and name not in targets]
     for name, target in targets.items():
@@ -98,5 +98,6 @@ def placing_hooks(model: Model, prefixes: tuple[str, ...], stand_ins: StandIns) 
                 hooks.append((module, partial(_place_flat, module, name, member, stepped.shard)))
     with ExitStack() as stack:
         for module, hook in hooks:
-            stack.enter_context(module._register_load_state_dict_pre_hook(hook))
+            # A scripted module refuses its own method, and yet runs such hooks.
+            stack.enter_context(nn.Module._register_load_state_dict_pre_hook(module, hook))
         yield

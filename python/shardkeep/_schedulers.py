@@ -11,7 +11,8 @@ from shardkeep._classes import name_of
 from shardkeep._errors import MismatchError
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Adapter
-from shardkeep._wrappers import unwrapped
+from shardkeep._templates import Follower, has_layout
+from shardkeep._wrappers import groups_of, unwrapped
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -54,13 +55,23 @@ class SchedulerAdapter(Adapter):
         return self._scheduler.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
+        self._check_kind(saved)
+        # An optimizer's load_state_dict replaces this list.
+        self._groups = groups_of(unwrapped(self._scheduler.optimizer))
+        live = self._scheduler.state_dict()
+        if not has_layout(live):
+            return BLANK
+        # It holds live objects, such as the scheduler that follows a warm-up.
+        return Follower(self._call, saved, self.remarks).template(live)
+
+    def _check_kind(self, saved: core.Saved) -> None:
         own = _classes_in(self._scheduler)
         # Ranks may have saved different kinds under one key, and then each gets its own back.
         noted = [
             names for at, topic, names in saved.notes() if not at and topic == _relatives.TOPIC
         ]
         if [name_of(kind) for kind in own] in noted:
-            return BLANK
+            return
         for names in noted[:1]:
             known = [
                 _relatives.is_known_relative(str(name), kind, self._call.classes)
@@ -69,12 +80,11 @@ class SchedulerAdapter(Adapter):
             if len(names) != len(own):
                 raise _relatives.another_kind(f"it has {len(names) - 1} schedulers", own[0])
             if all(known):
-                return BLANK
+                return
         theirs = _settings(str(steps[0]).partition(".")[0] for steps, _ in saved.leaves() if steps)
         ours = _settings(self._scheduler.state_dict())
         if theirs - ours and any(not saved.leaves_out(name) for name in ours - theirs):
             raise _relatives.another_kind(f"it has {sorted(theirs - ours)}", own[0])
-        return BLANK
 
     def restore(self, loaded: Any) -> None:
         if loaded is BLANK:
@@ -89,22 +99,24 @@ class SchedulerAdapter(Adapter):
     def _set_rates(self, rates: Sequence[Any]) -> None:
         """Many schedulers work each rate out from the one that the optimizer has."""
         optimizer = unwrapped(self._scheduler.optimizer)
-        if len(rates) != len(optimizer.param_groups):
+        groups = groups_of(optimizer)
+        # A group may have been added since the scheduler's last step.
+        if len(rates) > len(groups):
             raise MismatchError(
                 f"the scheduler was saved with {len(rates)} parameter groups, and its optimizer "
-                f"has {len(optimizer.param_groups)}"
+                f"has {len(groups)}"
             )
-        if id(optimizer) in self._call.optimizers_with_settings:
+        if self._call.has_rates.get(id(optimizer), groups is not self._groups):
             for key, own in ("lr", rates), ("initial_lr", getattr(self._scheduler, "base_lrs", [])):
                 ours = [float(rate) for rate in own]
-                theirs = [float(group.get(key, -1)) for group in optimizer.param_groups]
+                theirs = [float(group.get(key, -1)) for group in groups]
                 if ours != theirs and sorted(ours) == sorted(theirs):
                     raise MismatchError(
                         "a scheduler goes by the order of its optimizer's groups, and they were "
                         "saved in another"
                     )
             return
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        for group, rate in zip(groups, rates, strict=False):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(float(rate))
             else:

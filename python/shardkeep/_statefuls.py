@@ -8,7 +8,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._kinds import loaded
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Adapter
-from shardkeep._templates import EXTRA_STATE, Follower, Outline, follow_extra_state
+from shardkeep._templates import EXTRA_STATE, Follower
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -26,12 +26,12 @@ class StatefulAdapter(Adapter):
         return self._stateful.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
-        follower = Follower(self._call, saved, self.remarks, exact=False)
-        return follower.follow(Outline.of(saved), self._stateful.state_dict())
+        self._follower = Follower(self._call, saved, self.remarks)
+        return self._follower.template(self._stateful.state_dict())
 
     def restore(self, loaded: Any) -> None:
         self._call.stand_ins.commit()
-        self._stateful.load_state_dict(loaded)
+        self._stateful.load_state_dict(self._follower.handed(loaded))
 
 
 class TorchdataAdapter(Adapter):
@@ -84,7 +84,7 @@ class StateDictAdapter(Adapter):
     def prepare(self, saved: core.Saved) -> Any:
         self._metadata = _versions.saved_metadata(saved, self._state_dict._metadata)
         return {
-            key: follow_extra_state(self._call, saved, self.remarks, key, value)
+            key: Follower(self._call, saved, self.remarks, key).template(value)
             if str(key).endswith(EXTRA_STATE) and saved.has(key)
             else value
             for key, value in self._state_dict.items()

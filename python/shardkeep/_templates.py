@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep._classes import family_of
-from shardkeep._kinds import is_dtensor, is_stateful, leaves
+from shardkeep import _versions
+from shardkeep._classes import attributes_of, copy_with, family_of
+from shardkeep._kinds import is_config, is_dtensor, is_stateful, leaves
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Remarks
 from shardkeep._parts import PerRank, Sharded
-from shardkeep._values import CLASS_KEY, dtype_named, is_config
+from shardkeep._values import CLASS_KEY, dtype_named
 from shardkeep._versions import is_versioned
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 Keys = tuple[Any, ...]
 EXTRA_STATE = "_extra_state"
+# An object is handed a copy of a tensor of up to so many bytes, and may clear its own first.
+_SMALL = 1 << 16
 
 
 @dataclass
@@ -32,9 +35,9 @@ class Outline:
     kind: type = dict
 
     @classmethod
-    def of(cls, saved: core.Saved, *path: Any) -> "Outline | None":
+    def of(cls, saved: core.Saved, *path: Any, only_own: bool = False) -> "Outline | None":
         root = None
-        for steps, tensor in saved.leaves(*path):
+        for steps, tensor in saved.leaves(*path, only_own=only_own):
             node = root = root or cls()
             for step in steps:
                 if isinstance(step, tuple):
@@ -54,9 +57,11 @@ class Outline:
 
 
 def has_layout(value: Any) -> bool:
-    """Whether a part of it says how it lies on the ranks, which no checkpoint can."""
+    """Whether it holds a shard or a live object, which no checkpoint can make anew."""
     return any(
-        is_dtensor(leaf) or isinstance(leaf, Sharded | PerRank) or is_stateful(leaf)
+        is_dtensor(leaf)
+        or isinstance(leaf, Sharded | PerRank | torch.Generator)
+        or is_stateful(leaf)
         for _, leaf in leaves(value)
     )
 
@@ -68,21 +73,63 @@ class Follower:
     load_state_dict may clear the object's own before it reads what it was given.
     """
 
-    def __init__(self, call: "Call", saved: core.Saved, remarks: Remarks, exact: bool) -> None:
-        """If `exact`, a key that was not saved is taken away. Otherwise it is missing."""
+    def __init__(self, call: "Call", saved: core.Saved, remarks: Remarks, *root: str) -> None:
+        """`root` is the name of a module's extra state, which is to be exactly what was saved."""
         self._call = call
         self._saved = saved
         self._remarks = remarks
-        self._exact = exact
+        self._root = root
+        self._exact = bool(root)
+        self._outline = Outline.of(saved, *root, only_own=True)
+        self._notes = [] if root else saved.notes()
+        # The ids of the object's own tensors that are in the template.
+        self._kept: set[int] = set()
+        remarks.takes_only_own = True
 
-    def follow(self, node: Outline | None, live: Any, path: Keys = ()) -> Any:
+    def template(self, live: Any) -> Any:
+        return self._follow(self._outline, live, self._root)
+
+    def handed(self, loaded: Any) -> Any:
+        """The loaded template, as load_state_dict is to get it."""
+        return _versions.attach(self._as_saved(self._outline, loaded), self._notes)
+
+    def _as_saved(self, node: Outline | None, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            is_small = id(value) in self._kept and value.nbytes <= _SMALL
+            return value.clone() if is_small and not value.requires_grad else value
+        if node is None or not node.children or is_versioned(value):
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(self._as_saved(node.child(i), item) for i, item in enumerate(value))
+        if not isinstance(value, dict) or is_stateful(value):
+            return value
+        places = {str(key): place for place, key in enumerate(node.children)}
+        for key in sorted(value, key=lambda key: places.get(str(key), len(places))):
+            value[key] = self._as_saved(node.child(key), value.pop(key))
+        if type(state := value.get("state")) is dict and "param_groups" in value:
+            # DCP makes strings of an optimizer's positions, and torch would then ignore its state.
+            listed = [key for _, key in leaves(value["param_groups"]) if type(key) is int]
+            positions = {str(key): key for key in listed}
+            value["state"] = {positions.get(key, key): own for key, own in state.items()}
+        return value
+
+    def _follow(self, node: Outline | None, live: Any, path: Keys) -> Any:
+        if is_stateful(live):
+            return live
         if isinstance(live, Mapping) and not is_config(live):
             return self._mapping(node, live, path)
         if type(live) in (list, tuple):
             return self._sequence(node, live, path)
         if isinstance(live, torch.Tensor):
             return live if node is None else self._tensor(node, live)
-        return copy.copy(live) if family_of(live) == "dataclass" else live
+        if family_of(live) not in ("dataclass", "namedtuple"):
+            return live
+        fields = {
+            name: self._follow(child, value, (*path, name))
+            for name, value in attributes_of(live).items()
+            if node is not None and (child := node.child(name)) is not None
+        }
+        return copy_with(live, fields)
 
     def _mapping(self, node: Outline | None, live: Any, path: Keys) -> Any:
         own = copy.copy(live) if isinstance(live, dict) else dict(live)
@@ -92,38 +139,40 @@ class Follower:
         if node is not None and not has_layout(live):
             if node.kind is not dict or CLASS_KEY in children:
                 return BLANK
-            if children and not live:
-                # An empty root takes all that was saved, and may be the whole state.
-                return BLANK if path else {}
             if not children:
                 return BLANK if type(live) is dict or _holds_tensors(live) else own
         for key, value in live.items():
             child = None if node is None else node.child(key)
-            if child is None and self._exact and children and self._is_unsaved(*path, key):
+            if child is None and children and self._may_lack(path, key, value):
                 del own[key]
             else:
-                own[key] = self.follow(child, value, (*path, key))
-        if children and not own:
-            return BLANK
-        known = {str(key) for key in live}
-        self._remarks.spare += [(*path, key) for key in children if str(key) not in known]
+                own[key] = self._follow(child, value, (*path, key))
+        # Below the root, an empty mapping takes all that was saved in its place.
+        if own or not path:
+            known = {str(key) for key in live}
+            self._remarks.spare += [(*path, key) for key in children if str(key) not in known]
         return own
+
+    def _may_lack(self, path: Keys, key: Any, value: Any) -> bool:
+        """Whether a key that was not saved is taken away. A named tensor is missing instead."""
+        is_content = bool(path) and (type(key) is int or not _holds_tensors(value))
+        return (self._exact or is_content) and self._is_unsaved(*path, key)
 
     def _is_unsaved(self, *path: Any) -> bool:
         return not self._saved.has(*path) and not self._saved.leaves_out(*path)
 
     def _sequence(self, node: Outline | None, live: Any, path: Keys) -> Any:
         if node is None or not _holds_tensors(live):
-            return type(live)(self.follow(None, item, (*path, i)) for i, item in enumerate(live))
+            return type(live)(self._follow(None, item, (*path, i)) for i, item in enumerate(live))
         if not has_layout(live) and (not node.children or (node.kind is dict and self._exact)):
             return BLANK
         if not node.children:
             return live
         count = len(node.children) if node.is_sequence() else len(live)
-        while count < len(live) and not self._is_unsaved(*path, count):
+        while count < len(live) and self._saved.leaves_out(*path, count):
             count += 1
         items = [*live[:count], *[None] * (count - len(live))]
-        items = [self.follow(node.child(i), item, (*path, i)) for i, item in enumerate(items)]
+        items = [self._follow(node.child(i), item, (*path, i)) for i, item in enumerate(items)]
         return (node.kind if node.is_sequence() else type(live))(items)
 
     def _tensor(self, node: Outline, live: Any) -> Any:
@@ -146,17 +195,11 @@ class Follower:
                 return torch.empty(saved.shape, dtype=dtype, device=device)
             if live.is_meta:
                 return torch.zeros_like(live, dtype=dtype, device=device)
-            if live.dtype != dtype or (0 in live.stride() and live.numel() > 1):
-                return live.detach().to(dtype).contiguous()
+            is_expanded = 0 in live.stride() and live.numel() > 1
+            if live.dtype != dtype or is_expanded or id(live) in self._kept:
+                return live.detach().to(dtype, copy=True).contiguous()
+        self._kept.add(id(live))
         return live
-
-
-def follow_extra_state(
-    call: "Call", saved: core.Saved, remarks: Remarks, name: str, live: Any
-) -> Any:
-    """What `get_extra_state` gave is no guide to what `set_extra_state` is to be handed."""
-    follower = Follower(call, saved, remarks, exact=True)
-    return follower.follow(Outline.of(saved, name), live, (name,))
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep import _classes
+from shardkeep import _classes, _configs
 from shardkeep._errors import ArgumentError, CorruptError, Error, MismatchError, UnsupportedError
-from shardkeep._kinds import is_dtensor, is_instance, loaded, type_name
+from shardkeep._kinds import is_config, is_dtensor, is_instance, loaded, type_name
 
 _PICKLE = "pickle"
 _OPAQUE = "opaque"
@@ -49,6 +49,13 @@ class Composite:
     kind: str
     name: str
     details: Any = None
+
+
+@dataclass(frozen=True)
+class Unrestorable:
+    """Marks a live object in a place where a load will have no such object to fill."""
+
+    value: Any
 
 
 class _Unfit(Exception):
@@ -126,18 +133,6 @@ def _time_codec(kind: Any) -> _Codec:
     return _Codec(kind.__name__, kind, _time_parts, make)
 
 
-def is_config(value: object) -> bool:
-    return is_instance(value, "omegaconf", "Container")
-
-
-def _config(container: Any) -> Any:
-    """A program that has not imported OmegaConf gets the dict or the list."""
-    configs = loaded("omegaconf", "OmegaConf")
-    if configs is None or not isinstance(container, dict | list):
-        return container
-    return configs.create(container, flags={"allow_objects": True})
-
-
 _CODECS = [
     _Codec("dict", dict, _pairs, dict),
     _Codec("set", set, _members, set),
@@ -191,13 +186,14 @@ _CODECS = [
 ]
 _BY_KIND = {codec.kind: codec for codec in _CODECS}
 _MAKERS: dict[str, Callable[..., Any]] = {codec.name: codec.make for codec in _CODECS} | {
-    _OMEGACONF: _config,
     "numpy.ndarray": _numpy_array,
     "numpy.scalar": lambda *parts: _numpy_array(*parts)[()],
 }
 
 
 def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
+    if isinstance(value, Unrestorable):
+        raise _Unfit(f"in an optimizer, a {type_name(value.value)}")
     if codec := _BY_KIND.get(type(value)):
         return codec.name, codec.parts(value)
     if type(value) is loaded("numpy", "ndarray"):
@@ -207,7 +203,7 @@ def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
     if isinstance(value, torch.Tensor):
         raise _Unfit("a tensor in a container of this kind")
     if is_config(value):
-        return _OMEGACONF, [sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)]
+        return _OMEGACONF, [_configs.container_of(value)]
     if own := _classes.take_apart(value):
         return own
     raise _Unfit(f"a value of type {type_name(value)}")
@@ -241,6 +237,13 @@ class Values:
         self._allow_pickle = allow_pickle
         self._classes = classes
         self._rank = rank
+        self._trusted_calls: set[str] = set()
+
+    def meet(self, value: Any) -> None:
+        """Notes what a template has, which a saved value may then have too."""
+        self._classes.meet(value)
+        if is_config(value) and value._get_parent() is None:
+            self._trusted_calls |= _configs.resolver_calls(_configs.container_of(value))
 
     def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
         try:
@@ -252,7 +255,7 @@ class Values:
                     "load_state_dict, or pass allow_pickle=True to both the save and the load"
                 ) from None
         pickler = _Pickler(stream := io.BytesIO())
-        pickler.dump(value)
+        pickler.dump(value.value if isinstance(value, Unrestorable) else value)
         return _PICKLE, [stream.getvalue(), *[self._rank] * pickler.has_shards]
 
     def vet(self, name: str, about: str, parts: int) -> None:
@@ -279,6 +282,9 @@ class Values:
             self.vet(name, parts[1] if parts[1:] else "", len(parts))
             return pickle.loads(parts[0])
         try:
+            if name == _OMEGACONF:
+                trusted = None if self._allow_pickle else self._trusted_calls
+                return _configs.config_from(parts[0], trusted)
             return _make(name, parts, self._classes)
         except Error:
             raise

@@ -241,6 +241,54 @@ def test_methods_that_are_replaced_on_the_instance(path):
     assert_same(list(model.parameters()), list(mlp(0).parameters()))
 
 
+class Counting(nn.Linear):
+    count = 0
+
+    def state_dict(self, *args, prefix="", **options):
+        own = super().state_dict(*args, prefix=prefix, **options)
+        own[f"{prefix}count"] = self.count
+        return own
+
+    def load_state_dict(self, state):
+        self.count = state.pop("count")
+        return super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, nn.Sequential])
+def test_the_overrides_of_a_module_within_another(path, wrap):
+    (saved := Counting(2, 2)).count = 5
+    sk.save(wrap(saved), path)
+    if wrap is nn.Sequential:
+        # torch never calls a child's load_state_dict, and refuses the key too.
+        with pytest.raises(sk.MismatchError, match=r"0\.count"):
+            sk.load(wrap(Counting(2, 2)), path)
+    else:
+        sk.load(wrap(model := Counting(2, 2)), path)
+        assert model.count == 5
+
+
+def test_a_state_dict_hook_gets_tensors_that_need_no_gradient(path):
+    model = mlp()
+    model[0].register_state_dict_post_hook(
+        lambda _, values, prefix, __: values.update(copy=values[prefix + "bias"].numpy())
+    )
+    sk.save(model, path)
+    assert sk.read(path)["copy"].tolist() == model[0].bias.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_model_with_a_scripted_part(path):
+    def make(seed):
+        model = nn.Sequential(torch.jit.script(mlp(seed)), torch.jit.script(nn.BatchNorm1d(3)))
+        model.register_load_state_dict_pre_hook(rename_gamma)
+        return model
+
+    sk.save(saved := make(0), path)
+    for model in make(1), torch.jit.script(make(1)):
+        sk.load(model, path)
+        assert_same(model.state_dict(), saved.state_dict())
+
+
 def test_a_hook_that_takes_another_shape(path):
     def squeeze(_module, values, prefix, *_):
         values[prefix + "weight"] = values[prefix + "weight"].flatten(1)

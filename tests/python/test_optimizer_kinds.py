@@ -143,3 +143,54 @@ def test_a_patched_optimizer_is_called(path):
     sk.save(saved, path)
     sk.load(state := trained(patched, 1, 0), path)
     assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.after = lr_scheduler.StepLR(optimizer, 2)
+        self.noise = torch.Generator()
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [0.5]
+
+
+def test_the_live_objects_within_a_scheduler_are_filled(path):
+    saved, scheduler = (WarmUp(trained(optim.Adam)["optim"]) for _ in range(2))
+    saved.after.last_epoch = 7
+    saved.noise.manual_seed(3)
+    sk.save({"rates": saved}, path)
+    sk.load({"rates": scheduler}, path)
+    assert (scheduler.after.last_epoch, scheduler.noise.initial_seed()) == (7, 3)
+    assert scheduler.optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_live_object_in_an_optimizers_state_needs_pickle(path):
+    saved, state = trained(optim.Adam), trained(optim.Adam, 1, 0)
+    saved["optim"].state[saved["model"][0].bias]["projector"] = nn.Identity()
+    with pytest.raises(sk.ArgumentError, match=r"projector.*allow_pickle"):
+        sk.save(saved, path)
+    sk.save(saved, path, allow_pickle=True)
+    sk.load(state, path, allow_pickle=True)
+    assert isinstance(state["optim"].state[state["model"][0].bias]["projector"], nn.Identity)
+
+
+def test_a_group_that_was_added_after_the_scheduler(path):
+    def make():
+        optimizer = optim.SGD((model := mlp())[0].parameters(), 0.1)
+        rates = lr_scheduler.StepLR(optimizer, 5)
+        optimizer.add_param_group({"params": model[2].parameters()})
+        return {"model": model, "optim": optimizer, "rates": rates}
+
+    (saved := make())["optim"].param_groups[1]["lr"] = 0.25
+    sk.save(saved, path)
+    sk.load(state := make(), path)
+    assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
+
+
+def test_a_tensor_of_any_shape_that_is_added_to_the_state_of_adam(path):
+    saved, state = trained(optim.Adam), trained(optim.Adam, 1, 0)
+    saved["optim"].state[saved["model"][0].bias]["basis"] = torch.eye(4)
+    sk.save(saved, path)
+    sk.load(state, path)
+    assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
