@@ -250,9 +250,11 @@ class Values:
             return _take_apart(value)
         except _Unfit as unfit:
             if not self._allow_pickle:
+                methods = "give it state_dict and load_state_dict, "
                 raise ArgumentError(
-                    f"{unfit} cannot be saved. Convert it to plain values, give it state_dict and "
-                    "load_state_dict, or pass allow_pickle=True to both the save and the load"
+                    f"{unfit} cannot be saved. Convert it to plain values, "
+                    f"{'' if isinstance(value, Unrestorable) else methods}"
+                    "or pass allow_pickle=True to both the save and the load"
                 ) from None
         pickler = _Pickler(stream := io.BytesIO())
         pickler.dump(value.value if isinstance(value, Unrestorable) else value)

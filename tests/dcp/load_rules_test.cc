@@ -122,10 +122,10 @@ TEST_CASE_METHOD(OnDisk, "a map of plain values takes all that was saved in it")
   CHECK(job.states[1]["mixed"]["n"] == 4);
   CHECK(job.loads[0].unexpected == Names{"other"});
 
-  // What another rank wants is that rank's.
+  // It does so whatever the other ranks' maps have.
   RequireOk(
       job.Load(path, [](int rank) { return Map{{"seen", Map{{rank == 0 ? "a" : "b", 0}}}}; }));
-  CHECK(job.states[0]["seen"] == Map{{"a", 1}, {"more", Map{{7, "x"}}}});
+  CHECK(job.states[0]["seen"] == seen);
 }
 
 TEST_CASE_METHOD(OnDisk,

@@ -99,9 +99,10 @@ def test_killed_at_random_moments_it_ends_with_the_same_bits(tmp_path):
     # With a save at every step, one is nearly always under way.
     options = ("--save-every", 1)
     interrupted = 0
-    for _ in range(KILLS):
+    for kill in range(KILLS):
         with start(tmp_path / "killed", 1_000_000, *options) as job:
-            read_until(job, "resumed at|starting afresh")
+            # On a busy machine, the first save may begin long after the resume.
+            read_until(job, r"^step +\d+ " if kill % 2 else "resumed at|starting afresh")
             time.sleep(moments.uniform(0, 0.15))
             os.kill(moments.choice(children_of(job.pid)), signal.SIGKILL)
             assert "DAMAGED" not in job.communicate(timeout=60)[0]
