@@ -4,9 +4,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import IN_MEMORY, best_dcp_threads, best_of, checkpoint_trial, save_trial
+from benchmarks.speed import (
+    IN_MEMORY,
+    RAW_MODES,
+    best_dcp_threads,
+    best_of,
+    checkpoint_trial,
+    raw_trial,
+    save_trial,
+)
 from benchmarks.stall import DCP_STAGERS, stall_trial
-from benchmarks.team import Setup, dcp_team, python_team
+from benchmarks.team import Setup, dcp_team, python_team, shardkeep_team
 from benchmarks.trials import Trials, describe_spreads, interleave
 from benchmarks.workloads import Shapes, size_of
 
@@ -17,6 +25,8 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
     with (
         python_team(setup, shapes, "replicated") as ours,
         dcp_team(setup, shapes, "replicated") as theirs,
+        # Its ranks hold one copy between them, which is what a save must write.
+        shardkeep_team(setup, shapes) as raw,
     ):
         # Shardkeep would write every copy.
         if len({*ours.ask("digest"), *theirs.ask("digest")}) > 1:
@@ -28,6 +38,10 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
         for name, (team, setting) in savers.items():
             checkpoint_trial(team, folder, setting, IN_MEMORY)
             trials[name] = partial(save_trial, team, folder, setting)
+        for mode, count in RAW_MODES:
+            trials[f"raw, {mode}, {count} threads"] = partial(
+                raw_trial, raw, folder, mode, count, {}
+            )
         saves = interleave(trials, repeats)["save"]
 
         trials = {"plain copy": lambda: {"stall": max(map(float, ours.ask("copy")))}}
@@ -45,6 +59,7 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
         save, stall = (best_of(spreads, f"shardkeep, {check}") for spreads in (saves, stalls))
         ratios[check] = {
             "save_times_dcp": best_of(saves, "dcp") / save,
+            "of_raw": best_of(saves, "raw") / save,
             "stall_times_copy": stall / best_of(stalls, "plain copy"),
             "dcp_stall_over_ours": best_of(stalls, "dcp") / stall,
         }
@@ -52,7 +67,7 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
 
 
 def describe(result: dict[str, Any]) -> list[str]:
-    save = "save, {}: {save_times_dcp:.1f} times DCP"
+    save = "save, {}: {save_times_dcp:.1f} times DCP, {of_raw:.0%} of the raw device"
     stall = (
         "stall, {}: {stall_times_copy:.2f} times a plain copy;"
         " DCP's is {dcp_stall_over_ours:.1f} times as long"

@@ -6,6 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 
+# Most leaves are of these types, and need no closer look.
+SCALARS = frozenset((type(None), bool, int, float, str))
+
+
 def loaded(module: str, name: str) -> Any:
     """An attribute of a module, or None if that has not been imported."""
     return getattr(sys.modules.get(module), name, None)

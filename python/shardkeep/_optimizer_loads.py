@@ -1,6 +1,6 @@
 """The part of some optimizers in a load, from Shardkeep's layout or from torch's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from shardkeep import _relatives
 from shardkeep._errors import MismatchError
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import is_dtensor, leaves
+from shardkeep._kinds import SCALARS, is_dtensor, leaves
 from shardkeep._layouts import Layouts
 from shardkeep._moments import Moments, SavedTable, is_stock
 from shardkeep._native import core
@@ -22,7 +22,14 @@ if TYPE_CHECKING:
     from shardkeep._call import Call
 
 
+def _is_simple(values: Iterable[Any]) -> bool:
+    return all(type(v) in SCALARS or (type(v) is tuple and _is_simple(v)) for v in values)
+
+
 def _same(first: Any, second: Any) -> bool:
+    if _is_simple(first.values()) and _is_simple(second.values()) and first == second:
+        return True
+
     def comparable(settings: Any) -> dict[str, Any]:
         own = {k: v._local_tensor if is_dtensor(v) else v for k, v in leaves(settings)}
         return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in own.items()}

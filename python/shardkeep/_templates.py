@@ -10,7 +10,7 @@ import torch
 
 from shardkeep import _versions
 from shardkeep._classes import attributes_of, copy_with, family_of
-from shardkeep._kinds import is_config, is_dtensor, is_stateful, leaves
+from shardkeep._kinds import SCALARS, is_config, is_dtensor, is_stateful, leaves
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Remarks
 from shardkeep._parts import PerRank, Sharded
@@ -63,6 +63,7 @@ def has_layout(value: Any) -> bool:
         or isinstance(leaf, Sharded | PerRank | torch.Generator)
         or is_stateful(leaf)
         for _, leaf in leaves(value)
+        if type(leaf) is not torch.Tensor and type(leaf) not in SCALARS
     )
 
 
@@ -114,7 +115,7 @@ class Follower:
         return value
 
     def _follow(self, node: Outline | None, live: Any, path: Keys) -> Any:
-        if is_stateful(live):
+        if type(live) is not torch.Tensor and is_stateful(live):
             return live
         if isinstance(live, Mapping) and not is_config(live):
             return self._mapping(node, live, path)
