@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-
 # Most leaves are of these types, and need no closer look.
 SCALARS = frozenset((type(None), bool, int, float, str))
 
