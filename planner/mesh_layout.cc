@@ -147,7 +147,7 @@ MeshLayout MeshLayout::AsHeld(const Dims& shape, int rank, const Dims& local_sha
   if (later != strided->split_factor || shape[strided->dim] % (later * mesh.shape()[axis]) == 0) {
     return *this;
   }
-  const MeshLayout nested = CuttingLast(*this, axis);
+  MeshLayout nested = CuttingLast(*this, axis);
   const std::optional<Dims> coordinate = nested.mesh.CoordinateOf(rank);
   if (!coordinate) return nested;
   const Dims held = nested.LocalShape(shape, *coordinate);

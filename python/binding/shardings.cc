@@ -46,7 +46,7 @@ HeldBoxes BoxesHeld(const Sharding& sharding, int rank, const Numbers& local_sha
 
 absl::StatusOr<Sharding> Placing::For(Dims shape, const Dims& local_shape) const {
   // A mistake in the layout is reported with the tensor's key.
-  const Sharding given = Sharding::OnMesh(shape, layout.mesh, layout.placements);
+  Sharding given = Sharding::OnMesh(shape, layout.mesh, layout.placements);
   const absl::Status validity = given.mesh_layout()->Validate(shape.size());
   if (!validity.ok() && is_of_job) return given;
   SK_RETURN_IF_ERROR(validity);
