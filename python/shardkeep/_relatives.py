@@ -63,7 +63,7 @@ def check_fields(
     optimizer: Any, saved: Collection[Any], is_left_out: Callable[[str], bool]
 ) -> None:
     """For one of torch's own, which needs at least the state that it makes by default."""
-    kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim."))
+    kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim"))
     with torch.inference_mode(False), torch.device("cpu"):
         probe = torch.zeros(2, 2, requires_grad=True)
         ones = torch.ones(2, 2)

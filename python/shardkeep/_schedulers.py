@@ -57,7 +57,8 @@ class SchedulerAdapter(Adapter):
     def prepare(self, saved: core.Saved) -> Any:
         self._check_kind(saved)
         # An optimizer's load_state_dict replaces this list.
-        self._groups = groups_of(unwrapped(self._scheduler.optimizer))
+        optimizer = unwrapped(getattr(self._scheduler, "optimizer", None))
+        self._groups = None if optimizer is None else groups_of(optimizer)
         live = self._scheduler.state_dict()
         if not has_layout(live):
             return BLANK
@@ -93,7 +94,7 @@ class SchedulerAdapter(Adapter):
             raise MismatchError("what was saved is not the state of a scheduler")
         live = self._scheduler.state_dict()
         self._scheduler.load_state_dict({**live, **_with_counters(loaded, live)})
-        if "_last_lr" in loaded:
+        if "_last_lr" in loaded and self._groups is not None:
             self._call.after_load.append(lambda: self._set_rates(loaded["_last_lr"]))
 
     def _set_rates(self, rates: Sequence[Any]) -> None:

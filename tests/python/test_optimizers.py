@@ -58,6 +58,15 @@ def test_it_goes_on_with_the_same_bits(path, kind, used):
     assert_same(go_on(state), go_on(saved))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_goes_on_from_a_file_that_does_not_name_its_class(path, kind):
+    saved, state = make(kind, 0), make(kind, 1)
+    go_on(saved)
+    torch.save({key: part.state_dict() for key, part in saved.items()}, path)
+    sk.load(state, path)
+    assert_same(go_on(state), go_on(saved))
+
+
 def test_a_fresh_one_takes_no_step_and_leaves_gradients_alone(path):
     saved, state = make("Adam", 0), make("Adam", 1)
     go_on(saved, 1)
