@@ -4,6 +4,7 @@ torchrun and mpirun signal a rank's whole process group. A worker that died of i
 training loop raise before the save. Workers stay in the group, so other signals still reach them.
 """
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -150,6 +151,8 @@ def _withstand(signals: _Signals) -> None:
             # A program that the dataset runs would inherit SIG_IGN, and could not be ended.
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
+            # The interpreter's exit, which is slow with torch, would put the default action back.
+            atexit.register(signal.signal, number, signal.SIG_IGN)
         else:
             signal.signal(number, signal.SIG_IGN)
     _end_with_rank()

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from checks import run_program
 from preemption import EPOCH, Training, await_end
 
 import shardkeep as sk
@@ -36,6 +37,28 @@ def test_the_last_save_is_there_if_each_process_is_signalled_while_workers_start
         time.sleep(0.3)
         job.preempt(each_process=True)
         assert job.process.returncode == 0
+
+
+def test_a_spawned_worker_withstands_the_signal_while_it_exits(tmp_path, path):
+    source = """
+        import multiprocessing.connection, os, signal, threading
+
+        if __name__ == "__main__":
+            run = sk.Checkpointer(sys.argv[1], signals=[signal.SIGTERM])
+            options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+            batches = iter(torch.utils.data.DataLoader([1], **options))
+            next(batches)
+            (worker,) = batches._workers
+
+            def signal_until_it_is_gone():
+                while not multiprocessing.connection.wait([worker.sentinel], 0.005):
+                    os.kill(worker.pid, signal.SIGTERM)
+
+            threading.Thread(target=signal_until_it_is_gone, daemon=True).start()
+            assert list(batches) == []
+            assert worker.exitcode != -signal.SIGTERM
+    """
+    run_program(tmp_path, source, path)
 
 
 def test_ctrl_c_ends_the_rank_and_its_workers(path):
