@@ -144,15 +144,19 @@ def test_a_sharded_run_resumes(tmp_path):
 def save_containers(path):
     take_step(state := fresh(0))
     sk.save(state, path / "saved")
+    saved = snapshot(state)
     take_step(state)
-    torch.save(snapshot(state), path / f"{dist.get_rank()}.pt")
+    torch.save([saved, snapshot(state)["model"]], path / f"{dist.get_rank()}.pt")
 
 
 def test_the_containers_of_optimizers_and_schedulers_go_to_other_ranks(jobs, tmp_path):
     jobs(2).run(save_containers, tmp_path)
     sk.load(state := fresh(), tmp_path / "saved")
+    saved, stepped = torch.load(tmp_path / "0.pt")
+    assert_same(snapshot(state), saved)
     take_step(state)
-    assert_same(snapshot(state), torch.load(tmp_path / "0.pt"))
+    # The fused step rounds a shard in another way than a whole tensor.
+    torch.testing.assert_close(snapshot(state)["model"], stepped)
 
 
 def assert_keeps_and_restarts(root, async_mode):
