@@ -23,6 +23,11 @@ def is_dtensor(value: object) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def local_of(value: Any) -> Any:
+    """This rank's tensor of a DTensor. Any other value is returned as it is."""
+    return value._local_tensor if is_dtensor(value) else value
+
+
 def is_config(value: object) -> bool:
     return is_instance(value, "omegaconf", "Container")
 

@@ -14,7 +14,7 @@ import torch
 from shardkeep import _subclasses
 from shardkeep._composites import numbered
 from shardkeep._errors import MismatchError
-from shardkeep._kinds import dotted, is_dtensor, is_stateful, leaves
+from shardkeep._kinds import dotted, is_dtensor, is_stateful, leaves, local_of
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Note
 from shardkeep._templates import Keys, Outline
@@ -81,7 +81,7 @@ def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
         return {key: noted(item, like, (*path, key), notes) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(noted(item, like, (*path, i), notes) for i, item in enumerate(value))
-    local = value._local_tensor if is_dtensor(value) else value
+    local = local_of(value)
     if type(local) is torch.Tensor and local.layout == torch.strided and not local.is_contiguous():
         order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
         notes.append((path, _ORDER, order))

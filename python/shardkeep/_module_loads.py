@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from shardkeep import _versions
 from shardkeep._errors import MismatchError
 from shardkeep._hooks import edits_on_load, judges_on_load, overrides
-from shardkeep._kinds import is_dtensor
+from shardkeep._kinds import is_dtensor, local_of
 from shardkeep._models import Model
 from shardkeep._names import key_prefix
 from shardkeep._native import core
@@ -130,7 +130,7 @@ class ModuleLoad:
         """Like torch.load's with map_location="cpu". None where only the live one will do."""
         if not issubclass(type(own), torch.Tensor | Sharded) or tensor.may_resize:
             return None
-        local = own._local_tensor if is_dtensor(own) else own
+        local = local_of(own)
         if isinstance(local, torch.Tensor) and self._call.unwrap(local) is not local:
             return None
         fits, dtype = tensor.fits(own.shape), dtype_named(tensor.dtype)

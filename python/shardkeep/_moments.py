@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import is_dtensor
+from shardkeep._kinds import is_dtensor, local_of
 from shardkeep._layouts import Layouts, noted
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Note
@@ -192,7 +192,7 @@ class Moments:
         if self._fits and not partly and self._is_usable(live, dtype):
             return live
         device = self._call.stand_ins.device_of(like)
-        local = like._local_tensor if is_dtensor(like) else like
+        local = local_of(like)
         if self._call.unwrap(local) is None:
             return _dense_like(like, dtype, device)
         make = torch.zeros_like if partly or self._stepped.shard is not None else torch.empty_like
@@ -201,7 +201,7 @@ class Moments:
     def _is_usable(self, live: Any, dtype: torch.dtype) -> bool:
         if not isinstance(live, torch.Tensor) or live.is_meta or live.layout != torch.strided:
             return False
-        local = live._local_tensor if is_dtensor(live) else live
+        local = local_of(live)
         is_alike = (live.shape, live.dtype) == (self._like.shape, dtype)
         return is_alike and self._call.unwrap(local) is not None
 

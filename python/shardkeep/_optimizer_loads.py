@@ -8,7 +8,7 @@ import torch
 from shardkeep import _relatives
 from shardkeep._errors import MismatchError
 from shardkeep._fsdp import Member, Stepped
-from shardkeep._kinds import SCALARS, is_dtensor, leaves
+from shardkeep._kinds import SCALARS, leaves, local_of
 from shardkeep._layouts import Layouts
 from shardkeep._moments import Moments, SavedTable, is_stock
 from shardkeep._native import core
@@ -31,7 +31,7 @@ def _same(first: Any, second: Any) -> bool:
         return True
 
     def comparable(settings: Any) -> dict[str, Any]:
-        own = {k: v._local_tensor if is_dtensor(v) else v for k, v in leaves(settings)}
+        own = {k: local_of(v) for k, v in leaves(settings)}
         return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in own.items()}
 
     return repr(sorted(comparable(first).items())) == repr(sorted(comparable(second).items()))

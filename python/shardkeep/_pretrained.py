@@ -167,7 +167,7 @@ def translate(
     for path, module in model.modules:
         if not (is_transformer(module) or is_peft(module)):
             continue
-        prefix = f"{name}." if (name := model.plain(path)) else ""
+        prefix = model.prefix_of(path)
         if prefix.startswith(prefixes):
             continue
         prefixes += (prefix,)

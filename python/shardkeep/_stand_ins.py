@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep._kinds import is_dtensor
+from shardkeep._kinds import is_dtensor, local_of
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """A load raises it for each tensor that it fills."""
-    return int((tensor._local_tensor if is_dtensor(tensor) else tensor)._version)
+    return int(local_of(tensor)._version)
 
 
 @dataclass

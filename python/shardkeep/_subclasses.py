@@ -15,7 +15,7 @@ import torch
 
 from shardkeep._classes import Classes, name_of
 from shardkeep._errors import MismatchError
-from shardkeep._kinds import is_dtensor
+from shardkeep._kinds import is_dtensor, local_of
 from shardkeep._native import core
 from shardkeep._objects import Adapter
 from shardkeep._parts import Sharded
@@ -166,7 +166,7 @@ class SubclassAdapter(Adapter):
     def __init__(self, call: "Call", tensor: Any, place: Place | None) -> None:
         super().__init__()
         self._tensor = tensor
-        self._local = local = tensor._local_tensor if is_dtensor(tensor) else tensor
+        self._local = local = local_of(tensor)
         names, context = local.__tensor_flatten__()
         self._parts: dict[str, Any] = {}
         sharded = []
