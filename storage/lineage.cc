@@ -107,21 +107,19 @@ absl::Status Lineage::Admit(int64_t step) {
 }
 
 absl::Status Lineage::ClearRemains() {
-  std::vector<std::string> names = std::exchange(failed_, {});
   absl::Status status;
   if (!has_cleared_) {
     const absl::StatusOr<std::vector<CheckpointInfo>> all = run_.ListIfThere();
     status = all.status();
     has_cleared_ = all.ok();
     for (const CheckpointInfo& info : all.value_or(std::vector<CheckpointInfo>())) {
-      if (info.condition == Condition::kUnfinished) names.push_back(info.name);
+      if (info.condition == Condition::kUnfinished) remains_.insert(info.name);
     }
   }
   std::vector<uint64_t>& cleared = next_.ancestry.cleared;
-  for (const std::string& name : names) {
-    const absl::Status outcome = run_.Clear(name);
-    if (!outcome.ok()) failed_.push_back(name);
-    status.Update(outcome);
+  for (const std::string& name : remains_) {
+    status.Update(run_.Clear(name, Tombstone::kKeep));
+    if (std::ranges::count(cleared, SaveOfEntry(name)) > 0) continue;
     // A save that committed just in time is left alone, and must not be taken for a stray.
     const absl::StatusOr<CheckpointInfo> left = run_.Examine(name);
     if (left.ok() ? left->sequence == 0 : absl::IsNotFound(left.status()))
@@ -129,6 +127,10 @@ absl::Status Lineage::ClearRemains() {
     if (cleared.size() > kRemembered) cleared.erase(cleared.begin());
   }
   return status;
+}
+
+void Lineage::RemoveTombstones() {
+  std::erase_if(remains_, [&](const std::string& name) { return run_.Clear(name).ok(); });
 }
 
 RunRecord Lineage::NextRecord(const Label& label) {
@@ -150,7 +152,7 @@ void Lineage::Committed(CheckpointInfo info) {
 }
 
 void Lineage::Failed(const std::string& name) {
-  failed_.push_back(name);
+  remains_.insert(name);
   const absl::StatusOr<CheckpointInfo> info = run_.Examine(name);
   // The commit may have happened all the same, and may or may not have been noted.
   if (info.ok() && info->sequence > 0 && next_.parent != name) Committed(*info);

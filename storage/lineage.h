@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,11 @@ class Lineage {
   absl::Status Admit(int64_t step);
   // Clears the job's failed saves away. Before its first save it also clears those of other jobs,
   // and only then, so that an old job which is still alive does not keep failing its successor.
+  // Their tombstones stay, so that a file which a slow rank finishes later is known to be litter.
   absl::Status ClearRemains();
+  // Removes those tombstones, once a committed record lists the saves as cleared. A tombstone that
+  // cannot be removed is left to the next save.
+  void RemoveTombstones();
   RunRecord NextRecord(const Label& label);
   void Committed(CheckpointInfo info);
   void Failed(const std::string& name);
@@ -57,7 +62,8 @@ class Lineage {
   int64_t stranger_step_ = -1;
   // The next checkpoint's, but for its label and time.
   RunRecord next_;
-  std::vector<std::string> failed_;
+  // The folders of unfinished saves that this job has yet to remove wholly.
+  std::set<std::string> remains_;
   // For Prune alone: checkpoints whose removal has begun and failed.
   std::vector<CheckpointInfo> half_removed_;
 

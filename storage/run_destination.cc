@@ -49,6 +49,7 @@ class RunDestination final : public Destination {
     info.condition = Condition::kCommitted;
     info.pinned = pinned_;
     lineage_.Committed(std::move(info));
+    lineage_.RemoveTombstones();
     if (const absl::Status linked = run_.LinkLatest(name, index.save_id); !linked.ok()) {
       warnings.push_back(absl::StrCat("the link `latest` is out of date: ", linked.message()));
     }

@@ -11,7 +11,6 @@
 #include "shardkeep/planner/status.h"
 #include "shardkeep/planner/text.h"
 #include "shardkeep/storage/ancestry.h"
-#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/footer.h"
 #include "shardkeep/storage/parallel.h"
 #include "shardkeep/storage/random_id.h"
@@ -260,7 +259,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::ListIfThere() {
   return all;
 }
 
-absl::Status RunFolder::Clear(const std::string& name) {
+absl::Status RunFolder::Clear(const std::string& name, Tombstone tombstone) {
   const Location folder = root_ / name;
   const absl::StatusOr<Names> names = root_.store().List(folder.path());
   if (!names.ok()) return IgnoreAbsence(names.status());
@@ -268,7 +267,7 @@ absl::Status RunFolder::Clear(const std::string& name) {
   const auto discard = strays_.erase(name) > 0 ? Withdraw : Discard;
   lock.unlock();
   for (const uint64_t id : SavesIn(*names)) {
-    SK_RETURN_IF_ERROR(IgnoreAbsence(discard(folder, id, Tombstone::kRemove)));
+    SK_RETURN_IF_ERROR(IgnoreAbsence(discard(folder, id, tombstone)));
   }
   // The markers stay with a save that has committed, or that began only now.
   const absl::StatusOr<Names> left = root_.store().List(folder.path());

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "shardkeep/storage/commit.h"
 #include "shardkeep/storage/run.h"
 
 namespace shardkeep {
@@ -63,7 +64,7 @@ class RunFolder {
   absl::Status Remove(const Removal& removal, std::vector<CheckpointInfo>& gone);
 
   // Clears an unfinished save away. It is left alone if it has committed meanwhile.
-  absl::Status Clear(const std::string& name);
+  absl::Status Clear(const std::string& name, Tombstone tombstone = Tombstone::kRemove);
 
   // Durably. NotFound if the checkpoint is gone.
   absl::Status SetPinned(const std::string& name, bool pinned);

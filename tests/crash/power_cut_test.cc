@@ -2,7 +2,10 @@
 #include <atomic>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "crash/trial.h"
+#include "crash/versions.h"
+#include "shardkeep/storage/bytes.h"
 
 namespace shardkeep::testing {
 namespace {
@@ -141,6 +144,26 @@ TEST_CASE("a second job may save and prune before any call of the first, and the
   };
   // The first job fails wherever the second finds its save unfinished.
   CHECK(Sweep(story) > 5);
+}
+
+TEST_CASE("a late file of a save that was cleared away is no damage, before any job commits") {
+  Trial trial(INT_MAX);
+  RequireOk(trial.SaveInRun(1));
+  Kill(trial, BeforeCommit, [&] { return trial.SaveInRun(2); });
+  const Image before = trial.disk().RealImage();
+  const auto shard = std::ranges::find_if(before, [](const auto& file) {
+    return absl::StrContains(file.first, "step-000000002") && file.first.ends_with(".shard");
+  });
+  REQUIRE(shard != before.end());
+  Kill(trial, BeforeCommit, [&] { return trial.SaveInRun(3); });
+  REQUIRE_FALSE(trial.disk().RealImage().contains(shard->first));
+
+  // A slow rank of the job that saved step 2 finishes its file only now.
+  const Location late = trial.path() / shard->first.substr(sizeof kPath);
+  RequireOk(Ok(late.store().Create(late.path(), 0))->WriteAt(0, AsBytes(shard->second)));
+  CHECK(Ok(VersionAt(trial.path())) == 1);
+  RequireOk(trial.SaveInRun(4));
+  CHECK(Ok(ListCheckpoints(trial.path())).size() == 1);
 }
 
 // Which of the product's syncs an event is, by what it syncs and by what happens around it.
