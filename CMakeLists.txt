@@ -43,6 +43,7 @@ include(cmake/ShardkeepDependencies.cmake)
 include(cmake/Libraries.cmake)
 
 add_subdirectory(proto)
+add_subdirectory(base)
 add_subdirectory(planner)
 add_subdirectory(storage)
 add_subdirectory(dcp)

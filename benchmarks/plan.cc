@@ -16,14 +16,16 @@
 #include "absl/strings/str_join.h"
 #include "resident.h"
 #include "rounds.h"
-#include "shardkeep/dcp/engine/binder.h"
-#include "shardkeep/dcp/engine/save_plan.h"
-#include "shardkeep/dcp/engine/snapshot.h"
-#include "shardkeep/planner/interner.h"
-#include "shardkeep/storage/bytes.h"
-#include "shardkeep/storage/commit.h"
-#include "shardkeep/storage/footer.h"
-#include "shardkeep/storage/formats/packing.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/interner.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/load/match/matcher.h"
+#include "shardkeep/dcp/save/save_plan.h"
+#include "shardkeep/dcp/state/captured_state.h"
+#include "shardkeep/storage/foreign/compression.h"
+#include "shardkeep/storage/native/commit.h"
+#include "shardkeep/storage/native/footer.h"
+#include "shardkeep/storage/run/open_checkpoint.h"
 #include "simulated_job.h"
 
 namespace shardkeep::bench {
@@ -119,7 +121,7 @@ class Simulation {
     SK_ASSIGN_OR_RETURN(int64_t bytes, BytesToChoose(job));
 
     const Clock::time_point start = Clock::now();
-    SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(folder_));
+    SK_ASSIGN_OR_RETURN(const auto checkpoint, OpenCheckpoint(folder_));
     const Origin origin(*checkpoint);
     LoadContext context{origin, NoBackend(), rank, job.ranks};
     SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));

@@ -11,8 +11,8 @@
 #include <random>
 #include <system_error>
 
+#include "shardkeep/base/bytes.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
-#include "shardkeep/storage/bytes.h"
 
 namespace shardkeep::bench {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <future>
 
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/dtensor.h"
-#include "shardkeep/dcp/engine/load.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/dcp/load/load.h"
 #include "shardkeep/proto/control.pb.h"
 #include "simulated_job.h"
 

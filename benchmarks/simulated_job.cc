@@ -5,8 +5,8 @@
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/dtensor.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep::bench {
 namespace {

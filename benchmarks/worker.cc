@@ -17,9 +17,9 @@
 #include "raw_device.h"
 #include "require.h"
 #include "resident.h"
+#include "shardkeep/base/checksum.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/shardkeep.h"
-#include "shardkeep/storage/checksum.h"
 #include "stall_probe.h"
 
 namespace shardkeep::bench {

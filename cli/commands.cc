@@ -2,12 +2,13 @@
 
 #include <iostream>
 
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/cli/listing.h"
 #include "shardkeep/cli/progress_bar.h"
 #include "shardkeep/cli/shard_map.h"
 #include "shardkeep/dcp/comm/operation.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
+#include "shardkeep/storage/run/open_checkpoint.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -43,7 +44,7 @@ absl::StatusOr<int> FindTensor(const Catalog& catalog, const std::string& key) {
 }  // namespace
 
 absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments) {
-  SK_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(location));
+  SK_ASSIGN_OR_RETURN(const auto checkpoint, OpenCheckpoint(location));
   if (arguments.map) {
     SK_ASSIGN_OR_RETURN(const int entry, FindTensor(checkpoint->catalog(), *arguments.map));
     std::cout << (arguments.json ? PiecesAsJson(*checkpoint, entry)
@@ -104,7 +105,7 @@ absl::StatusOr<int> RunConvert(const Location& source, const Location& destinati
                        return Convert(source, destination, options);
                      }).status());
   if (options.comm->rank() == 0) {
-    SK_ASSIGN_OR_RETURN(const auto written, Checkpoint::Open(destination));
+    SK_ASSIGN_OR_RETURN(const auto written, OpenCheckpoint(destination));
     std::cout << Printable(destination.path()) << ": " << Headline(*written) << "\n";
   }
   return kFine;

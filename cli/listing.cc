@@ -4,9 +4,9 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/dcp/engine/stored.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/dcp/load/source/leaf_ref.h"
 #include "shardkeep/planner/path_tree.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep::cli {
 namespace {

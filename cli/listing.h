@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "shardkeep/dcp/state.h"
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/checkpoint_reader.h"
 
 namespace shardkeep::cli {
 

@@ -4,10 +4,10 @@
 #include <iostream>
 
 #include "absl/strings/strip.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/cli/commands.h"
 #include "shardkeep/cli/run_commands.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 #include "shardkeep/storage/s3_store.h"
 
 #ifdef SHARDKEEP_WITH_MPI

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "shardkeep/planner/text.h"
+#include "shardkeep/base/text.h"
 
 namespace shardkeep::cli {
 namespace {

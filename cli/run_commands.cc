@@ -8,10 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/cli/commands.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
-#include "shardkeep/storage/run_survey.h"
+#include "shardkeep/storage/run/run_survey.h"
 
 namespace shardkeep::cli {
 namespace {

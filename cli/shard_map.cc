@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/cli/listing.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep::cli {
 namespace {

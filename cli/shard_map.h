@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/checkpoint_reader.h"
 
 namespace shardkeep::cli {
 

@@ -1,42 +1,46 @@
 # The engine knows nothing of LibTorch, so that it compiles quickly and the command need not load it.
 shardkeep_library(engine
-  SOURCES state.cc
-          comm/bulletin.cc comm/channel.cc comm/communicator.cc comm/handshake.cc comm/interrupt.cc
-          comm/operation.cc comm/socket_communicator.cc comm/sockets.cc comm/thread_transport.cc
-          comm/threads.cc
-          engine/binder.cc engine/compare.cc engine/deferral.cc engine/diff.cc
-          engine/findings.cc engine/flat_state.cc engine/key_rules.cc engine/live_state.cc
-          engine/load.cc engine/load_mode.cc engine/load_plan.cc engine/loader.cc engine/origin.cc
-          engine/pending_save.cc engine/publication.cc engine/reading.cc engine/save.cc
-          engine/save_async.cc engine/save_plan.cc engine/saved_keys.cc engine/saved_view.cc
-          engine/scope.cc engine/snapshot.cc engine/spare_keys.cc engine/staging.cc engine/stored.cc engine/transfer.cc
-          engine/value_codec.cc engine/verify.cc
-          exchange/courier.cc exchange/exchange.cc exchange/file_supply.cc exchange/schedule.cc
-          exchange/shelf.cc exchange/transport_choice.cc
+  SOURCES comm/channel.cc comm/communicator.cc comm/interrupt.cc comm/operation.cc
+          comm/sockets/handshake.cc comm/sockets/socket_communicator.cc comm/sockets/sockets.cc
+          comm/sockets/store_rendezvous.cc
+          comm/threads/thread_communicator.cc comm/threads/thread_transport.cc
+          exchange/exchange.cc exchange/file_supply.cc exchange/read_ahead.cc exchange/schedule.cc
+          exchange/transport_choice.cc exchange/transport_driver.cc
           export/convert.cc export/export.cc export/exporter.cc export/model_part.cc
           export/published_names.cc export/selection.cc
+          load/load_mode.cc load/loader.cc
+          load/match/key_rules.cc load/match/load_plan.cc load/match/match_report.cc
+          load/match/matcher.cc load/match/saved_keys.cc load/match/saved_subtree.cc
+          load/match/saved_view.cc load/match/spare_keys.cc
+          load/source/leaf_ref.cc load/source/live_state.cc load/source/load_source.cc
+          load/source/open_checkpoints.cc load/source/tensor_comparison.cc
           pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/read_plan.cc
           pipeline/reader.cc pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
-          run/checkpointer.cc run/journal.cc run/resume.cc run/search.cc run/signals.cc
-          run/takeover.cc run/trigger.cc
-  HEADERS array.h async.h checkpoint.h checkpointer.h dtensor.h export.h options.h state.h stateful.h
-          tools.h transfer.h comm/communicator.h comm/transport.h
-  PUBLIC shardkeep_storage Threads::Threads
+          save/commit_rounds.cc save/deferred_copy.cc save/pending_save.cc save/save.cc
+          save/save_async.cc save/save_plan.cc save/staging.cc
+          state/captured_state.cc state/flat_state.cc state/state.cc state/value_codec.cc
+          tools/diff.cc tools/verify.cc
+  HEADERS array.h async.h checkpoint.h checkpointer.h communicator.h dtensor.h export.h options.h
+          state.h stateful.h tools.h transfer.h transport.h
+  PUBLIC shardkeep_storage
   PRIVATE shardkeep_proto absl::cleanup absl::cord)
 shardkeep_expose_headers(shardkeep_engine)
 # So that its loops are vectorised.
 set_source_files_properties(pipeline/float_caster.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 if(SHARDKEEP_WITH_MPI)
-  target_sources(shardkeep_engine PRIVATE comm/mpi.cc comm/mpi_transport.cc)
+  target_sources(shardkeep_engine PRIVATE comm/mpi/mpi_communicator.cc comm/mpi/mpi_transport.cc)
   target_compile_definitions(shardkeep_engine PUBLIC SHARDKEEP_WITH_MPI)
   target_link_libraries(shardkeep_engine PUBLIC MPI::MPI_CXX)
   install(FILES comm/mpi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep/dcp/comm)
 endif()
 
 shardkeep_library(shardkeep
-  SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc
-          torch/optimizer.cc torch/optimizer_state.cc torch/rng_state.cc torch/scheduler.cc torch/tensor.cc
+  SOURCES load/load.cc load/transfer.cc
+          run/checkpointer.cc run/foreign_resume.cc run/resume.cc run/resume_search.cc
+          run/run_log.cc run/save_trigger.cc run/signals.cc
+          torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc torch/optimizer.cc
+          torch/optimizer_state.cc torch/rng_state.cc torch/scheduler.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
 # The one source that differs without CUDA. Builds of both kinds share the rest through ccache.

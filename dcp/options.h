@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/communicator.h"
 #include "shardkeep/dcp/state.h"
 #include "shardkeep/planner/note.h"
 #include "shardkeep/storage/run.h"

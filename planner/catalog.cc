@@ -4,9 +4,9 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/planner/path_tree.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {

@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/planner/catalog.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
-#include "shardkeep/planner/interner.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/interner.h"
+#include "shardkeep/base/status.h"
 
 namespace shardkeep {
 namespace {

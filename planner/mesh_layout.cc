@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 
 namespace shardkeep {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "shardkeep/planner/text.h"
+#include "shardkeep/base/text.h"
 
 namespace shardkeep {
 namespace {

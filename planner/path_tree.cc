@@ -5,7 +5,7 @@
 
 #include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 
 namespace shardkeep {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "shardkeep/base/interner.h"
 #include "shardkeep/planner/catalog.h"
-#include "shardkeep/planner/interner.h"
 #include "shardkeep/proto/index.pb.h"
 
 namespace shardkeep {

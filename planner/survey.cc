@@ -6,9 +6,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/node_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/planner/status.h"
 #include "shardkeep/proto/control.pb.h"
 
 namespace shardkeep {

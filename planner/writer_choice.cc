@@ -3,7 +3,7 @@
 #include <functional>
 #include <queue>
 
-#include "shardkeep/planner/interner.h"
+#include "shardkeep/base/interner.h"
 #include "shardkeep/planner/survey.h"
 
 namespace shardkeep {

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <tuple>
 
-#include "shardkeep/planner/status.h"
-#include "shardkeep/storage/checkpoint.h"
-#include "shardkeep/storage/checksum.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/storage/checkpoint_reader.h"
+#include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
 namespace {

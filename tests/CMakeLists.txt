@@ -15,18 +15,24 @@ target_link_libraries(shardkeep_test_states PUBLIC shardkeep_test_support Shardk
 function(shardkeep_tests folder)
   cmake_parse_arguments(ARG "" "" "NAMES;LINK" ${ARGN})
   list(TRANSFORM ARG_NAMES REPLACE ".+" "${folder}/\\0_test.cc" OUTPUT_VARIABLE sources)
-  add_executable(shardkeep_${folder}_tests ${sources})
-  target_link_libraries(shardkeep_${folder}_tests PRIVATE Catch2::Catch2WithMain ${ARG_LINK})
-  catch_discover_tests(shardkeep_${folder}_tests TEST_PREFIX "${folder}: " PROPERTIES TIMEOUT 600)
+  cmake_path(GET folder FILENAME name)
+  add_executable(shardkeep_${name}_tests ${sources})
+  target_link_libraries(shardkeep_${name}_tests PRIVATE Catch2::Catch2WithMain ${ARG_LINK})
+  catch_discover_tests(shardkeep_${name}_tests TEST_PREFIX "${name}: " PROPERTIES TIMEOUT 600)
 endfunction()
 
-shardkeep_tests(planner NAMES box plan reader_choice text LINK shardkeep_test_support)
-shardkeep_tests(storage NAMES bucket_mount format store LINK shardkeep_test_support shardkeep_proto)
-shardkeep_tests(dcp NAMES adapters async checkpointer commit damage exchange export fine_tuning
-                          layout leak lineage load_rules ranks replica resume retention scale transfer
+shardkeep_tests(base NAMES text LINK shardkeep_test_support)
+shardkeep_tests(planner NAMES box plan reader_choice LINK shardkeep_test_support)
+shardkeep_tests(storage NAMES native/format stores/bucket_mount stores/store
+                LINK shardkeep_test_support shardkeep_proto)
+shardkeep_tests(dcp NAMES comm/ranks comm/scale exchange/exchange export/export
+                          load/damage load/layout load/transfer
+                          load/match/fine_tuning load/match/load_rules
+                          run/checkpointer run/leak run/lineage run/resume run/retention
+                          save/async save/commit save/replica torch/adapters
                 LINK shardkeep_test_states)
 # It replaces LibTorch's CHECK by Catch2's, which must not have been included yet.
-set_source_files_properties(dcp/adapters_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(dcp/torch/adapters_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 shardkeep_tests(crash NAMES careless history power_cut LINK shardkeep_test_states)
 target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)
@@ -50,15 +56,15 @@ endforeach()
 if(SHARDKEEP_WITH_CUDA)
   add_library(shardkeep_test_gpus STATIC support/gpu_memory.cc)
   target_link_libraries(shardkeep_test_gpus PUBLIC shardkeep_test_states)
-  add_library(shardkeep_test_gpu_cases OBJECT cuda/gpu_test.cc)
+  add_library(shardkeep_test_gpu_cases OBJECT dcp/cuda/gpu_test.cc)
   target_link_libraries(shardkeep_test_gpu_cases PUBLIC shardkeep_test_gpus)
 
   # One program has the real libraries. The other defines their functions itself.
-  add_executable(shardkeep_gpu_tests cuda/generator_test.cc)
+  add_executable(shardkeep_gpu_tests dcp/cuda/generator_test.cc)
   target_link_libraries(shardkeep_gpu_tests PRIVATE shardkeep_test_gpu_cases Catch2::Catch2WithMain)
   catch_discover_tests(shardkeep_gpu_tests TEST_PREFIX "gpu: " PROPERTIES TIMEOUT 600)
-  shardkeep_tests(cuda NAMES stand_in LINK shardkeep_test_gpu_cases)
-  target_sources(shardkeep_cuda_tests PRIVATE cuda/stand_in_cuda.cc cuda/stand_in_nccl.cc)
+  shardkeep_tests(dcp/cuda NAMES stand_in LINK shardkeep_test_gpu_cases)
+  target_sources(shardkeep_cuda_tests PRIVATE dcp/cuda/stand_in_cuda.cc dcp/cuda/stand_in_nccl.cc)
   set_target_properties(shardkeep_cuda_tests PROPERTIES UNITY_BUILD OFF)
 endif()
 

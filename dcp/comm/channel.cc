@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/interrupt.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 #include "shardkeep/proto/control.pb.h"
-#include "shardkeep/storage/formats/packing.h"
+#include "shardkeep/storage/foreign/compression.h"
 
 namespace shardkeep {
 namespace {

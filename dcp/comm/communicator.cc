@@ -1,4 +1,4 @@
-#include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/communicator.h"
 
 #include <cstdlib>
 

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/communicator.h"
 
 namespace shardkeep {
 

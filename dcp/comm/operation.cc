@@ -6,13 +6,14 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/interner.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/planner/interner.h"
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/planner/text.h"
 #include "shardkeep/proto/control.pb.h"
-#include "shardkeep/storage/bytes.h"
-#include "shardkeep/storage/checksum.h"
 
 namespace shardkeep {
 namespace {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/communicator.h"
 
 namespace shardkeep {
 

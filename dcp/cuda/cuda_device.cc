@@ -9,8 +9,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/cuda/nccl_transport.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "absl/status/status.h"
-#include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/communicator.h"
 
 namespace shardkeep {
 

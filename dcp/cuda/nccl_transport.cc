@@ -12,10 +12,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/cuda/cuda_device.h"
 #include "shardkeep/dcp/cuda/nccl.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

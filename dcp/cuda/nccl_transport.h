@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "shardkeep/dcp/comm/transport.h"
+#include "shardkeep/dcp/transport.h"
 
 namespace shardkeep {
 

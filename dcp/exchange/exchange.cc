@@ -6,13 +6,13 @@
 #include <future>
 
 #include "absl/cleanup/cleanup.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/dcp/exchange/courier.h"
-#include "shardkeep/dcp/exchange/shelf.h"
+#include "shardkeep/dcp/exchange/read_ahead.h"
 #include "shardkeep/dcp/exchange/transport_choice.h"
+#include "shardkeep/dcp/exchange/transport_driver.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/dcp/pipeline/device.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

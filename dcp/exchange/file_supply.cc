@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/planner/reader_choice.h"
-#include "shardkeep/storage/bytes.h"
 
 namespace shardkeep {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/types/span.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/operation.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

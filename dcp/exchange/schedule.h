@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "shardkeep/dcp/comm/transport.h"
 #include "shardkeep/dcp/exchange/supply.h"
+#include "shardkeep/dcp/transport.h"
 
 namespace shardkeep {
 

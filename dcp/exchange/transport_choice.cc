@@ -4,10 +4,10 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/pipeline/device.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {

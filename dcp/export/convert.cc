@@ -1,8 +1,8 @@
 // Convert.
-#include "shardkeep/dcp/engine/reading.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/export/exporter.h"
+#include "shardkeep/dcp/load/source/open_checkpoints.h"
 #include "shardkeep/dcp/pipeline/reader.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

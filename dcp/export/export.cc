@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
-#include "shardkeep/dcp/engine/live_state.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/exchange/exchange.h"
 #include "shardkeep/dcp/export/exporter.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/dcp/load/source/live_state.h"
 
 namespace shardkeep {
 namespace {

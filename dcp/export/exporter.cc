@@ -5,14 +5,14 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/dcp/engine/publication.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/export/published_names.h"
+#include "shardkeep/dcp/save/commit_rounds.h"
 #include "shardkeep/planner/relayout.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
-#include "shardkeep/storage/export_target.h"
-#include "shardkeep/storage/recipe.h"
-#include "shardkeep/storage/writers/writers.h"
+#include "shardkeep/storage/destinations/export_destination.h"
+#include "shardkeep/storage/foreign/export_layout.h"
+#include "shardkeep/storage/foreign/hugging_face/recipe.h"
 
 namespace shardkeep {
 namespace {

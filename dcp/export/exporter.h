@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "shardkeep/dcp/engine/timeline.h"
 #include "shardkeep/dcp/export/selection.h"
 #include "shardkeep/dcp/pipeline/float_caster.h"
+#include "shardkeep/dcp/pipeline/timeline.h"
 #include "shardkeep/dcp/pipeline/writer.h"
 
 namespace shardkeep {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/planner/path_tree.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {

@@ -6,9 +6,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
-#include "shardkeep/storage/recipe.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/storage/foreign/hugging_face/recipe.h"
 
 namespace shardkeep {
 namespace {

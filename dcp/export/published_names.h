@@ -3,7 +3,7 @@
 
 #include "absl/status/status.h"
 #include "shardkeep/dcp/export/selection.h"
-#include "shardkeep/storage/writers/writers.h"
+#include "shardkeep/storage/foreign/export_layout.h"
 
 namespace shardkeep {
 

@@ -7,12 +7,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "shardkeep/dcp/engine/key_rules.h"
-#include "shardkeep/dcp/engine/loader.h"
-#include "shardkeep/dcp/engine/saved_keys.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/export/model_part.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
+#include "shardkeep/dcp/load/loader.h"
+#include "shardkeep/dcp/load/match/key_rules.h"
+#include "shardkeep/dcp/load/match/saved_keys.h"
 
 namespace shardkeep {
 namespace {

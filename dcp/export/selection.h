@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "shardkeep/dcp/engine/origin.h"
 #include "shardkeep/dcp/export.h"
+#include "shardkeep/dcp/load/source/load_source.h"
 
 namespace shardkeep {
 

@@ -8,8 +8,8 @@
 #include <new>
 #include <vector>
 
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/device.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/device.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
-#include "shardkeep/storage/bytes.h"
 
 namespace shardkeep {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/pipeline/region.h"
-#include "shardkeep/storage/checkpoint.h"
+#include "shardkeep/storage/checkpoint_reader.h"
 
 namespace shardkeep {
 

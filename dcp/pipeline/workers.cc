@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "shardkeep/storage/parallel.h"
+#include "shardkeep/base/parallel.h"
+#include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
 namespace {

@@ -5,7 +5,8 @@
 #include <numeric>
 #include <optional>
 
-#include "shardkeep/storage/bytes.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
 
 namespace shardkeep {
 

@@ -6,17 +6,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "shardkeep/dcp/engine/key_rules.h"
-#include "shardkeep/dcp/engine/load.h"
-#include "shardkeep/dcp/engine/loader.h"
-#include "shardkeep/dcp/engine/transfer.h"
-#include "shardkeep/dcp/run/search.h"
-#include "shardkeep/dcp/run/takeover.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/dcp/load/load.h"
+#include "shardkeep/dcp/load/loader.h"
+#include "shardkeep/dcp/load/match/key_rules.h"
+#include "shardkeep/dcp/load/transfer.h"
+#include "shardkeep/dcp/run/foreign_resume.h"
+#include "shardkeep/dcp/run/resume_search.h"
 #include "shardkeep/dcp/tools.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 #include "shardkeep/storage/assets.h"
-#include "shardkeep/storage/index.h"
+#include "shardkeep/storage/native/index.h"
+#include "shardkeep/storage/run/open_checkpoint.h"
 
 namespace shardkeep {
 namespace {
@@ -220,9 +221,9 @@ class Resumption {
   // Loads what may be another tool's checkpoint. Unless it is `of_run`, the path may be a run's.
   absl::Status TakeOver(const Location& location, LoadOptions options, bool of_run) {
     const auto survey = [&]() -> absl::StatusOr<Payloads> {
-      using enum Checkpoint::IfRun;
+      using enum IfRun;
       SK_ASSIGN_OR_RETURN(const auto checkpoint,
-                          Checkpoint::Open(location, of_run ? kIgnore : kOpenNewest));
+                          OpenCheckpoint(location, of_run ? kIgnore : kOpenNewest));
       const Checkpoint::Summary& summary = checkpoint->summary();
       const bool foreign = summary.format != "native" ||
                            (!summary.run && (of_run || !summary.member.empty())) ||

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "shardkeep/dcp/checkpointer.h"
-#include "shardkeep/dcp/run/journal.h"
-#include "shardkeep/storage/lineage.h"
+#include "shardkeep/dcp/run/run_log.h"
+#include "shardkeep/storage/run/lineage.h"
 
 namespace shardkeep {
 

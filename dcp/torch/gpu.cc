@@ -3,7 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 
 #ifdef SHARDKEEP_WITH_CUDA
 #include "shardkeep/dcp/cuda/cuda_device.h"

@@ -3,8 +3,8 @@
 #include <torch/optim/lbfgs.h>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/torch/optimizer_state.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

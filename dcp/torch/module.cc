@@ -1,10 +1,10 @@
 // The Module adapter.
 #include <torch/nn/module.h>
 
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/stateful.h"
 #include "shardkeep/dcp/torch/tensor.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 
 namespace shardkeep {
 namespace {

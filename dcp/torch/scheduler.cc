@@ -3,10 +3,10 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/stateful.h"
 #include "shardkeep/dcp/torch/adapters.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep {
 namespace {

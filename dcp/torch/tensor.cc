@@ -14,13 +14,13 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/checkpointer.h"
-#include "shardkeep/dcp/engine/load.h"
-#include "shardkeep/dcp/engine/transfer.h"
+#include "shardkeep/dcp/load/load.h"
+#include "shardkeep/dcp/load/transfer.h"
 #include "shardkeep/dcp/pipeline/region.h"
 #include "shardkeep/dcp/torch/gpu.h"
 #include "shardkeep/dcp/torch/new_tensors.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep {
 namespace {

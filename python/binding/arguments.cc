@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/binding/fsspec_store.h"
 #include "shardkeep/dcp/comm/operation.h"
-#include "shardkeep/planner/status.h"
-#include "shardkeep/planner/text.h"
 
 namespace shardkeep::python {
 namespace {

@@ -5,8 +5,8 @@
 #include "shardkeep/binding/reports.h"
 #include "shardkeep/binding/targets.h"
 #include "shardkeep/dcp/checkpoint.h"
-#include "shardkeep/dcp/engine/pending_save.h"
 #include "shardkeep/dcp/export/selection.h"
+#include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/transfer.h"
 
 namespace shardkeep::python {

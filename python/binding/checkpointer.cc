@@ -1,9 +1,9 @@
 // The Checkpointer, with its callbacks.
 #include <pybind11/stl.h>
 
+#include "shardkeep/base/status.h"
 #include "shardkeep/binding/reports.h"
 #include "shardkeep/binding/targets.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep::python {
 namespace {

@@ -6,10 +6,11 @@
 #include <set>
 #include <thread>
 
-#include "shardkeep/planner/text.h"
-#include "shardkeep/storage/bytes.h"
-#include "shardkeep/storage/commit.h"
-#include "shardkeep/storage/object_store.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/storage/native/commit.h"
+#include "shardkeep/storage/stores/object_store.h"
 
 namespace shardkeep::python {
 namespace {

@@ -1,9 +1,9 @@
 // From the engine to Python.
 #include <pybind11/stl.h>
 
+#include "shardkeep/base/status.h"
 #include "shardkeep/binding/converter.h"
 #include "shardkeep/binding/tensors.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep::python {
 namespace {

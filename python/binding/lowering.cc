@@ -4,11 +4,11 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/binding/converter.h"
 #include "shardkeep/binding/object.h"
 #include "shardkeep/binding/tensors.h"
-#include "shardkeep/dcp/engine/value_codec.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/dcp/state/value_codec.h"
 
 namespace shardkeep::python {
 namespace {

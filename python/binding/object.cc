@@ -2,8 +2,8 @@
 
 #include <pybind11/stl.h>
 
-#include "shardkeep/dcp/engine/value_codec.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/state/value_codec.h"
 
 namespace shardkeep::python {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include "shardkeep/base/status.h"
 #include "shardkeep/binding/bridge.h"
-#include "shardkeep/planner/status.h"
 
 namespace shardkeep::python {
 namespace {

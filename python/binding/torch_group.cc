@@ -10,8 +10,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/dcp/comm/bulletin.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/sockets/store_rendezvous.h"
 
 namespace shardkeep::python {
 namespace {

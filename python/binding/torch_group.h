@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "shardkeep/binding/bridge.h"
-#include "shardkeep/dcp/comm/communicator.h"
+#include "shardkeep/dcp/communicator.h"
 
 namespace shardkeep::python {
 

@@ -5,7 +5,8 @@
 #include "crash/disk.h"
 #include "crash/seeds.h"
 #include "crash/versions.h"
-#include "shardkeep/storage/bytes.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/storage/posix_store.h"
 
 namespace shardkeep::testing {

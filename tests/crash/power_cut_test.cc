@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "crash/trial.h"
 #include "crash/versions.h"
-#include "shardkeep/storage/bytes.h"
+#include "shardkeep/base/bytes.h"
 
 namespace shardkeep::testing {
 namespace {

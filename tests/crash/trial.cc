@@ -5,7 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "crash/versions.h"
-#include "shardkeep/storage/bytes.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/storage/memory_store.h"
 
 namespace shardkeep::testing {

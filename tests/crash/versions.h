@@ -1,7 +1,7 @@
 // The states that the crash tests save, which show whether they are whole.
 #pragma once
 
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {

@@ -5,13 +5,15 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "shardkeep/storage/bytes.h"
-#include "shardkeep/storage/checkpoint.h"
-#include "shardkeep/storage/checksum.h"
-#include "shardkeep/storage/formats/zip.h"
-#include "shardkeep/storage/index.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/storage/foreign/export_layout.h"
+#include "shardkeep/storage/foreign/torch/zip.h"
 #include "shardkeep/storage/memory_store.h"
-#include "shardkeep/storage/writers/writers.h"
+#include "shardkeep/storage/native/index.h"
+#include "shardkeep/storage/run/open_checkpoint.h"
+#include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
 namespace {
@@ -33,7 +35,7 @@ absl::StatusOr<std::string> ReadPiece(Checkpoint& checkpoint, int entry, const P
 }
 
 void Use(const Location& location) {
-  const auto opened = Checkpoint::Open(location);
+  const auto opened = OpenCheckpoint(location);
   if (!opened.ok()) return;
   Checkpoint& checkpoint = **opened;
   const Catalog& catalog = checkpoint.catalog();

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "shardkeep/planner/interner.h"
+#include "shardkeep/base/interner.h"
 #include "shardkeep/planner/survey.h"
 #include "support/checks.h"
 #include "support/oracle.h"

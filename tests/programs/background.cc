@@ -7,7 +7,7 @@
 #include <iostream>
 #include <thread>
 
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/shardkeep.h"
 #include "shardkeep/storage/posix_store.h"
 #include "support/tensors.h"

@@ -31,11 +31,11 @@
 #include "absl/strings/str_cat.h"
 #include "programs/background.h"
 #include "programs/transfers.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/mpi.h"
-#include "shardkeep/planner/status.h"
 #include "shardkeep/shardkeep.h"
-#include "shardkeep/storage/checkpoint.h"
 #include "shardkeep/storage/posix_store.h"
+#include "shardkeep/storage/run/open_checkpoint.h"
 #include "support/random_state.h"
 #include "support/tensors.h"
 
@@ -45,7 +45,7 @@ namespace {
 using namespace std::chrono_literals;
 
 absl::Status Resave(const Arguments& arguments, int rank, int ranks) {
-  SK_ASSIGN_OR_RETURN(const auto source, Checkpoint::Open(arguments.at(1)));
+  SK_ASSIGN_OR_RETURN(const auto source, OpenCheckpoint(arguments.at(1)));
   const Mesh mesh = Mesh::Line(ranks);
   State state;
   for (const Entry& entry : source->catalog().entries) {

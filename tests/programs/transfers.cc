@@ -7,7 +7,7 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/storage/posix_store.h"
 #include "support/random_state.h"
 #include "support/tensors.h"

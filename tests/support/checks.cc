@@ -4,7 +4,7 @@
 #include <fstream>
 #include <iterator>
 
-#include "shardkeep/storage/random_id.h"
+#include "shardkeep/base/random_id.h"
 
 namespace shardkeep::testing {
 

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 
 namespace shardkeep::testing {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 #include "support/oracle.h"
 #include "support/tensors.h"
 

@@ -1,6 +1,6 @@
 #include "support/run.h"
 
-#include "shardkeep/planner/status.h"
+#include "shardkeep/base/status.h"
 
 namespace shardkeep::testing {
 

@@ -1,0 +1,199 @@
+#include "shardkeep/dcp/comm/mpi.h"
+
+#include <algorithm>
+#include <limits>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "absl/container/flat_hash_set.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/mpi/mpi_transport.h"
+
+namespace shardkeep {
+namespace {
+
+using std::chrono::microseconds;
+
+// MPI has no wait that sleeps, so it is polled: often after a message, and seldom when it is quiet.
+constexpr microseconds kShortestNap(20);
+constexpr microseconds kLongestNap(1000);
+
+constexpr int kMessageTag = 0;
+// The greatest tag that every MPI has. It is used on the caller's communicator, after Insist.
+constexpr int kDetourTag = 32767;
+
+absl::StatusOr<bool> IsDone(MPI_Request& request) {
+  int done = 0;
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE)));
+  return done != 0;
+}
+
+class MpiRanks final : public Communicator {
+ public:
+  MpiRanks(MPI_Comm parent, int rank, int size) : Communicator(rank, size), parent_(parent) {}
+
+  absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
+    if (std::cmp_greater(bytes->size(), std::numeric_limits<int>::max())) {
+      return absl::ResourceExhaustedError("a message between ranks is larger than 2 GiB");
+    }
+    waiting_.push_back({to, std::move(bytes)});
+    nap_ = kShortestNap;
+    return StartSends().status();
+  }
+
+  absl::StatusOr<std::optional<Message>> Poll() override {
+    SK_ASSIGN_OR_RETURN(const bool connected, StartSends());
+    if (!connected) return std::nullopt;
+    for (auto send = sending_.begin(); send != sending_.end();) {
+      SK_ASSIGN_OR_RETURN(const bool done, IsDone(send->request));
+      send = done ? sending_.erase(send) : std::next(send);
+    }
+    SK_RETURN_IF_ERROR(StartReceives());
+    // A large message that is still arriving holds back later ones of its sender only.
+    absl::flat_hash_set<int> held;
+    for (auto receive = receiving_.begin(); receive != receiving_.end(); ++receive) {
+      if (!held.insert(receive->message.from).second) continue;
+      SK_ASSIGN_OR_RETURN(const bool done, IsDone(receive->request));
+      if (!done) continue;
+      Message message = std::move(receive->message);
+      receiving_.erase(receive);
+      nap_ = kShortestNap;
+      return message;
+    }
+    return std::nullopt;
+  }
+
+  bool AllSent() const override { return waiting_.empty() && sending_.empty(); }
+
+  void Wait(microseconds longest) override {
+    std::this_thread::sleep_for(std::min(nap_, longest));
+    nap_ = std::min(nap_ * 5 / 4, kLongestNap);
+  }
+
+  bool Insist() override {
+    if (connected_) return false;
+    detour_ = true;
+    return !std::exchange(insisted_, true);
+  }
+
+  Transport* transport() override { return &transport_; }
+
+ private:
+  struct Outgoing {
+    int to;
+    std::shared_ptr<const std::string> bytes;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+  struct Incoming {
+    Message message;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  // Whether messages can travel. Duplicating needs every rank, but does not block. If a rank is
+  // overdue, the others talk on the parent to name it. They keep to that if it comes after all,
+  // since messages on two communicators would lose their order.
+  absl::StatusOr<bool> Connect() {
+    if (connected_) return true;
+    if (!duplicating_) {
+      SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_idup(parent_, &comm_, &duplicating_.emplace())));
+    }
+    int found = 0;
+    SK_RETURN_IF_ERROR(
+        CheckMpi(MPI_Iprobe(MPI_ANY_SOURCE, kDetourTag, parent_, &found, MPI_STATUS_IGNORE)));
+    detour_ |= found != 0;
+    SK_ASSIGN_OR_RETURN(const bool duplicated, IsDone(*duplicating_));
+    if (!duplicated) return detour_;
+    SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)));
+    transport_.Attach(comm_);
+    return connected_ = true;
+  }
+
+  MPI_Comm route() const { return detour_ ? parent_ : comm_; }
+  int tag() const { return detour_ ? kDetourTag : kMessageTag; }
+
+  absl::StatusOr<bool> StartSends() {
+    SK_ASSIGN_OR_RETURN(const bool connected, Connect());
+    while (connected && !waiting_.empty()) {
+      sending_.splice(sending_.end(), waiting_, waiting_.begin());
+      Outgoing& send = sending_.back();
+      SK_RETURN_IF_ERROR(
+          CheckMpi(MPI_Isend(send.bytes->data(), static_cast<int>(send.bytes->size()), MPI_BYTE,
+                             send.to, tag(), route(), &send.request)));
+    }
+    return connected;
+  }
+
+  absl::Status StartReceives() {
+    while (true) {
+      int found = 0;
+      MPI_Message handle = MPI_MESSAGE_NULL;
+      MPI_Status status{};
+      SK_RETURN_IF_ERROR(
+          CheckMpi(MPI_Improbe(MPI_ANY_SOURCE, tag(), route(), &found, &handle, &status)));
+      if (found == 0) return absl::OkStatus();
+      int size = 0;
+      SK_RETURN_IF_ERROR(CheckMpi(MPI_Get_count(&status, MPI_BYTE, &size)));
+      Incoming& receive =
+          receiving_.emplace_back(Incoming{{status.MPI_SOURCE, std::string(size, 0)}});
+      SK_RETURN_IF_ERROR(CheckMpi(
+          MPI_Imrecv(receive.message.bytes.data(), size, MPI_BYTE, &handle, &receive.request)));
+    }
+  }
+
+  MPI_Comm parent_;
+  MPI_Comm comm_ = MPI_COMM_NULL;
+  std::optional<MPI_Request> duplicating_;
+  bool connected_ = false;
+  bool detour_ = false;
+  bool insisted_ = false;
+  MpiTransport transport_;
+  std::list<Outgoing> waiting_;
+  std::list<Outgoing> sending_;
+  std::list<Incoming> receiving_;
+  microseconds nap_ = kShortestNap;
+};
+
+// The objects are found through an attribute of their MPI communicator, and are never destroyed:
+// freeing the duplicate is collective, and MPI may still be using their buffers.
+struct Registry {
+  std::mutex mutex;
+  int attribute = MPI_KEYVAL_INVALID;
+  std::list<std::shared_ptr<Communicator>> known;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Communicator>> MpiCommunicator(MPI_Comm comm) {
+  int initialised = 0;
+  int finalised = 0;
+  MPI_Initialized(&initialised);
+  MPI_Finalized(&finalised);
+  if (initialised == 0 || finalised != 0) {
+    return absl::InvalidArgumentError("MPI is not initialised, or is already finalised");
+  }
+  if (comm == MPI_COMM_NULL) return absl::InvalidArgumentError("the MPI communicator is null");
+
+  static Registry& registry = *new Registry;
+  const std::scoped_lock lock(registry.mutex);
+  if (registry.attribute == MPI_KEYVAL_INVALID) {
+    SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_create_keyval(
+        MPI_COMM_NULL_COPY_FN, MPI_COMM_NULL_DELETE_FN, &registry.attribute, nullptr)));
+  }
+  void* slot = nullptr;
+  int found = 0;
+  SK_RETURN_IF_ERROR(
+      CheckMpi(MPI_Comm_get_attr(comm, registry.attribute, static_cast<void*>(&slot), &found)));
+  if (found != 0) return *static_cast<std::shared_ptr<Communicator>*>(slot);
+
+  int rank = 0;
+  int size = 0;
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_rank(comm, &rank)));
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_size(comm, &size)));
+  auto& ranks = registry.known.emplace_back(
+      size == 1 ? Communicator::Single() : std::make_shared<MpiRanks>(comm, rank, size));
+  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_attr(comm, registry.attribute, &ranks)));
+  return ranks;
+}
+
+}  // namespace shardkeep

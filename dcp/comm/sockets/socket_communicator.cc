@@ -1,0 +1,203 @@
+// SocketCommunicator. A message is a Header, and then its bytes.
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/sockets/sockets.h"
+
+namespace shardkeep {
+namespace {
+
+struct Header {
+  uint64_t length = 0;
+  // On the way to rank 0, whom the message is for. On the way from there, whom it is from.
+  uint64_t party = 0;
+};
+constexpr size_t kHeaderSize = sizeof(Header);
+
+class SocketRanks final : public Communicator {
+ public:
+  SocketRanks(int rank, int size, Linker linker, std::unique_ptr<Transport> transport)
+      : Communicator(rank, size),
+        linker_(std::move(linker)),
+        transport_(std::move(transport)),
+        lines_(rank == 0 ? size : 1),
+        unlinked_(rank == 0 ? size - 1 : 1) {}
+
+  absl::Status Open() {
+    events_ = Socket(::epoll_create1(EPOLL_CLOEXEC));
+    return events_.is_open() ? absl::OkStatus() : SocketFailure("watch sockets");
+  }
+
+  absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
+    return rank() == 0 ? Enqueue(to, 0, std::move(bytes)) : Enqueue(0, to, std::move(bytes));
+  }
+
+  absl::StatusOr<std::optional<Message>> Poll() override {
+    if (arrived_.empty()) {
+      SK_RETURN_IF_ERROR(Extend());
+      std::array<epoll_event, 256> ready{};
+      const int count = ::epoll_wait(events_.get(), ready.data(), ready.size(), 0);
+      if (count < 0 && errno != EINTR) return SocketFailure("watch sockets");
+      for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
+        SK_RETURN_IF_ERROR(Push(static_cast<int>(event.data.u32)));
+        SK_RETURN_IF_ERROR(Pull(static_cast<int>(event.data.u32)));
+      }
+    }
+    // What a rank said before it went still counts, and the others still get their last answer.
+    if (arrived_.empty() && !lost_.ok() && std::ranges::none_of(lines_, &Line::watching_room)) {
+      return lost_;
+    }
+    if (arrived_.empty()) return std::nullopt;
+    Message message = std::move(arrived_.front());
+    arrived_.pop_front();
+    return message;
+  }
+
+  bool AllSent() const override { return unsent_ == 0; }
+
+  void Wait(std::chrono::microseconds longest) override {
+    if (!arrived_.empty()) return;
+    epoll_event event{};
+    ::epoll_wait(events_.get(), &event, 1,
+                 static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(longest).count()));
+  }
+
+  Transport* transport() override { return transport_.get(); }
+
+ private:
+  struct Outgoing {
+    Header header;
+    std::shared_ptr<const std::string> body;
+  };
+  struct Line {
+    Socket socket;
+    bool lost = false;
+    std::deque<Outgoing> outgoing;
+    // How much has left of the first message, with its header.
+    size_t sent = 0;
+    bool watching_room = false;
+    std::string incoming;
+  };
+
+  absl::Status Watch(int peer, int change, uint32_t events) {
+    epoll_event event{.events = events, .data = {.u32 = static_cast<uint32_t>(peer)}};
+    if (::epoll_ctl(events_.get(), change, lines_[peer].socket.get(), &event) != 0) {
+      return SocketFailure("watch a socket");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Extend() {
+    if (unlinked_ == 0) return absl::OkStatus();
+    SK_ASSIGN_OR_RETURN(std::vector<Link> made, linker_());
+    for (auto& [peer, socket] : made) {
+      lines_[peer].socket = std::move(socket);
+      if (--unlinked_ == 0) linker_ = nullptr;
+      SK_RETURN_IF_ERROR(Watch(peer, EPOLL_CTL_ADD, EPOLLIN));
+      SK_RETURN_IF_ERROR(Push(peer));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Enqueue(uint64_t peer, uint64_t party, std::shared_ptr<const std::string> bytes) {
+    if (peer >= lines_.size()) return absl::InternalError("a message is for no rank");
+    Line& line = lines_[peer];
+    if (line.lost) return absl::OkStatus();
+    const Header header{bytes->size(), party};
+    line.outgoing.push_back({header, std::move(bytes)});
+    ++unsent_;
+    return line.socket.is_open() ? Push(static_cast<int>(peer)) : absl::OkStatus();
+  }
+
+  void DropOutgoing(Line& line) {
+    unsent_ -= std::ssize(line.outgoing);
+    line.outgoing.clear();
+    line.sent = 0;
+  }
+
+  absl::Status Push(int peer) {
+    Line& line = lines_[peer];
+    while (!line.outgoing.empty()) {
+      Header& header = line.outgoing.front().header;
+      const std::string& body = *line.outgoing.front().body;
+      const size_t of_header = std::min(line.sent, kHeaderSize);
+      const size_t of_body = line.sent - of_header;
+      std::array<iovec, 2> parts = {
+          iovec{reinterpret_cast<char*>(&header) + of_header, kHeaderSize - of_header},
+          iovec{const_cast<char*>(body.data()) + of_body, body.size() - of_body}};
+      const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+      const ssize_t count = ::sendmsg(line.socket.get(), &message, MSG_NOSIGNAL);
+      if (count < 0) {
+        // Pull reports a lost rank, once it has read that rank's last words.
+        if (!WouldBlock()) DropOutgoing(line);
+        break;
+      }
+      line.sent += count;
+      if (line.sent < kHeaderSize + body.size()) continue;
+      line.outgoing.pop_front();
+      line.sent = 0;
+      --unsent_;
+    }
+    const bool full = !line.outgoing.empty();
+    if (std::exchange(line.watching_room, full) == full) return absl::OkStatus();
+    return Watch(peer, EPOLL_CTL_MOD, full ? EPOLLIN | EPOLLOUT : EPOLLIN);
+  }
+
+  absl::Status Pull(int peer) {
+    Line& line = lines_[peer];
+    ssize_t count = 0;
+    while ((count = ::recv(line.socket.get(), chunk_.data(), chunk_.size(), 0)) > 0) {
+      line.incoming.append(chunk_.data(), count);
+    }
+    const bool closed = count == 0 || !WouldBlock();
+    std::string_view rest = line.incoming;
+    while (rest.size() >= kHeaderSize && rest.size() - kHeaderSize >= Fixed64(rest)) {
+      const uint64_t party = Fixed64(rest.substr(offsetof(Header, party)));
+      std::string body(rest.substr(kHeaderSize, Fixed64(rest)));
+      if (rank() == 0 && party != 0) {
+        SK_RETURN_IF_ERROR(Enqueue(party, peer, std::make_shared<std::string>(std::move(body))));
+      } else {
+        arrived_.push_back({rank() == 0 ? peer : static_cast<int>(party), std::move(body)});
+      }
+      rest.remove_prefix(kHeaderSize + Fixed64(rest));
+    }
+    if (rest.size() < line.incoming.size()) line.incoming = std::string(rest);
+    if (!closed) return absl::OkStatus();
+    // A forked child may have the descriptor too, so closing it would not end the watch.
+    Watch(peer, EPOLL_CTL_DEL, 0).IgnoreError();
+    DropOutgoing(line);
+    line = Line{.lost = true};
+    lost_.Update(absl::DeadlineExceededError(
+        absl::StrCat("the connection to rank ", peer, " is lost: it has died or exited")));
+    return absl::OkStatus();
+  }
+
+  Linker linker_;
+  std::unique_ptr<Transport> transport_;
+  Socket events_;
+  // By peer.
+  std::vector<Line> lines_;
+  int unlinked_;
+  int64_t unsent_ = 0;
+  std::deque<Message> arrived_;
+  std::array<char, 64 << 10> chunk_{};
+  absl::Status lost_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Communicator>> SocketCommunicator(
+    int rank, int size, Linker linker, std::unique_ptr<Transport> transport) {
+  auto ranks = std::make_shared<SocketRanks>(rank, size, std::move(linker), std::move(transport));
+  SK_RETURN_IF_ERROR(ranks->Open());
+  return ranks;
+}
+
+}  // namespace shardkeep

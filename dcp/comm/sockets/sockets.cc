@@ -1,0 +1,66 @@
+// ConnectSockets.
+#include "shardkeep/dcp/comm/sockets/sockets.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/sockets/handshake.h"
+
+namespace shardkeep {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kNap(1);
+
+// A rank that cannot get through says so, which cancels this.
+absl::Status AdmitAll(Operation& operation, Reception& reception, std::vector<Link>& links) {
+  while (std::ssize(links) < operation.size() - 1) {
+    if (operation.workers().cancelled()) return Cancelled();
+    std::this_thread::sleep_for(kNap);
+    SK_ASSIGN_OR_RETURN(std::vector<Link> more, reception.Admit());
+    std::ranges::move(more, std::back_inserter(links));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Join(Operation& operation, const std::string& invitation, std::vector<Link>& links) {
+  SK_ASSIGN_OR_RETURN(Guest guest, Guest::Invited(invitation, operation.rank()));
+  const auto start = Channel::Clock::now();
+  while ((links = guest.Knock()).empty()) {
+    if (operation.workers().cancelled()) return Cancelled();
+    const auto waited = std::chrono::duration_cast<milliseconds>(Channel::Clock::now() - start);
+    if (guest.exhausted() || waited > operation.options().timeouts.silent) {
+      return Within("background saves need a connection to rank 0", Guest::Unreachable());
+    }
+    std::this_thread::sleep_for(kNap);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Communicator>> ConnectSockets(Operation& operation) {
+  if (operation.size() == 1) return Communicator::Single();
+  std::unique_ptr<Reception> reception;
+  const auto invite = [&](const std::vector<std::string>& hosts) -> absl::StatusOr<std::string> {
+    reception = std::make_unique<Reception>(operation.size());
+    SK_RETURN_IF_ERROR(reception->Listen(hosts[0].empty() ||
+                                         std::ranges::count(hosts, hosts[0]) < std::ssize(hosts)));
+    return reception->Invitation();
+  };
+  SK_ASSIGN_OR_RETURN(const std::string invitation, operation.Round(HostIdentity(), invite));
+  const auto links = std::make_shared<std::vector<Link>>();
+  SK_RETURN_IF_ERROR(operation.Work([&] {
+    return reception != nullptr ? AdmitAll(operation, *reception, *links)
+                                : Join(operation, invitation, *links);
+  }));
+  const auto hand_over = [links] { return std::exchange(*links, {}); };
+  SK_ASSIGN_OR_RETURN(auto ranks,
+                      SocketCommunicator(operation.rank(), operation.size(), hand_over, nullptr));
+  SK_RETURN_IF_ERROR(operation.Barrier());
+  return ranks;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,102 @@
+// Rank 0 posts its invitation with a pulse that changes every second. A rank that cannot get in
+// tells from that whether rank 0 is out of reach, or the invitation is an earlier job's.
+#include "shardkeep/dcp/comm/sockets/store_rendezvous.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/random_id.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/sockets/handshake.h"
+#include "shardkeep/dcp/comm/sockets/sockets.h"
+
+namespace shardkeep {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr char kInvitationKey[] = "shardkeep/invitation";
+// Its value is the invitation that a rank on another host has seen.
+constexpr char kOtherHostKey[] = "shardkeep/other_host";
+constexpr std::chrono::seconds kPulse(1);
+// For a rank whose connections have all failed, and for one that has had no answer.
+constexpr int kPulsesIfRefused = 3;
+constexpr int kPulsesIfIgnored = 60;
+
+class Inviter {
+ public:
+  Inviter(int size, std::unique_ptr<Bulletin> bulletin)
+      : reception_(size), bulletin_(std::move(bulletin)) {}
+
+  absl::StatusOr<std::vector<Link>> Advance() {
+    SK_RETURN_IF_ERROR(reception_.Listen(bulletin_->Find(kOtherHostKey) == posted_));
+    if (std::string invitation = reception_.Invitation();
+        invitation != posted_ || Clock::now() - posted_at_ >= kPulse) {
+      posted_ = std::move(invitation);
+      posted_at_ = Clock::now();
+      bulletin_->Set(kInvitationKey, PackStrings({posted_, absl::StrCat(++pulses_)}));
+    }
+    return reception_.Admit();
+  }
+
+ private:
+  Reception reception_;
+  std::unique_ptr<Bulletin> bulletin_;
+  std::string posted_;
+  Clock::time_point posted_at_;
+  int64_t pulses_ = 0;
+};
+
+class Invitee {
+ public:
+  Invitee(int rank, std::unique_ptr<Bulletin> bulletin)
+      : rank_(rank), bulletin_(std::move(bulletin)) {}
+
+  absl::StatusOr<std::vector<Link>> Advance() {
+    const std::optional<std::string> notice = bulletin_->Find(kInvitationKey);
+    if (!notice) return std::vector<Link>();
+    SK_ASSIGN_OR_RETURN(const std::vector<std::string> parts, UnpackStrings(*notice));
+    const bool is_new = std::exchange(invitation_, parts.at(0)) != parts[0];
+    const bool pulsed = std::exchange(pulse_, parts.at(1)) != parts[1];
+    if (is_new) {
+      SK_ASSIGN_OR_RETURN(guest_, Guest::Invited(invitation_, rank_));
+    }
+    pulses_ = is_new ? 0 : pulses_ + (pulsed ? 1 : 0);
+    if ((is_new || pulsed) && guest_.on_other_host()) bulletin_->Set(kOtherHostKey, invitation_);
+    std::vector<Link> links = guest_.Knock();
+    if (links.empty() && pulses_ >= (guest_.exhausted() ? kPulsesIfRefused : kPulsesIfIgnored)) {
+      return Guest::Unreachable();
+    }
+    return links;
+  }
+
+ private:
+  int rank_;
+  std::unique_ptr<Bulletin> bulletin_;
+  std::string invitation_;
+  std::string pulse_;
+  int pulses_ = 0;
+  Guest guest_;
+};
+
+template <typename Side>
+Linker LinkerOf(std::shared_ptr<Side> side) {
+  return [side = std::move(side)] {
+    return GuardedOr<std::vector<Link>>([&] { return side->Advance(); });
+  };
+}
+
+}  // namespace
+
+std::string JobName(Bulletin& bulletin) {
+  return IdText(Checksum(bulletin.Find(kInvitationKey).value_or("")));
+}
+
+absl::StatusOr<std::shared_ptr<Communicator>> BulletinCommunicator(
+    int rank, int size, std::unique_ptr<Bulletin> bulletin, std::unique_ptr<Transport> transport) {
+  if (size == 1) return Communicator::Single();
+  Linker linker = rank == 0 ? LinkerOf(std::make_shared<Inviter>(size, std::move(bulletin)))
+                            : LinkerOf(std::make_shared<Invitee>(rank, std::move(bulletin)));
+  return SocketCommunicator(rank, size, std::move(linker), std::move(transport));
+}
+
+}  // namespace shardkeep

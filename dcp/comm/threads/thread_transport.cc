@@ -1,0 +1,115 @@
+#include "shardkeep/dcp/comm/threads/thread_transport.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+
+namespace shardkeep {
+namespace {
+
+// Bytes on offer to one rank, and the count of transfers that their group has left.
+struct Offer {
+  std::span<const std::byte> bytes;
+  std::shared_ptr<std::atomic<int>> left;
+};
+
+struct Hub {
+  // Held shared while copying, so that a rank can wait for all copies before it withdraws.
+  std::shared_mutex copying;
+  std::mutex mutex;
+  // By sender and receiver.
+  std::map<std::pair<int, int>, std::deque<Offer>> offers;
+};
+
+class ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(std::shared_ptr<Hub> hub, int rank, int size)
+      : hub_(std::move(hub)), rank_(rank), size_(size) {}
+
+  absl::Status Start(std::vector<Transfer> group) override {
+    if (aborted_)
+      return absl::UnavailableError("no more tensors can move, after an earlier failure");
+    Group& started = groups_.emplace_back();
+    const std::scoped_lock lock(hub_->mutex);
+    for (const Transfer& transfer : group) {
+      const auto offer = [&](int to) {
+        ++*started.left;
+        hub_->offers[{rank_, to}].push_back({transfer.bytes, started.left});
+      };
+      if (transfer.kind == Transfer::Kind::kSend) {
+        offer(transfer.peer);
+      } else if (transfer.peer != rank_) {
+        started.receives.push_back(transfer);
+      } else {
+        for (int to = 1; to < size_; ++to) offer((rank_ + to) % size_);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int> Poll() override {
+    int finished = 0;
+    for (; !groups_.empty(); groups_.pop_front(), ++finished) {
+      Group& group = groups_.front();
+      for (; !group.receives.empty(); group.receives.pop_front()) {
+        const Transfer& receive = group.receives.front();
+        const std::shared_lock copying(hub_->copying);
+        const Offer offer = Take(receive.peer);
+        if (offer.left == nullptr) return finished;
+        if (offer.bytes.size() != receive.bytes.size()) {
+          return absl::InternalError("a receive has another size than its send");
+        }
+        std::memcpy(receive.bytes.data(), offer.bytes.data(), offer.bytes.size());
+        --*offer.left;
+      }
+      if (*group.left > 0) break;
+    }
+    return finished;
+  }
+
+  bool Abort() override {
+    aborted_ = true;
+    groups_.clear();
+    const std::scoped_lock lock(hub_->copying, hub_->mutex);
+    std::erase_if(hub_->offers, [&](const auto& queue) { return queue.first.first == rank_; });
+    return true;
+  }
+
+ private:
+  struct Group {
+    std::deque<Transfer> receives;
+    std::shared_ptr<std::atomic<int>> left = std::make_shared<std::atomic<int>>(0);
+  };
+
+  Offer Take(int from) {
+    const std::scoped_lock lock(hub_->mutex);
+    std::deque<Offer>& queue = hub_->offers[{from, rank_}];
+    if (queue.empty()) return {};
+    Offer offer = std::move(queue.front());
+    queue.pop_front();
+    return offer;
+  }
+
+  std::shared_ptr<Hub> hub_;
+  int rank_;
+  int size_;
+  bool aborted_ = false;
+  std::deque<Group> groups_;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<Transport>> MakeThreadTransports(int size) {
+  const auto hub = std::make_shared<Hub>();
+  std::vector<std::unique_ptr<Transport>> transports(std::max(size, 0));
+  for (int rank = 0; rank < size; ++rank) {
+    transports[rank] = std::make_unique<ThreadTransport>(hub, rank, size);
+  }
+  return transports;
+}
+
+}  // namespace shardkeep

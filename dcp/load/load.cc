@@ -1,0 +1,186 @@
+#include "shardkeep/dcp/load/load.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/dcp/exchange/file_supply.h"
+#include "shardkeep/dcp/load/load_mode.h"
+#include "shardkeep/dcp/load/loader.h"
+#include "shardkeep/dcp/load/source/open_checkpoints.h"
+#include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/dcp/pipeline/timeline.h"
+#include "shardkeep/storage/run/held_checkpoints.h"
+
+namespace shardkeep {
+namespace {
+
+void NoteLoaded(const Checkpoint& checkpoint) {
+  if (const std::optional<RunRecord>& run = checkpoint.summary().run) NoteHeld(*run);
+}
+
+// One attempt to load a checkpoint.
+struct Attempt {
+  // Every rank has the checkpoint open.
+  absl::Status LoadShared(Operation& operation, Checkpoint& checkpoint) {
+    timeline.Enter("plan");
+    const Origin origin(checkpoint);
+    FileSupply supply = SupplyOf(&checkpoint, true);
+    Loader loader(operation, origin, supply, backend, options, attempts.modified);
+    SK_RETURN_IF_ERROR(Plan(operation, loader, &checkpoint));
+
+    report.mode = options.mode;
+    ReadPlan reads;
+    if (report.mode != LoadMode::kExchange) {
+      SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+        SK_ASSIGN_OR_RETURN(reads, PlanReads(checkpoint, loader.requests()));
+        return absl::OkStatus();
+      }));
+    }
+    if (report.mode == LoadMode::kAuto && operation.size() > 1) {
+      SK_ASSIGN_OR_RETURN(report.mode, ChooseMode(operation, loader, checkpoint, reads));
+    } else if (report.mode != LoadMode::kExchange) {
+      report.mode = LoadMode::kDirect;
+      // Either every rank goes on to change its state, or none does.
+      SK_RETURN_IF_ERROR(operation.Barrier());
+    }
+    timeline.Enter("read");
+    const bool direct = report.mode == LoadMode::kDirect;
+    SK_RETURN_IF_ERROR(direct ? loader.Read(reads) : loader.Receive());
+    report.bytes_read = loader.early_bytes() + (direct ? reads.bytes : 0) + supply.bytes_read();
+    SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, true));
+    return Finish(loader, &checkpoint);
+  }
+
+  // `checkpoint` is null on the other ranks.
+  absl::Status LoadFromRank0(Operation& operation, Checkpoint* checkpoint) {
+    timeline.Enter("plan");
+    Subtrees subtrees;
+    const Catalog* own = checkpoint == nullptr ? nullptr : &checkpoint->catalog();
+    if (checkpoint != nullptr) {
+      SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+        SK_ASSIGN_OR_RETURN(subtrees, ReadSubtrees(*checkpoint, operation.workers()));
+        // Damage can wait until a rank needs that subtree, but an overwrite cannot.
+        absl::Status damage;
+        for (const auto& [key, subtree] : subtrees) damage.Update(subtree.status());
+        damage = ExplainDamage(*checkpoint, location, damage);
+        return absl::IsAborted(damage) ? damage : absl::OkStatus();
+      }));
+    }
+    SK_ASSIGN_OR_RETURN(const Catalog shared, ShareCatalog(operation, own));
+    SK_ASSIGN_OR_RETURN(const Origin origin,
+                        Origin::Remote(operation, own != nullptr ? *own : shared, subtrees));
+    FileSupply supply = SupplyOf(checkpoint, false);
+    Loader loader(operation, origin, supply, backend, options, attempts.modified);
+    SK_RETURN_IF_ERROR(Plan(operation, loader, checkpoint));
+    report.mode = LoadMode::kRank0;
+    timeline.Enter("read");
+    SK_RETURN_IF_ERROR(loader.Receive());
+    report.bytes_read = supply.bytes_read();
+    if (checkpoint != nullptr) SK_RETURN_IF_ERROR(ConfirmReads(operation, *checkpoint, false));
+    return Finish(loader, checkpoint);
+  }
+
+  absl::Status Plan(Operation& operation, Loader& loader, Checkpoint* checkpoint) {
+    SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
+    for (const std::string& tensor : loader.unfilled()) {
+      if (!attempts.modified || attempts.spared.contains(tensor)) continue;
+      return absl::FailedPreconditionError(absl::StrCat(
+          Quoted(location.path()), " does not fill ", tensor,
+          ", which may hold bytes of a checkpoint that was damaged or replaced while it was read. "
+          "Make the state anew, and load again"));
+    }
+    attempts.spared = loader.unfilled();
+    if (!attempts.wants_progress || operation.rank() != 0) return absl::OkStatus();
+    return operation.Work([&]() -> absl::Status {
+      SK_ASSIGN_OR_RETURN(attempts.progress, ProgressOf(*checkpoint));
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status Finish(Loader& loader, const Checkpoint* checkpoint) {
+    timeline.Enter("apply");
+    if (checkpoint != nullptr) {
+      if (const std::optional<RunRecord>& run = checkpoint->summary().run)
+        report.label = run->label;
+    }
+    SK_RETURN_IF_ERROR(loader.Finish(report));
+    if (checkpoint != nullptr) NoteLoaded(*checkpoint);
+    timeline.Finish(report.timing);
+    return absl::OkStatus();
+  }
+
+  // An exchange reports a failure at once, so it must be explained where it happens.
+  FileSupply SupplyOf(Checkpoint* checkpoint, bool shared) const {
+    return {checkpoint, shared, [this, checkpoint](absl::Status status) {
+              return ExplainDamage(*checkpoint, location, std::move(status));
+            }};
+  }
+
+  const Backend& backend;
+  State& state;
+  const Location& location;
+  const LoadOptions& options;
+  LoadAttempts& attempts;
+  LoadReport report;
+  Timeline timeline{"open"};
+};
+
+}  // namespace
+
+absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
+                                    const LoadOptions& options, LoadAttempts& attempts) {
+  Reading reading{"Load", {location}, TermsOf(options)};
+  reading.terms.emplace_back("`mode`", ToString(options.mode));
+  reading.viewers = options.mode == LoadMode::kRank0  ? Viewers::kRank0
+                    : options.mode == LoadMode::kAuto ? Viewers::kAllOrRank0
+                                                      : Viewers::kAll;
+  reading.chosen = attempts.chosen;
+  Attempt attempt{backend, state, location, options, attempts};
+  const auto load = [&](Operation& operation, Checkpoints& checkpoints) {
+    return checkpoints.shared ? attempt.LoadShared(operation, *checkpoints[0])
+                              : attempt.LoadFromRank0(operation, checkpoints[0].get());
+  };
+  SK_RETURN_IF_ERROR(reading.Run(options.comm, options.run, load));
+  return std::move(attempt.report);
+}
+
+absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
+                                    const LoadOptions& options) {
+  LoadAttempts attempts;
+  absl::StatusOr<LoadReport> report = LoadWith(backend, state, location, options, attempts);
+  return report.ok() ? report : Outcome(report.status(), {}, attempts.modified);
+}
+
+absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
+                               const ReadOptions& options) {
+  State state;
+  const auto read = [&](Operation& operation, Checkpoints& checkpoints) {
+    Checkpoint& checkpoint = *checkpoints[0];
+    const Origin origin(checkpoint);
+    LoadContext context{.origin = origin,
+                        .backend = backend,
+                        .reading = true,
+                        .on_differing = options.on_differing};
+    if (options.notes != nullptr) *options.notes = checkpoint.catalog().notes;
+    const Habits& habits = checkpoint.catalog().habits;
+    if (options.keys.empty()) {
+      if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
+      operation.Warn(habits.left_out);
+    }
+    SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+      SK_RETURN_IF_ERROR(GrowWhole(context, options.keys, state));
+      SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(checkpoint, context.plan.requests));
+      operation.workers().Expect(reads.bytes);
+      SK_RETURN_IF_ERROR(ReadInParallel(checkpoint, reads, operation.workers(), &backend));
+      return context.plan.DecodeValues();
+    }));
+    SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, false));
+    if (options.keys.empty()) NoteLoaded(checkpoint);
+    operation.Warn(context.findings.report.warnings);
+    return absl::OkStatus();
+  };
+  SK_RETURN_IF_ERROR((Reading{"Read", {location}}.Run(Communicator::Single(), options.run, read)));
+  return state;
+}
+
+}  // namespace shardkeep

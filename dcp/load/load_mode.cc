@@ -1,0 +1,81 @@
+#include "shardkeep/dcp/load/load_mode.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/planner/reader_choice.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kSampledReads = 32;
+
+// An estimate, from tasks that are spread evenly over the plan.
+absl::StatusOr<int64_t> UncachedBytes(Checkpoint& checkpoint, const ReadPlan& reads) {
+  const int64_t samples = std::min(kSampledReads, std::ssize(reads.tasks));
+  double sampled = 0;
+  double uncached = 0;
+  for (int64_t i = 0; i < samples; ++i) {
+    const ReadTask& task = reads.tasks[i * reads.tasks.size() / samples];
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> file, checkpoint.Handle(task.file));
+    const auto size = static_cast<double>(task.bytes.size());
+    sampled += size;
+    if (!file->IsCached(task.bytes.start, task.bytes.size())) uncached += size;
+  }
+  return samples == 0 ? 0
+                      : static_cast<int64_t>(uncached / sampled * static_cast<double>(reads.bytes));
+}
+
+}  // namespace
+
+std::string ToString(LoadMode mode) {
+  switch (mode) {
+    case LoadMode::kAuto:
+      return "auto";
+    case LoadMode::kDirect:
+      return "direct";
+    case LoadMode::kExchange:
+      return "exchange";
+    case LoadMode::kRank0:
+      return "rank0";
+  }
+  return absl::StrCat(static_cast<int>(mode));
+}
+
+std::optional<LoadMode> LoadModeNamed(std::string_view name) {
+  for (const LoadMode mode :
+       {LoadMode::kAuto, LoadMode::kDirect, LoadMode::kExchange, LoadMode::kRank0}) {
+    if (ToString(mode) == name) return mode;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader, Checkpoint& checkpoint,
+                                    const ReadPlan& reads) {
+  int64_t uncached = 0;
+  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(uncached, UncachedBytes(checkpoint, reads));
+    return absl::OkStatus();
+  }));
+  // The catalog does not have the sizes of per-rank values.
+  int64_t own = 0;
+  for (const ReadRequest& request : loader.requests()) {
+    if (request.part > 0) own += request.extent.size;
+  }
+  const auto decide = [&](const std::vector<std::string>& payloads) -> absl::StatusOr<std::string> {
+    int64_t all_uncached = 0;
+    int64_t distinct = loader.distinct_bytes();
+    for (const std::string& payload : payloads) {
+      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers, UnpackNumbers(payload));
+      all_uncached += numbers.at(0);
+      distinct += numbers.at(1);
+    }
+    return ToString(ExchangePays(all_uncached, distinct) ? LoadMode::kExchange : LoadMode::kDirect);
+  };
+  SK_ASSIGN_OR_RETURN(const std::string answer,
+                      operation.Round(PackNumbers({uncached, own}), decide));
+  return answer == ToString(LoadMode::kExchange) ? LoadMode::kExchange : LoadMode::kDirect;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,121 @@
+#include "shardkeep/dcp/run/resume_search.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+
+namespace shardkeep {
+
+Search::Search(const RunContext& context, const ResumeOptions& options)
+    : context_(context), options_(options), other_(options.from_run.value_or("")) {}
+
+RunFolder& Search::FolderOf(bool is_own) { return is_own ? context_.lineage.run() : other_; }
+
+bool Search::StartsFromInside() const {
+  const Location& root = context_.lineage.run().root();
+  const auto is_inside = [&](const std::optional<Location>& start) {
+    return start && start->Resolved().Spelling().value_or("").starts_with(
+                        root.Spelling().value_or("") + "/");
+  };
+  return is_inside(options_.initial) || is_inside(options_.from_run);
+}
+
+absl::StatusOr<std::optional<CheckpointInfo>> Search::NewestIn(const RunSurvey& survey,
+                                                               bool is_own) {
+  bool has_native = false;
+  for (const CheckpointInfo& info : survey.native()) {
+    has_native |= info.condition != Condition::kUnfinished;
+    // Without its index, there is no telling whether it was the newest.
+    if (info.condition == Condition::kDamaged && info.sequence == 0 &&
+        !tried_[is_own].contains(info.name) &&
+        info.label.step == options_.step.value_or(info.label.step)) {
+      PassOver(is_own, info, info.damage);
+    }
+  }
+  auto newest = survey.Newest(options_.step, tried_[is_own]);
+  // A file without a number that the caller gives as `initial` is what the run begins from.
+  if (is_own && options_.initial && !options_.step && newest.ok()) {
+    const std::string name = newest->value_or(CheckpointInfo()).name;
+    if (!name.empty() && !has_native && !ProgressIn(name) && !IsCalledLast(name) &&
+        (FolderOf(true).root() / name).Resolved().path() == options_.initial->Resolved().path()) {
+      return std::nullopt;
+    }
+  }
+  if (has_native || options_.step || (newest.ok() && newest->has_value())) return newest;
+  // The caller knows of the other tool's files that cannot be resumed, and has said what to do.
+  const bool starts_over = context_.options.start_over && !survey.HasReadableForeign();
+  if (is_own && (starts_over || StartsFromInside())) return std::nullopt;
+  if (newest.ok()) SK_RETURN_IF_ERROR(survey.RefuseLookalikes());
+  return newest;
+}
+
+absl::StatusOr<std::optional<Search::Choice>> Search::Next() {
+  for (const bool is_own : {true, false}) {
+    // Going back to `from_run` would silently give up all of this run's progress.
+    if (!is_own && (!options_.from_run || !tried_[true].empty())) break;
+    SK_ASSIGN_OR_RETURN(
+        const RunSurvey survey,
+        RunSurvey::Of(FolderOf(is_own), is_own ? RunSurvey::Role::kOwn : RunSurvey::Role::kNamed));
+    if (is_own) own_survey_ = survey;
+    SK_ASSIGN_OR_RETURN(const std::optional<CheckpointInfo> newest, NewestIn(survey, is_own));
+    if (!newest) continue;
+    if (!options_.step) {
+      for (std::string& note : survey.ExplainPassing(*newest)) Warn(std::move(note));
+    }
+    return current_ = {is_own, *newest};
+  }
+  if (!damage_.empty()) {
+    return absl::DataLossError("every checkpoint to resume from is damaged: " + ListSome(damage_));
+  }
+  if (options_.step) {
+    return absl::NotFoundError(absl::StrCat("the run ", Quoted(FolderOf(true).root().path()),
+                                            " has no checkpoint of step ", *options_.step));
+  }
+  if (!tried_[true].empty() || !tried_[false].empty()) {
+    return absl::AbortedError("the checkpoint was removed while it was being read");
+  }
+  return std::nullopt;
+}
+
+absl::Status Search::Failed(const absl::Status& failure) {
+  const auto& [is_own, info] = current_;
+  // Another trainer's run has no marks of damage, and so no falling back. NotFound would tell the
+  // caller to start afresh.
+  if (info.sequence == 0)
+    return absl::IsNotFound(failure) ? absl::AbortedError(failure.message()) : failure;
+  const absl::StatusOr<CheckpointInfo> now = FolderOf(is_own).Examine(info.name);
+  SK_RETURN_IF_ERROR(IgnoreAbsence(now.status()));
+  if (!now.ok() || now->condition == Condition::kUnfinished) {
+    tried_[is_own].insert(info.name);
+    return absl::OkStatus();
+  }
+  if (!absl::IsDataLoss(failure)) return failure;
+  PassOver(is_own, info, std::string(failure.message()));
+  Mark(true);
+  return absl::OkStatus();
+}
+
+void Search::Succeeded() {
+  if (current_.info.condition == Condition::kDamaged) Mark(false);
+  if (own_survey_) context_.lineage.Resumed(*own_survey_, current_.info, options_.step.has_value());
+}
+
+void Search::PassOver(bool is_own, const CheckpointInfo& info, const std::string& damage) {
+  tried_[is_own].insert(info.name);
+  damage_.push_back(damage);
+  Warn(absl::StrCat("THE CHECKPOINT OF STEP ", info.label.step,
+                    " IS DAMAGED, and is passed over: ", damage));
+}
+
+void Search::Mark(bool damaged) {
+  if (!current_.is_own) return;
+  const absl::Status marked = FolderOf(true).SetDamaged(current_.info.name, damaged);
+  if (!marked.ok()) Warn(absl::StrCat("the mark of damage is out of date: ", marked.message()));
+}
+
+void Search::Warn(std::string warning) {
+  context_.journal.Warn(warning);
+  warnings_.push_back(std::move(warning));
+}
+
+}  // namespace shardkeep

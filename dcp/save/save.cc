@@ -1,0 +1,118 @@
+#include "shardkeep/dcp/save/save.h"
+
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/checkpoint.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/save/pending_save.h"
+#include "shardkeep/dcp/save/save_plan.h"
+
+namespace shardkeep {
+namespace {
+
+void ReportDiffering(const SavePlan& plan, SaveReport& report) {
+  if (plan.differing.empty()) return;
+  for (const Entry& entry : plan.catalog.entries) {
+    if (entry.differs()) report.differing.push_back(Dotted(entry.path));
+  }
+  report.warnings.push_back(plan.DescribeDiffering(plan.differing) +
+                            ". Every copy is saved, and the same ranks get their own back");
+}
+
+// The ranks have the same outcome of the last save, but may differ in whether they have asked for
+// it. If one has not, all must fail, or they would go different ways.
+absl::Status SettleLastSave(const SaveOptions& options, SharedSlot<PendingSave>& slot) {
+  SK_RETURN_IF_ERROR(AwaitLastSave(*options.comm));
+  const std::shared_ptr<PendingSave> last = slot.Get();
+  options.comm->session().last_save.Set(nullptr);
+  slot.Set(nullptr);
+  if (last == nullptr || last->is_inherited() || last->failure().ok()) return absl::OkStatus();
+  bool untold = !last->TakeUntoldFailure().ok();
+  // A rank may be lost, so there is no asking.
+  if (absl::IsDeadlineExceeded(last->failure())) return last->failure();
+  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
+    SK_ASSIGN_OR_RETURN(const int64_t any, operation.AgreeOnGreatest("a save after one that failed",
+                                                                     {}, untold ? 1 : 0));
+    untold = any != 0;
+    return absl::OkStatus();
+  }));
+  return untold ? last->failure() : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<SaveCall> SaveCall::Begin(SaveOptions options,
+                                         std::unique_ptr<Destination> destination,
+                                         SharedSlot<PendingSave>* slot) {
+  SaveCall call{std::move(options), std::move(destination), Timeline("wait")};
+  SK_ASSIGN_OR_RETURN(call.options.comm, OrDefault(call.options.comm));
+  call.slot = slot != nullptr ? slot : &call.options.comm->session().last_plain_save;
+  SK_RETURN_IF_ERROR(SettleLastSave(call.options, *call.slot));
+  call.timeline.Enter("capture");
+  if (call.options.max_file_size < 1) {
+    call.trouble = absl::InvalidArgumentError("`max_file_size` must be positive");
+  }
+  if (call.options.snapshot_memory.value_or(0) < 0) {
+    call.trouble = absl::InvalidArgumentError("`snapshot_memory` must not be negative");
+  }
+  return call;
+}
+
+absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::string& name,
+                                              SaveCall& call, const Snapshot& snapshot,
+                                              SaveReport& report) {
+  call.timeline.Enter("plan");
+  const ReplicaRules rules{call.options.replica_check, call.options.fail_on_differing};
+  SK_ASSIGN_OR_RETURN(auto terms, call.destination->Terms());
+  for (auto& term : rules.Terms()) terms.push_back(std::move(term));
+  terms.insert(terms.end(), call.terms.begin(), call.terms.end());
+  SK_RETURN_IF_ERROR(operation.Agree(name, terms));
+
+  SK_RETURN_IF_ERROR(AgreeOnPlan(operation, snapshot, rules, operation.session().save_plan));
+  const SavePlan& plan = *operation.session().save_plan;
+  ReportDiffering(plan, report);
+  auto output = snapshot.Prepare(plan.writes, plan.leaf_of_entry);
+  std::vector<FilePlan> files =
+      PlanFiles(operation.rank(), output->records, call.options.max_file_size);
+
+  SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation, *call.destination));
+  return PlannedSave{
+      std::move(publication), {.catalog = plan.encoded}, std::move(output), std::move(files)};
+}
+
+absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
+  SaveReport report;
+  const auto save = [&](Operation& operation) -> absl::Status {
+    SK_RETURN_IF_ERROR(call.trouble);
+    SK_ASSIGN_OR_RETURN(const Snapshot snapshot,
+                        Snapshot::Take(state, operation.rank(), operation.size()));
+    SK_ASSIGN_OR_RETURN(PlannedSave planned,
+                        PlannedSave::Make(operation, "Save", call, snapshot, report));
+    call.timeline.Enter("write");
+    FileWriter writer = planned.publication.WriterOf(planned.files, planned.output->source);
+    const auto write = [&] {
+      SK_RETURN_IF_ERROR(operation.Work([&] { return writer.WriteAll(); }));
+      call.timeline.Enter("commit");
+      return absl::OkStatus();
+    };
+    return planned.publication.Finish(std::move(planned.index), writer, write, report);
+  };
+  SK_RETURN_IF_ERROR(Operation::Run(call.options.comm, call.options.run, save));
+  call.timeline.Finish(report.timing);
+  return report;
+}
+
+absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
+                                const SaveOptions& options) {
+  return GuardedOr<SaveReport>([&]() -> absl::StatusOr<SaveReport> {
+    SK_ASSIGN_OR_RETURN(
+        SaveCall call,
+        SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
+    if (options.deferred || options.snapshot_memory) {
+      call.trouble =
+          absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");
+    }
+    return SaveNow(std::move(call), state);
+  });
+}
+
+}  // namespace shardkeep

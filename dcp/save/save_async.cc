@@ -1,0 +1,232 @@
+// SaveAsync. The caller's thread captures the state, and one operation on a thread of its own does
+// all the rest, letting the caller go as early as it can.
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/interrupt.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/comm/sockets/sockets.h"
+#include "shardkeep/dcp/save/deferred_copy.h"
+#include "shardkeep/dcp/save/pending_save.h"
+#include "shardkeep/dcp/save/save.h"
+#include "shardkeep/dcp/save/staging.h"
+
+namespace shardkeep {
+
+// What one background save leaves for the next.
+struct Background {
+  std::shared_ptr<Communicator> comm;
+  SnapshotMemory memory;
+  // A forked child has neither the memory nor any right to the sockets.
+  pid_t process = ::getpid();
+};
+
+namespace {
+
+using Stage = PendingSave::Stage;
+
+constexpr int kNiceness = 10;
+
+// Keeps the caller's tensors alive for as long as they are needed.
+struct Captured {
+  State state;
+  std::optional<Snapshot> snapshot;
+  std::optional<Deferral> deferral;
+};
+
+absl::Status Capture(const SaveOptions& options, Captured& captured) {
+  SK_ASSIGN_OR_RETURN(Snapshot snapshot,
+                      Snapshot::Take(captured.state, options.comm->rank(), options.comm->size()));
+  Snapshot& kept = captured.snapshot.emplace(std::move(snapshot));
+  if (options.deferred) {
+    SK_ASSIGN_OR_RETURN(captured.deferral, Deferral::Make(kept));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Background>> BackgroundOf(const SaveOptions& options) {
+  Session& session = options.comm->session();
+  if (auto known = session.background.Get(); known && known->process == ::getpid()) return known;
+  auto background = std::make_shared<Background>();
+  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
+    SK_RETURN_IF_ERROR(operation.Agree("SaveAsync", {}));
+    SK_ASSIGN_OR_RETURN(background->comm, ConnectSockets(operation));
+    return absl::OkStatus();
+  }));
+  session.background.Set(background);
+  return background;
+}
+
+// Everything of it runs on the background thread.
+class BackgroundSave {
+ public:
+  BackgroundSave(SaveCall call, std::shared_ptr<Captured> captured,
+                 std::shared_ptr<Background> background, PendingSave& pending, Epilogue epilogue)
+      : call_(std::move(call)),
+        captured_(std::move(captured)),
+        background_(std::move(background)),
+        pending_(pending),
+        epilogue_(std::move(epilogue)) {}
+
+  PendingSave::Ending Run() {
+    if (pending_.HasReached(Stage::kReleased)) Reach(Stage::kReleased);
+    // Once every rank is there, an interrupted caller waits for the copy, and the save goes on.
+    const InterruptScope scope([&] { return !planned_ && pending_.interrupted(); });
+    const absl::Status status =
+        Operation::Run(background_->comm, call_.options.run,
+                       [&](Operation& operation) { return Save(operation); });
+    call_.timeline.Finish(report_.timing);
+    PendingSave::Ending ending{report_, !status.ok() && !planned_ && !call_.options.deferred};
+    if (!status.ok()) ending.result = status;
+    if (!ending.told) Reach(Stage::kStaged);
+    if (!status.ok() && !ending.told && background_->comm->rank() == 0) {
+      // The caller may not ask for a long time.
+      Warn(call_.options.run, absl::StrCat("a save in the background failed: ", status.message()));
+    }
+    const absl::Status after =
+        epilogue_ ? epilogue_(background_->comm, ending.result) : absl::OkStatus();
+    if (!after.ok()) ending.result = after;
+    return ending;
+  }
+
+ private:
+  void Reach(Stage stage) {
+    call_.timeline.Unblock();
+    pending_.Reach(stage);
+    if (!std::exchange(yielded_, true)) {
+      // On Linux this is for the one thread, and those that it starts. Training comes first.
+      const auto self = static_cast<id_t>(::gettid());
+      ::setpriority(PRIO_PROCESS, self, ::getpriority(PRIO_PROCESS, self) + kNiceness);
+    }
+    if (stage == Stage::kStaged) captured_ = nullptr;
+  }
+
+  absl::Status Save(Operation& operation) {
+    SK_RETURN_IF_ERROR(call_.trouble);
+    const std::optional<Snapshot>& snapshot = captured_->snapshot;
+    if (!snapshot) return absl::InternalError("the state was not captured");
+    const bool deferred = call_.options.deferred;
+    SK_ASSIGN_OR_RETURN(
+        PlannedSave planned,
+        PlannedSave::Make(operation, deferred ? "a deferred SaveAsync" : "SaveAsync", call_,
+                          *snapshot, report_));
+    planned_ = true;
+
+    call_.timeline.Enter("stage");
+    const Snapshot::Output& output = *planned.output;
+    FileWriter writer = planned.publication.WriterOf(planned.files, output.source);
+    const auto is_urgent = [&](const Record& record) {
+      return !deferred || !output.steady[&record - output.records.data()];
+    };
+    Staging staging(writer, is_urgent, call_.options.snapshot_memory, output.source.device,
+                    background_->memory);
+    const Staging::Group& first = staging.urgent();
+    const Staging::Group& second = staging.deferred();
+    const auto copy = [&](const Staging::Group& group) {
+      if (group.held.empty()) return absl::OkStatus();
+      return operation.Work([&] { return staging.Copy(group, operation.workers()); });
+    };
+    SK_RETURN_IF_ERROR(copy(first));
+    if (first.excess.empty() && deferred) Reach(Stage::kReleased);
+    SK_RETURN_IF_ERROR(copy(second));
+    if (first.excess.empty() && second.excess.empty()) Reach(Stage::kStaged);
+
+    call_.timeline.Enter("write");
+    const auto write = [&](const std::vector<int64_t>& tasks) {
+      if (tasks.empty()) return absl::OkStatus();
+      return operation.Work([&] { return writer.Write(tasks); });
+    };
+    const auto write_all = [&] {
+      SK_RETURN_IF_ERROR(write(first.excess));
+      Reach(Stage::kReleased);
+      SK_RETURN_IF_ERROR(write(second.excess));
+      Reach(Stage::kStaged);
+      SK_RETURN_IF_ERROR(write(staging.Held()));
+      call_.timeline.Enter("commit");
+      // As late as can be, unless WaitStaged has done it: a tensor's version rises only after the
+      // operation that changes it.
+      return pending_.ConfirmStaged();
+    };
+    return planned.publication.Finish(std::move(planned.index), writer, write_all, report_);
+  }
+
+  SaveCall call_;
+  std::shared_ptr<Captured> captured_;
+  std::shared_ptr<Background> background_;
+  PendingSave& pending_;
+  Epilogue epilogue_;
+  SaveReport report_;
+  // The ranks agree on this, and so on whether an error is the call's.
+  bool planned_ = false;
+  bool yielded_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,
+                                                        Epilogue epilogue) {
+  absl::StatusOr<std::shared_ptr<Background>> background = BackgroundOf(call.options);
+  if (!background.ok()) {
+    if (epilogue) epilogue(call.options.comm, background.status()).IgnoreError();
+    return background.status();
+  }
+  auto captured = std::make_shared<Captured>(Captured{std::move(state)});
+  if (call.trouble.ok()) call.trouble = Guarded([&] { return Capture(call.options, *captured); });
+
+  std::function<absl::Status()> check;
+  const Deferral* deferral = captured->deferral ? &*captured->deferral : nullptr;
+  if (deferral != nullptr) check = [captured, deferral] { return deferral->Check(); };
+  auto pending = std::make_shared<PendingSave>(std::move(check));
+  if (deferral != nullptr && deferral->complete()) {
+    call.timeline.Unblock();
+    pending->Reach(Stage::kReleased);
+  }
+  // A save must not keep alive the communicator that keeps it.
+  const std::shared_ptr<Communicator> comm = std::move(call.options.comm);
+  SharedSlot<PendingSave>& slot = *call.slot;
+  pending->Start([save = std::make_shared<BackgroundSave>(
+                      std::move(call), std::move(captured), *std::move(background), *pending,
+                      std::move(epilogue))] { return save->Run(); });
+  comm->session().last_save.Set(pending);
+  slot.Set(pending);
+  if (!pending->Await(Stage::kReleased).ok()) {
+    pending->Interrupt();
+    // The caller must not get its tensors back while they are being read.
+    const InterruptScope none(nullptr);
+    SK_RETURN_IF_ERROR(pending->Await(Stage::kReleased));
+  }
+  if (pending->failed_in_call()) return pending->TakeResult().status();
+  return pending;
+}
+
+absl::StatusOr<SaveHandle> SaveAsync(const State& state, const Location& location,
+                                     const SaveOptions& options) {
+  return GuardedOr<SaveHandle>([&]() -> absl::StatusOr<SaveHandle> {
+    SK_ASSIGN_OR_RETURN(
+        SaveCall call,
+        SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
+    SK_ASSIGN_OR_RETURN(auto pending, SaveBehind(std::move(call), state));
+    return SaveHandle(std::move(pending));
+  });
+}
+
+absl::Status FreeSnapshot(Communicator& comm) {
+  SK_RETURN_IF_ERROR(AwaitLastSave(comm));
+  if (const auto background = comm.session().background.Get()) background->memory = {};
+  return absl::OkStatus();
+}
+
+absl::Status FinishSaves(std::shared_ptr<Communicator> comm) {
+  SK_ASSIGN_OR_RETURN(comm, OrDefault(std::move(comm)));
+  SK_RETURN_IF_ERROR(FreeSnapshot(*comm));
+  // The last save may be a Checkpointer's, whose failure the caller must not miss either.
+  for (const auto* slot : {&comm->session().last_plain_save, &comm->session().last_save}) {
+    const std::shared_ptr<PendingSave> last = slot->Get();
+    if (last != nullptr && !last->is_inherited()) SK_RETURN_IF_ERROR(last->TakeUntoldFailure());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,166 @@
+#include "shardkeep/dcp/save/save_plan.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/planner/path_tree.h"
+
+namespace shardkeep {
+namespace {
+
+using Payloads = std::vector<std::string>;
+
+// For each entry: its number, how many fingerprints it has, and those.
+absl::StatusOr<Fingerprints> UnpackFingerprints(const std::string& payload) {
+  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers, UnpackNumbers(payload));
+  Fingerprints prints;
+  for (auto at = numbers.begin(); at != numbers.end(); at += 2 + at[1]) {
+    prints[static_cast<int>(at[0])].assign(at + 2, at + 2 + at[1]);
+  }
+  return prints;
+}
+
+class Negotiation {
+ public:
+  Negotiation(Operation& operation, const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan)
+      : operation_(operation), rules_(rules), plan_(plan) {}
+
+  absl::Status Run(const Snapshot& snapshot) {
+    specs_ = snapshot.Specs();
+    SK_RETURN_IF_ERROR(FindPlan(DescribeLeaves(specs_, snapshot.Notes())));
+    if (!plan_->contested.empty()) SK_RETURN_IF_ERROR(CompareReplicas(snapshot));
+    if (plan_->id == 0) plan_->id = operation_.session().operations;
+    return absl::OkStatus();
+  }
+
+ private:
+  // The cached plan if every rank can use it; otherwise a new one, with no copies differing.
+  absl::Status FindPlan(Description description) {
+    const bool usable = plan_ != nullptr && plan_->id != 0 &&
+                        plan_->description.common == description.common &&
+                        plan_->description.particulars == description.particulars;
+    const auto compare = [](const Payloads& ids) {
+      return std::ranges::count(ids, ids[0]) == std::ssize(ids) ? ids[0] : "";
+    };
+    SK_ASSIGN_OR_RETURN(const std::string shared,
+                        operation_.Round(usable ? absl::StrCat(plan_->id) : "", compare));
+    if (!shared.empty()) return absl::OkStatus();
+
+    plan_ = std::make_shared<SavePlan>();
+    plan_->description = std::move(description);
+    Payloads particulars;
+    const auto keep = [&](const Payloads& all) {
+      particulars = all;
+      return std::string();
+    };
+    SK_RETURN_IF_ERROR(operation_.Round(plan_->description.particulars, keep).status());
+    const auto merge = [&](const Grouped<std::string>& common) -> absl::StatusOr<std::string> {
+      SK_ASSIGN_OR_RETURN(plan_->survey, Survey::Merge(common, particulars));
+      std::vector<int64_t> contested;
+      for (int e = 0; e < std::ssize(plan_->survey.items); ++e) {
+        if (plan_->survey.contested(e)) contested.push_back(e);
+      }
+      return PackStrings({EncodeCatalog(ChooseWriters(plan_->survey, {})), PackNumbers(contested)});
+    };
+    SK_ASSIGN_OR_RETURN(const std::string answer,
+                        operation_.DistinctRound(plan_->description.common, merge));
+    SK_ASSIGN_OR_RETURN(Payloads parts, UnpackStrings(answer));
+    SK_ASSIGN_OR_RETURN(plan_->contested, UnpackNumbers(parts.at(1)));
+    return Adopt(std::move(parts[0]));
+  }
+
+  absl::Status Adopt(std::string catalog) {
+    plan_->id = 0;
+    return operation_.Work(
+        [&] { return plan_->Adopt(std::move(catalog), specs_, operation_.rank()); });
+  }
+
+  absl::StatusOr<std::string> PackFingerprints(const Snapshot& snapshot) {
+    std::vector<int64_t> held = plan_->contested;
+    std::erase_if(held, [&](int64_t entry) { return plan_->leaf_of_entry[entry] < 0; });
+    std::vector<Fingerprints::mapped_type> prints(held.size());
+    SK_RETURN_IF_ERROR(operation_.Work([&] {
+      return operation_.workers().ForEach(
+          std::ssize(held), snapshot.device() == nullptr ? 0 : 2, [&](int64_t i) -> absl::Status {
+            SK_ASSIGN_OR_RETURN(prints[i],
+                                snapshot.Fingerprint(plan_->leaf_of_entry[held[i]], rules_.check));
+            return absl::OkStatus();
+          });
+    }));
+    std::vector<int64_t> numbers;
+    for (size_t i = 0; i < held.size(); ++i) {
+      numbers.push_back(held[i]);
+      numbers.push_back(std::ssize(prints[i]));
+      numbers.insert(numbers.end(), prints[i].begin(), prints[i].end());
+    }
+    return PackNumbers(numbers);
+  }
+
+  // Changes the plan if other entries differ than it expects.
+  absl::Status CompareReplicas(const Snapshot& snapshot) {
+    const auto compare = [&](const Grouped<std::string>& packed) -> absl::StatusOr<std::string> {
+      Grouped<Fingerprints> prints{.group_of = packed.group_of};
+      for (const std::string& payload : packed.distinct) {
+        SK_ASSIGN_OR_RETURN(prints.distinct.emplace_back(), UnpackFingerprints(payload));
+      }
+      SK_ASSIGN_OR_RETURN(const std::vector<Differing> differing,
+                          plan_->survey.FindDiffering(prints));
+      if (rules_.fail_on_differing && !differing.empty()) {
+        return absl::InvalidArgumentError(plan_->DescribeDiffering(differing));
+      }
+      if (differing == plan_->differing) return "";
+      return EncodeCatalog(ChooseWriters(plan_->survey, differing));
+    };
+    SK_ASSIGN_OR_RETURN(std::string payload, PackFingerprints(snapshot));
+    SK_ASSIGN_OR_RETURN(std::string catalog, operation_.DistinctRound(std::move(payload), compare));
+    return catalog.empty() ? absl::OkStatus() : Adopt(std::move(catalog));
+  }
+
+  Operation& operation_;
+  const ReplicaRules& rules_;
+  std::shared_ptr<SavePlan>& plan_;
+  std::vector<LeafSpec> specs_;
+};
+
+}  // namespace
+
+std::vector<std::pair<std::string, std::string>> ReplicaRules::Terms() const {
+  return {{"`replica_check`", absl::StrCat(static_cast<int>(check))},
+          {"`fail_on_differing`", absl::StrCat(fail_on_differing)}};
+}
+
+absl::Status AgreeOnPlan(Operation& operation, const Snapshot& snapshot, const ReplicaRules& rules,
+                         std::shared_ptr<SavePlan>& plan) {
+  return Negotiation(operation, rules, plan).Run(snapshot);
+}
+
+std::string SavePlan::DescribeDiffering(const std::vector<Differing>& entries) const {
+  Payloads keys;
+  for (const Differing& one : entries) keys.push_back(Quoted(catalog.entries[one.entry].path));
+  return absl::StrCat(
+      "the ranks hold different contents under ", ListSome(keys),
+      ". Describe shards with Sharded or a DTensor, and wrap each rank's own state in PerRank");
+}
+
+absl::Status SavePlan::Adopt(std::string encoded_catalog, const std::vector<LeafSpec>& leaves,
+                             int rank) {
+  encoded = std::move(encoded_catalog);
+  SK_ASSIGN_OR_RETURN(catalog, DecodeCatalog(encoded));
+  PathTree mine;
+  for (int i = 0; i < std::ssize(leaves); ++i) mine[mine.Insert(leaves[i].path)].leaf = i;
+  leaf_of_entry.clear();
+  differing.clear();
+  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
+    const Entry& entry = catalog.entries[e];
+    const int node = mine.Find(entry.path);
+    leaf_of_entry.push_back(node == PathTree::kNone ? -1 : mine[node].leaf);
+    if (entry.differs() && entry.tied_to < 0) differing.push_back({e, entry.interchangeable});
+  }
+  writes = WritesOf(catalog, rank);
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

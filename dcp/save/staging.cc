@@ -1,0 +1,51 @@
+#include "shardkeep/dcp/save/staging.h"
+
+#include <algorithm>
+
+#include "shardkeep/base/status.h"
+
+namespace shardkeep {
+
+Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
+                 std::optional<int64_t> limit, Device* device, SnapshotMemory& memory)
+    : writer_(writer), device_(device), memory_(memory) {
+  int64_t left = std::min(writer.tasks(), limit.value_or(INT64_MAX) / kBufferSize);
+  // With an excess, the groups are written at different times, and so must not share a part.
+  const bool by_parts = left < writer.tasks();
+  for (int64_t first = 0, task = 0; first < writer.tasks(); first = task) {
+    bool urgent = false;
+    do {
+      urgent |= std::ranges::any_of(writer.RecordsOf(task++), is_urgent);
+    } while (by_parts && task < writer.tasks() && writer.Continues(task));
+    for (int64_t i = first; i < task; ++i) (urgent ? urgent_ : deferred_).excess.push_back(i);
+  }
+  if (std::exchange(memory.pinned, device != nullptr) != (device != nullptr)) {
+    memory.buffers.clear();
+  }
+  memory.buffers.resize(left);
+  // The excess is written first, so the last tasks are held, and the files fill from the front.
+  for (Group* group : {&urgent_, &deferred_}) {
+    const auto first = group->excess.end() - std::min(left, std::ssize(group->excess));
+    group->held.assign(first, group->excess.end());
+    group->excess.erase(first, group->excess.end());
+    left -= std::ssize(group->held);
+  }
+}
+
+std::vector<int64_t> Staging::Held() const {
+  std::vector<int64_t> tasks;
+  std::ranges::merge(urgent_.held, deferred_.held, std::back_inserter(tasks));
+  return tasks;
+}
+
+absl::Status Staging::Copy(const Group& group, Workers& workers) {
+  const size_t first = &group == &urgent_ ? 0 : urgent_.held.size();
+  return workers.ForEach(std::ssize(group.held), 1, [&](int64_t i) -> absl::Status {
+    std::optional<Buffer>& slot = memory_.buffers[first + i];
+    if (slot) return writer_.Stage(group.held[i], *slot);
+    SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(device_));
+    return writer_.Stage(group.held[i], slot.emplace(std::move(buffer)));
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,282 @@
+#include "shardkeep/dcp/state/captured_state.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/pipeline/copier.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kSamples = 256;
+constexpr int64_t kSampleSize = 1 << 10;
+
+// Covers the region's position too, so that shards in a different order differ.
+absl::StatusOr<uint64_t> FingerprintOf(const Region& region, ReplicaCheck check) {
+  const int64_t size = SizeOf(region.dtype);
+  const int64_t total = region.box.Volume();
+  const bool whole = check == ReplicaCheck::kWhole || total * size <= kSamples * kSampleSize;
+  const int64_t length = (whole ? kWindowSize : kSampleSize) / size;
+  const int64_t count = whole ? CeilDiv(total, length) : kSamples;
+  const auto sample = [&](int64_t i) {
+    const int64_t spread = i + 1 == count ? total - length : (total - length) / (kSamples - 1) * i;
+    const int64_t start = whole ? i * length : spread;
+    return Range{start, std::min(total, start + length)};
+  };
+
+  // Samples that cannot be read where they are get copied, a window's worth at a time.
+  std::optional<Buffer> scratch;
+  if (region.device != nullptr || !IsPacked(region.box.shape, region.strides)) {
+    SK_ASSIGN_OR_RETURN(scratch, Buffer::For(region.device));
+  }
+  Copier copier;
+  std::string digests;
+  for (const int64_t offset : region.box.offset) AppendFixed64(offset, digests);
+  const int64_t together = whole ? 1 : kSamples;
+  for (int64_t first = 0; first < count; first += together) {
+    const auto place = [&](int64_t i) {
+      return scratch ? scratch->data() + (i - first) * length * size
+                     : region.data + sample(i).start * size;
+    };
+    for (int64_t i = first; scratch && i < first + together; ++i) {
+      SK_RETURN_IF_ERROR(copier.Pack(region, region.box, sample(i), place(i)));
+    }
+    SK_RETURN_IF_ERROR(copier.Finish());
+    for (int64_t i = first; i < first + together; ++i) {
+      AppendFixed64(Checksum(std::span(place(i), sample(i).size() * size)), digests);
+    }
+  }
+  return Checksum(digests);
+}
+
+bool IsEmptyContainer(const State& node) {
+  return node.As<Map>() != nullptr || (node.items() != nullptr && node.items()->empty());
+}
+
+}  // namespace
+
+absl::StatusOr<Snapshot> Snapshot::TakeLeaves(const State& state, int rank, int world_size,
+                                              const Path* inside) {
+  const auto capture = [](const Path& /*path*/, Stateful& object) { return object.Capture(); };
+  Snapshot snapshot;
+  SK_ASSIGN_OR_RETURN(snapshot.flat_,
+                      FlatState::Make(state, {rank, world_size, Access::kRead, capture, inside}));
+  std::vector<Leaf>& leaves = snapshot.flat_.leaves;
+  // An empty state has no leaves, rather than one that is the root.
+  if (inside == nullptr && leaves[0].path.empty()) leaves.clear();
+  snapshot.bytes_.resize(leaves.size());
+  for (int i = 0; i < std::ssize(leaves); ++i) {
+    const Leaf& leaf = leaves[i];
+    if (leaf.kind != EntryKind::kValue) continue;
+    auto encoded = EncodeValue(*leaf.node);
+    if (!encoded.ok()) return Within(Quoted(Under(inside, leaf.path)), encoded.status());
+    snapshot.bytes_[i] = *std::move(encoded);
+  }
+  return snapshot;
+}
+
+absl::Status Snapshot::AddSubtree(int leaf, int64_t key, const State& value) {
+  // It holds no DTensor, so the rank does not matter.
+  SK_ASSIGN_OR_RETURN(Snapshot taken, TakeLeaves(value, 0, 1, &flat_.leaves[leaf].path));
+  if (flat_.device == nullptr) flat_.device = taken.device();
+  subtrees_[leaf][key] = std::make_unique<Snapshot>(std::move(taken));
+  return absl::OkStatus();
+}
+
+std::vector<int> Snapshot::PerRankLeaves() const {
+  std::vector<int> found;
+  for (int i = 0; i < std::ssize(leaves()); ++i) {
+    if (leaves()[i].kind == EntryKind::kPerRank) found.push_back(i);
+  }
+  std::ranges::sort(found, Precedes, [&](int i) -> const Path& { return leaves()[i].path; });
+  return found;
+}
+
+bool Snapshot::HasPickles(int leaf) const {
+  if (leaves()[leaf].kind == EntryKind::kTensor) return false;
+  if (leaves()[leaf].kind == EntryKind::kPerRank) {
+    return std::ranges::any_of(subtrees(leaf),
+                               [](const auto& item) { return item.second->HasPickles(); });
+  }
+  const auto stop = [](const Typed& /*found*/) { return absl::CancelledError(); };
+  return !ForEachPickle(*leaves()[leaf].node, stop).ok();
+}
+
+bool Snapshot::HasPickles() const {
+  for (int i = 0; i < std::ssize(leaves()); ++i) {
+    if (HasPickles(i)) return true;
+  }
+  return false;
+}
+
+std::vector<Note> Snapshot::Notes() const {
+  std::vector<Note> notes;
+  for (const FlatState::Object& opened : flat_.objects) {
+    for (const auto& [path, topic, value] : opened.remarks.notes) {
+      notes.push_back({Under(&opened.path, path), topic, value});
+    }
+  }
+  return notes;
+}
+
+absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_size) {
+  SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(state, rank, world_size, nullptr));
+  for (const int i : snapshot.PerRankLeaves()) {
+    const auto* own = snapshot.leaves()[i].node->As<PerRank>();
+    SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, 0, own->value()));
+    snapshot.bytes_[i] = EncodedValue(EncodeCatalog(snapshot.subtree(i).AsWhole()));
+  }
+  return snapshot;
+}
+
+absl::StatusOr<Snapshot> Snapshot::TakeFull(const State& full) {
+  SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(full, 0, kMaxRanks, nullptr));
+  for (int i = 0; i < std::ssize(snapshot.leaves()); ++i) {
+    const Leaf& leaf = snapshot.leaves()[i];
+    const auto refuse = [&](const char* reason) {
+      return Within(Quoted(leaf.path), absl::InvalidArgumentError(reason));
+    };
+    if (leaf.sharding != nullptr) return refuse("it is a DTensor. Use Reshard for those");
+    const auto* own = leaf.node->As<PerRank>();
+    if (own == nullptr) continue;
+    if (own->all().empty()) return refuse("the PerRank needs the ranks' values in all()");
+    for (const auto& [key, value] : own->all()) {
+      if (key.kind() != Key::Kind::kNumber) return refuse("the keys of all() must be integers");
+      SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, key.number(), value));
+    }
+  }
+  return snapshot;
+}
+
+bool Snapshot::HasLentBytes() const {
+  for (const auto& [leaf, by_key] : subtrees_) {
+    for (const auto& [key, inner] : by_key) {
+      if (inner->HasLentBytes()) return true;
+    }
+  }
+  return std::ranges::any_of(bytes_, &EncodedValue::has_lent);
+}
+
+std::vector<FlatState*> Snapshot::FlatStates() {
+  std::vector<FlatState*> states = {&flat_};
+  for (auto& [leaf, by_key] : subtrees_) {
+    for (auto& [key, subtree] : by_key) states.push_back(&subtree->flat_);
+  }
+  return states;
+}
+
+Catalog Snapshot::AsWhole() const {
+  const auto copies = std::make_shared<const Copies>(Copies{{Layout(0)}, {}});
+  Catalog catalog{.habits = {.free_of_pickles = !HasPickles()}, .notes = Notes()};
+  catalog.entries.reserve(flat_.leaves.size());
+  for (const Leaf& leaf : flat_.leaves) {
+    catalog.entries.push_back(
+        {leaf.path, leaf.kind, leaf.view.dtype, leaf.shape(), leaf.tied_to, copies, {}});
+  }
+  return catalog;
+}
+
+std::vector<LeafSpec> Snapshot::Specs() const {
+  std::vector<LeafSpec> specs;
+  specs.reserve(flat_.leaves.size());
+  for (int i = 0; i < std::ssize(leaves()); ++i) {
+    const Leaf& leaf = leaves()[i];
+    LeafSpec& spec = specs.emplace_back(LeafSpec{.path = leaf.path,
+                                                 .kind = leaf.kind,
+                                                 .dtype = leaf.view.dtype,
+                                                 .shape = leaf.shape(),
+                                                 .tied_to = leaf.tied_to,
+                                                 .is_buffer = leaf.is_buffer,
+                                                 .has_pickles = HasPickles(i),
+                                                 .empty_container = IsEmptyContainer(*leaf.node)});
+    if (const auto* own = leaf.node->As<PerRank>()) spec.key = own->key();
+    if (leaf.sharding == nullptr) continue;
+    spec.on_mesh = leaf.sharding->mesh_layout();
+    if (spec.on_mesh != nullptr) continue;
+    spec.boxes.emplace();
+    for (const Region& region : leaf.regions) spec.boxes->push_back(region.box);
+  }
+  return specs;
+}
+
+absl::StatusOr<Fingerprints::mapped_type> Snapshot::Fingerprint(int leaf,
+                                                                ReplicaCheck check) const {
+  Fingerprints::mapped_type prints;
+  if (flat_.leaves[leaf].kind == EntryKind::kValue) prints.push_back(bytes_[leaf].Fingerprint());
+  for (const Region& region : flat_.leaves[leaf].regions) {
+    SK_ASSIGN_OR_RETURN(prints.emplace_back(), FingerprintOf(region, check));
+  }
+  return prints;
+}
+
+void Snapshot::AddParts(int entry, std::vector<Record>& records,
+                        std::vector<Origin>& origins) const {
+  for (int k = 0; k < std::ssize(flat_.leaves); ++k) {
+    const Leaf& leaf = flat_.leaves[k];
+    if (leaf.tied_to >= 0) continue;
+    const Region* region = leaf.regions.empty() ? nullptr : leaf.regions.data();
+    const int64_t size =
+        region != nullptr ? region->box.Volume() * SizeOf(region->dtype) : bytes_[k].size();
+    records.push_back({entry, k + 1, Box(), size});
+    origins.push_back(
+        {region, &bytes_[k], region == nullptr ? !bytes_[k].has_lent() : leaf.steady});
+  }
+}
+
+std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& writes,
+                                                    const std::vector<int>& leaf_of_entry) const {
+  auto output = std::make_unique<Output>();
+  std::vector<Record>& records = output->records;
+  std::vector<Origin> origins;
+  records.reserve(writes.size());
+  origins.reserve(writes.size());
+  // Writes mostly follow the order of the regions, so each search starts where the last ended.
+  size_t cursor = 0;
+  for (const auto& [entry, box] : writes) {
+    const int number = leaf_of_entry[entry];
+    const Leaf& leaf = flat_.leaves.at(number);
+    if (leaf.kind != EntryKind::kTensor) {
+      records.push_back({entry, 0, Box(), bytes_[number].size()});
+      origins.push_back({nullptr, &bytes_[number], !bytes_[number].has_lent()});
+      if (leaf.kind == EntryKind::kPerRank) subtree(number).AddParts(entry, records, origins);
+      continue;
+    }
+    const Region* region = nullptr;
+    for (size_t tried = 0; region == nullptr && tried < leaf.regions.size(); ++tried) {
+      const Region& next = leaf.regions[cursor % leaf.regions.size()];
+      if (Intersect(next.box, box) == box) {
+        region = &next;
+      } else {
+        ++cursor;
+      }
+    }
+    if (region == nullptr)
+      throw std::logic_error("the plan has a box that this rank does not hold");
+    records.push_back({entry, 0, box, box.Volume() * SizeOf(region->dtype)});
+    origins.push_back({region, nullptr, leaf.steady});
+  }
+
+  for (const Origin& origin : origins) output->steady.push_back(origin.steady);
+  output->source.device = device();
+  output->source.fill = [first = records.data(), origins = std::move(origins)](
+                            std::span<const Fragment> fragments, Reuse reuse) {
+    Copier copier;
+    for (const auto& [record, bytes, out] : fragments) {
+      const auto& [region, encoded, steady] = origins[record - first];
+      if (region == nullptr) {
+        encoded->CopyTo(bytes, out);
+        continue;
+      }
+      const int64_t size = SizeOf(region->dtype);
+      SK_RETURN_IF_ERROR(copier.Pack(*region, record->part == 0 ? record->box : region->box,
+                                     {bytes.start / size, bytes.stop / size}, out, reuse));
+    }
+    return copier.Finish();
+  };
+  return output;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,82 @@
+#include "shardkeep/storage/destinations/run_destination.h"
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+
+namespace shardkeep {
+namespace {
+
+class RunDestination final : public Destination {
+ public:
+  RunDestination(Lineage& lineage, std::string spelling, Label label, bool pinned)
+      : run_(lineage.run()),
+        lineage_(lineage),
+        spelling_(std::move(spelling)),
+        label_(std::move(label)),
+        pinned_(pinned) {}
+
+  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
+    if (label_.step < 0) return absl::InvalidArgumentError("the step must not be negative");
+    return std::vector<std::pair<std::string, std::string>>{
+        {"the run folder", spelling_},
+        {"the step", absl::StrCat(label_.step)},
+        {"the epoch", label_.epoch ? absl::StrCat(*label_.epoch) : ""},
+        {"the tag", label_.tag},
+        {"`pinned`", absl::StrCat(pinned_)}};
+  }
+
+  Location Folder(uint64_t save_id) const override { return run_.root() / NameOf(save_id); }
+
+  absl::Status Check() override { return lineage_.Admit(label_.step); }
+
+  absl::Status Open(uint64_t save_id, Warnings& warnings) override {
+    // This comes before the writing, since the remains may be what has filled the disk.
+    if (const absl::Status cleared = lineage_.ClearRemains(); !cleared.ok()) {
+      warnings.push_back(
+          absl::StrCat("files of unfinished saves were left behind: ", cleared.message()));
+    }
+    const Location folder = Folder(save_id);
+    SK_RETURN_IF_ERROR(IssueTicket(folder, save_id));
+    return pinned_ ? folder.store().Touch((folder / kPinName).path()) : absl::OkStatus();
+  }
+
+  absl::Status Commit(Index& index, Warnings& warnings) override {
+    index.run = lineage_.NextRecord(label_);
+    // No other save has this folder, so there is nothing to replace.
+    SK_RETURN_IF_ERROR(PublishIndex(Folder(index.save_id), index, IfExists::kReplace));
+    const std::string name = NameOf(index.save_id);
+    CheckpointInfo info{*index.run, name};
+    info.condition = Condition::kCommitted;
+    info.pinned = pinned_;
+    lineage_.Committed(std::move(info));
+    lineage_.RemoveTombstones();
+    if (const absl::Status linked = run_.LinkLatest(name, index.save_id); !linked.ok()) {
+      warnings.push_back(absl::StrCat("the link `latest` is out of date: ", linked.message()));
+    }
+    return absl::OkStatus();
+  }
+
+  // The tombstone stays for now, because a slow rank may yet make a file.
+  void Abandon(uint64_t save_id) override {
+    Withdraw(Folder(save_id), save_id, Tombstone::kKeep).IgnoreError();
+    lineage_.Failed(NameOf(save_id));
+  }
+
+ private:
+  std::string NameOf(uint64_t save_id) const { return RunEntryName(label_.step, save_id); }
+
+  RunFolder& run_;
+  Lineage& lineage_;
+  std::string spelling_;
+  Label label_;
+  bool pinned_;
+};
+
+}  // namespace
+
+std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, Label label,
+                                   bool pinned) {
+  return std::make_unique<RunDestination>(lineage, std::move(spelling), std::move(label), pinned);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,31 @@
+// Parsing the JSON of other tools' files.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/text.h"
+
+namespace shardkeep {
+
+// The limit that the safetensors library sets for a header.
+inline constexpr int64_t kLargestJson = 100'000'000;
+
+// DataLoss, naming `what`, unless the text is a JSON object.
+inline absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, const char* what) {
+  try {
+    nlohmann::json parsed = nlohmann::json::parse(text);
+    if (parsed.is_object()) return parsed;
+    return absl::DataLossError(absl::StrCat(what, " is not a JSON object"));
+  } catch (const nlohmann::json::parse_error& error) {
+    return absl::DataLossError(absl::StrCat(what, " is not valid JSON at byte ", error.byte));
+  } catch (const nlohmann::json::exception& error) {
+    return absl::DataLossError(absl::StrCat(what, " is not valid JSON: ", Printable(error.what())));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,231 @@
+#include "shardkeep/storage/foreign/torch/file_reader.h"
+
+#include <algorithm>
+#include <climits>
+#include <regex>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/storage/foreign/torch/object_tree.h"
+#include "shardkeep/storage/foreign/torch/rank_merge.h"
+#include "shardkeep/storage/foreign/torch/xla_reader.h"
+
+namespace shardkeep {
+namespace {
+
+using Kind = TorchLeaf::Kind;
+
+constexpr int kManyRanks = 1 << 16;
+
+struct Source {
+  int file = 0;
+  std::shared_ptr<const TorchArchive> archive;
+};
+
+Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
+  Holding holding{rank};
+  for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
+    Holding::Part& part = holding.parts.emplace_back();
+    if (leaf.may_tie) part.identity = tensor.Identity();
+    part.shard = {
+        {rank, std::move(box)},
+        source.file,
+        [archive = source.archive, view = tensor](ReadFile& from, Foreign& /*checkpoint*/) {
+          return archive->Locate(from, view);
+        }};
+    part.print = ViewPrint(source.archive->CrcOf(tensor), tensor.storage_size, tensor.elements);
+  }
+  holding.leaf = std::move(leaf);
+  return holding;
+}
+
+absl::StatusOr<pickle::Graph> OpenArchive(Foreign& checkpoint, const std::string& name,
+                                          Source& source) {
+  SK_ASSIGN_OR_RETURN(source.file, checkpoint.AddFile(name));
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(source.file));
+  auto opened = TorchArchive::Open(*handle, {0, handle->size()});
+  if (!opened.ok()) return checkpoint.BlameAny(source.file, opened.status());
+  source.archive = opened->archive;
+  if (const Zip* zip = source.archive->zip()) {
+    checkpoint.AddToId(zip->id());
+    checkpoint.AddChecker(source.file, [archive = source.archive](ReadFile& from, Foreign&) {
+      return archive->zip()->CheckCrcs(from);
+    });
+  }
+  return std::move(opened->graph);
+}
+
+// Each is a file of its own, in the folder beside the file `name`.
+absl::Status FollowReferences(Foreign& checkpoint, const std::string& name,
+                              std::vector<TorchLeaf>& leaves, std::map<int64_t, Source>& sources) {
+  const std::string folder = checkpoint.Enter("");
+  checkpoint.Enter(folder + name + ".tensors/");
+  const absl::Cleanup leave = [&] { checkpoint.Enter(folder); };
+  for (TorchLeaf& leaf : leaves) {
+    if (leaf.kind != Kind::kReference) continue;
+    Source& source = sources[leaf.reference];
+    if (source.archive != nullptr) {
+      return checkpoint.Blame(source.file, absl::DataLossError("two keys refer to it"));
+    }
+    SK_ASSIGN_OR_RETURN(
+        const pickle::Graph graph,
+        OpenArchive(checkpoint, absl::StrCat("tensor_", leaf.reference, ".pt"), source));
+    absl::StatusOr<std::optional<TorchTensor>> tensor = TorchTensor::Of(*graph.root);
+    SK_RETURN_IF_ERROR(checkpoint.Blame(source.file, tensor.status()));
+    std::optional<TorchTensor>& dense = *tensor;
+    if (!dense) return checkpoint.Blame(source.file, absl::DataLossError("it has no tensor"));
+    leaf.Hold(*std::move(dense));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Holding>> AddArchive(Foreign& checkpoint, const std::string& name,
+                                                int rank, const Path& base) {
+  // By the number of a reference, and under -1 the file itself.
+  std::map<int64_t, Source> sources;
+  SK_ASSIGN_OR_RETURN(const pickle::Graph graph, OpenArchive(checkpoint, name, sources[-1]));
+  const int file = sources[-1].file;
+  SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
+  absl::StatusOr<TorchTree> tree = TreeOf(graph, base);
+  if (!tree.ok()) return checkpoint.BlameAny(file, tree.status());
+  absl::StatusOr<std::vector<TorchLeaf>> leaves = std::move(tree->leaves);
+  SK_RETURN_IF_ERROR(FollowReferences(checkpoint, name, *leaves, sources));
+  if (const pickle::Node& metadata = graph.root->Entry("shard_metadata");
+      !metadata.Entry("shard_info").is_none()) {
+    Path own = base;
+    own.emplace_back("shard_metadata");
+    std::erase_if(*leaves, [&](const TorchLeaf& leaf) {
+      return std::ranges::mismatch(own, leaf.path).in1 == own.end();
+    });
+    leaves = UnshardXla(graph, *std::move(leaves));
+  } else {
+    // torch_xla's would have the names of its wrappers.
+    checkpoint.AddNotes(std::move(tree->notes));
+  }
+  if (!leaves.ok()) return checkpoint.BlameAny(file, leaves.status());
+  std::vector<Holding> held;
+  held.reserve(leaves->size());
+  for (TorchLeaf& leaf : *leaves) {
+    const Source& source = sources[leaf.reference];
+    held.push_back(HoldingOf(rank, source, std::move(leaf)));
+  }
+  return held;
+}
+
+// A name with the place of its rank in it.
+struct RankName {
+  std::string before;
+  std::string after;
+  // With leading zeros, or 1.
+  int digits = 1;
+  int world_size = 0;
+  // Those of this name's rank. If it has no leading zero, the lower ranks' may still have.
+  int width = 1;
+
+  std::string For(int rank) const {
+    return absl::StrFormat("%s%0*d%s", before, digits, rank, after);
+  }
+  // What the name says besides the rank: its start, or else the word at its end.
+  std::string Stem() const {
+    std::string stem =
+        before.substr(0, std::min(before.rfind("world_size_"), before.rfind("rank")));
+    stem.erase(stem.find_last_not_of("-_.") + 1);
+    const size_t word = after.starts_with("-of-") ? after.find('-', 4) : std::string::npos;
+    if (!stem.empty() || word == std::string::npos) return stem;
+    return after.substr(word + 1, after.rfind('.') - word - 1);
+  }
+};
+
+std::optional<RankName> ParseRankName(const std::string& name) {
+  static const auto& rank_first =
+      *new std::regex(R"((.*rank[-_]?)(\d{1,9})(-(?:world_|of-)(\d{1,9})(?:-\w+)?\.\w+))");
+  static const auto& rank_last =
+      *new std::regex(R"((.*world_size_(\d{1,7})_rank_)(\d{1,7})(\.\w+))");
+  if (name.ends_with(".safetensors") || name.ends_with(".json")) return std::nullopt;
+  if (name.find("rank") == std::string::npos || name.size() > NAME_MAX) return std::nullopt;
+  std::smatch parts;
+  const bool first = std::regex_match(name, parts, rank_first);
+  if (!first && !std::regex_match(name, parts, rank_last)) return std::nullopt;
+  const std::string rank = parts[first ? 2 : 3];
+  const int world_size = std::stoi(parts[first ? 4 : 2]);
+  if (std::stoi(rank) >= world_size || world_size > kMaxRanks) return std::nullopt;
+  return RankName{parts[1], parts[first ? 3 : 4],
+                  static_cast<int>(rank.starts_with('0') ? rank.size() : 1), world_size,
+                  static_cast<int>(rank.size())};
+}
+
+}  // namespace
+
+absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>& by_rank,
+                           const Path& base) {
+  const auto first = static_cast<int>(checkpoint.summary().files.size());
+  RankMerge merge;
+  for (const auto& [rank, name] : by_rank) {
+    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(checkpoint, name, rank, base));
+    for (Holding& held : leaves) merge.Add(std::move(held));
+    checkpoint.AddRank(rank);
+  }
+  return Within(
+      Quoted(checkpoint.PathOf(first)) + (by_rank.size() > 1 ? " and the other ranks' files" : ""),
+      merge.MoveTo(checkpoint));
+}
+
+absl::Status AddWholeTorchFiles(Foreign& checkpoint, const std::vector<std::string>& names,
+                                const std::map<std::string, std::string>& homes) {
+  std::map<std::string, std::string> unfound = homes;
+  for (int f = 0; f < std::ssize(names); ++f) {
+    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(checkpoint, names[f], f, {}));
+    RankMerge merge;
+    bool has_shards = false;
+    for (Holding& held : leaves) {
+      const auto home = homes.find(Dotted(held.leaf.path));
+      if (home != homes.end() && home->second != names[f]) continue;
+      if (home != homes.end()) unfound.erase(home->first);
+      has_shards |= held.leaf.kind == Kind::kShards;
+      merge.Add(std::move(held));
+    }
+    const char* hint = " has one rank's shards, and its name does not tell the other ranks' files";
+    SK_RETURN_IF_ERROR(
+        Within(Quoted(checkpoint.PathOf(f)) + (has_shards ? hint : ""), merge.MoveTo(checkpoint)));
+  }
+  if (!unfound.empty()) return Misplaced(checkpoint.summary().folder, *unfound.begin());
+  return absl::OkStatus();
+}
+
+bool IsRankFile(const std::string& name) { return ParseRankName(name).has_value(); }
+
+absl::Status AddRankFiles(Foreign& checkpoint, const std::vector<std::string>& names) {
+  const Location& folder = checkpoint.summary().folder;
+  std::map<std::string, RankName> sets;
+  for (const std::string& name : names) {
+    const std::optional<RankName> parsed = ParseRankName(name);
+    if (!parsed) continue;
+    RankName& set = sets.try_emplace(parsed->Stem(), *parsed).first->second;
+    set.digits = std::max(set.digits, parsed->digits);
+    if (set.before != parsed->before || set.after != parsed->after) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quoted(folder.path()), " holds the files of several saves (", Quoted(set.For(0)), " and ",
+          Quoted(parsed->For(0)), "). Give the path of one"));
+    }
+  }
+  for (auto& [stem, set] : sets) {
+    if (absl::IsNotFound(folder.store().Stat((folder / set.For(0)).path()).status()))
+      set.digits = set.width;
+    std::map<int, std::string> by_rank;
+    for (int rank = 0; rank < set.world_size; ++rank) {
+      by_rank[rank] = set.For(rank);
+      // A name may claim millions of ranks.
+      if (rank >= kManyRanks &&
+          absl::IsNotFound(folder.store().Stat((folder / by_rank[rank]).path()).status()))
+        break;
+    }
+    SK_RETURN_IF_ERROR(
+        AddTorchFiles(checkpoint, by_rank, sets.size() > 1 && !stem.empty() ? Path{stem} : Path()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

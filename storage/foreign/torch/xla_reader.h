@@ -1,0 +1,16 @@
+// The files that the ranks of torch_xla's FSDP write, each with a `shard_metadata`.
+#pragma once
+
+#include <vector>
+
+#include "shardkeep/storage/foreign/torch/object_tree.h"
+
+namespace shardkeep {
+
+// Turns one rank's flat, padded shards into boxes of the model's own tensors, under the model's own
+// names. An optimizer's state gets those names too, or becomes opaque if the file does not tell
+// which parameter each position stands for.
+absl::StatusOr<std::vector<TorchLeaf>> UnshardXla(const pickle::Graph& graph,
+                                                  std::vector<TorchLeaf> leaves);
+
+}  // namespace shardkeep

@@ -1,0 +1,150 @@
+#include "shardkeep/storage/native/native_reader.h"
+
+#include <algorithm>
+
+#include "absl/numeric/int128.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/storage/native/footer.h"
+
+namespace shardkeep {
+namespace {
+
+class NativeCheckpoint final : public Checkpoint {
+ public:
+  NativeCheckpoint(Summary summary, std::vector<ShardFile> files)
+      : Checkpoint(std::move(summary)), files_(std::move(files)), footers_(files_.size()) {}
+
+  absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) override {
+    const Entry& described = catalog().entries[entry];
+    const int file = FileOf(piece.rank, entry);
+    if (file < 0) {
+      return absl::DataLossError(absl::StrCat(Quoted((summary().folder / kIndexName).path()),
+                                              " is damaged: it lists no file of rank ", piece.rank,
+                                              ", which wrote ", Quoted(described.path)));
+    }
+    SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
+    const auto found = opened.footer->Find(*opened.handle, entry, part, piece.box.offset);
+    if (!found.ok()) return Blame(file, found.status());
+    const Record* record = *found;
+    if (record == nullptr || record->box != piece.box ||
+        (described.kind == EntryKind::kTensor &&
+         record->size != piece.box.Volume() * SizeOf(described.dtype))) {
+      return Blame(file, absl::DataLossError(absl::StrCat("it lacks ", Quoted(described.path), " ",
+                                                          ToString(piece.box))));
+    }
+    return Extent{file, record->offset, record->size};
+  }
+
+  absl::StatusOr<std::vector<Record>> Audit(int file) override {
+    SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
+    auto records = opened.footer->AllRecords(*opened.handle);
+    if (!records.ok()) return Blame(file, records.status());
+    const int rank = files_[file].rank;
+    int64_t expected = 0;
+    for (const Write& write : WritesOf(catalog(), rank)) {
+      const int home = FileOf(rank, write.entry);
+      if (home >= 0 && home != file) continue;
+      SK_RETURN_IF_ERROR(Locate(write.entry, 0, {rank, write.box}).status());
+      ++expected;
+    }
+    const auto unknown = [&](const Record& record) {
+      return record.entry >= std::ssize(catalog().entries) ||
+             (record.part != 0 && catalog().entries[record.entry].kind != EntryKind::kPerRank);
+    };
+    if (std::ranges::count(*records, 0, &Record::part) != expected ||
+        std::ranges::any_of(*records, unknown)) {
+      return Blame(file, absl::DataLossError("it has pieces that the index does not list"));
+    }
+    return records;
+  }
+
+  absl::StatusOr<int64_t> BlockSize(int file) override {
+    SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
+    return opened.footer->block_size();
+  }
+
+  absl::StatusOr<std::optional<Range>> FindDamage(int file, int64_t offset,
+                                                  std::span<const std::byte> data) override {
+    SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
+    const int64_t block_size = opened.footer->block_size();
+    while (!data.empty()) {
+      const int64_t size = std::min(block_size, std::ssize(data));
+      const auto expected = opened.footer->ChecksumOf(*opened.handle, offset / block_size);
+      if (!expected.ok()) return Blame(file, expected.status());
+      if (Checksum(data.first(size)) != *expected) return Range{offset, offset + size};
+      offset += size;
+      data = data.subspan(size);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct Slot {
+    std::mutex mutex;
+    std::unique_ptr<FooterReader> footer;
+  };
+  struct Opened {
+    std::shared_ptr<ReadFile> handle;
+    FooterReader* footer;
+  };
+
+  // The file in which `rank` put its pieces of `entry`, or -1.
+  int FileOf(int rank, int entry) const {
+    const auto after = std::ranges::upper_bound(
+        files_, std::pair(rank, entry), {},
+        [](const ShardFile& file) { return std::pair(file.rank, file.first_entry); });
+    if (after == files_.begin() || after[-1].rank != rank) return -1;
+    return static_cast<int>(after - files_.begin()) - 1;
+  }
+
+  absl::StatusOr<Opened> OpenFooter(int file) {
+    SK_ASSIGN_OR_RETURN(std::shared_ptr<ReadFile> handle, Handle(file));
+    Slot& slot = footers_[file];
+    const std::scoped_lock lock(slot.mutex);
+    if (slot.footer == nullptr) {
+      auto footer = FooterReader::Open(*handle, summary().id, files_[file]);
+      if (!footer.ok()) return Blame(file, footer.status());
+      slot.footer = *std::move(footer);
+    }
+    return Opened{std::move(handle), slot.footer.get()};
+  }
+
+  std::vector<ShardFile> files_;
+  std::vector<Slot> footers_;
+};
+
+// Keeps a small index from asking a reader for more memory than its files could fill.
+absl::Status CheckSizes(const Catalog& catalog, const std::vector<ShardFile>& files) {
+  absl::int128 unaccounted = 0;
+  for (const Entry& entry : catalog.entries) {
+    if (entry.tied_to < 0)
+      unaccounted += absl::int128(entry.bytes()) * entry.copies->layouts.size();
+  }
+  for (const ShardFile& file : files) unaccounted -= file.data_size;
+  if (unaccounted > 0) return absl::DataLossError("its tensors are larger than its files");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNative(const Location& folder, const Index& index) {
+  auto catalog = DecodeCatalog(index.catalog);
+  SK_RETURN_IF_ERROR(Within(Quoted((folder / kIndexName).path()) + " is damaged",
+                            catalog.ok() ? CheckSizes(*catalog, index.files) : catalog.status()));
+  Checkpoint::Summary summary{.format = "native",
+                              .folder = folder,
+                              .id = index.save_id,
+                              .has_checksums = true,
+                              .catalog = *std::move(catalog),
+                              .run = index.run};
+  summary.files.reserve(index.files.size());
+  for (const ShardFile& file : index.files) {
+    summary.files.push_back({ShardName(index.save_id, file), file.size, file.data_size, file.rank});
+  }
+  return std::make_unique<NativeCheckpoint>(std::move(summary), index.files);
+}
+
+}  // namespace shardkeep

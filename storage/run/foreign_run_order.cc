@@ -1,0 +1,176 @@
+// NewestOther: weighs what the counters, the names and a pointer say about another trainer's run.
+#include <algorithm>
+#include <compare>
+#include <filesystem>
+#include <ranges>
+#include <regex>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/storage/run/ancestry.h"
+#include "shardkeep/storage/run/foreign_run.h"
+
+namespace shardkeep {
+namespace {
+
+using Order = std::partial_ordering;
+
+// Lightning adds -v1, -v2 and so on to a name that is taken.
+std::pair<std::string, int> SplitVersion(const std::string& name) {
+  static const auto& pattern = *new std::regex(R"((.*)-v(\d{1,9})(\.\w+))");
+  std::smatch parts;
+  if (!std::regex_match(name, parts, pattern)) return {name, 0};
+  return {parts[1].str() + parts[3].str(), std::stoi(parts[2])};
+}
+
+std::optional<int64_t> StepInName(const OtherCheckpoint& other) {
+  return ProgressIn(std::filesystem::path(other.info.name).filename()).value_or(Progress()).step;
+}
+
+// Collects what each measure says that both checkpoints have.
+struct Evidence {
+  // Returns whether both have it.
+  bool Weigh(std::optional<int64_t> a, std::optional<int64_t> b) {
+    if (!a || !b) return false;
+    newer |= *a > *b;
+    older |= *a < *b;
+    return true;
+  }
+
+  bool newer = false;
+  bool older = false;
+};
+
+// Greater if `a` is the newer, equivalent if they hold the same state, and otherwise unordered.
+Order CompareAge(const OtherCheckpoint& a, const OtherCheckpoint& b) {
+  const auto [a_stem, a_version] = SplitVersion(a.info.name);
+  const auto [b_stem, b_version] = SplitVersion(b.info.name);
+  const bool same_series = WithoutDigits(a_stem) == WithoutDigits(b_stem);
+  Evidence evidence;
+  const bool by_epoch = evidence.Weigh(a.progress.epoch, b.progress.epoch);
+  // The step in a name such as epoch_3_step_10 may count from the start of the epoch.
+  if (same_series && (evidence.newer || evidence.older) && !a.is_global && !b.is_global &&
+      absl::StrContains(a_stem, "epoch")) {
+    return a.progress.epoch <=> b.progress.epoch;
+  }
+  const bool by_step = (a.step_is_optimizers != b.step_is_optimizers &&
+                        evidence.Weigh(a.optimizer_steps, b.optimizer_steps)) ||
+                       evidence.Weigh(a.progress.step, b.progress.step);
+  // A saved number that never changes is a setting, such as the steps that are planned.
+  if (same_series && !evidence.newer && !evidence.older)
+    evidence.Weigh(StepInName(a), StepInName(b));
+  // A count of saves begins again with each job, so it says less than the steps. A time does not.
+  const bool is_decided = evidence.newer || evidence.older;
+  const bool by_ordinal = same_series && (!is_decided || a.progress.ordinal > kLargestStep) &&
+                          evidence.Weigh(a.progress.ordinal, b.progress.ordinal);
+  evidence.Weigh(a.job, b.job);
+  if (a_stem == b_stem) evidence.Weigh(a_version, b_version);
+  if (evidence.newer && evidence.older) return Order::unordered;
+  if (evidence.newer || evidence.older) return evidence.newer <=> evidence.older;
+
+  if (a.likeness && a.likeness == b.likeness) return a.has_optimizer <=> b.has_optimizer;
+  const bool a_is_last = IsCalledLast(a.info.name);
+  if (!by_step && a_is_last != IsCalledLast(b.info.name)) return a_is_last <=> !a_is_last;
+  if (!by_step && !by_epoch && !by_ordinal) return Order::unordered;
+  if (a_version != b_version) return a_version <=> b_version;
+  if (a.has_optimizer != b.has_optimizer && (by_step || (a.fault.ok() && b.fault.ok()))) {
+    return a.has_optimizer <=> b.has_optimizer;
+  }
+  return Order::unordered;
+}
+
+// A trainer never goes on from such a copy unless it is also the furthest on.
+bool IsCalledBest(const OtherCheckpoint& other) {
+  return absl::StrContains(other.info.name.substr(other.info.name.rfind('/') + 1), "best");
+}
+
+std::string Describe(const OtherCheckpoint& other) {
+  std::string facts = other.progress.step    ? absl::StrCat("step ", *other.progress.step)
+                      : other.progress.epoch ? absl::StrCat("epoch ", *other.progress.epoch)
+                                             : "no step";
+  return absl::StrCat(Quoted(other.info.name), " (", facts, other.fault.ok() ? "" : ", unreadable",
+                      ")");
+}
+
+// The fault of a checkpoint that may be the newest, with those that are left to choose from.
+absl::Status Unreadable(const OtherCheckpoint& other,
+                        const std::vector<const OtherCheckpoint*>& candidates) {
+  std::vector<std::string> sound;
+  for (auto one = candidates.rbegin(); one != candidates.rend(); ++one) {
+    if ((*one)->fault.ok()) sound.push_back(Describe(**one));
+  }
+  // NotFound would tell the caller to start afresh.
+  const absl::StatusCode code =
+      absl::IsNotFound(other.fault) || absl::IsInvalidArgument(other.fault)
+          ? absl::StatusCode::kDataLoss
+          : other.fault.code();
+  return {code,
+          absl::StrCat(Describe(other), " may be the newest checkpoint: ", other.fault.message(),
+                       sound.empty() ? ""
+                                     : ". To go on from an older one, resume with its `step`: " +
+                                           ListSome(sound))};
+}
+
+// A pointer that was written after a checkpoint which is further on is a deliberate rollback.
+absl::StatusOr<const OtherCheckpoint*> PointedAt(
+    const RunPointer& pointer, const std::vector<const OtherCheckpoint*>& candidates) {
+  if (!pointer.fault.ok()) return pointer.fault;
+  const auto target = std::ranges::find(
+      candidates, pointer.target, [](const OtherCheckpoint* other) { return other->info.name; });
+  if (target == candidates.end()) {
+    return absl::DataLossError(absl::StrCat(Quoted(pointer.file), " names ", Quoted(pointer.target),
+                                            ", which is no finished checkpoint"));
+  }
+  if (!(*target)->fault.ok()) return Unreadable(**target, candidates);
+  for (const OtherCheckpoint* other : candidates) {
+    if (other->fault.ok() && !other->is_vague && other->has_state() >= (*target)->has_state() &&
+        std::is_gt(CompareAge(*other, **target)) &&
+        (pointer.written == 0 || other->written == 0 || pointer.written < other->written)) {
+      return InDoubt(Quoted(pointer.file) + " does not name the one that is furthest on",
+                     {Describe(**target), Describe(*other)});
+    }
+  }
+  return *target;
+}
+
+}  // namespace
+
+absl::StatusOr<const OtherCheckpoint*> NewestOther(const OtherRun& run,
+                                                   std::optional<int64_t> step) {
+  std::vector<const OtherCheckpoint*> candidates;
+  for (const OtherCheckpoint& other : run.checkpoints) {
+    if (other.info.condition != Condition::kUnfinished && (!step || other.progress.step == step)) {
+      candidates.push_back(&other);
+    }
+  }
+  if (!step && !run.pointer.file.empty()) return PointedAt(run.pointer, candidates);
+  if (candidates.empty()) return nullptr;
+
+  const OtherCheckpoint* newest = candidates[0];
+  for (const OtherCheckpoint* other : candidates) {
+    const Order order = CompareAge(*other, *newest);
+    if (std::is_gteq(order) || (order == Order::unordered && IsCalledBest(*newest))) newest = other;
+  }
+  std::vector<std::string> contenders;
+  for (const OtherCheckpoint* other : candidates) {
+    const Order order = CompareAge(*newest, *other);
+    if (other != newest &&
+        (std::is_gteq(order) || (order == Order::unordered && IsCalledBest(*other)))) {
+      continue;
+    }
+    if (!other->fault.ok()) return Unreadable(*other, candidates);
+    contenders.push_back(Describe(*other));
+  }
+  if (contenders.size() == 1 && newest->is_vague && !step) {
+    for (const OtherCheckpoint* other : candidates | std::views::reverse) {
+      if (other != newest) contenders.push_back(Describe(*other));
+    }
+    return InDoubt("the name of the one that is furthest on does not say that it is this run's",
+                   contenders);
+  }
+  if (contenders.size() == 1) return newest;
+  return InDoubt("the names and the saved counters do not put these in one order", contenders);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,233 @@
+#include "shardkeep/storage/run/lineage.h"
+
+#include <algorithm>
+#include <ctime>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "shardkeep/base/parallel.h"
+#include "shardkeep/base/random_id.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
+#include "shardkeep/storage/run/ancestry.h"
+#include "shardkeep/storage/run/held_checkpoints.h"
+#include "shardkeep/storage/run/retention.h"
+#include "shardkeep/storage/store_helpers.h"
+
+namespace shardkeep {
+namespace {
+
+// A record remembers this many jobs that have no checkpoint left, in case a listing missed one,
+// and as many cleared saves.
+constexpr size_t kRemembered = 32;
+// Before a removal, this many of the checkpoints that it relies on are examined again.
+constexpr size_t kMostRechecked = 16;
+
+void ForgetOldJobs(const std::vector<CheckpointInfo>& listed, Ancestry& ancestry) {
+  std::set<uint64_t> present;
+  for (const CheckpointInfo& info : listed) present.insert(info.ancestry.job);
+  std::vector<std::pair<int64_t, uint64_t>> absent;
+  for (const auto& [job, kinship] : ancestry.kin) {
+    if (!present.contains(job)) absent.emplace_back(kinship.seen, job);
+  }
+  std::ranges::sort(absent, std::greater<>());
+  for (size_t i = kRemembered; i < absent.size(); ++i) ancestry.kin.erase(absent[i].second);
+}
+
+// Retention needs only the job of a checkpoint that it judges.
+CheckpointInfo WithoutKin(CheckpointInfo info) {
+  info.ancestry = {.job = info.ancestry.job};
+  return info;
+}
+
+}  // namespace
+
+void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rolls_back) {
+  RunRecord next{.sequence = std::max<int64_t>(next_.sequence, 1)};
+  Ancestry& ancestry = next.ancestry;
+  ancestry.cleared = next_.ancestry.cleared;
+  const bool is_native = parent != nullptr && parent->sequence > 0;
+  if (is_native) {
+    next.sequence = std::max(next.sequence, parent->sequence + 1);
+    next.parent = parent->name;
+    ancestry = parent->ancestry;
+    Ancestry::Kinship& kinship = ancestry.kin[parent->ancestry.job];
+    kinship.continued = parent->sequence;
+    kinship.seen = std::max(kinship.seen, parent->sequence);
+  }
+  ancestry.job = RandomId() | 1;
+  ancestry.foreign_step = std::max(ancestry.foreign_step, own.HighestForeignStep());
+  for (const CheckpointInfo& info : own.native()) {
+    if (info.sequence == 0) continue;
+    next.sequence = std::max(next.sequence, info.sequence + 1);
+    Ancestry::Kinship& kinship = ancestry.kin[info.ancestry.job];
+    kinship.seen = std::max(kinship.seen, info.sequence);
+    if (rolls_back && is_native && Continues(info, *parent)) {
+      kinship.given_up = std::max(kinship.given_up, info.sequence);
+    }
+  }
+  ForgetOldJobs(own.native(), ancestry);
+  next_ = std::move(next);
+
+  const std::scoped_lock lock(mutex_);
+  history_.clear();
+  stranger_step_ = -1;
+  for (const CheckpointInfo& info : own.native()) {
+    const Ancestry::Kinship kinship = KinshipOf(next_, info.ancestry.job);
+    if (info.sequence > 0 && info.sequence <= std::max(kinship.continued, kinship.given_up)) {
+      history_.push_back(WithoutKin(info));
+      // The survey was made before the resume could find that its parent has been mended.
+      if (is_native && info.name == parent->name) history_.back().condition = Condition::kCommitted;
+    } else if (info.condition == Condition::kCommitted) {
+      stranger_step_ = std::max(stranger_step_, info.label.step);
+    }
+  }
+  std::ranges::stable_sort(history_, {}, &CheckpointInfo::sequence);
+}
+
+void Lineage::Resumed(const RunSurvey& own, const CheckpointInfo& parent, bool rolls_back) {
+  Begin(own, &parent, rolls_back);
+  has_place_ = true;
+}
+
+void Lineage::BeginResume() { held_since_ = HeldSoFar(); }
+
+absl::Status Lineage::Admit(int64_t step) {
+  if (has_place_) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const RunSurvey own, RunSurvey::Of(run_, RunSurvey::Role::kOwn));
+  const std::optional<int64_t> reached = own.ReachedStep();
+  if (!start_over_ && step < reached) {
+    held_since_ = HeldSoFar();
+    return absl::AlreadyExistsError(absl::StrCat(
+        "the run ", Quoted(run_.root().path()), " has reached step ", reached.value_or(0),
+        ", and this job would save step ", step, " without having resumed from it. Resume first, ",
+        "choose another folder, or set `start_over` to begin again beside the old checkpoints"));
+  }
+  Begin(own, start_over_ ? nullptr : LastHeld(own.native(), held_since_), false);
+  return absl::OkStatus();
+}
+
+absl::Status Lineage::ClearRemains() {
+  absl::Status status;
+  if (!has_cleared_) {
+    const absl::StatusOr<std::vector<CheckpointInfo>> all = run_.ListIfThere();
+    status = all.status();
+    has_cleared_ = all.ok();
+    for (const CheckpointInfo& info : all.value_or(std::vector<CheckpointInfo>())) {
+      if (info.condition == Condition::kUnfinished) remains_.insert(info.name);
+    }
+  }
+  std::vector<uint64_t>& cleared = next_.ancestry.cleared;
+  for (const std::string& name : remains_) {
+    status.Update(run_.Clear(name, Tombstone::kKeep));
+    if (std::ranges::count(cleared, SaveOfEntry(name)) > 0) continue;
+    // A save that committed just in time is left alone, and must not be taken for a stray.
+    const absl::StatusOr<CheckpointInfo> left = run_.Examine(name);
+    if (left.ok() ? left->sequence == 0 : absl::IsNotFound(left.status()))
+      cleared.push_back(SaveOfEntry(name));
+    if (cleared.size() > kRemembered) cleared.erase(cleared.begin());
+  }
+  return status;
+}
+
+void Lineage::RemoveTombstones() {
+  std::erase_if(remains_, [&](const std::string& name) { return run_.Clear(name).ok(); });
+}
+
+RunRecord Lineage::NextRecord(const Label& label) {
+  RunRecord record = next_;
+  record.label = label;
+  record.time = std::time(nullptr);
+  // A commit that reports a failure may have happened, so its number is never used again.
+  ++next_.sequence;
+  return record;
+}
+
+void Lineage::Committed(CheckpointInfo info) {
+  has_place_ = true;
+  next_.parent = info.name;
+  NoteHeld(info);
+  const std::scoped_lock lock(mutex_);
+  last_ = static_cast<const RunRecord&>(info);
+  history_.push_back(WithoutKin(std::move(info)));
+}
+
+void Lineage::Failed(const std::string& name) {
+  remains_.insert(name);
+  const absl::StatusOr<CheckpointInfo> info = run_.Examine(name);
+  // The commit may have happened all the same, and may or may not have been noted.
+  if (info.ok() && info->sequence > 0 && next_.parent != name) Committed(*info);
+}
+
+void Lineage::NotePin(const std::string& name, bool pinned) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(history_, name, &CheckpointInfo::name);
+  if (found != history_.end()) found->pinned = pinned;
+}
+
+// Someone else may have removed, pinned, unpinned or marked a checkpoint since the job learnt of
+// it. So those that would go, and those that would be left in their place, are examined first.
+absl::StatusOr<RunFolder::Removal> Lineage::PlanRemoval(const Retention& retention) {
+  while (true) {
+    RunFolder::Removal removal;
+    std::vector<CheckpointInfo> assumed;
+    {
+      const std::scoped_lock lock(mutex_);
+      const auto [kept, rejected] = Judge(retention, last_, history_);
+      for (const CheckpointInfo* info : kept | std::views::reverse) {
+        const bool is_for_good =
+            retention.keep_every && info->label.step % *retention.keep_every == 0;
+        if (info->pinned || (!rejected.empty() && (assumed.empty() || !is_for_good)))
+          assumed.push_back(*info);
+        if (assumed.size() == kMostRechecked) break;
+      }
+      if (!rejected.empty()) removal.heirs = {kept.back()->name};
+      for (const CheckpointInfo* info : rejected) removal.going.push_back(*info);
+      assumed.insert(assumed.end(), removal.going.begin(), removal.going.end());
+    }
+    std::vector<CheckpointInfo> actual(assumed.size());
+    const int at_once = RequestsAtOnce(run_.root().store());
+    SK_RETURN_IF_ERROR(InParallel(std::ssize(assumed), at_once, [&](int64_t i) {
+      absl::StatusOr<CheckpointInfo> info = run_.Examine(assumed[i].name);
+      if (!info.ok()) return IgnoreAbsence(info.status());
+      actual[i] = *std::move(info);
+      return absl::OkStatus();
+    }));
+    bool holds = true;
+    const std::scoped_lock lock(mutex_);
+    for (size_t i = 0; i < assumed.size(); ++i) {
+      const bool is_committed = actual[i].condition == Condition::kCommitted;
+      if (is_committed && actual[i].pinned == assumed[i].pinned) continue;
+      holds = false;
+      const auto known = std::ranges::find(history_, assumed[i].name, &CheckpointInfo::name);
+      known->pinned = actual[i].pinned;
+      if (!is_committed) history_.erase(known);
+    }
+    if (holds) return removal;
+  }
+}
+
+absl::Status Lineage::Prune(const Retention& retention, std::vector<CheckpointInfo>& gone) {
+  RunFolder::Removal removal;
+  if (retention.keep_last || retention.keep_every || retention.keep_best) {
+    SK_ASSIGN_OR_RETURN(removal, PlanRemoval(retention));
+  }
+  removal.going.insert(removal.going.end(), half_removed_.begin(), half_removed_.end());
+  half_removed_.clear();
+  absl::Status status = run_.Remove(removal, gone);
+  std::set<std::string> ended;
+  for (const CheckpointInfo& info : gone) ended.insert(info.name);
+  for (const CheckpointInfo& info : removal.going) {
+    if (ended.contains(info.name)) continue;
+    absl::StatusOr<CheckpointInfo> left = run_.Examine(info.name);
+    if (!left.ok() || left->condition != Condition::kUnfinished) continue;
+    half_removed_.push_back(*std::move(left));
+    ended.insert(info.name);
+  }
+  if (ended.empty()) return status;
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(history_, [&](const CheckpointInfo& info) { return ended.contains(info.name); });
+  return status;
+}
+
+}  // namespace shardkeep

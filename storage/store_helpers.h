@@ -1,0 +1,35 @@
+// Conveniences on top of Store and ReadFile, for the readers of every format.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/base/checksum.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/storage/store.h"
+
+namespace shardkeep {
+
+inline absl::StatusOr<std::string> ReadString(ReadFile& file, int64_t offset, int64_t size) {
+  std::string bytes(size, '\0');
+  SK_RETURN_IF_ERROR(file.ReadAt(offset, AsWritableBytes(bytes), Caching::kUse));
+  return bytes;
+}
+
+// The CRC-32 of a run of a file, which is read a little at a time.
+inline absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t size) {
+  constexpr int64_t kCrcStep = 1 << 20;
+  uint32_t crc = 0;
+  for (int64_t done = 0; done < size; done += kCrcStep) {
+    SK_ASSIGN_OR_RETURN(const std::string part,
+                        ReadString(file, offset + done, std::min(kCrcStep, size - done)));
+    crc = Crc32(crc, AsBytes(part));
+  }
+  return crc;
+}
+
+// How many small calls to a store are worth making at the same time.
+inline int RequestsAtOnce(const Store& store) { return store.HoldsObjects() ? 32 : 1; }
+
+}  // namespace shardkeep

@@ -1,0 +1,39 @@
+// A long run keeps nothing from one save to the next.
+#include <malloc.h>
+
+#include "shardkeep/base/status.h"
+#include "support/run.h"
+
+namespace shardkeep::testing {
+namespace {
+
+struct Usage {
+  // A sanitizer's allocator reports 0, and finds leaks by itself.
+  int64_t heap = static_cast<int64_t>(::mallinfo2().uordblks + ::mallinfo2().hblkhd);
+  int64_t threads = std::ssize(FilesIn("/proc/self/task"));
+  int64_t descriptors = std::ssize(FilesIn("/proc/self/fd"));
+  int64_t mappings = std::ranges::count(FileContents("/proc/self/maps"), '\n');
+};
+
+TEST_CASE("a thousand saves leak no memory, threads or descriptors") {
+  const TempFolder folder;
+  RunJob job(2, folder / "run", {.retention = {.keep_last = 2}, .quiet = true});
+  const auto after = [&](int64_t first, int64_t stop) {
+    for (int64_t step = first; step < stop; ++step) {
+      RequireOk(job.Save(step));
+      if (step % 10 == 0) REQUIRE(Ok(job.Resume()).step == step);
+    }
+    return Usage();
+  };
+  const Usage before = after(0, 100);
+  const Usage now = after(100, 1100);
+  // The allocator's smallest block, lost once in each save on each rank, would pass this.
+  CHECK(now.heap - before.heap < 1000 * 2 * 32);
+  CHECK(now.descriptors == before.descriptors);
+  // A thread that has been joined may still be listed, and some stacks are kept for reuse.
+  CHECK(now.threads <= before.threads + 8);
+  CHECK(now.mappings <= before.mappings + 200);
+}
+
+}  // namespace
+}  // namespace shardkeep::testing
