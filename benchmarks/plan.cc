@@ -45,7 +45,7 @@ struct Sent {
   static absl::StatusOr<Sent> Of(std::string payload, int ranks) {
     if (!IsCompressed(std::ssize(payload), ranks)) return Sent{std::move(payload)};
     SK_ASSIGN_OR_RETURN(payload, Compress(payload));
-    return Sent{std::move(payload), Packing::kZstd};
+    return Sent{std::move(payload), Compression::kZstd};
   }
 
   absl::StatusOr<std::string> Received() const {
@@ -54,7 +54,7 @@ struct Sent {
   int64_t size() const { return std::ssize(bytes); }
 
   std::string bytes;
-  Packing packing = Packing::kStored;
+  Compression packing = Compression::kStored;
 };
 
 // The bytes at rank 0 by which the groups' first ranks are told to send their payloads.
@@ -80,8 +80,8 @@ class Simulation {
     SK_ASSIGN_OR_RETURN(int64_t bytes, BytesToChoose(job_));
 
     const Clock::time_point start = Clock::now();
-    SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, 0, ranks));
-    const std::vector<LeafSpec> specs = snapshot.Specs();
+    SK_ASSIGN_OR_RETURN(const CapturedState captured, CapturedState::Take(state, 0, ranks));
+    const std::vector<LeafSpec> specs = captured.Specs();
     plan_.description = DescribeLeaves(specs);
     Grouped<std::string> common{.group_of = descriptions.group_of};
     for (const Sent& description : descriptions.distinct) {
@@ -92,7 +92,7 @@ class Simulation {
     std::string catalog = EncodeCatalog(ChooseWriters(plan_.survey, {}));
     SK_ASSIGN_OR_RETURN(const Sent answer, Sent::Of(catalog, ranks));
     SK_RETURN_IF_ERROR(plan_.Adopt(std::move(catalog), specs, 0));
-    const auto output = snapshot.Prepare(plan_.writes, plan_.leaf_of_entry);
+    const auto output = captured.Prepare(plan_.writes, plan_.leaf_of_entry);
     FilePlan file = PlanFiles(0, output->records, INT64_MAX).at(0);
     Footer(file);
     // Files that are not read get rank 0's row, with more than their share of the bytes.
@@ -122,18 +122,19 @@ class Simulation {
 
     const Clock::time_point start = Clock::now();
     SK_ASSIGN_OR_RETURN(const auto checkpoint, OpenCheckpoint(folder_));
-    const Origin origin(*checkpoint);
-    LoadContext context{origin, NoBackend(), rank, job.ranks};
-    SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));
-    SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, state));
-    SK_RETURN_IF_ERROR(Bind(scope, *flat).status());
-    context.findings.marks = scope.marks();
-    SK_ASSIGN_OR_RETURN(const Sent findings, Sent::Of(context.findings.Encode(), job.ranks));
-    Findings all;
+    const LoadSource source(*checkpoint);
+    const std::unique_ptr<Backend> backend = MakeBackend();
+    LoadContext context{source, *backend, rank, job.ranks};
+    SK_ASSIGN_OR_RETURN(SavedSubtree subtree, SavedSubtree::OfSource(context, "", {}));
+    SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(subtree, state));
+    SK_RETURN_IF_ERROR(Match(subtree, *flat).status());
+    context.matches.marks = subtree.marks();
+    SK_ASSIGN_OR_RETURN(const Sent matches, Sent::Of(context.matches.Encode(), job.ranks));
+    MatchReport all;
     for (int sender = 0; sender < job.ranks; sender += job.GroupSize()) {
-      SK_ASSIGN_OR_RETURN(const std::string received, findings.Received());
+      SK_ASSIGN_OR_RETURN(const std::string received, matches.Received());
       SK_RETURN_IF_ERROR(all.Merge(received));
-      bytes += findings.size();
+      bytes += matches.size();
     }
     SK_RETURN_IF_ERROR(all.Enforce({}, true, {}));
     SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(*checkpoint, context.plan.requests));
@@ -172,8 +173,9 @@ class Simulation {
     Interner<std::string> groups;
     for (int rank = 0; rank < job_.ranks; rank += job_.GroupSize()) {
       SK_ASSIGN_OR_RETURN(const State state, job_.StateOf(rank));
-      SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, rank, job_.ranks));
-      const Description description = DescribeLeaves(snapshot.Specs());
+      SK_ASSIGN_OR_RETURN(const CapturedState captured,
+                          CapturedState::Take(state, rank, job_.ranks));
+      const Description description = DescribeLeaves(captured.Specs());
       const auto [group, added] = groups.Add(description.common);
       if (added) {
         SK_ASSIGN_OR_RETURN(common.distinct.emplace_back(),
@@ -187,10 +189,10 @@ class Simulation {
 
   // Writes the index, and the footers that a loading rank needs, after holes in place of data.
   absl::Status WriteWhatIsRead(const State& state, int rank, int ranks) {
-    SK_ASSIGN_OR_RETURN(const Snapshot snapshot, Snapshot::Take(state, rank, ranks));
+    SK_ASSIGN_OR_RETURN(const CapturedState captured, CapturedState::Take(state, rank, ranks));
     SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(plan_.catalog));
     std::set<int> writers;
-    for (const LeafSpec& leaf : snapshot.Specs()) {
+    for (const LeafSpec& leaf : captured.Specs()) {
       const Entry& entry = plan_.catalog.entries.at(keys.Match({&leaf.path})[0]);
       for (const Box& box :
            leaf.boxes ? *leaf.boxes : RegularBoxes(leaf.on_mesh, leaf.shape, rank)) {

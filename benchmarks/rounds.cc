@@ -3,8 +3,8 @@
 #include <future>
 
 #include "shardkeep/base/status.h"
+#include "shardkeep/dcp/checkpoint.h"
 #include "shardkeep/dcp/dtensor.h"
-#include "shardkeep/dcp/load/load.h"
 #include "shardkeep/proto/control.pb.h"
 #include "simulated_job.h"
 
@@ -51,7 +51,7 @@ absl::StatusOr<Rounds> SaveAndLoad(const Location& folder, const std::shared_ptr
   rounds.first_save = comm->Take();
   SK_RETURN_IF_ERROR(Save(state, folder / "later", {.comm = comm}).status());
   rounds.later_save = comm->Take();
-  SK_RETURN_IF_ERROR(LoadWith(NoBackend(), state, folder / "later", {.comm = comm}).status());
+  SK_RETURN_IF_ERROR(Load(state, folder / "later", {.comm = comm}).status());
   rounds.load = comm->Take();
   return rounds;
 }

@@ -222,9 +222,9 @@ absl::StatusOr<State> SimulatedJob::StateOf(int rank) const {
 
 State::Tensor Placeholder(Dims shape) { return std::make_shared<OneElement>(std::move(shape)); }
 
-const Backend& NoBackend() {
-  static const Refusing backend;
-  return backend;
-}
-
 }  // namespace shardkeep::bench
+
+// The simulation links no LibTorch, and its loads neither make nor cast a tensor.
+std::unique_ptr<shardkeep::Backend> shardkeep::MakeBackend() {
+  return std::make_unique<bench::Refusing>();
+}

@@ -33,7 +33,4 @@ struct SimulatedJob {
 // A float32 tensor that has an address of its own, and one element for all.
 State::Tensor Placeholder(Dims shape);
 
-// For loads that neither make nor cast a tensor.
-const Backend& NoBackend();
-
 }  // namespace shardkeep::bench

@@ -106,13 +106,13 @@ class TreePrinter {
 
 }  // namespace
 
-Listing Listing::Of(Checkpoint& checkpoint) {
+Listing Listing::Of(CheckpointReader& checkpoint) {
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
   Listing listing{checkpoint, std::vector<std::optional<State>>(entries.size())};
-  std::vector<Stored> small;
+  std::vector<LeafRef> small;
   for (int e = 0; e < std::ssize(entries); ++e) {
     if (entries[e].kind != EntryKind::kValue) continue;
-    const Stored stored = Stored::Of(checkpoint, e, 0);
+    const LeafRef stored = LeafRef::Of(checkpoint, e, 0);
     const absl::StatusOr<Extent> extent = stored.Locate();
     listing.trouble.Update(extent.status());
     if (extent.ok() && extent->size <= kLargestShownValue) small.push_back(stored);
@@ -125,13 +125,13 @@ Listing Listing::Of(Checkpoint& checkpoint) {
   return listing;
 }
 
-std::string Headline(const Checkpoint& checkpoint) {
-  const Checkpoint::Summary& summary = checkpoint.summary();
+std::string Headline(const CheckpointReader& checkpoint) {
+  const CheckpointReader::Summary& summary = checkpoint.summary();
   const std::vector<Entry>& entries = summary.catalog.entries;
   int64_t tensor_bytes = 0;
   for (const Entry& entry : entries) tensor_bytes += entry.tied_to < 0 ? entry.bytes() : 0;
   int64_t file_bytes = 0;
-  for (const Checkpoint::File& file : summary.stored_files()) file_bytes += file.size;
+  for (const CheckpointReader::File& file : summary.stored_files()) file_bytes += file.size;
   const int64_t tensors = std::ranges::count(entries, EntryKind::kTensor, &Entry::kind);
   return absl::StrCat(
       summary.format == "native"  ? "checkpoint of " + Counted(summary.catalog.world_size, "rank")
@@ -144,7 +144,7 @@ std::string Headline(const Checkpoint& checkpoint) {
       Counted(std::ssize(summary.stored_files()), "file"), " (", HumanBytes(file_bytes), ")");
 }
 
-bool IsPlacedByFile(const Checkpoint& checkpoint, const Entry& entry) {
+bool IsPlacedByFile(const CheckpointReader& checkpoint, const Entry& entry) {
   const std::string& format = checkpoint.summary().format;
   // The files of a trainer's parts all stand for rank 0.
   const bool has_parts = format == "torch" && checkpoint.summary().stored_files().size() > 1;
@@ -152,8 +152,8 @@ bool IsPlacedByFile(const Checkpoint& checkpoint, const Entry& entry) {
          checkpoint.catalog().world_size == 1 && entry.copies->layouts[0].is_whole();
 }
 
-std::string Placing(const Checkpoint& checkpoint, int e) {
-  const Checkpoint::Summary& summary = checkpoint.summary();
+std::string Placing(const CheckpointReader& checkpoint, int e) {
+  const CheckpointReader::Summary& summary = checkpoint.summary();
   const Entry& entry = summary.catalog.entries[e];
   const std::vector<Layout>& layouts = entry.copies->layouts;
   if (entry.tied_to >= 0)

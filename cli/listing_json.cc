@@ -37,7 +37,7 @@ Json ValueOf(const State& value) {
   return ToString(value);
 }
 
-Json EntryOf(const Checkpoint& checkpoint, int e) {
+Json EntryOf(const CheckpointReader& checkpoint, int e) {
   const Entry& entry = checkpoint.catalog().entries[e];
   Json out = {{"key", Dotted(entry.path)}, {"path", Json::array()}};
   for (const Key& key : entry.path) {
@@ -61,9 +61,9 @@ Json EntryOf(const Checkpoint& checkpoint, int e) {
 }  // namespace
 
 std::string ListingAsJson(const Listing& listing) {
-  const Checkpoint::Summary& summary = listing.checkpoint.summary();
+  const CheckpointReader::Summary& summary = listing.checkpoint.summary();
   Json files = Json::array();
-  for (const Checkpoint::File& file : summary.stored_files()) {
+  for (const CheckpointReader::File& file : summary.stored_files()) {
     files.push_back({{"name", file.name}, {"bytes", file.size}});
   }
   Json entries = Json::array();
@@ -77,7 +77,7 @@ std::string ListingAsJson(const Listing& listing) {
                {"entries", std::move(entries)}});
 }
 
-std::string PiecesAsJson(const Checkpoint& checkpoint, int e) {
+std::string PiecesAsJson(const CheckpointReader& checkpoint, int e) {
   const Entry& entry = checkpoint.catalog().entries[e];
   Json pieces = Json::array();
   for (int copy = 0; copy < std::ssize(entry.copies->layouts); ++copy) {

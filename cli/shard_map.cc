@@ -137,7 +137,7 @@ std::string ListRanks(const Entry& entry, const std::vector<Piece>& pieces) {
 
 }  // namespace
 
-std::string DrawShardMap(const Checkpoint& checkpoint, int e) {
+std::string DrawShardMap(const CheckpointReader& checkpoint, int e) {
   const Entry& entry = checkpoint.catalog().entries[e];
   std::string text = absl::StrCat(Printable(Dotted(entry.path)), ": ", Describe(entry), ", ",
                                   HumanBytes(entry.bytes()), ", ", Placing(checkpoint, e), "\n");

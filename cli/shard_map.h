@@ -8,6 +8,6 @@
 namespace shardkeep::cli {
 
 // A grid over the first two dimensions that are cut, and a line for each rank.
-std::string DrawShardMap(const Checkpoint& checkpoint, int entry);
+std::string DrawShardMap(const CheckpointReader& checkpoint, int entry);
 
 }  // namespace shardkeep::cli

@@ -35,14 +35,19 @@ if(SHARDKEEP_WITH_MPI)
   install(FILES comm/mpi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep/dcp/comm)
 endif()
 
+# The calls that make tensors. Whoever links them defines MakeBackend, as dcp/torch does.
+add_library(shardkeep_loads OBJECT
+  load/load.cc load/transfer.cc
+  run/checkpointer.cc run/foreign_resume.cc run/resume.cc run/resume_search.cc run/run_log.cc
+  run/save_trigger.cc run/signals.cc)
+target_link_libraries(shardkeep_loads PRIVATE shardkeep_engine shardkeep_proto absl::cleanup)
+
 shardkeep_library(shardkeep
-  SOURCES load/load.cc load/transfer.cc
-          run/checkpointer.cc run/foreign_resume.cc run/resume.cc run/resume_search.cc
-          run/run_log.cc run/save_trigger.cc run/signals.cc
-          torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc torch/optimizer.cc
+  SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc torch/optimizer.cc
           torch/optimizer_state.cc torch/rng_state.cc torch/scheduler.cc torch/tensor.cc
   HEADERS torch/adapters.h
   PUBLIC shardkeep_engine torch)
+target_sources(shardkeep_shardkeep PRIVATE $<TARGET_OBJECTS:shardkeep_loads>)
 # The one source that differs without CUDA. Builds of both kinds share the rest through ccache.
 set_source_files_properties(torch/gpu.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

@@ -69,4 +69,7 @@ class Backend : public Caster {
   virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
 };
 
+// Each load makes a Backend of its own. dcp/torch defines this function.
+std::unique_ptr<Backend> MakeBackend();
+
 }  // namespace shardkeep

@@ -211,11 +211,8 @@ class Checkpointer {
 
  private:
   class Impl;
-  using MakeBackend = std::function<std::unique_ptr<Backend>()>;
 
   explicit Checkpointer(std::unique_ptr<Impl> impl);
-  static absl::StatusOr<Checkpointer> OpenWith(MakeBackend make_backend, const Location& root,
-                                               CheckpointerOptions options);
 
   std::unique_ptr<Impl> impl_;
 };

@@ -14,7 +14,7 @@ constexpr size_t kMostOpenFiles = 64;
 
 }  // namespace
 
-absl::Status Checkpoint::CheckUnchanged() {
+absl::Status CheckpointReader::CheckUnchanged() {
   const std::scoped_lock lock(handles_mutex_);
   for (const auto& [file, handle] : handles_) {
     const std::string& version = summary_.files[file].version;
@@ -25,7 +25,7 @@ absl::Status Checkpoint::CheckUnchanged() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
+absl::StatusOr<std::shared_ptr<ReadFile>> CheckpointReader::Handle(int file) {
   {
     const std::scoped_lock lock(handles_mutex_);
     if (const auto known = handles_.find(file); known != handles_.end()) return known->second;
@@ -45,14 +45,14 @@ absl::StatusOr<std::shared_ptr<ReadFile>> Checkpoint::Handle(int file) {
   return Keep(file, std::move(opened));
 }
 
-absl::StatusOr<std::unique_ptr<ReadFile>> Checkpoint::OpenListed(const Location& file) {
+absl::StatusOr<std::unique_ptr<ReadFile>> CheckpointReader::OpenListed(const Location& file) {
   auto opened = file.store().Open(file.path());
   if (absl::IsNotFound(opened.status()))
     return absl::DataLossError(Quoted(file.path()) + " is missing");
   return opened;
 }
 
-std::shared_ptr<ReadFile> Checkpoint::Keep(int file, std::shared_ptr<ReadFile> handle) {
+std::shared_ptr<ReadFile> CheckpointReader::Keep(int file, std::shared_ptr<ReadFile> handle) {
   const std::scoped_lock lock(handles_mutex_);
   if (!handles_.contains(file)) {
     if (opened_.size() == kMostOpenFiles) {
@@ -65,11 +65,11 @@ std::shared_ptr<ReadFile> Checkpoint::Keep(int file, std::shared_ptr<ReadFile> h
   return handles_[file];
 }
 
-absl::Status Checkpoint::Blame(int file, const absl::Status& status) const {
+absl::Status CheckpointReader::Blame(int file, const absl::Status& status) const {
   return absl::IsDataLoss(status) ? Within(Quoted(PathOf(file)) + " is damaged", status) : status;
 }
 
-absl::Status Checkpoint::BlameAny(int file, const absl::Status& status) const {
+absl::Status CheckpointReader::BlameAny(int file, const absl::Status& status) const {
   const bool of_kind = absl::IsUnimplemented(status) || absl::IsInvalidArgument(status);
   return of_kind ? Within(Quoted(PathOf(file)), status) : Blame(file, status);
 }

@@ -28,7 +28,7 @@ struct Extent {
 };
 
 // Thread-safe. Damage, which includes a missing file, is DataLoss, and the error names the file.
-class Checkpoint {
+class CheckpointReader {
  public:
   struct File {
     std::string name;
@@ -69,7 +69,7 @@ class Checkpoint {
     }
   };
 
-  virtual ~Checkpoint() = default;
+  virtual ~CheckpointReader() = default;
 
   const Summary& summary() const { return summary_; }
   // For whoever is opening the checkpoint.
@@ -107,7 +107,7 @@ class Checkpoint {
   absl::Status BlameAny(int file, const absl::Status& status) const;
 
  protected:
-  explicit Checkpoint(Summary summary) : summary_(std::move(summary)) {}
+  explicit CheckpointReader(Summary summary) : summary_(std::move(summary)) {}
 
   virtual absl::StatusOr<std::shared_ptr<ReadFile>> OpenDerived() {
     return absl::InternalError("this format has no derived file");

@@ -64,7 +64,7 @@ std::vector<CrcLedger::Runs> CrcLedger::Join(Runs runs) {
   return joined;
 }
 
-absl::Status CrcLedger::Check(Checkpoint& checkpoint, const Runs& runs) {
+absl::Status CrcLedger::Check(CheckpointReader& checkpoint, const Runs& runs) {
   const Storage& storage = runs[0].storage;
   int64_t reached = storage.bytes.start;
   for (const Run& run : runs) {
@@ -97,7 +97,7 @@ absl::Status CrcLedger::Check(Checkpoint& checkpoint, const Runs& runs) {
                           absl::DataLossError("the CRC of " + Quoted(key) + " does not match"));
 }
 
-absl::StatusOr<std::vector<int64_t>> CrcLedger::SettleOwn(Checkpoint& checkpoint) {
+absl::StatusOr<std::vector<int64_t>> CrcLedger::SettleOwn(CheckpointReader& checkpoint) {
   const std::scoped_lock lock(mutex_);
   std::vector<int64_t> numbers;
   for (const Runs& runs : Join(std::exchange(runs_, {}))) {
@@ -113,7 +113,7 @@ absl::StatusOr<std::vector<int64_t>> CrcLedger::SettleOwn(Checkpoint& checkpoint
   return numbers;
 }
 
-absl::Status CrcLedger::Settle(Checkpoint& checkpoint, std::span<const int64_t> numbers) {
+absl::Status CrcLedger::Settle(CheckpointReader& checkpoint, std::span<const int64_t> numbers) {
   Runs runs;
   for (; numbers.size() >= kNumbersOfRun; numbers = numbers.subspan(kNumbersOfRun)) {
     const Storage storage{static_cast<int>(numbers[0]),

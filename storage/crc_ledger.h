@@ -17,7 +17,7 @@
 
 namespace shardkeep {
 
-class Checkpoint;
+class CheckpointReader;
 
 // Thread-safe.
 class CrcLedger {
@@ -37,9 +37,9 @@ class CrcLedger {
   void NoteUse(const Storage& storage, Range bytes);
 
   // Checks the storages that this rank has read whole, and returns the other runs, for Settle.
-  absl::StatusOr<std::vector<int64_t>> SettleOwn(Checkpoint& checkpoint);
+  absl::StatusOr<std::vector<int64_t>> SettleOwn(CheckpointReader& checkpoint);
   // Takes what SettleOwn has returned on all ranks, joined. It reads what it cannot work out.
-  static absl::Status Settle(Checkpoint& checkpoint, std::span<const int64_t> numbers);
+  static absl::Status Settle(CheckpointReader& checkpoint, std::span<const int64_t> numbers);
 
  private:
   struct Run {
@@ -52,7 +52,7 @@ class CrcLedger {
 
   // Sorts the runs, joins those that continue each other, and returns those of each storage.
   static std::vector<Runs> Join(Runs runs);
-  static absl::Status Check(Checkpoint& checkpoint, const Runs& runs);
+  static absl::Status Check(CheckpointReader& checkpoint, const Runs& runs);
 
   std::mutex mutex_;
   // By file and end.

@@ -98,7 +98,7 @@ absl::Status Channel::Accept(Communicator::Message message) {
   if (envelope.compressed()) {
     const auto frame = FileOf(std::move(*envelope.mutable_payload()));
     SK_ASSIGN_OR_RETURN(*envelope.mutable_payload(),
-                        Unpack(*frame, {{0, frame->size()}, Packing::kZstd}, kLargestUnpacked));
+                        Unpack(*frame, {{0, frame->size()}, Compression::kZstd}, kLargestUnpacked));
   }
   if (envelope.kind() == Envelope::DATA) {
     peer.payloads.push_back(std::move(*envelope.mutable_payload()));

@@ -40,8 +40,8 @@ class Pipeline {
         device_(wire_ != nullptr ? wire_ : device),
         batches_(supply.reads() ? schedule.batches : 0),
         buffers_(2 + (device_ != nullptr ? 1 : 0) + (batches_ > 0 ? 1 : 0)),
-        courier_(operation, transport, schedule.steps),
-        shelf_(schedule, workers_.ThreadsFor(buffers_)) {}
+        driver_(operation, transport, schedule.steps),
+        read_ahead_(schedule, workers_.ThreadsFor(buffers_)) {}
 
   absl::Status Run(absl::FunctionRef<void()> before_writing) {
     std::future<void> reading;
@@ -52,15 +52,15 @@ class Pipeline {
       for (const Step& step : schedule_.steps) workers_.Expect(BytesOf(step));
       reading = std::async(std::launch::async, [&] { ReadAll(); });
       moving = std::async(std::launch::async, [&] { MoveAll(); });
-      SK_RETURN_IF_ERROR(courier_.Serve([&] { return busy_ > 0; }));
+      SK_RETURN_IF_ERROR(driver_.Serve([&] { return busy_ > 0; }));
       return operation_.Barrier();
     });
     if (status.ok()) return status;
 
     // The threads are joined last, since one may be waiting for a GPU that waits for the transport.
     absl::Status verdict = operation_.Fail(status);
-    shelf_.Close();
-    if (!courier_.Recover(verdict) && wire_ != nullptr)
+    read_ahead_.Close();
+    if (!driver_.Recover(verdict) && wire_ != nullptr)
       operation_.session().device_transport.reset();
     return verdict;
   }
@@ -86,7 +86,7 @@ class Pipeline {
       // Once one rank starts to connect, all must.
       SK_RETURN_IF_ERROR(operation_.Barrier());
     }
-    return courier_.Open();
+    return driver_.Open();
   }
 
   // Allocating or pinning may wait for a GPU, and so for a transfer that waits for this rank.
@@ -98,7 +98,7 @@ class Pipeline {
       SK_ASSIGN_OR_RETURN(Buffer buffer, i < pinned ? Buffer::For(wire_) : Buffer::On(wire_));
       stock.push_back(std::move(buffer));
     }
-    return threads == 0 ? absl::OkStatus() : courier_.ReserveScratch();
+    return threads == 0 ? absl::OkStatus() : driver_.ReserveScratch();
   }
 
   // Runs work that needs no other rank, and that therefore has a deadline.
@@ -112,7 +112,7 @@ class Pipeline {
   absl::Status ForEach(int64_t count, absl::FunctionRef<absl::Status(int64_t)> task) {
     const auto report = [&](absl::FunctionRef<absl::Status()> work) {
       absl::Status status = Guarded(work);
-      if (!status.ok()) courier_.Close(status);
+      if (!status.ok()) driver_.Close(status);
       return status;
     };
     return report([&] {
@@ -124,21 +124,21 @@ class Pipeline {
   void ReadAll() {
     ForEach(batches_, [&](int64_t number) {
       const auto batch = static_cast<int>(number);
-      if (!shelf_.AwaitRoom(batch)) return Cancelled();
+      if (!read_ahead_.AwaitRoom(batch)) return Cancelled();
       return Busy([&]() -> absl::Status {
         SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(device_));
         SK_RETURN_IF_ERROR(supply_.Read(batch, buffer.data()));
-        shelf_.Put(batch, std::move(buffer));
+        read_ahead_.Put(batch, std::move(buffer));
         return absl::OkStatus();
       });
     }).IgnoreError();  // The courier has it.
   }
 
   void MoveAll() {
-    courier_.Close(ForEach(std::ssize(schedule_.steps), [&](int64_t number) {
+    driver_.Close(ForEach(std::ssize(schedule_.steps), [&](int64_t number) {
       const Step& step = schedule_.steps[number];
       SK_RETURN_IF_ERROR(Move(step));
-      if (batches_ > 0 && step.batch >= 0) shelf_.Release(step.batch);
+      if (batches_ > 0 && step.batch >= 0) read_ahead_.Release(step.batch);
       workers_.Advance(BytesOf(step));
       return absl::OkStatus();
     }));
@@ -147,7 +147,7 @@ class Pipeline {
   absl::Status Move(const Step& step) {
     const auto memory = std::make_shared<Memory>();
     if (batches_ > 0 && step.batch >= 0) {
-      memory->batch = shelf_.Take(step.batch);
+      memory->batch = read_ahead_.Take(step.batch);
       if (memory->batch == nullptr) return Cancelled();
     }
     if (step.messages.empty()) return Busy([&] { return CopyOwn(step, *memory); });
@@ -167,7 +167,7 @@ class Pipeline {
       }
       return copier.Finish();
     }));
-    SK_RETURN_IF_ERROR(courier_.Carry(step, std::move(transfers), memory));
+    SK_RETURN_IF_ERROR(driver_.Carry(step, std::move(transfers), memory));
     return Busy([&] {
       Copier copier(caster_);
       for (const auto& [message, data] : staged) {
@@ -260,8 +260,8 @@ class Pipeline {
   int batches_;
   // For each thread that takes steps: two for messages, one for a copier, and one on the shelf.
   int buffers_;
-  Courier courier_;
-  Shelf shelf_;
+  TransportDriver driver_;
+  ReadAhead read_ahead_;
   std::atomic<int> busy_ = 0;
 };
 

@@ -71,7 +71,7 @@ absl::StatusOr<Routes> FileSupply::Route(Operation& operation,
   }
 
   first_cell_ = {0};
-  for (const Checkpoint::File& file : checkpoint_->summary().files) {
+  for (const CheckpointReader::File& file : checkpoint_->summary().files) {
     first_cell_.push_back(first_cell_.back() + CeilDiv(file.data_size, CellSize(*checkpoint_)));
   }
   ReadPlan reads;

@@ -14,7 +14,8 @@ class FileSupply final : public Supply {
  public:
   // If `shared`, every rank has the checkpoint, and they divide the reading. Otherwise it is null
   // on all but rank 0. Errors of reading pass through `explain`.
-  FileSupply(Checkpoint* checkpoint, bool shared, std::function<absl::Status(absl::Status)> explain)
+  FileSupply(CheckpointReader* checkpoint, bool shared,
+             std::function<absl::Status(absl::Status)> explain)
       : checkpoint_(checkpoint), shared_(shared), explain_(std::move(explain)) {}
 
   absl::StatusOr<Routes> Route(Operation& operation,
@@ -37,7 +38,7 @@ class FileSupply final : public Supply {
   // The cells of all files are numbered in a row.
   int64_t CellOf(const ReadTask& task) const;
 
-  Checkpoint* checkpoint_;
+  CheckpointReader* checkpoint_;
   bool shared_;
   std::function<absl::Status(absl::Status)> explain_;
   int rank_ = 0;

@@ -2,7 +2,7 @@
 
 namespace shardkeep {
 
-Shelf::Shelf(const Schedule& schedule, int capacity)
+ReadAhead::ReadAhead(const Schedule& schedule, int capacity)
     : capacity_(capacity), slots_(schedule.batches) {
   for (const Step& step : schedule.steps) {
     if (step.batch >= 0) ++slots_[step.batch].users;
@@ -10,29 +10,29 @@ Shelf::Shelf(const Schedule& schedule, int capacity)
   SkipUnused();
 }
 
-void Shelf::SkipUnused() {
+void ReadAhead::SkipUnused() {
   while (oldest_ < std::ssize(slots_) && slots_[oldest_].users == 0) ++oldest_;
 }
 
-bool Shelf::AwaitRoom(int batch) {
+bool ReadAhead::AwaitRoom(int batch) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return closed_ || batch < oldest_ + capacity_; });
   return !closed_;
 }
 
-void Shelf::Put(int batch, Buffer buffer) {
+void ReadAhead::Put(int batch, Buffer buffer) {
   const std::scoped_lock lock(mutex_);
   if (slots_[batch].users > 0) slots_[batch].buffer = std::make_shared<Buffer>(std::move(buffer));
   changed_.notify_all();
 }
 
-std::shared_ptr<const Buffer> Shelf::Take(int batch) {
+std::shared_ptr<const Buffer> ReadAhead::Take(int batch) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return closed_ || slots_[batch].buffer != nullptr; });
   return closed_ ? nullptr : slots_[batch].buffer;
 }
 
-void Shelf::Release(int batch) {
+void ReadAhead::Release(int batch) {
   const std::scoped_lock lock(mutex_);
   if (--slots_[batch].users > 0) return;
   slots_[batch].buffer = nullptr;
@@ -40,7 +40,7 @@ void Shelf::Release(int batch) {
   changed_.notify_all();
 }
 
-void Shelf::Close() {
+void ReadAhead::Close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   changed_.notify_all();

@@ -12,9 +12,9 @@
 namespace shardkeep {
 
 // Lets reading run ahead of sending, by so many batches. Thread-safe.
-class Shelf {
+class ReadAhead {
  public:
-  Shelf(const Schedule& schedule, int capacity);
+  ReadAhead(const Schedule& schedule, int capacity);
 
   // Waits until a batch may be read. False once it is closed.
   bool AwaitRoom(int batch);

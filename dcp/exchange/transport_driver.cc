@@ -22,15 +22,16 @@ constexpr microseconds kLookInterval(5000);
 
 }  // namespace
 
-Courier::Courier(Operation& operation, Transport& transport, std::span<const Step> steps)
+TransportDriver::TransportDriver(Operation& operation, Transport& transport,
+                                 std::span<const Step> steps)
     : operation_(operation), transport_(transport) {
   for (const Step& step : steps) {
     if (!step.messages.empty()) consignments_.push_back({&step});
   }
 }
 
-absl::Status Courier::Carry(const Step& step, std::vector<Transfer> transfers,
-                            std::shared_ptr<const void> memory) {
+absl::Status TransportDriver::Carry(const Step& step, std::vector<Transfer> transfers,
+                                    std::shared_ptr<const void> memory) {
   std::unique_lock lock(mutex_);
   const auto mine = std::ranges::lower_bound(consignments_, &step, {}, &Consignment::step);
   const size_t turn = mine - consignments_.begin();
@@ -42,7 +43,7 @@ absl::Status Courier::Carry(const Step& step, std::vector<Transfer> transfers,
   return finished_ > turn ? absl::OkStatus() : Cancelled();
 }
 
-void Courier::Close(const absl::Status& outcome) {
+void TransportDriver::Close(const absl::Status& outcome) {
   const std::scoped_lock lock(mutex_);
   if (!outcome_) outcome_ = outcome;
   news_ = true;
@@ -50,7 +51,7 @@ void Courier::Close(const absl::Status& outcome) {
   for_workers_.notify_all();
 }
 
-absl::Status Courier::Start(std::vector<Transfer> group) {
+absl::Status TransportDriver::Start(std::vector<Transfer> group) {
   ++under_way_;
   last_event_ = Clock::now();
   absl::Status status = transport_.Start(std::move(group));
@@ -58,7 +59,7 @@ absl::Status Courier::Start(std::vector<Transfer> group) {
   return status.ok() ? status : Blame(status);
 }
 
-absl::StatusOr<int> Courier::Poll() {
+absl::StatusOr<int> TransportDriver::Poll() {
   absl::StatusOr<int> finished = transport_.Poll();
   broken_ |= !finished.ok();
   if (!finished.ok()) return Blame(finished.status());
@@ -69,7 +70,7 @@ absl::StatusOr<int> Courier::Poll() {
   return finished;
 }
 
-void Courier::Pause() {
+void TransportDriver::Pause() {
   const auto quiet = std::chrono::duration_cast<microseconds>(Clock::now() - last_event_);
   if (under_way_ > 0 && quiet < kEagerness) return std::this_thread::yield();
   std::unique_lock lock(mutex_);
@@ -78,7 +79,7 @@ void Courier::Pause() {
                        [&] { return std::exchange(news_, false); });
 }
 
-absl::Status Courier::Blame(const absl::Status& failure) const {
+absl::Status TransportDriver::Blame(const absl::Status& failure) const {
   if (finished_ == started_) return Within("while connecting or clearing up", failure);
   const std::vector<Message>& messages = consignments_[finished_].step->messages;
   std::set<int> peers;
@@ -89,12 +90,12 @@ absl::Status Courier::Blame(const absl::Status& failure) const {
                 failure);
 }
 
-absl::Status Courier::Standstill() const {
+absl::Status TransportDriver::Standstill() const {
   return Blame(absl::DeadlineExceededError("no rank has made progress for " +
                                            Seconds(operation_.options().timeouts.stalled)));
 }
 
-absl::Status Courier::Await(Operation& operation) {
+absl::Status TransportDriver::Await(Operation& operation) {
   while (true) {
     SK_ASSIGN_OR_RETURN(const int finished, Poll());
     if (finished > 0) operation.workers().Tick();
@@ -105,7 +106,7 @@ absl::Status Courier::Await(Operation& operation) {
   }
 }
 
-absl::Status Courier::ReserveScratch() {
+absl::Status TransportDriver::ReserveScratch() {
   while (scratch_->size() < 2) {
     SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::On(transport_.device()));
     scratch_->push_back(std::move(buffer));
@@ -113,14 +114,14 @@ absl::Status Courier::ReserveScratch() {
   return absl::OkStatus();
 }
 
-absl::Status Courier::Open() {
+absl::Status TransportDriver::Open() {
   operation_.workers().Tick();
   SK_RETURN_IF_ERROR(Start({}));
   SK_RETURN_IF_ERROR(Await(operation_));
   return operation_.Barrier();
 }
 
-absl::Status Courier::Serve(absl::FunctionRef<bool()> busy) {
+absl::Status TransportDriver::Serve(absl::FunctionRef<bool()> busy) {
   Clock::time_point watched;
   for (bool closed = false; !closed;) {
     std::unique_lock lock(mutex_);
@@ -152,7 +153,7 @@ absl::Status Courier::Serve(absl::FunctionRef<bool()> busy) {
   return absl::OkStatus();
 }
 
-absl::Status Courier::Drain(Operation& aftermath) {
+absl::Status TransportDriver::Drain(Operation& aftermath) {
   if (broken_) return absl::UnavailableError("the transport has failed");
   std::vector<int64_t> reached(aftermath.rank() + 1, -1);
   if (started_ > 0) reached.back() = consignments_[started_ - 1].step->number;
@@ -181,7 +182,7 @@ absl::Status Courier::Drain(Operation& aftermath) {
   return aftermath.Barrier();
 }
 
-bool Courier::Recover(const absl::Status& verdict) {
+bool TransportDriver::Recover(const absl::Status& verdict) {
   Close(verdict);
   const auto drain = [&](Operation& aftermath) { return Drain(aftermath); };
   // The verdict is what the caller gets, however this ends.

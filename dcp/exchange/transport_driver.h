@@ -16,9 +16,9 @@
 
 namespace shardkeep {
 
-class Courier {
+class TransportDriver {
  public:
-  Courier(Operation& operation, Transport& transport, std::span<const Step> steps);
+  TransportDriver(Operation& operation, Transport& transport, std::span<const Step> steps);
 
   // For workers. Starts a step's transfers after those of all earlier steps, and waits for them.
   // `memory` owns their buffers, and is kept for as long as the transport may touch them.

@@ -10,7 +10,7 @@ namespace {
 // Each rank reads what it writes, a buffer at a time.
 class FileFeed final : public Feed {
  public:
-  FileFeed(Operation& operation, Checkpoint& checkpoint, const Location& location)
+  FileFeed(Operation& operation, CheckpointReader& checkpoint, const Location& location)
       : operation_(operation), checkpoint_(checkpoint), location_(location) {}
 
   absl::Status Fetch(std::vector<ReadRequest>& requests) override {
@@ -29,7 +29,7 @@ class FileFeed final : public Feed {
 
  private:
   Operation& operation_;
-  Checkpoint& checkpoint_;
+  CheckpointReader& checkpoint_;
   const Location& location_;
 };
 
@@ -45,11 +45,11 @@ absl::StatusOr<SaveReport> Convert(const Location& source, const Location& desti
                         ExportRules::Of(options, destination, Format::kNative));
     SK_RETURN_IF_ERROR(operation.Agree("Convert", rules.terms));
     FileFeed feed(operation, *checkpoints[0], source);
-    SK_ASSIGN_OR_RETURN(report, WriteExport(operation, Origin(*checkpoints[0]), feed, destination,
-                                            rules, timeline));
+    SK_ASSIGN_OR_RETURN(report, WriteExport(operation, LoadSource(*checkpoints[0]), feed,
+                                            destination, rules, timeline));
     return absl::OkStatus();
   };
-  SK_RETURN_IF_ERROR((Reading{"Convert", {source}}.Run(options.comm, options.run, convert)));
+  SK_RETURN_IF_ERROR((ReadingCall{"Convert", {source}}.Run(options.comm, options.run, convert)));
   timeline.Finish(report.timing);
   return report;
 }

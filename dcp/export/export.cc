@@ -74,7 +74,7 @@ absl::StatusOr<SaveReport> Export(const State& state, const Location& destinatio
     SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, state, replicas));
     LiveFeed feed(operation, *live);
     SK_ASSIGN_OR_RETURN(report,
-                        WriteExport(operation, live->origin(), feed, destination, rules, timeline));
+                        WriteExport(operation, live->source(), feed, destination, rules, timeline));
     return absl::OkStatus();
   };
   SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, body));

@@ -19,10 +19,10 @@ namespace {
 
 class Exporter {
  public:
-  Exporter(Operation& operation, const Origin& origin, Feed& feed, const Location& destination,
+  Exporter(Operation& operation, const LoadSource& source, Feed& feed, const Location& destination,
            const ExportRules& rules, Timeline& timeline)
       : operation_(operation),
-        origin_(origin),
+        source_(source),
         feed_(feed),
         destination_(destination),
         rules_(rules),
@@ -39,12 +39,12 @@ class Exporter {
   bool leads() const { return operation_.rank() == 0; }
 
   absl::Status Select() {
-    SK_ASSIGN_OR_RETURN(selection_, Selection::Of(origin_, rules_));
+    SK_ASSIGN_OR_RETURN(selection_, Selection::Of(source_, rules_));
     report_.differing = selection_.differing;
     report_.warnings = selection_.warnings;
-    const Checkpoint* checkpoint = origin_.checkpoint();
+    const CheckpointReader* checkpoint = source_.checkpoint();
     if (checkpoint == nullptr) return absl::OkStatus();
-    const int saved = origin_.catalog().world_size;
+    const int saved = source_.catalog().world_size;
     const int world_size = rules_.options.world_size.value_or(saved);
     const bool shard_all = checkpoint->summary().format != "native" && saved == 1 && world_size > 1;
     selection_.catalog = Relayout(selection_.catalog, world_size, shard_all);
@@ -53,24 +53,24 @@ class Exporter {
 
   absl::Status AddRecords(int writer, const Write& write) {
     const Entry& entry = selection_.catalog.entries[write.entry];
-    Stored origin = origin_.At(selection_.origins[write.entry].entry, CopyHeldBy(entry, writer));
+    LeafRef source = source_.At(selection_.origins[write.entry].entry, CopyHeldBy(entry, writer));
     if (entry.kind == EntryKind::kTensor) {
       records_.push_back({write.entry, 0, write.box, write.box.Volume() * SizeOf(entry.dtype)});
-      origins_.push_back(origin);
+      origins_.push_back(source);
       return absl::OkStatus();
     }
     // Values and the parts of per-rank entries are copied as bytes.
     std::set<int> parts = {0};
     if (entry.kind == EntryKind::kPerRank) {
-      SK_ASSIGN_OR_RETURN(const Catalog subtree, origin.ReadSubtree());
+      SK_ASSIGN_OR_RETURN(const Catalog subtree, source.ReadSubtree());
       for (int k = 0; k < std::ssize(subtree.entries); ++k)
-        parts.insert(origin.Inside(subtree, k).part);
+        parts.insert(source.Inside(subtree, k).part);
     }
     for (const int part : parts) {
-      origin.part = part;
-      SK_ASSIGN_OR_RETURN(const Extent extent, origin.Locate());
+      source.part = part;
+      SK_ASSIGN_OR_RETURN(const Extent extent, source.Locate());
       records_.push_back({write.entry, part, Box(), extent.size});
-      origins_.push_back(origin);
+      origins_.push_back(source);
     }
     return absl::OkStatus();
   }
@@ -97,24 +97,24 @@ class Exporter {
 
   absl::Status WriteNative() {
     const ExportOptions& options = rules_.options;
-    const Location& source = origin_.checkpoint()->summary().folder;
+    const Location& from = source_.checkpoint()->summary().folder;
     const std::unique_ptr<Destination> folder =
         InFolder(destination_,
                  {.overwrite = options.overwrite,
-                  .in_place = source.Resolved().Spelling() == destination_.Resolved().Spelling(),
+                  .in_place = from.Resolved().Spelling() == destination_.Resolved().Spelling(),
                   .lossless = !options.prefix && options.parts.empty() && options.drop.empty() &&
                               options.rename.empty() && !options.dtype});
-    SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation_, *folder));
+    SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation_, *folder));
     std::vector<FilePlan> shards;
     SK_RETURN_IF_ERROR(operation_.Work([&] { return PlanShards(shards); }));
-    FileWriter writer = publication.WriterOf(shards, source_);
+    FileWriter writer = commit.WriterOf(shards, record_source_);
     return Finish(
-        publication, writer,
-        {.catalog = EncodeCatalog(selection_.catalog), .run = origin_.checkpoint()->summary().run});
+        commit, writer,
+        {.catalog = EncodeCatalog(selection_.catalog), .run = source_.checkpoint()->summary().run});
   }
 
   // Collective. Only rank 0 gets them.
-  absl::StatusOr<std::vector<std::string>> FetchValues(const std::vector<Stored>& wanted) {
+  absl::StatusOr<std::vector<std::string>> FetchValues(const std::vector<LeafRef>& wanted) {
     const auto values = std::make_shared<std::vector<std::string>>(leads() ? wanted.size() : 0);
     const absl::Cleanup retain = [&] { operation_.RetainIfAbandoned(values); };
     std::vector<ReadRequest> requests;
@@ -130,15 +130,15 @@ class Exporter {
   }
 
   bool IsFromHuggingFace() const {
-    return origin_.checkpoint() != nullptr && origin_.checkpoint()->summary().format == "hf";
+    return source_.checkpoint() != nullptr && source_.checkpoint()->summary().format == "hf";
   }
 
   // Those of the options win over those of the origin, and these over those that are replaced.
   // Ranks other than 0 get only those that decide the layout.
   absl::StatusOr<Assets> GatherAssets(Arrival arrival) {
-    std::vector<Stored> saved;
-    for (int e = 0; e < std::ssize(origin_.catalog().entries); ++e) {
-      if (IsSavedAsset(origin_.catalog().entries[e])) saved.push_back(origin_.At(e, 0));
+    std::vector<LeafRef> saved;
+    for (int e = 0; e < std::ssize(source_.catalog().entries); ++e) {
+      if (IsSavedAsset(source_.catalog().entries[e])) saved.push_back(source_.At(e, 0));
     }
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> values, FetchValues(saved));
     Assets assets = leads() ? rules_.options.assets : Assets();
@@ -157,7 +157,7 @@ class Exporter {
         return IgnoreAbsence(found.status());
       };
       if (IsFromHuggingFace()) {
-        SK_RETURN_IF_ERROR(add(ReadAssets(origin_.checkpoint()->summary().folder)));
+        SK_RETURN_IF_ERROR(add(ReadAssets(source_.checkpoint()->summary().folder)));
       }
       if (arrival != Arrival::kNewFolder) {
         SK_RETURN_IF_ERROR(add(ReadConfigAndTokenizer(destination_)));
@@ -219,16 +219,16 @@ class Exporter {
     const auto arrival = static_cast<Arrival>(choice.at(0));
     SK_ASSIGN_OR_RETURN(const auto target, AsExport(destination_, arrival, overwrite));
     SK_ASSIGN_OR_RETURN(Outputs outputs, LayOut(arrival));
-    SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation_, *target));
-    FileWriter writer = publication.WriterOf(std::move(outputs.files), source_);
-    return Finish(publication, writer, {});
+    SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation_, *target));
+    FileWriter writer = commit.WriterOf(std::move(outputs.files), record_source_);
+    return Finish(commit, writer, {});
   }
 
   absl::Status Fill(std::span<const Fragment> fragments) const {
     std::vector<ReadRequest> requests;
     for (const auto& [record, bytes, out] : fragments) {
       const bool is_native = rules_.format == Format::kNative;
-      const Stored& origin =
+      const LeafRef& source =
           is_native ? origins_[record - records_.data()] : selection_.origins[record->entry];
       if (const Entry& entry = selection_.catalog.entries[record->entry];
           entry.kind == EntryKind::kTensor) {
@@ -236,49 +236,49 @@ class Exporter {
         const Range elements{bytes.start / size, bytes.stop / size};
         SK_RETURN_IF_ERROR(
             is_native
-                ? origin.RequestElements(record->box, elements, entry.dtype, out, requests)
+                ? source.RequestElements(record->box, elements, entry.dtype, out, requests)
                 : selection_.RequestElements(record->entry, record->box, elements, out, requests));
       } else {
-        SK_ASSIGN_OR_RETURN(const Extent extent, origin.Locate());
+        SK_ASSIGN_OR_RETURN(const Extent extent, source.Locate());
         requests.push_back(ReadRequest::Raw(
-            origin.entry, {extent.file, extent.offset + bytes.start, bytes.size()}, out));
+            source.entry, {extent.file, extent.offset + bytes.start, bytes.size()}, out));
       }
     }
     return feed_.Fill(std::move(requests));
   }
 
-  absl::Status Finish(Publication& publication, FileWriter& writer, Index index) {
+  absl::Status Finish(CommitRounds& commit, FileWriter& writer, Index index) {
     timeline_.Enter("write");
     const auto write = [&]() -> absl::Status {
       SK_RETURN_IF_ERROR(feed_.Drive(writer));
       timeline_.Enter("commit");
       return absl::OkStatus();
     };
-    return publication.Finish(std::move(index), writer, write, report_);
+    return commit.Finish(std::move(index), writer, write, report_);
   }
 
   Operation& operation_;
-  const Origin& origin_;
+  const LoadSource& source_;
   Feed& feed_;
   const Location& destination_;
   const ExportRules& rules_;
   Timeline& timeline_;
-  const Source source_{
+  const RecordSource record_source_{
       [this](std::span<const Fragment> some, Reuse /*reuse*/) { return Fill(some); },
-      origin_.checkpoint() != nullptr};
+      source_.checkpoint() != nullptr};
   Selection selection_;
   // For our own format: this process's records, and where each comes from.
   std::vector<Record> records_;
-  std::vector<Stored> origins_;
+  std::vector<LeafRef> origins_;
   SaveReport report_;
 };
 
 }  // namespace
 
-absl::StatusOr<SaveReport> WriteExport(Operation& operation, const Origin& origin, Feed& feed,
+absl::StatusOr<SaveReport> WriteExport(Operation& operation, const LoadSource& source, Feed& feed,
                                        const Location& destination, const ExportRules& rules,
                                        Timeline& timeline) {
-  return Exporter(operation, origin, feed, destination, rules, timeline).Run();
+  return Exporter(operation, source, feed, destination, rules, timeline).Run();
 }
 
 }  // namespace shardkeep

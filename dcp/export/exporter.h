@@ -29,7 +29,7 @@ class Feed {
 };
 
 // Collective, and the end of the operation. Only a checkpoint can be written in our own format.
-absl::StatusOr<SaveReport> WriteExport(Operation& operation, const Origin& origin, Feed& feed,
+absl::StatusOr<SaveReport> WriteExport(Operation& operation, const LoadSource& source, Feed& feed,
                                        const Location& destination, const ExportRules& rules,
                                        Timeline& timeline);
 

@@ -19,7 +19,7 @@ constexpr char kAveragedCount[] = "n_averaged";
 // Takes the model out of a wrapper that keeps it under `attribute`, if all tensors lie there.
 bool TakeOutOfWrapper(Selection& selection, const char* attribute) {
   std::vector<Entry> entries;
-  std::vector<Stored> origins;
+  std::vector<LeafRef> origins;
   std::vector<int> moved_to(selection.origins.size(), -1);
   bool has_tensor = false;
   for (size_t e = 0; e < moved_to.size(); ++e) {
@@ -167,7 +167,7 @@ class RecipeFollower {
   absl::flat_hash_map<std::string, int> numbers_;
   // The rest is what it gets.
   std::vector<Entry> entries_;
-  std::vector<Stored> origins_;
+  std::vector<LeafRef> origins_;
   absl::flat_hash_map<int, std::vector<Excerpt>> excerpts_;
   absl::flat_hash_map<std::string, int> written_;
 };

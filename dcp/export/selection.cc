@@ -32,18 +32,18 @@ absl::Status CheckApplies(bool given, const char* option, Format format,
 
 class Selector {
  public:
-  Selector(const Origin& origin, const ExportRules& rules) : origin_(origin), rules_(rules) {
-    out_.catalog.world_size = origin.catalog().world_size;
-    out_.catalog.habits.free_of_pickles = origin.catalog().habits.free_of_pickles;
-    out_.catalog.habits.lacks_versions = origin.catalog().habits.lacks_versions;
+  Selector(const LoadSource& source, const ExportRules& rules) : source_(source), rules_(rules) {
+    out_.catalog.world_size = source.catalog().world_size;
+    out_.catalog.habits.free_of_pickles = source.catalog().habits.free_of_pickles;
+    out_.catalog.habits.lacks_versions = source.catalog().habits.lacks_versions;
   }
 
   absl::StatusOr<Selection> Run(const std::string& prefix) {
     const ExportOptions& options = rules_.options;
     const LoadOptions choice{.parts = options.parts, .drop = options.drop};
     SK_ASSIGN_OR_RETURN(KeyRules key_rules, KeyRules::Of(choice));
-    const Catalog& source = origin_.catalog();
-    SK_ASSIGN_OR_RETURN(const SavedKeys keys, SavedKeys::Make(source, prefix, options.rename,
+    const Catalog& offered = source_.catalog();
+    SK_ASSIGN_OR_RETURN(const SavedKeys keys, SavedKeys::Make(offered, prefix, options.rename,
                                                               key_rules.Skipper(nullptr)));
     SK_RETURN_IF_ERROR(key_rules.JudgeIdle(key_rules.used(), out_.warnings));
     // A model that is published under the wrong names loads with random weights.
@@ -54,16 +54,16 @@ class Selector {
     const bool takes_values =
         rules_.format != Format::kSafetensors && rules_.format != Format::kHuggingFace;
     SK_ASSIGN_OR_RETURN(const Habits unfit, ChooseSideParts(prefix, takes_values));
-    for (int e = 0; e < std::ssize(source.entries); ++e) {
-      const Path& saved = source.entries[e].path;
+    for (int e = 0; e < std::ssize(offered.entries); ++e) {
+      const Path& saved = offered.entries[e].path;
       if (keys.PathOf(e) == nullptr || unfit.IsSidePart(saved) ||
-          (!takes_values && IsSavedAsset(source.entries[e])))
+          (!takes_values && IsSavedAsset(offered.entries[e])))
         continue;
       Path path = keys.PathOf(e)->empty() ? Path{saved.back()} : *keys.PathOf(e);
       if (path[0].is_position()) path[0] = path[0].number();
       SK_RETURN_IF_ERROR(Take(e, std::move(path)));
     }
-    if (out_.catalog.entries.empty() && !source.entries.empty()) {
+    if (out_.catalog.entries.empty() && !offered.entries.empty()) {
       return absl::InvalidArgumentError("the options leave nothing to write");
     }
     SK_RETURN_IF_ERROR(Within("the keys do not form one tree", MakeTree(out_.catalog.entries)));
@@ -75,7 +75,7 @@ class Selector {
  private:
   absl::Status JudgeDiffering() {
     const ExportOptions& options = rules_.options;
-    const int saved_ranks = origin_.catalog().world_size;
+    const int saved_ranks = source_.catalog().world_size;
     const bool keeps_all =
         rules_.format == Format::kNative && options.world_size.value_or(saved_ranks) == saved_ranks;
     if (keeps_all || out_.differing.empty()) return absl::OkStatus();
@@ -92,7 +92,7 @@ class Selector {
 
   // Returns, as its side parts, those that the format has no place for unless the caller asks.
   absl::StatusOr<Habits> ChooseSideParts(const std::string& prefix, bool takes_values) {
-    const Habits& habits = origin_.catalog().habits;
+    const Habits& habits = source_.catalog().habits;
     const ExportOptions& options = rules_.options;
     Habits unfit;
     if (!prefix.empty() || !options.parts.empty()) return unfit;
@@ -117,7 +117,7 @@ class Selector {
   }
 
   absl::Status Take(int e, Path path) {
-    Entry entry = origin_.catalog().entries[e];
+    Entry entry = source_.catalog().entries[e];
     entry.path = std::move(path);
     if (entry.differs()) out_.differing.push_back(Dotted(entry.path));
     if (entry.differs() && !IsInterchangeable(entry)) unmarked_.push_back(Quoted(entry.path));
@@ -126,7 +126,7 @@ class Selector {
     if (rules_.format != Format::kNative && entry.differs()) {
       entry.copies = Only(entry.copies->layouts[0]);
     }
-    Add(std::move(entry), origin_.At(e, 0));
+    Add(std::move(entry), source_.At(e, 0));
     return absl::OkStatus();
   }
 
@@ -135,8 +135,8 @@ class Selector {
     for (int copy = 0; copy < std::ssize(holder.copies->keys); ++copy) {
       const int64_t key = holder.copies->keys[copy];
       if (!taken.insert(key).second) continue;
-      const Stored stored = origin_.At(e, copy);
-      SK_ASSIGN_OR_RETURN(out_.subtrees.emplace_back(), origin_.SubtreeOf(stored));
+      const LeafRef stored = source_.At(e, copy);
+      SK_ASSIGN_OR_RETURN(out_.subtrees.emplace_back(), source_.SubtreeOf(stored));
       const Catalog& subtree = out_.subtrees.back();
       const auto copies = Only(holder.copies->layouts[copy]);
       for (int k = 0; k < std::ssize(subtree.entries); ++k) {
@@ -154,10 +154,10 @@ class Selector {
     return std::make_shared<const Copies>(Copies{{layout}, {}});
   }
 
-  void Add(Entry entry, const Stored& stored) {
+  void Add(Entry entry, const LeafRef& stored) {
     std::vector<Entry>& entries = out_.catalog.entries;
     const auto [first, added] = first_of_.try_emplace(
-        {origin_.catalog().StoredAs(stored.entry), stored.copy, stored.part}, entries.size());
+        {source_.catalog().StoredAs(stored.entry), stored.copy, stored.part}, entries.size());
     entry.tied_to = added ? -1 : first->second;
     // A narrow type cannot count steps.
     const bool is_counter = entry.shape.empty() && ("." + Dotted(entry.path)).ends_with(".step");
@@ -170,7 +170,7 @@ class Selector {
     out_.origins.push_back(stored);
   }
 
-  const Origin& origin_;
+  const LoadSource& source_;
   const ExportRules& rules_;
   Selection out_;
   // The quoted names of the entries whose copies differ and are not interchangeable.
@@ -237,12 +237,12 @@ absl::StatusOr<ExportRules> ExportRules::Of(const ExportOptions& options,
   return rules;
 }
 
-absl::StatusOr<Selection> Selection::Of(const Origin& origin, const ExportRules& rules) {
+absl::StatusOr<Selection> Selection::Of(const LoadSource& source, const ExportRules& rules) {
   if (rules.options.prefix || rules.format != Format::kHuggingFace) {
-    return Selector(origin, rules).Run(rules.options.prefix.value_or(""));
+    return Selector(source, rules).Run(rules.options.prefix.value_or(""));
   }
-  SK_ASSIGN_OR_RETURN(const std::string part, FindModelPart(origin.catalog()));
-  absl::StatusOr<Selection> selection = Selector(origin, rules).Run(part);
+  SK_ASSIGN_OR_RETURN(const std::string part, FindModelPart(source.catalog()));
+  absl::StatusOr<Selection> selection = Selector(source, rules).Run(part);
   if (selection.ok() || part.empty()) return selection;
   return Within("with " + Quoted(part) + " taken as the prefix", selection.status());
 }
@@ -269,7 +269,7 @@ absl::Status Selection::RequestElements(int entry, const Box& box, Range element
         into.box.shape[along] = common->shape[d];
         into.strides[along] = packed.strides[d];
       }
-      SK_RETURN_IF_ERROR(excerpt.origin.Request(into, false, requests));
+      SK_RETURN_IF_ERROR(excerpt.source.Request(into, false, requests));
     }
     out += packed.bytes();
   }

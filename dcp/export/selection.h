@@ -30,7 +30,7 @@ struct ExportRules {
 
 // A box of an exported tensor that comes from a box of one of the origin's.
 struct Excerpt {
-  Stored origin;
+  LeafRef source;
   // Where the origin's box starts.
   Dims start;
   Box box;
@@ -42,7 +42,7 @@ struct Excerpt {
 struct Selection {
   // For other formats than ours, each entry gets one copy: the lowest rank's of those that differ,
   // while a per-rank value becomes a map by key.
-  static absl::StatusOr<Selection> Of(const Origin& origin, const ExportRules& rules);
+  static absl::StatusOr<Selection> Of(const LoadSource& source, const ExportRules& rules);
 
   // For a tensor entry: adds the requests that put these `elements` of `box`, in row-major order,
   // at `out`.
@@ -52,7 +52,7 @@ struct Selection {
   // With the origin's layouts.
   Catalog catalog;
   // For each entry, its first copy.
-  std::vector<Stored> origins;
+  std::vector<LeafRef> origins;
   // By entry, for the tensors that are not one of the origin's as it is.
   absl::flat_hash_map<int, std::vector<Excerpt>> excerpts;
   // What the origins of per-rank values point into.

@@ -14,18 +14,18 @@
 namespace shardkeep {
 namespace {
 
-void NoteLoaded(const Checkpoint& checkpoint) {
+void NoteLoaded(const CheckpointReader& checkpoint) {
   if (const std::optional<RunRecord>& run = checkpoint.summary().run) NoteHeld(*run);
 }
 
 // One attempt to load a checkpoint.
 struct Attempt {
   // Every rank has the checkpoint open.
-  absl::Status LoadShared(Operation& operation, Checkpoint& checkpoint) {
+  absl::Status LoadShared(Operation& operation, CheckpointReader& checkpoint) {
     timeline.Enter("plan");
-    const Origin origin(checkpoint);
+    const LoadSource source(checkpoint);
     FileSupply supply = SupplyOf(&checkpoint, true);
-    Loader loader(operation, origin, supply, backend, options, attempts.modified);
+    Loader loader(operation, source, supply, *backend, options, attempts.modified);
     SK_RETURN_IF_ERROR(Plan(operation, loader, &checkpoint));
 
     report.mode = options.mode;
@@ -52,7 +52,7 @@ struct Attempt {
   }
 
   // `checkpoint` is null on the other ranks.
-  absl::Status LoadFromRank0(Operation& operation, Checkpoint* checkpoint) {
+  absl::Status LoadFromRank0(Operation& operation, CheckpointReader* checkpoint) {
     timeline.Enter("plan");
     Subtrees subtrees;
     const Catalog* own = checkpoint == nullptr ? nullptr : &checkpoint->catalog();
@@ -67,10 +67,10 @@ struct Attempt {
       }));
     }
     SK_ASSIGN_OR_RETURN(const Catalog shared, ShareCatalog(operation, own));
-    SK_ASSIGN_OR_RETURN(const Origin origin,
-                        Origin::Remote(operation, own != nullptr ? *own : shared, subtrees));
+    SK_ASSIGN_OR_RETURN(const LoadSource source,
+                        LoadSource::Remote(operation, own != nullptr ? *own : shared, subtrees));
     FileSupply supply = SupplyOf(checkpoint, false);
-    Loader loader(operation, origin, supply, backend, options, attempts.modified);
+    Loader loader(operation, source, supply, *backend, options, attempts.modified);
     SK_RETURN_IF_ERROR(Plan(operation, loader, checkpoint));
     report.mode = LoadMode::kRank0;
     timeline.Enter("read");
@@ -80,7 +80,7 @@ struct Attempt {
     return Finish(loader, checkpoint);
   }
 
-  absl::Status Plan(Operation& operation, Loader& loader, Checkpoint* checkpoint) {
+  absl::Status Plan(Operation& operation, Loader& loader, CheckpointReader* checkpoint) {
     SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
     for (const std::string& tensor : loader.unfilled()) {
       if (!attempts.modified || attempts.spared.contains(tensor)) continue;
@@ -97,7 +97,7 @@ struct Attempt {
     });
   }
 
-  absl::Status Finish(Loader& loader, const Checkpoint* checkpoint) {
+  absl::Status Finish(Loader& loader, const CheckpointReader* checkpoint) {
     timeline.Enter("apply");
     if (checkpoint != nullptr) {
       if (const std::optional<RunRecord>& run = checkpoint->summary().run)
@@ -110,32 +110,32 @@ struct Attempt {
   }
 
   // An exchange reports a failure at once, so it must be explained where it happens.
-  FileSupply SupplyOf(Checkpoint* checkpoint, bool shared) const {
+  FileSupply SupplyOf(CheckpointReader* checkpoint, bool shared) const {
     return {checkpoint, shared, [this, checkpoint](absl::Status status) {
               return ExplainDamage(*checkpoint, location, std::move(status));
             }};
   }
 
-  const Backend& backend;
   State& state;
   const Location& location;
   const LoadOptions& options;
   LoadAttempts& attempts;
+  std::unique_ptr<Backend> backend = MakeBackend();
   LoadReport report;
   Timeline timeline{"open"};
 };
 
 }  // namespace
 
-absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
-                                    const LoadOptions& options, LoadAttempts& attempts) {
-  Reading reading{"Load", {location}, TermsOf(options)};
+absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
+                                   const LoadOptions& options, LoadAttempts& attempts) {
+  ReadingCall reading{"Load", {location}, TermsOf(options)};
   reading.terms.emplace_back("`mode`", ToString(options.mode));
   reading.viewers = options.mode == LoadMode::kRank0  ? Viewers::kRank0
                     : options.mode == LoadMode::kAuto ? Viewers::kAllOrRank0
                                                       : Viewers::kAll;
   reading.chosen = attempts.chosen;
-  Attempt attempt{backend, state, location, options, attempts};
+  Attempt attempt{state, location, options, attempts};
   const auto load = [&](Operation& operation, Checkpoints& checkpoints) {
     return checkpoints.shared ? attempt.LoadShared(operation, *checkpoints[0])
                               : attempt.LoadFromRank0(operation, checkpoints[0].get());
@@ -144,21 +144,21 @@ absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const 
   return std::move(attempt.report);
 }
 
-absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
-                                    const LoadOptions& options) {
+absl::StatusOr<LoadReport> Load(State& state, const Location& location,
+                                const LoadOptions& options) {
   LoadAttempts attempts;
-  absl::StatusOr<LoadReport> report = LoadWith(backend, state, location, options, attempts);
+  absl::StatusOr<LoadReport> report = TryLoad(state, location, options, attempts);
   return report.ok() ? report : Outcome(report.status(), {}, attempts.modified);
 }
 
-absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
-                               const ReadOptions& options) {
+absl::StatusOr<State> Read(const Location& location, const ReadOptions& options) {
+  const std::unique_ptr<Backend> backend = MakeBackend();
   State state;
   const auto read = [&](Operation& operation, Checkpoints& checkpoints) {
-    Checkpoint& checkpoint = *checkpoints[0];
-    const Origin origin(checkpoint);
-    LoadContext context{.origin = origin,
-                        .backend = backend,
+    CheckpointReader& checkpoint = *checkpoints[0];
+    const LoadSource source(checkpoint);
+    LoadContext context{.source = source,
+                        .backend = *backend,
                         .reading = true,
                         .on_differing = options.on_differing};
     if (options.notes != nullptr) *options.notes = checkpoint.catalog().notes;
@@ -171,15 +171,16 @@ absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
       SK_RETURN_IF_ERROR(GrowWhole(context, options.keys, state));
       SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(checkpoint, context.plan.requests));
       operation.workers().Expect(reads.bytes);
-      SK_RETURN_IF_ERROR(ReadInParallel(checkpoint, reads, operation.workers(), &backend));
+      SK_RETURN_IF_ERROR(ReadInParallel(checkpoint, reads, operation.workers(), backend.get()));
       return context.plan.DecodeValues();
     }));
     SK_RETURN_IF_ERROR(ConfirmReads(operation, checkpoint, false));
     if (options.keys.empty()) NoteLoaded(checkpoint);
-    operation.Warn(context.findings.report.warnings);
+    operation.Warn(context.matches.report.warnings);
     return absl::OkStatus();
   };
-  SK_RETURN_IF_ERROR((Reading{"Read", {location}}.Run(Communicator::Single(), options.run, read)));
+  SK_RETURN_IF_ERROR(
+      (ReadingCall{"Read", {location}}.Run(Communicator::Single(), options.run, read)));
   return state;
 }
 

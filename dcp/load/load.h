@@ -1,4 +1,5 @@
-// Load and Read for any tensor library. dcp/checkpoint.h has their contracts.
+// A load that may be one of several attempts, as a resume makes them. load.cc also defines Load
+// and Read, whose contracts are in dcp/checkpoint.h.
 #pragma once
 
 #include <set>
@@ -8,9 +9,6 @@
 #include "shardkeep/storage/run/saved_progress.h"
 
 namespace shardkeep {
-
-absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
-                                    const LoadOptions& options);
 
 // What the attempts to fill one state have in common, when one may follow another that failed.
 struct LoadAttempts {
@@ -26,10 +24,7 @@ struct LoadAttempts {
 };
 
 // Leaves it to the caller to say in an error that the state is modified.
-absl::StatusOr<LoadReport> LoadWith(const Backend& backend, State& state, const Location& location,
-                                    const LoadOptions& options, LoadAttempts& attempts);
-
-absl::StatusOr<State> ReadWith(const Backend& backend, const Location& location,
-                               const ReadOptions& options);
+absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
+                                   const LoadOptions& options, LoadAttempts& attempts);
 
 }  // namespace shardkeep

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kSampledReads = 32;
 
 // An estimate, from tasks that are spread evenly over the plan.
-absl::StatusOr<int64_t> UncachedBytes(Checkpoint& checkpoint, const ReadPlan& reads) {
+absl::StatusOr<int64_t> UncachedBytes(CheckpointReader& checkpoint, const ReadPlan& reads) {
   const int64_t samples = std::min(kSampledReads, std::ssize(reads.tasks));
   double sampled = 0;
   double uncached = 0;
@@ -51,8 +51,8 @@ std::optional<LoadMode> LoadModeNamed(std::string_view name) {
   return std::nullopt;
 }
 
-absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader, Checkpoint& checkpoint,
-                                    const ReadPlan& reads) {
+absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader,
+                                    CheckpointReader& checkpoint, const ReadPlan& reads) {
   int64_t uncached = 0;
   SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
     SK_ASSIGN_OR_RETURN(uncached, UncachedBytes(checkpoint, reads));

@@ -6,7 +6,7 @@
 namespace shardkeep {
 
 // Collective. kDirect or kExchange, for a planned load whose direct reads on this rank are `reads`.
-absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader, Checkpoint& checkpoint,
-                                    const ReadPlan& reads);
+absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader,
+                                    CheckpointReader& checkpoint, const ReadPlan& reads);
 
 }  // namespace shardkeep

@@ -33,7 +33,7 @@ absl::StatusOr<std::vector<int64_t>> FindResized(Operation& operation, const Cat
   std::vector<int64_t> mine;
   if (!rest.spares.empty()) mine = {kAnySpare, 0, 0};
   // The entry, the key, and for a plain claim how many keys there are, or -1 if not this one.
-  for (const Claim& claim : rest.claims) {
+  for (const PerRankClaim& claim : rest.claims) {
     const int64_t count = claim.plain.contains(claim.key) ? std::ssize(claim.plain) : -1;
     mine.insert(mine.end(), {claim.entry, claim.key, count});
   }
@@ -90,14 +90,14 @@ absl::Status Untied(const Comparison& tie) {
 
 }  // namespace
 
-Loader::Loader(Operation& operation, const Origin& origin, Supply& supply, const Backend& backend,
-               const LoadOptions& options, bool& modified)
+Loader::Loader(Operation& operation, const LoadSource& source, Supply& supply,
+               const Backend& backend, const LoadOptions& options, bool& modified)
     : operation_(operation),
       supply_(supply),
       options_(options),
       modified_(modified),
       context_(std::make_shared<LoadContext>(LoadContext{
-          origin, backend, operation.rank(), operation.size(), false, options.on_differing})) {}
+          source, backend, operation.rank(), operation.size(), false, options.on_differing})) {}
 
 Loader::~Loader() {
   if (!operation_.abandoned() || state_ == nullptr) return;
@@ -109,28 +109,29 @@ absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
   state_ = state;
   name_ = name;
   SK_ASSIGN_OR_RETURN(context_->rules, KeyRules::Of(options_));
-  SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(*context_, options_.prefix, options_.rename));
+  SK_ASSIGN_OR_RETURN(SavedSubtree subtree,
+                      SavedSubtree::OfSource(*context_, options_.prefix, options_.rename));
   Unsettled rest;
   if (state != nullptr) {
     FlatState* flat = nullptr;
     SK_RETURN_IF_ERROR(operation_.Away([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(flat, PrepareState(scope, *state));
+      SK_ASSIGN_OR_RETURN(flat, PrepareState(subtree, *state));
       return absl::OkStatus();
     }));
     SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(rest, Bind(scope, *flat));
+      SK_ASSIGN_OR_RETURN(rest, Match(subtree, *flat));
       return absl::OkStatus();
     }));
   }
-  SK_RETURN_IF_ERROR(Settle(scope, rest));
+  SK_RETURN_IF_ERROR(Settle(subtree, rest));
   SK_RETURN_IF_ERROR(CheckTies());
-  SK_ASSIGN_OR_RETURN(LoadReport report, Judge(scope));
-  if (!scope.catalog().habits.free_of_pickles) SK_RETURN_IF_ERROR(VetValues());
+  SK_ASSIGN_OR_RETURN(LoadReport report, Judge(subtree));
+  if (!subtree.catalog().habits.free_of_pickles) SK_RETURN_IF_ERROR(VetValues());
   return report;
 }
 
 bool Loader::ReadsByExchange() const {
-  return context_->origin.checkpoint() == nullptr || options_.mode == LoadMode::kExchange;
+  return context_->source.checkpoint() == nullptr || options_.mode == LoadMode::kExchange;
 }
 
 // Reads the plain values ahead of the tensors, so that a refusal of one leaves the state as it was.
@@ -143,7 +144,7 @@ absl::Status Loader::VetValues() {
     SK_RETURN_IF_ERROR(Exchange(operation_, supply_, wanted, nullptr, [] {}));
   } else if (!wanted.empty()) {
     SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-      Checkpoint& checkpoint = *context_->origin.checkpoint();
+      CheckpointReader& checkpoint = *context_->source.checkpoint();
       SK_ASSIGN_OR_RETURN(const ReadPlan reads, PlanReads(checkpoint, wanted));
       early_bytes_ = reads.bytes;
       operation_.workers().Expect(reads.bytes);
@@ -153,23 +154,24 @@ absl::Status Loader::VetValues() {
   return operation_.Away([&] { return context_->plan.DecodeValues(LoadPlan::VetOf(options_)); });
 }
 
-absl::Status Loader::Settle(Scope& scope, const Unsettled& rest) {
+absl::Status Loader::Settle(SavedSubtree& subtree, const Unsettled& rest) {
   SK_ASSIGN_OR_RETURN(const std::vector<int64_t> resized,
-                      FindResized(operation_, scope.catalog(), rest));
+                      FindResized(operation_, subtree.catalog(), rest));
   if (std::ranges::binary_search(resized, kAnySpare)) {
     const auto combine = [](const Grouped<std::string>& ranks) {
       std::string all;
       for (const std::string& marks : ranks.distinct) AddBits(marks, all);
       return all;
     };
-    SK_ASSIGN_OR_RETURN(const std::string marks, operation_.DistinctRound(scope.marks(), combine));
-    SK_RETURN_IF_ERROR(TakeSpare(scope, rest.spares, marks));
+    SK_ASSIGN_OR_RETURN(const std::string marks,
+                        operation_.DistinctRound(subtree.marks(), combine));
+    SK_RETURN_IF_ERROR(TakeSpare(subtree, rest.spares, marks));
   }
   if (rest.claims.empty()) return absl::OkStatus();
   return operation_.Away([&] {
-    for (const Claim& claim : rest.claims) {
+    for (const PerRankClaim& claim : rest.claims) {
       SK_RETURN_IF_ERROR(
-          BindClaim(*context_, claim, std::ranges::binary_search(resized, claim.entry)));
+          MatchClaim(*context_, claim, std::ranges::binary_search(resized, claim.entry)));
     }
     return absl::OkStatus();
   });
@@ -200,31 +202,31 @@ absl::Status Loader::CheckTies() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<LoadReport> Loader::Judge(Scope& scope) {
+absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
   SK_RETURN_IF_ERROR(context_->JudgeBorrowed());
-  context_->findings.marks = scope.marks();
-  context_->findings.used_rules = context_->rules.used();
+  context_->matches.marks = subtree.marks();
+  context_->matches.used_rules = context_->rules.used();
   const auto judge = [&](const Grouped<std::string>& ranks) -> absl::StatusOr<std::string> {
-    Findings all;
+    MatchReport all;
     for (const std::string& encoded : ranks.distinct) SK_RETURN_IF_ERROR(all.Merge(encoded));
     SK_RETURN_IF_ERROR(context_->rules.JudgeIdle(all.used_rules, all.report.warnings));
-    distinct_bytes_ = UsedBytes(scope.catalog(), all.marks);
+    distinct_bytes_ = UsedBytes(subtree.catalog(), all.marks);
     const bool takes_any =
         !options_.overrides.empty() ||
         std::ranges::any_of(all.marks, [](char mark) { return (mark & kTaken) != 0; });
-    all.AddUnexpected(scope.keys(), std::exchange(all.marks, {}), nullptr);
+    all.AddUnexpected(subtree.keys(), std::exchange(all.marks, {}), nullptr);
     // What is missing may be in a part that could not be read.
-    if (const Habits& habits = scope.catalog().habits; !all.report.missing.empty()) {
+    if (const Habits& habits = subtree.catalog().habits; !all.report.missing.empty()) {
       if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
       std::ranges::copy(habits.left_out, std::back_inserter(all.report.warnings));
     }
     SK_RETURN_IF_ERROR(Within(name_ + " does not match the state",
-                              all.Enforce(options_, takes_any, scope.catalog().habits)));
+                              all.Enforce(options_, takes_any, subtree.catalog().habits)));
     return all.Encode();
   };
   SK_ASSIGN_OR_RETURN(const std::string answer,
-                      operation_.DistinctRound(context_->findings.Encode(), judge));
-  Findings all;
+                      operation_.DistinctRound(context_->matches.Encode(), judge));
+  MatchReport all;
   SK_RETURN_IF_ERROR(all.Merge(answer));
   return std::move(all.report);
 }
@@ -238,7 +240,7 @@ absl::Status Loader::Read(const ReadPlan& reads) {
   BeginWriting();
   operation_.workers().Expect(reads.bytes);
   return operation_.Work([&] {
-    return ReadInParallel(*context_->origin.checkpoint(), reads, operation_.workers(),
+    return ReadInParallel(*context_->source.checkpoint(), reads, operation_.workers(),
                           &context_->backend);
   });
 }
@@ -261,10 +263,10 @@ absl::Status Loader::MakeCopies() {
 }
 
 // A rank sends its bytes and its late findings. The answer has the job's, and rank 0's label.
-absl::Status Loader::ShareEnding(const Findings& late, LoadReport& report) {
+absl::Status Loader::ShareEnding(const MatchReport& late, LoadReport& report) {
   const auto combine = [&](const Payloads& endings) -> absl::StatusOr<std::string> {
     int64_t bytes = 0;
-    Findings all;
+    MatchReport all;
     for (const std::string& ending : endings) {
       SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(ending));
       bytes += static_cast<int64_t>(Fixed64(parts.at(0)));
@@ -285,7 +287,7 @@ absl::Status Loader::ShareEnding(const Findings& late, LoadReport& report) {
   report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.at(0)));
   SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(parts.at(2)));
   if (record) report.label = record->label;
-  Findings all{.report = std::move(report)};
+  MatchReport all{.report = std::move(report)};
   const absl::Status merged = all.Merge(parts.at(1));
   report = std::move(all.report);
   return merged;
@@ -295,7 +297,7 @@ absl::Status Loader::Finish(LoadReport& report) {
   SK_RETURN_IF_ERROR(MakeCopies());
   SK_RETURN_IF_ERROR(context_->plan.DecodeValues());
   SK_RETURN_IF_ERROR(operation_.Barrier());
-  Findings late;
+  MatchReport late;
   SK_RETURN_IF_ERROR(operation_.Away([&] {
     SK_RETURN_IF_ERROR(context_->plan.Apply(context_->rules, late));
     if (!options_.on_loaded || state_ == nullptr) return absl::OkStatus();

@@ -18,7 +18,7 @@ namespace shardkeep {
 class Loader {
  public:
   // `supply` has the origin's data if that is remote. Sets `modified` before anything changes.
-  Loader(Operation& operation, const Origin& origin, Supply& supply, const Backend& backend,
+  Loader(Operation& operation, const LoadSource& source, Supply& supply, const Backend& backend,
          const LoadOptions& options, bool& modified);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
@@ -46,15 +46,15 @@ class Loader {
   absl::Status Finish(LoadReport& report);
 
  private:
-  absl::Status Settle(Scope& scope, const Unsettled& rest);
+  absl::Status Settle(SavedSubtree& subtree, const Unsettled& rest);
   // Whether what planning needs to read comes through the supply.
   bool ReadsByExchange() const;
   absl::Status VetValues();
   absl::Status CheckTies();
-  absl::StatusOr<LoadReport> Judge(Scope& scope);
+  absl::StatusOr<LoadReport> Judge(SavedSubtree& subtree);
   void BeginWriting();
   absl::Status MakeCopies();
-  absl::Status ShareEnding(const Findings& late, LoadReport& report);
+  absl::Status ShareEnding(const MatchReport& late, LoadReport& report);
 
   Operation& operation_;
   Supply& supply_;

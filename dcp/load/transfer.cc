@@ -1,4 +1,4 @@
-#include "shardkeep/dcp/load/transfer.h"
+#include "shardkeep/dcp/transfer.h"
 
 #include "absl/cleanup/cleanup.h"
 #include "shardkeep/base/status.h"
@@ -17,15 +17,16 @@ const State* OrEmpty(const State* state) {
 
 using Live = absl::StatusOr<std::unique_ptr<LiveState>>;
 
-absl::StatusOr<LoadReport> LoadLive(const Backend& backend, State* state, const std::string& call,
-                                    const std::string& name, const LoadOptions& options,
+absl::StatusOr<LoadReport> LoadLive(State* state, const std::string& call, const std::string& name,
+                                    const LoadOptions& options,
                                     absl::FunctionRef<Live(Operation&)> open) {
+  const std::unique_ptr<Backend> backend = MakeBackend();
   LoadReport report;
   bool modified = false;
   const auto body = [&](Operation& operation) -> absl::Status {
     SK_RETURN_IF_ERROR(operation.Agree(call, TermsOf(options)));
     SK_ASSIGN_OR_RETURN(const std::unique_ptr<LiveState> live, open(operation));
-    Loader loader(operation, live->origin(), *live, backend, options, modified);
+    Loader loader(operation, live->source(), *live, *backend, options, modified);
     SK_ASSIGN_OR_RETURN(report, loader.Plan(state, name));
     SK_RETURN_IF_ERROR(live->SettleOverlaps(loader.requests()));
     SK_RETURN_IF_ERROR(loader.Receive());
@@ -37,19 +38,19 @@ absl::StatusOr<LoadReport> LoadLive(const Backend& backend, State* state, const 
 
 }  // namespace
 
-absl::StatusOr<State> GatherWith(const Backend& backend, const State& state,
-                                 const GatherOptions& options) {
+absl::StatusOr<State> Gather(const State& state, const GatherOptions& options) {
+  const std::unique_ptr<Backend> backend = MakeBackend();
   const auto full = std::make_shared<State>();
   const auto body = [&](Operation& operation) -> absl::Status {
     const ReplicaRules rules{options.replica_check, options.fail_on_differing};
     SK_RETURN_IF_ERROR(operation.Agree("Gather", rules.Terms()));
     SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, *OrEmpty(&state), rules));
     const auto context =
-        std::make_shared<LoadContext>(LoadContext{.origin = live->origin(),
-                                                  .backend = backend,
+        std::make_shared<LoadContext>(LoadContext{.source = live->source(),
+                                                  .backend = *backend,
                                                   .reading = true,
                                                   .on_differing = options.on_differing});
-    if (options.notes != nullptr) *options.notes = live->origin().catalog().notes;
+    if (options.notes != nullptr) *options.notes = live->source().catalog().notes;
     const absl::Cleanup retain = [&] {
       operation.RetainIfAbandoned(context);
       operation.RetainIfAbandoned(full);
@@ -57,27 +58,25 @@ absl::StatusOr<State> GatherWith(const Backend& backend, const State& state,
     if (operation.rank() == 0) {
       SK_RETURN_IF_ERROR(operation.Work([&] { return GrowWhole(*context, {}, *full); }));
     }
-    SK_RETURN_IF_ERROR(Exchange(operation, *live, context->plan.requests, &backend, [] {}));
+    SK_RETURN_IF_ERROR(Exchange(operation, *live, context->plan.requests, backend.get(), [] {}));
     SK_RETURN_IF_ERROR(context->plan.DecodeValues());
     SK_RETURN_IF_ERROR(operation.Barrier());
-    operation.Warn(context->findings.report.warnings);
+    operation.Warn(context->matches.report.warnings);
     return absl::OkStatus();
   };
   SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, body));
   return std::move(*full);
 }
 
-absl::StatusOr<LoadReport> ScatterWith(const Backend& backend, State& state, const State& full,
-                                       const LoadOptions& options) {
-  return LoadLive(backend, &state, "Scatter", "the full state", options,
+absl::StatusOr<LoadReport> Scatter(State& state, const State& full, const LoadOptions& options) {
+  return LoadLive(&state, "Scatter", "the full state", options,
                   [&](Operation& operation) { return LiveState::OfRank0(operation, full); });
 }
 
-absl::StatusOr<LoadReport> ReshardWith(const Backend& backend, State& state, const State& source,
-                                       const LoadOptions& options) {
+absl::StatusOr<LoadReport> Reshard(State& state, const State& source, const LoadOptions& options) {
   const Map* map = OrEmpty(&state)->As<Map>();
   return LoadLive(
-      backend, map != nullptr && map->empty() ? nullptr : &state, "Reshard", "the source", options,
+      map != nullptr && map->empty() ? nullptr : &state, "Reshard", "the source", options,
       [&](Operation& operation) { return LiveState::OfRanks(operation, *OrEmpty(&source), {}); });
 }
 

@@ -68,7 +68,7 @@ void ReadRequest::WantBytes(int64_t size) {
   into = Region::Packed(piece, bytes == nullptr ? nullptr : AsWritableBytes(*bytes).data(), dtype);
 }
 
-absl::Status Locate(Checkpoint& checkpoint, ReadRequest& request) {
+absl::Status Locate(CheckpointReader& checkpoint, ReadRequest& request) {
   const Catalog& catalog = checkpoint.catalog();
   const bool boxed = catalog.entries.at(request.entry).kind == EntryKind::kTensor;
   SK_ASSIGN_OR_RETURN(request.extent,
@@ -86,7 +86,7 @@ Device* AnyDevice(std::span<const ReadRequest> requests) {
 
 // Without checksums an element may cross the end of a cell, and a task needs room for a little
 // more.
-int64_t CellSize(const Checkpoint& checkpoint) {
+int64_t CellSize(const CheckpointReader& checkpoint) {
   return checkpoint.summary().has_checksums ? kBufferSize : kBufferSize - kWindowSize;
 }
 
@@ -95,7 +95,8 @@ int64_t NextElement(const ReadRequest& request, int64_t offset) {
   return first + RoundUp(std::max<int64_t>(offset - first, 0), SizeOf(request.dtype));
 }
 
-absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadRequest> requests) {
+absl::StatusOr<ReadPlan> PlanReads(CheckpointReader& checkpoint,
+                                   std::span<const ReadRequest> requests) {
   const int64_t cell = CellSize(checkpoint);
   ReadPlan plan{.device = AnyDevice(requests)};
   plan.segments.reserve(requests.size());

@@ -43,7 +43,7 @@ struct ReadRequest {
 };
 
 // Sets the extent of a request from its name.
-absl::Status Locate(Checkpoint& checkpoint, ReadRequest& request);
+absl::Status Locate(CheckpointReader& checkpoint, ReadRequest& request);
 
 // A GPU that one of the requests is for, or null.
 Device* AnyDevice(std::span<const ReadRequest> requests);
@@ -72,11 +72,12 @@ struct ReadPlan {
 };
 
 // Files are divided into cells of this size, and a task starts in the cell of all its elements.
-int64_t CellSize(const Checkpoint& checkpoint);
+int64_t CellSize(const CheckpointReader& checkpoint);
 
 // Each block that has a wanted element is in one task. No other block is in any, except in the
 // small gaps between those of an object.
-absl::StatusOr<ReadPlan> PlanReads(Checkpoint& checkpoint, std::span<const ReadRequest> requests);
+absl::StatusOr<ReadPlan> PlanReads(CheckpointReader& checkpoint,
+                                   std::span<const ReadRequest> requests);
 
 // The offset of the first element of a request's piece that starts at or after `offset`. Other
 // tools' files may have elements that cross block boundaries.

@@ -11,7 +11,7 @@ namespace shardkeep {
 namespace {
 
 // `data` is whole blocks of the task, from `offset`.
-absl::Status Check(Checkpoint& checkpoint, const ReadTask& task, int64_t offset,
+absl::Status Check(CheckpointReader& checkpoint, const ReadTask& task, int64_t offset,
                    std::span<const std::byte> data) {
   SK_ASSIGN_OR_RETURN(const std::optional<Range> block,
                       checkpoint.FindDamage(task.file, offset, data));
@@ -32,7 +32,8 @@ absl::Status Check(Checkpoint& checkpoint, const ReadTask& task, int64_t offset,
 }
 
 // `data` holds these bytes of the task's file, which one segment wants.
-void NoteCrc(Checkpoint& checkpoint, const ReadTask& task, Range bytes, const std::byte* data) {
+void NoteCrc(CheckpointReader& checkpoint, const ReadTask& task, Range bytes,
+             const std::byte* data) {
   if (!checkpoint.summary().has_crcs || bytes.size() <= 0) return;
   checkpoint.crcs().Note(task.file, bytes.start, std::span(data, bytes.size()));
 }
@@ -41,7 +42,7 @@ void NoteCrc(Checkpoint& checkpoint, const ReadTask& task, Range bytes, const st
 // possible straight into its tensor. Other data is first read whole, in one request to the device.
 class TaskReader {
  public:
-  TaskReader(Checkpoint& checkpoint, const ReadTask& task, const Buffer& buffer,
+  TaskReader(CheckpointReader& checkpoint, const ReadTask& task, const Buffer& buffer,
              const Caster* caster)
       : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(caster) {}
 
@@ -140,7 +141,7 @@ class TaskReader {
     return casts;
   }
 
-  Checkpoint& checkpoint_;
+  CheckpointReader& checkpoint_;
   const ReadTask& task_;
   const Buffer& buffer_;
   Copier copier_;
@@ -151,7 +152,7 @@ class TaskReader {
 
 }  // namespace
 
-absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Workers& workers,
+absl::Status ReadInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
                             const Caster* caster) {
   return workers.ForEach(std::ssize(plan.tasks), plan.device == nullptr ? 1 : 2, [&](int64_t t) {
     SK_ASSIGN_OR_RETURN(const Buffer buffer, Buffer::For(plan.device));
@@ -161,7 +162,7 @@ absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Worker
   });
 }
 
-absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests,
+absl::Status ReadHere(CheckpointReader& checkpoint, std::span<const ReadRequest> requests,
                       const Caster* caster) {
   SK_ASSIGN_OR_RETURN(const ReadPlan plan, PlanReads(checkpoint, requests));
   const Buffer buffer;
@@ -171,7 +172,7 @@ absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> reque
   return absl::OkStatus();
 }
 
-absl::Status ReadBlocks(Checkpoint& checkpoint, const ReadTask& task, std::byte* out) {
+absl::Status ReadBlocks(CheckpointReader& checkpoint, const ReadTask& task, std::byte* out) {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> file, checkpoint.Handle(task.file));
   const Range bytes = task.bytes;
   const bool cold = bytes.size() > kWindowSize && !file->IsCached(bytes.start, bytes.size());

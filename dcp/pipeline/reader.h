@@ -13,14 +13,14 @@
 namespace shardkeep {
 
 // On the workers' threads, advancing their progress. `caster` is needed only for casts.
-absl::Status ReadInParallel(Checkpoint& checkpoint, const ReadPlan& plan, Workers& workers,
+absl::Status ReadInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
                             const Caster* caster = nullptr);
 
 // On this thread, with one buffer: for use within a worker's task.
-absl::Status ReadHere(Checkpoint& checkpoint, std::span<const ReadRequest> requests,
+absl::Status ReadHere(CheckpointReader& checkpoint, std::span<const ReadRequest> requests,
                       const Caster* caster = nullptr);
 
 // Puts all the bytes of a task at `out`, whatever its requests' regions are.
-absl::Status ReadBlocks(Checkpoint& checkpoint, const ReadTask& task, std::byte* out);
+absl::Status ReadBlocks(CheckpointReader& checkpoint, const ReadTask& task, std::byte* out);
 
 }  // namespace shardkeep

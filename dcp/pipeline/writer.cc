@@ -10,7 +10,8 @@
 
 namespace shardkeep {
 
-FileWriter::FileWriter(Location folder, OutputFiles files, const Source& source, Workers& workers)
+FileWriter::FileWriter(Location folder, OutputFiles files, const RecordSource& source,
+                       Workers& workers)
     : folder_(std::move(folder)),
       files_(std::move(files)),
       source_(source),

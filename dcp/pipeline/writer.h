@@ -25,7 +25,7 @@ struct Fragment {
 };
 
 // Where the bytes of records come from.
-struct Source {
+struct RecordSource {
   // Called from several threads at once.
   std::function<absl::Status(std::span<const Fragment>, Reuse)> fill;
   // Whether `fill` reads files. It then has a buffer of its own, and is asked for more at a time.
@@ -44,7 +44,7 @@ struct WrittenFile {
 // one part should follow each other, or the store's memory grows.
 class FileWriter {
  public:
-  FileWriter(Location folder, OutputFiles files, const Source& source, Workers& workers);
+  FileWriter(Location folder, OutputFiles files, const RecordSource& source, Workers& workers);
 
   int64_t tasks() const { return std::ssize(tasks_); }
   std::span<const Record> RecordsOf(int64_t task) const {
@@ -100,7 +100,7 @@ class FileWriter {
   Location folder_;
   std::string predecessor_;
   OutputFiles files_;
-  const Source& source_;
+  const RecordSource& source_;
   Workers& workers_;
   std::vector<Progress> progress_;
   std::vector<Task> tasks_;

@@ -78,11 +78,8 @@ absl::Status AddPart(const char* key, Map part, State& whole) {
 
 class Checkpointer::Impl {
  public:
-  Impl(MakeBackend make_backend, const Location& root, CheckpointerOptions options)
-      : make_backend_(std::move(make_backend)),
-        options_(std::move(options)),
-        spelling_(root.Spelling()),
-        folder_(root.Resolved()) {
+  Impl(const Location& root, CheckpointerOptions options)
+      : options_(std::move(options)), spelling_(root.Spelling()), folder_(root.Resolved()) {
     export_options_.format = export_options_.format.value_or(Format::kHuggingFace);
     export_options_.overwrite = true;
   }
@@ -113,7 +110,7 @@ class Checkpointer::Impl {
       SK_ASSIGN_OR_RETURN(const ExportRules rules,
                           ExportRules::Of(export_options_, ExportPath(0), Format::kHuggingFace));
       SK_RETURN_IF_ERROR(operation.Agree("Checkpointer::Open", rules.terms));
-      SK_ASSIGN_OR_RETURN(trigger_, Trigger::Make(options_.when));
+      SK_ASSIGN_OR_RETURN(trigger_, SaveTrigger::Make(options_.when));
       const When& when = options_.when;
       SK_RETURN_IF_ERROR(operation.Agree(
           "Checkpointer::Open",
@@ -126,7 +123,7 @@ class Checkpointer::Impl {
                                       when.signals.size(), when.check_steps)}}));
       const auto check = [&]() -> absl::StatusOr<std::string> {
         SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
-        SK_RETURN_IF_ERROR(journal_.OpenTrace());
+        SK_RETURN_IF_ERROR(log_.OpenTrace());
         return "";
       };
       return operation.Announce(check).status();
@@ -134,34 +131,32 @@ class Checkpointer::Impl {
   }
 
   absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options) {
-    SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
     SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
     AwaitPruning();
     lineage_.BeginResume();
-    SK_ASSIGN_OR_RETURN(
-        ResumeResult result,
-        ResumeRun({*make_backend_(), options_, journal_, lineage_}, state, options));
+    SK_ASSIGN_OR_RETURN(ResumeResult result, ResumeRun({options_, log_, lineage_}, state, options));
     trigger->Reset(result.step);
     if (result.source == ResumeSource::kFresh) {
-      journal_.Log("starting afresh: " + Quoted(folder_.root().path()) + " has no checkpoint");
+      log_.Log("starting afresh: " + Quoted(folder_.root().path()) + " has no checkpoint");
     } else {
-      journal_.Log(absl::StrCat(result.source == ResumeSource::kRun ? "resumed" : "starting",
-                                " at step ", result.step, " from ", Quoted(result.path), ": ",
-                                Describe(result.report.timing)));
-      journal_.Trace(options_.comm, absl::StrCat("load step ", result.step), result.report.timing);
+      log_.Log(absl::StrCat(result.source == ResumeSource::kRun ? "resumed" : "starting",
+                            " at step ", result.step, " from ", Quoted(result.path), ": ",
+                            Describe(result.report.timing)));
+      log_.Trace(options_.comm, absl::StrCat("load step ", result.step), result.report.timing);
     }
     Notify("on_load_end", options_.callbacks.on_load_end, result);
     return result;
   }
 
   absl::StatusOr<Due> IsDue(int64_t step) {
-    SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
     return trigger->Check(step, options_.comm, options_.run);
   }
 
   absl::StatusOr<SaveHandle> Save(const State& state, const Label& label, bool pinned,
                                   bool exported) {
-    SK_ASSIGN_OR_RETURN(Trigger* const trigger, IfOpen());
+    SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
     exported |= options_.export_every && label.step % *options_.export_every == 0;
     SK_ASSIGN_OR_RETURN(SaveCall call,
                         SaveCall::Begin({.replica_check = options_.replica_check,
@@ -170,7 +165,7 @@ class Checkpointer::Impl {
                                          .deferred = options_.deferred,
                                          .snapshot_memory = options_.snapshot_memory,
                                          .comm = options_.comm,
-                                         .run = journal_.run()},
+                                         .run = log_.run()},
                                         InRun(lineage_, *spelling_, label, pinned), &unsettled_));
     call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
@@ -244,17 +239,17 @@ class Checkpointer::Impl {
 
  private:
   absl::Status Together(absl::FunctionRef<absl::Status(Operation&)> body) {
-    return Operation::Run(options_.comm, journal_.run(), body);
+    return Operation::Run(options_.comm, log_.run(), body);
   }
 
-  absl::StatusOr<Trigger*> IfOpen() {
+  absl::StatusOr<SaveTrigger*> IfOpen() {
     if (!trigger_) return absl::InvalidArgumentError("the Checkpointer is closed");
     return &*trigger_;
   }
 
   template <typename Callback, typename... Arguments>
   void Notify(const char* name, const Callback& callback, const Arguments&... arguments) {
-    if (callback) journal_.Notify(name, [&] { callback(arguments...); });
+    if (callback) log_.Notify(name, [&] { callback(arguments...); });
   }
 
   // Makes `whole` the state and what the callbacks add to it.
@@ -301,7 +296,7 @@ class Checkpointer::Impl {
                            const std::shared_ptr<Communicator>& comm) {
     ExportOptions options = export_options_;
     options.comm = comm;
-    options.run = journal_.run();
+    options.run = log_.run();
     std::string name;
     SK_RETURN_IF_ERROR(Operation::Run(comm, options.run, [&](Operation& operation) {
       SK_ASSIGN_OR_RETURN(name, operation.Announce([&] { return ExportName(step); }));
@@ -310,12 +305,12 @@ class Checkpointer::Impl {
     const absl::StatusOr<SaveReport> report =
         Convert(folder_.root().At(path), folder_.root() / name, options);
     if (report.ok()) {
-      journal_.Log(absl::StrCat("exported step ", step, " as ", Quoted(report->path), ": ",
-                                Describe(report->timing)));
+      log_.Log(absl::StrCat("exported step ", step, " as ", Quoted(report->path), ": ",
+                            Describe(report->timing)));
     }
     // A step may be saved twice, which must not end the run.
     if (absl::StrContains(report.status().message(), kCannotSwap)) {
-      journal_.Warn(
+      log_.Warn(
           absl::StrCat("the earlier export of step ", step, " stays: ", report.status().message()));
       return absl::OkStatus();
     }
@@ -328,16 +323,15 @@ class Checkpointer::Impl {
     if (!result.ok()) {
       return Notify("on_failed", options_.callbacks.on_failed, label, result.status());
     }
-    journal_.Log(absl::StrFormat("saved step %d as %s: %s, blocking for %.3f s", label.step,
-                                 Quoted(result->path), Describe(result->timing),
-                                 result->timing.blocked_seconds));
+    log_.Log(absl::StrFormat("saved step %d as %s: %s, blocking for %.3f s", label.step,
+                             Quoted(result->path), Describe(result->timing),
+                             result->timing.blocked_seconds));
     const std::string& metric = options_.retention.metric;
     if (!metric.empty() && !label.metrics.empty() && !label.metrics.contains(metric)) {
-      journal_.Warn(
-          absl::StrCat("step ", label.step, " has metrics, but not ", Quoted(metric),
-                       ", by which the best are kept. While no checkpoint has it, all stay"));
+      log_.Warn(absl::StrCat("step ", label.step, " has metrics, but not ", Quoted(metric),
+                             ", by which the best are kept. While no checkpoint has it, all stay"));
     }
-    journal_.Trace(comm, absl::StrCat("save step ", label.step), result->timing);
+    log_.Trace(comm, absl::StrCat("save step ", label.step), result->timing);
     Notify("on_committed", options_.callbacks.on_committed, label, *result);
     if (comm->rank() == 0) StartPruning();
   }
@@ -351,9 +345,9 @@ class Checkpointer::Impl {
       const absl::Status pruned =
           Guarded([&] { return lineage_.Prune(options_.retention, removed); });
       if (!pruned.ok())
-        journal_.Warn(absl::StrCat("old checkpoints were left behind: ", pruned.message()));
+        log_.Warn(absl::StrCat("old checkpoints were left behind: ", pruned.message()));
       for (const CheckpointInfo& info : removed) {
-        journal_.Log("removed " + Quoted((folder_.root() / info.name).path()));
+        log_.Log("removed " + Quoted((folder_.root() / info.name).path()));
       }
       return PendingSave::Ending{SaveReport()};
     });
@@ -365,28 +359,26 @@ class Checkpointer::Impl {
       pruning->Await(PendingSave::Stage::kDone).IgnoreError();
   }
 
-  const MakeBackend make_backend_;
   const CheckpointerOptions options_;
   ExportOptions export_options_ = options_.export_rules;
-  Journal journal_{options_};
+  RunLog log_{options_};
   // The path as it was given. Links in it are followed once, and may differ between machines.
   const absl::StatusOr<std::string> spelling_;
   RunFolder folder_;
   Lineage lineage_{folder_, options_.start_over};
   // Empty once it is closed.
-  std::optional<Trigger> trigger_;
+  std::optional<SaveTrigger> trigger_;
   std::shared_ptr<PendingSave> last_;
   // The last save, until the next has asked for its outcome.
   SharedSlot<PendingSave> unsettled_;
   SharedSlot<PendingSave> pruning_;
 };
 
-absl::StatusOr<Checkpointer> Checkpointer::OpenWith(MakeBackend make_backend, const Location& root,
-                                                    CheckpointerOptions options) {
+absl::StatusOr<Checkpointer> Checkpointer::Open(const Location& root, CheckpointerOptions options) {
   return GuardedOr<Checkpointer>([&]() -> absl::StatusOr<Checkpointer> {
     SK_ASSIGN_OR_RETURN(options.comm, OrDefault(options.comm));
     if (!options.trace_file.empty()) options.trace_file = Location(options.trace_file).path();
-    auto impl = std::make_unique<Impl>(std::move(make_backend), root, std::move(options));
+    auto impl = std::make_unique<Impl>(root, std::move(options));
     SK_RETURN_IF_ERROR(impl->Open());
     return Checkpointer(std::move(impl));
   });

@@ -11,10 +11,10 @@
 #include "shardkeep/dcp/load/load.h"
 #include "shardkeep/dcp/load/loader.h"
 #include "shardkeep/dcp/load/match/key_rules.h"
-#include "shardkeep/dcp/load/transfer.h"
 #include "shardkeep/dcp/run/foreign_resume.h"
 #include "shardkeep/dcp/run/resume_search.h"
 #include "shardkeep/dcp/tools.h"
+#include "shardkeep/dcp/transfer.h"
 #include "shardkeep/storage/assets.h"
 #include "shardkeep/storage/native/index.h"
 #include "shardkeep/storage/run/open_checkpoint.h"
@@ -70,7 +70,7 @@ class Resumption {
 
  private:
   absl::Status Together(absl::FunctionRef<absl::Status(Operation&)> body) const {
-    return Operation::Run(context_.options.comm, context_.journal.run(), body);
+    return Operation::Run(context_.options.comm, context_.log.run(), body);
   }
 
   // Every rank gets what rank 0's `make` returns.
@@ -173,9 +173,8 @@ class Resumption {
                               .vet = options_.load.vet,
                               .on_loaded = options_.load.on_loaded,
                               .comm = context_.options.comm,
-                              .run = context_.journal.run()};
-    SK_ASSIGN_OR_RETURN(const LoadReport report,
-                        ReshardWith(context_.backend, state_, supplied_, options));
+                              .run = context_.log.run()};
+    SK_ASSIGN_OR_RETURN(const LoadReport report, Reshard(state_, supplied_, options));
     if (report.unexpected.empty()) return absl::OkStatus();
     return absl::FailedPreconditionError("the state has no " + Quoted(report.unexpected[0]));
   }
@@ -184,7 +183,7 @@ class Resumption {
     absl::Status failure;
     const auto choose = [&]() -> absl::StatusOr<Payloads> {
       if (!failure.ok()) SK_RETURN_IF_ERROR(search_.Failed(failure));
-      SK_ASSIGN_OR_RETURN(const std::optional<Search::Choice> choice, search_.Next());
+      SK_ASSIGN_OR_RETURN(const std::optional<ResumeSearch::Choice> choice, search_.Next());
       if (!choice) return Payloads();
       const CheckpointInfo& info = choice->info;
       return Payloads{choice->is_own ? "own" : "other", info.name,
@@ -211,7 +210,7 @@ class Resumption {
   absl::Status LoadOwn(const Location& location, bool is_marked) {
     if (is_marked && MaySkipTensors(options_.load) && options_.load.mode != LoadMode::kRank0) {
       SK_ASSIGN_OR_RETURN(const VerifyReport report,
-                          Verify(location, {context_.options.comm, context_.journal.run()}));
+                          Verify(location, {context_.options.comm, context_.log.run()}));
       if (!report.damage.empty()) return absl::DataLossError(report.damage[0]);
     }
     attempts_.wants_progress = false;
@@ -224,7 +223,7 @@ class Resumption {
       using enum IfRun;
       SK_ASSIGN_OR_RETURN(const auto checkpoint,
                           OpenCheckpoint(location, of_run ? kIgnore : kOpenNewest));
-      const Checkpoint::Summary& summary = checkpoint->summary();
+      const CheckpointReader::Summary& summary = checkpoint->summary();
       const bool foreign = summary.format != "native" ||
                            (!summary.run && (of_run || !summary.member.empty())) ||
                            !summary.catalog.habits.side_parts.empty();
@@ -266,8 +265,8 @@ class Resumption {
 
   absl::StatusOr<LoadReport> LoadInto(State& state, const Location& location, LoadOptions options) {
     options.comm = context_.options.comm;
-    options.run = context_.journal.run();
-    return LoadWith(context_.backend, state, location, options, attempts_);
+    options.run = context_.log.run();
+    return TryLoad(state, location, options, attempts_);
   }
 
   absl::Status Load(const Location& location, LoadOptions options) {
@@ -293,7 +292,7 @@ class Resumption {
   const RunContext& context_;
   State& state_;
   const ResumeOptions& options_;
-  Search search_;
+  ResumeSearch search_;
   ResumeResult result_;
   // The usual ones among the top-level keys of all ranks' states.
   std::set<std::string> parts_;

@@ -9,9 +9,8 @@ namespace shardkeep {
 
 // The parts of a Checkpointer that a resume uses.
 struct RunContext {
-  const Backend& backend;
   const CheckpointerOptions& options;
-  Journal& journal;
+  RunLog& log;
   Lineage& lineage;
 };
 

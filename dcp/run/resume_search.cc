@@ -6,12 +6,12 @@
 
 namespace shardkeep {
 
-Search::Search(const RunContext& context, const ResumeOptions& options)
+ResumeSearch::ResumeSearch(const RunContext& context, const ResumeOptions& options)
     : context_(context), options_(options), other_(options.from_run.value_or("")) {}
 
-RunFolder& Search::FolderOf(bool is_own) { return is_own ? context_.lineage.run() : other_; }
+RunFolder& ResumeSearch::FolderOf(bool is_own) { return is_own ? context_.lineage.run() : other_; }
 
-bool Search::StartsFromInside() const {
+bool ResumeSearch::StartsFromInside() const {
   const Location& root = context_.lineage.run().root();
   const auto is_inside = [&](const std::optional<Location>& start) {
     return start && start->Resolved().Spelling().value_or("").starts_with(
@@ -20,8 +20,8 @@ bool Search::StartsFromInside() const {
   return is_inside(options_.initial) || is_inside(options_.from_run);
 }
 
-absl::StatusOr<std::optional<CheckpointInfo>> Search::NewestIn(const RunSurvey& survey,
-                                                               bool is_own) {
+absl::StatusOr<std::optional<CheckpointInfo>> ResumeSearch::NewestIn(const RunSurvey& survey,
+                                                                     bool is_own) {
   bool has_native = false;
   for (const CheckpointInfo& info : survey.native()) {
     has_native |= info.condition != Condition::kUnfinished;
@@ -49,7 +49,7 @@ absl::StatusOr<std::optional<CheckpointInfo>> Search::NewestIn(const RunSurvey& 
   return newest;
 }
 
-absl::StatusOr<std::optional<Search::Choice>> Search::Next() {
+absl::StatusOr<std::optional<ResumeSearch::Choice>> ResumeSearch::Next() {
   for (const bool is_own : {true, false}) {
     // Going back to `from_run` would silently give up all of this run's progress.
     if (!is_own && (!options_.from_run || !tried_[true].empty())) break;
@@ -77,7 +77,7 @@ absl::StatusOr<std::optional<Search::Choice>> Search::Next() {
   return std::nullopt;
 }
 
-absl::Status Search::Failed(const absl::Status& failure) {
+absl::Status ResumeSearch::Failed(const absl::Status& failure) {
   const auto& [is_own, info] = current_;
   // Another trainer's run has no marks of damage, and so no falling back. NotFound would tell the
   // caller to start afresh.
@@ -95,26 +95,26 @@ absl::Status Search::Failed(const absl::Status& failure) {
   return absl::OkStatus();
 }
 
-void Search::Succeeded() {
+void ResumeSearch::Succeeded() {
   if (current_.info.condition == Condition::kDamaged) Mark(false);
   if (own_survey_) context_.lineage.Resumed(*own_survey_, current_.info, options_.step.has_value());
 }
 
-void Search::PassOver(bool is_own, const CheckpointInfo& info, const std::string& damage) {
+void ResumeSearch::PassOver(bool is_own, const CheckpointInfo& info, const std::string& damage) {
   tried_[is_own].insert(info.name);
   damage_.push_back(damage);
   Warn(absl::StrCat("THE CHECKPOINT OF STEP ", info.label.step,
                     " IS DAMAGED, and is passed over: ", damage));
 }
 
-void Search::Mark(bool damaged) {
+void ResumeSearch::Mark(bool damaged) {
   if (!current_.is_own) return;
   const absl::Status marked = FolderOf(true).SetDamaged(current_.info.name, damaged);
   if (!marked.ok()) Warn(absl::StrCat("the mark of damage is out of date: ", marked.message()));
 }
 
-void Search::Warn(std::string warning) {
-  context_.journal.Warn(warning);
+void ResumeSearch::Warn(std::string warning) {
+  context_.log.Warn(warning);
   warnings_.push_back(std::move(warning));
 }
 

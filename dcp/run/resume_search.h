@@ -11,7 +11,7 @@
 
 namespace shardkeep {
 
-class Search {
+class ResumeSearch {
  public:
   struct Choice {
     // Otherwise it is in `from_run`.
@@ -19,7 +19,7 @@ class Search {
     CheckpointInfo info;
   };
 
-  Search(const RunContext& context, const ResumeOptions& options);
+  ResumeSearch(const RunContext& context, const ResumeOptions& options);
 
   // Nothing if there is no run to resume. The folders are surveyed anew each time, since another
   // job may be pruning.

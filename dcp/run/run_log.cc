@@ -55,29 +55,29 @@ std::string EventsOf(int rank, const std::string& title, const Timing& timing) {
 
 }  // namespace
 
-RunOptions Journal::run() {
+RunOptions RunLog::run() {
   RunOptions run = options_.run;
   run.on_warning = [this](const std::string& warning) { WarnHere(warning); };
   return run;
 }
 
-void Journal::Log(const std::string& line) {
+void RunLog::Log(const std::string& line) {
   if (options_.quiet || options_.comm->rank() != 0) return;
   const std::scoped_lock lock(mutex_);
   if (options_.on_log) return Notify("on_log", [&] { options_.on_log(line); });
   std::fputs(absl::StrCat("shardkeep: ", line, "\n").c_str(), stderr);
 }
 
-void Journal::Warn(const std::string& warning) {
+void RunLog::Warn(const std::string& warning) {
   if (options_.comm->rank() == 0) WarnHere(warning);
 }
 
-void Journal::WarnHere(const std::string& warning) {
+void RunLog::WarnHere(const std::string& warning) {
   const std::scoped_lock lock(mutex_);
   shardkeep::Warn(options_.run, warning);
 }
 
-void Journal::Notify(const char* name, absl::FunctionRef<void()> callback) {
+void RunLog::Notify(const char* name, absl::FunctionRef<void()> callback) {
   const absl::Status status = Guarded([&] {
     callback();
     return absl::OkStatus();
@@ -85,11 +85,11 @@ void Journal::Notify(const char* name, absl::FunctionRef<void()> callback) {
   if (!status.ok()) WarnHere(absl::StrCat("`", name, "` threw: ", status.message()));
 }
 
-absl::Status Journal::OpenTrace() {
+absl::Status RunLog::OpenTrace() {
   return options_.trace_file.empty() ? absl::OkStatus() : AddToTrace("");
 }
 
-absl::Status Journal::AddToTrace(const std::string& events) {
+absl::Status RunLog::AddToTrace(const std::string& events) {
   const std::filesystem::path path = options_.trace_file;
   std::error_code ignored;
   if (path.has_parent_path()) std::filesystem::create_directories(path.parent_path(), ignored);
@@ -120,8 +120,8 @@ absl::Status Journal::AddToTrace(const std::string& events) {
   return absl::UnavailableError("cannot write the trace " + Quoted(path.string()));
 }
 
-void Journal::Trace(const std::shared_ptr<Communicator>& comm, const std::string& title,
-                    const Timing& timing) {
+void RunLog::Trace(const std::shared_ptr<Communicator>& comm, const std::string& title,
+                   const Timing& timing) {
   if (options_.trace_file.empty()) return;
   const auto add = [&](const std::vector<std::string>& events) -> absl::StatusOr<std::string> {
     SK_RETURN_IF_ERROR(AddToTrace(absl::StrJoin(events, "")));

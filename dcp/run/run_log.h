@@ -11,10 +11,10 @@
 namespace shardkeep {
 
 // Thread-safe. The caller's handlers are called one at a time.
-class Journal {
+class RunLog {
  public:
   // `options` must have a communicator, and outlive it.
-  explicit Journal(const CheckpointerOptions& options) : options_(options) {}
+  explicit RunLog(const CheckpointerOptions& options) : options_(options) {}
 
   // The options for calls, with warnings that pass through here.
   RunOptions run();

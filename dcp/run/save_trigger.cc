@@ -6,19 +6,19 @@
 
 namespace shardkeep {
 
-absl::StatusOr<Trigger> Trigger::Make(const When& when) {
+absl::StatusOr<SaveTrigger> SaveTrigger::Make(const When& when) {
   if (when.every_steps.value_or(1) < 1 || when.check_steps < 1 ||
       !(when.every_seconds.value_or(1) > 0)) {
     return absl::InvalidArgumentError(
         "`every_steps`, `every_seconds` and `check_steps` must be positive");
   }
-  Trigger trigger(when);
+  SaveTrigger trigger(when);
   SK_ASSIGN_OR_RETURN(trigger.catcher_, SignalCatcher::Make(when.signals));
   return trigger;
 }
 
-absl::StatusOr<Due> Trigger::Check(int64_t step, const std::shared_ptr<Communicator>& comm,
-                                   const RunOptions& run) {
+absl::StatusOr<Due> SaveTrigger::Check(int64_t step, const std::shared_ptr<Communicator>& comm,
+                                       const RunOptions& run) {
   const bool by_steps = when_.every_steps && step % *when_.every_steps == 0 && step != last_step_;
   Due due = by_steps ? Due::kSteps : Due::kNo;
   if ((!when_.every_seconds && when_.signals.empty()) || step % when_.check_steps != 0) return due;
@@ -37,7 +37,7 @@ absl::StatusOr<Due> Trigger::Check(int64_t step, const std::shared_ptr<Communica
   return due;
 }
 
-void Trigger::Reset(int64_t step) {
+void SaveTrigger::Reset(int64_t step) {
   last_step_ = step;
   last_time_ = Clock::now();
 }

@@ -10,10 +10,10 @@
 
 namespace shardkeep {
 
-class Trigger {
+class SaveTrigger {
  public:
   // Checks `when`, and starts to catch its signals.
-  static absl::StatusOr<Trigger> Make(const When& when);
+  static absl::StatusOr<SaveTrigger> Make(const When& when);
 
   // Collective if there is a clock or a signal to compare at this step.
   absl::StatusOr<Due> Check(int64_t step, const std::shared_ptr<Communicator>& comm,
@@ -25,7 +25,7 @@ class Trigger {
  private:
   using Clock = std::chrono::steady_clock;
 
-  explicit Trigger(When when) : when_(std::move(when)) {}
+  explicit SaveTrigger(When when) : when_(std::move(when)) {}
 
   When when_;
   std::unique_ptr<SignalCatcher> catcher_;

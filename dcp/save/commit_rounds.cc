@@ -10,7 +10,7 @@ namespace shardkeep {
 
 using Payloads = std::vector<std::string>;
 
-absl::StatusOr<Publication> Publication::Begin(Operation& operation, Destination& destination) {
+absl::StatusOr<CommitRounds> CommitRounds::Begin(Operation& operation, Destination& destination) {
   const auto check = [&]() -> absl::StatusOr<std::string> {
     SK_RETURN_IF_ERROR(destination.Check());
     std::string id;
@@ -18,17 +18,17 @@ absl::StatusOr<Publication> Publication::Begin(Operation& operation, Destination
     return id;
   };
   SK_ASSIGN_OR_RETURN(const std::string id, operation.Announce(check));
-  return Publication(operation, destination, Fixed64(id));
+  return CommitRounds(operation, destination, Fixed64(id));
 }
 
-FileWriter Publication::WriterOf(std::span<FilePlan> shards, const Source& source) {
+FileWriter CommitRounds::WriterOf(std::span<FilePlan> shards, const RecordSource& source) {
   shards_ = shards;
   OutputFiles files;
   for (FilePlan& shard : shards) files.push_back(ShardOf(save_id_, shard));
   return WriterOf(std::move(files), source);
 }
 
-absl::StatusOr<std::string> Publication::Open() {
+absl::StatusOr<std::string> CommitRounds::Open() {
   const auto open = [&]() -> absl::StatusOr<std::string> {
     opened_ = true;
     SK_RETURN_IF_ERROR(destination_.Open(save_id_, warnings_));
@@ -38,7 +38,7 @@ absl::StatusOr<std::string> Publication::Open() {
 }
 
 // A rank sends its rows of the index, the sizes of its files, and then their names.
-absl::Status Publication::ListFiles(const std::vector<WrittenFile>& own, Index& index) {
+absl::Status CommitRounds::ListFiles(const std::vector<WrittenFile>& own, Index& index) {
   const auto gather = [&](const Payloads& lists) -> absl::StatusOr<std::string> {
     std::vector<std::pair<int, WrittenFile>> files;
     for (int rank = 0; rank < std::ssize(lists); ++rank) {
@@ -70,7 +70,7 @@ absl::Status Publication::ListFiles(const std::vector<WrittenFile>& own, Index& 
   return operation_.Round(PackStrings(parts), gather).status();
 }
 
-absl::Status Publication::Commit(Index& index, SaveReport& report) {
+absl::Status CommitRounds::Commit(Index& index, SaveReport& report) {
   const auto commit = [&]() -> absl::StatusOr<std::string> {
     SK_RETURN_IF_ERROR(destination_.Commit(index, warnings_));
     AppendFixed64(job_bytes_, warnings_.emplace_back());
@@ -83,8 +83,8 @@ absl::Status Publication::Commit(Index& index, SaveReport& report) {
   return absl::OkStatus();
 }
 
-absl::Status Publication::Finish(Index index, FileWriter& writer, Operation::Step write,
-                                 SaveReport& report) {
+absl::Status CommitRounds::Finish(Index index, FileWriter& writer, Operation::Step write,
+                                  SaveReport& report) {
   index.save_id = save_id_;
   absl::Status status = Guarded([&] {
     SK_ASSIGN_OR_RETURN(std::string predecessor, Open());

@@ -14,14 +14,14 @@
 
 namespace shardkeep {
 
-class Publication {
+class CommitRounds {
  public:
   // Collective. Checks the destination, which must outlive the result, and names the save.
-  static absl::StatusOr<Publication> Begin(Operation& operation, Destination& destination);
+  static absl::StatusOr<CommitRounds> Begin(Operation& operation, Destination& destination);
 
   // One of these is called, once. `shards` must outlive the publication.
-  FileWriter WriterOf(std::span<FilePlan> shards, const Source& source);
-  FileWriter WriterOf(OutputFiles files, const Source& source) const {
+  FileWriter WriterOf(std::span<FilePlan> shards, const RecordSource& source);
+  FileWriter WriterOf(OutputFiles files, const RecordSource& source) const {
     return {folder_, std::move(files), source, operation_.workers()};
   }
 
@@ -31,7 +31,7 @@ class Publication {
   absl::Status Finish(Index index, FileWriter& writer, Operation::Step write, SaveReport& report);
 
  private:
-  Publication(Operation& operation, Destination& destination, uint64_t save_id)
+  CommitRounds(Operation& operation, Destination& destination, uint64_t save_id)
       : operation_(operation),
         destination_(destination),
         folder_(destination.Folder(save_id)),

@@ -44,11 +44,11 @@ absl::StatusOr<absl::flat_hash_set<const std::byte*>> FindStepped(
 
 }  // namespace
 
-absl::StatusOr<Deferral> Deferral::Make(Snapshot& snapshot) {
-  const std::vector<FlatState*> states = snapshot.FlatStates();
+absl::StatusOr<DeferredCopy> DeferredCopy::Make(CapturedState& captured) {
+  const std::vector<FlatState*> states = captured.FlatStates();
   SK_ASSIGN_OR_RETURN(const auto stepped, FindStepped(states));
-  Deferral deferral;
-  deferral.complete_ = !snapshot.HasLentBytes();
+  DeferredCopy deferred_copy;
+  deferred_copy.complete_ = !captured.HasLentBytes();
   std::vector<Leaf*> others;
   for (FlatState* flat : states) {
     for (Leaf& leaf : flat->leaves) {
@@ -57,21 +57,23 @@ absl::StatusOr<Deferral> Deferral::Make(Snapshot& snapshot) {
           stepped.contains(leaf.view.data) ? leaf.array->StartWatch() : nullptr;
       leaf.steady = watch != nullptr;
       if (leaf.steady) {
-        deferral.watched_.push_back({&leaf, flat->inside, std::move(watch), SampleOf(leaf)});
+        deferred_copy.watched_.push_back({&leaf, flat->inside, std::move(watch), SampleOf(leaf)});
       } else {
         others.push_back(&leaf);
       }
     }
   }
-  if (others.empty()) return deferral;
+  if (others.empty()) return deferred_copy;
   // Copies from a GPU are for Shardkeep's own threads.
-  const auto where = snapshot.device() == nullptr ? std::launch::deferred : std::launch::async;
-  const auto copy = [&] { return deferral.CopySmallest(std::move(others), snapshot.device()); };
+  const auto where = captured.device() == nullptr ? std::launch::deferred : std::launch::async;
+  const auto copy = [&] {
+    return deferred_copy.CopySmallest(std::move(others), captured.device());
+  };
   SK_RETURN_IF_ERROR(std::async(where, copy).get());
-  return deferral;
+  return deferred_copy;
 }
 
-absl::Status Deferral::CopySmallest(std::vector<Leaf*> leaves, Device* device) {
+absl::Status DeferredCopy::CopySmallest(std::vector<Leaf*> leaves, Device* device) {
   SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(device));
   std::byte* const start = copies_.emplace(std::move(buffer)).data();
   std::ranges::sort(leaves, {}, [](const Leaf* leaf) { return RoomFor(*leaf); });
@@ -93,7 +95,7 @@ absl::Status Deferral::CopySmallest(std::vector<Leaf*> leaves, Device* device) {
   return copier.Finish();
 }
 
-Deferral::Sample Deferral::SampleOf(const Leaf& leaf) {
+DeferredCopy::Sample DeferredCopy::SampleOf(const Leaf& leaf) {
   Sample sample{};
   const Region& region = leaf.regions[0];
   if (region.device != nullptr) return sample;
@@ -104,7 +106,7 @@ Deferral::Sample Deferral::SampleOf(const Leaf& leaf) {
   return sample;
 }
 
-absl::Status Deferral::Check() const {
+absl::Status DeferredCopy::Check() const {
   for (const auto& [leaf, inside, watch, sample] : watched_) {
     if (!watch->Changed() && SampleOf(*leaf) == sample) continue;
     return absl::FailedPreconditionError(

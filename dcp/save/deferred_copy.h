@@ -12,11 +12,11 @@
 
 namespace shardkeep {
 
-class Deferral {
+class DeferredCopy {
  public:
   // On the caller's thread. Marks as steady the leaves that only an optimizer's step changes, and
-  // as many of the others as it can copy into one buffer. `snapshot` must outlive the result.
-  static absl::StatusOr<Deferral> Make(Snapshot& snapshot);
+  // as many of the others as it can copy into one buffer. `captured` must outlive the result.
+  static absl::StatusOr<DeferredCopy> Make(CapturedState& captured);
 
   // Whether every tensor and value is steady, so that the call need not wait for the plan.
   bool complete() const { return complete_; }
@@ -36,7 +36,7 @@ class Deferral {
     Sample sample;
   };
 
-  Deferral() = default;
+  DeferredCopy() = default;
 
   static Sample SampleOf(const Leaf& leaf);
   absl::Status CopySmallest(std::vector<Leaf*> leaves, Device* device);

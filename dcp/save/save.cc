@@ -58,7 +58,7 @@ absl::StatusOr<SaveCall> SaveCall::Begin(SaveOptions options,
 }
 
 absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::string& name,
-                                              SaveCall& call, const Snapshot& snapshot,
+                                              SaveCall& call, const CapturedState& captured,
                                               SaveReport& report) {
   call.timeline.Enter("plan");
   const ReplicaRules rules{call.options.replica_check, call.options.fail_on_differing};
@@ -67,34 +67,34 @@ absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::s
   terms.insert(terms.end(), call.terms.begin(), call.terms.end());
   SK_RETURN_IF_ERROR(operation.Agree(name, terms));
 
-  SK_RETURN_IF_ERROR(AgreeOnPlan(operation, snapshot, rules, operation.session().save_plan));
+  SK_RETURN_IF_ERROR(AgreeOnPlan(operation, captured, rules, operation.session().save_plan));
   const SavePlan& plan = *operation.session().save_plan;
   ReportDiffering(plan, report);
-  auto output = snapshot.Prepare(plan.writes, plan.leaf_of_entry);
+  auto output = captured.Prepare(plan.writes, plan.leaf_of_entry);
   std::vector<FilePlan> files =
       PlanFiles(operation.rank(), output->records, call.options.max_file_size);
 
-  SK_ASSIGN_OR_RETURN(Publication publication, Publication::Begin(operation, *call.destination));
+  SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation, *call.destination));
   return PlannedSave{
-      std::move(publication), {.catalog = plan.encoded}, std::move(output), std::move(files)};
+      std::move(commit), {.catalog = plan.encoded}, std::move(output), std::move(files)};
 }
 
 absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
   SaveReport report;
   const auto save = [&](Operation& operation) -> absl::Status {
     SK_RETURN_IF_ERROR(call.trouble);
-    SK_ASSIGN_OR_RETURN(const Snapshot snapshot,
-                        Snapshot::Take(state, operation.rank(), operation.size()));
+    SK_ASSIGN_OR_RETURN(const CapturedState captured,
+                        CapturedState::Take(state, operation.rank(), operation.size()));
     SK_ASSIGN_OR_RETURN(PlannedSave planned,
-                        PlannedSave::Make(operation, "Save", call, snapshot, report));
+                        PlannedSave::Make(operation, "Save", call, captured, report));
     call.timeline.Enter("write");
-    FileWriter writer = planned.publication.WriterOf(planned.files, planned.output->source);
+    FileWriter writer = planned.commit.WriterOf(planned.files, planned.output->source);
     const auto write = [&] {
       SK_RETURN_IF_ERROR(operation.Work([&] { return writer.WriteAll(); }));
       call.timeline.Enter("commit");
       return absl::OkStatus();
     };
-    return planned.publication.Finish(std::move(planned.index), writer, write, report);
+    return planned.commit.Finish(std::move(planned.index), writer, write, report);
   };
   SK_RETURN_IF_ERROR(Operation::Run(call.options.comm, call.options.run, save));
   call.timeline.Finish(report.timing);

@@ -51,12 +51,12 @@ absl::Status FreeSnapshot(Communicator& comm);
 struct PlannedSave {
   // Collective, and ends with a round. `name` is the call's.
   static absl::StatusOr<PlannedSave> Make(Operation& operation, const std::string& name,
-                                          SaveCall& call, const Snapshot& snapshot,
+                                          SaveCall& call, const CapturedState& captured,
                                           SaveReport& report);
 
-  Publication publication;
+  CommitRounds commit;
   Index index;
-  std::unique_ptr<Snapshot::Output> output;
+  std::unique_ptr<CapturedState::Output> output;
   std::vector<FilePlan> files;
 };
 

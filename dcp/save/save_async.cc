@@ -30,18 +30,18 @@ using Stage = PendingSave::Stage;
 constexpr int kNiceness = 10;
 
 // Keeps the caller's tensors alive for as long as they are needed.
-struct Captured {
+struct HeldState {
   State state;
-  std::optional<Snapshot> snapshot;
-  std::optional<Deferral> deferral;
+  std::optional<CapturedState> captured;
+  std::optional<DeferredCopy> deferred;
 };
 
-absl::Status Capture(const SaveOptions& options, Captured& captured) {
-  SK_ASSIGN_OR_RETURN(Snapshot snapshot,
-                      Snapshot::Take(captured.state, options.comm->rank(), options.comm->size()));
-  Snapshot& kept = captured.snapshot.emplace(std::move(snapshot));
+absl::Status Capture(const SaveOptions& options, HeldState& held) {
+  SK_ASSIGN_OR_RETURN(CapturedState captured,
+                      CapturedState::Take(held.state, options.comm->rank(), options.comm->size()));
+  CapturedState& kept = held.captured.emplace(std::move(captured));
   if (options.deferred) {
-    SK_ASSIGN_OR_RETURN(captured.deferral, Deferral::Make(kept));
+    SK_ASSIGN_OR_RETURN(held.deferred, DeferredCopy::Make(kept));
   }
   return absl::OkStatus();
 }
@@ -62,10 +62,10 @@ absl::StatusOr<std::shared_ptr<Background>> BackgroundOf(const SaveOptions& opti
 // Everything of it runs on the background thread.
 class BackgroundSave {
  public:
-  BackgroundSave(SaveCall call, std::shared_ptr<Captured> captured,
+  BackgroundSave(SaveCall call, std::shared_ptr<HeldState> held,
                  std::shared_ptr<Background> background, PendingSave& pending, Epilogue epilogue)
       : call_(std::move(call)),
-        captured_(std::move(captured)),
+        held_(std::move(held)),
         background_(std::move(background)),
         pending_(pending),
         epilogue_(std::move(epilogue)) {}
@@ -100,23 +100,23 @@ class BackgroundSave {
       const auto self = static_cast<id_t>(::gettid());
       ::setpriority(PRIO_PROCESS, self, ::getpriority(PRIO_PROCESS, self) + kNiceness);
     }
-    if (stage == Stage::kStaged) captured_ = nullptr;
+    if (stage == Stage::kStaged) held_ = nullptr;
   }
 
   absl::Status Save(Operation& operation) {
     SK_RETURN_IF_ERROR(call_.trouble);
-    const std::optional<Snapshot>& snapshot = captured_->snapshot;
-    if (!snapshot) return absl::InternalError("the state was not captured");
+    const std::optional<CapturedState>& captured = held_->captured;
+    if (!captured) return absl::InternalError("the state was not captured");
     const bool deferred = call_.options.deferred;
     SK_ASSIGN_OR_RETURN(
         PlannedSave planned,
         PlannedSave::Make(operation, deferred ? "a deferred SaveAsync" : "SaveAsync", call_,
-                          *snapshot, report_));
+                          *captured, report_));
     planned_ = true;
 
     call_.timeline.Enter("stage");
-    const Snapshot::Output& output = *planned.output;
-    FileWriter writer = planned.publication.WriterOf(planned.files, output.source);
+    const CapturedState::Output& output = *planned.output;
+    FileWriter writer = planned.commit.WriterOf(planned.files, output.source);
     const auto is_urgent = [&](const Record& record) {
       return !deferred || !output.steady[&record - output.records.data()];
     };
@@ -149,11 +149,11 @@ class BackgroundSave {
       // operation that changes it.
       return pending_.ConfirmStaged();
     };
-    return planned.publication.Finish(std::move(planned.index), writer, write_all, report_);
+    return planned.commit.Finish(std::move(planned.index), writer, write_all, report_);
   }
 
   SaveCall call_;
-  std::shared_ptr<Captured> captured_;
+  std::shared_ptr<HeldState> held_;
   std::shared_ptr<Background> background_;
   PendingSave& pending_;
   Epilogue epilogue_;
@@ -172,14 +172,14 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
     if (epilogue) epilogue(call.options.comm, background.status()).IgnoreError();
     return background.status();
   }
-  auto captured = std::make_shared<Captured>(Captured{std::move(state)});
-  if (call.trouble.ok()) call.trouble = Guarded([&] { return Capture(call.options, *captured); });
+  auto held = std::make_shared<HeldState>(HeldState{std::move(state)});
+  if (call.trouble.ok()) call.trouble = Guarded([&] { return Capture(call.options, *held); });
 
   std::function<absl::Status()> check;
-  const Deferral* deferral = captured->deferral ? &*captured->deferral : nullptr;
-  if (deferral != nullptr) check = [captured, deferral] { return deferral->Check(); };
+  const DeferredCopy* deferred = held->deferred ? &*held->deferred : nullptr;
+  if (deferred != nullptr) check = [held, deferred] { return deferred->Check(); };
   auto pending = std::make_shared<PendingSave>(std::move(check));
-  if (deferral != nullptr && deferral->complete()) {
+  if (deferred != nullptr && deferred->complete()) {
     call.timeline.Unblock();
     pending->Reach(Stage::kReleased);
   }
@@ -187,7 +187,7 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
   const std::shared_ptr<Communicator> comm = std::move(call.options.comm);
   SharedSlot<PendingSave>& slot = *call.slot;
   pending->Start([save = std::make_shared<BackgroundSave>(
-                      std::move(call), std::move(captured), *std::move(background), *pending,
+                      std::move(call), std::move(held), *std::move(background), *pending,
                       std::move(epilogue))] { return save->Run(); });
   comm->session().last_save.Set(pending);
   slot.Set(pending);

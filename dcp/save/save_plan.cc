@@ -28,10 +28,10 @@ class Negotiation {
   Negotiation(Operation& operation, const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan)
       : operation_(operation), rules_(rules), plan_(plan) {}
 
-  absl::Status Run(const Snapshot& snapshot) {
-    specs_ = snapshot.Specs();
-    SK_RETURN_IF_ERROR(FindPlan(DescribeLeaves(specs_, snapshot.Notes())));
-    if (!plan_->contested.empty()) SK_RETURN_IF_ERROR(CompareReplicas(snapshot));
+  absl::Status Run(const CapturedState& captured) {
+    specs_ = captured.Specs();
+    SK_RETURN_IF_ERROR(FindPlan(DescribeLeaves(specs_, captured.Notes())));
+    if (!plan_->contested.empty()) SK_RETURN_IF_ERROR(CompareReplicas(captured));
     if (plan_->id == 0) plan_->id = operation_.session().operations;
     return absl::OkStatus();
   }
@@ -78,15 +78,15 @@ class Negotiation {
         [&] { return plan_->Adopt(std::move(catalog), specs_, operation_.rank()); });
   }
 
-  absl::StatusOr<std::string> PackFingerprints(const Snapshot& snapshot) {
+  absl::StatusOr<std::string> PackFingerprints(const CapturedState& captured) {
     std::vector<int64_t> held = plan_->contested;
     std::erase_if(held, [&](int64_t entry) { return plan_->leaf_of_entry[entry] < 0; });
     std::vector<Fingerprints::mapped_type> prints(held.size());
     SK_RETURN_IF_ERROR(operation_.Work([&] {
       return operation_.workers().ForEach(
-          std::ssize(held), snapshot.device() == nullptr ? 0 : 2, [&](int64_t i) -> absl::Status {
+          std::ssize(held), captured.device() == nullptr ? 0 : 2, [&](int64_t i) -> absl::Status {
             SK_ASSIGN_OR_RETURN(prints[i],
-                                snapshot.Fingerprint(plan_->leaf_of_entry[held[i]], rules_.check));
+                                captured.Fingerprint(plan_->leaf_of_entry[held[i]], rules_.check));
             return absl::OkStatus();
           });
     }));
@@ -100,7 +100,7 @@ class Negotiation {
   }
 
   // Changes the plan if other entries differ than it expects.
-  absl::Status CompareReplicas(const Snapshot& snapshot) {
+  absl::Status CompareReplicas(const CapturedState& captured) {
     const auto compare = [&](const Grouped<std::string>& packed) -> absl::StatusOr<std::string> {
       Grouped<Fingerprints> prints{.group_of = packed.group_of};
       for (const std::string& payload : packed.distinct) {
@@ -114,7 +114,7 @@ class Negotiation {
       if (differing == plan_->differing) return "";
       return EncodeCatalog(ChooseWriters(plan_->survey, differing));
     };
-    SK_ASSIGN_OR_RETURN(std::string payload, PackFingerprints(snapshot));
+    SK_ASSIGN_OR_RETURN(std::string payload, PackFingerprints(captured));
     SK_ASSIGN_OR_RETURN(std::string catalog, operation_.DistinctRound(std::move(payload), compare));
     return catalog.empty() ? absl::OkStatus() : Adopt(std::move(catalog));
   }
@@ -132,9 +132,9 @@ std::vector<std::pair<std::string, std::string>> ReplicaRules::Terms() const {
           {"`fail_on_differing`", absl::StrCat(fail_on_differing)}};
 }
 
-absl::Status AgreeOnPlan(Operation& operation, const Snapshot& snapshot, const ReplicaRules& rules,
-                         std::shared_ptr<SavePlan>& plan) {
-  return Negotiation(operation, rules, plan).Run(snapshot);
+absl::Status AgreeOnPlan(Operation& operation, const CapturedState& captured,
+                         const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan) {
+  return Negotiation(operation, rules, plan).Run(captured);
 }
 
 std::string SavePlan::DescribeDiffering(const std::vector<Differing>& entries) const {

@@ -48,7 +48,7 @@ struct ReplicaRules {
 
 // Collective. Makes `plan`, which is null or from an earlier call, the one for the ranks'
 // snapshots.
-absl::Status AgreeOnPlan(Operation& operation, const Snapshot& snapshot, const ReplicaRules& rules,
-                         std::shared_ptr<SavePlan>& plan);
+absl::Status AgreeOnPlan(Operation& operation, const CapturedState& captured,
+                         const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan);
 
 }  // namespace shardkeep

@@ -58,10 +58,10 @@ bool IsEmptyContainer(const State& node) {
 
 }  // namespace
 
-absl::StatusOr<Snapshot> Snapshot::TakeLeaves(const State& state, int rank, int world_size,
-                                              const Path* inside) {
+absl::StatusOr<CapturedState> CapturedState::TakeLeaves(const State& state, int rank,
+                                                        int world_size, const Path* inside) {
   const auto capture = [](const Path& /*path*/, Stateful& object) { return object.Capture(); };
-  Snapshot snapshot;
+  CapturedState snapshot;
   SK_ASSIGN_OR_RETURN(snapshot.flat_,
                       FlatState::Make(state, {rank, world_size, Access::kRead, capture, inside}));
   std::vector<Leaf>& leaves = snapshot.flat_.leaves;
@@ -78,15 +78,15 @@ absl::StatusOr<Snapshot> Snapshot::TakeLeaves(const State& state, int rank, int 
   return snapshot;
 }
 
-absl::Status Snapshot::AddSubtree(int leaf, int64_t key, const State& value) {
+absl::Status CapturedState::AddSubtree(int leaf, int64_t key, const State& value) {
   // It holds no DTensor, so the rank does not matter.
-  SK_ASSIGN_OR_RETURN(Snapshot taken, TakeLeaves(value, 0, 1, &flat_.leaves[leaf].path));
+  SK_ASSIGN_OR_RETURN(CapturedState taken, TakeLeaves(value, 0, 1, &flat_.leaves[leaf].path));
   if (flat_.device == nullptr) flat_.device = taken.device();
-  subtrees_[leaf][key] = std::make_unique<Snapshot>(std::move(taken));
+  subtrees_[leaf][key] = std::make_unique<CapturedState>(std::move(taken));
   return absl::OkStatus();
 }
 
-std::vector<int> Snapshot::PerRankLeaves() const {
+std::vector<int> CapturedState::PerRankLeaves() const {
   std::vector<int> found;
   for (int i = 0; i < std::ssize(leaves()); ++i) {
     if (leaves()[i].kind == EntryKind::kPerRank) found.push_back(i);
@@ -95,7 +95,7 @@ std::vector<int> Snapshot::PerRankLeaves() const {
   return found;
 }
 
-bool Snapshot::HasPickles(int leaf) const {
+bool CapturedState::HasPickles(int leaf) const {
   if (leaves()[leaf].kind == EntryKind::kTensor) return false;
   if (leaves()[leaf].kind == EntryKind::kPerRank) {
     return std::ranges::any_of(subtrees(leaf),
@@ -105,14 +105,14 @@ bool Snapshot::HasPickles(int leaf) const {
   return !ForEachPickle(*leaves()[leaf].node, stop).ok();
 }
 
-bool Snapshot::HasPickles() const {
+bool CapturedState::HasPickles() const {
   for (int i = 0; i < std::ssize(leaves()); ++i) {
     if (HasPickles(i)) return true;
   }
   return false;
 }
 
-std::vector<Note> Snapshot::Notes() const {
+std::vector<Note> CapturedState::Notes() const {
   std::vector<Note> notes;
   for (const FlatState::Object& opened : flat_.objects) {
     for (const auto& [path, topic, value] : opened.remarks.notes) {
@@ -122,8 +122,8 @@ std::vector<Note> Snapshot::Notes() const {
   return notes;
 }
 
-absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_size) {
-  SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(state, rank, world_size, nullptr));
+absl::StatusOr<CapturedState> CapturedState::Take(const State& state, int rank, int world_size) {
+  SK_ASSIGN_OR_RETURN(CapturedState snapshot, TakeLeaves(state, rank, world_size, nullptr));
   for (const int i : snapshot.PerRankLeaves()) {
     const auto* own = snapshot.leaves()[i].node->As<PerRank>();
     SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, 0, own->value()));
@@ -132,8 +132,8 @@ absl::StatusOr<Snapshot> Snapshot::Take(const State& state, int rank, int world_
   return snapshot;
 }
 
-absl::StatusOr<Snapshot> Snapshot::TakeFull(const State& full) {
-  SK_ASSIGN_OR_RETURN(Snapshot snapshot, TakeLeaves(full, 0, kMaxRanks, nullptr));
+absl::StatusOr<CapturedState> CapturedState::TakeFull(const State& full) {
+  SK_ASSIGN_OR_RETURN(CapturedState snapshot, TakeLeaves(full, 0, kMaxRanks, nullptr));
   for (int i = 0; i < std::ssize(snapshot.leaves()); ++i) {
     const Leaf& leaf = snapshot.leaves()[i];
     const auto refuse = [&](const char* reason) {
@@ -151,7 +151,7 @@ absl::StatusOr<Snapshot> Snapshot::TakeFull(const State& full) {
   return snapshot;
 }
 
-bool Snapshot::HasLentBytes() const {
+bool CapturedState::HasLentBytes() const {
   for (const auto& [leaf, by_key] : subtrees_) {
     for (const auto& [key, inner] : by_key) {
       if (inner->HasLentBytes()) return true;
@@ -160,7 +160,7 @@ bool Snapshot::HasLentBytes() const {
   return std::ranges::any_of(bytes_, &EncodedValue::has_lent);
 }
 
-std::vector<FlatState*> Snapshot::FlatStates() {
+std::vector<FlatState*> CapturedState::FlatStates() {
   std::vector<FlatState*> states = {&flat_};
   for (auto& [leaf, by_key] : subtrees_) {
     for (auto& [key, subtree] : by_key) states.push_back(&subtree->flat_);
@@ -168,7 +168,7 @@ std::vector<FlatState*> Snapshot::FlatStates() {
   return states;
 }
 
-Catalog Snapshot::AsWhole() const {
+Catalog CapturedState::AsWhole() const {
   const auto copies = std::make_shared<const Copies>(Copies{{Layout(0)}, {}});
   Catalog catalog{.habits = {.free_of_pickles = !HasPickles()}, .notes = Notes()};
   catalog.entries.reserve(flat_.leaves.size());
@@ -179,7 +179,7 @@ Catalog Snapshot::AsWhole() const {
   return catalog;
 }
 
-std::vector<LeafSpec> Snapshot::Specs() const {
+std::vector<LeafSpec> CapturedState::Specs() const {
   std::vector<LeafSpec> specs;
   specs.reserve(flat_.leaves.size());
   for (int i = 0; i < std::ssize(leaves()); ++i) {
@@ -202,8 +202,8 @@ std::vector<LeafSpec> Snapshot::Specs() const {
   return specs;
 }
 
-absl::StatusOr<Fingerprints::mapped_type> Snapshot::Fingerprint(int leaf,
-                                                                ReplicaCheck check) const {
+absl::StatusOr<Fingerprints::mapped_type> CapturedState::Fingerprint(int leaf,
+                                                                     ReplicaCheck check) const {
   Fingerprints::mapped_type prints;
   if (flat_.leaves[leaf].kind == EntryKind::kValue) prints.push_back(bytes_[leaf].Fingerprint());
   for (const Region& region : flat_.leaves[leaf].regions) {
@@ -212,8 +212,8 @@ absl::StatusOr<Fingerprints::mapped_type> Snapshot::Fingerprint(int leaf,
   return prints;
 }
 
-void Snapshot::AddParts(int entry, std::vector<Record>& records,
-                        std::vector<Origin>& origins) const {
+void CapturedState::AddParts(int entry, std::vector<Record>& records,
+                             std::vector<RecordData>& data_of_records) const {
   for (int k = 0; k < std::ssize(flat_.leaves); ++k) {
     const Leaf& leaf = flat_.leaves[k];
     if (leaf.tied_to >= 0) continue;
@@ -221,18 +221,18 @@ void Snapshot::AddParts(int entry, std::vector<Record>& records,
     const int64_t size =
         region != nullptr ? region->box.Volume() * SizeOf(region->dtype) : bytes_[k].size();
     records.push_back({entry, k + 1, Box(), size});
-    origins.push_back(
+    data_of_records.push_back(
         {region, &bytes_[k], region == nullptr ? !bytes_[k].has_lent() : leaf.steady});
   }
 }
 
-std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& writes,
-                                                    const std::vector<int>& leaf_of_entry) const {
+std::unique_ptr<CapturedState::Output> CapturedState::Prepare(
+    const std::vector<Write>& writes, const std::vector<int>& leaf_of_entry) const {
   auto output = std::make_unique<Output>();
   std::vector<Record>& records = output->records;
-  std::vector<Origin> origins;
+  std::vector<RecordData> data_of_records;
   records.reserve(writes.size());
-  origins.reserve(writes.size());
+  data_of_records.reserve(writes.size());
   // Writes mostly follow the order of the regions, so each search starts where the last ended.
   size_t cursor = 0;
   for (const auto& [entry, box] : writes) {
@@ -240,8 +240,9 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     const Leaf& leaf = flat_.leaves.at(number);
     if (leaf.kind != EntryKind::kTensor) {
       records.push_back({entry, 0, Box(), bytes_[number].size()});
-      origins.push_back({nullptr, &bytes_[number], !bytes_[number].has_lent()});
-      if (leaf.kind == EntryKind::kPerRank) subtree(number).AddParts(entry, records, origins);
+      data_of_records.push_back({nullptr, &bytes_[number], !bytes_[number].has_lent()});
+      if (leaf.kind == EntryKind::kPerRank)
+        subtree(number).AddParts(entry, records, data_of_records);
       continue;
     }
     const Region* region = nullptr;
@@ -256,16 +257,17 @@ std::unique_ptr<Snapshot::Output> Snapshot::Prepare(const std::vector<Write>& wr
     if (region == nullptr)
       throw std::logic_error("the plan has a box that this rank does not hold");
     records.push_back({entry, 0, box, box.Volume() * SizeOf(region->dtype)});
-    origins.push_back({region, nullptr, leaf.steady});
+    data_of_records.push_back({region, nullptr, leaf.steady});
   }
 
-  for (const Origin& origin : origins) output->steady.push_back(origin.steady);
+  for (const RecordData& record_data : data_of_records)
+    output->steady.push_back(record_data.steady);
   output->source.device = device();
-  output->source.fill = [first = records.data(), origins = std::move(origins)](
+  output->source.fill = [first = records.data(), data_of_records = std::move(data_of_records)](
                             std::span<const Fragment> fragments, Reuse reuse) {
     Copier copier;
     for (const auto& [record, bytes, out] : fragments) {
-      const auto& [region, encoded, steady] = origins[record - first];
+      const auto& [region, encoded, steady] = data_of_records[record - first];
       if (region == nullptr) {
         encoded->CopyTo(bytes, out);
         continue;

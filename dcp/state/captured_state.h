@@ -17,19 +17,19 @@
 
 namespace shardkeep {
 
-class Snapshot {
+class CapturedState {
  public:
   // Calls Capture on stateful objects. `state` must outlive the result.
-  static absl::StatusOr<Snapshot> Take(const State& state, int rank, int world_size);
+  static absl::StatusOr<CapturedState> Take(const State& state, int rank, int world_size);
   // For the full state of a scatter, which has no DTensor, and whose PerRanks stand for all ranks'.
-  static absl::StatusOr<Snapshot> TakeFull(const State& full);
+  static absl::StatusOr<CapturedState> TakeFull(const State& full);
 
   const std::vector<Leaf>& leaves() const { return flat_.leaves; }
   // Copies any large bytes of the leaf. For one thread at a time.
   const std::string& bytes(int leaf) const { return bytes_[leaf].Joined(); }
   // Of a PerRank: its value, or in a full state, all its values by key.
-  using Subtrees = std::map<int64_t, std::unique_ptr<Snapshot>>;
-  const Snapshot& subtree(int leaf) const { return *subtrees(leaf).begin()->second; }
+  using Subtrees = std::map<int64_t, std::unique_ptr<CapturedState>>;
+  const CapturedState& subtree(int leaf) const { return *subtrees(leaf).begin()->second; }
   const Subtrees& subtrees(int leaf) const { return subtrees_.at(leaf); }
   // A GPU that one of its tensors is on, or null.
   Device* device() const { return flat_.device; }
@@ -52,30 +52,31 @@ class Snapshot {
     std::vector<Record> records;
     // For each record, as in Leaf.
     std::vector<bool> steady;
-    Source source;
+    RecordSource source;
   };
   std::unique_ptr<Output> Prepare(const std::vector<Write>& writes,
                                   const std::vector<int>& leaf_of_entry) const;
 
  private:
   // The data of one record: a box of a region, or bytes.
-  struct Origin {
+  struct RecordData {
     const Region* region = nullptr;
     const EncodedValue* bytes = nullptr;
     bool steady = true;
   };
 
-  Snapshot() = default;
+  CapturedState() = default;
 
   // Leaves out the subtrees.
-  static absl::StatusOr<Snapshot> TakeLeaves(const State& state, int rank, int world_size,
-                                             const Path* inside);
+  static absl::StatusOr<CapturedState> TakeLeaves(const State& state, int rank, int world_size,
+                                                  const Path* inside);
   absl::Status AddSubtree(int leaf, int64_t key, const State& value);
   // The leaves that are a PerRank, in the order in which their objects are to be asked.
   std::vector<int> PerRankLeaves() const;
   bool HasPickles(int leaf) const;
   bool HasPickles() const;
-  void AddParts(int entry, std::vector<Record>& records, std::vector<Origin>& origins) const;
+  void AddParts(int entry, std::vector<Record>& records,
+                std::vector<RecordData>& data_of_records) const;
 
   FlatState flat_;
   // By leaf: the encoded value, or the encoded catalog of a PerRank's subtree.

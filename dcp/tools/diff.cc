@@ -19,12 +19,12 @@ using Payloads = std::vector<std::string>;
 
 // The catalog of a checkpoint, or of one copy of a per-rank entry.
 struct Side {
-  Checkpoint* checkpoint = nullptr;
+  CheckpointReader* checkpoint = nullptr;
   const Catalog* catalog = nullptr;
-  std::optional<Stored> holder;
+  std::optional<LeafRef> holder;
 
-  Stored At(int entry, int copy) const {
-    return holder ? holder->Inside(*catalog, entry) : Stored::Of(*checkpoint, entry, copy);
+  LeafRef At(int entry, int copy) const {
+    return holder ? holder->Inside(*catalog, entry) : LeafRef::Of(*checkpoint, entry, copy);
   }
 };
 
@@ -198,7 +198,7 @@ class Differ {
     return absl::OkStatus();
   }
 
-  absl::Status PairCopies(const Stored& first, const Stored& second, const std::string& key) {
+  absl::Status PairCopies(const LeafRef& first, const LeafRef& second, const std::string& key) {
     if (first.leaf->kind == EntryKind::kTensor) {
       tensors_.push_back({first, second, Box::Whole(first.leaf->shape)});
       tensor_keys_.push_back(key);
@@ -214,7 +214,7 @@ class Differ {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Side> Enter(const Stored& holder) {
+  absl::StatusOr<Side> Enter(const LeafRef& holder) {
     SK_ASSIGN_OR_RETURN(subtrees_.emplace_back(), holder.ReadSubtree());
     return Side{holder.checkpoint, &subtrees_.back(), holder};
   }
@@ -223,12 +223,12 @@ class Differ {
   std::deque<Catalog> subtrees_;
   std::vector<Comparison> tensors_;
   Payloads tensor_keys_;
-  std::vector<Stored> first_values_;
-  std::vector<Stored> second_values_;
+  std::vector<LeafRef> first_values_;
+  std::vector<LeafRef> second_values_;
   Payloads value_keys_;
   // For each side: the plain values that only it has, and where that is noted.
   struct Alone {
-    std::vector<Stored> values;
+    std::vector<LeafRef> values;
     std::vector<size_t> differences;
   };
   std::array<Alone, 2> alone_;
@@ -249,7 +249,7 @@ absl::StatusOr<DiffReport> Diff(const Location& first, const Location& second,
     SK_ASSIGN_OR_RETURN(report, differ.CompareTensors(operation));
     return absl::OkStatus();
   };
-  SK_RETURN_IF_ERROR((Reading{"Diff", {first, second}}.Run(options.comm, options.run, diff)));
+  SK_RETURN_IF_ERROR((ReadingCall{"Diff", {first, second}}.Run(options.comm, options.run, diff)));
   return report;
 }
 

@@ -11,14 +11,15 @@ namespace shardkeep {
 namespace {
 
 // Checks that the plain values of a file decode, and that its per-rank subtrees are complete.
-absl::Status CheckValues(Checkpoint& checkpoint, int file, const std::vector<Record>& records) {
+absl::Status CheckValues(CheckpointReader& checkpoint, int file,
+                         const std::vector<Record>& records) {
   std::deque<Catalog> subtrees;
-  std::vector<Stored> values;
+  std::vector<LeafRef> values;
   for (const Record& record : records) {
     const Entry& entry = checkpoint.catalog().entries[record.entry];
     if (entry.kind == EntryKind::kTensor || record.part != 0) continue;
-    const Stored stored = Stored::Of(checkpoint, record.entry,
-                                     CopyHeldBy(entry, checkpoint.summary().files[file].rank));
+    const LeafRef stored = LeafRef::Of(checkpoint, record.entry,
+                                       CopyHeldBy(entry, checkpoint.summary().files[file].rank));
     if (entry.kind == EntryKind::kValue) {
       values.push_back(stored);
       continue;
@@ -33,7 +34,8 @@ absl::Status CheckValues(Checkpoint& checkpoint, int file, const std::vector<Rec
 }
 
 // Reads share `share` of the file's data, of `shares`. The first share also checks the structure.
-absl::Status CheckFile(Checkpoint& checkpoint, int file, int share, int shares, Workers& workers) {
+absl::Status CheckFile(CheckpointReader& checkpoint, int file, int share, int shares,
+                       Workers& workers) {
   SK_ASSIGN_OR_RETURN(const std::vector<Record> records, checkpoint.Audit(file));
   const int64_t size = checkpoint.summary().files[file].data_size;
   // The records are requested only so that an error can name their keys.
@@ -48,9 +50,9 @@ absl::Status CheckFile(Checkpoint& checkpoint, int file, int share, int shares, 
   return share == 0 ? CheckValues(checkpoint, file, records) : absl::OkStatus();
 }
 
-absl::Status CheckAll(Operation& operation, Checkpoint& checkpoint, const Location& location,
+absl::Status CheckAll(Operation& operation, CheckpointReader& checkpoint, const Location& location,
                       VerifyReport& report) {
-  const std::span<const Checkpoint::File> files = checkpoint.summary().stored_files();
+  const std::span<const CheckpointReader::File> files = checkpoint.summary().stored_files();
   const int count = static_cast<int>(files.size());
   // With more ranks than files, several share each file.
   const int shares = std::max(1, operation.size() / std::max(1, count));
@@ -75,7 +77,7 @@ absl::Status CheckAll(Operation& operation, Checkpoint& checkpoint, const Locati
   }));
   report = {.files = count,
             .has_checksums = checkpoint.summary().has_checksums || checkpoint.summary().has_crcs};
-  for (const Checkpoint::File& file : files) report.bytes += file.size;
+  for (const CheckpointReader::File& file : files) report.bytes += file.size;
   SK_ASSIGN_OR_RETURN(report.damage, operation.Collect(damage));
   const Habits& habits = checkpoint.catalog().habits;
   if (!habits.damaged_part.empty()) report.damage.push_back(habits.damaged_part);
@@ -92,7 +94,7 @@ absl::StatusOr<VerifyReport> Verify(const Location& location, const ToolOptions&
   const auto verify = [&](Operation& operation, Checkpoints& checkpoints) {
     return CheckAll(operation, *checkpoints[0], location, report);
   };
-  SK_RETURN_IF_ERROR((Reading{"Verify", {location}}.Run(options.comm, options.run, verify)));
+  SK_RETURN_IF_ERROR((ReadingCall{"Verify", {location}}.Run(options.comm, options.run, verify)));
   return report;
 }
 

@@ -15,9 +15,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
-#include "shardkeep/dcp/checkpointer.h"
-#include "shardkeep/dcp/load/load.h"
-#include "shardkeep/dcp/load/transfer.h"
 #include "shardkeep/dcp/pipeline/region.h"
 #include "shardkeep/dcp/torch/gpu.h"
 #include "shardkeep/dcp/torch/new_tensors.h"
@@ -271,29 +268,6 @@ absl::StatusOr<DTensor> DTensor::Slice(const at::Tensor& whole, Sharding shardin
   return result;
 }
 
-absl::StatusOr<LoadReport> Load(State& state, const Location& location,
-                                const LoadOptions& options) {
-  return LoadWith(TorchBackend(), state, location, options);
-}
-
-absl::StatusOr<Checkpointer> Checkpointer::Open(const Location& root, CheckpointerOptions options) {
-  return OpenWith([] { return std::make_unique<TorchBackend>(); }, root, std::move(options));
-}
-
-absl::StatusOr<State> Read(const Location& location, const ReadOptions& options) {
-  return ReadWith(TorchBackend(), location, options);
-}
-
-absl::StatusOr<State> Gather(const State& state, const GatherOptions& options) {
-  return GatherWith(TorchBackend(), state, options);
-}
-
-absl::StatusOr<LoadReport> Scatter(State& state, const State& full, const LoadOptions& options) {
-  return ScatterWith(TorchBackend(), state, full, options);
-}
-
-absl::StatusOr<LoadReport> Reshard(State& state, const State& source, const LoadOptions& options) {
-  return ReshardWith(TorchBackend(), state, source, options);
-}
+std::unique_ptr<Backend> MakeBackend() { return std::make_unique<TorchBackend>(); }
 
 }  // namespace shardkeep

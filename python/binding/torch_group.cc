@@ -19,9 +19,9 @@ namespace {
 // Gloo closes a connection when a wait expires, so the deadlines are left to the engine.
 constexpr std::chrono::hours kForever(24 * 365);
 
-class StoreBulletin final : public Bulletin {
+class TorchStore final : public RendezvousStore {
  public:
-  explicit StoreBulletin(const py::object& store)
+  explicit TorchStore(const py::object& store)
       : owner_(Hold(store)), store_(store.cast<c10d::Store*>()) {}
 
   void Set(const std::string& key, const std::string& value) override {
@@ -43,7 +43,7 @@ class StoreBulletin final : public Bulletin {
 class Waiter {
  public:
   Waiter(const py::object& store, py::object connect)
-      : bulletin_(store), connect_(Hold(std::move(connect))) {}
+      : store_(store), connect_(Hold(std::move(connect))) {}
 
   void Run() {
     const absl::Status status = Guarded([&] { return Serve(); });
@@ -74,7 +74,7 @@ class Waiter {
   using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
   absl::Status Serve() {
-    const std::string name = JobName(bulletin_);
+    const std::string name = JobName(store_);
     SK_RETURN_IF_ERROR(InPython([&] {
       owner_ = Hold((*connect_)(name));
       backend_ = owner_->cast<c10d::Backend*>();
@@ -108,7 +108,7 @@ class Waiter {
   }
 
   // For its own thread only.
-  StoreBulletin bulletin_;
+  TorchStore store_;
   Held connect_;
   Held owner_;
   c10d::Backend* backend_ = nullptr;
@@ -181,8 +181,8 @@ class GlooTransport final : public Transport {
 
 std::shared_ptr<Communicator> TorchCommunicator(const py::object& store, int rank, int size,
                                                 py::object connect) {
-  return Check(BulletinCommunicator(rank, size, std::make_unique<StoreBulletin>(store),
-                                    std::make_unique<GlooTransport>(store, std::move(connect))));
+  return Check(RendezvousCommunicator(rank, size, std::make_unique<TorchStore>(store),
+                                      std::make_unique<GlooTransport>(store, std::move(connect))));
 }
 
 }  // namespace shardkeep::python

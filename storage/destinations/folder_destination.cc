@@ -34,8 +34,8 @@ absl::StatusOr<std::optional<std::string>> ForeignIn(const Location& folder,
   return std::nullopt;
 }
 
-absl::Status RefuseOtherRun(const Location& folder, const std::vector<std::string>& names) {
-  SK_ASSIGN_OR_RETURN(const bool is_run, LooksLikeOtherRun(folder, names));
+absl::Status RefuseForeignRun(const Location& folder, const std::vector<std::string>& names) {
+  SK_ASSIGN_OR_RETURN(const bool is_run, LooksLikeForeignRun(folder, names));
   if (!is_run) return absl::OkStatus();
   return absl::AlreadyExistsError(Quoted(folder.path()) +
                                   " is another trainer's run folder. Choose another path");
@@ -73,7 +73,7 @@ class FolderDestination final : public Destination {
     const bool has_index = Lists(names, kIndexName);
     const auto metadata = std::ranges::find_if(names, IsDcpMetadata);
     const bool has_metadata = metadata != names.end();
-    if (!has_index && !has_metadata) SK_RETURN_IF_ERROR(RefuseOtherRun(folder_, names));
+    if (!has_index && !has_metadata) SK_RETURN_IF_ERROR(RefuseForeignRun(folder_, names));
     if (!has_index) {
       SK_ASSIGN_OR_RETURN(foreign_, ForeignIn(folder_, names));
     }

@@ -108,12 +108,13 @@ class StringFile final : public ReadFile {
 }  // namespace
 
 absl::Status UnpackTo(ReadFile& file, const Packed& run, int64_t most, Sink sink) {
-  return (run.packing == Packing::kDeflate ? Inflate : DecompressZstd)(file, run.bytes, most, sink);
+  return (run.compression == Compression::kDeflate ? Inflate : DecompressZstd)(file, run.bytes,
+                                                                               most, sink);
 }
 
 // The result grows with what is really there, whatever size the file claims.
 absl::StatusOr<std::string> Unpack(ReadFile& file, const Packed& run, int64_t most) {
-  if (run.packing == Packing::kStored) {
+  if (run.compression == Compression::kStored) {
     if (run.bytes.size() > most) return TooLarge(most);
     return ReadString(file, run.bytes.start, run.bytes.size());
   }

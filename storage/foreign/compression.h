@@ -14,11 +14,11 @@ namespace shardkeep {
 // The most that one compressed run may hold. It is unpacked whole.
 inline constexpr int64_t kLargestUnpacked = int64_t{16} << 30;
 
-enum class Packing : uint8_t { kStored, kDeflate, kZstd };
+enum class Compression : uint8_t { kStored, kDeflate, kZstd };
 
 struct Packed {
   Range bytes;
-  Packing packing = Packing::kStored;
+  Compression compression = Compression::kStored;
   // What it holds is no larger.
   int64_t most = kLargestUnpacked;
   // Of what it holds, or 0 if it has none.

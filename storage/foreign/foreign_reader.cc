@@ -23,9 +23,9 @@ constexpr int64_t kMostWitnesses = 32;
 
 }  // namespace
 
-class Foreign::DerivedFile final : public ReadFile {
+class ForeignReader::DerivedFile final : public ReadFile {
  public:
-  explicit DerivedFile(Foreign& checkpoint) : checkpoint_(checkpoint) {}
+  explicit DerivedFile(ForeignReader& checkpoint) : checkpoint_(checkpoint) {}
 
   int64_t size() const override { return checkpoint_.derived_size_; }
   bool IsCached(int64_t /*offset*/, int64_t /*size*/) override { return false; }
@@ -44,16 +44,16 @@ class Foreign::DerivedFile final : public ReadFile {
   }
 
  private:
-  Foreign& checkpoint_;
+  ForeignReader& checkpoint_;
 };
 
-Foreign::Foreign(std::string format, Location folder)
-    : Checkpoint({.format = std::move(format), .folder = std::move(folder)}) {
+ForeignReader::ForeignReader(std::string format, Location folder)
+    : CheckpointReader({.format = std::move(format), .folder = std::move(folder)}) {
   // dcp.load fills the live state_dict, so load_state_dict sees the live versions, and not none.
   habits().lacks_versions = summary().format != "dcp";
 }
 
-absl::StatusOr<int> Foreign::AddFile(const std::string& name) {
+absl::StatusOr<int> ForeignReader::AddFile(const std::string& name) {
   if (!StaysInFolder(name)) {
     return absl::DataLossError(absl::StrCat(Quoted(summary().folder.path()), " names ",
                                             Quoted(name),
@@ -73,13 +73,13 @@ absl::StatusOr<int> Foreign::AddFile(const std::string& name) {
   return file;
 }
 
-void Foreign::AddWitness(std::string path, const ReadFile& file) {
+void ForeignReader::AddWitness(std::string path, const ReadFile& file) {
   witnesses_.emplace_back(std::move(path), file.identity());
 }
 
 // If the files that were opened first are still in place after the last was opened, then no folder
 // was swapped in between.
-absl::Status Foreign::CheckOneVersion() const {
+absl::Status ForeignReader::CheckOneVersion() const {
   Store& store = summary().folder.store();
   const int64_t count = std::min(std::ssize(witnesses_), kMostWitnesses);
   return InParallel(count, RequestsAtOnce(store), [&](int64_t i) {
@@ -90,15 +90,15 @@ absl::Status Foreign::CheckOneVersion() const {
   });
 }
 
-void Foreign::AddChecker(int file, Checker checker) {
+void ForeignReader::AddChecker(int file, Checker checker) {
   checkers_[file].push_back(std::move(checker));
   mutable_summary().has_crcs = true;
 }
 
-void Foreign::AddToId(uint64_t hash) { AppendFixed64(hash, id_); }
+void ForeignReader::AddToId(uint64_t hash) { AppendFixed64(hash, id_); }
 
 // Two fine-tunes of a model have the same header, so some of the data goes into the id too.
-absl::Status Foreign::AddSamplesToId(int file) {
+absl::Status ForeignReader::AddSamplesToId(int file) {
   constexpr int64_t kSamples = 16;
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, Handle(file));
   const int64_t size = std::min(handle->size(), kIoAlignment);
@@ -111,7 +111,7 @@ absl::Status Foreign::AddSamplesToId(int file) {
   return absl::OkStatus();
 }
 
-void Foreign::AddSlot(Shard shard, std::string value, int64_t size) {
+void ForeignReader::AddSlot(Shard shard, std::string value, int64_t size) {
   const int64_t start = derived_size_;
   derived_size_ = std::min(start + RoundUp(size, kDerivedBlock), 2 * kLargestState);
   slots_.push_back({static_cast<int>(catalog().entries.size()),
@@ -120,9 +120,9 @@ void Foreign::AddSlot(Shard shard, std::string value, int64_t size) {
                     {start, start + size}});
 }
 
-absl::Status Foreign::AddTensor(Path path, DType dtype, Dims shape,
-                                std::vector<std::vector<Shard>> copies,
-                                const std::string& identity) {
+absl::Status ForeignReader::AddTensor(Path path, DType dtype, Dims shape,
+                                      std::vector<std::vector<Shard>> copies,
+                                      const std::string& identity) {
   std::vector<Entry>& entries = building().entries;
   if (!identity.empty()) {
     const auto [first, added] = entry_with_identity_.try_emplace(identity, entries.size());
@@ -172,7 +172,7 @@ absl::Status Foreign::AddTensor(Path path, DType dtype, Dims shape,
   return absl::OkStatus();
 }
 
-void Foreign::AddValue(Path path, std::vector<std::pair<int, std::string>> copies) {
+void ForeignReader::AddValue(Path path, std::vector<std::pair<int, std::string>> copies) {
   Copies layouts;
   for (auto& [rank, value] : copies) {
     layouts.layouts.emplace_back(rank);
@@ -184,7 +184,7 @@ void Foreign::AddValue(Path path, std::vector<std::pair<int, std::string>> copie
                                 .copies = std::make_shared<Copies>(std::move(layouts))});
 }
 
-void Foreign::AddNotes(std::vector<Note> notes) {
+void ForeignReader::AddNotes(std::vector<Note> notes) {
   for (Note& note : notes) {
     if (noted_.emplace(Dotted(note.path), note.topic).second) {
       building().notes.push_back(std::move(note));
@@ -192,13 +192,14 @@ void Foreign::AddNotes(std::vector<Note> notes) {
   }
 }
 
-void Foreign::MarkInterchangeable(size_t first) {
+void ForeignReader::MarkInterchangeable(size_t first) {
   for (Entry& entry : std::span(building().entries).subspan(first)) {
     entry.interchangeable = entry.kind == EntryKind::kTensor && entry.differs();
   }
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Foreign> checkpoint) {
+absl::StatusOr<std::unique_ptr<CheckpointReader>> ForeignReader::Finish(
+    std::unique_ptr<ForeignReader> checkpoint) {
   if (checkpoint->witnesses_.size() > 1) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
   Summary& summary = checkpoint->mutable_summary();
   absl::Status status = AsDamage(MakeTree(summary.catalog.entries));
@@ -221,9 +222,9 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Finish(std::unique_ptr<Fore
   return checkpoint;
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Make(
-    std::string format, Location folder, absl::FunctionRef<absl::Status(Foreign&)> add) {
-  auto checkpoint = std::make_unique<Foreign>(std::move(format), std::move(folder));
+absl::StatusOr<std::unique_ptr<CheckpointReader>> ForeignReader::Make(
+    std::string format, Location folder, absl::FunctionRef<absl::Status(ForeignReader&)> add) {
+  auto checkpoint = std::make_unique<ForeignReader>(std::move(format), std::move(folder));
   const absl::Status added = add(*checkpoint);
   // An index of one save does not fit the files of the next, and that is no damage.
   if (absl::IsDataLoss(added)) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
@@ -231,33 +232,34 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Foreign::Make(
   return Finish(std::move(checkpoint));
 }
 
-absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::OpenDerived() {
+absl::StatusOr<std::shared_ptr<ReadFile>> ForeignReader::OpenDerived() {
   return std::make_shared<DerivedFile>(*this);
 }
 
-absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::Unpacked(int file, const Packed& run,
-                                                            bool shared) {
+absl::StatusOr<std::shared_ptr<ReadFile>> ForeignReader::Unpacked(int file, const Packed& run,
+                                                                  bool shared) {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, Handle(file));
   return unpacked_.Get(file, *handle, run, shared);
 }
 
-absl::StatusOr<std::shared_ptr<ReadFile>> Foreign::SourceOf(int file, const Elements& stored) {
+absl::StatusOr<std::shared_ptr<ReadFile>> ForeignReader::SourceOf(int file,
+                                                                  const StoredElements& stored) {
   const Packed& run = stored.storage;
-  if (run.packing == Packing::kStored) return Handle(file);
+  if (run.compression == Compression::kStored) return Handle(file);
   const int64_t size = Volume(stored.shape) * SizeOf(stored.dtype);
-  return Unpacked(file, run, run.packing == Packing::kDeflate && size < run.most);
+  return Unpacked(file, run, run.compression == Compression::kDeflate && size < run.most);
 }
 
-absl::Status Foreign::BlameKey(const Slot& slot, const absl::Status& status) const {
+absl::Status ForeignReader::BlameKey(const Slot& slot, const absl::Status& status) const {
   return Blame(slot.shard.file, Within(Quoted(catalog().entries[slot.entry].path), status));
 }
 
-absl::StatusOr<Elements> Foreign::Find(Slot& slot) {
+absl::StatusOr<StoredElements> ForeignReader::Find(Slot& slot) {
   std::unique_lock lock(found_mutex_);
   if (slot.found) return *slot.found;
   lock.unlock();
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, Handle(slot.shard.file));
-  absl::StatusOr<Elements> found = slot.shard.find(*handle, *this);
+  absl::StatusOr<StoredElements> found = slot.shard.find(*handle, *this);
   if (!found.ok()) return BlameKey(slot, found.status());
   const Entry& entry = catalog().entries[slot.entry];
   if (found->dtype != entry.dtype || found->shape != slot.shard.piece.box.shape) {
@@ -267,7 +269,7 @@ absl::StatusOr<Elements> Foreign::Find(Slot& slot) {
                   Describe(entry.kind, entry.dtype, slot.shard.piece.box.shape))));
   }
   if (const Packed& storage = found->storage;
-      storage.packing == Packing::kStored && storage.crc != 0) {
+      storage.compression == Compression::kStored && storage.crc != 0) {
     const CrcLedger::Storage whole{slot.shard.file, storage.bytes, storage.crc, slot.entry};
     crcs().Expect(whole);
     if (!found->IsPlain()) {
@@ -280,14 +282,14 @@ absl::StatusOr<Elements> Foreign::Find(Slot& slot) {
   return found;
 }
 
-absl::Status Foreign::Derive(Slot& slot, int64_t offset, std::span<std::byte> out) {
+absl::Status ForeignReader::Derive(Slot& slot, int64_t offset, std::span<std::byte> out) {
   if (out.empty()) return absl::OkStatus();
   if (!slot.shard.find) {
     slot.value.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
     return absl::OkStatus();
   }
-  SK_ASSIGN_OR_RETURN(const Elements stored, Find(slot));
-  const bool packed = stored.storage.packing != Packing::kStored;
+  SK_ASSIGN_OR_RETURN(const StoredElements stored, Find(slot));
+  const bool packed = stored.storage.compression != Compression::kStored;
   const auto source = SourceOf(slot.shard.file, stored);
   if (!source.ok()) return packed ? BlameKey(slot, source.status()) : source.status();
   const int64_t size = SizeOf(stored.dtype);
@@ -295,7 +297,7 @@ absl::Status Foreign::Derive(Slot& slot, int64_t offset, std::span<std::byte> ou
       slot, Gather(stored, **source, {offset / size, (offset + std::ssize(out)) / size}, out));
 }
 
-absl::StatusOr<Extent> Foreign::Locate(int entry, int /*part*/, const Piece& piece) {
+absl::StatusOr<Extent> ForeignReader::Locate(int entry, int /*part*/, const Piece& piece) {
   const auto name_of = [](const Slot& slot) {
     return std::tie(slot.entry, slot.shard.piece.rank, slot.shard.piece.box.offset);
   };
@@ -305,7 +307,7 @@ absl::StatusOr<Extent> Foreign::Locate(int entry, int /*part*/, const Piece& pie
     return absl::InternalError("no such piece of " + Quoted(catalog().entries.at(entry).path));
   }
   if (slot->shard.find) {
-    SK_ASSIGN_OR_RETURN(const Elements stored, Find(*slot));
+    SK_ASSIGN_OR_RETURN(const StoredElements stored, Find(*slot));
     if (stored.IsPlain()) {
       return Extent{slot->shard.file, stored.storage.bytes.start + stored.start,
                     slot->bytes.size()};
@@ -315,7 +317,7 @@ absl::StatusOr<Extent> Foreign::Locate(int entry, int /*part*/, const Piece& pie
                 slot->bytes.size()};
 }
 
-absl::StatusOr<std::vector<Record>> Foreign::Audit(int file) {
+absl::StatusOr<std::vector<Record>> ForeignReader::Audit(int file) {
   std::vector<Record> records;
   for (Slot& slot : slots_) {
     if (slot.shard.file != file || !slot.shard.find) continue;
@@ -329,12 +331,12 @@ absl::StatusOr<std::vector<Record>> Foreign::Audit(int file) {
   return records;
 }
 
-absl::StatusOr<int64_t> Foreign::BlockSize(int file) {
+absl::StatusOr<int64_t> ForeignReader::BlockSize(int file) {
   return summary().files[file].derived ? kDerivedBlock : kIoAlignment;
 }
 
-absl::StatusOr<std::optional<Range>> Foreign::FindDamage(int /*file*/, int64_t /*offset*/,
-                                                         std::span<const std::byte> /*data*/) {
+absl::StatusOr<std::optional<Range>> ForeignReader::FindDamage(
+    int /*file*/, int64_t /*offset*/, std::span<const std::byte> /*data*/) {
   return std::nullopt;
 }
 

@@ -22,12 +22,13 @@
 
 namespace shardkeep {
 
-class Foreign final : public Checkpoint {
+class ForeignReader final : public CheckpointReader {
  public:
   // Where a piece's elements are, in its file. It is called once, when they are first wanted.
-  using Finder = std::function<absl::StatusOr<Elements>(ReadFile& file, Foreign& checkpoint)>;
+  using Finder =
+      std::function<absl::StatusOr<StoredElements>(ReadFile& file, ForeignReader& checkpoint)>;
   // Checks what a file's checksums cover.
-  using Checker = std::function<absl::Status(ReadFile& file, Foreign& checkpoint)>;
+  using Checker = std::function<absl::Status(ReadFile& file, ForeignReader& checkpoint)>;
 
   // A box of a tensor, and where to find it.
   struct Shard {
@@ -36,15 +37,15 @@ class Foreign final : public Checkpoint {
     Finder find;
   };
 
-  static Finder At(Elements elements) {
-    return [elements = std::move(elements)](ReadFile& /*file*/, Foreign& /*checkpoint*/) {
+  static Finder At(StoredElements elements) {
+    return [elements = std::move(elements)](ReadFile& /*file*/, ForeignReader& /*checkpoint*/) {
       return elements;
     };
   }
 
   // Until Finish, it is for one thread, and only these functions may be used.
 
-  Foreign(std::string format, Location folder);
+  ForeignReader(std::string format, Location folder);
 
   // Files are from now on those of this folder, given from the checkpoint's and ending in a slash.
   // Returns the one before.
@@ -79,16 +80,17 @@ class Foreign final : public Checkpoint {
   void MarkInterchangeable(size_t first);
 
   // Aborted if one of the files has been replaced since it was added.
-  static absl::StatusOr<std::unique_ptr<Checkpoint>> Finish(std::unique_ptr<Foreign> checkpoint);
+  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Finish(
+      std::unique_ptr<ForeignReader> checkpoint);
   // Makes one, has `add` add to it, and finishes it.
-  static absl::StatusOr<std::unique_ptr<Checkpoint>> Make(
-      std::string format, Location folder, absl::FunctionRef<absl::Status(Foreign&)> add);
+  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Make(
+      std::string format, Location folder, absl::FunctionRef<absl::Status(ForeignReader&)> add);
 
   // What a compressed run of a file holds. `shared` says that other tensors lie in it too.
   absl::StatusOr<std::shared_ptr<ReadFile>> Unpacked(int file, const Packed& run,
                                                      bool shared = false);
   // What Gather reads these elements of a file from.
-  absl::StatusOr<std::shared_ptr<ReadFile>> SourceOf(int file, const Elements& stored);
+  absl::StatusOr<std::shared_ptr<ReadFile>> SourceOf(int file, const StoredElements& stored);
 
   absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) override;
   absl::StatusOr<std::vector<Record>> Audit(int file) override;
@@ -106,7 +108,7 @@ class Foreign final : public Checkpoint {
     std::string value;
     // In the derived file, where every slot has room.
     Range bytes;
-    std::optional<Elements> found;
+    std::optional<StoredElements> found;
   };
 
   absl::StatusOr<std::shared_ptr<ReadFile>> OpenDerived() override;
@@ -114,7 +116,7 @@ class Foreign final : public Checkpoint {
   absl::Status CheckOneVersion() const;
   Catalog& building() { return mutable_summary().catalog; }
   void AddSlot(Shard shard, std::string value, int64_t size);
-  absl::StatusOr<Elements> Find(Slot& slot);
+  absl::StatusOr<StoredElements> Find(Slot& slot);
   // These bytes of the slot, which are whole elements.
   absl::Status Derive(Slot& slot, int64_t offset, std::span<std::byte> out);
   absl::Status BlameKey(const Slot& slot, const absl::Status& status) const;

@@ -65,7 +65,7 @@ absl::Status SetValue(const nlohmann::json& in, size_t depth, proto::Value& out)
   return absl::OkStatus();
 }
 
-absl::Status AddKeys(Foreign& checkpoint, ReadFile& file, const Path& base) {
+absl::Status AddKeys(ForeignReader& checkpoint, ReadFile& file, const Path& base) {
   SK_ASSIGN_OR_RETURN(const std::string text, Unpack(file, {{0, file.size()}}, kLargestJson));
   checkpoint.AddToId(Checksum(text));
   SK_ASSIGN_OR_RETURN(const nlohmann::json object, ParseJsonObject(QuoteNonFinite(text), "it"));
@@ -81,7 +81,7 @@ absl::Status AddKeys(Foreign& checkpoint, ReadFile& file, const Path& base) {
 
 }  // namespace
 
-absl::Status AddJsonValues(Foreign& checkpoint, const std::string& name, const Path& base) {
+absl::Status AddJsonValues(ForeignReader& checkpoint, const std::string& name, const Path& base) {
   SK_ASSIGN_OR_RETURN(const int file, checkpoint.AddFile(name));
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(file));
   return checkpoint.Blame(file, AddKeys(checkpoint, *handle, base));

@@ -9,6 +9,6 @@ namespace shardkeep {
 
 // Adds a value under `base` for each key of the file's object. NaN and Infinity count as numbers,
 // as they do for Python.
-absl::Status AddJsonValues(Foreign& checkpoint, const std::string& name, const Path& base);
+absl::Status AddJsonValues(ForeignReader& checkpoint, const std::string& name, const Path& base);
 
 }  // namespace shardkeep

@@ -19,7 +19,8 @@ constexpr int64_t kSparsest = 8;
 
 class Gatherer {
  public:
-  Gatherer(const Elements& stored, ReadFile& source, int64_t origin, int64_t first, std::byte* out)
+  Gatherer(const StoredElements& stored, ReadFile& source, int64_t origin, int64_t first,
+           std::byte* out)
       : stored_(stored), source_(source), origin_(origin), first_(first), out_(out) {}
 
   absl::Status Read(Box box) {
@@ -65,7 +66,7 @@ class Gatherer {
     return absl::OkStatus();
   }
 
-  const Elements& stored_;
+  const StoredElements& stored_;
   ReadFile& source_;
   int64_t origin_;
   // The element that `out_` begins with.
@@ -76,7 +77,7 @@ class Gatherer {
   std::vector<std::byte> window_;
 };
 
-void Resolve(const Elements& stored, std::span<std::byte> out) {
+void Resolve(const StoredElements& stored, std::span<std::byte> out) {
   if (!stored.big_endian && !stored.conjugated && !stored.negated) return;
   const bool complex = IsComplex(stored.dtype);
   const size_t size = SizeOf(stored.dtype) / (complex ? 2 : 1);
@@ -90,26 +91,26 @@ void Resolve(const Elements& stored, std::span<std::byte> out) {
 
 }  // namespace
 
-bool Elements::IsPlain() const {
-  return IsPacked(shape, strides) && storage.packing == Packing::kStored && !big_endian &&
+bool StoredElements::IsPlain() const {
+  return IsPacked(shape, strides) && storage.compression == Compression::kStored && !big_endian &&
          !conjugated && !negated;
 }
 
-int64_t Elements::Span() const {
+int64_t StoredElements::Span() const {
   int64_t reach = 1;
   for (size_t d = 0; d < shape.size(); ++d) reach += (shape[d] - 1) * strides[d];
   return Volume(shape) == 0 ? 0 : reach * SizeOf(dtype);
 }
 
-std::string Elements::Identity() const {
+std::string StoredElements::Identity() const {
   return absl::StrCat(start, " ", ToString(dtype), ToString(shape), ToString(strides), conjugated,
                       negated);
 }
 
-absl::Status Gather(const Elements& stored, ReadFile& source, Range elements,
+absl::Status Gather(const StoredElements& stored, ReadFile& source, Range elements,
                     std::span<std::byte> out) {
   const int64_t origin =
-      stored.storage.packing == Packing::kStored ? stored.storage.bytes.start : 0;
+      stored.storage.compression == Compression::kStored ? stored.storage.bytes.start : 0;
   Gatherer gatherer(stored, source, origin, elements.start, out.data());
   for (Box& box : FlatRangeBoxes(Box::Whole(stored.shape), elements)) {
     SK_RETURN_IF_ERROR(gatherer.Read(std::move(box)));

@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 // The elements lie within the storage.
-struct Elements {
+struct StoredElements {
   // The run of a file that has them.
   Packed storage;
   // Of the first, in bytes of the unpacked storage.
@@ -36,7 +36,7 @@ struct Elements {
 
 // Puts these of the elements, in row-major order, into `out`. `source` is their file, or, if their
 // storage is compressed, what that holds.
-absl::Status Gather(const Elements& stored, ReadFile& source, Range elements,
+absl::Status Gather(const StoredElements& stored, ReadFile& source, Range elements,
                     std::span<std::byte> out);
 
 }  // namespace shardkeep

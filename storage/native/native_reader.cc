@@ -12,10 +12,10 @@
 namespace shardkeep {
 namespace {
 
-class NativeCheckpoint final : public Checkpoint {
+class NativeCheckpoint final : public CheckpointReader {
  public:
   NativeCheckpoint(Summary summary, std::vector<ShardFile> files)
-      : Checkpoint(std::move(summary)), files_(std::move(files)), footers_(files_.size()) {}
+      : CheckpointReader(std::move(summary)), files_(std::move(files)), footers_(files_.size()) {}
 
   absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) override {
     const Entry& described = catalog().entries[entry];
@@ -130,16 +130,17 @@ absl::Status CheckSizes(const Catalog& catalog, const std::vector<ShardFile>& fi
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNative(const Location& folder, const Index& index) {
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenNative(const Location& folder,
+                                                             const Index& index) {
   auto catalog = DecodeCatalog(index.catalog);
   SK_RETURN_IF_ERROR(Within(Quoted((folder / kIndexName).path()) + " is damaged",
                             catalog.ok() ? CheckSizes(*catalog, index.files) : catalog.status()));
-  Checkpoint::Summary summary{.format = "native",
-                              .folder = folder,
-                              .id = index.save_id,
-                              .has_checksums = true,
-                              .catalog = *std::move(catalog),
-                              .run = index.run};
+  CheckpointReader::Summary summary{.format = "native",
+                                    .folder = folder,
+                                    .id = index.save_id,
+                                    .has_checksums = true,
+                                    .catalog = *std::move(catalog),
+                                    .run = index.run};
   summary.files.reserve(index.files.size());
   for (const ShardFile& file : index.files) {
     summary.files.push_back({ShardName(index.save_id, file), file.size, file.data_size, file.rank});

@@ -9,6 +9,7 @@
 namespace shardkeep {
 
 // Touches no shard file: a footer is read when one of its pieces is wanted.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenNative(const Location& folder, const Index& index);
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenNative(const Location& folder,
+                                                             const Index& index);
 
 }  // namespace shardkeep

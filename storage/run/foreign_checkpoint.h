@@ -18,7 +18,7 @@ inline Location MemberOf(const Location& root, const std::string& name) {
 }
 
 // Its progress is from its counters if it could be opened, and else from its name.
-struct OtherCheckpoint : SavedProgress {
+struct ForeignCheckpoint : SavedProgress {
   // Whether it is more than weights.
   bool has_state() const { return has_counter || has_optimizer; }
 
@@ -40,10 +40,10 @@ struct OtherCheckpoint : SavedProgress {
 // In these, `name` is the checkpoint's path from `root`.
 
 // Opens it.
-OtherCheckpoint ExamineOther(const Location& root, const std::string& name);
+ForeignCheckpoint ExamineForeign(const Location& root, const std::string& name);
 // Goes by its name alone, and takes it to be unfinished.
-OtherCheckpoint OtherByName(const Location& root, const std::string& name);
+ForeignCheckpoint ForeignByName(const Location& root, const std::string& name);
 // The same checkpoint, marked as damaged.
-OtherCheckpoint Faulty(OtherCheckpoint other, absl::Status fault);
+ForeignCheckpoint Faulty(ForeignCheckpoint other, absl::Status fault);
 
 }  // namespace shardkeep

@@ -34,7 +34,7 @@ bool IsPieceOfSave(const std::string& name) {
 
 class FolderSearch {
  public:
-  FolderSearch(const Location& root, std::string above, const Names& names, OtherRun& run)
+  FolderSearch(const Location& root, std::string above, const Names& names, ForeignRun& run)
       : root_(root), above_(std::move(above)), names_(names), run_(run) {}
 
   absl::Status Run(bool only_numbered) {
@@ -69,7 +69,7 @@ class FolderSearch {
     // Whether its name or a pointer says that it is a checkpoint of the run.
     bool is_sure = false;
     Names inside;
-    std::optional<OtherCheckpoint> found;
+    std::optional<ForeignCheckpoint> found;
     // For a file whose extension says nothing, and whose contents are of no known format.
     bool is_unknown = false;
   };
@@ -92,7 +92,7 @@ class FolderSearch {
                                 extension != ".pkl" && extension != ".tar")) {
       return absl::OkStatus();
     }
-    OtherCheckpoint other = ExamineOther(root_, above_ + name);
+    ForeignCheckpoint other = ExamineForeign(root_, above_ + name);
     if (absl::IsUnavailable(other.fault)) return other.fault;
     // That is the error for contents of no known format.
     candidate.is_unknown = !is_named_so && absl::IsInvalidArgument(other.fault);
@@ -110,7 +110,7 @@ class FolderSearch {
     const bool lacks_meta = name.ends_with(".ckpt") && Lists(inside, ".metadata") &&
                             !Lists(inside, "meta.pt") && absl::StrContains(name, "=");
     if (has_index && !lacks_meta) {
-      candidate.found = ExamineOther(root_, name);
+      candidate.found = ExamineForeign(root_, name);
       return absl::OkStatus();
     }
     SK_ASSIGN_OR_RETURN(Names data, FindLookalikes(folder, inside));
@@ -123,13 +123,13 @@ class FolderSearch {
     if (IsCalledOutput(candidate.name)) return absl::OkStatus();
     if (!data.empty() && !lacks_meta) {
       candidate.found = Faulty(
-          OtherByName(root_, name),
+          ForeignByName(root_, name),
           absl::UnimplementedError(absl::StrCat(
               Quoted(folder.path()),
               " holds a checkpoint in a layout that Shardkeep does not read (", Quoted(data[0]),
               "). Convert it with the trainer's own tool, or give a file of it")));
     } else if (std::ranges::any_of(inside, IsPieceOfSave)) {
-      candidate.found = OtherByName(root_, name);
+      candidate.found = ForeignByName(root_, name);
     }
     return absl::OkStatus();
   }
@@ -179,7 +179,7 @@ class FolderSearch {
   }
 
   // `with_state` has the series of which some checkpoint is more than weights.
-  bool Belongs(const Candidate& candidate, const OtherCheckpoint& found,
+  bool Belongs(const Candidate& candidate, const ForeignCheckpoint& found,
                const std::set<std::string>& with_state) const {
     const std::string& name = candidate.name;
     const bool is_file = candidate.inside.empty();
@@ -202,7 +202,7 @@ class FolderSearch {
       }
     }
     for (Candidate& candidate : candidates) {
-      std::optional<OtherCheckpoint>& found = candidate.found;
+      std::optional<ForeignCheckpoint>& found = candidate.found;
       // A copy of the run that followed links has made a folder of `latest`.
       if (found && found->record && candidate.name == kLatestName) found.reset();
       if (!found || above_ + candidate.name == run_.pointer.target) continue;
@@ -214,13 +214,13 @@ class FolderSearch {
   const Location& root_;
   const std::string above_;
   const Names& names_;
-  OtherRun& run_;
+  ForeignRun& run_;
 };
 
 }  // namespace
 
 absl::Status SearchFolder(const Location& root, const std::string& above, const Names& names,
-                          bool only_numbered, OtherRun& run) {
+                          bool only_numbered, ForeignRun& run) {
   return FolderSearch(root, above, names, run).Run(only_numbered);
 }
 

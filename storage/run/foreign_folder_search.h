@@ -12,7 +12,8 @@ namespace shardkeep {
 // empty, or ending in a slash. `only_numbered` is for a folder that is a checkpoint too, whose
 // other files are its parts.
 absl::Status SearchFolder(const Location& root, const std::string& above,
-                          const std::vector<std::string>& names, bool only_numbered, OtherRun& run);
+                          const std::vector<std::string>& names, bool only_numbered,
+                          ForeignRun& run);
 
 // Whether a load of the folder would find a checkpoint whose save has got as far as its index.
 absl::StatusOr<bool> HasIndex(const Location& folder, const std::vector<std::string>& names);

@@ -22,22 +22,22 @@ namespace {
 using Names = std::vector<std::string>;
 
 // A Checkpointer's run in a subfolder stands for its newest checkpoint. False if it has none.
-absl::StatusOr<bool> AddNativeRun(const Location& root, const std::string& above, OtherRun& run) {
+absl::StatusOr<bool> AddNativeRun(const Location& root, const std::string& above, ForeignRun& run) {
   SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, RunFolder(root / above).List());
   const absl::StatusOr<std::optional<CheckpointInfo>> newest = NewestOf(all);
   const absl::Status fault = newest.ok() ? RefuseIfNewerIsDamaged(all, *newest) : newest.status();
   if (!fault.ok()) {
-    run.checkpoints.push_back(Faulty(OtherByName(root, above), fault));
+    run.checkpoints.push_back(Faulty(ForeignByName(root, above), fault));
     return true;
   }
   const std::optional<CheckpointInfo>& info = *newest;
-  if (info) run.checkpoints.push_back(ExamineOther(root, above + info->name));
+  if (info) run.checkpoints.push_back(ExamineForeign(root, above + info->name));
   return info.has_value();
 }
 
 // Searches the subfolders in which trainers keep a run. `above` is as for SearchFolder.
 absl::Status SearchBelow(const Location& root, const std::string& above, const Names& names,
-                         std::optional<int64_t> job, OtherRun& run) {
+                         std::optional<int64_t> job, ForeignRun& run) {
   for (const std::string& name : names) {
     int64_t version = 0;
     const bool is_version =
@@ -57,13 +57,13 @@ absl::Status SearchBelow(const Location& root, const std::string& above, const N
       SK_ASSIGN_OR_RETURN(is_native, AddNativeRun(root, path, run));
     }
     if (!is_native) SK_RETURN_IF_ERROR(SearchFolder(root, path, inside, false, run));
-    for (OtherCheckpoint& other : std::span(run.checkpoints).subspan(before)) other.job = job;
+    for (ForeignCheckpoint& other : std::span(run.checkpoints).subspan(before)) other.job = job;
   }
   return absl::OkStatus();
 }
 
 // Whether the counters and the names may leave open which of two checkpoints is the newer.
-bool MayTie(const OtherCheckpoint& a, const OtherCheckpoint& b) {
+bool MayTie(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   const auto agree = [](std::optional<int64_t> x, std::optional<int64_t> y) { return x && x == y; };
   const auto differ = [](std::optional<int64_t> x, std::optional<int64_t> y) {
     return x && y && x != y;
@@ -81,9 +81,9 @@ bool MayTie(const OtherCheckpoint& a, const OtherCheckpoint& b) {
 }
 
 // Only checkpoints that are equally far on need their tensors to be sampled.
-void SampleTies(const Location& root, std::vector<OtherCheckpoint>& checkpoints) {
-  for (OtherCheckpoint& other : checkpoints) {
-    const auto ties = [&](const OtherCheckpoint& twin) {
+void SampleTies(const Location& root, std::vector<ForeignCheckpoint>& checkpoints) {
+  for (ForeignCheckpoint& other : checkpoints) {
+    const auto ties = [&](const ForeignCheckpoint& twin) {
       return &twin != &other && MayTie(twin, other);
     };
     if (other.info.condition != Condition::kCommitted || std::ranges::none_of(checkpoints, ties)) {
@@ -99,8 +99,8 @@ void SampleTies(const Location& root, std::vector<OtherCheckpoint>& checkpoints)
 
 }  // namespace
 
-absl::StatusOr<OtherRun> FindOtherRun(const Location& root, const Names& names) {
-  OtherRun run;
+absl::StatusOr<ForeignRun> FindForeignRun(const Location& root, const Names& names) {
+  ForeignRun run;
   // Weights alone, even with a Trainer's trainer_state.json, are its final model or a base model.
   const auto is_state = [](const std::string& name) {
     return MarksCheckpoint(name) && !IsHuggingFaceWeights(name);
@@ -108,12 +108,12 @@ absl::StatusOr<OtherRun> FindOtherRun(const Location& root, const Names& names) 
   SK_ASSIGN_OR_RETURN(bool is_checkpoint, IsOfParts(root, names));
   is_checkpoint |= std::ranges::any_of(names, is_state) ||
                    (std::ranges::any_of(names, IsHuggingFaceWeights) && HasTrainerState(names));
-  if (is_checkpoint) run.checkpoints.push_back(ExamineOther(root, kRunItself));
+  if (is_checkpoint) run.checkpoints.push_back(ExamineForeign(root, kRunItself));
   if (Lists(names, kIndexName)) return run;
   SK_RETURN_IF_ERROR(SearchBelow(root, "", names, std::nullopt, run));
   SK_RETURN_IF_ERROR(SearchFolder(root, "", names, is_checkpoint, run));
   // Of two that are the same, the one with a number in its name will not be written again.
-  std::ranges::sort(run.checkpoints, {}, [](const OtherCheckpoint& other) {
+  std::ranges::sort(run.checkpoints, {}, [](const ForeignCheckpoint& other) {
     return std::tuple(other.progress.step, other.progress.epoch, other.job, other.progress.ordinal,
                       !absl::StrContains(other.info.name, "best"), !IsCalledLast(other.info.name),
                       other.info.name);
@@ -122,7 +122,7 @@ absl::StatusOr<OtherRun> FindOtherRun(const Location& root, const Names& names) 
   return run;
 }
 
-absl::StatusOr<bool> LooksLikeOtherRun(const Location& folder, const Names& names) {
+absl::StatusOr<bool> LooksLikeForeignRun(const Location& folder, const Names& names) {
   for (const std::string& name : names) {
     if (IsPointerName(name) && name != kLatestName) return true;
     if (IsNeverResumed(name) || (!ProgressIn(name) && !name.starts_with("latest."))) continue;

@@ -24,7 +24,7 @@ std::pair<std::string, int> SplitVersion(const std::string& name) {
   return {parts[1].str() + parts[3].str(), std::stoi(parts[2])};
 }
 
-std::optional<int64_t> StepInName(const OtherCheckpoint& other) {
+std::optional<int64_t> StepInName(const ForeignCheckpoint& other) {
   return ProgressIn(std::filesystem::path(other.info.name).filename()).value_or(Progress()).step;
 }
 
@@ -43,7 +43,7 @@ struct Evidence {
 };
 
 // Greater if `a` is the newer, equivalent if they hold the same state, and otherwise unordered.
-Order CompareAge(const OtherCheckpoint& a, const OtherCheckpoint& b) {
+Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   const auto [a_stem, a_version] = SplitVersion(a.info.name);
   const auto [b_stem, b_version] = SplitVersion(b.info.name);
   const bool same_series = WithoutDigits(a_stem) == WithoutDigits(b_stem);
@@ -81,11 +81,11 @@ Order CompareAge(const OtherCheckpoint& a, const OtherCheckpoint& b) {
 }
 
 // A trainer never goes on from such a copy unless it is also the furthest on.
-bool IsCalledBest(const OtherCheckpoint& other) {
+bool IsCalledBest(const ForeignCheckpoint& other) {
   return absl::StrContains(other.info.name.substr(other.info.name.rfind('/') + 1), "best");
 }
 
-std::string Describe(const OtherCheckpoint& other) {
+std::string Describe(const ForeignCheckpoint& other) {
   std::string facts = other.progress.step    ? absl::StrCat("step ", *other.progress.step)
                       : other.progress.epoch ? absl::StrCat("epoch ", *other.progress.epoch)
                                              : "no step";
@@ -94,8 +94,8 @@ std::string Describe(const OtherCheckpoint& other) {
 }
 
 // The fault of a checkpoint that may be the newest, with those that are left to choose from.
-absl::Status Unreadable(const OtherCheckpoint& other,
-                        const std::vector<const OtherCheckpoint*>& candidates) {
+absl::Status Unreadable(const ForeignCheckpoint& other,
+                        const std::vector<const ForeignCheckpoint*>& candidates) {
   std::vector<std::string> sound;
   for (auto one = candidates.rbegin(); one != candidates.rend(); ++one) {
     if ((*one)->fault.ok()) sound.push_back(Describe(**one));
@@ -113,17 +113,17 @@ absl::Status Unreadable(const OtherCheckpoint& other,
 }
 
 // A pointer that was written after a checkpoint which is further on is a deliberate rollback.
-absl::StatusOr<const OtherCheckpoint*> PointedAt(
-    const RunPointer& pointer, const std::vector<const OtherCheckpoint*>& candidates) {
+absl::StatusOr<const ForeignCheckpoint*> PointedAt(
+    const RunPointer& pointer, const std::vector<const ForeignCheckpoint*>& candidates) {
   if (!pointer.fault.ok()) return pointer.fault;
   const auto target = std::ranges::find(
-      candidates, pointer.target, [](const OtherCheckpoint* other) { return other->info.name; });
+      candidates, pointer.target, [](const ForeignCheckpoint* other) { return other->info.name; });
   if (target == candidates.end()) {
     return absl::DataLossError(absl::StrCat(Quoted(pointer.file), " names ", Quoted(pointer.target),
                                             ", which is no finished checkpoint"));
   }
   if (!(*target)->fault.ok()) return Unreadable(**target, candidates);
-  for (const OtherCheckpoint* other : candidates) {
+  for (const ForeignCheckpoint* other : candidates) {
     if (other->fault.ok() && !other->is_vague && other->has_state() >= (*target)->has_state() &&
         std::is_gt(CompareAge(*other, **target)) &&
         (pointer.written == 0 || other->written == 0 || pointer.written < other->written)) {
@@ -136,10 +136,10 @@ absl::StatusOr<const OtherCheckpoint*> PointedAt(
 
 }  // namespace
 
-absl::StatusOr<const OtherCheckpoint*> NewestOther(const OtherRun& run,
-                                                   std::optional<int64_t> step) {
-  std::vector<const OtherCheckpoint*> candidates;
-  for (const OtherCheckpoint& other : run.checkpoints) {
+absl::StatusOr<const ForeignCheckpoint*> NewestForeign(const ForeignRun& run,
+                                                       std::optional<int64_t> step) {
+  std::vector<const ForeignCheckpoint*> candidates;
+  for (const ForeignCheckpoint& other : run.checkpoints) {
     if (other.info.condition != Condition::kUnfinished && (!step || other.progress.step == step)) {
       candidates.push_back(&other);
     }
@@ -147,13 +147,13 @@ absl::StatusOr<const OtherCheckpoint*> NewestOther(const OtherRun& run,
   if (!step && !run.pointer.file.empty()) return PointedAt(run.pointer, candidates);
   if (candidates.empty()) return nullptr;
 
-  const OtherCheckpoint* newest = candidates[0];
-  for (const OtherCheckpoint* other : candidates) {
+  const ForeignCheckpoint* newest = candidates[0];
+  for (const ForeignCheckpoint* other : candidates) {
     const Order order = CompareAge(*other, *newest);
     if (std::is_gteq(order) || (order == Order::unordered && IsCalledBest(*newest))) newest = other;
   }
   std::vector<std::string> contenders;
-  for (const OtherCheckpoint* other : candidates) {
+  for (const ForeignCheckpoint* other : candidates) {
     const Order order = CompareAge(*newest, *other);
     if (other != newest &&
         (std::is_gteq(order) || (order == Order::unordered && IsCalledBest(*other)))) {
@@ -163,7 +163,7 @@ absl::StatusOr<const OtherCheckpoint*> NewestOther(const OtherRun& run,
     contenders.push_back(Describe(*other));
   }
   if (contenders.size() == 1 && newest->is_vague && !step) {
-    for (const OtherCheckpoint* other : candidates | std::views::reverse) {
+    for (const ForeignCheckpoint* other : candidates | std::views::reverse) {
       if (other != newest) contenders.push_back(Describe(*other));
     }
     return InDoubt("the name of the one that is furthest on does not say that it is this run's",

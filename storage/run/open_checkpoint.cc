@@ -19,7 +19,7 @@
 namespace shardkeep {
 namespace {
 
-using Opened = absl::StatusOr<std::unique_ptr<Checkpoint>>;
+using Opened = absl::StatusOr<std::unique_ptr<CheckpointReader>>;
 
 absl::Status NoCheckpointIn(const Location& folder, const std::vector<std::string>& names) {
   const auto has = [&](const char* suffix) {
@@ -76,7 +76,7 @@ Opened OpenLoneFile(const Location& location) {
   const Location folder = location.Parent();
   if (IsFromRank(name)) return OpenCheckpoint(folder, IfRun::kIgnore);
   if (LooksLikeSafetensors(start)) {
-    return Foreign::Make("safetensors", folder, [&](Foreign& checkpoint) {
+    return ForeignReader::Make("safetensors", folder, [&](ForeignReader& checkpoint) {
       return AddSafetensors(checkpoint, {name}, {});
     });
   }
@@ -87,7 +87,7 @@ Opened OpenLoneFile(const Location& location) {
         !together.ok() || *together != nullptr) {
       return together;
     }
-    return Foreign::Make("torch", folder, [&](Foreign& checkpoint) {
+    return ForeignReader::Make("torch", folder, [&](ForeignReader& checkpoint) {
       return IsRankFile(name) ? AddRankFiles(checkpoint, {name})
                               : AddWholeTorchFiles(checkpoint, {name}, {});
     });
@@ -95,8 +95,9 @@ Opened OpenLoneFile(const Location& location) {
   SK_RETURN_IF_ERROR(RefuseLfsPointer(*file, location.path()));
   // Its reader says what is wrong with it, if it is no index.
   if (IsHuggingFaceWeights(name)) {
-    return Foreign::Make("hf", folder,
-                         [&](Foreign& checkpoint) { return AddHuggingFace(checkpoint, {name}); });
+    return ForeignReader::Make("hf", folder, [&](ForeignReader& checkpoint) {
+      return AddHuggingFace(checkpoint, {name});
+    });
   }
   return absl::InvalidArgumentError(
       absl::StrCat(Quoted(location.path()), start.empty() ? " is empty, and so" : "",

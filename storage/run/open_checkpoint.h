@@ -17,7 +17,7 @@ enum class IfRun : uint8_t {
 // Recognises the format by content, and reads the index. NotFound if there is no finished
 // checkpoint; Unimplemented for a format that this release does not read; Aborted if the files
 // were replaced while they were being opened.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const Location& location,
-                                                           IfRun if_run = IfRun::kOpenNewest);
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenCheckpoint(const Location& location,
+                                                                 IfRun if_run = IfRun::kOpenNewest);
 
 }  // namespace shardkeep

@@ -12,7 +12,7 @@
 namespace shardkeep {
 namespace {
 
-bool HasPlainName(const OtherCheckpoint& other) {
+bool HasPlainName(const ForeignCheckpoint& other) {
   const std::string name = std::filesystem::path(other.info.name).filename();
   return IsPlainName(name) || IsRunEntry(name);
 }
@@ -27,22 +27,22 @@ absl::StatusOr<RunSurvey> RunSurvey::Of(RunFolder& run, Role role) {
   const bool is_folder = listed.ok();
   if (is_folder) {
     survey.native_ = *std::move(listed);
-    SK_ASSIGN_OR_RETURN(survey.foreign_, FindOtherRun(root, survey.other_names_));
+    SK_ASSIGN_OR_RETURN(survey.foreign_, FindForeignRun(root, survey.other_names_));
   } else if (const auto info = root.store().Stat(root.path()); !info.ok() || info->is_folder) {
     return listed.status();
   }
   const bool may_be_one = !is_folder || std::ranges::any_of(survey.other_names_, MarksCheckpoint);
   if (role == Role::kNamed && may_be_one && !survey.ReachedStep() &&
       survey.foreign_.checkpoints.empty()) {
-    survey.foreign_.checkpoints.push_back(ExamineOther(root, kRunItself));
+    survey.foreign_.checkpoints.push_back(ExamineForeign(root, kRunItself));
   }
   return survey;
 }
 
-OtherRun RunSurvey::RivalsOf(const CheckpointInfo& native) const {
+ForeignRun RunSurvey::RivalsOf(const CheckpointInfo& native) const {
   const int64_t known = std::max(native.label.step, native.ancestry.foreign_step.value_or(0));
-  OtherRun rivals;
-  for (const OtherCheckpoint& other : foreign_.checkpoints) {
+  ForeignRun rivals;
+  for (const ForeignCheckpoint& other : foreign_.checkpoints) {
     if (other.record && HasSeen(native, *other.record)) continue;
     const bool is_later = other.info.time >= native.time || other.written == 0;
     const bool is_further =
@@ -67,7 +67,7 @@ absl::StatusOr<std::optional<CheckpointInfo>> RunSurvey::Decide(
            info.label.step != step.value_or(info.label.step);
   });
   if (candidates.empty()) {
-    SK_ASSIGN_OR_RETURN(const OtherCheckpoint* const other, NewestOther(foreign_, step));
+    SK_ASSIGN_OR_RETURN(const ForeignCheckpoint* const other, NewestForeign(foreign_, step));
     return other == nullptr ? std::nullopt : std::optional(other->info);
   }
   for (const CheckpointInfo& passed : native_) {
@@ -81,8 +81,8 @@ absl::StatusOr<std::optional<CheckpointInfo>> RunSurvey::Decide(
 
   SK_ASSIGN_OR_RETURN(std::optional<CheckpointInfo> newest, NewestOf(std::move(candidates)));
   if (!newest) return newest;
-  const OtherRun rivals = RivalsOf(*newest);
-  SK_ASSIGN_OR_RETURN(const OtherCheckpoint* const rival, NewestOther(rivals, std::nullopt));
+  const ForeignRun rivals = RivalsOf(*newest);
+  SK_ASSIGN_OR_RETURN(const ForeignCheckpoint* const rival, NewestForeign(rivals, std::nullopt));
   if (rival == nullptr) return newest;
   if (rival->info.time >= newest->time && HasPlainName(*rival) && newest->ancestry.job != 0)
     return rival->info;
@@ -99,7 +99,7 @@ absl::StatusOr<std::optional<CheckpointInfo>> RunSurvey::Newest(
 std::vector<CheckpointInfo> RunSurvey::All() const {
   std::vector<CheckpointInfo> all;
   all.reserve(foreign_.checkpoints.size() + native_.size());
-  for (const OtherCheckpoint& other : foreign_.checkpoints) all.push_back(other.info);
+  for (const ForeignCheckpoint& other : foreign_.checkpoints) all.push_back(other.info);
   all.insert(all.end(), native_.begin(), native_.end());
   const std::optional<CheckpointInfo> newest = Newest().value_or(std::nullopt);
   if (!newest) return all;
@@ -111,7 +111,7 @@ std::vector<CheckpointInfo> RunSurvey::All() const {
 std::vector<std::string> RunSurvey::ExplainPassing(const CheckpointInfo& chosen) const {
   std::vector<std::string> notes;
   if (chosen.sequence > 0) return notes;
-  for (const OtherCheckpoint& other : foreign_.checkpoints) {
+  for (const ForeignCheckpoint& other : foreign_.checkpoints) {
     const bool is_outvoted = chosen.name == foreign_.pointer.target && chosen.label.step > 0;
     if (other.progress.step <= chosen.label.step ||
         (other.info.condition != Condition::kUnfinished && !is_outvoted))
@@ -128,7 +128,7 @@ std::vector<std::string> RunSurvey::ExplainPassing(const CheckpointInfo& chosen)
 std::optional<int64_t> RunSurvey::ReachedStep() const {
   if (!native_.empty() && native_.back().sequence > 0) {
     int64_t step = native_.back().label.step;
-    for (const OtherCheckpoint& rival : RivalsOf(native_.back()).checkpoints) {
+    for (const ForeignCheckpoint& rival : RivalsOf(native_.back()).checkpoints) {
       step = std::max(step, rival.info.label.step);
     }
     return step;
@@ -142,14 +142,14 @@ std::optional<int64_t> RunSurvey::ReachedStep() const {
 
 std::optional<int64_t> RunSurvey::HighestForeignStep() const {
   std::optional<int64_t> step;
-  for (const OtherCheckpoint& other : foreign_.checkpoints) {
+  for (const ForeignCheckpoint& other : foreign_.checkpoints) {
     if (other.info.condition != Condition::kUnfinished) step = std::max(step, other.progress.step);
   }
   return step;
 }
 
 bool RunSurvey::HasReadableForeign() const {
-  return std::ranges::any_of(foreign_.checkpoints, [](const OtherCheckpoint& other) {
+  return std::ranges::any_of(foreign_.checkpoints, [](const ForeignCheckpoint& other) {
     return other.info.condition == Condition::kCommitted;
   });
 }

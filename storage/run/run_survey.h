@@ -52,14 +52,14 @@ class RunSurvey {
   explicit RunSurvey(Location root) : root_(std::move(root)) {}
 
   // Another trainer's checkpoints that have gone further than `native`, unknown to it.
-  OtherRun RivalsOf(const CheckpointInfo& native) const;
+  ForeignRun RivalsOf(const CheckpointInfo& native) const;
   absl::StatusOr<std::optional<CheckpointInfo>> Decide(
       std::optional<int64_t> step, const std::set<std::string>& passed_over) const;
 
   Location root_;
   std::vector<CheckpointInfo> native_;
   std::vector<std::string> other_names_;
-  OtherRun foreign_;
+  ForeignRun foreign_;
 };
 
 // As in run.h. `doubt` gets the error that choosing the newest would give.

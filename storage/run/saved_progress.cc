@@ -23,7 +23,7 @@ constexpr std::initializer_list<const char*> kStepNames = {
     "global_step", "global_steps", "iteration", "step", "iter_num", "steps", "iter"};
 
 // The first bytes of a plain value, or of a tensor's first piece.
-absl::StatusOr<std::string> ReadStart(Checkpoint& checkpoint, int number) {
+absl::StatusOr<std::string> ReadStart(CheckpointReader& checkpoint, int number) {
   const Entry& entry = checkpoint.catalog().entries[number];
   const Dims& shape = entry.shape;
   const Piece piece =
@@ -57,7 +57,7 @@ double NumberAt(const std::string& bytes) {
 }
 
 // A number, or a tensor of one. An epoch of 1.5 is epoch 1.
-Count ReadCount(Checkpoint& checkpoint, int number) {
+Count ReadCount(CheckpointReader& checkpoint, int number) {
   const Entry& entry = checkpoint.catalog().entries[number];
   if (entry.kind == EntryKind::kPerRank || Volume(entry.shape) != 1) return std::nullopt;
   SK_ASSIGN_OR_RETURN(const std::string bytes, ReadStart(checkpoint, number));
@@ -77,7 +77,7 @@ Count ReadCount(Checkpoint& checkpoint, int number) {
 
 class Counters {
  public:
-  explicit Counters(Checkpoint& checkpoint) : checkpoint_(checkpoint) {
+  explicit Counters(CheckpointReader& checkpoint) : checkpoint_(checkpoint) {
     const std::vector<Entry>& entries = checkpoint.catalog().entries;
     for (int e = 0; e < std::ssize(entries); ++e) {
       if (Volume(entries[e].shape) != 1) continue;
@@ -111,7 +111,7 @@ class Counters {
   }
 
  private:
-  Checkpoint& checkpoint_;
+  CheckpointReader& checkpoint_;
   absl::flat_hash_map<std::string, int> entry_named_;
   std::optional<int> optimizer_step_;
   bool has_groups_ = false;
@@ -119,8 +119,8 @@ class Counters {
 
 }  // namespace
 
-absl::StatusOr<SavedProgress> ProgressOf(Checkpoint& checkpoint) {
-  const Checkpoint::Summary& summary = checkpoint.summary();
+absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint) {
+  const CheckpointReader::Summary& summary = checkpoint.summary();
   if (const std::optional<RunRecord>& run = summary.run) {
     return SavedProgress{{run->label.step, run->label.epoch}, true, true, true};
   }
@@ -145,7 +145,7 @@ absl::StatusOr<SavedProgress> ProgressOf(Checkpoint& checkpoint) {
   return saved;
 }
 
-absl::StatusOr<uint64_t> LikenessOf(Checkpoint& checkpoint) {
+absl::StatusOr<uint64_t> LikenessOf(CheckpointReader& checkpoint) {
   std::vector<int> tensors;
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
   for (int e = 0; e < std::ssize(entries); ++e) {

@@ -29,9 +29,9 @@ struct SavedProgress {
   Label label() const { return {progress.step.value_or(0), progress.epoch}; }
 };
 
-absl::StatusOr<SavedProgress> ProgressOf(Checkpoint& checkpoint);
+absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint);
 
 // A hash of samples of the tensors. It is equal for two files that were saved from one state.
-absl::StatusOr<uint64_t> LikenessOf(Checkpoint& checkpoint);
+absl::StatusOr<uint64_t> LikenessOf(CheckpointReader& checkpoint);
 
 }  // namespace shardkeep

@@ -27,7 +27,7 @@ void Put(const Location& location, std::string_view bytes) {
   if (!file->WriteAt(0, AsBytes(bytes)).ok()) std::abort();
 }
 
-absl::StatusOr<std::string> ReadPiece(Checkpoint& checkpoint, int entry, const Piece& piece) {
+absl::StatusOr<std::string> ReadPiece(CheckpointReader& checkpoint, int entry, const Piece& piece) {
   SK_ASSIGN_OR_RETURN(const Extent extent, checkpoint.Locate(entry, 0, piece));
   SK_ASSIGN_OR_RETURN(const auto file, checkpoint.Handle(extent.file));
   if (extent.offset < 0 || extent.size > file->size() - extent.offset) std::abort();
@@ -37,7 +37,7 @@ absl::StatusOr<std::string> ReadPiece(Checkpoint& checkpoint, int entry, const P
 void Use(const Location& location) {
   const auto opened = OpenCheckpoint(location);
   if (!opened.ok()) return;
-  Checkpoint& checkpoint = **opened;
+  CheckpointReader& checkpoint = **opened;
   const Catalog& catalog = checkpoint.catalog();
   if (!DecodeCatalog(EncodeCatalog(catalog)).ok()) std::abort();
   for (int f = 0; f < std::ssize(checkpoint.summary().stored_files()); ++f) {

@@ -36,7 +36,7 @@ Address AddressOf(const T& address) {
   return {reinterpret_cast<const char*>(&address), sizeof address};
 }
 
-sockaddr_storage Stored(const Address& address) {
+sockaddr_storage ToSockaddr(const Address& address) {
   sockaddr_storage stored{};
   address.copy(reinterpret_cast<char*>(&stored), sizeof stored);
   return stored;
@@ -140,7 +140,7 @@ absl::Status Reception::ListenAt(const std::vector<Address>& addresses) {
   const size_t before = listeners_.size();
   absl::Status failure;
   for (const Address& address : addresses) {
-    sockaddr_storage stored = Stored(address);
+    sockaddr_storage stored = ToSockaddr(address);
     auto* name = reinterpret_cast<sockaddr*>(&stored);
     socklen_t size = sizeof stored;
     Socket listener(::socket(stored.ss_family, SOCK_STREAM | kSocketFlags, 0));
@@ -193,7 +193,7 @@ absl::StatusOr<Guest> Guest::Invited(std::string_view invitation, int rank) {
   AppendFixed64(rank, guest.answer_);
   guest.on_other_host_ = parts.at(kHost).empty() || parts[kHost] != HostIdentity();
   for (const Address& address : std::span(parts).subspan(kAddresses)) {
-    const sockaddr_storage stored = Stored(address);
+    const sockaddr_storage stored = ToSockaddr(address);
     if (stored.ss_family == AF_UNIX && guest.on_other_host_) continue;
     Socket socket(::socket(stored.ss_family, SOCK_STREAM | kSocketFlags, 0));
     if (!socket.is_open() && errno != EAFNOSUPPORT) return SocketFailure("make a socket");

@@ -24,23 +24,23 @@ constexpr int kPulsesIfIgnored = 60;
 
 class Inviter {
  public:
-  Inviter(int size, std::unique_ptr<Bulletin> bulletin)
-      : reception_(size), bulletin_(std::move(bulletin)) {}
+  Inviter(int size, std::unique_ptr<RendezvousStore> store)
+      : reception_(size), store_(std::move(store)) {}
 
   absl::StatusOr<std::vector<Link>> Advance() {
-    SK_RETURN_IF_ERROR(reception_.Listen(bulletin_->Find(kOtherHostKey) == posted_));
+    SK_RETURN_IF_ERROR(reception_.Listen(store_->Find(kOtherHostKey) == posted_));
     if (std::string invitation = reception_.Invitation();
         invitation != posted_ || Clock::now() - posted_at_ >= kPulse) {
       posted_ = std::move(invitation);
       posted_at_ = Clock::now();
-      bulletin_->Set(kInvitationKey, PackStrings({posted_, absl::StrCat(++pulses_)}));
+      store_->Set(kInvitationKey, PackStrings({posted_, absl::StrCat(++pulses_)}));
     }
     return reception_.Admit();
   }
 
  private:
   Reception reception_;
-  std::unique_ptr<Bulletin> bulletin_;
+  std::unique_ptr<RendezvousStore> store_;
   std::string posted_;
   Clock::time_point posted_at_;
   int64_t pulses_ = 0;
@@ -48,11 +48,11 @@ class Inviter {
 
 class Invitee {
  public:
-  Invitee(int rank, std::unique_ptr<Bulletin> bulletin)
-      : rank_(rank), bulletin_(std::move(bulletin)) {}
+  Invitee(int rank, std::unique_ptr<RendezvousStore> store)
+      : rank_(rank), store_(std::move(store)) {}
 
   absl::StatusOr<std::vector<Link>> Advance() {
-    const std::optional<std::string> notice = bulletin_->Find(kInvitationKey);
+    const std::optional<std::string> notice = store_->Find(kInvitationKey);
     if (!notice) return std::vector<Link>();
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> parts, UnpackStrings(*notice));
     const bool is_new = std::exchange(invitation_, parts.at(0)) != parts[0];
@@ -61,7 +61,7 @@ class Invitee {
       SK_ASSIGN_OR_RETURN(guest_, Guest::Invited(invitation_, rank_));
     }
     pulses_ = is_new ? 0 : pulses_ + (pulsed ? 1 : 0);
-    if ((is_new || pulsed) && guest_.on_other_host()) bulletin_->Set(kOtherHostKey, invitation_);
+    if ((is_new || pulsed) && guest_.on_other_host()) store_->Set(kOtherHostKey, invitation_);
     std::vector<Link> links = guest_.Knock();
     if (links.empty() && pulses_ >= (guest_.exhausted() ? kPulsesIfRefused : kPulsesIfIgnored)) {
       return Guest::Unreachable();
@@ -71,7 +71,7 @@ class Invitee {
 
  private:
   int rank_;
-  std::unique_ptr<Bulletin> bulletin_;
+  std::unique_ptr<RendezvousStore> store_;
   std::string invitation_;
   std::string pulse_;
   int pulses_ = 0;
@@ -87,15 +87,16 @@ Linker LinkerOf(std::shared_ptr<Side> side) {
 
 }  // namespace
 
-std::string JobName(Bulletin& bulletin) {
-  return IdText(Checksum(bulletin.Find(kInvitationKey).value_or("")));
+std::string JobName(RendezvousStore& store) {
+  return IdText(Checksum(store.Find(kInvitationKey).value_or("")));
 }
 
-absl::StatusOr<std::shared_ptr<Communicator>> BulletinCommunicator(
-    int rank, int size, std::unique_ptr<Bulletin> bulletin, std::unique_ptr<Transport> transport) {
+absl::StatusOr<std::shared_ptr<Communicator>> RendezvousCommunicator(
+    int rank, int size, std::unique_ptr<RendezvousStore> store,
+    std::unique_ptr<Transport> transport) {
   if (size == 1) return Communicator::Single();
-  Linker linker = rank == 0 ? LinkerOf(std::make_shared<Inviter>(size, std::move(bulletin)))
-                            : LinkerOf(std::make_shared<Invitee>(rank, std::move(bulletin)));
+  Linker linker = rank == 0 ? LinkerOf(std::make_shared<Inviter>(size, std::move(store)))
+                            : LinkerOf(std::make_shared<Invitee>(rank, std::move(store)));
   return SocketCommunicator(rank, size, std::move(linker), std::move(transport));
 }
 

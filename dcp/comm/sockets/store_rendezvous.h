@@ -11,21 +11,22 @@
 namespace shardkeep {
 
 // Its functions may throw.
-class Bulletin {
+class RendezvousStore {
  public:
-  virtual ~Bulletin() = default;
+  virtual ~RendezvousStore() = default;
 
   virtual void Set(const std::string& key, const std::string& value) = 0;
   virtual std::optional<std::string> Find(const std::string& key) = 0;
 };
 
 // A name that is this job's alone, once its ranks are connected.
-std::string JobName(Bulletin& bulletin);
+std::string JobName(RendezvousStore& store);
 
 // Not collective. The first collective call connects the ranks as ConnectSockets does, and the
 // store is not used after that. It may still hold what an earlier job left, but must not serve two
 // communicators at once.
-absl::StatusOr<std::shared_ptr<Communicator>> BulletinCommunicator(
-    int rank, int size, std::unique_ptr<Bulletin> bulletin, std::unique_ptr<Transport> transport);
+absl::StatusOr<std::shared_ptr<Communicator>> RendezvousCommunicator(
+    int rank, int size, std::unique_ptr<RendezvousStore> store,
+    std::unique_ptr<Transport> transport);
 
 }  // namespace shardkeep

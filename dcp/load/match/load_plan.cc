@@ -56,7 +56,7 @@ std::optional<Region> LoadPlan::Fit(Region region, const Dims& saved, Padding pa
   return region.Part(rest);
 }
 
-absl::Status LoadPlan::AddValue(const Stored& stored, State& into) {
+absl::Status LoadPlan::AddValue(const LeafRef& stored, State& into) {
   return stored.RequestBytes(values.emplace_back(Value{stored, &into}).bytes, requests);
 }
 
@@ -66,7 +66,7 @@ absl::Status LoadPlan::DecodeValues(const Vet& vet) {
     SK_ASSIGN_OR_RETURN(*value.into, value.stored.Decode(value.bytes));
     if (!vet) continue;
     if (const absl::Status refusal = ForEachPickle(*value.into, vet); !refusal.ok()) {
-      const Stored& stored = value.stored;
+      const LeafRef& stored = value.stored;
       // The path of a leaf of a per-rank subtree starts at that subtree.
       const Path* base = stored.part > 0 ? &stored.catalog->entries[stored.entry].path : nullptr;
       return Within(Quoted(Under(base, stored.leaf->path)), refusal);
@@ -79,7 +79,7 @@ LoadPlan::Vet LoadPlan::VetOf(const LoadOptions& options) {
   return options.vet ? options.vet : RefuseOpaque;
 }
 
-absl::Status LoadPlan::Apply(const KeyRules& rules, Findings& late) {
+absl::Status LoadPlan::Apply(const KeyRules& rules, MatchReport& late) {
   for (auto& [own, all] : collections) own->all() = std::move(all);
   for (Change& change : changes) {
     State* node = change.node;

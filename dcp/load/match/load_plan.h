@@ -17,7 +17,7 @@ namespace shardkeep {
 // Its deques keep their items in place as they grow, because requests and values point into them.
 struct LoadPlan {
   struct Value {
-    Stored stored;
+    LeafRef stored;
     State* into = nullptr;
     std::string bytes;
   };
@@ -40,7 +40,7 @@ struct LoadPlan {
   // Returns the region to read into, with as many dimensions as were saved, if there is any.
   std::optional<Region> Fit(Region region, const Dims& saved, Padding padding);
 
-  absl::Status AddValue(const Stored& stored, State& into);
+  absl::Status AddValue(const LeafRef& stored, State& into);
 
   // As LoadOptions::vet.
   using Vet = std::function<absl::Status(const Typed&)>;
@@ -50,7 +50,7 @@ struct LoadPlan {
 
   // Makes the changes, and restores the stateful objects. Runs the caller's code. `late` gets what
   // the objects have found, and a warning for one that fails and is forgiven.
-  absl::Status Apply(const KeyRules& rules, Findings& late);
+  absl::Status Apply(const KeyRules& rules, MatchReport& late);
 
   std::deque<FlatState> states;
   std::deque<Catalog> subtrees;

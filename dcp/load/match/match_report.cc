@@ -16,13 +16,13 @@ namespace {
 
 using Names = std::vector<std::string>;
 using NameList = google::protobuf::RepeatedPtrField<std::string>;
-using MismatchList = google::protobuf::RepeatedPtrField<proto::Findings::Mismatch>;
+using MismatchList = google::protobuf::RepeatedPtrField<proto::MatchReport::Mismatch>;
 
 void Put(const Names& names, NameList& out) { out.Add(names.begin(), names.end()); }
 
 void Put(const std::vector<Mismatch>& mismatches, MismatchList& out) {
   for (const auto& [key, saved, wanted] : mismatches) {
-    proto::Findings::Mismatch& added = *out.Add();
+    proto::MatchReport::Mismatch& added = *out.Add();
     added.set_key(key);
     added.set_saved(saved);
     added.set_wanted(wanted);
@@ -41,7 +41,7 @@ void AddNew(const MismatchList& more, std::vector<Mismatch>& mismatches) {
   if (more.empty()) return;
   absl::flat_hash_set<std::string> known;
   for (const Mismatch& mismatch : mismatches) known.insert(mismatch.key);
-  for (const proto::Findings::Mismatch& in : more) {
+  for (const proto::MatchReport::Mismatch& in : more) {
     if (known.insert(in.key()).second) mismatches.push_back({in.key(), in.saved(), in.wanted()});
   }
 }
@@ -58,8 +58,8 @@ void AddBits(const std::string& more, std::string& bytes) {
   for (size_t i = 0; i < more.size(); ++i) bytes[i] = static_cast<char>(bytes[i] | more[i]);
 }
 
-std::string Findings::Encode() const {
-  proto::Findings out;
+std::string MatchReport::Encode() const {
+  proto::MatchReport out;
   out.set_marks(marks);
   out.set_used_rules(used_rules);
   Put(report.missing, *out.mutable_missing());
@@ -72,8 +72,8 @@ std::string Findings::Encode() const {
   return out.SerializeAsString();
 }
 
-absl::Status Findings::Merge(std::string_view encoded) {
-  proto::Findings in;
+absl::Status MatchReport::Merge(std::string_view encoded) {
+  proto::MatchReport in;
   SK_RETURN_IF_ERROR(Parse(encoded, "a message between ranks", in));
   AddBits(in.marks(), marks);
   AddBits(in.used_rules(), used_rules);
@@ -87,8 +87,8 @@ absl::Status Findings::Merge(std::string_view encoded) {
   return absl::OkStatus();
 }
 
-void Findings::AddUnexpected(const SavedKeys& keys, const std::string& entry_marks,
-                             const Path* base) {
+void MatchReport::AddUnexpected(const SavedKeys& keys, const std::string& entry_marks,
+                                const Path* base) {
   for (int e = 0; e < std::ssize(entry_marks); ++e) {
     if ((entry_marks[e] & kUsed) != 0 || keys.PathOf(e) == nullptr) continue;
     report.unexpected.push_back(Dotted(Under(base, *keys.PathOf(e))));
@@ -102,8 +102,8 @@ std::vector<Policy> PoliciesOf(const LoadOptions& options) {
           options.on_mismatch.value_or(otherwise)};
 }
 
-absl::Status Findings::Enforce(const LoadOptions& options, bool takes_any,
-                               const Habits& habits) const {
+absl::Status MatchReport::Enforce(const LoadOptions& options, bool takes_any,
+                                  const Habits& habits) const {
   const bool is_idle = !takes_any && (!report.missing.empty() || !report.mismatched.empty());
   const std::vector<Policy> policies = is_idle ? PoliciesOf({}) : PoliciesOf(options);
   // Without `strict`, a policy of its own does not reach a module's extra state.

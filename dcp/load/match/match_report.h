@@ -23,7 +23,7 @@ inline constexpr char kSpare = 8;
 // Sets in `bytes` the bits of `more`.
 void AddBits(const std::string& more, std::string& bytes);
 
-struct Findings {
+struct MatchReport {
   // A byte of those bits for each entry of the checkpoint.
   std::string marks;
   // As in KeyRules.

@@ -38,9 +38,9 @@ bool HasRoom(const State& root, const Path& path) {
 
 // An 8-bit float means nothing without the scale that was saved beside it, as `weight_scale_inv` is
 // beside `weight`. Refuses to cast one of these entries if its scale is not loaded too.
-absl::Status RefuseUnscaled(Scope& scope, const std::vector<int>& entries) {
+absl::Status RefuseUnscaled(SavedSubtree& subtree, const std::vector<int>& entries) {
   if (entries.empty()) return absl::OkStatus();
-  const std::vector<Entry>& saved = scope.catalog().entries;
+  const std::vector<Entry>& saved = subtree.catalog().entries;
   absl::flat_hash_map<std::string, int> by_name;
   for (int e = 0; e < std::ssize(saved); ++e) by_name[Dotted(saved[e].path)] = e;
   for (const int entry : entries) {
@@ -51,7 +51,7 @@ absl::Status RefuseUnscaled(Scope& scope, const std::vector<int>& entries) {
           parent + "scale", parent + "scales"}) {
       const auto found = by_name.find(scale);
       if (found == by_name.end()) continue;
-      if ((scope.marks()[found->second] & kTaken) != 0) break;
+      if ((subtree.marks()[found->second] & kTaken) != 0) break;
       return absl::FailedPreconditionError(absl::StrCat(
           Quoted(name), " is saved as ", ToString(saved[entry].dtype), " with the scale ",
           Quoted(scale), ", which the state has no place for, so a cast would give wrong values. ",
@@ -61,20 +61,21 @@ absl::Status RefuseUnscaled(Scope& scope, const std::vector<int>& entries) {
   return absl::OkStatus();
 }
 
-class Binder {
+class Matcher {
  public:
-  Binder(Scope& scope, FlatState& flat) : scope_(scope), context_(scope.context()), flat_(flat) {}
+  Matcher(SavedSubtree& subtree, FlatState& flat)
+      : subtree_(subtree), context_(subtree.context()), flat_(flat) {}
 
   absl::StatusOr<Unsettled> Run() {
     std::vector<const Path*> paths;
     paths.reserve(flat_.leaves.size());
     for (const Leaf& leaf : flat_.leaves) paths.push_back(&leaf.path);
-    const std::vector<int> entries = scope_.keys().Match(paths);
+    const std::vector<int> entries = subtree_.keys().Match(paths);
     for (const int entry : entries) {
-      if (entry >= 0) scope_.marks()[entry] |= kUsed;
+      if (entry >= 0) subtree_.marks()[entry] |= kUsed;
     }
 
-    sources_.resize(entries.size());
+    tied_refs_.resize(entries.size());
     if (flat_.inside == nullptr) context_.plan.requests.reserve(entries.size());
     SK_RETURN_IF_ERROR(BindOverrides());
     std::vector<int> absent;
@@ -95,31 +96,31 @@ class Binder {
       const Leaf& leaf = flat_.leaves[i];
       const bool bystander =
           leaf.sharding != nullptr && leaf.regions.empty() && Volume(leaf.shape()) > 0;
-      if (SourceOf(i) || bystander) continue;
+      if (TiedRefOf(i) || bystander) continue;
       report().missing.push_back(NameOf(leaf));
       if (leaf.kind != EntryKind::kValue) context_.unfilled.insert(Quoted(NameOf(leaf)));
     }
-    SK_RETURN_IF_ERROR(RefuseUnscaled(scope_, widened_));
+    SK_RETURN_IF_ERROR(RefuseUnscaled(subtree_, widened_));
     std::vector<Spare> spares;
     for (FlatState::Object& object : std::views::reverse(flat_.objects)) {
-      FindSpare(scope_, object, spares);
+      FindSpare(subtree_, object, spares);
       SK_RETURN_IF_ERROR(HandFurtherValues(object));
     }
-    FindSpare(scope_, flat_, spares);
+    FindSpare(subtree_, flat_, spares);
     std::ranges::sort(claims_, Precedes,
-                      [](const Claim& claim) -> const Path& { return *claim.path; });
+                      [](const PerRankClaim& claim) -> const Path& { return *claim.path; });
     return Unsettled{std::move(claims_), std::move(spares)};
   }
 
  private:
-  LoadReport& report() { return context_.findings.report; }
+  LoadReport& report() { return context_.matches.report; }
   std::string NameOf(const Leaf& leaf) const { return Dotted(Under(flat_.inside, leaf.path)); }
 
   bool Forgives(const Leaf& leaf) const { return context_.rules.Forgives(flat_.inside, leaf.path); }
   int FirstOfTie(int i) const { return flat_.leaves[i].tied_to < 0 ? i : flat_.leaves[i].tied_to; }
 
   // What fills the memory of a leaf, and of those tied to it.
-  std::optional<Stored>& SourceOf(int i) { return sources_[FirstOfTie(i)]; }
+  std::optional<LeafRef>& TiedRefOf(int i) { return tied_refs_[FirstOfTie(i)]; }
 
   static std::string KindOf(const Leaf& leaf) {
     return Describe(leaf.kind, leaf.view.dtype, leaf.shape());
@@ -156,7 +157,7 @@ class Binder {
     if (leaf.kind == EntryKind::kValue) return Replace(leaf, entry);
     if (leaf.kind == EntryKind::kPerRank && ClaimPlain(leaf, entry)) return true;
     if (entry < 0) return false;
-    const Entry& saved = scope_.catalog().entries[entry];
+    const Entry& saved = subtree_.catalog().entries[entry];
     const bool same_type = saved.dtype == leaf.view.dtype;
     const Leeway leeway = context_.rules.LeewayFor(flat_.inside, leaf.path);
     const bool fits = saved.kind == leaf.kind && leeway.Allows(saved.shape, leaf.shape()) &&
@@ -172,10 +173,10 @@ class Binder {
                                (fits ? " beyond " + ToString(saved.shape) : ""));
     }
     if (!fits) return true;
-    scope_.marks()[entry] |= kTaken;
+    subtree_.marks()[entry] |= kTaken;
     if (!same_type && SizeOf(saved.dtype) == 1) widened_.push_back(entry);
     if (leaf.kind == EntryKind::kTensor) {
-      SK_ASSIGN_OR_RETURN(const Stored stored, scope_.Take(entry, &leaf));
+      SK_ASSIGN_OR_RETURN(const LeafRef stored, subtree_.Take(entry, &leaf));
       SK_RETURN_IF_ERROR(Fill(i, stored));
     } else {
       PerRank* own = NodeOf(leaf)->As<PerRank>();
@@ -188,15 +189,15 @@ class Binder {
   bool ClaimPlain(const Leaf& leaf, int entry) {
     PerRank* own = NodeOf(leaf)->As<PerRank>();
     if (entry >= 0 && own->value().As<State::Object>() == nullptr) return false;
-    const std::vector<SavedKeys::Below> entries = scope_.keys().Subtree(leaf.path);
+    const std::vector<SavedKeys::Below> entries = subtree_.keys().Subtree(leaf.path);
     const auto is_per_rank = [&](const SavedKeys::Below& below) {
-      return scope_.catalog().entries[below.entry].kind == EntryKind::kPerRank;
+      return subtree_.catalog().entries[below.entry].kind == EntryKind::kPerRank;
     };
     if (entries.empty() || std::ranges::any_of(entries, is_per_rank)) return false;
-    Claim claim{own, &leaf.path, entries[0].entry, own->key().value_or(context_.rank)};
+    PerRankClaim claim{own, &leaf.path, entries[0].entry, own->key().value_or(context_.rank)};
     bool by_number = true;
     for (const auto& [number, rest] : entries) {
-      scope_.marks()[number] |= kUsed | kTaken;
+      subtree_.marks()[number] |= kUsed | kTaken;
       int64_t key = 0;
       by_number = by_number && !rest.empty() && absl::SimpleAtoi(rest[0].Text(), &key);
       if (by_number) claim.plain[key].push_back({number, {rest.begin() + 1, rest.end()}});
@@ -205,7 +206,7 @@ class Binder {
       claim.plain.clear();
       claim.key = context_.rank;
       // Others need only be counted.
-      for (int rank = 0; rank < scope_.catalog().world_size; ++rank) {
+      for (int rank = 0; rank < subtree_.catalog().world_size; ++rank) {
         auto& taken = claim.plain[rank];
         if (rank == context_.rank || own->on_resize() == OnResize::kAll) taken = entries;
       }
@@ -214,83 +215,83 @@ class Binder {
     return true;
   }
 
-  absl::Status Fill(int i, const Stored& stored) {
+  absl::Status Fill(int i, const LeafRef& stored) {
     const Leaf& leaf = flat_.leaves[i];
     LoadPlan& plan = context_.plan;
-    std::optional<Stored>& source = SourceOf(i);
+    std::optional<LeafRef>& tied_ref = TiedRefOf(i);
     plan.targets.push_back(leaf.array);
     const auto fill = [&](const Region& region) {
-      if (!source)
+      if (!tied_ref)
         return stored.Request(region, IsReplicated(leaf, context_.world_size), plan.requests);
-      if (!source->IsSameData(stored)) plan.ties.push_back({*source, stored, region.box});
+      if (!tied_ref->IsSameData(stored)) plan.ties.push_back({*tied_ref, stored, region.box});
       return absl::OkStatus();
     };
     const Dims& saved = stored.leaf->shape;
     for (const Region& region : leaf.regions) {
       if (saved == leaf.shape()) {
         SK_RETURN_IF_ERROR(fill(region));
-      } else if (const auto part =
-                     plan.Fit(region, saved, source ? Padding::kKeep : context_.rules.padding())) {
+      } else if (const auto part = plan.Fit(region, saved,
+                                            tied_ref ? Padding::kKeep : context_.rules.padding())) {
         SK_RETURN_IF_ERROR(fill(*part));
       }
     }
-    if (!source) source = stored;
+    if (!tied_ref) tied_ref = stored;
     return absl::OkStatus();
   }
 
   absl::StatusOr<bool> Replace(const Leaf& leaf, int entry) {
     std::vector<SavedKeys::Below> entries = {{entry, {}}};
     if (entry < 0) {
-      entries = scope_.keys().Subtree(leaf.path);
+      entries = subtree_.keys().Subtree(leaf.path);
       std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsUsed(below.entry); });
       if (entries.empty()) {
         return leaf.path.empty() ||
-               (context_.origin.catalog().habits.omits_empty_maps && *leaf.node == Map());
+               (context_.source.catalog().habits.omits_empty_maps && *leaf.node == Map());
       }
       // A rank that had nothing there takes what the others had, unless it has an empty container.
-      if (std::vector<SavedKeys::Below> own = scope_.Own(entries); !own.empty()) {
+      if (std::vector<SavedKeys::Below> own = subtree_.Own(entries); !own.empty()) {
         entries = std::move(own);
       } else if (*leaf.node == Map() || *leaf.node == List()) {
         return true;
       }
     }
     for (const SavedKeys::Below& below : entries) {
-      if (scope_.CanGrow(below.entry) || !Forgives(leaf)) continue;
+      if (subtree_.CanGrow(below.entry) || !Forgives(leaf)) continue;
       report().mismatched.push_back(
-          {NameOf(leaf), Describe(scope_.catalog().entries[below.entry]), KindOf(leaf)});
+          {NameOf(leaf), Describe(subtree_.catalog().entries[below.entry]), KindOf(leaf)});
       return true;
     }
     State& replacement = context_.plan.changes.emplace_back(LoadPlan::Change{NodeOf(leaf)}).state;
-    SK_RETURN_IF_ERROR(scope_.Grow(entries, replacement));
+    SK_RETURN_IF_ERROR(subtree_.Grow(entries, replacement));
     return true;
   }
 
-  bool IsUsed(int entry) { return (scope_.marks()[entry] & kUsed) != 0; }
+  bool IsUsed(int entry) { return (subtree_.marks()[entry] & kUsed) != 0; }
 
   absl::Status HandFurtherValues(FlatState::Object& object) {
-    for (auto& [entry, rest] : scope_.keys().Subtree(object.path)) {
-      if (scope_.IsBesideRoot(object.path, entry)) continue;
-      scope_.marks()[entry] |= kIntrudes;
-      if ((scope_.marks()[entry] & (kUsed | kSpare)) != 0 ||
-          scope_.catalog().entries[entry].kind != EntryKind::kValue ||
-          (object.remarks.takes_only_own && scope_.IsOfOthers(entry)) ||
+    for (auto& [entry, rest] : subtree_.keys().Subtree(object.path)) {
+      if (subtree_.IsBesideRoot(object.path, entry)) continue;
+      subtree_.marks()[entry] |= kIntrudes;
+      if ((subtree_.marks()[entry] & (kUsed | kSpare)) != 0 ||
+          subtree_.catalog().entries[entry].kind != EntryKind::kValue ||
+          (object.remarks.takes_only_own && subtree_.IsOfOthers(entry)) ||
           !HasRoom(object.state, rest)) {
         continue;
       }
       auto& change =
           context_.plan.changes.emplace_back(LoadPlan::Change{&object.state, std::move(rest)});
-      SK_RETURN_IF_ERROR(scope_.TakeValue(entry, change.state));
+      SK_RETURN_IF_ERROR(subtree_.TakeValue(entry, change.state));
     }
     return absl::OkStatus();
   }
 
-  Scope& scope_;
+  SavedSubtree& subtree_;
   LoadContext& context_;
   FlatState& flat_;
-  std::vector<std::optional<Stored>> sources_;
+  std::vector<std::optional<LeafRef>> tied_refs_;
   // By the first leaf of a tie.
   std::vector<bool> overridden_;
-  std::vector<Claim> claims_;
+  std::vector<PerRankClaim> claims_;
   // The entries that are cast from a floating type of 8 bits.
   std::vector<int> widened_;
 };
@@ -303,22 +304,22 @@ int CopyWithKey(const Entry& entry, int rank, int64_t key) {
   return found == keys.end() ? -1 : static_cast<int>(found - keys.begin());
 }
 
-absl::Status GrowAllPlain(LoadContext& context, const Claim& claim, Map& all) {
+absl::Status GrowAllPlain(LoadContext& context, const PerRankClaim& claim, Map& all) {
   for (const auto& [key, entries] : claim.plain) {
-    SK_ASSIGN_OR_RETURN(Scope scope,
-                        Scope::OfPlain(context, entries, static_cast<int>(key), nullptr));
-    SK_RETURN_IF_ERROR(scope.Grow(scope.keys().Subtree({}), all[key]));
+    SK_ASSIGN_OR_RETURN(SavedSubtree subtree,
+                        SavedSubtree::OfPlain(context, entries, static_cast<int>(key), nullptr));
+    SK_RETURN_IF_ERROR(subtree.Grow(subtree.keys().Subtree({}), all[key]));
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside) {
-  LoadContext& context = scope.context();
+absl::StatusOr<FlatState*> PrepareState(SavedSubtree& subtree, State& state, const Path* inside) {
+  LoadContext& context = subtree.context();
   const std::function<bool(const Path&)> skip = context.rules.Skipper(inside);
   const auto prepare = [&](const Path& path, Stateful& object) {
-    return object.Prepare(SavedFor(scope, inside, path, skip));
+    return object.Prepare(SavedFor(subtree, inside, path, skip));
   };
   SK_ASSIGN_OR_RETURN(FlatState flat,
                       FlatState::Make(state, {context.rank, context.world_size, Access::kWrite,
@@ -326,19 +327,21 @@ absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* 
   return &context.plan.states.emplace_back(std::move(flat));
 }
 
-absl::StatusOr<Unsettled> Bind(Scope& scope, FlatState& flat) { return Binder(scope, flat).Run(); }
+absl::StatusOr<Unsettled> Match(SavedSubtree& subtree, FlatState& flat) {
+  return Matcher(subtree, flat).Run();
+}
 
-absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
-  const Entry& saved = context.origin.catalog().entries[claim.entry];
+absl::Status MatchClaim(LoadContext& context, const PerRankClaim& claim, bool resized) {
+  const Entry& saved = context.source.catalog().entries[claim.entry];
   const bool plain = !claim.plain.empty();
   Map& all = context.plan.collections.emplace_back(claim.own, Map()).second;
   if (resized) {
     const std::string change = absl::StrCat(
         "the per-rank value ", Quoted(*claim.path), " was saved by ",
         Counted(plain ? std::ssize(claim.plain) : std::ssize(saved.copies->keys), "rank"), " of ",
-        context.origin.catalog().world_size, ", and this job of ",
+        context.source.catalog().world_size, ", and this job of ",
         Counted(context.world_size, "rank"), " has other keys for it");
-    std::vector<std::string>& warnings = context.findings.report.warnings;
+    std::vector<std::string>& warnings = context.matches.report.warnings;
     switch (claim.own->on_resize()) {
       case OnResize::kError:
         if (!context.rules.Forgives(nullptr, *claim.path)) {
@@ -350,7 +353,7 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
         return absl::OkStatus();
       case OnResize::kAll:
         return plain ? GrowAllPlain(context, claim, all)
-                     : Scope::GrowAll(context, claim.entry, all);
+                     : SavedSubtree::GrowAll(context, claim.entry, all);
       case OnResize::kKeep:
         warnings.push_back(change + ", so it is loaded only where the key was saved");
     }
@@ -358,13 +361,13 @@ absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized) {
   const int copy = plain ? -1 : CopyWithKey(saved, context.rank, claim.key);
   if (plain ? !claim.plain.contains(claim.key) : copy < 0) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(
-      Scope scope,
-      plain ? Scope::OfPlain(context, claim.plain.at(claim.key), context.rank, claim.path)
-            : Scope::OfPerRank(context, context.origin.At(claim.entry, copy), claim.path));
-  SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(scope, claim.own->value(), claim.path));
-  SK_ASSIGN_OR_RETURN(const Unsettled rest, Bind(scope, *flat));
-  SK_RETURN_IF_ERROR(TakeSpare(scope, rest.spares, std::string(scope.marks())));
-  context.findings.AddUnexpected(scope.keys(), scope.marks(), claim.path);
+      SavedSubtree subtree,
+      plain ? SavedSubtree::OfPlain(context, claim.plain.at(claim.key), context.rank, claim.path)
+            : SavedSubtree::OfPerRank(context, context.source.At(claim.entry, copy), claim.path));
+  SK_ASSIGN_OR_RETURN(FlatState* const flat, PrepareState(subtree, claim.own->value(), claim.path));
+  SK_ASSIGN_OR_RETURN(const Unsettled rest, Match(subtree, *flat));
+  SK_RETURN_IF_ERROR(TakeSpare(subtree, rest.spares, std::string(subtree.marks())));
+  context.matches.AddUnexpected(subtree.keys(), subtree.marks(), claim.path);
   return absl::OkStatus();
 }
 

@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 // A PerRank of the state, and its entry. What it gets depends on the other ranks' keys.
-struct Claim {
+struct PerRankClaim {
   PerRank* own = nullptr;
   const Path* path = nullptr;
   int entry = 0;
@@ -23,20 +23,21 @@ struct Claim {
 };
 
 // Flattens `state` into the plan, preparing its stateful objects. Runs the caller's code.
-absl::StatusOr<FlatState*> PrepareState(Scope& scope, State& state, const Path* inside = nullptr);
+absl::StatusOr<FlatState*> PrepareState(SavedSubtree& subtree, State& state,
+                                        const Path* inside = nullptr);
 
 // What a binding cannot settle without the other ranks.
 struct Unsettled {
   // In the order of their paths.
-  std::vector<Claim> claims;
+  std::vector<PerRankClaim> claims;
   std::vector<Spare> spares;
 };
 
 // Adds to the plan and the findings what loading `flat` takes. Changes nothing of the caller's.
-absl::StatusOr<Unsettled> Bind(Scope& scope, FlatState& flat);
+absl::StatusOr<Unsettled> Match(SavedSubtree& subtree, FlatState& flat);
 
 // The same for a PerRank. `resized` says whether the job's keys differ from the saved ones. Runs
 // the caller's code.
-absl::Status BindClaim(LoadContext& context, const Claim& claim, bool resized);
+absl::Status MatchClaim(LoadContext& context, const PerRankClaim& claim, bool resized);
 
 }  // namespace shardkeep

@@ -67,68 +67,70 @@ absl::StatusOr<std::vector<SavedKeys::Below>> Select(SavedKeys& saved,
 absl::Status LoadContext::JudgeBorrowed() {
   if (!unmarked.empty() && on_differing == OnDiffering::kError) return RefuseDiffering(unmarked);
   if (borrowed.empty()) return absl::OkStatus();
-  findings.report.warnings.push_back(absl::StrCat("the ranks saved different contents under ",
-                                                  ListSome(borrowed),
-                                                  ", and the lowest rank's are loaded"));
+  matches.report.warnings.push_back(absl::StrCat("the ranks saved different contents under ",
+                                                 ListSome(borrowed),
+                                                 ", and the lowest rank's are loaded"));
   return absl::OkStatus();
 }
 
 absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& names, State& into) {
   into = Map();
-  SK_ASSIGN_OR_RETURN(Scope scope, Scope::OfOrigin(context, "", {}));
-  SK_ASSIGN_OR_RETURN(const auto entries, Select(scope.keys(), names));
+  SK_ASSIGN_OR_RETURN(SavedSubtree subtree, SavedSubtree::OfSource(context, "", {}));
+  SK_ASSIGN_OR_RETURN(const auto entries, Select(subtree.keys(), names));
   // Growing a step at a time would move thousands of large requests again and again.
-  context.plan.requests.reserve(entries.size() * std::min(scope.catalog().world_size, 8));
-  if (!entries.empty()) SK_RETURN_IF_ERROR(scope.Grow(entries, into));
+  context.plan.requests.reserve(entries.size() * std::min(subtree.catalog().world_size, 8));
+  if (!entries.empty()) SK_RETURN_IF_ERROR(subtree.Grow(entries, into));
   return context.JudgeBorrowed();
 }
 
-absl::StatusOr<Scope> Scope::OfOrigin(LoadContext& context, const std::string& prefix,
-                                      const SavedKeys::Renames& rename) {
-  const Catalog& catalog = context.origin.catalog();
+absl::StatusOr<SavedSubtree> SavedSubtree::OfSource(LoadContext& context, const std::string& prefix,
+                                                    const SavedKeys::Renames& rename) {
+  const Catalog& catalog = context.source.catalog();
   SK_ASSIGN_OR_RETURN(SavedKeys keys,
                       SavedKeys::Make(catalog, prefix, rename, context.rules.Skipper(nullptr)));
   for (const std::string& name : keys.idle_renames()) {
-    context.findings.report.warnings.push_back("`rename` has " + Quoted(name) +
-                                               ", but nothing is saved under that name");
+    context.matches.report.warnings.push_back("`rename` has " + Quoted(name) +
+                                              ", but nothing is saved under that name");
   }
-  return Scope(context, catalog, std::move(keys), {});
+  return SavedSubtree(context, catalog, std::move(keys), {});
 }
 
-absl::StatusOr<Scope> Scope::OfPerRank(LoadContext& context, const Stored& holder,
-                                       const Path* path) {
-  SK_ASSIGN_OR_RETURN(Catalog subtree, context.origin.SubtreeOf(holder));
-  const Catalog& kept = context.plan.subtrees.emplace_back(std::move(subtree));
-  std::vector<Stored> stored;
+absl::StatusOr<SavedSubtree> SavedSubtree::OfPerRank(LoadContext& context, const LeafRef& holder,
+                                                     const Path* path) {
+  SK_ASSIGN_OR_RETURN(Catalog sub_catalog, context.source.SubtreeOf(holder));
+  const Catalog& kept = context.plan.subtrees.emplace_back(std::move(sub_catalog));
+  std::vector<LeafRef> stored;
   stored.reserve(kept.entries.size());
   for (int k = 0; k < std::ssize(kept.entries); ++k) stored.push_back(holder.Inside(kept, k));
   return OfSubtree(context, kept, std::move(stored), path);
 }
 
-absl::StatusOr<Scope> Scope::OfPlain(LoadContext& context,
-                                     const std::vector<SavedKeys::Below>& entries, int rank,
-                                     const Path* path) {
-  Catalog& subtree = context.plan.subtrees.emplace_back();
-  subtree.habits.lacks_versions = context.origin.catalog().habits.lacks_versions;
-  std::vector<Stored> stored;
+absl::StatusOr<SavedSubtree> SavedSubtree::OfPlain(LoadContext& context,
+                                                   const std::vector<SavedKeys::Below>& entries,
+                                                   int rank, const Path* path) {
+  Catalog& sub_catalog = context.plan.subtrees.emplace_back();
+  sub_catalog.habits.lacks_versions = context.source.catalog().habits.lacks_versions;
+  std::vector<LeafRef> stored;
   for (const auto& [entry, rest] : entries) {
-    Entry& leaf = subtree.entries.emplace_back(context.origin.catalog().entries[entry]);
+    Entry& leaf = sub_catalog.entries.emplace_back(context.source.catalog().entries[entry]);
     leaf.path = rest;
     leaf.tied_to = -1;
-    stored.push_back(context.origin.At(entry, std::max(CopyHeldBy(leaf, rank), 0)));
+    stored.push_back(context.source.At(entry, std::max(CopyHeldBy(leaf, rank), 0)));
   }
-  return OfSubtree(context, subtree, std::move(stored), path);
+  return OfSubtree(context, sub_catalog, std::move(stored), path);
 }
 
-absl::StatusOr<Scope> Scope::OfSubtree(LoadContext& context, const Catalog& subtree,
-                                       std::vector<Stored> stored, const Path* path) {
-  SK_ASSIGN_OR_RETURN(
-      SavedKeys keys,
-      SavedKeys::Make(subtree, "", {}, path == nullptr ? nullptr : context.rules.Skipper(path)));
-  return Scope(context, subtree, std::move(keys), std::move(stored));
+absl::StatusOr<SavedSubtree> SavedSubtree::OfSubtree(LoadContext& context,
+                                                     const Catalog& sub_catalog,
+                                                     std::vector<LeafRef> stored,
+                                                     const Path* path) {
+  SK_ASSIGN_OR_RETURN(SavedKeys keys,
+                      SavedKeys::Make(sub_catalog, "", {},
+                                      path == nullptr ? nullptr : context.rules.Skipper(path)));
+  return SavedSubtree(context, sub_catalog, std::move(keys), std::move(stored));
 }
 
-absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) const {
+absl::StatusOr<int> SavedSubtree::OwnCopyFor(const Entry& saved, const Leaf* into) const {
   const bool same_ranks = context_.world_size == catalog_.world_size && !context_.reading;
   if (!same_ranks && !catalog_.habits.saves_first_ranks) return -1;
   const Sharding* sharding = into == nullptr ? nullptr : into->sharding;
@@ -152,50 +154,51 @@ absl::StatusOr<int> Scope::OwnCopyFor(const Entry& saved, const Leaf* into) cons
                    "saved, or on a mesh"));
 }
 
-absl::StatusOr<Stored> Scope::Take(int entry, const Leaf* into) {
+absl::StatusOr<LeafRef> SavedSubtree::Take(int entry, const Leaf* into) {
   marks_[entry] |= kUsed | kTaken;
   if (!stored_.empty()) return stored_[entry];
   const Entry& saved = catalog_.entries[entry];
-  if (!saved.differs()) return context_.origin.At(entry, 0);
+  if (!saved.differs()) return context_.source.At(entry, 0);
   SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(saved, into));
   if (own < 0) context_.borrowed.push_back(Quoted(saved.path));
   if (own < 0 && !IsInterchangeable(saved) && (into == nullptr || !into->is_buffer)) {
     context_.unmarked.push_back(Quoted(saved.path));
   }
-  return context_.origin.At(entry, std::max(own, 0));
+  return context_.source.At(entry, std::max(own, 0));
 }
 
-absl::Status Scope::TakeValue(int entry, State& into) {
-  SK_ASSIGN_OR_RETURN(const Stored stored, Take(entry));
+absl::Status SavedSubtree::TakeValue(int entry, State& into) {
+  SK_ASSIGN_OR_RETURN(const LeafRef stored, Take(entry));
   return context_.plan.AddValue(stored, into);
 }
 
-bool Scope::IsBesideRoot(const Path& object, int entry) const {
+bool SavedSubtree::IsBesideRoot(const Path& object, int entry) const {
   const Path& saved = catalog_.entries[entry].path;
   if (!object.empty() || saved.empty()) return false;
   const bool is_added = saved.size() > 1 && (saved[0] == kAssetsKey || saved[0] == kExtrasKey);
   return (is_added || catalog_.habits.IsSidePart(saved)) && *keys_.PathOf(entry) == saved;
 }
 
-bool Scope::IsOfOthers(int entry) const {
+bool SavedSubtree::IsOfOthers(int entry) const {
   const std::vector<int>* holders = catalog_.entries[entry].holders.get();
   return holders != nullptr && stored_.empty() && !context_.reading &&
          context_.world_size == catalog_.world_size &&
          !std::ranges::binary_search(*holders, context_.rank);
 }
 
-std::vector<SavedKeys::Below> Scope::Own(std::vector<SavedKeys::Below> entries) const {
+std::vector<SavedKeys::Below> SavedSubtree::Own(std::vector<SavedKeys::Below> entries) const {
   std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsOfOthers(below.entry); });
   return entries;
 }
 
-absl::StatusOr<State> Scope::Tell(int entry) const {
-  if (!stored_.empty()) return context_.origin.Tell(stored_[entry]);
+absl::StatusOr<State> SavedSubtree::Tell(int entry) const {
+  if (!stored_.empty()) return context_.source.Tell(stored_[entry]);
   SK_ASSIGN_OR_RETURN(const int own, OwnCopyFor(catalog_.entries[entry], nullptr));
-  return context_.origin.Tell(context_.origin.At(entry, std::max(own, 0)));
+  return context_.source.Tell(context_.source.At(entry, std::max(own, 0)));
 }
 
-absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& into, bool gather) {
+absl::Status SavedSubtree::Grow(const std::vector<SavedKeys::Below>& entries, State& into,
+                                bool gather) {
   if (entries.size() > 1 || !entries.at(0).rest.empty()) {
     SK_RETURN_IF_ERROR(Within("the saved keys do not form one tree", CheckIsTree(entries)));
   }
@@ -214,7 +217,7 @@ absl::Status Scope::Grow(const std::vector<SavedKeys::Below>& entries, State& in
   return absl::OkStatus();
 }
 
-absl::Status Scope::CheckGrowable(const Entry& saved) const {
+absl::Status SavedSubtree::CheckGrowable(const Entry& saved) const {
   if (context_.reading) return absl::OkStatus();
   if (saved.kind == EntryKind::kTensor && saved.copies->layouts[0].is_sharded()) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -233,8 +236,8 @@ absl::Status Scope::CheckGrowable(const Entry& saved) const {
   return absl::OkStatus();
 }
 
-absl::Status Scope::GrowTensor(int entry, State& into) {
-  SK_ASSIGN_OR_RETURN(const Stored stored, Take(entry));
+absl::Status SavedSubtree::GrowTensor(int entry, State& into) {
+  SK_ASSIGN_OR_RETURN(const LeafRef stored, Take(entry));
   const Entry& saved = *stored.leaf;
   State::Tensor& tensor = grown_[catalog_.StoredAs(entry)];
   if (tensor == nullptr) {
@@ -250,7 +253,7 @@ absl::Status Scope::GrowTensor(int entry, State& into) {
   return absl::OkStatus();
 }
 
-absl::Status Scope::GrowPerRank(int entry, State& into) {
+absl::Status SavedSubtree::GrowPerRank(int entry, State& into) {
   marks_[entry] |= kUsed | kTaken;
   const Entry& saved = catalog_.entries[entry];
   if (context_.reading) {
@@ -259,22 +262,22 @@ absl::Status Scope::GrowPerRank(int entry, State& into) {
   }
   const int copy = CopyHeldBy(saved, context_.rank);
   if (copy < 0) {
-    context_.findings.report.warnings.push_back("not every rank saved the per-rank value " +
-                                                Quoted(saved.path) + ", and the others get None");
+    context_.matches.report.warnings.push_back("not every rank saved the per-rank value " +
+                                               Quoted(saved.path) + ", and the others get None");
     return absl::OkStatus();
   }
   into = PerRank(State(), saved.copies->keys[copy]);
   return GrowCopy(context_, entry, copy, into.As<PerRank>()->value());
 }
 
-absl::Status Scope::GrowCopy(LoadContext& context, int entry, int copy, State& into) {
-  SK_ASSIGN_OR_RETURN(Scope inner, OfPerRank(context, context.origin.At(entry, copy)));
+absl::Status SavedSubtree::GrowCopy(LoadContext& context, int entry, int copy, State& into) {
+  SK_ASSIGN_OR_RETURN(SavedSubtree inner, OfPerRank(context, context.source.At(entry, copy)));
   const std::vector<SavedKeys::Below> entries = inner.keys().Subtree({});
   return entries.empty() ? absl::OkStatus() : inner.Grow(entries, into);
 }
 
-absl::Status Scope::GrowAll(LoadContext& context, int entry, Map& all) {
-  const std::vector<int64_t>& keys = context.origin.catalog().entries[entry].copies->keys;
+absl::Status SavedSubtree::GrowAll(LoadContext& context, int entry, Map& all) {
+  const std::vector<int64_t>& keys = context.source.catalog().entries[entry].copies->keys;
   for (int copy = 0; copy < std::ssize(keys); ++copy) {
     if (all.Find(keys[copy]) != nullptr) continue;
     SK_RETURN_IF_ERROR(GrowCopy(context, entry, copy, all[keys[copy]]));

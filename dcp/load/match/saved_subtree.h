@@ -15,7 +15,7 @@ namespace shardkeep {
 
 // What the parts of one rank's load share.
 struct LoadContext {
-  const Origin& origin;
+  const LoadSource& source;
   const Backend& backend;
   int rank = 0;
   int world_size = 1;
@@ -24,7 +24,7 @@ struct LoadContext {
   OnDiffering on_differing = OnDiffering::kError;
   KeyRules rules;
   LoadPlan plan;
-  Findings findings;
+  MatchReport matches;
   // Keys whose copies differ, and of which this rank gets another rank's.
   std::vector<std::string> borrowed;
   // Those of them that are not interchangeable.
@@ -36,18 +36,18 @@ struct LoadContext {
   absl::Status JudgeBorrowed();
 };
 
-class Scope {
+class SavedSubtree {
  public:
-  static absl::StatusOr<Scope> OfOrigin(LoadContext& context, const std::string& prefix,
-                                        const SavedKeys::Renames& rename);
+  static absl::StatusOr<SavedSubtree> OfSource(LoadContext& context, const std::string& prefix,
+                                               const SavedKeys::Renames& rename);
   // Reads the catalog of the subtree. The rules for keys apply if it is for a PerRank at `path`.
-  static absl::StatusOr<Scope> OfPerRank(LoadContext& context, const Stored& holder,
-                                         const Path* path = nullptr);
+  static absl::StatusOr<SavedSubtree> OfPerRank(LoadContext& context, const LeafRef& holder,
+                                                const Path* path = nullptr);
 
   // The same for entries of the origin that were not saved per rank, with the copies of `rank`.
-  static absl::StatusOr<Scope> OfPlain(LoadContext& context,
-                                       const std::vector<SavedKeys::Below>& entries, int rank,
-                                       const Path* path);
+  static absl::StatusOr<SavedSubtree> OfPlain(LoadContext& context,
+                                              const std::vector<SavedKeys::Below>& entries,
+                                              int rank, const Path* path);
 
   LoadContext& context() const { return context_; }
   const Catalog& catalog() const { return catalog_; }
@@ -56,7 +56,7 @@ class Scope {
   std::string& marks() { return marks_; }
 
   // The copy of an entry that this rank loads, whole or `into` a tensor. Marks the entry as used.
-  absl::StatusOr<Stored> Take(int entry, const Leaf* into = nullptr);
+  absl::StatusOr<LeafRef> Take(int entry, const Leaf* into = nullptr);
   // Plans to read a plain value.
   absl::Status TakeValue(int entry, State& into);
 
@@ -83,15 +83,16 @@ class Scope {
   static absl::Status GrowAll(LoadContext& context, int entry, Map& all);
 
  private:
-  Scope(LoadContext& context, const Catalog& catalog, SavedKeys keys, std::vector<Stored> stored)
+  SavedSubtree(LoadContext& context, const Catalog& catalog, SavedKeys keys,
+               std::vector<LeafRef> stored)
       : context_(context),
         catalog_(catalog),
         keys_(std::move(keys)),
         stored_(std::move(stored)),
         marks_(catalog.entries.size(), 0) {}
 
-  static absl::StatusOr<Scope> OfSubtree(LoadContext& context, const Catalog& subtree,
-                                         std::vector<Stored> stored, const Path* path);
+  static absl::StatusOr<SavedSubtree> OfSubtree(LoadContext& context, const Catalog& sub_catalog,
+                                                std::vector<LeafRef> stored, const Path* path);
   absl::StatusOr<int> OwnCopyFor(const Entry& saved, const Leaf* into) const;
   absl::Status CheckGrowable(const Entry& saved) const;
   absl::Status GrowTensor(int entry, State& into);
@@ -101,7 +102,7 @@ class Scope {
   const Catalog& catalog_;
   SavedKeys keys_;
   // For a subtree, by entry.
-  std::vector<Stored> stored_;
+  std::vector<LeafRef> stored_;
   std::string marks_;
   // The new tensors by entry, so that tied ones come back tied.
   absl::flat_hash_map<int, State::Tensor> grown_;

@@ -26,25 +26,25 @@ Saved::Versions VersionsOf(const Catalog& catalog, const std::vector<SavedKeys::
 
 }  // namespace
 
-Saved SavedFor(Scope& scope, const Path* inside, const Path& path,
+Saved SavedFor(SavedSubtree& subtree, const Path* inside, const Path& path,
                const std::function<bool(const Path&)>& skip) {
-  const auto under = [&scope, &path](const Path& below) {
-    std::vector<SavedKeys::Below> found = scope.keys().Subtree(Under(&path, below));
-    std::erase_if(found,
-                  [&](const SavedKeys::Below& one) { return scope.IsBesideRoot(path, one.entry); });
+  const auto under = [&subtree, &path](const Path& below) {
+    std::vector<SavedKeys::Below> found = subtree.keys().Subtree(Under(&path, below));
+    std::erase_if(
+        found, [&](const SavedKeys::Below& one) { return subtree.IsBesideRoot(path, one.entry); });
     return found;
   };
-  KeyRules& rules = scope.context().rules;
+  KeyRules& rules = subtree.context().rules;
   std::vector<SavedKeys::Below> own = under({});
   Saved saved{.forgives_mismatch = rules.ForgivesMismatch(),
-              .notes = scope.keys().NotesUnder(path),
-              .versions = VersionsOf(scope.catalog(), own)};
-  const auto describe = [&scope, &rules, inside](int entry,
-                                                 Path rest) -> std::optional<SavedTensor> {
-    const Entry& tensor = scope.catalog().entries[entry];
+              .notes = subtree.keys().NotesUnder(path),
+              .versions = VersionsOf(subtree.catalog(), own)};
+  const auto describe = [&subtree, &rules, inside](int entry,
+                                                   Path rest) -> std::optional<SavedTensor> {
+    const Entry& tensor = subtree.catalog().entries[entry];
     if (tensor.kind != EntryKind::kTensor) return std::nullopt;
     return SavedTensor{std::move(rest), tensor.dtype, tensor.shape,
-                       rules.LeewayFor(inside, *scope.keys().PathOf(entry))};
+                       rules.LeewayFor(inside, *subtree.keys().PathOf(entry))};
   };
   for (auto& [entry, rest] : own) {
     if (auto tensor = describe(entry, std::move(rest))) saved.tensors.push_back(*std::move(tensor));
@@ -55,20 +55,20 @@ Saved SavedFor(Scope& scope, const Path* inside, const Path& path,
   saved.leaves_out = [&skip, &path](const Path& below) {
     return skip && skip(Under(&path, below));
   };
-  saved.leaves = [&scope, under, describe](const Path& below, bool only_own) {
+  saved.leaves = [&subtree, under, describe](const Path& below, bool only_own) {
     std::vector<std::pair<Path, std::optional<SavedTensor>>> leaves;
     for (const auto& [entry, rest] : under(below)) {
-      if (only_own && scope.IsOfOthers(entry)) continue;
+      if (only_own && subtree.IsOfOthers(entry)) continue;
       leaves.emplace_back(rest, describe(entry, Under(&below, rest)));
     }
     return leaves;
   };
   using Told = std::vector<std::pair<Path, State>>;
-  saved.tell = [&scope, under](const Path& below) -> absl::StatusOr<Told> {
+  saved.tell = [&subtree, under](const Path& below) -> absl::StatusOr<Told> {
     Told told;
     for (auto& [entry, rest] : under(below)) {
-      if (!IsTelling(scope.catalog().entries[entry])) continue;
-      SK_ASSIGN_OR_RETURN(State value, scope.Tell(entry));
+      if (!IsTelling(subtree.catalog().entries[entry])) continue;
+      SK_ASSIGN_OR_RETURN(State value, subtree.Tell(entry));
       told.emplace_back(std::move(rest), std::move(value));
     }
     return told;

@@ -10,7 +10,7 @@ namespace shardkeep {
 
 // For the object at `path`. `inside` and `skip` are as in FlatState::Context. The result refers to
 // all the arguments.
-Saved SavedFor(Scope& scope, const Path* inside, const Path& path,
+Saved SavedFor(SavedSubtree& subtree, const Path* inside, const Path& path,
                const std::function<bool(const Path&)>& skip);
 
 }  // namespace shardkeep

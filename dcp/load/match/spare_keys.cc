@@ -53,13 +53,13 @@ const State* FindLastContainer(const SavedKeys& keys, const State& start, Path p
 
 class ContainerSearch {
  public:
-  explicit ContainerSearch(Scope& scope) : scope_(scope) {}
+  explicit ContainerSearch(SavedSubtree& subtree) : subtree_(subtree) {}
 
   void Search(const State& start, const Path& path) {
     if (!IsOpenContainer(start)) return;
-    for (auto& [entry, rest] : scope_.Own(scope_.keys().Subtree(path))) {
-      if ((scope_.marks()[entry] & kUsed) != 0) continue;
-      const State* container = FindLastContainer(scope_.keys(), start, path, rest);
+    for (auto& [entry, rest] : subtree_.Own(subtree_.keys().Subtree(path))) {
+      if ((subtree_.marks()[entry] & kUsed) != 0) continue;
+      const State* container = FindLastContainer(subtree_.keys(), start, path, rest);
       if (container == nullptr) continue;
       const auto [known, added] = numbers_.try_emplace({container, rest[0]}, found_.size());
       if (added) found_.push_back({const_cast<State*>(container), {rest[0]}});
@@ -71,13 +71,13 @@ class ContainerSearch {
     // A map that cannot take all that was saved in it is the caller's choice of a few keys.
     for (const Spare& spare : found_) {
       for (const SavedKeys::Below& below : spare.entries) {
-        if (!scope_.CanGrow(below.entry)) TraitsOf(*spare.node).takes_all = false;
+        if (!subtree_.CanGrow(below.entry)) TraitsOf(*spare.node).takes_all = false;
       }
     }
     for (Spare& spare : found_) {
       const Traits& traits = TraitsOf(*spare.node);
       const bool only_values = std::ranges::all_of(spare.entries, [&](const SavedKeys::Below& b) {
-        return scope_.catalog().entries[b.entry].kind == EntryKind::kValue;
+        return subtree_.catalog().entries[b.entry].kind == EntryKind::kValue;
       });
       const bool is_map = spare.node->As<Map>() != nullptr;
       const bool has_room = is_map && !spare.path[0].is_position();
@@ -89,7 +89,7 @@ class ContainerSearch {
                  (traits.has_tensor ||
                   (traits.holds_tensor && absl::SimpleAtoi(spare.path[0].Text(), &number)))) {
         for (const SavedKeys::Below& below : spare.entries)
-          scope_.marks()[below.entry] |= kIntrudes;
+          subtree_.marks()[below.entry] |= kIntrudes;
       }
     }
   }
@@ -113,7 +113,7 @@ class ContainerSearch {
     return known->second;
   }
 
-  Scope& scope_;
+  SavedSubtree& subtree_;
   std::vector<Spare> found_;
   absl::flat_hash_map<std::pair<const State*, Key>, size_t> numbers_;
   absl::flat_hash_map<const State*, Traits> traits_;
@@ -121,23 +121,23 @@ class ContainerSearch {
 
 }  // namespace
 
-void FindSpare(Scope& scope, FlatState::Object& object, std::vector<Spare>& spares) {
+void FindSpare(SavedSubtree& subtree, FlatState::Object& object, std::vector<Spare>& spares) {
   const bool gather = object.remarks.gathers_spare;
   for (const Path& path : object.remarks.spare) {
-    std::vector<SavedKeys::Below> entries = scope.keys().Subtree(Under(&object.path, path));
-    if (!gather) entries = scope.Own(std::move(entries));
+    std::vector<SavedKeys::Below> entries = subtree.keys().Subtree(Under(&object.path, path));
+    if (!gather) entries = subtree.Own(std::move(entries));
     const auto fits = [&](const SavedKeys::Below& below) {
-      return !scope.IsBesideRoot(object.path, below.entry) &&
-             (gather || scope.CanGrow(below.entry));
+      return !subtree.IsBesideRoot(object.path, below.entry) &&
+             (gather || subtree.CanGrow(below.entry));
     };
     if (entries.empty() || !std::ranges::all_of(entries, fits)) continue;
-    for (const SavedKeys::Below& below : entries) scope.marks()[below.entry] |= kSpare;
+    for (const SavedKeys::Below& below : entries) subtree.marks()[below.entry] |= kSpare;
     spares.push_back({&object.state, path, std::move(entries), gather});
   }
 }
 
-void FindSpare(Scope& scope, const FlatState& flat, std::vector<Spare>& spares) {
-  ContainerSearch search(scope);
+void FindSpare(SavedSubtree& subtree, const FlatState& flat, std::vector<Spare>& spares) {
+  ContainerSearch search(subtree);
   if (flat.inside != nullptr) {
     search.Search(*flat.root, {});
   } else if (const Map* top = flat.root->As<Map>()) {
@@ -146,21 +146,22 @@ void FindSpare(Scope& scope, const FlatState& flat, std::vector<Spare>& spares) 
   search.Sort(spares);
 }
 
-absl::Status TakeSpare(Scope& scope, const std::vector<Spare>& spares, const std::string& marks) {
+absl::Status TakeSpare(SavedSubtree& subtree, const std::vector<Spare>& spares,
+                       const std::string& marks) {
   for (const auto& [node, path, entries, gather] : spares) {
     const auto is_used = [&](const SavedKeys::Below& below) {
       return (marks[below.entry] & kUsed) != 0;
     };
     const auto is_value = [&](const SavedKeys::Below& below) {
-      return scope.catalog().entries[below.entry].kind == EntryKind::kValue;
+      return subtree.catalog().entries[below.entry].kind == EntryKind::kValue;
     };
     // Another rank's tensors, or the keys of another rank's modules, are not this rank's.
     if ((gather || !std::ranges::all_of(entries, is_value)) &&
         std::ranges::any_of(entries, is_used)) {
       continue;
     }
-    State& added = scope.context().plan.changes.emplace_back(LoadPlan::Change{node, path}).state;
-    SK_RETURN_IF_ERROR(scope.Grow(entries, added, gather));
+    State& added = subtree.context().plan.changes.emplace_back(LoadPlan::Change{node, path}).state;
+    SK_RETURN_IF_ERROR(subtree.Grow(entries, added, gather));
   }
   return absl::OkStatus();
 }

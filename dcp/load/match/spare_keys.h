@@ -21,15 +21,16 @@ struct Spare {
 };
 
 // The spare keys that a stateful object has asked for.
-void FindSpare(Scope& scope, FlatState::Object& object, std::vector<Spare>& spares);
+void FindSpare(SavedSubtree& subtree, FlatState::Object& object, std::vector<Spare>& spares);
 
 // Looks below the top level of a state, outside its objects. A map of plain values takes all that
 // was saved in it, and a map with any plain value takes further plain values. What is left out
 // beside wanted tensors is marked as an intruder.
-void FindSpare(Scope& scope, const FlatState& flat, std::vector<Spare>& spares);
+void FindSpare(SavedSubtree& subtree, const FlatState& flat, std::vector<Spare>& spares);
 
 // Plans to add each of `spares` that has only plain values, or of which no entry is used according
 // to `marks`.
-absl::Status TakeSpare(Scope& scope, const std::vector<Spare>& spares, const std::string& marks);
+absl::Status TakeSpare(SavedSubtree& subtree, const std::vector<Spare>& spares,
+                       const std::string& marks);
 
 }  // namespace shardkeep

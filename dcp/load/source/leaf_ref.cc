@@ -7,11 +7,11 @@
 
 namespace shardkeep {
 
-Stored Stored::Of(Checkpoint& checkpoint, int entry, int copy) {
+LeafRef LeafRef::Of(CheckpointReader& checkpoint, int entry, int copy) {
   return {&checkpoint, &checkpoint.catalog(), entry, copy, 0, &checkpoint.catalog().entries[entry]};
 }
 
-Stored Stored::Inside(const Catalog& subtree, int leaf_number) const {
+LeafRef LeafRef::Inside(const Catalog& subtree, int leaf_number) const {
   return {checkpoint,
           catalog,
           entry,
@@ -20,18 +20,18 @@ Stored Stored::Inside(const Catalog& subtree, int leaf_number) const {
           &subtree.entries[leaf_number]};
 }
 
-absl::Status Stored::Blame(const absl::Status& damage) const {
+absl::Status LeafRef::Blame(const absl::Status& damage) const {
   absl::Status named = Within(Quoted(catalog->entries[entry].path), damage);
   if (checkpoint == nullptr) return named;
   SK_ASSIGN_OR_RETURN(const Extent extent, Locate());
   return checkpoint->Blame(extent.file, named);
 }
 
-absl::StatusOr<Extent> Stored::Locate() const {
+absl::StatusOr<Extent> LeafRef::Locate() const {
   return checkpoint->Locate(entry, part, {writer(), Box()});
 }
 
-absl::Status Stored::Add(ReadRequest request, std::vector<ReadRequest>& requests) const {
+absl::Status LeafRef::Add(ReadRequest request, std::vector<ReadRequest>& requests) const {
   request.entry = entry;
   request.part = part;
   request.key = &leaf->path;
@@ -43,17 +43,17 @@ absl::Status Stored::Add(ReadRequest request, std::vector<ReadRequest>& requests
   return absl::OkStatus();
 }
 
-absl::Status Stored::RequestBytes(std::string& bytes, std::vector<ReadRequest>& requests) const {
+absl::Status LeafRef::RequestBytes(std::string& bytes, std::vector<ReadRequest>& requests) const {
   return Add({.shared = true, .writer = writer(), .bytes = &bytes}, requests);
 }
 
-absl::StatusOr<State> Stored::Decode(std::string_view bytes) const {
+absl::StatusOr<State> LeafRef::Decode(std::string_view bytes) const {
   absl::StatusOr<State> value = DecodeValue(bytes);
   if (!value.ok()) return Blame(value.status());
   return value;
 }
 
-absl::StatusOr<Catalog> Stored::ReadSubtree() const {
+absl::StatusOr<Catalog> LeafRef::ReadSubtree() const {
   std::string bytes;
   std::vector<ReadRequest> requests;
   SK_RETURN_IF_ERROR(RequestBytes(bytes, requests));
@@ -72,8 +72,8 @@ absl::StatusOr<Catalog> Stored::ReadSubtree() const {
   return subtree;
 }
 
-absl::Status Stored::Request(const Region& into, bool shared,
-                             std::vector<ReadRequest>& requests) const {
+absl::Status LeafRef::Request(const Region& into, bool shared,
+                              std::vector<ReadRequest>& requests) const {
   if (part > 0) {
     return Add(
         {.piece = Box::Whole(leaf->shape), .dtype = leaf->dtype, .into = into, .writer = writer()},
@@ -90,8 +90,8 @@ absl::Status Stored::Request(const Region& into, bool shared,
   return absl::OkStatus();
 }
 
-absl::Status Stored::RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
-                                     std::vector<ReadRequest>& requests) const {
+absl::Status LeafRef::RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
+                                      std::vector<ReadRequest>& requests) const {
   for (const Box& run : FlatRangeBoxes(box, elements)) {
     SK_RETURN_IF_ERROR(Request(Region::Packed(run, out, dtype), false, requests));
     out += run.Volume() * SizeOf(dtype);
@@ -99,12 +99,12 @@ absl::Status Stored::RequestElements(const Box& box, Range elements, DType dtype
   return absl::OkStatus();
 }
 
-bool Stored::IsSameData(const Stored& other) const {
+bool LeafRef::IsSameData(const LeafRef& other) const {
   return catalog == other.catalog && copy == other.copy && part == other.part &&
          catalog->StoredAs(entry) == catalog->StoredAs(other.entry);
 }
 
-absl::StatusOr<std::vector<State>> ReadValues(const std::vector<Stored>& values) {
+absl::StatusOr<std::vector<State>> ReadValues(const std::vector<LeafRef>& values) {
   std::vector<std::string> bytes(values.size());
   std::vector<ReadRequest> requests;
   for (size_t i = 0; i < values.size(); ++i) {

@@ -11,9 +11,9 @@
 
 namespace shardkeep {
 
-struct Stored {
+struct LeafRef {
   // Null if this rank cannot read the data. Then only the functions that make requests work.
-  Checkpoint* checkpoint = nullptr;
+  CheckpointReader* checkpoint = nullptr;
   const Catalog* catalog = nullptr;
   // The entry of the catalog, and which of its copies.
   int entry = 0;
@@ -23,11 +23,11 @@ struct Stored {
   // The catalog entry, or for a part, the entry of the subtree's catalog.
   const Entry* leaf = nullptr;
 
-  static Stored Of(Checkpoint& checkpoint, int entry, int copy);
+  static LeafRef Of(CheckpointReader& checkpoint, int entry, int copy);
 
   // For a per-rank entry: the catalog of this copy's subtree, and one of its leaves.
   absl::StatusOr<Catalog> ReadSubtree() const;
-  Stored Inside(const Catalog& subtree, int leaf_number) const;
+  LeafRef Inside(const Catalog& subtree, int leaf_number) const;
 
   // For anything but a tensor entry: its one run of bytes.
   absl::StatusOr<Extent> Locate() const;
@@ -42,7 +42,7 @@ struct Stored {
   absl::Status RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
                                std::vector<ReadRequest>& requests) const;
 
-  bool IsSameData(const Stored& other) const;
+  bool IsSameData(const LeafRef& other) const;
 
  private:
   int writer() const { return catalog->entries[entry].copies->layouts[copy].lowest_rank(); }
@@ -51,6 +51,6 @@ struct Stored {
 };
 
 // Reads plain values of one checkpoint, on this thread.
-absl::StatusOr<std::vector<State>> ReadValues(const std::vector<Stored>& values);
+absl::StatusOr<std::vector<State>> ReadValues(const std::vector<LeafRef>& values);
 
 }  // namespace shardkeep

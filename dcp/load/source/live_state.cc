@@ -37,8 +37,8 @@ std::vector<Range> Joined(std::vector<Range> ranges) {
 }  // namespace
 
 LiveState::~LiveState() {
-  if (!operation_.abandoned() || snapshot_ == nullptr) return;
-  operation_.RetainIfAbandoned(snapshot_);
+  if (!operation_.abandoned() || captured_ == nullptr) return;
+  operation_.RetainIfAbandoned(captured_);
   operation_.RetainIfAbandoned(std::make_shared<State>(state_));
 }
 
@@ -47,12 +47,13 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
                                                               const ReplicaRules& rules) {
   auto live = std::make_unique<LiveState>(operation, state);
   SK_RETURN_IF_ERROR(operation.Away([&]() -> absl::Status {
-    SK_ASSIGN_OR_RETURN(Snapshot taken, Snapshot::Take(state, operation.rank(), operation.size()));
-    live->snapshot_ = std::make_shared<Snapshot>(std::move(taken));
+    SK_ASSIGN_OR_RETURN(CapturedState taken,
+                        CapturedState::Take(state, operation.rank(), operation.size()));
+    live->captured_ = std::make_shared<CapturedState>(std::move(taken));
     return absl::OkStatus();
   }));
   SK_RETURN_IF_ERROR(
-      AgreeOnPlan(operation, *live->snapshot_, rules, operation.session().live_plan));
+      AgreeOnPlan(operation, *live->captured_, rules, operation.session().live_plan));
   const SavePlan& plan = *(live->plan_ = operation.session().live_plan);
 
   Subtrees subtrees;
@@ -60,25 +61,25 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
     const Entry& entry = plan.catalog.entries[write.entry];
     if (entry.kind != EntryKind::kPerRank && !IsTelling(entry)) continue;
     const int leaf = plan.leaf_of_entry[write.entry];
-    subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->snapshot_->bytes(leaf);
+    subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->captured_->bytes(leaf);
     if (entry.kind != EntryKind::kPerRank) continue;
-    live->subtrees_[{write.entry, operation.rank()}] = &live->snapshot_->subtree(leaf);
+    live->subtrees_[{write.entry, operation.rank()}] = &live->captured_->subtree(leaf);
   }
-  SK_ASSIGN_OR_RETURN(Origin origin, Origin::Remote(operation, plan.catalog, subtrees));
-  live->origin_ = std::make_unique<Origin>(std::move(origin));
+  SK_ASSIGN_OR_RETURN(LoadSource source, LoadSource::Remote(operation, plan.catalog, subtrees));
+  live->source_ = std::make_unique<LoadSource>(std::move(source));
   return live;
 }
 
 absl::Status LiveState::DescribeFull(Subtrees& subtrees) {
-  SK_ASSIGN_OR_RETURN(Snapshot taken, Snapshot::TakeFull(state_));
-  snapshot_ = std::make_shared<Snapshot>(std::move(taken));
-  catalog_ = snapshot_->AsWhole();
+  SK_ASSIGN_OR_RETURN(CapturedState taken, CapturedState::TakeFull(state_));
+  captured_ = std::make_shared<CapturedState>(std::move(taken));
+  catalog_ = captured_->AsWhole();
   catalog_.world_size = operation_.size();
   for (int e = 0; e < std::ssize(catalog_.entries); ++e) {
-    if (IsTelling(catalog_.entries[e])) subtrees[{e, 0}] = snapshot_->bytes(e);
+    if (IsTelling(catalog_.entries[e])) subtrees[{e, 0}] = captured_->bytes(e);
     if (catalog_.entries[e].kind != EntryKind::kPerRank) continue;
     // Keys that can be ranks are taken for the ranks that had the values.
-    const auto& all = snapshot_->subtrees(e);
+    const auto& all = captured_->subtrees(e);
     const bool ranks = all.begin()->first >= 0 && all.rbegin()->first < operation_.size();
     Copies copies;
     for (const auto& [key, subtree] : all) {
@@ -104,39 +105,39 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRank0(Operation& operati
   }
   SK_ASSIGN_OR_RETURN(Catalog shared, ShareCatalog(operation, &live->catalog_));
   if (operation.rank() != 0) live->catalog_ = std::move(shared);
-  SK_ASSIGN_OR_RETURN(Origin origin, Origin::Remote(operation, live->catalog_, subtrees));
-  live->origin_ = std::make_unique<Origin>(std::move(origin));
+  SK_ASSIGN_OR_RETURN(LoadSource source, LoadSource::Remote(operation, live->catalog_, subtrees));
+  live->source_ = std::make_unique<LoadSource>(std::move(source));
   return live;
 }
 
-std::pair<const Snapshot*, int> LiveState::LeafFor(const ReadRequest& request) const {
+std::pair<const CapturedState*, int> LiveState::LeafFor(const ReadRequest& request) const {
   if (request.part > 0) {
     const auto found = subtrees_.find({request.entry, request.writer});
     return {found == subtrees_.end() ? nullptr : found->second, request.part - 1};
   }
   const int entry = catalog().StoredAs(request.entry);
   const int leaf = plan_ != nullptr ? plan_->leaf_of_entry[entry] : entry;
-  return {leaf < 0 ? nullptr : snapshot_.get(), leaf};
+  return {leaf < 0 ? nullptr : captured_.get(), leaf};
 }
 
 const Region* LiveState::RegionFor(const ReadRequest& request, const Box& box) const {
-  const auto [snapshot, leaf] = LeafFor(request);
-  if (snapshot == nullptr) return nullptr;
-  const auto& regions = snapshot->leaves()[leaf].regions;
+  const auto [captured, leaf] = LeafFor(request);
+  if (captured == nullptr) return nullptr;
+  const auto& regions = captured->leaves()[leaf].regions;
   const auto* found = std::ranges::find_if(
       regions, [&](const Region& region) { return Intersect(region.box, box) == box; });
   return found == regions.end() ? nullptr : found;
 }
 
 absl::Status LiveState::SettleOverlaps(std::vector<ReadRequest>& requests) const {
-  if (snapshot_ == nullptr) return absl::OkStatus();
+  if (captured_ == nullptr) return absl::OkStatus();
   std::vector<Range> held;
-  const auto add = [&](const Snapshot& snapshot) {
-    for (const Leaf& leaf : snapshot.leaves()) {
+  const auto add = [&](const CapturedState& captured) {
+    for (const Leaf& leaf : captured.leaves()) {
       for (const Region& region : leaf.regions) held.push_back(AddressesOf(region));
     }
   };
-  add(*snapshot_);
+  add(*captured_);
   for (const auto& [key, subtree] : subtrees_) add(*subtree);
   held = Joined(std::move(held));
 
@@ -189,8 +190,8 @@ absl::StatusOr<std::vector<Batch>> LiveState::Accept(std::span<Order> orders) {
   std::vector<Batch> batches(1);
   for (auto& [request, unsized] : orders) {
     if (unsized) {
-      const auto [snapshot, leaf] = LeafFor(request);
-      const std::string& bytes = snapshot->bytes(leaf);
+      const auto [captured, leaf] = LeafFor(request);
+      const std::string& bytes = captured->bytes(leaf);
       request.WantBytes(std::ssize(bytes));
       regions_.push_back(Region::Packed(
           request.piece, reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data())),

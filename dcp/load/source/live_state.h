@@ -23,7 +23,7 @@ class LiveState final : public Supply {
   static absl::StatusOr<std::unique_ptr<LiveState>> OfRank0(Operation& operation,
                                                             const State& full);
 
-  const Origin& origin() const { return *origin_; }
+  const LoadSource& source() const { return *source_; }
 
   // Drops the requests whose memory is this state's, and holds what they want. Refuses any other
   // that shares memory with it.
@@ -33,7 +33,7 @@ class LiveState final : public Supply {
                                std::span<const ReadRequest> requests) override;
   absl::StatusOr<std::vector<Batch>> Accept(std::span<Order> orders) override;
   Region Find(const Portion& portion, const Box& box, std::byte* buffer) const override;
-  Device* device() const override { return snapshot_ ? snapshot_->device() : nullptr; }
+  Device* device() const override { return captured_ ? captured_->device() : nullptr; }
 
   LiveState(Operation& operation, const State& state) : operation_(operation), state_(state) {}
   LiveState(const LiveState&) = delete;
@@ -42,21 +42,21 @@ class LiveState final : public Supply {
 
  private:
   absl::Status DescribeFull(Subtrees& subtrees);
-  const Catalog& catalog() const { return origin_->catalog(); }
+  const Catalog& catalog() const { return source_->catalog(); }
   // The snapshot and the number of this rank's leaf for a request, if it has one.
-  std::pair<const Snapshot*, int> LeafFor(const ReadRequest& request) const;
+  std::pair<const CapturedState*, int> LeafFor(const ReadRequest& request) const;
   // This rank's region with the elements of a request in `box`, or null.
   const Region* RegionFor(const ReadRequest& request, const Box& box) const;
 
   Operation& operation_;
   const State& state_;
-  std::shared_ptr<Snapshot> snapshot_;
+  std::shared_ptr<CapturedState> captured_;
   // For the states of all ranks. Otherwise entries are rank 0's leaves, in `catalog_`.
   std::shared_ptr<const SavePlan> plan_;
   Catalog catalog_;
   // By entry and writer.
-  std::map<std::pair<int, int>, const Snapshot*> subtrees_;
-  std::unique_ptr<Origin> origin_;
+  std::map<std::pair<int, int>, const CapturedState*> subtrees_;
+  std::unique_ptr<LoadSource> source_;
   // By order.
   std::vector<Region> regions_;
 };

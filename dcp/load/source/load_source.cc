@@ -50,7 +50,7 @@ bool IsSharedAhead(const Entry& entry) {
   return entry.kind == EntryKind::kPerRank || IsTelling(entry);
 }
 
-absl::StatusOr<std::string> ReadAhead(const Stored& stored) {
+absl::StatusOr<std::string> ReadAhead(const LeafRef& stored) {
   if (stored.leaf->kind == EntryKind::kPerRank) {
     SK_ASSIGN_OR_RETURN(const Catalog subtree, stored.ReadSubtree());
     return EncodeCatalog(subtree);
@@ -68,10 +68,10 @@ bool IsTelling(const Entry& entry) {
   return last.name() == "param_groups" || last.name() == "param_names";
 }
 
-absl::StatusOr<Origin> Origin::Remote(Operation& operation, const Catalog& catalog,
-                                      const Subtrees& known) {
-  Origin origin(catalog);
-  if (std::ranges::none_of(catalog.entries, IsSharedAhead)) return origin;
+absl::StatusOr<LoadSource> LoadSource::Remote(Operation& operation, const Catalog& catalog,
+                                              const Subtrees& known) {
+  LoadSource source(catalog);
+  if (std::ranges::none_of(catalog.entries, IsSharedAhead)) return source;
 
   SubtreeList mine;
   for (const auto& [key, subtree] : known) {
@@ -87,23 +87,23 @@ absl::StatusOr<Origin> Origin::Remote(Operation& operation, const Catalog& catal
   SubtreeList all;
   SK_RETURN_IF_ERROR(all.Merge(answer));
   for (const std::string& text : all.texts()) {
-    origin.distinct_.emplace_back(text.substr(1));
-    if (text[0] == kDamaged) origin.distinct_.back() = absl::DataLossError(text.substr(1));
+    source.distinct_.emplace_back(text.substr(1));
+    if (text[0] == kDamaged) source.distinct_.back() = absl::DataLossError(text.substr(1));
   }
   const std::vector<int64_t>& rows = all.rows();
   for (size_t i = 0; i < rows.size(); i += 3)
-    origin.subtrees_[{rows[i], rows[i + 1]}] = rows[i + 2];
-  return origin;
+    source.subtrees_[{rows[i], rows[i + 1]}] = rows[i + 2];
+  return source;
 }
 
-absl::StatusOr<Catalog> Origin::SubtreeOf(const Stored& holder) const {
+absl::StatusOr<Catalog> LoadSource::SubtreeOf(const LeafRef& holder) const {
   if (checkpoint_ != nullptr) return holder.ReadSubtree();
   const absl::StatusOr<std::string>& encoded = distinct_[subtrees_.at({holder.entry, holder.copy})];
   if (!encoded.ok()) return encoded.status();
   return DecodeCatalog(*encoded);
 }
 
-absl::StatusOr<State> Origin::Tell(const Stored& value) const {
+absl::StatusOr<State> LoadSource::Tell(const LeafRef& value) const {
   if (checkpoint_ != nullptr) {
     SK_ASSIGN_OR_RETURN(std::vector<State> values, ReadValues({value}));
     return std::move(values[0]);
@@ -121,7 +121,7 @@ absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalo
   return DecodeCatalog(encoded);
 }
 
-absl::StatusOr<Subtrees> ReadSubtrees(Checkpoint& checkpoint, Workers& workers) {
+absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers) {
   Subtrees subtrees;
   std::vector<Subtrees::iterator> slots;
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
@@ -133,7 +133,7 @@ absl::StatusOr<Subtrees> ReadSubtrees(Checkpoint& checkpoint, Workers& workers) 
   }
   SK_RETURN_IF_ERROR(workers.ForEach(std::ssize(slots), 1, [&](int64_t i) {
     auto& [key, encoded] = *slots[i];
-    encoded = ReadAhead(Stored::Of(checkpoint, key.first, key.second));
+    encoded = ReadAhead(LeafRef::Of(checkpoint, key.first, key.second));
     return absl::IsDataLoss(encoded.status()) ? absl::OkStatus() : encoded.status();
   }));
   return subtrees;

@@ -20,32 +20,32 @@ bool IsTelling(const Entry& entry);
 // that are telling. One that is damaged fails only a load that needs it.
 using Subtrees = std::map<std::pair<int, int>, absl::StatusOr<std::string>>;
 
-class Origin {
+class LoadSource {
  public:
   // A checkpoint that this rank can read.
-  explicit Origin(Checkpoint& checkpoint)
+  explicit LoadSource(CheckpointReader& checkpoint)
       : catalog_(&checkpoint.catalog()), checkpoint_(&checkpoint) {}
 
   // Collective. Data that only some ranks have: each passes the subtrees that it knows.
-  static absl::StatusOr<Origin> Remote(Operation& operation, const Catalog& catalog,
-                                       const Subtrees& known);
+  static absl::StatusOr<LoadSource> Remote(Operation& operation, const Catalog& catalog,
+                                           const Subtrees& known);
 
   const Catalog& catalog() const { return *catalog_; }
   // Null if it is remote. Requests then have names and no extents.
-  Checkpoint* checkpoint() const { return checkpoint_; }
+  CheckpointReader* checkpoint() const { return checkpoint_; }
 
-  Stored At(int entry, int copy) const {
+  LeafRef At(int entry, int copy) const {
     return {checkpoint_, catalog_, entry, copy, 0, &catalog_->entries[entry]};
   }
-  absl::StatusOr<Catalog> SubtreeOf(const Stored& holder) const;
+  absl::StatusOr<Catalog> SubtreeOf(const LeafRef& holder) const;
   // A value that is telling. None if it lies within a per-rank entry of a remote origin.
-  absl::StatusOr<State> Tell(const Stored& value) const;
+  absl::StatusOr<State> Tell(const LeafRef& value) const;
 
  private:
-  explicit Origin(const Catalog& catalog) : catalog_(&catalog) {}
+  explicit LoadSource(const Catalog& catalog) : catalog_(&catalog) {}
 
   const Catalog* catalog_;
-  Checkpoint* checkpoint_ = nullptr;
+  CheckpointReader* checkpoint_ = nullptr;
   // Most ranks have subtrees of the same structure, so each is kept once.
   std::vector<absl::StatusOr<std::string>> distinct_;
   std::map<std::pair<int, int>, int64_t> subtrees_;
@@ -56,6 +56,6 @@ class Origin {
 absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalog);
 
 // Reads all the subtrees and telling values of a checkpoint.
-absl::StatusOr<Subtrees> ReadSubtrees(Checkpoint& checkpoint, Workers& workers);
+absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers);
 
 }  // namespace shardkeep

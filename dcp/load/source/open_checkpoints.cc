@@ -32,9 +32,9 @@ absl::Status NotTheSame(const Location& location, int64_t rank) {
                    Quoted(location.path()), ": it is being replaced, or the path is not shared"));
 }
 
-absl::StatusOr<uint64_t> HashFiles(Checkpoint& checkpoint, Workers& workers) {
+absl::StatusOr<uint64_t> HashFiles(CheckpointReader& checkpoint, Workers& workers) {
   std::vector<Extent> parts;
-  for (int file = 0; const Checkpoint::File& stored : checkpoint.summary().stored_files()) {
+  for (int file = 0; const CheckpointReader::File& stored : checkpoint.summary().stored_files()) {
     for (int64_t at = 0; at < stored.size; at += kBufferSize) {
       parts.push_back({file, at, std::min(kBufferSize, stored.size - at)});
     }
@@ -56,7 +56,8 @@ class Opening {
  public:
   // Files that are not the very same on all ranks are compared whole only in the `last_attempt`.
   // Until then they are more likely being replaced than copies on each node.
-  Opening(Operation& operation, const Reading& reading, const Location& location, bool last_attempt)
+  Opening(Operation& operation, const ReadingCall& reading, const Location& location,
+          bool last_attempt)
       : operation_(operation),
         reading_(reading),
         location_(location),
@@ -155,15 +156,15 @@ class Opening {
   }
 
   Operation& operation_;
-  const Reading& reading_;
+  const ReadingCall& reading_;
   const Location& location_;
   const bool last_attempt_;
-  absl::StatusOr<std::unique_ptr<Checkpoint>> opened_ = absl::NotFoundError("");
+  absl::StatusOr<std::unique_ptr<CheckpointReader>> opened_ = absl::NotFoundError("");
 };
 
 }  // namespace
 
-absl::Status ConfirmReads(Operation& operation, Checkpoint& checkpoint, bool shared) {
+absl::Status ConfirmReads(Operation& operation, CheckpointReader& checkpoint, bool shared) {
   if (checkpoint.summary().has_checksums) return absl::OkStatus();
   std::vector<int64_t> open_runs;
   SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
@@ -184,7 +185,7 @@ absl::Status ConfirmReads(Operation& operation, Checkpoint& checkpoint, bool sha
   return operation.Round(PackNumbers(open_runs), settle).status();
 }
 
-absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& location,
+absl::Status ExplainDamage(const CheckpointReader& checkpoint, const Location& location,
                            absl::Status status) {
   // On NFS, a file that another client has removed is "stale" rather than absent.
   if (!absl::IsDataLoss(status) && !absl::IsUnavailable(status)) return status;
@@ -193,8 +194,9 @@ absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& locatio
   return Replaced(location.path());
 }
 
-absl::Status Reading::Run(const std::shared_ptr<Communicator>& comm, const RunOptions& options,
-                          absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const {
+absl::Status ReadingCall::Run(
+    const std::shared_ptr<Communicator>& comm, const RunOptions& options,
+    absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> ranks, OrDefault(comm));
   // Its failure is for the next save to report.
   SK_RETURN_IF_ERROR(AwaitLastSave(*ranks));

@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-struct Checkpoints : std::vector<std::unique_ptr<Checkpoint>> {
+struct Checkpoints : std::vector<std::unique_ptr<CheckpointReader>> {
   // Otherwise they are null on all ranks but rank 0.
   bool shared = true;
 };
@@ -21,7 +21,7 @@ struct Checkpoints : std::vector<std::unique_ptr<Checkpoint>> {
 enum class Viewers : uint8_t { kAll, kRank0, kAllOrRank0 };
 
 // A collective call that reads checkpoints.
-struct Reading {
+struct ReadingCall {
   std::string call;
   std::vector<Location> locations;
   // As for Operation::Agree.
@@ -39,10 +39,10 @@ struct Reading {
 // After the last read of another tool's files: checks that they have not been rewritten meanwhile,
 // and the CRC of each storage that the job has read whole. It is collective if `shared`, and
 // otherwise for the one rank that has the checkpoint open.
-absl::Status ConfirmReads(Operation& operation, Checkpoint& checkpoint, bool shared);
+absl::Status ConfirmReads(Operation& operation, CheckpointReader& checkpoint, bool shared);
 
 // Aborted in place of a failed read if `location` now holds another checkpoint; otherwise `status`.
-absl::Status ExplainDamage(const Checkpoint& checkpoint, const Location& location,
+absl::Status ExplainDamage(const CheckpointReader& checkpoint, const Location& location,
                            absl::Status status);
 
 }  // namespace shardkeep

@@ -41,12 +41,12 @@ std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) 
 }
 
 absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
-                         Stored Comparison::* side, const Buffer& buffer,
+                         LeafRef Comparison::* side, const Buffer& buffer,
                          std::vector<ReadRequest>& requests) {
   std::byte* out = buffer.data() + (side == &Comparison::first ? 0 : kSideSize);
   for (const Slab& slab : batch) {
     const Comparison& comparison = comparisons[slab.comparison];
-    const Stored& stored = comparison.*side;
+    const LeafRef& stored = comparison.*side;
     SK_RETURN_IF_ERROR(stored.RequestElements(comparison.box, slab.elements, stored.leaf->dtype,
                                               out + slab.bytes.start, requests));
   }

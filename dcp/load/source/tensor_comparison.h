@@ -14,8 +14,8 @@ namespace shardkeep {
 // A box of two tensors of one dtype. In a list, all firsts are of one checkpoint, as are all
 // seconds.
 struct Comparison {
-  Stored first;
-  Stored second;
+  LeafRef first;
+  LeafRef second;
   Box box;
 };
 

@@ -49,7 +49,7 @@ absl::Status CheckRanks(const Location& folder, const FilesByRank& by_rank) {
 
 // For files in which each rank has its own version of one whole, such as its generators or its EMA.
 // They are no shards, so a rank without a file may take the first.
-absl::Status AddOwnVersions(Foreign& checkpoint, const FilesByRank& files, const Path& base) {
+absl::Status AddOwnVersions(ForeignReader& checkpoint, const FilesByRank& files, const Path& base) {
   const size_t first = checkpoint.catalog().entries.size();
   SK_RETURN_IF_ERROR(AddTorchFiles(checkpoint, files, base));
   checkpoint.MarkInterchangeable(first);
@@ -60,7 +60,7 @@ absl::Status AddOwnVersions(Foreign& checkpoint, const FilesByRank& files, const
 class PartAdder {
  public:
   // `above` is the folder's path from the checkpoint's: empty, or ending in a slash.
-  PartAdder(Foreign& checkpoint, std::string above, const Names& names)
+  PartAdder(ForeignReader& checkpoint, std::string above, const Names& names)
       : checkpoint_(checkpoint), above_(std::move(above)), names_(names) {}
 
   // With `beside`, the checkpoint has its main files, and only well-known names are its parts.
@@ -103,7 +103,7 @@ class PartAdder {
  private:
   Names Unread() const {
     std::set<std::string> read = noted_;
-    for (const Checkpoint::File& file : checkpoint_.summary().files) read.insert(file.name);
+    for (const CheckpointReader::File& file : checkpoint_.summary().files) read.insert(file.name);
     Names unread = names_;
     std::erase_if(unread, [&](const std::string& name) {
       return name.starts_with('.') || read.contains(above_ + name);
@@ -161,7 +161,7 @@ class PartAdder {
     return absl::OkStatus();
   }
 
-  Foreign& checkpoint_;
+  ForeignReader& checkpoint_;
   const std::string above_;
   const Names& names_;
   std::set<std::string> noted_;
@@ -223,8 +223,8 @@ absl::StatusOr<bool> IsOfParts(const Location& folder, const Names& names) {
          (Lists(inner, kFsdpFile) && Lists(names, "metadata.pth"));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenToolFolder(const Location& folder,
-                                                           const Names& names) {
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenToolFolder(const Location& folder,
+                                                                 const Names& names) {
   const bool is_dcp = std::ranges::any_of(names, IsDcpMetadata);
   const bool has_ranks = !is_dcp && std::ranges::any_of(names, IsRankFile);
   bool is_of_parts = false;
@@ -238,11 +238,11 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenToolFolder(const Location& folde
     SK_ASSIGN_OR_RETURN(const Names of_model, NamesIn(folder / "model"));
     has_dcp = Lists(names, kFsdpFolder) || std::ranges::any_of(of_model, IsDcpMetadata);
   }
-  return Foreign::Make(
+  return ForeignReader::Make(
       is_hf     ? "hf"
       : has_dcp ? "dcp"
                 : "torch",
-      folder, [&](Foreign& checkpoint) {
+      folder, [&](ForeignReader& checkpoint) {
         if (is_dcp) SK_RETURN_IF_ERROR(AddDcp(checkpoint, names, {}));
         if (has_ranks) SK_RETURN_IF_ERROR(AddRankFiles(checkpoint, names));
         if (is_of_parts && Lists(names, "metadata.pth")) {
@@ -261,7 +261,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenToolFolder(const Location& folde
       });
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& file) {
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenWithSiblings(const Location& file) {
   const std::string name = file.Name();
   const Location folder = file.Parent();
   if (!ProgressIn(name) && !IsCalledLast(name)) return nullptr;
@@ -280,14 +280,14 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& fil
   }
   if (by_rank.size() == 1 && by_part.empty()) return nullptr;
   SK_RETURN_IF_ERROR(CheckRanks(folder, by_rank));
-  auto checkpoint = std::make_unique<Foreign>("torch", folder);
+  auto checkpoint = std::make_unique<ForeignReader>("torch", folder);
   checkpoint->habits().saves_first_ranks = by_rank.size() > 1;
   SK_RETURN_IF_ERROR(AddOwnVersions(*checkpoint, by_rank, {}));
   PartAdder adder(*checkpoint, "", *names);
   for (const auto& [part, other] : by_part) {
     SK_RETURN_IF_ERROR(adder.AddFiles(part, {{0, other}}, part != "model"));
   }
-  return Foreign::Finish(std::move(checkpoint));
+  return ForeignReader::Finish(std::move(checkpoint));
 }
 
 }  // namespace shardkeep

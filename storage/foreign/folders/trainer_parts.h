@@ -14,13 +14,13 @@ namespace shardkeep {
 
 // Null if the folder is no checkpoint of another tool. Each part is read, or named in the catalog's
 // `left_out`.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenToolFolder(const Location& folder,
-                                                           const std::vector<std::string>& names);
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenToolFolder(
+    const Location& folder, const std::vector<std::string>& names);
 
 // Opens a file of torch.save together with those that add a suffix to its name: each rank's own
 // version of it, as in iter_5_RANK1.pt, and further parts, as in iter_5_optim.pt. Null if there are
 // none, or if the file is not one of a run.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWithSiblings(const Location& file);
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenWithSiblings(const Location& file);
 // Whether that would open `name` as part of another file.
 bool IsSibling(const std::string& name, const std::vector<std::string>& names);
 

@@ -32,7 +32,7 @@ bool IsData(const std::string& name) {
   return name.ends_with(".safetensors") || (IsPickled(name) && name.ends_with(".bin"));
 }
 
-absl::Status AddData(Foreign& checkpoint, const std::vector<std::string>& names,
+absl::Status AddData(ForeignReader& checkpoint, const std::vector<std::string>& names,
                      const std::map<std::string, std::string>& homes = {}) {
   return names[0].ends_with(".bin") ? AddWholeTorchFiles(checkpoint, names, homes)
                                     : AddSafetensors(checkpoint, names, homes);
@@ -58,7 +58,7 @@ absl::StatusOr<std::map<std::string, std::string>> ParseWeightMap(std::string_vi
   return homes;
 }
 
-absl::Status AddIndexed(Foreign& checkpoint, const std::string& name) {
+absl::Status AddIndexed(ForeignReader& checkpoint, const std::string& name) {
   const Location& folder = checkpoint.summary().folder;
   const std::string path = (folder / name).path();
   SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open(path));
@@ -87,7 +87,7 @@ bool IsFromRank(const std::string& name) {
 
 bool IsHuggingFaceWeights(const std::string& name) { return IsIndex(name) || IsData(name); }
 
-absl::Status AddHuggingFace(Foreign& checkpoint, const std::vector<std::string>& names) {
+absl::Status AddHuggingFace(ForeignReader& checkpoint, const std::vector<std::string>& names) {
   const Location& folder = checkpoint.summary().folder;
   std::vector<std::string> choices;
   const auto collect = [&](auto wanted) {

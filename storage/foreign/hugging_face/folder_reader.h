@@ -22,6 +22,6 @@ bool IsFromRank(const std::string& name);
 // only other index, the only other safetensors file or those that DCP's ranks wrote, and then the
 // same of pytorch_model.bin. Symbolic links in the folder are followed, as the hub's cache needs; a
 // name in an index that has a folder in it is refused.
-absl::Status AddHuggingFace(Foreign& checkpoint, const std::vector<std::string>& names);
+absl::Status AddHuggingFace(ForeignReader& checkpoint, const std::vector<std::string>& names);
 
 }  // namespace shardkeep

@@ -64,7 +64,7 @@ std::string SignInConfig(const Catalog& catalog, const nlohmann::json& config) {
 
 }  // namespace
 
-absl::Status CheckNoRankIsMissing(const Checkpoint& checkpoint,
+absl::Status CheckNoRankIsMissing(const CheckpointReader& checkpoint,
                                   const std::vector<std::string>& names) {
   const Location& folder = checkpoint.summary().folder;
   std::string sign = SignInNames(names);

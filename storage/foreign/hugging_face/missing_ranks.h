@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 // `names` are the folder's. DataLoss, with the sign, if there is one.
-absl::Status CheckNoRankIsMissing(const Checkpoint& checkpoint,
+absl::Status CheckNoRankIsMissing(const CheckpointReader& checkpoint,
                                   const std::vector<std::string>& names);
 
 }  // namespace shardkeep

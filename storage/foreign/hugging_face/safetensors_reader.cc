@@ -45,7 +45,7 @@ constexpr std::pair<std::string_view, DType> kTypes[] = {
     {"F4", DType::kFloat4E2M1FnX2},
 };
 
-struct Stored {
+struct StoredTensor {
   std::string name;
   DType dtype = DType::kUInt8;
   Dims shape;
@@ -72,7 +72,7 @@ absl::StatusOr<Dims> Counts(const json& tensor, const char* field) {
 }
 
 // The offset in the result counts from the start of the data.
-absl::StatusOr<Stored> ParseTensor(const std::string& name, const json& tensor) {
+absl::StatusOr<StoredTensor> ParseTensor(const std::string& name, const json& tensor) {
   const auto dtype = tensor.find("dtype");
   if (dtype == tensor.end() || !dtype->is_string()) return absl::DataLossError("it has no dtype");
   const auto& type_name = dtype->get_ref<const std::string&>();
@@ -81,7 +81,7 @@ absl::StatusOr<Stored> ParseTensor(const std::string& name, const json& tensor) 
   if (type == std::end(kTypes)) {
     return absl::UnimplementedError(absl::StrCat("torch has no dtype for ", Quoted(type_name)));
   }
-  Stored stored{.name = name, .dtype = type->second};
+  StoredTensor stored{.name = name, .dtype = type->second};
   SK_ASSIGN_OR_RETURN(stored.shape, Counts(tensor, "shape"));
   SK_RETURN_IF_ERROR(AsDamage(CheckShape(stored.shape)));
   if (stored.dtype == DType::kFloat4E2M1FnX2) {
@@ -107,11 +107,11 @@ const std::string* FindMetadata(const json& header, const char* key) {
   return header.contains(where) ? header[where].get_ptr<const std::string*>() : nullptr;
 }
 
-absl::Status ReadPlaces(const json& header, std::vector<Stored>& tensors) {
+absl::Status ReadPlaces(const json& header, std::vector<StoredTensor>& tensors) {
   const std::string* text = FindMetadata(header, kPlacesKey);
   if (text == nullptr) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(const json places, ParseJsonObject(*text, "its sharding"));
-  for (Stored& tensor : tensors) {
+  for (StoredTensor& tensor : tensors) {
     if (!places.contains(tensor.name)) continue;
     SK_ASSIGN_OR_RETURN(const Dims place, Counts(places[tensor.name], "saved_offsets"));
     if (place.size() != tensor.shape.size() || !CheckShape(place).ok()) {
@@ -123,7 +123,7 @@ absl::Status ReadPlaces(const json& header, std::vector<Stored>& tensors) {
 }
 
 // Another tool may have changed the tensors and kept the metadata, so what does not fit is ignored.
-absl::Status ReadTies(const json& header, std::vector<Stored>& tensors) {
+absl::Status ReadTies(const json& header, std::vector<StoredTensor>& tensors) {
   const std::string* text = FindMetadata(header, kTiesKey);
   if (text == nullptr) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(const json ties, ParseJsonObject(*text, "its list of ties"));
@@ -133,13 +133,13 @@ absl::Status ReadTies(const json& header, std::vector<Stored>& tensors) {
     const auto kept = name.is_string() ? positions.find(name.get<std::string>()) : positions.end();
     if (kept == positions.end() || positions.contains(alias)) continue;
     tensors[kept->second].identity = "=" + kept->first;
-    tensors.emplace_back(Stored(tensors[kept->second])).name = alias;
+    tensors.emplace_back(StoredTensor(tensors[kept->second])).name = alias;
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoint,
-                                               const Path& base) {
+absl::StatusOr<std::vector<StoredTensor>> ReadHeader(ReadFile& file, ForeignReader& checkpoint,
+                                                     const Path& base) {
   if (file.size() < kLengthSize) return absl::DataLossError("it is too short to have a header");
   SK_ASSIGN_OR_RETURN(const std::string start, ReadString(file, 0, kLengthSize));
   const uint64_t length = Fixed64(start);
@@ -152,19 +152,19 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoi
   checkpoint.AddToId(Checksum(text));
   SK_ASSIGN_OR_RETURN(const json header, ParseJsonObject(text, "its header"));
 
-  std::vector<Stored> tensors;
+  std::vector<StoredTensor> tensors;
   for (const auto& [name, tensor] : header.items()) {
     if (name == "__metadata__") continue;
     auto stored = ParseTensor(name, tensor);
     if (!stored.ok()) return Within("tensor " + Quoted(name), stored.status());
     tensors.push_back(*std::move(stored));
   }
-  std::ranges::sort(tensors, {}, [](const Stored& tensor) {
+  std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
     return std::pair(tensor.extent.offset, tensor.extent.size);
   });
   const int64_t data_start = kLengthSize + std::ssize(text);
   int64_t end = 0;
-  for (Stored& tensor : tensors) {
+  for (StoredTensor& tensor : tensors) {
     if (tensor.extent.offset != end) {
       return absl::DataLossError(absl::StrCat("there is ",
                                               tensor.extent.offset < end ? "an overlap" : "a gap",
@@ -187,11 +187,11 @@ absl::StatusOr<std::vector<Stored>> ReadHeader(ReadFile& file, Foreign& checkpoi
 }
 
 // One whole tensor, or its chunks.
-absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks, Path path) {
-  const Stored& first = chunks[0];
+absl::Status AddTensor(ForeignReader& checkpoint, std::span<const StoredTensor> chunks, Path path) {
+  const StoredTensor& first = chunks[0];
   Dims shape = first.shape;
-  std::vector<std::vector<Foreign::Shard>> copies(1);
-  for (const Stored& chunk : chunks) {
+  std::vector<std::vector<ForeignReader::Shard>> copies(1);
+  for (const StoredTensor& chunk : chunks) {
     if (&chunk != &first && (!chunk.place || !first.place || chunk.shape.size() != shape.size())) {
       return absl::DataLossError(
           absl::StrCat("tensor ", Quoted(first.name), " is in both ",
@@ -203,11 +203,11 @@ absl::Status AddTensor(Foreign& checkpoint, std::span<const Stored> chunks, Path
     const auto& [file, offset, size] = chunk.extent;
     copies[0].push_back({{file, box},
                          file,
-                         Foreign::At({{{offset, offset + size}},
-                                      0,
-                                      chunk.dtype,
-                                      chunk.shape,
-                                      RowMajorStrides(chunk.shape)})});
+                         ForeignReader::At({{{offset, offset + size}},
+                                            0,
+                                            chunk.dtype,
+                                            chunk.shape,
+                                            RowMajorStrides(chunk.shape)})});
   }
   const std::string identity = first.identity.empty() ? "" : Dotted(path) + first.identity;
   path.emplace_back(first.name);
@@ -228,9 +228,9 @@ bool LooksLikeSafetensors(std::string_view start) {
   return brace != std::string_view::npos && start[brace] == '{';
 }
 
-absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>& names,
+absl::Status AddSafetensors(ForeignReader& checkpoint, const std::vector<std::string>& names,
                             const std::map<std::string, std::string>& homes, const Path& base) {
-  std::vector<Stored> tensors;
+  std::vector<StoredTensor> tensors;
   std::map<std::string, std::string> unfound = homes;
   for (const std::string& name : names) {
     SK_ASSIGN_OR_RETURN(const int file, checkpoint.AddFile(name));
@@ -238,7 +238,7 @@ absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>&
     auto header = ReadHeader(*handle, checkpoint, base);
     if (!header.ok()) return checkpoint.BlameAny(file, header.status());
     SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
-    for (Stored& tensor : *header) {
+    for (StoredTensor& tensor : *header) {
       const auto home = homes.find(tensor.name);
       if (home != homes.end() && home->second != name) continue;
       unfound.erase(tensor.name);
@@ -249,13 +249,13 @@ absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>&
   if (!unfound.empty()) return Misplaced(checkpoint.summary().folder, *unfound.begin());
 
   // Version order puts layer 2 before layer 10. It stops at a NUL, which a name may have.
-  std::ranges::stable_sort(tensors, [](const Stored& a, const Stored& b) {
+  std::ranges::stable_sort(tensors, [](const StoredTensor& a, const StoredTensor& b) {
     const int order = ::strverscmp(a.name.c_str(), b.name.c_str());
     return order != 0 ? order < 0 : a.name < b.name;
   });
   for (auto first = tensors.begin(); first != tensors.end();) {
-    const auto last = std::find_if(first, tensors.end(),
-                                   [&](const Stored& next) { return next.name != first->name; });
+    const auto last = std::find_if(
+        first, tensors.end(), [&](const StoredTensor& next) { return next.name != first->name; });
     SK_RETURN_IF_ERROR(AddTensor(checkpoint, {first, last}, base));
     first = last;
   }

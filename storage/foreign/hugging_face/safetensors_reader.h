@@ -24,7 +24,7 @@ bool LooksLikeSafetensors(std::string_view start);
 // the file that must have it, and whose copy counts if other files have one too. In the catalog
 // each tensor's name is one step, and its "ranks" are its files' positions. It is in several only
 // if DCP wrote them.
-absl::Status AddSafetensors(Foreign& checkpoint, const std::vector<std::string>& names,
+absl::Status AddSafetensors(ForeignReader& checkpoint, const std::vector<std::string>& names,
                             const std::map<std::string, std::string>& homes, const Path& base = {});
 
 }  // namespace shardkeep

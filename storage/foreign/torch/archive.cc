@@ -63,7 +63,7 @@ absl::StatusOr<Storage> StorageOf(const Node& node) {
   return Storage{std::string(node.Argument(2).text), type->second, count * SizeOf(type->second)};
 }
 
-absl::Status CheckFits(const Elements& view, int64_t offset, int64_t storage_size) {
+absl::Status CheckFits(const StoredElements& view, int64_t offset, int64_t storage_size) {
   SK_RETURN_IF_ERROR(AsDamage(CheckShape(view.shape)));
   bool fits = view.strides.size() == view.shape.size();
   if (fits && Volume(view.shape) == 0) return absl::OkStatus();
@@ -99,7 +99,7 @@ absl::StatusOr<std::optional<TorchTensor>> Rebuild(std::string_view function,
   const auto has = [&](const char* flag) {
     return flags.Entry(flag).kind == Node::Kind::kBool && flags.Entry(flag).number != 0;
   };
-  Elements view{.dtype = *dtype, .conjugated = has("conj"), .negated = has("neg")};
+  StoredElements view{.dtype = *dtype, .conjugated = has("conj"), .negated = has("neg")};
   if (view.negated && !HasSignBit(*dtype)) return std::nullopt;
   SK_ASSIGN_OR_RETURN(const int64_t offset, arguments[1].Count("a tensor's offset"));
   SK_ASSIGN_OR_RETURN(view.shape, arguments[2].Counts("a tensor's shape"));
@@ -253,8 +253,9 @@ uint32_t TorchArchive::CrcOf(const TorchTensor& tensor) const {
   return member == nullptr ? 0 : member->crc;
 }
 
-absl::StatusOr<Elements> TorchArchive::Locate(ReadFile& file, const TorchTensor& tensor) const {
-  Elements elements = tensor.elements;
+absl::StatusOr<StoredElements> TorchArchive::Locate(ReadFile& file,
+                                                    const TorchTensor& tensor) const {
+  StoredElements elements = tensor.elements;
   elements.big_endian = big_endian_;
   int64_t size = -1;
   if (const Zip::Member* member = MemberOf(tensor)) {

@@ -33,7 +33,7 @@ struct TorchTensor {
 
   std::string storage;
   // All but `storage` and `big_endian`. They have been checked against `storage_size`.
-  Elements elements;
+  StoredElements elements;
   int64_t storage_size = 0;
 };
 
@@ -47,7 +47,7 @@ class TorchArchive {
   static absl::StatusOr<Opened> Open(ReadFile& file, Range bytes);
 
   // `file` is the one that it was opened from.
-  absl::StatusOr<Elements> Locate(ReadFile& file, const TorchTensor& tensor) const;
+  absl::StatusOr<StoredElements> Locate(ReadFile& file, const TorchTensor& tensor) const;
 
   // Null in the legacy form, which has no CRCs.
   const Zip* zip() const { return zip_ ? &*zip_ : nullptr; }

@@ -16,20 +16,21 @@ constexpr int64_t kMostCompared = 4 << 20;
 // An expanded view can claim any size. One that is this much larger than its storage is not read.
 constexpr int64_t kLargestExpansion = 256 << 20;
 
-absl::StatusOr<Elements> ElementsOfShard(Foreign& checkpoint, const Foreign::Shard& shard) {
+absl::StatusOr<StoredElements> ElementsOfShard(ForeignReader& checkpoint,
+                                               const ForeignReader::Shard& shard) {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(shard.file));
   return shard.find(*handle, checkpoint);
 }
 
-ViewPrint PrintOfStored(const Elements& stored) {
-  if (stored.storage.packing != Packing::kStored) return {};
+ViewPrint PrintOfStored(const StoredElements& stored) {
+  if (stored.storage.compression != Compression::kStored) return {};
   return {stored.storage.crc, stored.storage.bytes.size(), stored};
 }
 
-absl::StatusOr<bool> CompareShards(Foreign& checkpoint, const Foreign::Shard& first,
-                                   const Foreign::Shard& second) {
-  SK_ASSIGN_OR_RETURN(const Elements a, ElementsOfShard(checkpoint, first));
-  SK_ASSIGN_OR_RETURN(const Elements b, ElementsOfShard(checkpoint, second));
+absl::StatusOr<bool> CompareShards(ForeignReader& checkpoint, const ForeignReader::Shard& first,
+                                   const ForeignReader::Shard& second) {
+  SK_ASSIGN_OR_RETURN(const StoredElements a, ElementsOfShard(checkpoint, first));
+  SK_ASSIGN_OR_RETURN(const StoredElements b, ElementsOfShard(checkpoint, second));
   if (a.dtype != b.dtype || a.shape != b.shape) return false;
   if (const std::optional<bool> told = PrintOfStored(a).Matches(PrintOfStored(b))) return *told;
   const int64_t size = SizeOf(a.dtype);
@@ -56,7 +57,7 @@ absl::StatusOr<bool> CompareShards(Foreign& checkpoint, const Foreign::Shard& fi
 
 }  // namespace
 
-ViewPrint::ViewPrint(uint32_t storage_crc, int64_t storage_size, const Elements& elements)
+ViewPrint::ViewPrint(uint32_t storage_crc, int64_t storage_size, const StoredElements& elements)
     : crc(storage_crc),
       view(absl::StrCat(storage_size, " ", elements.Identity())),
       fills_storage(IsPacked(elements.shape, elements.strides) && elements.Span() == storage_size) {
@@ -69,8 +70,8 @@ std::optional<bool> ViewPrint::Matches(const ViewPrint& other) const {
   return crc == other.crc;
 }
 
-absl::StatusOr<bool> HaveSameElements(Foreign& checkpoint, const Foreign::Shard& first,
-                                      const Foreign::Shard& second) {
+absl::StatusOr<bool> HaveSameElements(ForeignReader& checkpoint, const ForeignReader::Shard& first,
+                                      const ForeignReader::Shard& second) {
   absl::StatusOr<bool> same = CompareShards(checkpoint, first, second);
   if (absl::IsDataLoss(same.status()) || absl::IsUnimplemented(same.status())) return false;
   return same;

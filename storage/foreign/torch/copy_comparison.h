@@ -12,7 +12,7 @@ namespace shardkeep {
 // What the CRC of a storage says about a view of it.
 struct ViewPrint {
   ViewPrint() = default;
-  ViewPrint(uint32_t storage_crc, int64_t storage_size, const Elements& elements);
+  ViewPrint(uint32_t storage_crc, int64_t storage_size, const StoredElements& elements);
 
   // Whether two views have the same elements. Nothing if only their bytes can tell.
   std::optional<bool> Matches(const ViewPrint& other) const;
@@ -26,7 +26,7 @@ struct ViewPrint {
 
 // For two shards of one box. It reads their bytes only if their CRCs cannot tell. A shard that is
 // damaged equals no other, so that only a load that wants it fails.
-absl::StatusOr<bool> HaveSameElements(Foreign& checkpoint, const Foreign::Shard& first,
-                                      const Foreign::Shard& second);
+absl::StatusOr<bool> HaveSameElements(ForeignReader& checkpoint, const ForeignReader::Shard& first,
+                                      const ForeignReader::Shard& second);
 
 }  // namespace shardkeep

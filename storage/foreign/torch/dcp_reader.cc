@@ -31,10 +31,10 @@ struct Item {
   int file = 0;
   Packed run;
 
-  absl::StatusOr<OpenItem> Open(ReadFile& handle, Foreign& checkpoint) const {
+  absl::StatusOr<OpenItem> Open(ReadFile& handle, ForeignReader& checkpoint) const {
     OpenItem item{.source = &handle};
     Range bytes = run.bytes;
-    if (run.packing != Packing::kStored) {
+    if (run.compression != Compression::kStored) {
       SK_ASSIGN_OR_RETURN(item.unpacked, checkpoint.Unpacked(file, run));
       item.source = item.unpacked.get();
       bytes = {0, item.source->size()};
@@ -46,10 +46,10 @@ struct Item {
     return item;
   }
 
-  absl::StatusOr<Elements> Locate(const OpenItem& item, const TorchTensor& tensor) const {
-    SK_ASSIGN_OR_RETURN(Elements elements, item.opened.archive->Locate(*item.source, tensor));
-    if (run.packing == Packing::kStored) return elements;
-    if (elements.storage.packing != Packing::kStored)
+  absl::StatusOr<StoredElements> Locate(const OpenItem& item, const TorchTensor& tensor) const {
+    SK_ASSIGN_OR_RETURN(StoredElements elements, item.opened.archive->Locate(*item.source, tensor));
+    if (run.compression == Compression::kStored) return elements;
+    if (elements.storage.compression != Compression::kStored)
       return absl::DataLossError("it is compressed twice");
     elements.start += elements.storage.bytes.start;
     elements.storage = run;
@@ -57,14 +57,14 @@ struct Item {
   }
 
   // For a chunk, which is one tensor.
-  absl::StatusOr<Elements> operator()(ReadFile& handle, Foreign& checkpoint) const {
+  absl::StatusOr<StoredElements> operator()(ReadFile& handle, ForeignReader& checkpoint) const {
     SK_ASSIGN_OR_RETURN(const OpenItem item, Open(handle, checkpoint));
     SK_ASSIGN_OR_RETURN(const auto tensor, TorchTensor::Of(*item.opened.graph.root));
     if (!tensor) return absl::UnimplementedError("it is no dense tensor");
     return Locate(item, *tensor);
   }
 
-  absl::Status CheckCrcs(ReadFile& handle, Foreign& checkpoint) const {
+  absl::Status CheckCrcs(ReadFile& handle, ForeignReader& checkpoint) const {
     SK_ASSIGN_OR_RETURN(const OpenItem item, Open(handle, checkpoint));
     const Zip* zip = item.opened.archive->zip();
     return zip == nullptr || item.unpacked != nullptr ? absl::OkStatus() : zip->CheckCrcs(handle);
@@ -88,7 +88,7 @@ int RankIn(std::string_view name) {
 
 class Reader {
  public:
-  Reader(Foreign& checkpoint, Path base, bool alone)
+  Reader(ForeignReader& checkpoint, Path base, bool alone)
       : checkpoint_(checkpoint), base_(std::move(base)), alone_(alone) {}
 
   absl::Status AddMetadata(const std::string& name) {
@@ -185,15 +185,15 @@ class Reader {
     }
     Item item{file, {{*start, *start + *length}}};
     for (const Node* transform : place.Attribute("transform_descriptors").items) {
-      if (transform->text != "stream.zstd/1" || item.run.packing != Packing::kStored) {
+      if (transform->text != "stream.zstd/1" || item.run.compression != Compression::kStored) {
         return checkpoint_.BlameAny(file,
                                     absl::UnimplementedError("it is transformed by " +
                                                              Quoted(std::string(transform->text))));
       }
-      item.run.packing = Packing::kZstd;
+      item.run.compression = Compression::kZstd;
     }
     items_.try_emplace(std::pair(index.Attribute("fqn").text, *offset), item);
-    checkpoint_.AddChecker(file, [item](ReadFile& handle, Foreign& checkpoint) {
+    checkpoint_.AddChecker(file, [item](ReadFile& handle, ForeignReader& checkpoint) {
       return item.CheckCrcs(handle, checkpoint);
     });
     return absl::OkStatus();
@@ -259,8 +259,9 @@ class Reader {
         return absl::DataLossError("it refers to another file");
       Holding holding{rank_};
       for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
-        SK_ASSIGN_OR_RETURN(const Elements elements, item.Locate(*open, tensor));
-        holding.parts.push_back({{{rank_, std::move(box)}, item.file, Foreign::At(elements)}});
+        SK_ASSIGN_OR_RETURN(const StoredElements elements, item.Locate(*open, tensor));
+        holding.parts.push_back(
+            {{{rank_, std::move(box)}, item.file, ForeignReader::At(elements)}});
       }
       holding.leaf = std::move(leaf);
       merge_.Add(std::move(holding));
@@ -268,7 +269,7 @@ class Reader {
     return absl::OkStatus();
   }
 
-  Foreign& checkpoint_;
+  ForeignReader& checkpoint_;
   Path base_;
   // Whether each rank has written a metadata file of its own.
   bool alone_;
@@ -290,7 +291,8 @@ bool IsDcpMetadata(const std::string& name) {
   return name == kMetadataName || (name.starts_with("__") && name.ends_with(kMetadataName));
 }
 
-absl::Status AddDcp(Foreign& checkpoint, const std::vector<std::string>& names, const Path& base) {
+absl::Status AddDcp(ForeignReader& checkpoint, const std::vector<std::string>& names,
+                    const Path& base) {
   checkpoint.habits().omits_empty_maps = true;
   std::vector<std::string> own = {kMetadataName};
   const bool alone = std::ranges::count(names, kMetadataName) == 0;

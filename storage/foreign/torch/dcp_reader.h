@@ -13,7 +13,8 @@ namespace shardkeep {
 bool IsDcpMetadata(const std::string& name);
 
 // `names` are those of the folder's files.
-absl::Status AddDcp(Foreign& checkpoint, const std::vector<std::string>& names, const Path& base);
+absl::Status AddDcp(ForeignReader& checkpoint, const std::vector<std::string>& names,
+                    const Path& base);
 
 // The .metadata of a Shardkeep checkpoint that stands in for DCP's: a pickle that calls nothing,
 // and fails with this sentence when DCP loads it.

@@ -33,7 +33,7 @@ Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
     part.shard = {
         {rank, std::move(box)},
         source.file,
-        [archive = source.archive, view = tensor](ReadFile& from, Foreign& /*checkpoint*/) {
+        [archive = source.archive, view = tensor](ReadFile& from, ForeignReader& /*checkpoint*/) {
           return archive->Locate(from, view);
         }};
     part.print = ViewPrint(source.archive->CrcOf(tensor), tensor.storage_size, tensor.elements);
@@ -42,7 +42,7 @@ Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
   return holding;
 }
 
-absl::StatusOr<pickle::Graph> OpenArchive(Foreign& checkpoint, const std::string& name,
+absl::StatusOr<pickle::Graph> OpenArchive(ForeignReader& checkpoint, const std::string& name,
                                           Source& source) {
   SK_ASSIGN_OR_RETURN(source.file, checkpoint.AddFile(name));
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(source.file));
@@ -51,7 +51,7 @@ absl::StatusOr<pickle::Graph> OpenArchive(Foreign& checkpoint, const std::string
   source.archive = opened->archive;
   if (const Zip* zip = source.archive->zip()) {
     checkpoint.AddToId(zip->id());
-    checkpoint.AddChecker(source.file, [archive = source.archive](ReadFile& from, Foreign&) {
+    checkpoint.AddChecker(source.file, [archive = source.archive](ReadFile& from, ForeignReader&) {
       return archive->zip()->CheckCrcs(from);
     });
   }
@@ -59,7 +59,7 @@ absl::StatusOr<pickle::Graph> OpenArchive(Foreign& checkpoint, const std::string
 }
 
 // Each is a file of its own, in the folder beside the file `name`.
-absl::Status FollowReferences(Foreign& checkpoint, const std::string& name,
+absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name,
                               std::vector<TorchLeaf>& leaves, std::map<int64_t, Source>& sources) {
   const std::string folder = checkpoint.Enter("");
   checkpoint.Enter(folder + name + ".tensors/");
@@ -82,7 +82,7 @@ absl::Status FollowReferences(Foreign& checkpoint, const std::string& name,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Holding>> AddArchive(Foreign& checkpoint, const std::string& name,
+absl::StatusOr<std::vector<Holding>> AddArchive(ForeignReader& checkpoint, const std::string& name,
                                                 int rank, const Path& base) {
   // By the number of a reference, and under -1 the file itself.
   std::map<int64_t, Source> sources;
@@ -159,7 +159,7 @@ std::optional<RankName> ParseRankName(const std::string& name) {
 
 }  // namespace
 
-absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>& by_rank,
+absl::Status AddTorchFiles(ForeignReader& checkpoint, const std::map<int, std::string>& by_rank,
                            const Path& base) {
   const auto first = static_cast<int>(checkpoint.summary().files.size());
   RankMerge merge;
@@ -173,7 +173,7 @@ absl::Status AddTorchFiles(Foreign& checkpoint, const std::map<int, std::string>
       merge.MoveTo(checkpoint));
 }
 
-absl::Status AddWholeTorchFiles(Foreign& checkpoint, const std::vector<std::string>& names,
+absl::Status AddWholeTorchFiles(ForeignReader& checkpoint, const std::vector<std::string>& names,
                                 const std::map<std::string, std::string>& homes) {
   std::map<std::string, std::string> unfound = homes;
   for (int f = 0; f < std::ssize(names); ++f) {
@@ -197,7 +197,7 @@ absl::Status AddWholeTorchFiles(Foreign& checkpoint, const std::vector<std::stri
 
 bool IsRankFile(const std::string& name) { return ParseRankName(name).has_value(); }
 
-absl::Status AddRankFiles(Foreign& checkpoint, const std::vector<std::string>& names) {
+absl::Status AddRankFiles(ForeignReader& checkpoint, const std::vector<std::string>& names) {
   const Location& folder = checkpoint.summary().folder;
   std::map<std::string, RankName> sets;
   for (const std::string& name : names) {

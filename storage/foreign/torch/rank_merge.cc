@@ -21,14 +21,14 @@ bool IsNothing(const Holding& holding) {
           value.map().items_size() + value.list().items_size() + value.tuple().items_size() == 0);
 }
 
-absl::StatusOr<bool> AreEqualParts(Foreign& checkpoint, const Holding::Part& a,
+absl::StatusOr<bool> AreEqualParts(ForeignReader& checkpoint, const Holding::Part& a,
                                    const Holding::Part& b) {
   if (const std::optional<bool> told = a.print.Matches(b.print)) return *told;
   return HaveSameElements(checkpoint, a.shard, b.shard);
 }
 
 // For plain values and whole tensors.
-absl::StatusOr<bool> AreReplicas(Foreign& checkpoint, const std::vector<Holding>& holders) {
+absl::StatusOr<bool> AreReplicas(ForeignReader& checkpoint, const std::vector<Holding>& holders) {
   const Holding& first = holders[0];
   for (const Holding& other : std::span(holders).subspan(1)) {
     if (first.leaf.value != other.leaf.value) return false;
@@ -40,14 +40,14 @@ absl::StatusOr<bool> AreReplicas(Foreign& checkpoint, const std::vector<Holding>
   return true;
 }
 
-absl::Status AddOpaque(Foreign& checkpoint, const Holding& first, const char* description) {
+absl::Status AddOpaque(ForeignReader& checkpoint, const Holding& first, const char* description) {
   checkpoint.AddValue(first.leaf.path, {{first.rank, OpaqueValue(description)}});
   return absl::OkStatus();
 }
 
-absl::Status AddTensor(Foreign& checkpoint, const std::vector<Holding>& holders) {
+absl::Status AddTensor(ForeignReader& checkpoint, const std::vector<Holding>& holders) {
   const TorchLeaf& first = holders[0].leaf;
-  std::vector<std::vector<Foreign::Shard>> copies;
+  std::vector<std::vector<ForeignReader::Shard>> copies;
   absl::flat_hash_map<Box, const Holding::Part*> first_with;
   std::string identity;
   for (const Holding& holding : holders) {
@@ -78,7 +78,7 @@ absl::Status AddTensor(Foreign& checkpoint, const std::vector<Holding>& holders)
   return checkpoint.AddTensor(first.path, first.dtype, first.shape, std::move(copies), identity);
 }
 
-absl::Status AddKey(Foreign& checkpoint, std::vector<Holding>& holders) {
+absl::Status AddKey(ForeignReader& checkpoint, std::vector<Holding>& holders) {
   // One rank's shard may be the whole tensor, and the others' empty.
   if (std::ranges::any_of(holders,
                           [](const Holding& one) { return one.leaf.kind == Kind::kTensor; })) {
@@ -118,7 +118,7 @@ void RankMerge::Add(Holding holding) {
   keys_[key].push_back(std::move(holding));
 }
 
-absl::Status RankMerge::MoveTo(Foreign& checkpoint) {
+absl::Status RankMerge::MoveTo(ForeignReader& checkpoint) {
   for (std::vector<Holding>& holders : keys_) {
     const bool filled_by_others = !tree_[tree_.Find(holders[0].leaf.path)].children.empty();
     if (filled_by_others && std::ranges::all_of(holders, IsNothing)) continue;

@@ -14,7 +14,7 @@ namespace shardkeep {
 // What one rank has under one key.
 struct Holding {
   struct Part {
-    Foreign::Shard shard;
+    ForeignReader::Shard shard;
     // It may be left empty. It saves the reads that would tell equal copies from others.
     ViewPrint print;
     // Equal for one view of one storage. Empty if there can be no tie.
@@ -33,7 +33,7 @@ class RankMerge {
  public:
   // In the order of the ranks.
   void Add(Holding holding);
-  absl::Status MoveTo(Foreign& checkpoint);
+  absl::Status MoveTo(ForeignReader& checkpoint);
 
  private:
   PathTree tree_;

@@ -190,7 +190,7 @@ absl::StatusOr<Packed> Zip::Locate(ReadFile& file, const Member& member) const {
     return absl::DataLossError("the header of " + Quoted(member.name) + " is invalid");
   }
   return Packed{{bytes_.start + start, bytes_.start + start + member.packed_size},
-                member.method == kStored ? Packing::kStored : Packing::kDeflate,
+                member.method == kStored ? Compression::kStored : Compression::kDeflate,
                 member.size,
                 member.crc};
 }
@@ -205,7 +205,7 @@ absl::StatusOr<std::string> Zip::Read(ReadFile& file, const Member& member, int6
 absl::Status Zip::CheckCrcs(ReadFile& file) const {
   for (const Member& member : members_) {
     SK_ASSIGN_OR_RETURN(const Packed run, Locate(file, member));
-    if (run.packing != Packing::kStored) {
+    if (run.compression != Compression::kStored) {
       SK_RETURN_IF_ERROR(Read(file, member, kLargestUnpacked).status());
       continue;
     }
