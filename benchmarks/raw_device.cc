@@ -13,6 +13,7 @@
 
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
+#include "shardkeep/storage/store.h"
 
 namespace shardkeep::bench {
 namespace {

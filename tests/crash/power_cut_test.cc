@@ -190,6 +190,8 @@ std::string PurposeOf(const std::vector<DiskEvent>& events, size_t i) {
   }
   if (here && before.path.ends_with("pinned")) return "a pin";
   if (after.path.ends_with(".shard") && after.call == "unlink") return "the tombstone";
+  // A tombstone that outlives its save's files is synced again before it goes.
+  if (after.path == path && after.call == "sync") return "the tombstone";
   if (after.path.ends_with(".discarded") && after.call == "unlink") return "a removal";
   return "unknown: " + path;
 }

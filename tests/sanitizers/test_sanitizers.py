@@ -8,7 +8,7 @@ from helpers import run
 from sanitized import ASAN_OPTIONS, build
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
-PROGRAMS = [f"shardkeep_{name}_tests" for name in ("planner", "storage", "dcp", "crash")]
+PROGRAMS = [f"shardkeep_{name}_tests" for name in ("base", "planner", "storage", "dcp", "crash")]
 SUPPRESSIONS = Path(__file__).with_name("thread.supp")
 
 

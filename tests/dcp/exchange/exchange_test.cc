@@ -48,7 +48,7 @@ struct SavedRows {
   }
 
   // The path, through a store that calls `hook` before each read of a shard file.
-  Location ReadingCall(std::function<int()> hook) const {
+  Location WithReadHook(std::function<int()> hook) const {
     const auto intercept = [hook = std::move(hook)](std::string_view call,
                                                     const std::string& file) {
       return call == "pread" && file.ends_with(".shard") ? hook() : 0;
@@ -136,7 +136,7 @@ TEST_CASE_METHOD(SavedRows,
   int during_transfers = 0;
   for (int reads = 0;; reads += 1 + reads / 3) {
     std::atomic<int> left = reads;
-    const Location failing = ReadingCall([&] { return --left < 0 ? EIO : 0; });
+    const Location failing = WithReadHook([&] { return --left < 0 ? EIO : 0; });
     const absl::Status status =
         Load(placement, options, [&](int rank) { return rank == culprit ? failing : path; });
     if (status.ok()) break;
@@ -153,7 +153,7 @@ TEST_CASE_METHOD(SavedRows, "rank 0 streams: data arrives before its last read")
   // Each file has a footer, and 16 MiB that take at least four reads.
   std::atomic<int> reads = 0;
   std::atomic<bool> in_time = true;
-  const Location slow = ReadingCall([&] {
+  const Location slow = WithReadHook([&] {
     if (++reads >= 15 && arrived.wait_for(60s) != std::future_status::ready) in_time = false;
     return 0;
   });
@@ -173,7 +173,7 @@ TEST_CASE_METHOD(SavedRows,
   std::promise<void> other_done;
   const std::shared_future<void> done = other_done.get_future().share();
   std::atomic<int> footers = 3;
-  const Location stuck = ReadingCall([&] {
+  const Location stuck = WithReadHook([&] {
     if (--footers < 0) done.wait();
     return 0;
   });
