@@ -4,13 +4,31 @@
 #include <new>
 #include <system_error>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 
 namespace shardkeep {
 
 absl::Status Within(const std::string& context, const absl::Status& status) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  absl::Status longer(status.code(), absl::StrCat(context, ": ", status.message()));
+  for (const std::string& tag : TagsOf(status)) longer = Tagged(std::move(longer), tag);
+  return longer;
+}
+
+absl::Status Tagged(absl::Status status, const std::string& tag) {
+  status.SetPayload(tag, absl::Cord());
+  return status;
+}
+
+bool HasTag(const absl::Status& status, const std::string& tag) {
+  return status.GetPayload(tag).has_value();
+}
+
+std::vector<std::string> TagsOf(const absl::Status& status) {
+  std::vector<std::string> tags;
+  status.ForEachPayload([&](auto tag, const absl::Cord& /*empty*/) { tags.emplace_back(tag); });
+  return tags;
 }
 
 absl::Status AsDamage(const absl::Status& status) {

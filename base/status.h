@@ -3,6 +3,7 @@
 
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -31,6 +32,12 @@ namespace shardkeep {
 
 // The same error, with "context: " before its message. OK stays OK.
 absl::Status Within(const std::string& context, const absl::Status& status);
+
+// Returns the error with a tag, by which code can recognise its cause without reading its message.
+// Tags survive Within, and the way from one rank to the others.
+absl::Status Tagged(absl::Status status, const std::string& tag);
+bool HasTag(const absl::Status& status, const std::string& tag);
+std::vector<std::string> TagsOf(const absl::Status& status);
 
 // The same message under the code for damaged data. OK stays OK.
 absl::Status AsDamage(const absl::Status& status);

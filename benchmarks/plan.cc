@@ -61,7 +61,7 @@ struct Sent {
 absl::StatusOr<int64_t> BytesToChoose(const SimulatedJob& job) {
   std::vector<int64_t> senders;
   for (int rank = 0; rank < job.ranks; rank += job.GroupSize()) senders.push_back(rank);
-  SK_ASSIGN_OR_RETURN(const Sent list, Sent::Of(PackNumbers(senders), job.ranks));
+  SK_ASSIGN_OR_RETURN(const Sent list, Sent::Of(EncodePayload(senders), job.ranks));
   return list.size() * (job.ranks - 1);
 }
 

@@ -90,17 +90,16 @@ absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolO
 absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
                                const std::vector<Location>& assets, ExportOptions options) {
   // Only rank 0's count, and the others must learn of its failure.
-  const auto read = [&]() -> absl::StatusOr<std::string> {
+  const auto read = [&]() -> absl::Status {
     for (const Location& path : assets) {
       SK_ASSIGN_OR_RETURN(Assets found, ReadAssets(path));
       found.merge(options.assets);
       options.assets = std::move(found);
     }
-    return "";
+    return absl::OkStatus();
   };
-  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
-    return operation.Announce(read).status();
-  }));
+  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run,
+                                    [&](Operation& operation) { return operation.OnRank0(read); }));
   SK_RETURN_IF_ERROR(WithProgress("converting", options, [&] {
                        return Convert(source, destination, options);
                      }).status());

@@ -1,6 +1,6 @@
 # The engine knows nothing of LibTorch, so that it compiles quickly and the command need not load it.
 shardkeep_library(engine
-  SOURCES comm/channel.cc comm/communicator.cc comm/interrupt.cc comm/operation.cc
+  SOURCES comm/channel.cc comm/communicator.cc comm/interrupt.cc comm/operation.cc comm/payload.cc
           comm/sockets/handshake.cc comm/sockets/socket_communicator.cc comm/sockets/sockets.cc
           comm/sockets/store_rendezvous.cc
           comm/threads/thread_communicator.cc comm/threads/thread_transport.cc
@@ -23,8 +23,18 @@ shardkeep_library(engine
   HEADERS array.h async.h checkpoint.h checkpointer.h communicator.h dtensor.h export.h options.h
           state.h stateful.h tools.h transfer.h transport.h
   PUBLIC shardkeep_storage
-  PRIVATE shardkeep_proto absl::cleanup absl::cord)
+  PRIVATE shardkeep_proto absl::cleanup)
 shardkeep_expose_headers(shardkeep_engine)
+# Ranks compare this text, so that two builds whose messages differ never take each other's word.
+set(schemas ${PROJECT_SOURCE_DIR}/proto/control.proto ${PROJECT_SOURCE_DIR}/proto/calls.proto)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schemas})
+set(release ${PROJECT_VERSION}+)
+foreach(schema IN LISTS schemas)
+  file(SHA1 ${schema} hash)
+  string(SUBSTRING ${hash} 0 4 hash)
+  string(APPEND release ${hash})
+endforeach()
+set_source_files_properties(comm/channel.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_RELEASE="${release}")
 # So that its loops are vectorised.
 set_source_files_properties(pipeline/float_caster.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 

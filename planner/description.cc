@@ -1,7 +1,7 @@
 #include "shardkeep/planner/description.h"
 
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/proto/control.pb.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 

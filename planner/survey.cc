@@ -9,7 +9,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/proto/control.pb.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -282,6 +282,8 @@ uint64_t FingerprintOfCopy(int entry, const std::vector<Witness>& witnesses,
                            const std::vector<Fingerprints>& groups) {
   uint64_t sum = 0;
   for (const auto& [group, box] : witnesses) {
+    // A rank whose shard is empty sends no fingerprint.
+    if (!groups[group].contains(entry)) continue;
     const auto& boxes = groups[group].at(entry);
     for (int b = 0; b < std::ssize(boxes); ++b) {
       if (box == Witness::kAllBoxes || box == b) sum += boxes[b];

@@ -9,7 +9,7 @@ if(TARGET protobuf::protoc)
 endif()
 shardkeep_require(has_protoc protoc protobuf-compiler libprotobuf)
 
-set(schemas index footer value control)
+set(schemas index footer value control calls)
 list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE inputs)
 list(TRANSFORM schemas PREPEND ${folder}/ OUTPUT_VARIABLE stems)
 list(TRANSFORM stems APPEND .pb.cc OUTPUT_VARIABLE sources)

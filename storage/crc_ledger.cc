@@ -5,15 +5,12 @@
 
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/proto/calls.pb.h"
 #include "shardkeep/storage/checkpoint_reader.h"
 #include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
-namespace {
-
-constexpr size_t kNumbersOfRun = 8;
-
-}  // namespace
 
 void CrcLedger::Expect(const Storage& storage) {
   const std::scoped_lock lock(mutex_);
@@ -97,30 +94,40 @@ absl::Status CrcLedger::Check(CheckpointReader& checkpoint, const Runs& runs) {
                           absl::DataLossError("the CRC of " + Quoted(key) + " does not match"));
 }
 
-absl::StatusOr<std::vector<int64_t>> CrcLedger::SettleOwn(CheckpointReader& checkpoint) {
+absl::StatusOr<std::string> CrcLedger::SettleOwn(CheckpointReader& checkpoint) {
   const std::scoped_lock lock(mutex_);
-  std::vector<int64_t> numbers;
+  proto::CrcRuns open;
   for (const Runs& runs : Join(std::exchange(runs_, {}))) {
     if (runs[0].bytes == runs[0].storage.bytes && runs[0].crc >= 0) {
       SK_RETURN_IF_ERROR(Check(checkpoint, runs));
       continue;
     }
     for (const auto& [storage, bytes, crc] : runs) {
-      numbers.insert(numbers.end(), {storage.file, storage.bytes.start, storage.bytes.stop,
-                                     storage.crc, storage.entry, bytes.start, bytes.stop, crc});
+      proto::CrcRuns::Run& run = *open.add_runs();
+      run.set_file(storage.file);
+      run.set_storage_start(storage.bytes.start);
+      run.set_storage_stop(storage.bytes.stop);
+      run.set_storage_crc(storage.crc);
+      run.set_entry(storage.entry);
+      run.set_start(bytes.start);
+      run.set_stop(bytes.stop);
+      run.set_crc(crc);
     }
   }
-  return numbers;
+  return open.SerializeAsString();
 }
 
-absl::Status CrcLedger::Settle(CheckpointReader& checkpoint, std::span<const int64_t> numbers) {
+absl::Status CrcLedger::Settle(CheckpointReader& checkpoint,
+                               const std::vector<std::string>& of_ranks) {
   Runs runs;
-  for (; numbers.size() >= kNumbersOfRun; numbers = numbers.subspan(kNumbersOfRun)) {
-    const Storage storage{static_cast<int>(numbers[0]),
-                          {numbers[1], numbers[2]},
-                          static_cast<uint32_t>(numbers[3]),
-                          static_cast<int>(numbers[4])};
-    runs.push_back({storage, {numbers[5], numbers[6]}, numbers[7]});
+  for (const std::string& encoded : of_ranks) {
+    proto::CrcRuns open;
+    SK_RETURN_IF_ERROR(Parse(encoded, "a message between ranks", open));
+    for (const proto::CrcRuns::Run& run : open.runs()) {
+      const Storage storage{
+          run.file(), {run.storage_start(), run.storage_stop()}, run.storage_crc(), run.entry()};
+      runs.push_back({storage, {run.start(), run.stop()}, run.crc()});
+    }
   }
   for (const Runs& of_storage : Join(std::move(runs)))
     SK_RETURN_IF_ERROR(Check(checkpoint, of_storage));

@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -37,9 +38,10 @@ class CrcLedger {
   void NoteUse(const Storage& storage, Range bytes);
 
   // Checks the storages that this rank has read whole, and returns the other runs, for Settle.
-  absl::StatusOr<std::vector<int64_t>> SettleOwn(CheckpointReader& checkpoint);
-  // Takes what SettleOwn has returned on all ranks, joined. It reads what it cannot work out.
-  static absl::Status Settle(CheckpointReader& checkpoint, std::span<const int64_t> numbers);
+  absl::StatusOr<std::string> SettleOwn(CheckpointReader& checkpoint);
+  // Takes what SettleOwn has returned on each rank. It reads what it cannot work out.
+  static absl::Status Settle(CheckpointReader& checkpoint,
+                             const std::vector<std::string>& of_ranks);
 
  private:
   struct Run {

@@ -29,6 +29,14 @@ inline absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t 
   return crc;
 }
 
+inline constexpr char kRivalTag[] = "shardkeep/rival_job";
+
+// The error of a write that another job has undone. A call that meets it must not try again, since
+// that would undo the other job's write in turn.
+inline absl::Status LostToRival(const std::string& what_happened) {
+  return Tagged(absl::AbortedError(what_happened + ". Is another job saving there?"), kRivalTag);
+}
+
 // How many small calls to a store are worth making at the same time.
 inline int RequestsAtOnce(const Store& store) { return store.HoldsObjects() ? 32 : 1; }
 

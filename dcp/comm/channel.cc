@@ -6,8 +6,8 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/interrupt.h"
+#include "shardkeep/dcp/comm/payload.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/planner/proto_convert.h"
 #include "shardkeep/proto/control.pb.h"
 #include "shardkeep/storage/foreign/compression.h"
 
@@ -33,7 +33,27 @@ milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point
   return std::chrono::duration_cast<milliseconds>(now - then);
 }
 
+Envelope NewEnvelope(Envelope::Kind kind, uint64_t operation, std::string payload) {
+  Envelope envelope;
+  envelope.set_kind(kind);
+  envelope.set_operation(operation);
+  envelope.set_payload(std::move(payload));
+  envelope.set_release(SHARDKEEP_RELEASE);
+  return envelope;
+}
+
 }  // namespace
+
+absl::Status CheckRelease(int own_rank, int peer, const std::string& release) {
+  if (release == SHARDKEEP_RELEASE) return absl::OkStatus();
+  std::string own = absl::StrCat("rank ", own_rank, " has ", SHARDKEEP_RELEASE);
+  std::string other =
+      absl::StrCat("rank ", peer, " has ", release.empty() ? "an older one" : Printable(release));
+  if (peer < own_rank) own.swap(other);
+  return absl::InvalidArgumentError(
+      absl::StrCat("the ranks run different releases of Shardkeep: ", own, " and ", other,
+                   ". Install the same one on every node"));
+}
 
 std::string Seconds(milliseconds duration) {
   return absl::StrCat(std::chrono::duration<double>(duration).count(), " s");
@@ -54,16 +74,14 @@ Channel::Channel(Communicator& comm, const Timeouts& timeouts)
   }
 }
 
-absl::Status Channel::Post(int kind, std::string payload, absl::StatusCode code) {
-  Envelope envelope;
-  envelope.set_kind(static_cast<Envelope::Kind>(kind));
-  envelope.set_operation(number_);
-  if (kind == Envelope::DATA && IsCompressed(std::ssize(payload), comm_.size())) {
-    SK_ASSIGN_OR_RETURN(payload, Compress(payload));
+absl::Status Channel::Post(int kind, std::string payload, const absl::Status& failure) {
+  Envelope envelope = NewEnvelope(static_cast<Envelope::Kind>(kind), number_, std::move(payload));
+  if (kind == Envelope::DATA && IsCompressed(std::ssize(envelope.payload()), comm_.size())) {
+    SK_ASSIGN_OR_RETURN(*envelope.mutable_payload(), Compress(envelope.payload()));
     envelope.set_compressed(true);
   }
-  envelope.set_payload(std::move(payload));
-  envelope.set_status_code(static_cast<int>(code));
+  envelope.set_status_code(failure.raw_code());
+  for (const std::string& tag : TagsOf(failure)) envelope.add_tags(tag);
   envelope.set_progressed(std::exchange(progressed_, false));
   present_ = kind != Envelope::AWAY;
   last_post_ = Clock::now();
@@ -78,7 +96,8 @@ absl::Status Channel::Post(int kind, std::string payload, absl::StatusCode code)
 
 absl::Status Channel::Accept(Communicator::Message message) {
   Envelope envelope;
-  SK_RETURN_IF_ERROR(Parse(message.bytes, "a message between ranks", envelope));
+  SK_RETURN_IF_ERROR(DecodePayload(message.bytes, envelope));
+  SK_RETURN_IF_ERROR(CheckRelease(comm_.rank(), message.from, envelope.release()));
   if (envelope.operation() != number_) {
     if (envelope.operation() > number_) comm_.session().early.push_back(std::move(message));
     return absl::OkStatus();
@@ -103,8 +122,9 @@ absl::Status Channel::Accept(Communicator::Message message) {
   if (envelope.kind() == Envelope::DATA) {
     peer.payloads.push_back(std::move(*envelope.mutable_payload()));
   } else if (envelope.kind() == Envelope::FAILURE) {
-    Conclude({static_cast<absl::StatusCode>(envelope.status_code()), envelope.payload()},
-             is_root());
+    absl::Status failure(static_cast<absl::StatusCode>(envelope.status_code()), envelope.payload());
+    for (const std::string& tag : envelope.tags()) failure = Tagged(std::move(failure), tag);
+    Conclude(failure, is_root());
   }
   return absl::OkStatus();
 }
@@ -171,8 +191,7 @@ void Channel::Conclude(const absl::Status& verdict, bool tell_peers) {
   if (!verdict_.ok()) return;
   verdict_ = verdict;
   // Peers that cannot be told meet their own deadlines.
-  if (tell_peers)
-    Post(Envelope::FAILURE, std::string(verdict.message()), verdict.code()).IgnoreError();
+  if (tell_peers) Post(Envelope::FAILURE, std::string(verdict.message()), verdict).IgnoreError();
 }
 
 absl::Status Channel::Send(std::string payload) {
@@ -203,10 +222,7 @@ absl::Status Channel::SendLetter(int to, std::string payload) {
     letters_.push_back({to, std::move(payload)});
     return absl::OkStatus();
   }
-  Envelope envelope;
-  envelope.set_kind(Envelope::LETTER);
-  envelope.set_operation(number_);
-  envelope.set_payload(std::move(payload));
+  const Envelope envelope = NewEnvelope(Envelope::LETTER, number_, std::move(payload));
   return comm_.Send(to, std::make_shared<const std::string>(envelope.SerializeAsString()));
 }
 
@@ -249,7 +265,7 @@ void Channel::Flush() {
 absl::Status Channel::Fail(const absl::Status& failure) {
   if (is_root()) Conclude(failure, true);
   if (!verdict_.ok()) return verdict_;
-  absl::Status status = Post(Envelope::FAILURE, std::string(failure.message()), failure.code());
+  absl::Status status = Post(Envelope::FAILURE, std::string(failure.message()), failure);
   while (status.ok() && verdict_.ok()) {
     comm_.Wait(kTick);
     status = Exchange();

@@ -61,7 +61,7 @@ class Channel {
   bool is_root() const { return comm_.rank() == 0; }
   Range peer_ranks() const { return is_root() ? Range{1, comm_.size()} : Range{0, 1}; }
 
-  absl::Status Post(int kind, std::string payload, absl::StatusCode code = absl::StatusCode::kOk);
+  absl::Status Post(int kind, std::string payload, const absl::Status& failure = {});
   absl::Status Accept(Communicator::Message message);
   absl::Status Exchange();
   absl::Status CheckDeadlines(Clock::time_point now);
@@ -85,6 +85,10 @@ class Channel {
   std::vector<Communicator::Message> letters_;
   absl::Status verdict_;
 };
+
+// Returns an error that names both releases, unless `release`, which rank `peer` has sent to rank
+// `own_rank`, is this build's. Releases before the check send an empty one.
+absl::Status CheckRelease(int own_rank, int peer, const std::string& release);
 
 // Whether a round's payload of this size travels compressed.
 bool IsCompressed(int64_t size, int ranks);

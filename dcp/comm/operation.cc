@@ -6,19 +6,17 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/interner.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/planner/proto_convert.h"
 #include "shardkeep/proto/control.pb.h"
 
 namespace shardkeep {
 namespace {
 
-using Payloads = std::vector<std::string>;
+using Numbers = std::vector<int64_t>;
 using std::chrono::milliseconds;
 
 constexpr milliseconds kWatchInterval(10);
@@ -81,14 +79,15 @@ absl::Status Operation::Fail(const absl::Status& failure) {
   return channel_.Fail(size() == 1 ? failure : Within(absl::StrCat("rank ", rank()), failure));
 }
 
-absl::StatusOr<std::string> Operation::Round(std::string payload, Decide<Payloads> decide) {
+absl::StatusOr<std::string> Operation::RoundOfBytes(
+    std::string own, absl::FunctionRef<absl::StatusOr<std::string>(Strings&)> decide) {
   if (rank() != 0) {
-    SK_RETURN_IF_ERROR(channel_.Send(std::move(payload)));
-    SK_ASSIGN_OR_RETURN(Payloads answer, channel_.Receive());
+    SK_RETURN_IF_ERROR(channel_.Send(std::move(own)));
+    SK_ASSIGN_OR_RETURN(Strings answer, channel_.Receive());
     return std::move(answer[0]);
   }
-  SK_ASSIGN_OR_RETURN(Payloads payloads, channel_.Receive());
-  payloads[0] = std::move(payload);
+  SK_ASSIGN_OR_RETURN(Strings payloads, channel_.Receive());
+  payloads[0] = std::move(own);
   absl::StatusOr<std::string> answer;
   SK_RETURN_IF_ERROR(Work([&] {
     answer = decide(payloads);
@@ -100,73 +99,60 @@ absl::StatusOr<std::string> Operation::Round(std::string payload, Decide<Payload
   return answer;
 }
 
-absl::StatusOr<std::string> Operation::DistinctRound(std::string payload,
-                                                     Decide<Grouped<std::string>> decide) {
-  std::string digest;
-  AppendFixed64(Checksum(payload), digest);
-  AppendFixed64(payload.size(), digest);
-  Grouped<std::string> grouped;
-  SK_ASSIGN_OR_RETURN(const std::string chosen, Round(digest, [&](const Payloads& digests) {
-                        Interner<std::string> groups;
-                        std::vector<int64_t> senders;
-                        for (int r = 0; r < size(); ++r) {
-                          const auto [group, added] = groups.Add(digests[r]);
-                          grouped.group_of.push_back(group);
-                          if (added) senders.push_back(r);
-                        }
-                        return PackNumbers(senders);
-                      }));
-  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> senders, UnpackNumbers(chosen));
-  if (!std::ranges::binary_search(senders, rank())) payload.clear();
-  return Round(std::move(payload), [&](const Payloads& payloads) {
-    for (const int64_t sender : senders) grouped.distinct.push_back(payloads[sender]);
-    return decide(grouped);
+absl::StatusOr<Numbers> Operation::ChooseSenders(std::string& own, std::vector<int>& group_of) {
+  proto::Digest digest;
+  digest.set_checksum(Checksum(own));
+  digest.set_size(own.size());
+  const auto choose = [&](const Strings& digests) {
+    Interner<std::string> groups;
+    Numbers senders;
+    for (int r = 0; r < size(); ++r) {
+      const auto [group, added] = groups.Add(digests[r]);
+      group_of.push_back(group);
+      if (added) senders.push_back(r);
+    }
+    return senders;
+  };
+  SK_ASSIGN_OR_RETURN(Numbers senders, Round<Numbers>(EncodePayload(digest), choose));
+  if (!std::ranges::binary_search(senders, rank())) own.clear();
+  return senders;
+}
+
+absl::Status Operation::OnRank0(Step step) {
+  return Report(std::string(), [&](const Strings& /*nothing*/) { return step(); });
+}
+
+absl::StatusOr<std::vector<std::string>> Operation::Collect(const Strings& items) {
+  return Round<Strings>(items, [](const std::vector<Strings>& lists) {
+    Strings all;
+    for (const Strings& list : lists) all.insert(all.end(), list.begin(), list.end());
+    return all;
   });
 }
 
-absl::StatusOr<Payloads> Operation::Collect(const Payloads& items) {
-  // Joined messages parse as one whose lists are joined.
-  SK_ASSIGN_OR_RETURN(const std::string all, Round(PackStrings(items), [](const Payloads& lists) {
-                        std::string joined;
-                        for (const std::string& list : lists) joined += list;
-                        return joined;
-                      }));
-  return UnpackStrings(all);
-}
-
-absl::StatusOr<std::vector<int64_t>> Operation::Greatest(const std::vector<int64_t>& numbers) {
-  const auto combine = [](const Payloads& lists) -> absl::StatusOr<std::string> {
-    std::vector<int64_t> greatest;
-    for (const std::string& list : lists) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs, UnpackNumbers(list));
+absl::StatusOr<Numbers> Operation::Greatest(const Numbers& numbers) {
+  return Round<Numbers>(numbers, [](const std::vector<Numbers>& lists) {
+    Numbers greatest;
+    for (const Numbers& theirs : lists) {
       greatest.resize(std::max(greatest.size(), theirs.size()), INT64_MIN);
       for (size_t i = 0; i < theirs.size(); ++i) greatest[i] = std::max(greatest[i], theirs[i]);
     }
-    return PackNumbers(greatest);
-  };
-  SK_ASSIGN_OR_RETURN(const std::string answer, Round(PackNumbers(numbers), combine));
-  return UnpackNumbers(answer);
-}
-
-absl::StatusOr<std::string> Operation::Announce(
-    absl::FunctionRef<absl::StatusOr<std::string>()> make) {
-  return Round("", [&](const Payloads& /*nothing*/) { return make(); });
+    return greatest;
+  });
 }
 
 absl::StatusOr<Operation::Letters> Operation::Deliver(Letters letters) {
-  std::vector<int64_t> addressees;
+  Numbers addressees;
   for (const auto& [to, payload] : letters) addressees.push_back(to);
-  const auto count = [&](const Payloads& lists) -> absl::StatusOr<std::string> {
-    std::vector<int64_t> counts(size(), 0);
-    for (const std::string& list : lists) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> ranks, UnpackNumbers(list));
+  const auto count = [&](const std::vector<Numbers>& lists) {
+    Numbers counts(size(), 0);
+    for (const Numbers& ranks : lists) {
       for (const int64_t to : ranks) ++counts.at(to);
     }
-    return PackNumbers(counts);
+    return counts;
   };
   // The round also keeps these letters apart from those of the last delivery.
-  SK_ASSIGN_OR_RETURN(const std::string answer, Round(PackNumbers(addressees), count));
-  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> counts, UnpackNumbers(answer));
+  SK_ASSIGN_OR_RETURN(const Numbers counts, Round<Numbers>(addressees, count));
   for (auto& [to, payload] : letters)
     SK_RETURN_IF_ERROR(channel_.SendLetter(to, std::move(payload)));
   SK_ASSIGN_OR_RETURN(auto received, channel_.ReceiveLetters(counts.at(rank())));
@@ -185,28 +171,23 @@ absl::Status Operation::Agree(std::string call,
 absl::StatusOr<int64_t> Operation::AgreeOnGreatest(
     std::string call, const std::vector<std::pair<std::string, std::string>>& terms,
     int64_t number) {
-  Payloads values = {std::move(call)};
-  for (const auto& [name, value] : terms) values.push_back(value);
-  const auto compare = [&](const Payloads& payloads) -> absl::StatusOr<std::string> {
-    const auto packed = [&](int r) { return std::string_view(payloads[r]).substr(sizeof number); };
-    int64_t greatest = number;
+  proto::Terms own;
+  own.add_values(std::move(call));
+  for (const auto& [name, value] : terms) own.add_values(value);
+  own.set_number(number);
+  return Round<int64_t>(own, [&](const std::vector<proto::Terms>& all) -> absl::StatusOr<int64_t> {
     for (int r = 1; r < size(); ++r) {
-      greatest = std::max(greatest, static_cast<int64_t>(Fixed64(payloads[r])));
-      if (packed(r) == packed(0)) continue;
-      SK_ASSIGN_OR_RETURN(const Payloads theirs, UnpackStrings(packed(r)));
-      const auto at = std::ranges::mismatch(values, theirs).in1 - values.begin();
+      const auto [ours, theirs] = std::ranges::mismatch(own.values(), all[r].values());
+      if (ours == own.values().end() && theirs == all[r].values().end()) continue;
+      // Lists of different lengths are those of different calls.
+      const bool same_length = own.values_size() == all[r].values_size();
+      const int at = same_length ? static_cast<int>(ours - own.values().begin()) : 0;
       return absl::InvalidArgumentError(absl::StrCat(
           "the ranks disagree on ", at == 0 ? "the call" : terms.at(at - 1).first, ": rank 0 has ",
-          Quoted(values.at(at)), " and rank ", r, " has ", Quoted(theirs.at(at))));
+          Quoted(own.values(at)), " and rank ", r, " has ", Quoted(all[r].values(at))));
     }
-    std::string answer;
-    AppendFixed64(greatest, answer);
-    return answer;
-  };
-  std::string payload;
-  AppendFixed64(number, payload);
-  SK_ASSIGN_OR_RETURN(const std::string answer, Round(payload + PackStrings(values), compare));
-  return static_cast<int64_t>(Fixed64(answer));
+    return std::ranges::max_element(all, {}, &proto::Terms::number)->number();
+  });
 }
 
 absl::Status Operation::Watch(bool busy) {
@@ -262,30 +243,6 @@ void Warn(const RunOptions& options, const std::string& warning) {
   if (!options.on_warning || !Guarded(handle).ok()) {
     std::fputs(absl::StrCat("shardkeep: warning: ", warning, "\n").c_str(), stderr);
   }
-}
-
-std::string PackStrings(const Payloads& items) {
-  proto::Strings message;
-  for (const std::string& item : items) message.add_items(item);
-  return message.SerializeAsString();
-}
-
-absl::StatusOr<Payloads> UnpackStrings(std::string_view bytes) {
-  proto::Strings message;
-  SK_RETURN_IF_ERROR(Parse(bytes, "a message between ranks", message));
-  return Payloads(message.items().begin(), message.items().end());
-}
-
-std::string PackNumbers(const std::vector<int64_t>& items) {
-  proto::Numbers message;
-  message.mutable_items()->Add(items.begin(), items.end());
-  return message.SerializeAsString();
-}
-
-absl::StatusOr<std::vector<int64_t>> UnpackNumbers(std::string_view bytes) {
-  proto::Numbers message;
-  SK_RETURN_IF_ERROR(Parse(bytes, "a message between ranks", message));
-  return std::vector<int64_t>(message.items().begin(), message.items().end());
 }
 
 }  // namespace shardkeep

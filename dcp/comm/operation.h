@@ -10,7 +10,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/channel.h"
+#include "shardkeep/dcp/comm/payload.h"
 #include "shardkeep/dcp/pipeline/workers.h"
 #include "shardkeep/planner/description.h"
 
@@ -19,9 +21,9 @@ namespace shardkeep {
 class Operation {
  public:
   using Step = absl::FunctionRef<absl::Status()>;
-  // Runs on rank 0, as Work does, and makes the answer that every rank gets.
-  template <typename Payloads>
-  using Decide = absl::FunctionRef<absl::StatusOr<std::string>(const Payloads&)>;
+  // Makes the answer of a round from the ranks' payloads. It runs on rank 0, inside Work.
+  template <typename Answer, typename Payloads>
+  using Decide = std::type_identity_t<absl::FunctionRef<absl::StatusOr<Answer>(const Payloads&)>>;
 
   // Runs `body`, whose last act must be a round. An error or exception on any rank becomes the
   // result on all. A null `comm` is the default one.
@@ -35,19 +37,63 @@ class Operation {
   Transport& host_transport() { return *comm_.transport(); }
   const RunOptions& options() const { return options_; }
 
-  absl::StatusOr<std::string> Round(std::string payload, Decide<std::vector<std::string>> decide);
-  // A round in which only one of the ranks that have equal payloads sends it.
-  absl::StatusOr<std::string> DistinctRound(std::string payload,
-                                            Decide<Grouped<std::string>> decide);
+  // Runs one round: every rank sends `own` to rank 0, and gets back what `decide` makes of all the
+  // payloads, which are in rank order. payload.h lists the types that can travel.
+  template <typename Answer, typename Payload>
+  absl::StatusOr<Answer> Round(Payload own, Decide<Answer, std::vector<Payload>> decide) {
+    const auto typed = [&](Strings& all) -> absl::StatusOr<std::string> {
+      std::vector<Payload> payloads(all.size());
+      for (size_t i = 0; i < all.size(); ++i)
+        SK_RETURN_IF_ERROR(DecodePayload(all[i], payloads[i]));
+      SK_ASSIGN_OR_RETURN(Answer answer, decide(payloads));
+      return EncodePayload(std::move(answer));
+    };
+    SK_ASSIGN_OR_RETURN(std::string bytes, RoundOfBytes(EncodePayload(std::move(own)), typed));
+    Answer answer{};
+    SK_RETURN_IF_ERROR(DecodePayload(bytes, answer));
+    return answer;
+  }
+  // Runs a round for large payloads: of the ranks whose payloads are equal, only one sends its own.
+  template <typename Answer, typename Payload>
+  absl::StatusOr<Answer> DistinctRound(Payload own, Decide<Answer, Grouped<Payload>> decide) {
+    std::string bytes = EncodePayload(std::move(own));
+    Grouped<Payload> grouped;
+    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> senders, ChooseSenders(bytes, grouped.group_of));
+    return Round<Answer>(std::move(bytes), [&](const Strings& all) -> absl::StatusOr<Answer> {
+      for (const int64_t sender : senders) {
+        std::string theirs = all[sender];
+        SK_RETURN_IF_ERROR(DecodePayload(theirs, grouped.distinct.emplace_back()));
+      }
+      return decide(grouped);
+    });
+  }
+  // Runs a round in which every rank gets what `make` returns on rank 0.
+  template <typename Answer>
+  absl::StatusOr<Answer> Announce(absl::FunctionRef<absl::StatusOr<Answer>()> make) {
+    return Round<Answer>(std::string(), [&](const Strings& /*nothing*/) { return make(); });
+  }
+  // Runs a round whose only answer is the status that `take` returns on rank 0.
+  template <typename Payload>
+  absl::Status Report(
+      Payload own,
+      std::type_identity_t<absl::FunctionRef<absl::Status(const std::vector<Payload>&)>> take) {
+    return Round<std::string>(std::move(own),
+                              [&](const auto& all) -> absl::StatusOr<std::string> {
+                                SK_RETURN_IF_ERROR(take(all));
+                                return "";
+                              })
+        .status();
+  }
+  // Runs `step` on rank 0 once every rank is here, and gives every rank its status.
+  absl::Status OnRank0(Step step);
   // Every rank gets the items of all ranks, in rank order.
   absl::StatusOr<std::vector<std::string>> Collect(const std::vector<std::string>& items);
   // Every rank gets the greatest of the ranks' numbers at each position. Lists may differ in
   // length.
   absl::StatusOr<std::vector<int64_t>> Greatest(const std::vector<int64_t>& numbers);
-  // Every rank gets what rank 0's `make` returns.
-  absl::StatusOr<std::string> Announce(absl::FunctionRef<absl::StatusOr<std::string>()> make);
-  // Takes payloads by the rank that they are for, and returns those for this rank by their sender.
-  // Only a communicator of sockets passes them through rank 0.
+  // Sends letters straight to other ranks. Takes serialized payloads by the rank that they are for,
+  // and returns the payloads for this rank by their sender. Only a communicator of sockets passes
+  // letters through rank 0.
   using Letters = std::map<int, std::string>;
   absl::StatusOr<Letters> Deliver(Letters letters);
   absl::Status Barrier();
@@ -88,7 +134,15 @@ class Operation {
   void Warn(const std::vector<std::string>& warnings) const;
 
  private:
+  using Strings = std::vector<std::string>;
+
   Operation(Communicator& comm, const RunOptions& options);
+
+  absl::StatusOr<std::string> RoundOfBytes(
+      std::string own, absl::FunctionRef<absl::StatusOr<std::string>(Strings&)> decide);
+  // Returns the lowest rank of each group of ranks with equal payloads, and clears `own` on the
+  // other ranks. On rank 0 it also gives each rank's group.
+  absl::StatusOr<std::vector<int64_t>> ChooseSenders(std::string& own, std::vector<int>& group_of);
 
   absl::Status Perform(absl::FunctionRef<absl::Status(Operation&)> body);
 
@@ -104,11 +158,5 @@ class Operation {
 
 // Hands a warning to the caller's handler.
 void Warn(const RunOptions& options, const std::string& warning);
-
-// Payloads that are lists.
-std::string PackStrings(const std::vector<std::string>& items);
-absl::StatusOr<std::vector<std::string>> UnpackStrings(std::string_view bytes);
-std::string PackNumbers(const std::vector<int64_t>& items);
-absl::StatusOr<std::vector<int64_t>> UnpackNumbers(std::string_view bytes);
 
 }  // namespace shardkeep

@@ -8,6 +8,7 @@
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/planner/reader_choice.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -79,24 +80,24 @@ absl::StatusOr<Routes> FileSupply::Route(Operation& operation,
     SK_ASSIGN_OR_RETURN(reads, PlanReads(*checkpoint_, requests));
     return absl::OkStatus();
   }));
-  // Pairs of a start and a stop.
-  std::vector<int64_t> runs;
+  proto::WantedCells mine;
   for (const ReadTask& task : reads.tasks) {
     const int64_t cell = CellOf(task);
-    if (runs.empty() || runs.back() < cell) runs.insert(runs.end(), {cell, cell});
-    runs.back() = cell + 1;
-  }
-  const auto choose = [&](const Grouped<std::string>& packed) -> absl::StatusOr<std::string> {
-    Grouped<std::vector<Range>> wanted{.group_of = packed.group_of};
-    for (const std::string& payload : packed.distinct) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> ends, UnpackNumbers(payload));
-      std::vector<Range>& cells = wanted.distinct.emplace_back();
-      for (size_t i = 0; i < ends.size(); i += 2) cells.push_back({ends[i], ends[i + 1]});
+    if (mine.stops().empty() || *mine.stops().rbegin() < cell) {
+      mine.add_starts(cell);
+      mine.add_stops(cell);
     }
-    return PackNumbers(ChooseReaders(wanted, first_cell_.back()));
+    *mine.mutable_stops()->rbegin() = cell + 1;
+  }
+  const auto choose = [&](const Grouped<proto::WantedCells>& all) {
+    Grouped<std::vector<Range>> wanted{.group_of = all.group_of};
+    for (const proto::WantedCells& runs : all.distinct) {
+      std::vector<Range>& cells = wanted.distinct.emplace_back();
+      for (int i = 0; i < runs.starts_size(); ++i) cells.push_back({runs.starts(i), runs.stops(i)});
+    }
+    return ChooseReaders(wanted, first_cell_.back());
   };
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation.DistinctRound(PackNumbers(runs), choose));
-  SK_ASSIGN_OR_RETURN(readers_, UnpackNumbers(answer));
+  SK_ASSIGN_OR_RETURN(readers_, operation.DistinctRound<std::vector<int64_t>>(mine, choose));
 
   for (const ReadTask& task : reads.tasks) {
     std::vector<int>& route = routes[static_cast<int>(readers_.at(CellOf(task)))];

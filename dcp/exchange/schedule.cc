@@ -4,9 +4,10 @@
 #include <map>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/types/span.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -19,34 +20,33 @@ constexpr int64_t kLargeItem = 128 << 10;
 // In place of a taker: every rank but the one that serves.
 constexpr int kEveryone = -1;
 
-// An order is these numbers, and then the offsets and shapes of its piece and of the wanted box.
-enum OrderField : uint8_t { kEntry, kPart, kWriter, kUnsized, kDType, kDims, kOrderFields };
-
-void AppendOrder(const ReadRequest& request, Numbers& out) {
-  const bool unsized = request.bytes != nullptr;
-  out.insert(out.end(),
-             {request.entry, request.part, request.writer, unsized, static_cast<int>(request.dtype),
-              unsized ? 0 : std::ssize(request.piece.shape)});
-  if (unsized) return;
-  const Box wanted = request.Wanted();
-  for (const Dims* dims :
-       {&request.piece.offset, &request.piece.shape, &wanted.offset, &wanted.shape}) {
-    out.insert(out.end(), dims->begin(), dims->end());
+// `order` is only scratch space, which saves allocations when there are many requests.
+std::string EncodeOrder(const ReadRequest& request, proto::Order& order) {
+  order.Clear();
+  order.set_entry(request.entry);
+  order.set_part(request.part);
+  order.set_writer(request.writer);
+  order.set_dtype(static_cast<int>(request.dtype));
+  order.set_unsized(request.bytes != nullptr);
+  if (!order.unsized()) {
+    AppendBox(request.piece, *order.mutable_offsets(), *order.mutable_extents());
+    AppendBox(request.Wanted(), *order.mutable_offsets(), *order.mutable_extents());
   }
+  return order.SerializeAsString();
 }
 
-Order OrderFrom(absl::Span<const int64_t> numbers) {
-  const auto dims = [&](int which) {
-    const auto part = numbers.subspan(kOrderFields + which * numbers[kDims], numbers[kDims]);
-    return Dims(part.begin(), part.end());
+Order OrderFrom(const proto::Order& order) {
+  const auto half = [](const Int64Column& column, int which) {
+    const auto start = column.begin() + which * column.size() / 2;
+    return Dims(start, start + column.size() / 2);
   };
-  return {{.entry = static_cast<int>(numbers[kEntry]),
-           .piece = {dims(0), dims(1)},
-           .dtype = static_cast<DType>(numbers[kDType]),
-           .into = {.box = {dims(2), dims(3)}},
-           .part = static_cast<int>(numbers[kPart]),
-           .writer = static_cast<int>(numbers[kWriter])},
-          numbers[kUnsized] != 0};
+  return {{.entry = order.entry(),
+           .piece = {half(order.offsets(), 0), half(order.extents(), 0)},
+           .dtype = static_cast<DType>(order.dtype()),
+           .into = {.box = {half(order.offsets(), 1), half(order.extents(), 1)}},
+           .part = order.part(),
+           .writer = order.writer()},
+          order.unsized()};
 }
 
 // What one rank gives one taker in one round.
@@ -65,27 +65,26 @@ class Server {
   Server(int rank, int ranks, std::vector<Order>& orders)
       : rank_(rank), ranks_(ranks), orders_(orders) {}
 
-  // A letter has, for each request, its number and its order. Equal orders become one.
-  absl::Status TakeOrders(const Letters& letters) {
-    std::vector<Numbers> lists;
+  // Takes the ranks' Orders messages. Equal orders become one.
+  absl::Status TakeOrders(Letters& letters) {
+    std::map<int, proto::Orders> lists;
     size_t most = 0;
-    for (const auto& [from, letter] : letters) {
-      SK_ASSIGN_OR_RETURN(lists.emplace_back(), UnpackNumbers(letter));
-      most += lists.back().size() / (1 + kOrderFields + 4);
+    for (auto& [from, letter] : letters) {
+      SK_RETURN_IF_ERROR(DecodePayload(letter, lists[from]));
+      most += lists[from].orders_size();
     }
     orders_.reserve(most);
-    absl::flat_hash_map<absl::Span<const int64_t>, size_t> known(most);
-    auto list = lists.begin();
-    for (const auto& [from, letter] : letters) {
-      for (absl::Span<const int64_t> rest = *list++; !rest.empty();) {
-        const auto order = rest.subspan(1, kOrderFields + 4 * rest.at(1 + kDims));
-        const auto [found, added] = known.try_emplace(order, orders_.size());
+    absl::flat_hash_map<std::string_view, size_t> known(most);
+    proto::Order order;
+    for (auto& [from, list] : lists) {
+      for (int i = 0; i < list.orders_size(); ++i) {
+        const auto [found, added] = known.try_emplace(list.orders(i), orders_.size());
         if (added) {
+          SK_RETURN_IF_ERROR(Parse(list.orders(i), "a message between ranks", order));
           orders_.push_back(OrderFrom(order));
           takers_.emplace_back();
         }
-        takers_[found->second].push_back({from, static_cast<int>(rest[0])});
-        rest.remove_prefix(1 + order.size());
+        takers_[found->second].push_back({from, list.requests(i)});
       }
     }
     return absl::OkStatus();
@@ -95,8 +94,8 @@ class Server {
     for (size_t o = 0; o < orders_.size(); ++o) {
       if (!orders_[o].unsized) continue;
       for (const Taker& taker : takers_[o]) {
-        Numbers& sizes = sizes_[taker.rank];
-        sizes.insert(sizes.end(), {taker.request, orders_[o].request.piece.Volume()});
+        manifests_[taker.rank].add_sized_requests(taker.request);
+        manifests_[taker.rank].add_sizes(orders_[o].request.piece.Volume());
       }
     }
     for (batch_ = 0; batch_ < std::ssize(batches); ++batch_) {
@@ -106,19 +105,11 @@ class Server {
     }
   }
 
-  // For each taker: the count of sizes, pairs of a request and a size, and then a row for each
-  // item.
-  Letters Manifests() {
-    for (const auto& [taker, rows] : rows_) sizes_.try_emplace(taker);
+  Letters Manifests() const {
     Letters letters;
-    for (auto& [taker, numbers] : sizes_) {
-      numbers.insert(numbers.begin(), std::ssize(numbers) / 2);
-      numbers.insert(numbers.end(), rows_[taker].begin(), rows_[taker].end());
-      letters[taker] = PackNumbers(numbers);
-    }
+    for (const auto& [taker, manifest] : manifests_) letters[taker] = EncodePayload(manifest);
     return letters;
   }
-  enum RowField : uint8_t { kRound, kBroadcast, kRequest, kStart, kStop, kRowFields };
 
   std::vector<Parcel> parcels;
   // By round: the bytes of the largest parcel that leaves this rank.
@@ -159,9 +150,12 @@ class Server {
       if (addressee == rank_) continue;
       largest[parcel.round] = std::max(largest[parcel.round], parcel.bytes);
       for (const Taker& taker : takers) {
-        Numbers& rows = rows_[taker.rank];
-        rows.insert(rows.end(), {parcel.round, addressee == kEveryone, taker.request,
-                                 portion.elements.start, portion.elements.stop});
+        proto::Manifest& manifest = manifests_[taker.rank];
+        manifest.add_rounds(parcel.round);
+        manifest.add_broadcasts(addressee == kEveryone);
+        manifest.add_requests(taker.request);
+        manifest.add_starts(portion.elements.start);
+        manifest.add_stops(portion.elements.stop);
       }
     }
   }
@@ -184,26 +178,24 @@ class Server {
   int64_t first_round_ = 0;
   absl::flat_hash_map<int, size_t> open_;
   // By taker.
-  std::map<int, Numbers> sizes_;
-  absl::flat_hash_map<int, Numbers> rows_;
+  std::map<int, proto::Manifest> manifests_;
 };
 
 // Adds the parcels that this rank gets from `server`.
-absl::Status ReadManifest(int rank, int server, const std::string& letter,
+absl::Status ReadManifest(int rank, int server, std::string& letter,
                           std::span<ReadRequest> requests, std::vector<Parcel>& parcels) {
-  SK_ASSIGN_OR_RETURN(const Numbers numbers, UnpackNumbers(letter));
-  absl::Span<const int64_t> rest = absl::MakeConstSpan(numbers).subspan(1);
-  for (int64_t i = 0; i < numbers.at(0); ++i, rest.remove_prefix(2)) {
-    requests[rest[0]].WantBytes(rest[1]);
-  }
+  proto::Manifest manifest;
+  SK_RETURN_IF_ERROR(DecodePayload(letter, manifest));
+  for (int i = 0; i < manifest.sizes_size(); ++i)
+    requests[manifest.sized_requests(i)].WantBytes(manifest.sizes(i));
   absl::flat_hash_map<std::pair<int64_t, int>, size_t> known;
-  for (; !rest.empty(); rest.remove_prefix(Server::kRowFields)) {
-    const int64_t round = rest[Server::kRound];
-    const int taker = rest[Server::kBroadcast] != 0 ? kEveryone : rank;
+  for (int i = 0; i < manifest.rounds_size(); ++i) {
+    const int64_t round = manifest.rounds(i);
+    const int taker = manifest.broadcasts(i) ? kEveryone : rank;
     const auto [found, added] = known.try_emplace({round, taker}, parcels.size());
     if (added) parcels.push_back({round, server, taker});
-    const Range elements{rest[Server::kStart], rest[Server::kStop]};
-    const auto request = static_cast<int>(rest[Server::kRequest]);
+    const Range elements{manifest.starts(i), manifest.stops(i)};
+    const int request = manifest.requests(i);
     parcels[found->second].items.push_back(
         {{.elements = elements}, request, elements.size() * SizeOf(requests[request].dtype)});
   }
@@ -265,13 +257,12 @@ absl::StatusOr<Schedule> Schedule::Make(Operation& operation, Supply& supply,
   const int rank = operation.rank();
   SK_ASSIGN_OR_RETURN(const Routes routes, supply.Route(operation, requests));
   Letters letters;
+  proto::Order scratch;
   for (const auto& [server, route] : routes) {
-    Numbers numbers;
-    for (const int request : route) {
-      numbers.push_back(request);
-      AppendOrder(requests[request], numbers);
-    }
-    letters[server] = PackNumbers(numbers);
+    proto::Orders orders;
+    orders.mutable_requests()->Add(route.begin(), route.end());
+    for (const int request : route) orders.add_orders(EncodeOrder(requests[request], scratch));
+    letters[server] = EncodePayload(orders);
   }
   SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
 
@@ -287,7 +278,7 @@ absl::StatusOr<Schedule> Schedule::Make(Operation& operation, Supply& supply,
   }));
   SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
   SK_ASSIGN_OR_RETURN(const Numbers largest, operation.Greatest(server.largest));
-  for (const auto& [from, letter] : letters) {
+  for (auto& [from, letter] : letters) {
     SK_RETURN_IF_ERROR(ReadManifest(rank, from, letter, requests, server.parcels));
   }
   schedule.steps = StepsOf(server.parcels, rank, operation.size(), largest);

@@ -8,41 +8,34 @@
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/pipeline/device.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
 
-using Payloads = std::vector<std::string>;
+using proto::TransportChoice;
+using proto::TransportOffer;
 
-// What each rank says: whether it allows NCCL, its GPU or nothing, and what transport it has.
-enum Field : uint8_t { kAllowed, kGpu, kHas };
-constexpr char kNone[] = "none";
-constexpr char kOwn[] = "own";
-constexpr char kBorrowed[] = "borrowed";
-
-// Rank 0's answer is one of these, or kNew and an invitation.
-constexpr char kHost[] = "host";
-constexpr char kExisting[] = "existing";
-constexpr std::string_view kNew = "new";
-
-absl::StatusOr<std::string> Decide(const Payloads& payloads, Device* device) {
+absl::StatusOr<TransportChoice> Decide(const std::vector<TransportOffer>& offers, Device* device) {
+  TransportChoice choice;
   std::set<std::string> gpus;
-  std::map<std::string, std::vector<int>> ranks_with;
-  for (int rank = 0; rank < std::ssize(payloads); ++rank) {
-    SK_ASSIGN_OR_RETURN(const Payloads fields, UnpackStrings(payloads[rank]));
-    if (fields.at(kAllowed).empty()) return kHost;
-    if (!fields.at(kGpu).empty()) gpus.insert(fields[kGpu]);
-    ranks_with[fields.at(kHas)].push_back(rank);
+  std::map<TransportOffer::Held, std::vector<int>> ranks_with;
+  for (int rank = 0; const TransportOffer& offer : offers) {
+    if (!offer.allows_nccl()) return choice;
+    if (!offer.gpu().empty()) gpus.insert(offer.gpu());
+    ranks_with[offer.held()].push_back(rank++);
   }
-  if (gpus.empty()) return kHost;
-  if (ranks_with.size() == 1 && !ranks_with.contains(kNone)) return kExisting;
-  if (ranks_with.contains(kBorrowed)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("only ", RankList(ranks_with[kBorrowed]), " called BorrowNccl"));
+  if (gpus.empty()) return choice;
+  if (ranks_with.size() > 1 || ranks_with.contains(TransportOffer::NONE)) {
+    if (ranks_with.contains(TransportOffer::BORROWED)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "only ", RankList(ranks_with[TransportOffer::BORROWED]), " called BorrowNccl"));
+    }
+    if (gpus.size() < offers.size()) return choice;
+    SK_ASSIGN_OR_RETURN(*choice.mutable_invitation(), device->Invite());
   }
-  if (gpus.size() < payloads.size()) return kHost;
-  SK_ASSIGN_OR_RETURN(const std::string invitation, device->Invite());
-  return std::string(kNew) + invitation;
+  choice.set_between_gpus(true);
+  return choice;
 }
 
 }  // namespace
@@ -51,19 +44,18 @@ absl::StatusOr<Transport*> ChooseTransport(Operation& operation, Device* device)
   if (operation.size() == 1) return &operation.host_transport();
   Session& session = operation.session();
   std::unique_ptr<Transport>& between_gpus = session.device_transport;
-  const Payloads fields = {operation.options().use_nccl ? "yes" : "",
-                           device == nullptr ? "" : device->identity(),
-                           between_gpus == nullptr      ? kNone
-                           : session.borrowed_transport ? kBorrowed
-                                                        : kOwn};
-  SK_ASSIGN_OR_RETURN(const std::string answer,
-                      operation.Round(PackStrings(fields),
-                                      [&](const Payloads& all) { return Decide(all, device); }));
-  if (answer == kHost) return &operation.host_transport();
-  if (answer != kExisting) {
+  TransportOffer offer;
+  offer.set_allows_nccl(operation.options().use_nccl);
+  if (device != nullptr) offer.set_gpu(device->identity());
+  if (between_gpus != nullptr)
+    offer.set_held(session.borrowed_transport ? TransportOffer::BORROWED : TransportOffer::OWN);
+  const auto decide = [&](const auto& offers) { return Decide(offers, device); };
+  SK_ASSIGN_OR_RETURN(const auto choice, operation.Round<TransportChoice>(offer, decide));
+  if (!choice.between_gpus()) return &operation.host_transport();
+  if (choice.has_invitation()) {
     between_gpus = nullptr;
     session.borrowed_transport = false;
-    between_gpus = device->Connect(answer.substr(kNew.size()), operation.rank(), operation.size());
+    between_gpus = device->Connect(choice.invitation(), operation.rank(), operation.size());
   }
   return between_gpus.get();
 }

@@ -10,6 +10,7 @@
 #include "shardkeep/dcp/export/published_names.h"
 #include "shardkeep/dcp/save/commit_rounds.h"
 #include "shardkeep/planner/relayout.h"
+#include "shardkeep/proto/calls.pb.h"
 #include "shardkeep/storage/destinations/export_destination.h"
 #include "shardkeep/storage/foreign/export_layout.h"
 #include "shardkeep/storage/foreign/hugging_face/recipe.h"
@@ -142,7 +143,7 @@ class Exporter {
     }
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> values, FetchValues(saved));
     Assets assets = leads() ? rules_.options.assets : Assets();
-    const auto gather = [&]() -> absl::StatusOr<std::string> {
+    const auto gather = [&]() -> absl::StatusOr<proto::LayoutAssets> {
       for (size_t i = 0; i < saved.size(); ++i) {
         SK_ASSIGN_OR_RETURN(const State value, saved[i].Decode(values[i]));
         const std::string* text =
@@ -162,17 +163,16 @@ class Exporter {
       if (arrival != Arrival::kNewFolder) {
         SK_RETURN_IF_ERROR(add(ReadConfigAndTokenizer(destination_)));
       }
-      return std::string();
+      proto::LayoutAssets answer;
+      for (const char* name : {kConfigName, kAdapterConfigName, kRecipeName}) {
+        if (!assets.contains(name)) continue;
+        answer.add_names(name);
+        answer.add_contents(assets[name]);
+      }
+      return answer;
     };
-    SK_RETURN_IF_ERROR(operation_.Announce(gather).status());
-    for (const char* name : {kConfigName, kAdapterConfigName, kRecipeName}) {
-      // The first character tells an empty file from none.
-      const auto find = [&]() -> absl::StatusOr<std::string> {
-        return assets.contains(name) ? "+" + assets[name] : std::string();
-      };
-      SK_ASSIGN_OR_RETURN(const std::string found, operation_.Announce(find));
-      if (!found.empty()) assets[name] = found.substr(1);
-    }
+    SK_ASSIGN_OR_RETURN(const auto shared, operation_.Announce<proto::LayoutAssets>(gather));
+    for (int i = 0; i < shared.names_size(); ++i) assets[shared.names(i)] = shared.contents(i);
     return assets;
   }
 
@@ -210,13 +210,13 @@ class Exporter {
 
   absl::Status WriteForeign() {
     const bool overwrite = rules_.options.overwrite;
-    const auto choose = [&]() -> absl::StatusOr<std::string> {
+    const auto choose = [&]() -> absl::StatusOr<int64_t> {
       const bool is_folder = rules_.format == Format::kHuggingFace || rules_.format == Format::kDcp;
       SK_ASSIGN_OR_RETURN(const Arrival arrival, ChooseArrival(destination_, is_folder, overwrite));
-      return std::string(1, static_cast<char>(arrival));
+      return static_cast<int64_t>(arrival);
     };
-    SK_ASSIGN_OR_RETURN(const std::string choice, operation_.Announce(choose));
-    const auto arrival = static_cast<Arrival>(choice.at(0));
+    SK_ASSIGN_OR_RETURN(const int64_t choice, operation_.Announce<int64_t>(choose));
+    const auto arrival = static_cast<Arrival>(choice);
     SK_ASSIGN_OR_RETURN(const auto target, AsExport(destination_, arrival, overwrite));
     SK_ASSIGN_OR_RETURN(Outputs outputs, LayOut(arrival));
     SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation_, *target));

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/planner/reader_choice.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -63,19 +64,20 @@ absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader,
   for (const ReadRequest& request : loader.requests()) {
     if (request.part > 0) own += request.extent.size;
   }
-  const auto decide = [&](const std::vector<std::string>& payloads) -> absl::StatusOr<std::string> {
+  proto::ReadCost cost;
+  cost.set_uncached_bytes(uncached);
+  cost.set_per_rank_bytes(own);
+  const auto decide = [&](const std::vector<proto::ReadCost>& costs) {
     int64_t all_uncached = 0;
     int64_t distinct = loader.distinct_bytes();
-    for (const std::string& payload : payloads) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers, UnpackNumbers(payload));
-      all_uncached += numbers.at(0);
-      distinct += numbers.at(1);
+    for (const proto::ReadCost& of_rank : costs) {
+      all_uncached += of_rank.uncached_bytes();
+      distinct += of_rank.per_rank_bytes();
     }
-    return ToString(ExchangePays(all_uncached, distinct) ? LoadMode::kExchange : LoadMode::kDirect);
+    return int64_t{ExchangePays(all_uncached, distinct)};
   };
-  SK_ASSIGN_OR_RETURN(const std::string answer,
-                      operation.Round(PackNumbers({uncached, own}), decide));
-  return answer == ToString(LoadMode::kExchange) ? LoadMode::kExchange : LoadMode::kDirect;
+  SK_ASSIGN_OR_RETURN(const int64_t pays, operation.Round<int64_t>(cost, decide));
+  return pays != 0 ? LoadMode::kExchange : LoadMode::kDirect;
 }
 
 }  // namespace shardkeep

@@ -4,62 +4,51 @@
 #include <map>
 #include <set>
 
-#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/checkpoint.h"
 #include "shardkeep/dcp/exchange/exchange.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/proto/calls.pb.h"
 #include "shardkeep/storage/native/index.h"
 
 namespace shardkeep {
 namespace {
 
-using Payloads = std::vector<std::string>;
+constexpr char kModifiedTag[] = "shardkeep/state_modified";
 
-constexpr char kModifiedPayload[] = "shardkeep/state_modified";
-
-// Stands among the entries for the fact that some rank has spare keys.
-constexpr int64_t kAnySpare = -1;
-
-// In increasing order: the claimed entries whose keys, over the whole job, are not the saved ones,
-// and perhaps kAnySpare.
-absl::StatusOr<std::vector<int64_t>> FindResized(Operation& operation, const Catalog& catalog,
-                                                 const Unsettled& rest) {
-  std::vector<int64_t> mine;
-  if (!rest.spares.empty()) mine = {kAnySpare, 0, 0};
-  // The entry, the key, and for a plain claim how many keys there are, or -1 if not this one.
+absl::StatusOr<proto::ClaimVerdict> CompareClaims(Operation& operation, const Catalog& catalog,
+                                                  const Unsettled& rest) {
+  proto::Claims mine;
+  mine.set_has_spares(!rest.spares.empty());
   for (const PerRankClaim& claim : rest.claims) {
-    const int64_t count = claim.plain.contains(claim.key) ? std::ssize(claim.plain) : -1;
-    mine.insert(mine.end(), {claim.entry, claim.key, count});
+    mine.add_entries(claim.entry);
+    mine.add_keys(claim.key);
+    mine.add_key_counts(claim.plain.contains(claim.key) ? std::ssize(claim.plain) : -1);
   }
-  const auto compare = [&](const Payloads& payloads) -> absl::StatusOr<std::string> {
-    std::map<int64_t, std::set<int64_t>> wanted;
-    std::map<int64_t, std::set<int64_t>> counts;
-    for (const std::string& payload : payloads) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> rows, UnpackNumbers(payload));
-      for (size_t i = 0; i < rows.size(); i += 3) {
-        wanted[rows[i]].insert(rows[i + 1]);
-        counts[rows[i]].insert(rows[i + 2]);
+  return operation.Round<proto::ClaimVerdict>(mine, [&](const std::vector<proto::Claims>& all) {
+    std::map<int, std::set<int64_t>> wanted;
+    std::map<int, std::set<int64_t>> counts;
+    for (const proto::Claims& claims : all) {
+      for (int i = 0; i < claims.entries_size(); ++i) {
+        wanted[claims.entries(i)].insert(claims.keys(i));
+        counts[claims.entries(i)].insert(claims.key_counts(i));
       }
     }
-    std::vector<int64_t> resized;
-    if (wanted.erase(kAnySpare) > 0) resized.push_back(kAnySpare);
+    proto::ClaimVerdict verdict;
+    verdict.set_any_spares(std::ranges::any_of(all, &proto::Claims::has_spares));
     for (const auto& [entry, keys] : wanted) {
       const std::vector<int64_t>& saved = catalog.entries[entry].copies->keys;
       const bool same = catalog.entries[entry].kind == EntryKind::kPerRank
                             ? keys == std::set(saved.begin(), saved.end())
                             : counts[entry] == std::set<int64_t>{std::ssize(keys)};
-      if (!same) resized.push_back(entry);
+      if (!same) verdict.add_resized(entry);
     }
-    return PackNumbers(resized);
-  };
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation.Round(PackNumbers(mine), compare));
-  return UnpackNumbers(answer);
+    return verdict;
+  });
 }
 
 int64_t UsedBytes(const Catalog& catalog, const std::string& marks) {
@@ -155,23 +144,22 @@ absl::Status Loader::VetValues() {
 }
 
 absl::Status Loader::Settle(SavedSubtree& subtree, const Unsettled& rest) {
-  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> resized,
-                      FindResized(operation_, subtree.catalog(), rest));
-  if (std::ranges::binary_search(resized, kAnySpare)) {
+  SK_ASSIGN_OR_RETURN(const auto verdict, CompareClaims(operation_, subtree.catalog(), rest));
+  if (verdict.any_spares()) {
     const auto combine = [](const Grouped<std::string>& ranks) {
       std::string all;
       for (const std::string& marks : ranks.distinct) AddBits(marks, all);
       return all;
     };
     SK_ASSIGN_OR_RETURN(const std::string marks,
-                        operation_.DistinctRound(subtree.marks(), combine));
+                        operation_.DistinctRound<std::string>(subtree.marks(), combine));
     SK_RETURN_IF_ERROR(TakeSpare(subtree, rest.spares, marks));
   }
   if (rest.claims.empty()) return absl::OkStatus();
   return operation_.Away([&] {
     for (const PerRankClaim& claim : rest.claims) {
       SK_RETURN_IF_ERROR(
-          MatchClaim(*context_, claim, std::ranges::binary_search(resized, claim.entry)));
+          MatchClaim(*context_, claim, std::ranges::binary_search(verdict.resized(), claim.entry)));
     }
     return absl::OkStatus();
   });
@@ -225,7 +213,7 @@ absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
     return all.Encode();
   };
   SK_ASSIGN_OR_RETURN(const std::string answer,
-                      operation_.DistinctRound(context_->matches.Encode(), judge));
+                      operation_.DistinctRound<std::string>(context_->matches.Encode(), judge));
   MatchReport all;
   SK_RETURN_IF_ERROR(all.Merge(answer));
   return std::move(all.report);
@@ -262,33 +250,30 @@ absl::Status Loader::MakeCopies() {
   });
 }
 
-// A rank sends its bytes and its late findings. The answer has the job's, and rank 0's label.
 absl::Status Loader::ShareEnding(const MatchReport& late, LoadReport& report) {
-  const auto combine = [&](const Payloads& endings) -> absl::StatusOr<std::string> {
-    int64_t bytes = 0;
+  using proto::LoadEnding;
+  const auto combine = [&](const std::vector<LoadEnding>& endings) -> absl::StatusOr<LoadEnding> {
+    LoadEnding of_job;
     MatchReport all;
-    for (const std::string& ending : endings) {
-      SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(ending));
-      bytes += static_cast<int64_t>(Fixed64(parts.at(0)));
-      SK_RETURN_IF_ERROR(all.Merge(parts.at(1)));
+    for (const LoadEnding& ending : endings) {
+      of_job.set_bytes_read(of_job.bytes_read() + ending.bytes_read());
+      SK_RETURN_IF_ERROR(all.Merge(ending.late_report()));
     }
     SK_RETURN_IF_ERROR(
         Within(name_ + " does not match the state", all.Enforce(options_, true, {})));
-    std::optional<RunRecord> record;
-    if (report.label) record = {.label = *report.label, .sequence = 1};
-    Payloads answer = {"", all.Encode(), EncodeRunRecord(record)};
-    AppendFixed64(bytes, answer[0]);
-    return PackStrings(answer);
+    of_job.set_late_report(all.Encode());
+    if (report.label) of_job.set_record(EncodeRunRecord(RunRecord{*report.label, 1}));
+    return of_job;
   };
-  Payloads mine = {"", late.Encode()};
-  AppendFixed64(report.bytes_read, mine[0]);
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Round(PackStrings(mine), combine));
-  SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(answer));
-  report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.at(0)));
-  SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(parts.at(2)));
+  LoadEnding mine;
+  mine.set_bytes_read(report.bytes_read);
+  mine.set_late_report(late.Encode());
+  SK_ASSIGN_OR_RETURN(const LoadEnding answer, operation_.Round<LoadEnding>(mine, combine));
+  report.timing.job_bytes = answer.bytes_read();
+  SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(answer.record()));
   if (record) report.label = record->label;
   MatchReport all{.report = std::move(report)};
-  const absl::Status merged = all.Merge(parts.at(1));
+  const absl::Status merged = all.Merge(answer.late_report());
   report = std::move(all.report);
   return merged;
 }
@@ -333,14 +318,11 @@ absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report
   if (status.ok()) return report;
   if (!modified) return status;
   // The checkpoint was there a moment ago, so the caller must not start afresh.
-  absl::Status marked(absl::IsNotFound(status) ? absl::StatusCode::kAborted : status.code(),
-                      absl::StrCat(status.message(), ". The state may be partly overwritten"));
-  marked.SetPayload(kModifiedPayload, absl::Cord());
-  return marked;
+  return Tagged({absl::IsNotFound(status) ? absl::StatusCode::kAborted : status.code(),
+                 absl::StrCat(status.message(), ". The state may be partly overwritten")},
+                kModifiedTag);
 }
 
-bool StateModified(const absl::Status& status) {
-  return status.GetPayload(kModifiedPayload).has_value();
-}
+bool StateModified(const absl::Status& status) { return HasTag(status, kModifiedTag); }
 
 }  // namespace shardkeep

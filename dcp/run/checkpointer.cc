@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "shardkeep/base/status.h"
@@ -121,12 +120,10 @@ class Checkpointer::Impl {
            {"`when`", absl::StrFormat("%d steps, %g s, %d signals, checked each %d",
                                       when.every_steps.value_or(0), when.every_seconds.value_or(0),
                                       when.signals.size(), when.check_steps)}}));
-      const auto check = [&]() -> absl::StatusOr<std::string> {
+      return operation.OnRank0([&] {
         SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
-        SK_RETURN_IF_ERROR(log_.OpenTrace());
-        return "";
-      };
-      return operation.Announce(check).status();
+        return log_.OpenTrace();
+      });
     });
   }
 
@@ -214,7 +211,7 @@ class Checkpointer::Impl {
 
   absl::Status Pin(int64_t step, bool pinned) {
     SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
-    const auto pin = [&]() -> absl::StatusOr<std::string> {
+    const auto pin = [&]() -> absl::Status {
       AwaitPruning();
       SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, folder_.ListIfThere());
       std::erase_if(all, [&](const CheckpointInfo& info) {
@@ -228,12 +225,12 @@ class Checkpointer::Impl {
         SK_RETURN_IF_ERROR(folder_.SetPinned(info.name, pinned));
         lineage_.NotePin(info.name, pinned);
       }
-      return "";
+      return absl::OkStatus();
     };
     return Together([&](Operation& operation) {
       SK_RETURN_IF_ERROR(operation.Agree(
           "Pin", {{"the step", absl::StrCat(step)}, {"`pinned`", absl::StrCat(pinned)}}));
-      return operation.Announce(pin).status();
+      return operation.OnRank0(pin);
     });
   }
 
@@ -299,7 +296,7 @@ class Checkpointer::Impl {
     options.run = log_.run();
     std::string name;
     SK_RETURN_IF_ERROR(Operation::Run(comm, options.run, [&](Operation& operation) {
-      SK_ASSIGN_OR_RETURN(name, operation.Announce([&] { return ExportName(step); }));
+      SK_ASSIGN_OR_RETURN(name, operation.Announce<std::string>([&] { return ExportName(step); }));
       return absl::OkStatus();
     }));
     const absl::StatusOr<SaveReport> report =
@@ -309,7 +306,7 @@ class Checkpointer::Impl {
                             Describe(report->timing)));
     }
     // A step may be saved twice, which must not end the run.
-    if (absl::StrContains(report.status().message(), kCannotSwap)) {
+    if (HasTag(report.status(), kCannotSwapTag)) {
       log_.Warn(
           absl::StrCat("the earlier export of step ", step, " stays: ", report.status().message()));
       return absl::OkStatus();

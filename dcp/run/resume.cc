@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/load/load.h"
@@ -15,14 +14,13 @@
 #include "shardkeep/dcp/run/resume_search.h"
 #include "shardkeep/dcp/tools.h"
 #include "shardkeep/dcp/transfer.h"
+#include "shardkeep/proto/calls.pb.h"
 #include "shardkeep/storage/assets.h"
 #include "shardkeep/storage/native/index.h"
 #include "shardkeep/storage/run/open_checkpoint.h"
 
 namespace shardkeep {
 namespace {
-
-using Payloads = std::vector<std::string>;
 
 // What the options of the initial load take of a state's objects.
 struct Taken {
@@ -58,6 +56,8 @@ bool MaySkipTensors(const LoadOptions& options) {
 }
 
 class Resumption {
+  using Names = std::vector<std::string>;
+
  public:
   Resumption(const RunContext& context, State& state, const ResumeOptions& options)
       : context_(context), state_(state), options_(options), search_(context, options) {}
@@ -74,17 +74,14 @@ class Resumption {
   }
 
   // Every rank gets what rank 0's `make` returns.
-  absl::StatusOr<Payloads> Ask(absl::FunctionRef<absl::StatusOr<Payloads>()> make) const {
-    std::string answer;
-    const auto pack = [&]() -> absl::StatusOr<std::string> {
-      SK_ASSIGN_OR_RETURN(const Payloads items, make());
-      return PackStrings(items);
-    };
+  template <typename Answer>
+  absl::StatusOr<Answer> Ask(absl::FunctionRef<absl::StatusOr<Answer>()> make) const {
+    absl::StatusOr<Answer> answer;
     SK_RETURN_IF_ERROR(Together([&](Operation& operation) {
-      SK_ASSIGN_OR_RETURN(answer, operation.Announce(pack));
-      return absl::OkStatus();
+      answer = operation.Announce(make);
+      return answer.status();
     }));
-    return UnpackStrings(answer);
+    return answer;
   }
 
   absl::Status Steps() {
@@ -143,27 +140,28 @@ class Resumption {
                                             context_.options.callbacks.on_state_read ? 1 : 0}));
     initial_goes_on_ = any.at(0) != 0 || (choice.parts.empty() && any.at(1) == 0);
     wants_extras_ = any.at(2) != 0;
-    Payloads parts;
+    Names parts;
     if (const Map* map = state_.As<Map>()) {
       for (const auto& [key, value] : *map) {
         if (IsUsualPart(key.Text())) parts.push_back(key.Text());
       }
     }
     SK_ASSIGN_OR_RETURN(parts_, Unite(operation, parts));
-    Payloads names;
+    Names names;
     for (const auto& [key, value] : supplied_) names.push_back(key.Text());
     SK_ASSIGN_OR_RETURN(supplied_names_, Unite(operation, names));
     return absl::OkStatus();
   }
 
   // Collective. The names that any rank has.
-  static absl::StatusOr<std::set<std::string>> Unite(Operation& operation, const Payloads& names) {
-    const auto join = [](const Grouped<std::string>& lists) {
-      return absl::StrJoin(lists.distinct, "");
+  static absl::StatusOr<std::set<std::string>> Unite(Operation& operation, const Names& names) {
+    const auto join = [](const Grouped<Names>& lists) {
+      Names joined;
+      for (const Names& list : lists.distinct)
+        joined.insert(joined.end(), list.begin(), list.end());
+      return joined;
     };
-    SK_ASSIGN_OR_RETURN(const std::string joined,
-                        operation.DistinctRound(PackStrings(names), join));
-    SK_ASSIGN_OR_RETURN(const Payloads all, UnpackStrings(joined));
+    SK_ASSIGN_OR_RETURN(const Names all, operation.DistinctRound<Names>(names, join));
     return std::set(all.begin(), all.end());
   }
 
@@ -181,23 +179,25 @@ class Resumption {
 
   absl::Status TryRun() {
     absl::Status failure;
-    const auto choose = [&]() -> absl::StatusOr<Payloads> {
+    const auto choose = [&]() -> absl::StatusOr<proto::ResumeChoice> {
       if (!failure.ok()) SK_RETURN_IF_ERROR(search_.Failed(failure));
-      SK_ASSIGN_OR_RETURN(const std::optional<ResumeSearch::Choice> choice, search_.Next());
-      if (!choice) return Payloads();
-      const CheckpointInfo& info = choice->info;
-      return Payloads{choice->is_own ? "own" : "other", info.name,
-                      info.sequence == 0 ? "foreign" : ToString(info.condition)};
+      SK_ASSIGN_OR_RETURN(const std::optional<ResumeSearch::Choice> next, search_.Next());
+      proto::ResumeChoice choice;
+      if (!next) return choice;
+      choice.set_name(next->info.name);
+      choice.set_is_own(next->is_own);
+      choice.set_is_foreign(next->info.sequence == 0);
+      choice.set_is_marked_damaged(next->info.condition == Condition::kDamaged);
+      return choice;
     };
     do {
-      SK_ASSIGN_OR_RETURN(const Payloads choice, Ask(choose));
-      if (choice.empty()) return absl::OkStatus();
+      SK_ASSIGN_OR_RETURN(const auto choice, Ask<proto::ResumeChoice>(choose));
+      if (choice.name().empty()) return absl::OkStatus();
       const Location& root = context_.lineage.run().root();
       const Location chosen =
-          MemberOf(choice[0] == "own" ? root : options_.from_run.value_or(root), choice[1]);
-      failure = choice[2] == "foreign"
-                    ? TakeOver(chosen, options_.load, true)
-                    : LoadOwn(chosen, choice[2] == ToString(Condition::kDamaged));
+          MemberOf(choice.is_own() ? root : options_.from_run.value_or(root), choice.name());
+      failure = choice.is_foreign() ? TakeOver(chosen, options_.load, true)
+                                    : LoadOwn(chosen, choice.is_marked_damaged());
       // The others are what a checkpoint gives that is pruned meanwhile.
     } while (absl::IsDataLoss(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure) ||
              absl::IsUnavailable(failure));
@@ -219,7 +219,7 @@ class Resumption {
 
   // Loads what may be another tool's checkpoint. Unless it is `of_run`, the path may be a run's.
   absl::Status TakeOver(const Location& location, LoadOptions options, bool of_run) {
-    const auto survey = [&]() -> absl::StatusOr<Payloads> {
+    const auto survey = [&]() -> absl::StatusOr<proto::ForeignLoad> {
       using enum IfRun;
       SK_ASSIGN_OR_RETURN(const auto checkpoint,
                           OpenCheckpoint(location, of_run ? kIgnore : kOpenNewest));
@@ -228,22 +228,24 @@ class Resumption {
                            (!summary.run && (of_run || !summary.member.empty())) ||
                            !summary.catalog.habits.side_parts.empty();
       attempts_.wants_progress = foreign;
-      Payloads answer = {summary.member};
+      proto::ForeignLoad answer;
+      answer.set_member(summary.member);
       if (!foreign || !options.prefix.empty() || !options.rename.empty()) return answer;
       for (const auto& [saved, wanted] : MatchParts(checkpoint->catalog(), parts_)) {
-        answer.insert(answer.end(), {saved, wanted});
+        answer.add_saved_names(saved);
+        answer.add_wanted_names(wanted);
       }
       return answer;
     };
-    SK_ASSIGN_OR_RETURN(const Payloads answer, Ask(survey));
-    for (size_t i = 1; i < answer.size(); i += 2)
-      options.rename.emplace_back(answer[i], answer[i + 1]);
-    return Load(answer.at(0).empty() ? location : location.At(answer[0]), options);
+    SK_ASSIGN_OR_RETURN(const auto answer, Ask<proto::ForeignLoad>(survey));
+    for (int i = 0; i < answer.saved_names_size(); ++i)
+      options.rename.emplace_back(answer.saved_names(i), answer.wanted_names(i));
+    return Load(answer.member().empty() ? location : location.At(answer.member()), options);
   }
 
   // After a load: gives every rank the label of what was loaded, and rank 0's warnings.
   absl::StatusOr<Label> Conclude() {
-    const auto conclude = [&]() -> absl::StatusOr<Payloads> {
+    const auto conclude = [&] {
       const Progress& progress = attempts_.progress.progress;
       if (result_.source == ResumeSource::kRun) {
         search_.Succeeded();
@@ -252,14 +254,15 @@ class Resumption {
                        " records neither a step nor an epoch, so the step is 0");
         }
       }
-      Payloads answer = search_.warnings();
-      answer.push_back(EncodeRunRecord(RunRecord{attempts_.progress.label(), 1}));
+      proto::ResumeEnding answer;
+      answer.set_record(EncodeRunRecord(RunRecord{attempts_.progress.label(), 1}));
+      for (const std::string& warning : search_.warnings()) answer.add_warnings(warning);
       return answer;
     };
-    SK_ASSIGN_OR_RETURN(const Payloads answer, Ask(conclude));
-    Payloads& warnings = result_.report.warnings;
-    warnings.insert(warnings.begin(), answer.begin(), answer.end() - 1);
-    SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(answer.back()));
+    SK_ASSIGN_OR_RETURN(const auto answer, Ask<proto::ResumeEnding>(conclude));
+    Names& warnings = result_.report.warnings;
+    warnings.insert(warnings.begin(), answer.warnings().begin(), answer.warnings().end());
+    SK_ASSIGN_OR_RETURN(const std::optional<RunRecord> record, DecodeRunRecord(answer.record()));
     return result_.report.label.value_or(record.value_or(RunRecord()).label);
   }
 

@@ -123,12 +123,9 @@ absl::Status RunLog::AddToTrace(const std::string& events) {
 void RunLog::Trace(const std::shared_ptr<Communicator>& comm, const std::string& title,
                    const Timing& timing) {
   if (options_.trace_file.empty()) return;
-  const auto add = [&](const std::vector<std::string>& events) -> absl::StatusOr<std::string> {
-    SK_RETURN_IF_ERROR(AddToTrace(absl::StrJoin(events, "")));
-    return "";
-  };
+  const auto add = [&](const auto& events) { return AddToTrace(absl::StrJoin(events, "")); };
   const absl::Status status = Operation::Run(comm, run(), [&](Operation& operation) {
-    return operation.Round(EventsOf(operation.rank(), title, timing), add).status();
+    return operation.Report(EventsOf(operation.rank(), title, timing), add);
   });
   if (!status.ok()) Warn(absl::StrCat("the trace lacks '", title, "': ", status.message()));
 }

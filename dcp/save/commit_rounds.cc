@@ -2,23 +2,19 @@
 
 #include <algorithm>
 
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/random_id.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 
-using Payloads = std::vector<std::string>;
-
 absl::StatusOr<CommitRounds> CommitRounds::Begin(Operation& operation, Destination& destination) {
-  const auto check = [&]() -> absl::StatusOr<std::string> {
+  const auto check = [&]() -> absl::StatusOr<int64_t> {
     SK_RETURN_IF_ERROR(destination.Check());
-    std::string id;
-    AppendFixed64(RandomId(), id);
-    return id;
+    return static_cast<int64_t>(RandomId());
   };
-  SK_ASSIGN_OR_RETURN(const std::string id, operation.Announce(check));
-  return CommitRounds(operation, destination, Fixed64(id));
+  SK_ASSIGN_OR_RETURN(const int64_t id, operation.Announce<int64_t>(check));
+  return CommitRounds(operation, destination, id);
 }
 
 FileWriter CommitRounds::WriterOf(std::span<FilePlan> shards, const RecordSource& source) {
@@ -34,52 +30,47 @@ absl::StatusOr<std::string> CommitRounds::Open() {
     SK_RETURN_IF_ERROR(destination_.Open(save_id_, warnings_));
     return destination_.Predecessor();
   };
-  return operation_.Announce(open);
+  return operation_.Announce<std::string>(open);
 }
 
-// A rank sends its rows of the index, the sizes of its files, and then their names.
 absl::Status CommitRounds::ListFiles(const std::vector<WrittenFile>& own, Index& index) {
-  const auto gather = [&](const Payloads& lists) -> absl::StatusOr<std::string> {
+  std::vector<ShardFile> own_rows;
+  for (const FilePlan& shard : shards_) own_rows.push_back(shard.file);
+  proto::WrittenFiles written;
+  written.set_rows(EncodeShardFiles(own_rows));
+  for (const auto& [name, size] : own) {
+    written.add_names(name);
+    written.add_sizes(size);
+  }
+  return operation_.Report(written, [&](const std::vector<proto::WrittenFiles>& all) {
     std::vector<std::pair<int, WrittenFile>> files;
-    for (int rank = 0; rank < std::ssize(lists); ++rank) {
-      SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(lists[rank]));
-      SK_ASSIGN_OR_RETURN(const std::vector<ShardFile> rows, DecodeShardFiles(parts.at(0)));
+    for (int rank = 0; rank < std::ssize(all); ++rank) {
+      SK_ASSIGN_OR_RETURN(const std::vector<ShardFile> rows, DecodeShardFiles(all[rank].rows()));
       index.files.insert(index.files.end(), rows.begin(), rows.end());
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, UnpackNumbers(parts.at(1)));
-      for (size_t f = 0; f < sizes.size(); ++f) {
-        files.push_back({rank, {parts.at(2 + f), sizes[f]}});
-        job_bytes_ += sizes[f];
+      for (int f = 0; f < all[rank].names_size(); ++f) {
+        files.push_back({rank, {all[rank].names(f), all[rank].sizes(f)}});
+        job_bytes_ += all[rank].sizes(f);
       }
     }
     std::ranges::stable_sort(index.files, {}, &ShardFile::rank);
-    SK_RETURN_IF_ERROR(operation_.workers().ForEach(std::ssize(files), 0, [&](int64_t f) {
+    return operation_.workers().ForEach(std::ssize(files), 0, [&](int64_t f) {
       const auto& [rank, file] = files[f];
       return CheckVisible(folder_ / file.name, file.size, save_id_, rank);
-    }));
-    return "";
-  };
-  std::vector<ShardFile> rows;
-  for (const FilePlan& shard : shards_) rows.push_back(shard.file);
-  Payloads parts = {EncodeShardFiles(rows), ""};
-  std::vector<int64_t> sizes;
-  for (const auto& [name, size] : own) {
-    parts.push_back(name);
-    sizes.push_back(size);
-  }
-  parts[1] = PackNumbers(sizes);
-  return operation_.Round(PackStrings(parts), gather).status();
+    });
+  });
 }
 
 absl::Status CommitRounds::Commit(Index& index, SaveReport& report) {
-  const auto commit = [&]() -> absl::StatusOr<std::string> {
+  const auto commit = [&]() -> absl::StatusOr<proto::Committed> {
     SK_RETURN_IF_ERROR(destination_.Commit(index, warnings_));
-    AppendFixed64(job_bytes_, warnings_.emplace_back());
-    return PackStrings(warnings_);
+    proto::Committed answer;
+    answer.set_job_bytes(job_bytes_);
+    answer.mutable_warnings()->Add(warnings_.begin(), warnings_.end());
+    return answer;
   };
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation_.Announce(commit));
-  SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(answer));
-  report.warnings.insert(report.warnings.end(), parts.begin(), parts.end() - 1);
-  report.timing.job_bytes = static_cast<int64_t>(Fixed64(parts.back()));
+  SK_ASSIGN_OR_RETURN(const auto answer, operation_.Announce<proto::Committed>(commit));
+  std::ranges::copy(answer.warnings(), std::back_inserter(report.warnings));
+  report.timing.job_bytes = answer.job_bytes();
   return absl::OkStatus();
 }
 

@@ -7,21 +7,10 @@
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/planner/path_tree.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
-
-using Payloads = std::vector<std::string>;
-
-// For each entry: its number, how many fingerprints it has, and those.
-absl::StatusOr<Fingerprints> UnpackFingerprints(const std::string& payload) {
-  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers, UnpackNumbers(payload));
-  Fingerprints prints;
-  for (auto at = numbers.begin(); at != numbers.end(); at += 2 + at[1]) {
-    prints[static_cast<int>(at[0])].assign(at + 2, at + 2 + at[1]);
-  }
-  return prints;
-}
 
 class Negotiation {
  public:
@@ -42,34 +31,31 @@ class Negotiation {
     const bool usable = plan_ != nullptr && plan_->id != 0 &&
                         plan_->description.common == description.common &&
                         plan_->description.particulars == description.particulars;
-    const auto compare = [](const Payloads& ids) {
-      return std::ranges::count(ids, ids[0]) == std::ssize(ids) ? ids[0] : "";
-    };
-    SK_ASSIGN_OR_RETURN(const std::string shared,
-                        operation_.Round(usable ? absl::StrCat(plan_->id) : "", compare));
-    if (!shared.empty()) return absl::OkStatus();
+    // The ranks' ids are equal if the greatest is also the least.
+    const int64_t id = usable ? static_cast<int64_t>(plan_->id) : 0;
+    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> greatest, operation_.Greatest({id, -id}));
+    if (usable && greatest.at(0) == -greatest.at(1)) return absl::OkStatus();
 
     plan_ = std::make_shared<SavePlan>();
     plan_->description = std::move(description);
-    Payloads particulars;
-    const auto keep = [&](const Payloads& all) {
+    std::vector<std::string> particulars;
+    SK_RETURN_IF_ERROR(operation_.Report(plan_->description.particulars, [&](const auto& all) {
       particulars = all;
-      return std::string();
-    };
-    SK_RETURN_IF_ERROR(operation_.Round(plan_->description.particulars, keep).status());
-    const auto merge = [&](const Grouped<std::string>& common) -> absl::StatusOr<std::string> {
+      return absl::OkStatus();
+    }));
+    const auto merge = [&](const Grouped<std::string>& common) -> absl::StatusOr<proto::NewPlan> {
       SK_ASSIGN_OR_RETURN(plan_->survey, Survey::Merge(common, particulars));
-      std::vector<int64_t> contested;
+      proto::NewPlan answer;
+      answer.set_catalog(EncodeCatalog(ChooseWriters(plan_->survey, {})));
       for (int e = 0; e < std::ssize(plan_->survey.items); ++e) {
-        if (plan_->survey.contested(e)) contested.push_back(e);
+        if (plan_->survey.contested(e)) answer.add_contested(e);
       }
-      return PackStrings({EncodeCatalog(ChooseWriters(plan_->survey, {})), PackNumbers(contested)});
+      return answer;
     };
-    SK_ASSIGN_OR_RETURN(const std::string answer,
-                        operation_.DistinctRound(plan_->description.common, merge));
-    SK_ASSIGN_OR_RETURN(Payloads parts, UnpackStrings(answer));
-    SK_ASSIGN_OR_RETURN(plan_->contested, UnpackNumbers(parts.at(1)));
-    return Adopt(std::move(parts[0]));
+    SK_ASSIGN_OR_RETURN(proto::NewPlan answer,
+                        operation_.DistinctRound<proto::NewPlan>(plan_->description.common, merge));
+    plan_->contested.assign(answer.contested().begin(), answer.contested().end());
+    return Adopt(std::move(*answer.mutable_catalog()));
   }
 
   absl::Status Adopt(std::string catalog) {
@@ -78,7 +64,7 @@ class Negotiation {
         [&] { return plan_->Adopt(std::move(catalog), specs_, operation_.rank()); });
   }
 
-  absl::StatusOr<std::string> PackFingerprints(const CapturedState& captured) {
+  absl::StatusOr<proto::Fingerprints> HashContested(const CapturedState& captured) {
     std::vector<int64_t> held = plan_->contested;
     std::erase_if(held, [&](int64_t entry) { return plan_->leaf_of_entry[entry] < 0; });
     std::vector<Fingerprints::mapped_type> prints(held.size());
@@ -90,21 +76,25 @@ class Negotiation {
             return absl::OkStatus();
           });
     }));
-    std::vector<int64_t> numbers;
+    proto::Fingerprints message;
     for (size_t i = 0; i < held.size(); ++i) {
-      numbers.push_back(held[i]);
-      numbers.push_back(std::ssize(prints[i]));
-      numbers.insert(numbers.end(), prints[i].begin(), prints[i].end());
+      for (const uint64_t hash : prints[i]) {
+        message.add_entries(static_cast<int>(held[i]));
+        message.add_hashes(hash);
+      }
     }
-    return PackNumbers(numbers);
+    return message;
   }
 
   // Changes the plan if other entries differ than it expects.
   absl::Status CompareReplicas(const CapturedState& captured) {
-    const auto compare = [&](const Grouped<std::string>& packed) -> absl::StatusOr<std::string> {
-      Grouped<Fingerprints> prints{.group_of = packed.group_of};
-      for (const std::string& payload : packed.distinct) {
-        SK_ASSIGN_OR_RETURN(prints.distinct.emplace_back(), UnpackFingerprints(payload));
+    const auto compare =
+        [&](const Grouped<proto::Fingerprints>& all) -> absl::StatusOr<std::string> {
+      Grouped<Fingerprints> prints{.group_of = all.group_of};
+      for (const proto::Fingerprints& rows : all.distinct) {
+        Fingerprints& of_rank = prints.distinct.emplace_back();
+        for (int i = 0; i < rows.entries_size(); ++i)
+          of_rank[rows.entries(i)].push_back(rows.hashes(i));
       }
       SK_ASSIGN_OR_RETURN(const std::vector<Differing> differing,
                           plan_->survey.FindDiffering(prints));
@@ -114,8 +104,9 @@ class Negotiation {
       if (differing == plan_->differing) return "";
       return EncodeCatalog(ChooseWriters(plan_->survey, differing));
     };
-    SK_ASSIGN_OR_RETURN(std::string payload, PackFingerprints(captured));
-    SK_ASSIGN_OR_RETURN(std::string catalog, operation_.DistinctRound(std::move(payload), compare));
+    SK_ASSIGN_OR_RETURN(proto::Fingerprints own, HashContested(captured));
+    SK_ASSIGN_OR_RETURN(std::string catalog,
+                        operation_.DistinctRound<std::string>(std::move(own), compare));
     return catalog.empty() ? absl::OkStatus() : Adopt(std::move(catalog));
   }
 
@@ -138,7 +129,7 @@ absl::Status AgreeOnPlan(Operation& operation, const CapturedState& captured,
 }
 
 std::string SavePlan::DescribeDiffering(const std::vector<Differing>& entries) const {
-  Payloads keys;
+  std::vector<std::string> keys;
   for (const Differing& one : entries) keys.push_back(Quoted(catalog.entries[one.entry].path));
   return absl::StrCat(
       "the ranks hold different contents under ", ListSome(keys),

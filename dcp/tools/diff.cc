@@ -108,16 +108,14 @@ class Differ {
                                                  operation.size()));
       return absl::OkStatus();
     }));
-    const auto earliest = [&](const Grouped<std::string>& ranks) -> absl::StatusOr<std::string> {
-      for (const std::string& payload : ranks.distinct) {
-        SK_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs, UnpackNumbers(payload));
+    const auto earliest = [&](const Grouped<std::vector<int64_t>>& ranks) {
+      for (const std::vector<int64_t>& theirs : ranks.distinct) {
         for (size_t i = 0; i < mine.size(); ++i) mine[i] = std::min(mine[i], theirs[i]);
       }
-      return PackNumbers(mine);
+      return mine;
     };
-    SK_ASSIGN_OR_RETURN(const std::string answer,
-                        operation.DistinctRound(PackNumbers(mine), earliest));
-    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> elements, UnpackNumbers(answer));
+    SK_ASSIGN_OR_RETURN(const auto elements,
+                        operation.DistinctRound<std::vector<int64_t>>(mine, earliest));
     for (size_t i = 0; i < elements.size(); ++i) {
       if (elements[i] == kNoDifference) continue;
       report_.differences.push_back(

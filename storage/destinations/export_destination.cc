@@ -81,8 +81,9 @@ absl::Status Taken(const Location& target) {
 }
 
 absl::Status CannotSwap(const Location& target, const std::string& reason) {
-  return absl::UnimplementedError(absl::StrCat(Quoted(target.path()), kCannotSwap, reason,
-                                               ". Choose another path, or remove it first"));
+  return Tagged(absl::UnimplementedError(Quoted(target.path()) + " cannot be overwritten safely: " +
+                                         reason + ". Choose another path, or remove it first"),
+                kCannotSwapTag);
 }
 
 // Its ticket goes first.

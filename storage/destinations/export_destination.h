@@ -24,8 +24,8 @@ enum class Arrival : uint8_t {
   kSwap,
 };
 
-// In the message of the refusal to overwrite a folder that cannot be swapped.
-inline constexpr char kCannotSwap[] = " cannot be overwritten safely: ";
+// The tag of the refusal to overwrite a folder that cannot be swapped.
+inline constexpr char kCannotSwapTag[] = "shardkeep/cannot_swap";
 
 // Step 1, on one rank. AlreadyExists if anything but an empty folder is there, unless `overwrite`.
 absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bool overwrite);

@@ -81,9 +81,8 @@ absl::Status IssueTicket(const Location& folder, uint64_t save_id) {
 }
 
 absl::Status Fenced(const Location& folder) {
-  return absl::AbortedError(absl::StrCat("the unfinished files in ", Quoted(folder.path()),
-                                         " were cleared away before the save could commit. ",
-                                         kRivalHint));
+  return LostToRival("the unfinished files in " + Quoted(folder.path()) +
+                     " were cleared away before the save could commit");
 }
 
 absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists) {

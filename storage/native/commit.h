@@ -54,8 +54,6 @@ absl::Status Occupied(const Location& folder, const std::string& name);
 
 // The error of a save whose ticket was taken away.
 absl::Status Fenced(const Location& folder);
-// How that message ends, as does that of an aborted upload. Only words pass between ranks.
-inline constexpr char kRivalHint[] = "Is another job saving there?";
 
 // Aborted if the ticket was taken away.
 absl::Status PublishIndex(const Location& folder, const Index& index, IfExists if_exists);

@@ -18,7 +18,8 @@
 #include "shardkeep/base/random_id.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
-#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/dcp/comm/payload.h"
+#include "shardkeep/proto/control.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -94,9 +95,6 @@ void DropClosed(std::list<Stranger>& strangers) {
   strangers.remove_if([](const Stranger& stranger) { return !stranger.socket.is_open(); });
 }
 
-// The parts of an invitation.
-enum Part : uint8_t { kGreeting, kPassword, kHost, kAddresses };
-
 }  // namespace
 
 std::string HostIdentity() {
@@ -157,7 +155,12 @@ absl::Status Reception::ListenAt(const std::vector<Address>& addresses) {
 }
 
 std::string Reception::Invitation() const {
-  return PackStrings({greeting_, password_, HostIdentity()}) + PackStrings(addresses_);
+  proto::Invitation invitation;
+  invitation.set_greeting(greeting_);
+  invitation.set_password(password_);
+  invitation.set_host(HostIdentity());
+  invitation.mutable_addresses()->Add(addresses_.begin(), addresses_.end());
+  return EncodePayload(invitation);
 }
 
 absl::StatusOr<std::vector<Link>> Reception::Admit() {
@@ -185,14 +188,15 @@ absl::StatusOr<std::vector<Link>> Reception::Admit() {
   return links;
 }
 
-absl::StatusOr<Guest> Guest::Invited(std::string_view invitation, int rank) {
-  SK_ASSIGN_OR_RETURN(const std::vector<std::string> parts, UnpackStrings(invitation));
+absl::StatusOr<Guest> Guest::Invited(std::string encoded_invitation, int rank) {
+  proto::Invitation invitation;
+  SK_RETURN_IF_ERROR(DecodePayload(encoded_invitation, invitation));
   Guest guest;
-  guest.greeting_ = parts.at(kGreeting);
-  guest.answer_ = parts.at(kPassword);
+  guest.greeting_ = invitation.greeting();
+  guest.answer_ = invitation.password();
   AppendFixed64(rank, guest.answer_);
-  guest.on_other_host_ = parts.at(kHost).empty() || parts[kHost] != HostIdentity();
-  for (const Address& address : std::span(parts).subspan(kAddresses)) {
+  guest.on_other_host_ = invitation.host().empty() || invitation.host() != HostIdentity();
+  for (const Address& address : invitation.addresses()) {
     const sockaddr_storage stored = ToSockaddr(address);
     if (stored.ss_family == AF_UNIX && guest.on_other_host_) continue;
     Socket socket(::socket(stored.ss_family, SOCK_STREAM | kSocketFlags, 0));

@@ -7,7 +7,6 @@
 
 #include <list>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -55,7 +54,7 @@ class Reception {
 // Another rank's side. It tries all addresses at once, since some may lead nowhere.
 class Guest {
  public:
-  static absl::StatusOr<Guest> Invited(std::string_view invitation, int rank);
+  static absl::StatusOr<Guest> Invited(std::string encoded_invitation, int rank);
 
   // The link to rank 0 once it is made, and nothing until then.
   std::vector<Link> Knock();

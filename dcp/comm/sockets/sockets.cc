@@ -50,7 +50,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> ConnectSockets(Operation& operatio
                                          std::ranges::count(hosts, hosts[0]) < std::ssize(hosts)));
     return reception->Invitation();
   };
-  SK_ASSIGN_OR_RETURN(const std::string invitation, operation.Round(HostIdentity(), invite));
+  SK_ASSIGN_OR_RETURN(const std::string invitation,
+                      operation.Round<std::string>(HostIdentity(), invite));
   const auto links = std::make_shared<std::vector<Link>>();
   SK_RETURN_IF_ERROR(operation.Work([&] {
     return reception != nullptr ? AdmitAll(operation, *reception, *links)

@@ -2,12 +2,12 @@
 // tells from that whether rank 0 is out of reach, or the invitation is an earlier job's.
 #include "shardkeep/dcp/comm/sockets/store_rendezvous.h"
 
-#include "absl/strings/str_cat.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/random_id.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/sockets/handshake.h"
 #include "shardkeep/dcp/comm/sockets/sockets.h"
+#include "shardkeep/proto/control.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -28,12 +28,13 @@ class Inviter {
       : reception_(size), store_(std::move(store)) {}
 
   absl::StatusOr<std::vector<Link>> Advance() {
-    SK_RETURN_IF_ERROR(reception_.Listen(store_->Find(kOtherHostKey) == posted_));
+    SK_RETURN_IF_ERROR(reception_.Listen(store_->Find(kOtherHostKey) == posted_.invitation()));
     if (std::string invitation = reception_.Invitation();
-        invitation != posted_ || Clock::now() - posted_at_ >= kPulse) {
-      posted_ = std::move(invitation);
+        invitation != posted_.invitation() || Clock::now() - posted_at_ >= kPulse) {
+      posted_.set_invitation(std::move(invitation));
+      posted_.set_pulse(posted_.pulse() + 1);
       posted_at_ = Clock::now();
-      store_->Set(kInvitationKey, PackStrings({posted_, absl::StrCat(++pulses_)}));
+      store_->Set(kInvitationKey, EncodePayload(posted_));
     }
     return reception_.Admit();
   }
@@ -41,9 +42,8 @@ class Inviter {
  private:
   Reception reception_;
   std::unique_ptr<RendezvousStore> store_;
-  std::string posted_;
+  proto::Notice posted_;
   Clock::time_point posted_at_;
-  int64_t pulses_ = 0;
 };
 
 class Invitee {
@@ -52,11 +52,14 @@ class Invitee {
       : rank_(rank), store_(std::move(store)) {}
 
   absl::StatusOr<std::vector<Link>> Advance() {
-    const std::optional<std::string> notice = store_->Find(kInvitationKey);
-    if (!notice) return std::vector<Link>();
-    SK_ASSIGN_OR_RETURN(const std::vector<std::string> parts, UnpackStrings(*notice));
-    const bool is_new = std::exchange(invitation_, parts.at(0)) != parts[0];
-    const bool pulsed = std::exchange(pulse_, parts.at(1)) != parts[1];
+    std::optional<std::string> posted = store_->Find(kInvitationKey);
+    if (!posted) return std::vector<Link>();
+    proto::Notice notice;
+    SK_RETURN_IF_ERROR(DecodePayload(*posted, notice));
+    // Only a release from before Notice had these fields posts one without them.
+    if (notice.invitation().empty()) return CheckRelease(rank_, 0, "");
+    const bool is_new = std::exchange(invitation_, notice.invitation()) != notice.invitation();
+    const bool pulsed = std::exchange(pulse_, notice.pulse()) != notice.pulse();
     if (is_new) {
       SK_ASSIGN_OR_RETURN(guest_, Guest::Invited(invitation_, rank_));
     }
@@ -73,7 +76,7 @@ class Invitee {
   int rank_;
   std::unique_ptr<RendezvousStore> store_;
   std::string invitation_;
-  std::string pulse_;
+  uint64_t pulse_ = 0;
   int pulses_ = 0;
   Guest guest_;
 };

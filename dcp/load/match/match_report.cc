@@ -9,7 +9,7 @@
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/load/match/key_rules.h"
 #include "shardkeep/planner/proto_convert.h"
-#include "shardkeep/proto/control.pb.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {

@@ -5,45 +5,26 @@
 #include "shardkeep/base/interner.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/state/value_codec.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 namespace {
 
-using Payloads = std::vector<std::string>;
-
-// A subtree travels as one of these, and then its catalog or the message about the damage.
-constexpr char kSound = '+';
-constexpr char kDamaged = '-';
-
-// A list of subtrees is their rows of entry, copy and text, and then the distinct texts.
-class SubtreeList {
- public:
-  void Add(int64_t entry, int64_t copy, const std::string& text) {
-    const auto [number, added] = numbers_.Add(text);
-    if (added) parts_.push_back(text);
-    rows_.insert(rows_.end(), {entry, copy, number});
+// Fills a SubtreeList, in which equal texts stand once.
+struct SubtreeListBuilder {
+  void Add(int entry, int copy, const std::string& text, bool damaged) {
+    const auto [number, added] = numbers.Add({text, damaged});
+    if (added) {
+      list.add_texts(text);
+      list.add_damaged(damaged);
+    }
+    list.add_entries(entry);
+    list.add_copies(copy);
+    list.add_text_of(number);
   }
 
-  absl::Status Merge(const std::string& packed) {
-    SK_ASSIGN_OR_RETURN(const Payloads parts, UnpackStrings(packed));
-    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> rows, UnpackNumbers(parts.at(0)));
-    for (size_t i = 0; i < rows.size(); i += 3)
-      Add(rows[i], rows[i + 1], parts.at(1 + rows[i + 2]));
-    return absl::OkStatus();
-  }
-
-  std::string Pack() {
-    parts_[0] = PackNumbers(rows_);
-    return PackStrings(parts_);
-  }
-
-  const std::vector<int64_t>& rows() const { return rows_; }
-  std::span<const std::string> texts() const { return std::span(parts_).subspan(1); }
-
- private:
-  Interner<std::string> numbers_;
-  std::vector<int64_t> rows_;
-  Payloads parts_ = {""};
+  proto::SubtreeList list;
+  Interner<std::pair<std::string, bool>> numbers;
 };
 
 bool IsSharedAhead(const Entry& entry) {
@@ -73,26 +54,28 @@ absl::StatusOr<LoadSource> LoadSource::Remote(Operation& operation, const Catalo
   LoadSource source(catalog);
   if (std::ranges::none_of(catalog.entries, IsSharedAhead)) return source;
 
-  SubtreeList mine;
+  SubtreeListBuilder mine;
   for (const auto& [key, subtree] : known) {
-    mine.Add(key.first, key.second,
-             subtree.ok() ? kSound + *subtree : kDamaged + std::string(subtree.status().message()));
+    mine.Add(key.first, key.second, subtree.value_or(std::string(subtree.status().message())),
+             !subtree.ok());
   }
-  const auto merge = [](const Payloads& lists) -> absl::StatusOr<std::string> {
-    SubtreeList merged;
-    for (const std::string& list : lists) SK_RETURN_IF_ERROR(merged.Merge(list));
-    return merged.Pack();
+  const auto merge = [](const std::vector<proto::SubtreeList>& lists) {
+    SubtreeListBuilder merged;
+    for (const proto::SubtreeList& list : lists) {
+      for (int i = 0; const int text : list.text_of()) {
+        merged.Add(list.entries(i), list.copies(i), list.texts(text), list.damaged(text));
+        ++i;
+      }
+    }
+    return std::move(merged.list);
   };
-  SK_ASSIGN_OR_RETURN(const std::string answer, operation.Round(mine.Pack(), merge));
-  SubtreeList all;
-  SK_RETURN_IF_ERROR(all.Merge(answer));
-  for (const std::string& text : all.texts()) {
-    source.distinct_.emplace_back(text.substr(1));
-    if (text[0] == kDamaged) source.distinct_.back() = absl::DataLossError(text.substr(1));
+  SK_ASSIGN_OR_RETURN(const auto all, operation.Round<proto::SubtreeList>(mine.list, merge));
+  for (int i = 0; i < all.texts_size(); ++i) {
+    source.distinct_.emplace_back(all.texts(i));
+    if (all.damaged(i)) source.distinct_.back() = absl::DataLossError(all.texts(i));
   }
-  const std::vector<int64_t>& rows = all.rows();
-  for (size_t i = 0; i < rows.size(); i += 3)
-    source.subtrees_[{rows[i], rows[i + 1]}] = rows[i + 2];
+  for (int i = 0; i < all.entries_size(); ++i)
+    source.subtrees_[{all.entries(i), all.copies(i)}] = all.text_of(i);
   return source;
 }
 
@@ -116,7 +99,7 @@ absl::StatusOr<State> LoadSource::Tell(const LeafRef& value) const {
 
 absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalog) {
   SK_ASSIGN_OR_RETURN(const std::string encoded,
-                      operation.Announce([&] { return EncodeCatalog(*catalog); }));
+                      operation.Announce<std::string>([&] { return EncodeCatalog(*catalog); }));
   if (operation.rank() == 0) return Catalog();
   return DecodeCatalog(encoded);
 }

@@ -3,28 +3,22 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/save/pending_save.h"
-#include "shardkeep/storage/native/commit.h"
+#include "shardkeep/proto/calls.pb.h"
 #include "shardkeep/storage/run/open_checkpoint.h"
+#include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kAttempts = 4;
 
-// Rank 0's answers to what the ranks see. The last two are followed by more.
-constexpr char kAgreed = '=';
-constexpr char kOnlyRank0 = '0';
-constexpr char kLookAgain = '>';
-constexpr char kCompareWhole = '?';
-
-using Payloads = std::vector<std::string>;
+using proto::Sighting;
+using proto::SightingVerdict;
 
 absl::Status NotTheSame(const Location& location, int64_t rank) {
   return absl::AbortedError(
@@ -71,17 +65,17 @@ class Opening {
                                          : leads         ? kOpenNewest
                                                          : kRefuse));
     }
-    SK_ASSIGN_OR_RETURN(std::string answer, Compare(!reading_.chosen));
-    if (answer[0] == kLookAgain) {
-      const std::string member = answer.substr(1);
+    SK_ASSIGN_OR_RETURN(SightingVerdict verdict, Compare(!reading_.chosen));
+    if (verdict.next() == SightingVerdict::LOOK_AGAIN) {
       if (!leads) {
-        SK_RETURN_IF_ERROR(member.empty() ? Open(location_, kOpenNewest)
-                                          : Open(location_.At(member), kIgnore));
+        SK_RETURN_IF_ERROR(verdict.member().empty()
+                               ? Open(location_, kOpenNewest)
+                               : Open(location_.At(verdict.member()), kIgnore));
       }
-      SK_ASSIGN_OR_RETURN(answer, Compare(false));
+      SK_ASSIGN_OR_RETURN(verdict, Compare(false));
     }
-    if (answer[0] == kCompareWhole) SK_RETURN_IF_ERROR(CompareWhole(answer.substr(1)));
-    checkpoints.shared = answer[0] != kOnlyRank0;
+    if (verdict.next() == SightingVerdict::COMPARE_WHOLE) SK_RETURN_IF_ERROR(CompareWhole(verdict));
+    checkpoints.shared = verdict.next() != SightingVerdict::ONLY_RANK0;
     checkpoints.push_back(checkpoints.shared || leads ? *std::move(opened_) : nullptr);
     return absl::OkStatus();
   }
@@ -94,65 +88,67 @@ class Opening {
     });
   }
 
-  // A rank sends its checkpoint's id and stamp, or nothing.
-  absl::StatusOr<std::string> Compare(bool may_look_again) {
-    std::string own;
+  absl::StatusOr<SightingVerdict> Compare(bool may_look_again) {
+    Sighting own;
     if (opened_.ok()) {
-      AppendFixed64((*opened_)->summary().id, own);
-      AppendFixed64((*opened_)->summary().stamp, own);
+      own.set_found(true);
+      own.set_id((*opened_)->summary().id);
+      own.set_stamp((*opened_)->summary().stamp);
     }
-    return operation_.Round(own, [&](const Payloads& seen) { return Judge(seen, may_look_again); });
+    return operation_.Round<SightingVerdict>(
+        own, [&](const auto& seen) { return Judge(seen, may_look_again); });
   }
 
   // Callers start afresh on NotFound, so that is the answer only if no rank sees a checkpoint.
-  absl::StatusOr<std::string> Judge(const Payloads& seen, bool may_look_again) const {
+  absl::StatusOr<SightingVerdict> Judge(const std::vector<Sighting>& seen,
+                                        bool may_look_again) const {
     const Viewers viewers = reading_.viewers;
-    if (may_look_again && viewers != Viewers::kRank0 && seen.size() > 1) {
-      if (!opened_.ok()) return std::string{kLookAgain};
-      const std::string& member = (*opened_)->summary().member;
-      if (!member.empty()) return kLookAgain + member;
+    SightingVerdict verdict;
+    if (opened_.ok()) verdict.set_member((*opened_)->summary().member);
+    if (may_look_again && viewers != Viewers::kRank0 && seen.size() > 1 &&
+        (!opened_.ok() || !verdict.member().empty())) {
+      verdict.set_next(SightingVerdict::LOOK_AGAIN);
+      return verdict;
     }
-    const auto differs = [&](const std::string& one) {
-      return one.substr(0, 8) != seen[0].substr(0, 8);
+    const auto differs = [&](const Sighting& one) {
+      return one.found() != seen[0].found() || one.id() != seen[0].id();
     };
     // Rank 0 speaks for ranks that see nothing, but not for one that sees something else.
-    const auto agrees = [&](const std::string& one) { return one.empty() || !differs(one); };
+    const auto agrees = [&](const Sighting& one) { return !one.found() || !differs(one); };
     if (viewers != Viewers::kAll && opened_.ok() && std::ranges::all_of(seen, agrees) &&
-        (viewers == Viewers::kRank0 || std::ranges::count(seen, "") > 0)) {
-      return std::string{kOnlyRank0};
+        (viewers == Viewers::kRank0 || !std::ranges::all_of(seen, &Sighting::found))) {
+      verdict.set_next(SightingVerdict::ONLY_RANK0);
+      return verdict;
     }
     if (const auto other = std::ranges::find_if(seen, differs); other != seen.end()) {
       return NotTheSame(location_, other - seen.begin());
     }
     if (!opened_.ok()) return opened_.status();
-    std::set<std::string> stamps;
-    std::vector<int64_t> first_holders;
-    for (int64_t rank = 0; rank < std::ssize(seen); ++rank) {
-      if (stamps.insert(seen[rank]).second) first_holders.push_back(rank);
+    std::set<uint64_t> stamps;
+    for (int rank = 0; rank < std::ssize(seen); ++rank) {
+      if (stamps.insert(seen[rank].stamp()).second) verdict.add_readers(rank);
     }
-    if (stamps.size() == 1) return std::string{kAgreed};
-    if (!last_attempt_) return NotTheSame(location_, first_holders[1]);
-    return kCompareWhole + PackNumbers(first_holders);
+    if (stamps.size() == 1) return verdict;
+    if (!last_attempt_) return NotTheSame(location_, verdict.readers(1));
+    verdict.set_next(SightingVerdict::COMPARE_WHOLE);
+    return verdict;
   }
 
   // One rank reads each copy of the files.
-  absl::Status CompareWhole(const std::string& packed) {
-    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> readers, UnpackNumbers(packed));
-    std::string own;
-    if (std::ranges::binary_search(readers, operation_.rank())) {
+  absl::Status CompareWhole(const SightingVerdict& verdict) {
+    uint64_t hash = 0;
+    if (std::ranges::binary_search(verdict.readers(), operation_.rank())) {
       SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-        SK_ASSIGN_OR_RETURN(const uint64_t hash, HashFiles(**opened_, operation_.workers()));
-        AppendFixed64(hash, own);
+        SK_ASSIGN_OR_RETURN(hash, HashFiles(**opened_, operation_.workers()));
         return absl::OkStatus();
       }));
     }
-    const auto compare = [&](const Payloads& hashes) -> absl::StatusOr<std::string> {
-      for (const int64_t rank : readers) {
+    return operation_.Report(static_cast<int64_t>(hash), [&](const std::vector<int64_t>& hashes) {
+      for (const int rank : verdict.readers()) {
         if (hashes[rank] != hashes[0]) return NotTheSame(location_, rank);
       }
-      return "";
-    };
-    return operation_.Round(own, compare).status();
+      return absl::OkStatus();
+    });
   }
 
   Operation& operation_;
@@ -166,23 +162,15 @@ class Opening {
 
 absl::Status ConfirmReads(Operation& operation, CheckpointReader& checkpoint, bool shared) {
   if (checkpoint.summary().has_checksums) return absl::OkStatus();
-  std::vector<int64_t> open_runs;
+  std::string open_runs;
   SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
     SK_RETURN_IF_ERROR(checkpoint.CheckUnchanged());
     SK_ASSIGN_OR_RETURN(open_runs, checkpoint.crcs().SettleOwn(checkpoint));
-    return shared ? absl::OkStatus() : CrcLedger::Settle(checkpoint, open_runs);
+    return shared ? absl::OkStatus() : CrcLedger::Settle(checkpoint, {open_runs});
   }));
   if (!shared || !checkpoint.summary().has_crcs) return absl::OkStatus();
-  const auto settle = [&](const Payloads& of_ranks) -> absl::StatusOr<std::string> {
-    std::vector<int64_t> all;
-    for (const std::string& packed : of_ranks) {
-      SK_ASSIGN_OR_RETURN(const std::vector<int64_t> runs, UnpackNumbers(packed));
-      all.insert(all.end(), runs.begin(), runs.end());
-    }
-    SK_RETURN_IF_ERROR(CrcLedger::Settle(checkpoint, all));
-    return "";
-  };
-  return operation.Round(PackNumbers(open_runs), settle).status();
+  return operation.Report(open_runs,
+                          [&](const auto& all) { return CrcLedger::Settle(checkpoint, all); });
 }
 
 absl::Status ExplainDamage(const CheckpointReader& checkpoint, const Location& location,
@@ -229,7 +217,7 @@ absl::Status ReadingCall::Run(
   while (absl::IsAborted(status) && attempts++ < kAttempts) {
     status = Operation::Run(ranks, options, attempt);
     // A conversion that started over would fence its rival in turn.
-    if (absl::StrContains(status.message(), kRivalHint)) break;
+    if (HasTag(status, kRivalTag)) break;
   }
   return status;
 }

@@ -8,7 +8,7 @@
 #include "shardkeep/base/random_id.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
-#include "shardkeep/storage/native/commit.h"
+#include "shardkeep/storage/store_helpers.h"
 #include "shardkeep/storage/stores/s3/aws.h"
 
 namespace shardkeep::s3 {
@@ -222,9 +222,8 @@ absl::Status CompleteUpload(Client& client, const Upload& upload,
   if (!landed.ok() && absl::IsNotFound(status)) return landed.status();
   if (!absl::IsFailedPrecondition(status)) return status;
   // After a conflict, neither of the two writes need have succeeded.
-  return PeekObject(client, upload.url).ok()
-             ? absl::AlreadyExistsError(status.message())
-             : absl::AbortedError(absl::StrCat(status.message(), ". ", kRivalHint));
+  return PeekObject(client, upload.url).ok() ? absl::AlreadyExistsError(status.message())
+                                             : LostToRival(std::string(status.message()));
 }
 
 absl::StatusOr<bool> HasLanded(Client& client, const Upload& upload) {

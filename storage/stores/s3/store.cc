@@ -14,7 +14,6 @@
 #include "shardkeep/base/parallel.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
-#include "shardkeep/storage/native/commit.h"
 #include "shardkeep/storage/s3_store.h"
 #include "shardkeep/storage/store_helpers.h"
 #include "shardkeep/storage/stores/object_store.h"
@@ -200,8 +199,7 @@ class S3Store final : public ObjectStore {
   absl::Status CheckCurrent(const Upload& upload) {
     SK_ASSIGN_OR_RETURN(const bool landed, HasLanded(*client_, upload));
     if (landed) return absl::OkStatus();
-    return absl::AbortedError("a later write to " + Quoted(upload.url) + " took precedence. " +
-                              kRivalHint);
+    return LostToRival("a later write to " + Quoted(upload.url) + " took precedence");
   }
 
   absl::Status AbortUnless(absl::Status status, const Upload& upload) {

@@ -12,7 +12,7 @@
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
-#include "shardkeep/storage/native/commit.h"
+#include "shardkeep/storage/store_helpers.h"
 #include "shardkeep/storage/stores/s3/requests.h"
 
 namespace shardkeep::s3 {
@@ -123,7 +123,7 @@ class UploadFile final : public WriteFile {
 
   absl::Status Explain(absl::Status status) const {
     if (!absl::IsNotFound(status)) return status;
-    return absl::AbortedError("the upload of " + Quoted(url_) + " was aborted. " + kRivalHint);
+    return LostToRival("the upload of " + Quoted(url_) + " was aborted");
   }
 
   const std::shared_ptr<Client> client_;

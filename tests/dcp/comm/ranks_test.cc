@@ -3,7 +3,9 @@
 #include <future>
 #include <thread>
 
+#include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/storage/posix_store.h"
+#include "shardkeep/storage/store_helpers.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -20,6 +22,28 @@ struct Hook final : Stateful {
   }
   absl::Status Restore(State /*loaded*/) override { return Capture().status(); }
   std::function<void()> run;
+};
+
+// A rank whose messages say that it runs another release. Of two values of one field in a protobuf
+// message, the last counts.
+class OtherRelease final : public Communicator {
+ public:
+  OtherRelease(std::shared_ptr<Communicator> inner, const std::string& release)
+      : Communicator(inner->rank(), inner->size()),
+        inner_(std::move(inner)),
+        field_(std::string{7 << 3 | 2, static_cast<char>(release.size())} + release) {}
+
+  absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
+    return inner_->Send(to, std::make_shared<std::string>(*bytes + field_));
+  }
+  absl::StatusOr<std::optional<Message>> Poll() override { return inner_->Poll(); }
+  bool AllSent() const override { return inner_->AllSent(); }
+  void Wait(std::chrono::microseconds longest) override { inner_->Wait(longest); }
+  Transport* transport() override { return inner_->transport(); }
+
+ private:
+  std::shared_ptr<Communicator> inner_;
+  std::string field_;
 };
 
 struct ThreeRanks {
@@ -39,6 +63,34 @@ struct ThreeRanks {
   std::string path = root / "c";
   Job job{3};
 };
+
+TEST_CASE_METHOD(ThreeRanks, "a rank of another release is named on every rank") {
+  const std::string release = GENERATE("9.9.9+abcd", "");
+  const auto other = std::make_shared<OtherRelease>(job.comm(2), release);
+  const auto save = [&](int rank) {
+    return Save(Make(rank), path, {.comm = rank == 2 ? other : job.comm(rank)}).status();
+  };
+  CheckError(job.Run(save), Code::kInvalidArgument,
+             {"different releases of Shardkeep: rank 0 has 0.",
+              release.empty() ? "rank 2 has an older one" : "rank 2 has 9.9.9+abcd"});
+  CHECK_FALSE(std::filesystem::exists(path));
+}
+
+TEST_CASE_METHOD(ThreeRanks, "an error's tags reach every rank, and its words are no tags") {
+  const bool tagged = GENERATE(false, true);
+  std::atomic<int> have_tag = 0;
+  const auto fail_on_rank_1 = [&](Operation& operation) {
+    if (operation.rank() != 1) return operation.Barrier();
+    return tagged ? LostToRival("it is gone") : absl::AbortedError("Is another job saving there?");
+  };
+  CheckError(job.Run([&](int rank) {
+    absl::Status status = Operation::Run(job.comm(rank), {}, fail_on_rank_1);
+    have_tag += HasTag(Within("later", status), kRivalTag) ? 1 : 0;
+    return status;
+  }),
+             Code::kAborted, {"rank 1: ", "Is another job saving there?"});
+  CHECK(have_tag == (tagged ? 3 : 0));
+}
 
 TEST_CASE_METHOD(ThreeRanks, "one rank's bad argument is everyone's error, and the job goes on") {
   for (int culprit = 0; culprit < 3; ++culprit) {

@@ -1,0 +1,36 @@
+// Turns what a rank contributes to a round into bytes, and back. Operation calls these functions.
+//
+// A payload with several fields is a message of proto/calls.proto. A number, or a list of numbers
+// or of strings, travels in a message of proto/control.proto. A std::string travels as it is: it is
+// one text, or a message that its owner has serialized already, such as a catalog.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace shardkeep {
+
+inline std::string EncodePayload(std::string bytes) { return bytes; }
+std::string EncodePayload(const std::vector<std::string>& items);
+std::string EncodePayload(const std::vector<int64_t>& items);
+inline std::string EncodePayload(int64_t number) { return EncodePayload(std::vector{number}); }
+template <typename Message>
+std::string EncodePayload(const Message& message) {
+  return message.SerializeAsString();
+}
+
+// Each overload may move from `bytes`, and returns DataLoss if they are no such payload.
+absl::Status DecodePayload(std::string& bytes, std::string& out);
+absl::Status DecodePayload(std::string& bytes, std::vector<std::string>& out);
+absl::Status DecodePayload(std::string& bytes, std::vector<int64_t>& out);
+absl::Status DecodePayload(std::string& bytes, int64_t& out);
+template <typename Message>
+absl::Status DecodePayload(std::string& bytes, Message& out) {
+  if (out.ParseFromString(bytes)) return absl::OkStatus();
+  return absl::DataLossError("a message between ranks cannot be parsed");
+}
+
+}  // namespace shardkeep
