@@ -25,7 +25,8 @@ absl::Status CheckShape(const Dims& shape) {
     return absl::InvalidArgumentError(
         absl::StrCat("a shape has ", shape.size(), " dimensions; the limit is ", kMaxDims));
   }
-  // Leaves room for 16-byte elements. Empty dimensions count as 1, so that strides fit too.
+  // 2^58 elements leave room for 16 bytes each. An empty dimension counts as 1, so that the strides
+  // fit in 64 bits too.
   int64_t room = int64_t{1} << 58;
   for (const int64_t extent : shape) {
     if (extent < 0 || extent > room) {

@@ -18,7 +18,7 @@ namespace {
 // chance of about 2^-55.
 constexpr uint64_t kPrime = (uint64_t{1} << 61U) - 1;
 
-// The total weight of the indices of `dim` below `index`.
+// Returns the total weight of the indices of `dim` below `index`.
 uint64_t WeightBelow(size_t dim, int64_t index) {
   uint64_t mixed = static_cast<uint64_t>(index) + (dim + 1) * 0x9e3779b97f4a7c15;
   for (int round = 0; round < 3; ++round) mixed = (mixed ^ mixed >> 32U) * 0xd6e8feb86659fd93;
@@ -42,7 +42,8 @@ bool Tiles(const std::vector<Piece>& pieces, const Box& region) {
   return weight == Weight(region);
 }
 
-// Halves a region that is not tiled until one element is left, and says what is wrong there.
+// Returns the error for pieces that do not tile `shape`. Halves the faulty region until one element
+// is left, and reports the gap or the overlap at that element.
 absl::Status ExplainFault(const std::vector<Piece>& pieces, const Dims& shape) {
   Box region = Box::Whole(shape);
   for (size_t d = 0; d < shape.size(); ++d) {

@@ -1,4 +1,6 @@
-// Irregular layouts: a list of boxes that tile a tensor.
+// An irregular layout: a list of boxes that tile a tensor, each with its rank. A Layout holds a
+// BoxTable when no mesh describes the shards. IrregularDistribution, DecodeCatalog and
+// ForeignReader create them.
 #pragma once
 
 #include <memory>
@@ -22,20 +24,24 @@ struct Piece {
   }
 };
 
+// Pieces that cover each element of a tensor exactly once. Immutable.
 class BoxTable {
  public:
-  // Refuses pieces that leave a gap, overlap, are empty or lie outside `shape`. The error names an
-  // element at fault and the ranks involved.
+  // Returns the table of `pieces`, or InvalidArgument if they leave a gap, overlap, are empty or
+  // lie outside `shape`. The error for a gap or an overlap names an element at fault and the ranks
+  // involved.
   static absl::StatusOr<std::shared_ptr<const BoxTable>> Create(Dims shape,
                                                                 std::vector<Piece> pieces);
 
   const Dims& shape() const { return shape_; }
-  // Ordered by offset.
+  // Returns all pieces, ordered by offset.
   const std::vector<Piece>& pieces() const { return pieces_; }
-  // The ranks that have a piece, in increasing order.
+  // Returns the ranks that have a piece, in increasing order.
   const std::vector<int>& ranks() const { return ranks_; }
 
+  // Returns the pieces, uncut, that have any element of `wanted`.
   std::vector<Piece> Touching(const Box& wanted) const;
+  // Returns the boxes of the pieces that `rank` has, ordered by offset.
   std::vector<Box> BoxesOf(int rank) const;
 
  private:
@@ -46,7 +52,8 @@ class BoxTable {
   std::vector<int> ranks_;
   // Positions in pieces_, ordered by rank.
   std::vector<int> by_rank_;
-  // How far along the first dimension the pieces up to each one reach.
+  // reach_[i] is the furthest that pieces 0 to i extend along the first dimension. Touching
+  // searches it for the first piece that can overlap a box.
   std::vector<int64_t> reach_;
 };
 

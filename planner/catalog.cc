@@ -23,6 +23,7 @@ absl::Status CheckIsTree(const std::vector<Entry>& entries) {
   return tree.Validate();
 }
 
+// Turns each list that skips a position into a map whose keys are the positions.
 void UnlistGaps(std::vector<Entry>& entries) {
   PathTree tree;
   for (const Entry& entry : entries) tree.Insert(entry.path);
@@ -57,7 +58,7 @@ std::string Describe(EntryKind kind, DType dtype, const Dims& shape) {
 
 bool IsInterchangeable(const Entry& entry) {
   if (entry.kind != EntryKind::kTensor || entry.interchangeable) return true;
-  // A plain state_dict does not say which tensors are buffers, but these are BatchNorm's.
+  // A plain state_dict does not say which tensors are buffers, so BatchNorm's are known by name.
   const std::string name = "." + Dotted(entry.path);
   return name.ends_with(".running_mean") || name.ends_with(".running_var") ||
          name.ends_with(".num_batches_tracked");
@@ -80,7 +81,8 @@ int WriterCount(const Catalog& catalog) {
 }
 
 int CopyHeldBy(const Entry& entry, int rank) {
-  // Whole copies, of which there can be one for every rank, are found at the first step.
+  // There can be a whole copy for every rank. The binary search finds such a copy at once, and the
+  // loop goes further back only for copies that are spread over ranks.
   const std::vector<Layout>& layouts = entry.copies->layouts;
   auto copy = std::ranges::upper_bound(layouts, rank, {}, &Layout::lowest_rank);
   while (copy != layouts.begin()) {
@@ -107,7 +109,8 @@ int OwnCopy(const Entry& entry, int rank, const MeshLayout* wanted) {
   const std::optional<Dims> mine =
       wanted == nullptr ? std::nullopt : wanted->mesh.CoordinateOf(rank);
   if (own < 0 || !mine) return own;
-  // The partners are the ranks that hold the other shards of the same replica.
+  // Check that the copy includes the rank's partners: the ranks that hold the other shards of the
+  // same replica in `wanted`.
   const Dims together = wanted->AxesOf(Placement::Kind::kShard);
   Dims step(together.size(), 0);
   do {

@@ -1,4 +1,6 @@
-// EncodeCatalog and DecodeCatalog.
+// Defines EncodeCatalog and DecodeCatalog of catalog.h, which convert a Catalog to and from the
+// message in proto/index.proto. The index stores a catalog in that form, which OpenNative decodes,
+// and dcp/save/ and dcp/load/ send one between ranks.
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -133,7 +135,8 @@ absl::Status CheckCopies(const Entry& entry) {
   return absl::OkStatus();
 }
 
-// Fills in where `entry` is stored. `earlier` are the entries before it.
+// Fills in where `entry` is stored: its copies and writer rule, or the entry that it is tied to.
+// `earlier` are the entries before it.
 absl::Status Resolve(const proto::Entry& in, const std::vector<Entry>& earlier,
                      const std::vector<std::shared_ptr<const Copies>>& copies, Entry& entry) {
   if (in.kind() == proto::Entry::ALIAS) {

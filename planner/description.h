@@ -1,4 +1,6 @@
-// What a rank tells rank 0 about its state before a save. It holds no data.
+// The description that a rank gives of its state before a save: paths, shapes and layouts, but no
+// data. dcp/save/save_plan.cc makes one on each rank with DescribeLeaves, and Survey::Merge joins
+// them on rank 0.
 #pragma once
 
 #include <cstdint>
@@ -15,44 +17,46 @@ struct LeafSpec {
   Path path;
   EntryKind kind = EntryKind::kTensor;
 
-  // For tensors. The shape is the global one.
+  // The element type and the global shape, if the leaf is a tensor.
   DType dtype = DType::kUInt8;
   Dims shape;
-  // Set for a regular layout.
+  // The tensor's layout if it is sharded or replicated on a mesh; otherwise null. Not owned.
   const MeshLayout* on_mesh = nullptr;
-  // Set for an irregular one: this rank's non-empty boxes.
+  // This rank's non-empty boxes, if the tensor is in parts that no mesh describes.
   std::optional<std::vector<Box>> boxes;
-  // The earlier leaf that is the same tensor, or -1.
+  // The position of the earlier leaf that is the same tensor, or -1.
   int tied_to = -1;
-  // Whether it is a module's buffer.
+  // Whether the tensor is a module's buffer.
   bool is_buffer = false;
 
-  // For values and per-rank values: whether a part is pickled or opaque.
+  // Whether any part of a plain or per-rank value is pickled or opaque.
   bool has_pickles = false;
-  // For values: an empty map or list, which gives way if another rank has entries there.
+  // Whether the value is an empty map or list. Such a leaf is dropped if another rank has entries
+  // under its path.
   bool empty_container = false;
 
-  // For per-rank values. None means the rank.
+  // The key under which a per-rank value is saved. Without one, the key is the rank.
   std::optional<int64_t> key;
 };
 
+// One rank's description, as two serialized messages of proto/control.proto.
 struct Description {
-  // The same bytes on all ranks that have the same keys and regular layouts, so that only one of
-  // them needs to send it.
+  // The part that has the same bytes on all ranks with the same keys and mesh layouts, so that only
+  // one of those ranks needs to send it.
   std::string common;
-  // This rank's irregular boxes and keys. Usually empty.
+  // The part that is this rank's own: its irregular boxes and per-rank keys. Usually empty.
   std::string particulars;
 };
 
 Description DescribeLeaves(const std::vector<LeafSpec>& leaves,
                            const std::vector<Note>& notes = {});
 
-// One payload for each rank, with equal payloads kept once.
+// One payload for each rank, with equal payloads kept once. Ranks with equal payloads are a group.
 template <typename T>
 struct Grouped {
-  // In the order of the lowest rank that has each.
+  // Each group's payload, in the order of the groups' lowest ranks.
   std::vector<T> distinct;
-  // For each rank, a position in `distinct`.
+  // For each rank, the position of its payload in `distinct`.
   std::vector<int> group_of;
 };
 

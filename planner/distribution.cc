@@ -11,7 +11,8 @@ namespace {
 
 using Kind = Placement::Kind;
 
-// The part of `layout` at `origin` on its assumed-replica axes.
+// Returns the copy that is held by one slice of the mesh: the ranks that have the coordinate
+// `origin` on the assumed-replica axes.
 Candidate SliceAt(const MeshLayout& layout, const Dims& origin) {
   Dims extents = layout.mesh.shape();
   Dims shape;
@@ -46,7 +47,8 @@ Candidate SliceAt(const MeshLayout& layout, const Dims& origin) {
   return {Layout(MeshLayout{mesh, std::move(placements)}), std::move(witnesses)};
 }
 
-// Adds a candidate for each slice that the holders fill. Returns false if they half fill one.
+// Adds a candidate for each slice of the mesh whose ranks are all among `ranks`. Returns false if
+// only some ranks of a slice are.
 bool AddSlices(const MeshLayout& layout, const std::vector<int>& ranks,
                std::vector<Candidate>& candidates) {
   const Dims assumed = layout.AxesOf(Kind::kAssumedReplica);

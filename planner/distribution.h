@@ -1,4 +1,6 @@
-// The complete copies of a tensor that a job's ranks hold between them.
+// Works out which complete copies of a tensor a job's ranks hold between them. Survey::Merge makes
+// a Distribution for each leaf, Survey::FindDiffering compares its copies, and ChooseWriters picks
+// the one to store.
 #pragma once
 
 #include <compare>
@@ -11,14 +13,16 @@
 
 namespace shardkeep {
 
-// Ranks that hold a tensor in the same way: on a mesh, or else whole.
+// Ranks that hold a tensor in the same way.
 struct Holders {
+  // The layout in which the ranks hold the tensor, or null if each holds it whole.
   const MeshLayout* on_mesh = nullptr;
-  // In increasing order.
+  // The ranks that hold the tensor in that way, in any order.
   std::vector<int> ranks;
 };
 
-// One box in a rank's local tensor, by its position among that rank's boxes, or all of them.
+// Names data whose fingerprint (a hash of its contents) counts towards that of a copy: one box of a
+// rank's local tensor, by its position among that rank's boxes, or all of the rank's boxes.
 struct Witness {
   static constexpr int kAllBoxes = -1;
 
@@ -32,34 +36,41 @@ struct Witness {
   }
 };
 
-// A complete copy.
+// A complete copy of a tensor, which a save could store.
 struct Candidate {
   Layout layout;
-  // The boxes whose fingerprints add up to the copy's.
+  // The boxes whose fingerprints add up to the fingerprint of the copy.
   std::vector<Witness> witnesses;
 };
 
+// All complete copies of one tensor.
 struct Distribution {
-  // Ordered by lowest rank. If there are several, they are assumed to be replicas.
+  // The copies, ordered by lowest rank. If there are several, they are assumed to be replicas.
+  // Declared replicas (a Replicate axis of a mesh) are within one candidate.
   std::vector<Candidate> candidates;
-  // If a candidate has declared replicas: the candidates, with each of those as a copy of its own.
+  // The candidates again, with each declared replica split off as a copy of its own. Empty if no
+  // candidate has declared replicas.
   std::vector<Candidate> apart;
   // Whether no rank has a part in two candidates, so that all can be stored if they differ.
   bool separable = true;
 
+  // Returns the copies that a save compares, and stores all of if they differ.
   const std::vector<Candidate>& copies() const { return apart.empty() ? candidates : apart; }
 };
 
-// The distribution of a tensor of any shape. Nothing if some holder is in a slice of a mesh whose
-// other ranks are not all holders: then it takes the boxes to tell whether the tensor is complete.
+// Returns the distribution of a tensor that is held whole or on meshes. The result does not depend
+// on the tensor's shape. Returns nullopt if the holders make up no copy, or if a holder is in a
+// slice of a mesh whose other ranks are not all holders. Only the boxes can then tell whether the
+// tensor is complete, so the caller goes on to IrregularDistribution.
 std::optional<Distribution> RegularDistribution(const std::vector<Holders>& holders);
 
-// The distribution of a tensor held as `pieces`, which are ordered by rank and then as in the
-// rank's local tensor. Equal boxes are replicas; a gap or any other overlap is an error.
+// Returns the distribution of a tensor held as `pieces`, which are ordered by rank and then as in
+// the rank's local tensor. Equal boxes are replicas; a gap or any other overlap is an error.
 absl::StatusOr<Distribution> IrregularDistribution(const Dims& shape,
                                                    const std::vector<Piece>& pieces);
 
-// The non-empty boxes of a rank that holds a tensor on this layout, or whole if it is null.
+// Returns the non-empty boxes that `rank` holds of a tensor on the layout `on_mesh`. A null layout
+// means that the rank holds the whole tensor.
 std::vector<Box> RegularBoxes(const MeshLayout* on_mesh, const Dims& shape, int rank);
 
 }  // namespace shardkeep

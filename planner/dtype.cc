@@ -6,6 +6,7 @@
 namespace shardkeep {
 namespace {
 
+// A load casts only within kReal or within kComplex. A kExact type is never cast.
 enum class Family : uint8_t { kExact, kReal, kComplex };
 using enum Family;
 
@@ -15,7 +16,7 @@ struct Traits {
   Family family;
 };
 
-// In the order of DType.
+// The traits of each type, in the order of DType.
 constexpr std::array<Traits, kDTypeCount> kTraits = {{
     {"bool", 1, kExact},
     {"uint8", 1, kExact},

@@ -1,4 +1,5 @@
-// Element types, named as torch names them.
+// The element types of tensors, named as torch names them. Array and the catalog use DType, so that
+// the engine and the file formats need not include LibTorch.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace shardkeep {
 
-// Checkpoints store the names, not these numbers.
+// An element type. Checkpoints store its name, not its number in this enum.
 enum class DType : uint8_t {
   kBool,
   kUInt8,
@@ -56,23 +57,27 @@ enum class DType : uint8_t {
 
 inline constexpr int kDTypeCount = static_cast<int>(DType::kInt7) + 1;  // Internal.
 
-// Bytes in one element: a power of two, at most 16.
+// Returns the size of one element in bytes: a power of two, at most 16.
 int64_t SizeOf(DType dtype);
 
-// Internal. Whether a load converts between two different types: both real floating, or complex.
+// Internal. Returns whether a load can convert between two different types: both must be real
+// floating-point types, or both complex.
 bool CanCast(DType from, DType to);
 
-// Internal. Whether an element is two real numbers.
+// Internal. Returns whether `dtype` is complex32, complex64 or complex128.
 bool IsComplex(DType dtype);
-// Internal. Whether it is float16, bfloat16, float32 or float64.
+// Internal. Returns whether `dtype` is float16, bfloat16, float32 or float64.
 bool IsOrdinaryFloat(DType dtype);
 
-// Internal. For a type that can be cast: the least size of number that rounds to beyond its range.
+// Internal. Returns the least magnitude that rounds to beyond the range of `dtype`, such as 65520
+// for float16. Infinity for float64, complex128 and types that cannot be cast.
 double OverflowLimit(DType dtype);
 
 inline constexpr float kLargestBFloat16 = 0x1.fep127F;
 
+// Returns torch's name for the type, such as "bfloat16".
 std::string ToString(DType dtype);
+// Returns the type for which ToString gives `name`, or nullopt.
 std::optional<DType> DTypeNamed(std::string_view name);
 
 }  // namespace shardkeep

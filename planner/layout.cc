@@ -9,6 +9,7 @@
 namespace shardkeep {
 namespace {
 
+// Returns part `part` of `box`, as `rule` cuts it.
 Box CutOf(Box box, const WriterRule& rule, int64_t part) {
   if (rule.cuts == 1) return box;
   const Range range = Chunk(box.shape[rule.cut_dim], rule.cuts, part);
@@ -17,7 +18,7 @@ Box CutOf(Box box, const WriterRule& rule, int64_t part) {
   return box;
 }
 
-// The parts of `box` that have any element of `overlap`, which lies inside it.
+// Returns the numbers of the parts of `box` that have any element of `overlap`, a box inside it.
 Range CutsTouching(const Box& box, const WriterRule& rule, const Box& overlap) {
   if (rule.cuts == 1) return {0, 1};
   const int64_t step = CeilDiv(box.shape[rule.cut_dim], rule.cuts);

@@ -22,6 +22,7 @@ struct Mesh::Grid {
 
   auto identity() const { return std::tie(shape, ranks, axis_names); }
 
+  // Checks the constructor's arguments, and fills in size, lowest, highest and positions.
   absl::Status Index() {
     const auto refuse = [&](const auto&... problem) {
       return absl::InvalidArgumentError(

@@ -1,4 +1,5 @@
-// Ranks arranged in a grid.
+// A mesh: ranks arranged in a grid, like torch's DeviceMesh. Users give one to Sharding::OnMesh,
+// and a MeshLayout holds one.
 #pragma once
 
 #include <memory>
@@ -13,27 +14,29 @@ namespace shardkeep {
 
 inline constexpr int kMaxRanks = 1 << 24;
 
-// Immutable, and cheap to copy. Make one and share it between tensors.
+// A grid of ranks. Immutable, and cheap to copy: make one and share it between tensors.
 class Mesh {
  public:
-  // `ranks` fill the grid in row-major order; none means 0, 1, 2, ... `axis_names` are for display.
-  // A mistake in the arguments is reported by status(), and by any call that is given the mesh.
+  // Makes a grid of `shape`. `ranks` fill it in row-major order; an empty list means 0, 1, 2, ...
+  // `axis_names` are for display. A mistake in the arguments is reported by status(), and by any
+  // call that is given the mesh.
   explicit Mesh(Dims shape, std::vector<int> ranks = {}, std::vector<std::string> axis_names = {});
 
-  // Ranks 0 to size - 1 along one axis.
+  // Returns a mesh of the ranks 0 to size - 1 along one axis.
   static Mesh Line(int size) { return Mesh(Dims{size}); }
 
   const absl::Status& status() const;
   const Dims& shape() const;
-  // Empty when the ranks are 0, 1, 2, ...
+  // Returns the ranks in row-major order, or an empty list if they are 0, 1, 2, ...
   const std::vector<int>& listed_ranks() const;
   const std::vector<std::string>& axis_names() const;
 
-  // The rest needs an OK status().
+  // The functions from size to CoordinateOf need an OK status().
   int size() const;
   int lowest_rank() const;
   int highest_rank() const;
   int RankAt(const Dims& coordinate) const;
+  // Returns the place of `rank` in the grid, or nullopt if the mesh lacks that rank.
   std::optional<Dims> CoordinateOf(int rank) const;
 
   bool operator==(const Mesh& other) const;
@@ -49,8 +52,8 @@ class Mesh {
   std::shared_ptr<const Grid> grid_;
 };
 
-// Internal. Steps `coordinate` to the next one in row-major order. Returns false, back at zero,
-// after the last.
+// Internal. Advances `coordinate` to the next one of `shape` in row-major order. After the last
+// one, sets it back to zeros and returns false.
 bool NextCoordinate(const Dims& shape, Dims& coordinate);
 
 }  // namespace shardkeep

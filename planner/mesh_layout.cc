@@ -20,7 +20,7 @@ int64_t Length(const Runs& runs) {
   return length;
 }
 
-// The indices, out of `extent`, that go to position `index` of an axis of `count` ranks.
+// Returns the indices, out of `extent`, that go to position `index` of an axis of `count` ranks.
 Runs Selection(int64_t extent, int64_t split_factor, int64_t count, int64_t index) {
   Runs selected;
   for (int64_t p = 0; p < split_factor; ++p) {
@@ -32,7 +32,7 @@ Runs Selection(int64_t extent, int64_t split_factor, int64_t count, int64_t inde
   return selected;
 }
 
-// The parts of `runs`, taken as one sequence, at the positions in `selected`.
+// Treats the indices in `runs` as one sequence, and returns those at the positions in `selected`.
 Runs Select(const Runs& runs, const Runs& selected) {
   Runs result;
   size_t run = 0;
@@ -53,7 +53,7 @@ Runs Select(const Runs& runs, const Runs& selected) {
   return result;
 }
 
-// The global indices along `dim` that a coordinate holds, in increasing order.
+// Returns the global indices along `dim` that `coordinate` holds, in increasing order.
 Runs RunsAlong(const MeshLayout& layout, size_t dim, int64_t extent, const Dims& coordinate) {
   if (extent == 0) return {};
   Runs runs = {{0, extent}};
@@ -66,14 +66,14 @@ Runs RunsAlong(const MeshLayout& layout, size_t dim, int64_t extent, const Dims&
   return runs;
 }
 
-// How many of the indices in `runs` are below `limit`.
+// Returns how many of the indices in `runs` are below `limit`.
 int64_t CountBelow(const Runs& runs, int64_t limit) {
   int64_t count = 0;
   for (const Range& run : runs) count += std::clamp<int64_t>(limit - run.start, 0, run.size());
   return count;
 }
 
-// The positions on an axis of `count` ranks that get any of `wanted`.
+// Returns the positions, on an axis of `count` ranks, that get any index of `wanted`.
 Dims PositionsTouching(int64_t extent, int64_t split_factor, int64_t count, Range wanted) {
   Dims positions;
   for (int64_t p = wanted.start / CeilDiv(extent, split_factor); p < split_factor; ++p) {
@@ -89,8 +89,9 @@ Dims PositionsTouching(int64_t extent, int64_t split_factor, int64_t count, Rang
   return positions;
 }
 
-// `shape` and `wanted` are in the terms of the local tensor that the axes before `axis` leave.
-// Placements keep indices in order, so a box stays a box on the way down.
+// Adds to `found` the coordinates that hold any of `wanted`, choosing a position on `axis` and on
+// each later axis. `shape` and `wanted` are in the terms of the local tensor that the axes before
+// `axis` leave. Placements keep indices in order, so a box stays a box on the way down.
 void Descend(const MeshLayout& layout, size_t axis, const Dims& shape, const Box& wanted,
              Dims& coordinate, std::vector<Dims>& found) {
   while (axis < coordinate.size() && layout.placements[axis].kind != Kind::kShard) ++axis;
@@ -113,7 +114,7 @@ void Descend(const MeshLayout& layout, size_t axis, const Dims& shape, const Box
   }
 }
 
-// The layout with an axis moved to the end, where it cuts last, as an ordinary shard.
+// Returns `layout` with `axis` moved to the end, where it cuts last, as an ordinary shard.
 MeshLayout CuttingLast(const MeshLayout& layout, size_t axis) {
   const auto moved = [&](auto items) {
     if (!items.empty()) std::rotate(items.begin() + axis, items.begin() + axis + 1, items.end());

@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Whether `text` is `head`, a dot, and possibly more.
+// Returns whether `text` starts with `head` and then a dot.
 bool Continues(std::string_view text, std::string_view head) {
   return text.size() > head.size() && text.starts_with(head) && text[head.size()] == '.';
 }

@@ -1,4 +1,5 @@
-// Paths through the state tree.
+// Paths from the root of a state to its nodes. State addresses its nodes with these keys, the
+// catalog names its entries by path, and the matcher in dcp/load/match/ compares the two.
 #pragma once
 
 #include <concepts>
@@ -11,7 +12,8 @@
 
 namespace shardkeep {
 
-// One step of a path: a key of a map, or a position in a list or tuple. 25 is not "25".
+// One step of a path: a key of a map, or a position in a list or tuple. The number 25 and the name
+// "25" are different keys.
 class Key {
  public:
   enum class Kind : uint8_t { kName, kNumber, kListIndex, kTupleIndex };
@@ -26,7 +28,7 @@ class Key {
   bool is_position() const { return kind_ >= Kind::kListIndex; }
   const std::string& name() const { return name_; }
   int64_t number() const { return number_; }
-  // The name, or the number in decimal.
+  // Returns the name, or the number in decimal.
   std::string Text() const { return kind_ == Kind::kName ? name_ : std::to_string(number_); }
 
   // A position in a list equals that position in a tuple, so either loads into the other.
@@ -51,17 +53,20 @@ using Path = std::vector<Key>;
 // The deepest nesting of maps and lists in a state.
 inline constexpr size_t kMaxDepth = 48;
 
-// The steps joined by dots. Different paths can have the same dotted name.
+// Returns the steps of `path` joined by dots. Different paths can have the same dotted name, as
+// {"a", "b"} and {"a.b"} do.
 std::string Dotted(const Path& path);
 
-// The rest is internal. The dotted name, quoted and safe to print.
+// Internal. Returns the dotted name of `path`, quoted and safe to print.
 std::string Quoted(const Path& path);
 
-// An order of paths that is the same on every rank. A path comes before those under it.
+// Internal. Returns whether `first` comes before `second` in an order that is the same on every
+// rank. A path comes before the paths under it.
 bool Precedes(const Path& first, const Path& second);
 
-// What remains of `path` after the dotted name `prefix`, or nothing if it does not lie at or under
-// that name. The prefix may end inside a name that has dots of its own.
+// Internal. Returns what remains of `path` after the dotted name `prefix`, or nullopt if the path
+// does not lie at or under that name. The prefix may end inside a key that has dots of its own:
+// {"model", "fc.weight"} without "model.fc" is {"weight"}.
 std::optional<Path> StripPrefix(const Path& path, std::string_view prefix);
 
 }  // namespace shardkeep

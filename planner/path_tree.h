@@ -1,4 +1,5 @@
-// The tree that a list of paths spells out.
+// The tree that a list of paths spells out. The planner uses it to check that paths can form a
+// state. SavedKeys, the exports and the `shardkeep` command use it to find the entries under a key.
 #pragma once
 
 #include <vector>
@@ -10,44 +11,47 @@
 
 namespace shardkeep {
 
+// Nodes are identified by their numbers, which stay valid as the tree grows.
 class PathTree {
  public:
   static constexpr int kRoot = 0;
   static constexpr int kNone = -1;
 
-  // Most nodes have no more children than this. Those need no allocation, and are not hashed.
+  // Most nodes have at most this many children. A node's first kFewChildren children need no
+  // allocation, and are found without hashing.
   static constexpr size_t kFewChildren = 4;
   using Children = absl::InlinedVector<int, kFewChildren>;
 
   struct Node {
     Key key = "";
     int parent = kNone;
-    // What the user of the tree attached to the path that ends here.
+    // The number that the caller attached to the path that ends at this node, or kNone.
     int leaf = kNone;
-    // In the order of insertion.
+    // The node's children, in the order of insertion.
     Children children;
   };
 
   PathTree() : nodes_(1) {}
 
-  // Makes room for so many paths.
+  // Allocates room for `paths` paths.
   void Reserve(size_t paths);
 
-  // The node at `path`, which is added if it is new.
+  // Returns the node at `path`, adding it and its ancestors if they are absent.
   int Insert(const Path& path);
-  // Attaches `leaf` to the node at `path`. An error if that has one.
+  // Inserts `path`, and attaches `leaf` to its node. Returns an error if the node already had a
+  // leaf.
   absl::Status Attach(const Path& path, int leaf);
-  // The node at `path`, or kNone.
+  // Returns the node at `path`, or kNone.
   int Find(const Path& path) const;
 
   Node& operator[](int node) { return nodes_[node]; }
   const Node& operator[](int node) const { return nodes_[node]; }
 
-  // The leaves at and under `node`, depth first.
+  // Returns the leaf numbers attached at and under `node`, depth first.
   std::vector<int> LeavesUnder(int node) const;
 
-  // Checks that some state has this tree: no leaf has children, no node is both a map and a list,
-  // and no list skips a position.
+  // Checks that a state could have this tree: no leaf has children, no node is both a map and a
+  // list, and no list skips a position.
   absl::Status Validate() const;
 
  private:
@@ -56,8 +60,9 @@ class PathTree {
   absl::Status ValidateUnder(int node, Path& path) const;
 
   std::vector<Node> nodes_;
-  // All but the first few children of each node, by the hash of their parent and key, or by the
-  // next number that was free. With keys in it, the table would be four times the size.
+  // The children of each node beyond its first kFewChildren, by the hash of their parent and key.
+  // After a collision, a child is under the next number that was free. With the keys in it, the
+  // table would be four times the size.
   absl::flat_hash_map<size_t, int> hashed_;
 };
 

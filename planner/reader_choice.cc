@@ -5,10 +5,11 @@
 namespace shardkeep {
 namespace {
 
-// Less than this is read in about the time that it takes to arrange an exchange.
+// An exchange must save at least this many bytes of reading. Fewer are read in about the time that
+// it takes to arrange one.
 constexpr int64_t kSmallestSaving = 64 << 20;
 
-// Ranks that want the same cells, and take turns.
+// Ranks that want the same cells, and take turns at reading them.
 struct Group {
   std::vector<int> ranks;
   int64_t taken = 0;
@@ -30,7 +31,7 @@ std::vector<int64_t> ChooseReaders(const Grouped<std::vector<Range>>& wanted, in
       for (int64_t cell = run.start; cell < run.stop; ++cell) takers.at(cell).push_back(g);
     }
   }
-  // Cells that leave no choice go first, so that the others can even out the load.
+  // Cells that only one group wants are assigned first, so that the others can even out the load.
   std::vector<int64_t> readers(cells, -1);
   for (const bool forced : {true, false}) {
     for (int64_t cell = 0; cell < cells; ++cell) {

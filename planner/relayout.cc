@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// The first dimension that the layout cuts, or 0.
+// Returns the first dimension that the layout cuts, or 0 if it cuts none.
 int ShardedDim(const Layout& layout, const Dims& shape) {
   if (const MeshLayout* on_mesh = layout.on_mesh()) {
     const auto shard =

@@ -118,7 +118,7 @@ absl::StatusOr<std::vector<LocalBox>> Sharding::LocalBoxes(int rank,
     return boxes;
   }
 
-  // torch gives empty shards various shapes, so any empty tensor will do for one.
+  // torch gives empty shards various shapes, so any empty tensor is accepted for an empty shard.
   SK_ASSIGN_OR_RETURN(const Dims expected, LocalShape(rank));
   if (empty && Volume(expected) == 0) return boxes;
   const MeshLayout* layout = mesh_layout();

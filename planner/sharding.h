@@ -1,4 +1,6 @@
-// Which part of a global tensor a rank's local tensor is.
+// Says which part of a global tensor a rank's local tensor is. Users put a Sharding into a DTensor
+// (dcp/dtensor.h), the Python binding makes one for each sharded tensor, and
+// dcp/state/flat_state.cc turns it into boxes.
 #pragma once
 
 #include <cstdint>
@@ -20,30 +22,33 @@ namespace shardkeep {
 // the same box, as replicas; any other overlap is refused. A load may want any parts.
 class Sharding {
  public:
-  // One placement for each axis of the mesh, as for torch's DTensor. A rank outside the mesh holds
-  // nothing.
+  // Returns a sharding with one placement for each axis of the mesh, as for torch's DTensor. A rank
+  // outside the mesh holds nothing.
   static Sharding OnMesh(Dims shape, Mesh mesh, std::vector<Placement> placements);
 
-  // The local tensor is the box that starts at `offset`.
+  // Returns a sharding whose local tensor is the box that starts at `offset`.
   static Sharding AtOffset(Dims shape, Dims offset);
 
-  // The local tensor is one-dimensional, and holds consecutive elements, from `start`, of the
-  // flattened tensor or of its flattened box `within` (FSDP1, ZeRO). Local elements beyond the end
-  // are padding, which is neither saved nor changed by a load.
+  // Returns a sharding whose local tensor is one-dimensional, as in FSDP1 and ZeRO. The local
+  // tensor holds consecutive elements, from `start`, of the flattened global tensor or of its
+  // flattened box `within`. Local elements beyond the end are padding, which is neither saved nor
+  // changed by a load.
   static Sharding Flat(Dims shape, int64_t start, std::optional<Box> within = std::nullopt);
 
-  // The local tensor is these ranges of dimension `dim`, joined in order (fused QKV, SwiGLU).
+  // Returns a sharding whose local tensor is the given ranges of dimension `dim`, joined in order,
+  // as for a fused QKV or SwiGLU weight.
   static Sharding Ranges(Dims shape, int dim, std::vector<Range> ranges);
 
   const Dims& shape() const { return shape_; }
-  // Internal. Null unless made by OnMesh.
+  // Internal. Returns the mesh and its placements, or null unless OnMesh made the sharding.
   const MeshLayout* mesh_layout() const { return std::get_if<MeshLayout>(&kind_); }
 
-  // The shape that the local tensor of `rank` must have. An error for AtOffset and Flat, which take
-  // their extent from the local tensor.
+  // Returns the shape that the local tensor of `rank` must have. Returns an error for AtOffset and
+  // Flat, which take their extent from the local tensor.
   absl::StatusOr<Dims> LocalShape(int rank) const;
 
-  // The rest is internal. A box of the global tensor in a local one's memory, in elements.
+  // Internal. A box of the global tensor, and where it lies in the local tensor's memory. `start`
+  // and `strides` count elements.
   struct Part {
     Box box;
     int64_t start = 0;
@@ -52,7 +57,8 @@ class Sharding {
     bool operator==(const Part&) const = default;
   };
 
-  // The non-empty boxes that `rank` holds in a local tensor of this shape and these strides.
+  // Internal. Returns the non-empty boxes that `rank` holds in a local tensor of this shape and
+  // these strides, or an error if the local tensor does not fit the sharding.
   absl::StatusOr<std::vector<Part>> Parts(int rank, const Dims& local_shape,
                                           const Dims& local_strides) const;
 

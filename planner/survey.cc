@@ -19,7 +19,7 @@ struct PerRankClaim {
   int group = 0;
   const MeshLayout* on_mesh = nullptr;
   bool irregular = false;
-  // The draft that this one is tied to on these ranks, or -1.
+  // The number of the Draft that the leaf is tied to on these ranks, or -1.
   int tied_to = -1;
 };
 
@@ -29,10 +29,10 @@ struct Draft {
   int node = 0;
   bool only_empty_containers = true;
   absl::InlinedVector<PerRankClaim, 1> claims;
-  // From the ranks' particulars, ordered by rank.
+  // The irregular boxes and the per-rank keys from the ranks' particulars, ordered by rank.
   std::vector<Piece> pieces;
   std::vector<std::pair<int, int64_t>> keys;
-  // Its position among the entries, or -1.
+  // The draft's position among the survey's items, or -1 while it has none.
   int position = -1;
 };
 
@@ -148,6 +148,7 @@ class Merger {
     return absl::OkStatus();
   }
 
+  // Sets Entry::holders of each leaf that only some ranks have, if all have its top-level key.
   void FindHolders() {
     absl::flat_hash_map<Key, absl::flat_hash_set<int>> groups_with;
     for (const Draft& draft : drafts_) {
@@ -175,7 +176,8 @@ class Merger {
     }
   }
 
-  // Tensors that are held alike share one distribution, which is worked out once.
+  // Returns the distribution of a leaf. Tensors that are held alike share one distribution, which
+  // is worked out once.
   absl::StatusOr<DistributionPtr> DistributionOf(Draft& draft) {
     if (std::ranges::none_of(draft.claims, &PerRankClaim::irregular)) {
       if (DistributionPtr regular = RegularDistributionOf(draft)) return regular;
@@ -217,8 +219,8 @@ class Merger {
     return known->second;
   }
 
-  // The entry that `draft` is tied to on every rank that holds any of its elements, or -1. A rank
-  // with an empty shard cannot tell, and has no say.
+  // Returns the entry that `draft` is tied to on every rank that holds any of its elements, or -1.
+  // A rank with an empty shard cannot tell whether two tensors are one, so it is not asked.
   int TieOf(const Draft& draft, const Distribution* distribution, const Survey& survey) const {
     const int target = std::ranges::max(draft.claims, {}, &PerRankClaim::tied_to).tied_to;
     const int position = target < 0 ? -1 : drafts_[target].position;
@@ -265,8 +267,9 @@ class Merger {
   absl::flat_hash_map<std::pair<Dims, std::vector<Piece>>, DistributionPtr> irregular_;
 };
 
-// The witnesses of each candidate, with fingerprint groups in place of ranks. Candidates with equal
-// lists are equal in every entry, so one of them stands for all.
+// Returns the distinct lists of the candidates' witnesses, with each rank replaced by its group of
+// ranks that sent equal fingerprints. Candidates with equal lists are equal in every entry, so one
+// of them stands for all.
 std::vector<std::vector<Witness>> DistinctWitnesses(const std::vector<Candidate>& candidates,
                                                     const std::vector<int>& group_of) {
   absl::flat_hash_set<std::vector<Witness>> distinct;

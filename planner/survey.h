@@ -1,10 +1,10 @@
-// Rank 0's picture of the whole job's state, from which the plan of a save is made:
+// Rank 0's picture of the whole job's state, from which dcp/save/save_plan.cc plans a save:
 //
 //   1. Survey::Merge joins the ranks' descriptions, and checks agreement and coverage.
-//   2. The ranks fingerprint the leaves in contested(), and FindDiffering compares them.
+//   2. The ranks fingerprint (hash) the contested() leaves, and FindDiffering compares the results.
 //   3. ChooseWriters turns the survey into the catalog.
 //
-// For regular layouts, time and memory grow with tensors plus ranks, not with their product.
+// For mesh layouts, time and memory grow with tensors plus ranks, not with their product.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ using Fingerprints = absl::flat_hash_map<int, absl::InlinedVector<uint64_t, 1>>;
 // An entry whose copies differ.
 struct Differing {
   int entry = 0;
-  // As in Entry.
+  // Whether any copy may stand for all. ChooseWriters copies this to Entry::interchangeable.
   bool interchangeable = false;
 
   bool operator==(const Differing&) const = default;
@@ -39,26 +39,32 @@ struct Survey {
     std::shared_ptr<const Distribution> distribution;
   };
 
-  // Errors name the key and the ranks at fault.
+  // Joins the ranks' descriptions: `common` and `particulars` are the two parts of each rank's
+  // Description. Returns an error, with the key and the ranks at fault, if the ranks disagree on a
+  // leaf or their shards do not tile a tensor.
   static absl::StatusOr<Survey> Merge(const Grouped<std::string>& common,
                                       const std::vector<std::string>& particulars);
 
-  // Whether an entry has several copies, be they declared or assumed to be equal.
+  // Returns whether the ranks hold several copies of an entry, declared or assumed to be equal,
+  // which must therefore be compared.
   bool contested(int entry) const;
 
-  // The contested entries whose copies differ, in increasing order.
+  // Returns the contested entries whose copies differ, in increasing order. Returns an error if
+  // such copies cannot all be stored, because a rank has a part in two of them.
   absl::StatusOr<std::vector<Differing>> FindDiffering(
       const Grouped<Fingerprints>& fingerprints) const;
 
   int world_size = 1;
   std::vector<Item> items;
-  // Each distinct note of any rank, those of lower ranks first.
+  // Each distinct note of any rank, with the notes of lower ranks first.
   std::vector<Note> notes;
+  // Whether any rank has a value with a pickled or opaque part.
   bool has_pickles = false;
 };
 
-// Stores every copy of the `differing` entries, and one copy of each other entry, with the bytes
-// spread evenly over the ranks that could write them. Deterministic.
+// Returns the catalog of the save. The catalog stores every copy of the `differing` entries and one
+// copy of each other entry, with the bytes spread evenly over the ranks that could write them.
+// Deterministic.
 Catalog ChooseWriters(const Survey& survey, const std::vector<Differing>& differing);
 
 }  // namespace shardkeep

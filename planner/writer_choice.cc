@@ -1,4 +1,5 @@
-// ChooseWriters: spreading replicated data over the ranks that hold it.
+// Defines ChooseWriters of survey.h, which spreads the writing of replicated data over the ranks
+// that hold it. dcp/save/save_plan.cc calls it on rank 0.
 #include <algorithm>
 #include <functional>
 #include <queue>
@@ -9,22 +10,24 @@
 namespace shardkeep {
 namespace {
 
-// A declared replica is not cut into parts smaller than this.
+// A shard that declared replicas share is not cut into parts of fewer bytes than this.
 constexpr int64_t kSmallestCut = 1 << 20;
 // Small entries go to a writer in batches of this size, so that a load finds them in few files.
 constexpr int64_t kBatch = 256 << 10;
-// The plan is cached, so it cannot depend on the actual size of a plain value.
+// The bytes that a plain value is assumed to take. The plan is cached, so it cannot depend on the
+// actual size.
 constexpr int64_t kValueWeight = 64;
 
-// One way to write an entry whole.
+// One way to write an entry without cutting its shards: a candidate copy, and a replica within it.
 struct Choice {
   int candidate = 0;
   int replica = 0;
-  // The rank that holds the first shard, which is the largest. Its load stands for the others'.
+  // The rank that holds the first shard, which is the largest. That rank's load stands for the load
+  // of the other ranks of this choice.
   int rank = 0;
 };
 
-// The entries that have one distribution.
+// The entries that share one distribution, and the ways to write them.
 struct Class {
   const Distribution* distribution = nullptr;
   std::vector<Choice> choices;
@@ -47,7 +50,8 @@ std::vector<Choice> ChoicesOf(const Distribution& distribution) {
   return choices;
 }
 
-// The shape of the largest shard.
+// Returns the shape of the largest shard. For a table of boxes, returns a flat shape with the mean
+// number of elements of a rank.
 Dims ShardShape(const Entry& entry, const Layout& layout) {
   if (const MeshLayout* on_mesh = layout.on_mesh()) {
     return on_mesh->LocalShape(entry.shape, Dims(on_mesh->placements.size(), 0));
@@ -56,8 +60,8 @@ Dims ShardShape(const Entry& entry, const Layout& layout) {
   return {Volume(entry.shape) / std::max<int64_t>(1, std::ssize(layout.table()->ranks()))};
 }
 
-// Cuts along the first dimension that is long enough, which keeps the parts contiguous in memory
-// where possible.
+// Returns the rule that cuts a shard between its replicas. The cut is along the first dimension
+// that is long enough, which keeps the parts contiguous in memory where possible.
 WriterRule CutRule(const Dims& shard, int64_t bytes, int replicas) {
   const int64_t cuts = std::min<int64_t>(replicas, bytes / kSmallestCut);
   if (cuts < 2) return {};
@@ -71,7 +75,8 @@ class Balancer {
  public:
   explicit Balancer(Catalog& catalog) : catalog_(catalog), load_(catalog.world_size, 0) {}
 
-  // Largest first, each to the least loaded choice.
+  // Chooses the writers of the group's entries: the largest entry first, each to the least loaded
+  // choice.
   void Assign(const Class& group) {
     const std::vector<Candidate>& candidates = group.distribution->candidates;
     const Layout& sample = candidates[0].layout;
@@ -93,7 +98,8 @@ class Balancer {
       catalog_.entries[e].copies = copies[candidate];
       catalog_.entries[e].rule = rule;
     };
-    // Sharded entries with no choice weigh on all their ranks alike.
+    // A sharded entry with only one choice adds the same load to all its ranks, so it is not
+    // counted.
     if (group.choices.size() == 1 && !sample.is_whole()) {
       for (const int e : group.entries) store(e, 0, {});
       return;
@@ -172,7 +178,7 @@ Catalog ChooseWriters(const Survey& survey, const std::vector<Differing>& differ
     classes[number].entries.push_back(e);
   }
 
-  // Those with the fewest choices go first, so that the others can even out what they leave.
+  // Classes with the fewest choices go first, so that the others can even out the load.
   std::ranges::stable_sort(classes, {}, [](const Class& group) { return group.choices.size(); });
   Balancer balancer(catalog);
   for (const Class& group : classes) balancer.Assign(group);
