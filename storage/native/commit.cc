@@ -101,7 +101,8 @@ absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombsto
   const absl::Status fenced = store.Stat(marker).status();
   SK_RETURN_IF_ERROR(IgnoreAbsence(fenced));
 
-  // Files go only for a reason that can be seen: the tombstone, or the index of another save.
+  // Files are removed only if the folder shows that they are litter: it has their tombstone, or the
+  // index of another save.
   const absl::StatusOr<Index> index = ReadIndex(folder);
   if (!fenced.ok() && (absl::IsNotFound(index.status()) || absl::IsDataLoss(index.status()))) {
     return absl::OkStatus();
@@ -111,10 +112,10 @@ absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombsto
   // for a moment.
   if (index.ok() && index->save_id == save_id) return store.Remove(marker);
 
-  // No crash may take that reason back once a file is gone.
+  // Sync first, so that a crash cannot undo the tombstone or the other index once a file is gone.
   SK_RETURN_IF_ERROR(store.Sync(folder.path()));
-  // An upload that ends after the listing would leave a file. The right to abort may be lacking,
-  // and the files must go regardless.
+  // Uploads are aborted first, since one that ends after the listing would leave a file. The
+  // permission to abort may be lacking, so a failure is returned only after the files are removed.
   absl::Status aborted = store.AbortUploads(
       folder.path(), [&](const std::string& name) { return SaveOf(name) == save_id; });
   SK_ASSIGN_OR_RETURN(std::vector<std::string> names, store.List(folder.path()));
@@ -123,7 +124,7 @@ absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombsto
   });
   SK_RETURN_IF_ERROR(RemoveFiles(folder, names));
   if (fenced.ok() && tombstone == Tombstone::kRemove) {
-    // Nor may it bring a file back once the tombstone is gone.
+    // Sync first, so that a crash cannot bring a file back once the tombstone is gone.
     SK_RETURN_IF_ERROR(store.Sync(folder.path()));
     SK_RETURN_IF_ERROR(store.Remove(marker));
   }
@@ -134,7 +135,7 @@ absl::Status Withdraw(const Location& folder, uint64_t save_id, Tombstone tombst
   const auto names = folder.store().List(folder.path());
   if (names.ok() && SavesIn(*names).contains(save_id) &&
       std::ranges::count(*names, kIndexName) == 0) {
-    // Without it, Discard removes less, but nothing wrongly.
+    // If the tombstone cannot be made, Discard removes less, but nothing wrongly.
     folder.store().Touch(FileOfSave(folder, save_id, kTombstoneSuffix)).IgnoreError();
   }
   return Discard(folder, save_id, tombstone);

@@ -26,13 +26,14 @@ auto SortKey(const Record& record) {
   return std::tie(record.entry, record.part, record.box.offset);
 }
 
-// The end of the run of records that have the same entry as the one at `position`.
+// Returns the end of the run of records that have the same entry as the one at `position`.
 size_t EndOfEntry(std::span<const Record> records, size_t position) {
   const int entry = records[position].entry;
   while (position < records.size() && records[position].entry == entry) ++position;
   return position;
 }
 
+// Gives the records aligned offsets from `end` on, and returns where the last one ends.
 int64_t Place(std::span<Record> records, int64_t end) {
   for (Record& record : records) {
     record.offset = RoundUp(end, kPieceAlignment);
@@ -58,7 +59,7 @@ absl::Status Invalid(const char* what) {
   return absl::DataLossError(absl::StrCat("its footer has ", what));
 }
 
-// The page that covers `position`, or null.
+// Returns the last page that starts at or before the entry or block `position`, or null.
 template <typename Pages>
 auto* PageAt(Pages& pages, int64_t position) {
   const auto after = std::ranges::upper_bound(pages, position, {},

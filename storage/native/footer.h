@@ -1,5 +1,7 @@
-// The layout of a shard file: data, pages of records, pages of checksums, root, trailer.
-// docs/format.md is the specification.
+// Writes and reads the layout of a shard file: the data, and then a footer made of pages of
+// records, pages of checksums, a root that lists the pages, and a trailer. docs/format.md is the
+// specification. dcp/save/ and dcp/export/ plan files with PlanFiles, and the reader that
+// OpenNative returns uses FooterReader.
 #pragma once
 
 #include <cstdint>
@@ -16,37 +18,48 @@
 
 namespace shardkeep {
 
+// The bytes of data that one checksum covers, in the files that Shardkeep writes.
 inline constexpr int64_t kBlockSize = 64 << 10;
+// The largest block size that a reader accepts.
 inline constexpr int64_t kLargestBlock = 256 << 10;
+// Each piece starts at a multiple of this many bytes.
 inline constexpr int64_t kPieceAlignment = 64;
 
-// The records of one file.
+// One shard file that is to be written: its row of the index, and its records.
 struct FilePlan {
   ShardFile file;
   std::span<const Record> records;
 };
 
-// Sets the offsets of a rank's records, which are ordered by entry, and divides them into files.
-// A file is larger than `max_size` only if it holds a single entry.
+// Divides a rank's records, which are ordered by entry, into files, and sets their offsets. The
+// plans point into `records`. A file's data is larger than `max_size` only if it holds a single
+// entry.
 std::vector<FilePlan> PlanFiles(int rank, std::span<Record> records, int64_t max_size);
 
-// The bytes that follow the data, given each block's checksum. Completes `plan.file`.
+// Returns the footer that follows the data, given each block's checksum. Sets the size and the
+// footer checksum in `plan.file`.
 std::string EncodeFooter(uint64_t save_id, std::span<const uint64_t> checksums, FilePlan& plan);
 
-// The file of a plan, which must outlive it. Its trailer is the footer.
+// Returns the OutputFile for `plan`, which must outlive the result. Its Trailer is the whole
+// footer.
 std::unique_ptr<OutputFile> ShardOf(uint64_t save_id, FilePlan& plan);
 
-// Reads the pages of a footer as they are needed. Thread-safe. Errors do not name the file.
+// Reads the pages of one file's footer as they are needed. Every call must be given that same file.
+// Thread-safe. Errors about damage do not name the file, so the caller adds the path.
 class FooterReader {
  public:
+  // Reads the root of the footer. Returns DataLoss unless it is the one that the index records in
+  // `expected`.
   static absl::StatusOr<std::unique_ptr<FooterReader>> Open(ReadFile& file, uint64_t save_id,
                                                             const ShardFile& expected);
 
   int64_t block_size() const { return block_size_; }
 
-  // The record of the piece whose box starts at `origin`, or null.
+  // Returns the record of the piece whose box starts at `origin`, or null if the file has none. The
+  // FooterReader owns the record.
   absl::StatusOr<const Record*> Find(ReadFile& file, int entry, int part, const Dims& origin);
   absl::StatusOr<std::vector<Record>> AllRecords(ReadFile& file);
+  // Returns the stored checksum of block number `block` of the data.
   absl::StatusOr<uint64_t> ChecksumOf(ReadFile& file, int64_t block);
 
  private:
@@ -56,7 +69,7 @@ class FooterReader {
     uint64_t checksum = 0;
     // The entries, or blocks, that the page covers.
     Range covers;
-    // Empty until the page is read.
+    // The page's records or checksums. Empty until the page is read.
     std::vector<T> items;
   };
 
@@ -69,14 +82,14 @@ class FooterReader {
 
   ShardFile file_;
   int64_t block_size_ = 0;
-  // The end of the file: all of a small footer.
+  // The last bytes of the file, which Open reads in one request. They hold all of a small footer.
   std::string tail_;
   std::mutex mutex_;
   std::vector<Page<Record>> record_pages_;
   std::vector<Page<uint64_t>> checksum_pages_;
 };
 
-// Whether a shard file has been written to its end.
+// Returns whether a shard file has been written to its end, judging by its last 8 bytes.
 absl::StatusOr<bool> HasTrailer(ReadFile& file);
 
 }  // namespace shardkeep

@@ -17,7 +17,8 @@ namespace shardkeep {
 namespace {
 
 constexpr int kMostReads = 4;
-// Field 15, fixed64. With the checksum after it, the file is still one protobuf message.
+// The protobuf tag of field 15, a fixed64. With this tag and the checksum appended, the file is
+// still one protobuf message.
 constexpr char kChecksumTag = 0x79;
 constexpr size_t kSealSize = 9;
 constexpr int64_t kLargestIndex = std::numeric_limits<int32_t>::max();
@@ -79,7 +80,7 @@ std::string EncodeIndex(const Index& index) {
 }
 
 absl::StatusOr<Index> DecodeIndex(std::string_view bytes) {
-  // The checksum comes first, so that damage is never taken for a newer version.
+  // The checksum is checked first, so that damage is never taken for a newer version.
   if (bytes.size() < kSealSize) return absl::DataLossError("it is cut short");
   const std::string_view body = bytes.substr(0, bytes.size() - kSealSize);
   if (bytes[body.size()] != kChecksumTag ||
@@ -114,7 +115,7 @@ absl::StatusOr<Index> ReadIndex(const Location& folder) {
     return absl::DataLossError(absl::StrCat(Quoted(path), " is too large to be an index"));
   };
   SK_RETURN_IF_ERROR(folder.store().Refresh(path));
-  // An object may be replaced while it is open.
+  // An object that is replaced while it is open gives DataLoss, so the read is tried again.
   absl::StatusOr<std::string> bytes = read();
   for (int reads = 1; reads < kMostReads && absl::IsDataLoss(bytes.status()); ++reads)
     bytes = read();

@@ -1,4 +1,5 @@
-// index.pb, whose presence makes a folder a checkpoint. docs/format.md is the specification.
+// Encodes and decodes index.pb, whose presence makes a folder a native checkpoint. PublishIndex
+// writes the file, and OpenCheckpoint and RunFolder read it. docs/format.md is the specification.
 #pragma once
 
 #include <cstdint>
@@ -17,42 +18,47 @@ inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr char kIndexName[] = "index.pb";
 inline constexpr char kShardSuffix[] = ".shard";
 
-// A file holds all that its rank wrote from `first_entry` up to the rank's next file.
+// The index's row for one shard file. The file holds all that its rank wrote from `first_entry` up
+// to the first entry of the rank's next file.
 struct ShardFile {
   int rank = 0;
   int first_entry = 0;
   int64_t size = 0;
-  // Where the footer starts.
+  // The size of the data, which is the offset at which the footer starts.
   int64_t data_size = 0;
   uint64_t footer_checksum = 0;
 };
 
 struct Index {
   uint64_t save_id = 0;
-  // From EncodeCatalog.
+  // The catalog, as EncodeCatalog serializes it.
   std::string catalog;
-  // Ordered by rank, then by first entry.
+  // The shard files, ordered by rank, then by first entry.
   std::vector<ShardFile> files;
+  // The checkpoint's place in its run, if a Checkpointer saved it.
   std::optional<RunRecord> run;
+  // Whether the save put a stand-in for DCP's .metadata beside the index.
   bool as_dcp = false;
 };
 
-// The index stores no file names, so it cannot point outside its folder.
+// Returns the name of a shard file, such as "5f1c0e9a77b3d204-00001-0.shard". The index stores no
+// file names, so it cannot point outside its folder.
 std::string ShardName(uint64_t save_id, const ShardFile& file);
 
 std::string EncodeIndex(const Index& index);
 
-// DataLoss if the bytes are damaged, Unimplemented if they need a newer release.
+// Parses an index, but not the catalog in it. Returns DataLoss if the bytes are damaged, and
+// Unimplemented if they need a newer release.
 absl::StatusOr<Index> DecodeIndex(std::string_view bytes);
 
-// NotFound if the folder has no index.
+// Reads and decodes the index of `folder`. Returns NotFound if the folder has none.
 absl::StatusOr<Index> ReadIndex(const Location& folder);
 
-// For sending to another rank.
+// Serialize and parse rows of the index, which each rank sends to rank 0 before the commit.
 std::string EncodeShardFiles(const std::vector<ShardFile>& files);
 absl::StatusOr<std::vector<ShardFile>> DecodeShardFiles(std::string_view bytes);
 
-// No record is no bytes.
+// Serialize and parse a run record, for the index or for another rank. nullopt is the empty string.
 std::string EncodeRunRecord(const std::optional<RunRecord>& record);
 absl::StatusOr<std::optional<RunRecord>> DecodeRunRecord(std::string_view bytes);
 

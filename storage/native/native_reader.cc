@@ -91,7 +91,7 @@ class NativeCheckpoint final : public CheckpointReader {
     FooterReader* footer;
   };
 
-  // The file in which `rank` put its pieces of `entry`, or -1.
+  // Returns the file in which `rank` put its pieces of `entry`, or -1.
   int FileOf(int rank, int entry) const {
     const auto after = std::ranges::upper_bound(
         files_, std::pair(rank, entry), {},
@@ -116,7 +116,8 @@ class NativeCheckpoint final : public CheckpointReader {
   std::vector<Slot> footers_;
 };
 
-// Keeps a small index from asking a reader for more memory than its files could fill.
+// Checks that the tensors fit in the files, so that a small index cannot make a reader allocate
+// more memory than the files could fill.
 absl::Status CheckSizes(const Catalog& catalog, const std::vector<ShardFile>& files) {
   absl::int128 unaccounted = 0;
   for (const Entry& entry : catalog.entries) {

@@ -1,4 +1,5 @@
-// Reading Shardkeep's own format.
+// The CheckpointReader for Shardkeep's own format. OpenCheckpoint calls OpenNative for a folder
+// that has an index.pb.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,8 @@
 
 namespace shardkeep {
 
-// Touches no shard file: a footer is read when one of its pieces is wanted.
+// Returns a reader of the checkpoint in `folder`, whose index is `index`. Touches no shard file: a
+// footer is read when one of its pieces is wanted. Returns DataLoss if the catalog is invalid.
 absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenNative(const Location& folder,
                                                              const Index& index);
 
