@@ -26,7 +26,8 @@ using Names = std::vector<std::string>;
 
 constexpr char kHidden[] = ".shardkeep-";
 constexpr char kDraftSuffix[] = ".draft";
-// A folder that is being swapped. It may hold the user's own files, so no other job clears it.
+// The suffix of a folder that is being swapped. Such a folder may hold the user's own files, so no
+// other job clears it.
 constexpr char kSwappedSuffix[] = ".swapped";
 constexpr char kMoveBack[] = "It may hold files of your own: move those back, and delete the rest";
 constexpr int kMostLinks = 40;
@@ -35,20 +36,21 @@ bool IsDraft(const std::string& name) {
   return name.starts_with(kHidden) && name.ends_with(kDraftSuffix);
 }
 
-// Whether a reader would take the folder for a checkpoint once it has this file.
+// Returns whether a reader would take a folder for a checkpoint once it has a file of this name.
 bool CompletesExport(const std::string& name) {
   return name == ".metadata" || name == "model.safetensors" || name.ends_with(".index.json");
 }
 
-// One of several files that are no checkpoint without the one that completes them.
+// Returns whether `name` is one of several data files, such as model-00001-of-00002.safetensors,
+// which are no checkpoint without the file that completes them.
 bool IsPiece(const std::string& name) {
   static const auto& pattern =
       *new std::regex(R"(__\d+_\d+\.distcp|(pytorch_)?model-\d+-of-\d+\.(safetensors|bin))");
   return name.size() <= NAME_MAX && std::regex_match(name, pattern);
 }
 
-// What a new export must not leave beside itself. Neither an adapter nor model-ema.safetensors is
-// part of the model.
+// Returns whether `name` is a file of an earlier checkpoint, which an export must not leave beside
+// itself. Neither an adapter nor model-ema.safetensors counts, since neither is part of the model.
 bool IsReplaced(const std::string& name) {
   for (const std::string model : {"model.safetensors", "pytorch_model.bin"}) {
     if (name == model || name == model + ".index.json") return true;
@@ -57,13 +59,15 @@ bool IsReplaced(const std::string& name) {
          IsPiece(name);
 }
 
-// Whether it has no checkpoint, though perhaps some files of an interrupted export.
+// Returns whether a folder with these names holds no checkpoint, though it may hold data files of
+// an interrupted export.
 bool HasOnlyPieces(const Names& names) {
   return std::ranges::all_of(
       names, [](const std::string& name) { return !IsReplaced(name) || IsPiece(name); });
 }
 
-// The path by which a folder can be renamed: not through a link to it, and ending in its name.
+// Returns the path by which a folder can be renamed: not through a link to it, and ending in its
+// name.
 absl::StatusOr<Location> OwnPathOf(Location folder) {
   for (int links = 0; links < kMostLinks; ++links) {
     folder = folder.Normalized();
@@ -86,7 +90,8 @@ absl::Status CannotSwap(const Location& target, const std::string& reason) {
                 kCannotSwapTag);
 }
 
-// Its ticket goes first.
+// Removes a draft folder. The ticket goes first, so that the draft cannot be published half
+// removed.
 absl::Status RemoveDraft(const Location& draft) {
   Store& store = draft.store();
   const absl::StatusOr<Names> names = store.List(draft.path());
@@ -109,7 +114,8 @@ class ExportDestination final : public Destination {
         arrival_(arrival),
         if_exists_(overwrite ? IfExists::kReplace : IfExists::kFail) {}
 
-  // The ranks have agreed, and ChooseArrival has checked.
+  // Terms and Check have nothing to do: the ranks have agreed on the export's arguments already,
+  // and ChooseArrival has checked the target.
   absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
     return std::vector<std::pair<std::string, std::string>>();
   }
@@ -152,7 +158,8 @@ class ExportDestination final : public Destination {
   void Abandon(uint64_t save_id) override { RemoveDraft(Folder(save_id)).IgnoreError(); }
 
  private:
-  // A hash, since the target's own name may be as long as a name can be.
+  // Returns the start of the names of this target's hidden folders. It has a hash of the target's
+  // name, since that name may already be as long as a name can be.
   std::string Stem() const { return absl::StrCat(kHidden, IdText(Checksum(target_.Name())), "-"); }
 
   Location Hidden(const Location& folder, uint64_t save_id, const char* suffix) const {
@@ -164,6 +171,7 @@ class ExportDestination final : public Destination {
     warnings.push_back(absl::StrCat("hidden files were left behind: ", removal.message()));
   }
 
+  // Removes the drafts that earlier exports to the same target left in `folder`.
   void ClearEarlier(const Location& folder, Warnings& warnings) const {
     const absl::StatusOr<Names> names = store_.List(folder.path());
     WarnOfLitter(IgnoreAbsence(names.status()), warnings);
@@ -185,7 +193,7 @@ class ExportDestination final : public Destination {
     }
   }
 
-  // Those by which an earlier export was moving its files into this folder.
+  // Aborts the uploads by which an earlier export was moving its files into `folder`.
   absl::Status AbortCopies(const Location& folder) const {
     return store_.AbortUploads(folder.path(), [&](const std::string& name) {
       return arrival_ == Arrival::kFile
@@ -202,7 +210,8 @@ class ExportDestination final : public Destination {
     return RemoveFiles(target_, *names);
   }
 
-  // So that a store that cannot is refused before anything is written.
+  // Swaps two files in the draft, so that a store that cannot swap is refused before any data is
+  // written.
   absl::Status TrySwap(uint64_t save_id) const {
     const std::string other = FileOfSave(Folder(save_id), save_id, kLinkSuffix);
     SK_RETURN_IF_ERROR(store_.Touch(other));
@@ -216,7 +225,8 @@ class ExportDestination final : public Destination {
   absl::Status Move(uint64_t save_id, Warnings& warnings) const {
     const Location draft = Folder(save_id);
     const std::string ticket = FileOfSave(draft, save_id, kTicketSuffix);
-    // A listing is whole if the ticket is still there after it.
+    // The listing is complete if the ticket is still there after it, since RemoveDraft takes the
+    // ticket first.
     SK_ASSIGN_OR_RETURN(Names names, store_.List(draft.path()));
     std::erase(names, draft.At(ticket).Name());
     SK_RETURN_IF_ERROR(store_.Stat(ticket).status());
@@ -244,7 +254,8 @@ class ExportDestination final : public Destination {
     const Location aside = Hidden(target_.Parent(), save_id, kSwappedSuffix);
     SK_RETURN_IF_ERROR(store_.Place(Folder(save_id).path(), aside.path(), IfExists::kFail));
     if (absl::Status swapped = store_.Swap(aside.path(), target_.path()); !swapped.ok()) {
-      // After a network's error there is no telling which of the two it is.
+      // After a network error the swap may have happened, so `aside` may hold the old files and
+      // must stay.
       if (!absl::IsUnavailable(swapped)) RemoveDraft(aside).IgnoreError();
       return absl::IsUnimplemented(swapped) ? CannotSwap(target_, std::string(swapped.message()))
                                             : swapped;
@@ -258,6 +269,8 @@ class ExportDestination final : public Destination {
     return absl::OkStatus();
   }
 
+  // Empties and removes the swapped-out folder `old`: deletes the replaced checkpoint's files and
+  // those that the export has `written` anew, and moves the rest back into the target.
   absl::Status Dissolve(const Location& old, const Names& written) const {
     SK_ASSIGN_OR_RETURN(Names names, store_.List(old.path()));
     const auto goes = [&](const std::string& name) {
@@ -295,7 +308,7 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
   if (!info.ok() && !is_folder) return Arrival::kFile;
   if (!info.ok()) return store.HoldsObjects() ? Arrival::kIntoFolder : Arrival::kNewFolder;
   if (!is_folder) {
-    // Such as a device.
+    // Open refuses what is no regular file, such as a device.
     absl::Status opened = store.Open(target.path()).status();
     if (absl::IsInvalidArgument(opened)) return opened;
     if (!overwrite) return Taken(target);
@@ -304,7 +317,7 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
   SK_ASSIGN_OR_RETURN(const Names names, store.List(target.path()));
   SK_RETURN_IF_ERROR(RefuseRun(target, names));
   if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
-  // A load would go on finding that, and its files are not an export's to remove.
+  // A load would go on finding another trainer's checkpoint, whose files an export must not remove.
   SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(target, names));
   if (is_of_parts || std::ranges::any_of(names, IsRankFile)) {
     return CannotSwap(target, "it holds another trainer's checkpoint");
@@ -313,14 +326,16 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
     if (HasOnlyPieces(names)) return Arrival::kIntoFolder;
     return CannotSwap(target, "an object store cannot swap two folders");
   }
-  // An export was killed while it moved its files up, perhaps where there is no swapping.
+  // Data files beside a draft mean that an export was killed while it moved its files up, perhaps
+  // on a file system that cannot swap.
   if (HasOnlyPieces(names) && std::ranges::any_of(names, IsDraft)) return Arrival::kIntoFolder;
   return std::ranges::any_of(names, IsReplaced) ? Arrival::kSwap : Arrival::kIntoFolder;
 }
 
 absl::StatusOr<std::unique_ptr<Destination>> AsExport(const Location& target, Arrival arrival,
                                                       bool overwrite) {
-  // A link to a file is replaced, since it may lead into a cache that others share.
+  // A link to a file is replaced and not followed, since it may lead into a cache that others
+  // share.
   SK_ASSIGN_OR_RETURN(Location own, arrival == Arrival::kFile ? absl::StatusOr<Location>(target)
                                                               : OwnPathOf(target));
   return std::make_unique<ExportDestination>(std::move(own), arrival, overwrite);

@@ -1,8 +1,10 @@
-// How an export takes its place. Other tools' files have fixed names, so they are written in a
-// hidden draft folder, by steps 2 to 5 of commit.h, and then moved.
+// The Destination of an export to a foreign format, which dcp/export/exporter.cc uses. Other tools'
+// files have fixed names, so they are written in a hidden draft folder, by steps 2 to 5 of
+// storage/native/commit.h, and then moved.
 //
-// The next export to the same path clears the drafts that it finds. It fences them first, so one
-// whose job is still alive fails, and is never published with files missing.
+// The next export to the same path clears the drafts that it finds. Before it removes a draft's
+// files, it renames the draft or removes its ticket. So an export whose job is still alive fails,
+// and is never published with files missing.
 #pragma once
 
 #include <cstdint>
@@ -12,24 +14,31 @@
 
 namespace shardkeep {
 
+// How the finished draft gets to the export's path.
 enum class Arrival : uint8_t {
-  // The draft's one file is renamed.
+  // The export is a single file, which is moved out of the draft.
   kFile,
-  // The draft is renamed.
+  // The target folder does not exist, and the draft is renamed to it.
   kNewFolder,
-  // The folder is there, perhaps as a mount point, or is of an object store, and holds no
-  // checkpoint. The draft is made in it, and its files move up, the one that completes them last.
+  // The target folder holds no checkpoint, and either exists, perhaps as a mount point, or is in an
+  // object store. The draft is made inside it, and the draft's files move up. The file that makes
+  // readers see a checkpoint moves last.
   kIntoFolder,
-  // The draft and the folder swap names. Then what was no part of the old checkpoint moves back.
+  // The target folder holds a checkpoint, and swaps names with the draft. The files that were no
+  // part of the old checkpoint then move back.
   kSwap,
 };
 
 // The tag of the refusal to overwrite a folder that cannot be swapped.
 inline constexpr char kCannotSwapTag[] = "shardkeep/cannot_swap";
 
-// Step 1, on one rank. AlreadyExists if anything but an empty folder is there, unless `overwrite`.
+// Checks `target` and returns how the export gets there: step 1, which one rank runs. `is_folder`
+// says whether the format is a folder or one file. Without `overwrite`, returns AlreadyExists if
+// anything but an empty folder is there.
 absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bool overwrite);
 
+// Returns the destination for an export to `target`. Every rank passes the `arrival` that
+// ChooseArrival returned.
 absl::StatusOr<std::unique_ptr<Destination>> AsExport(const Location& target, Arrival arrival,
                                                       bool overwrite);
 

@@ -1,4 +1,5 @@
-// InFolder: the Destination of a plain save, or of a conversion to our own format.
+// Defines InFolder of destination.h: the Destination of a plain save (dcp/save/) and of a
+// conversion to the native format (dcp/export/exporter.cc).
 #include <algorithm>
 #include <optional>
 
@@ -23,7 +24,7 @@ absl::Status RemoveShards(const Location& folder, const Index& index) {
   return RemoveFiles(folder, names);
 }
 
-// A name by which a load would find another tool's checkpoint in the folder.
+// Returns a name by which a load would find a foreign checkpoint in the folder, or nullopt.
 absl::StatusOr<std::optional<std::string>> ForeignIn(const Location& folder,
                                                      const std::vector<std::string>& names) {
   for (const std::string& name : names) {
@@ -68,7 +69,7 @@ class FolderDestination final : public Destination {
           absl::StrCat(Quoted(folder_.path()), " is a file, and a checkpoint is a folder"));
     }
     SK_ASSIGN_OR_RETURN(const auto names, folder_.store().List(folder_.path()));
-    // An index there would hide the run.
+    // An index in a run folder would hide the run from loads.
     SK_RETURN_IF_ERROR(RefuseRun(folder_, names));
     const bool has_index = Lists(names, kIndexName);
     const auto metadata = std::ranges::find_if(names, IsDcpMetadata);
@@ -104,7 +105,8 @@ class FolderDestination final : public Destination {
         if_exists_ == IfExists::kReplace ? ReadIndex(folder_) : absl::NotFoundError("");
     index.as_dcp = as_dcp_;
     SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
-    // Files that had lost their index had to stay until there was another.
+    // Without a readable old index, earlier saves are discarded again here: shard files that had
+    // lost their index had to stay until the folder had another.
     WarnOfLitter(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(), warnings);
     if (as_dcp_) {
       SK_RETURN_IF_ERROR(Within("the checkpoint is saved, but not its .metadata", StandInForDcp()));
@@ -118,7 +120,8 @@ class FolderDestination final : public Destination {
     return absl::OkStatus();
   }
 
-  // The save's own error is the one to report, and the next save clears what is left.
+  // A failure to clear up is ignored: the save's own error is the one to report, and the next save
+  // clears what is left.
   void Abandon(uint64_t save_id) override {
     Withdraw(folder_, save_id, Tombstone::kRemove).IgnoreError();
   }
@@ -143,7 +146,8 @@ class FolderDestination final : public Destination {
     return absl::OkStatus();
   }
 
-  // It takes the place of any real .metadata, from which DCP would go on loading the old values.
+  // Publishes the stand-in .metadata. The stand-in replaces any real .metadata, from which DCP
+  // would go on loading the old values.
   absl::Status StandInForDcp() const {
     const std::string ticket = FileOfSave(folder_, RandomId(), kTicketSuffix);
     const std::string path = (folder_ / kMetadataName).path();
@@ -168,10 +172,12 @@ class FolderDestination final : public Destination {
   bool in_place_;
   bool lossless_;
   bool as_dcp_;
+  // The ids of the saves that had files in the folder when Check listed it.
   std::set<uint64_t> earlier_;
-  // The files of a checkpoint of DCP's that the save replaces, but for its .metadata.
+  // The files of a DCP checkpoint that the save replaces, except its .metadata.
   std::vector<std::string> of_dcp_;
   std::string predecessor_;
+  // The name that marks a foreign checkpoint in the folder, which the save leaves in place.
   std::optional<std::string> foreign_;
 };
 

@@ -30,7 +30,8 @@ class RunDestination final : public Destination {
   absl::Status Check() override { return lineage_.Admit(label_.step); }
 
   absl::Status Open(uint64_t save_id, Warnings& warnings) override {
-    // This comes before the writing, since the remains may be what has filled the disk.
+    // Unfinished saves are cleared before the writing, since their files may be what has filled the
+    // disk.
     if (const absl::Status cleared = lineage_.ClearRemains(); !cleared.ok()) {
       warnings.push_back(
           absl::StrCat("files of unfinished saves were left behind: ", cleared.message()));
@@ -56,7 +57,7 @@ class RunDestination final : public Destination {
     return absl::OkStatus();
   }
 
-  // The tombstone stays for now, because a slow rank may yet make a file.
+  // The tombstone stays until a later commit, because a slow rank may yet create a file.
   void Abandon(uint64_t save_id) override {
     Withdraw(Folder(save_id), save_id, Tombstone::kKeep).IgnoreError();
     lineage_.Failed(NameOf(save_id));

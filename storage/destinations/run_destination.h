@@ -1,4 +1,5 @@
-// The Destination of a Checkpointer's save: a new folder in the run folder.
+// The Destination of a Checkpointer's save: a folder of its own inside the run folder.
+// dcp/run/checkpointer.cc makes one for each save.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,9 @@
 
 namespace shardkeep {
 
-// `lineage` must outlive the result. `spelling` is the run folder as the ranks compare it.
+// Returns the destination for the next checkpoint of the job that `lineage` describes. `lineage`
+// must outlive the result. `spelling` is Location::Spelling of the run folder, which the ranks
+// compare.
 std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, Label label,
                                    bool pinned);
 
