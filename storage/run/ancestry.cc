@@ -12,6 +12,8 @@
 namespace shardkeep {
 namespace {
 
+// Returns whether the head `highest` safely wins over the head `other`: they have a common
+// ancestor, and `other` has not passed over a checkpoint that `highest` continues.
 bool Outruns(const RunRecord& highest, const RunRecord& other) {
   std::vector<uint64_t> jobs = {highest.ancestry.job};
   for (const uint64_t job : highest.ancestry.kin | std::views::keys) jobs.push_back(job);
@@ -32,7 +34,8 @@ Ancestry::Kinship KinshipOf(const RunRecord& record, uint64_t job) {
   Ancestry::Kinship kinship;
   if (found != record.ancestry.kin.end()) kinship = found->second;
   if (job == record.ancestry.job) kinship.continued = record.sequence;
-  // A checkpoint without a job was numbered from a listing of the whole run.
+  // A checkpoint without a job id got its number from a listing of the whole run, so it has seen
+  // every lower number.
   if (job == record.ancestry.job || record.ancestry.job == 0) kinship.seen = record.sequence - 1;
   return kinship;
 }
@@ -55,7 +58,7 @@ size_t SortByAge(std::vector<CheckpointInfo>& checkpoints) {
   std::ranges::sort(checkpoints, {}, [](const CheckpointInfo& info) {
     return std::tie(info.sequence, info.label.step, info.name);
   });
-  // HasSeen of all pairs, in one pass.
+  // Find how far any checkpoint has seen each job, which answers HasSeen for all pairs in one pass.
   absl::flat_hash_map<uint64_t, int64_t> seen_of_job;
   int64_t seen_of_all = 0;
   for (const CheckpointInfo& info : checkpoints) {

@@ -1,4 +1,5 @@
 // One checkpoint of another trainer's run, and what its name and its contents say about it.
+// FindForeignRun and SearchFolder collect these, and NewestForeign and RunSurvey compare them.
 #pragma once
 
 #include <cstdint>
@@ -13,37 +14,41 @@ namespace shardkeep {
 // The name of a checkpoint that is the run folder itself.
 inline constexpr char kRunItself[] = ".";
 
+// Returns the location of the checkpoint `name` of the run folder `root`.
 inline Location MemberOf(const Location& root, const std::string& name) {
   return name == kRunItself ? root : root / name;
 }
 
-// Its progress is from its counters if it could be opened, and else from its name.
+// A checkpoint that no Checkpointer saved directly in this run folder. Its progress comes from its
+// saved counters if it could be opened, and otherwise from its name.
 struct ForeignCheckpoint : SavedProgress {
-  // Whether it is more than weights.
+  // Returns whether the checkpoint holds training state, and not only weights.
   bool has_state() const { return has_counter || has_optimizer; }
 
   CheckpointInfo info;
-  // Why it cannot be read, if it is damaged.
+  // Why the checkpoint cannot be read, if it is damaged. Otherwise OK.
   absl::Status fault;
-  // If a Checkpointer saved it, and it has been copied or lies in a subfolder.
+  // The checkpoint's run record, if a Checkpointer saved it and it was copied here or lies in a
+  // subfolder.
   std::optional<RunRecord> record;
-  // The N of Lightning's version_N, which rises with each job.
+  // The N of the Lightning folder version_N that holds the checkpoint. N rises with each job.
   std::optional<int64_t> job;
-  // It holds a trainer's state under a name such as teacher.pt, and so may be another run's.
+  // Whether the checkpoint holds a trainer's state under a name such as teacher.pt, and so may be
+  // another run's.
   bool is_vague = false;
-  // As LikenessOf gives it. Only checkpoints that tie with another have one.
+  // LikenessOf the checkpoint. Computed only if its progress ties with another checkpoint's.
   std::optional<uint64_t> likeness;
-  // In nanoseconds since 1970, or 0.
+  // When the file or folder was last changed, in nanoseconds since 1970, or 0 if that is unknown.
   int64_t written = 0;
 };
 
-// In these, `name` is the checkpoint's path from `root`.
+// In the next two functions, `name` is the checkpoint's path relative to `root`.
 
-// Opens it.
+// Opens the checkpoint and reads its progress. If that fails, the result is marked as damaged.
 ForeignCheckpoint ExamineForeign(const Location& root, const std::string& name);
-// Goes by its name alone, and takes it to be unfinished.
+// Describes the checkpoint from its name alone, and marks it as unfinished.
 ForeignCheckpoint ForeignByName(const Location& root, const std::string& name);
-// The same checkpoint, marked as damaged.
+// Returns `other`, marked as damaged because of `fault`.
 ForeignCheckpoint Faulty(ForeignCheckpoint other, absl::Status fault);
 
 }  // namespace shardkeep

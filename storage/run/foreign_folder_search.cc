@@ -66,11 +66,13 @@ class FolderSearch {
  private:
   struct Candidate {
     std::string name;
-    // Whether its name or a pointer says that it is a checkpoint of the run.
+    // Whether its name or a pointer says that the candidate is a checkpoint of the run.
     bool is_sure = false;
+    // The listing of the candidate, if it is a folder.
     Names inside;
     std::optional<ForeignCheckpoint> found;
-    // For a file whose extension says nothing, and whose contents are of no known format.
+    // Whether the candidate is a file whose extension says nothing, and whose contents are of no
+    // known format.
     bool is_unknown = false;
   };
 
@@ -94,7 +96,7 @@ class FolderSearch {
     }
     ForeignCheckpoint other = ExamineForeign(root_, above_ + name);
     if (absl::IsUnavailable(other.fault)) return other.fault;
-    // That is the error for contents of no known format.
+    // InvalidArgument is OpenCheckpoint's error for contents of no known format.
     candidate.is_unknown = !is_named_so && absl::IsInvalidArgument(other.fault);
     candidate.found = std::move(other);
     return absl::OkStatus();
@@ -115,7 +117,8 @@ class FolderSearch {
     }
     SK_ASSIGN_OR_RETURN(Names data, FindLookalikes(folder, inside));
     std::erase_if(data, IsPieceOfSave);
-    // A trainer that got as far as its closing file has put the weights somewhere.
+    // A trainer that wrote its closing file has finished, so its weights are here in some unknown
+    // layout.
     for (const char* closing : kClosingFiles) {
       if (Lists(inside, closing) && std::ranges::none_of(inside, IsHuggingFaceWeights))
         data.emplace_back(closing);
@@ -134,9 +137,9 @@ class FolderSearch {
     return absl::OkStatus();
   }
 
-  // A file of no known format is a damaged checkpoint if it is named like the files that can be
-  // read, as step_20.bin is beside step_10.bin, or is called just last.bin, checkpoint.pkl or the
-  // like. Any other is no checkpoint.
+  // Drops the files of no known format that are no checkpoints. Such a file stays, as a damaged
+  // checkpoint, if it is named like the files that can be read, as step_20.bin is beside
+  // step_10.bin, or is called just last.bin, checkpoint.pkl or the like.
   static void DropUnknown(std::vector<Candidate>& candidates) {
     std::set<std::string> series;
     for (const Candidate& candidate : candidates) {
@@ -149,7 +152,8 @@ class FolderSearch {
     }
   }
 
-  // A folder of weights that lacks the file with which its neighbours end was cut off before that.
+  // Marks a folder as unfinished if it lacks a closing file (kClosingFiles) that its neighbours
+  // have: its save was cut off before that file.
   static void FindInterrupted(std::vector<Candidate>& candidates) {
     // Only the start of a name counts here, so that step_5_hf is not taken for a save after step_4.
     const auto start_of = [](const std::string& name) {
@@ -172,13 +176,14 @@ class FolderSearch {
     }
   }
 
-  // Whether its name or its place says that it is a checkpoint to go on from.
+  // Returns whether the candidate's name or place says that it is a checkpoint to resume from.
   bool IsCalledSo(const Candidate& candidate) const {
     return candidate.is_sure || IsCalledCheckpoint(candidate.name) || !above_.empty() ||
            root_.Normalized().Name() == "checkpoints";
   }
 
-  // `with_state` has the series of which some checkpoint is more than weights.
+  // Returns whether a readable or damaged candidate is a checkpoint of the run. `with_state` has
+  // the series (names without their digits) in which some checkpoint is more than weights.
   bool Belongs(const Candidate& candidate, const ForeignCheckpoint& found,
                const std::set<std::string>& with_state) const {
     const std::string& name = candidate.name;
@@ -193,7 +198,8 @@ class FolderSearch {
     return is_file && !found.fault.ok() && IsCalledSo(candidate);
   }
 
-  // Data sets, tokenizers, samples and final weights may lie in a run folder too.
+  // Drops the candidates that do not belong to the run: data sets, tokenizers, samples and final
+  // weights may lie in a run folder too.
   void DropStrangers(std::vector<Candidate>& candidates) const {
     std::set<std::string> with_state;
     for (const Candidate& candidate : candidates) {
@@ -203,7 +209,8 @@ class FolderSearch {
     }
     for (Candidate& candidate : candidates) {
       std::optional<ForeignCheckpoint>& found = candidate.found;
-      // A copy of the run that followed links has made a folder of `latest`.
+      // A copy of a run that followed links has turned `latest` into a folder, which only repeats
+      // another checkpoint.
       if (found && found->record && candidate.name == kLatestName) found.reset();
       if (!found || above_ + candidate.name == run_.pointer.target) continue;
       found->is_vague = !IsCalledSo(candidate);

@@ -16,7 +16,8 @@ namespace {
 
 constexpr int64_t kLargestPointer = 16 << 10;
 
-// A path that was written on another machine, or before the run was moved, counts by its name.
+// Returns the last component of a pointer's target, so that a path that was written on another
+// machine, or before the run was moved, still counts. A relative path with ".." is kept whole.
 std::string OwnName(std::string_view path) {
   while (path.ends_with('/')) path.remove_suffix(1);
   if (path.starts_with('/') || path.find("..") == std::string_view::npos)
@@ -39,7 +40,7 @@ absl::StatusOr<std::string> FollowPointer(const Location& pointer,
   }
   absl::StripAsciiWhitespace(&text);
   if (std::string name = OwnName(text); Lists(names, name)) return name;
-  // Megatron's has only the number of iter_0001000.
+  // Megatron's pointer has only the number: 1000 for iter_0001000.
   if (int64_t step = 0; absl::SimpleAtoi(text, &step)) {
     for (const std::string& name : names) {
       if (IsPlainName(name) && ProgressIn(name).value_or(Progress()).step == step) return name;

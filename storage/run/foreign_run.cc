@@ -21,7 +21,8 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// A Checkpointer's run in a subfolder stands for its newest checkpoint. False if it has none.
+// Adds the newest checkpoint of a Checkpointer's run in the subfolder `above`, to stand for that
+// run. Returns false if the subfolder has no such checkpoint.
 absl::StatusOr<bool> AddNativeRun(const Location& root, const std::string& above, ForeignRun& run) {
   SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, RunFolder(root / above).List());
   const absl::StatusOr<std::optional<CheckpointInfo>> newest = NewestOf(all);
@@ -35,7 +36,9 @@ absl::StatusOr<bool> AddNativeRun(const Location& root, const std::string& above
   return info.has_value();
 }
 
-// Searches the subfolders in which trainers keep a run. `above` is as for SearchFolder.
+// Searches the subfolders in which trainers keep a run. `names` is the listing of the folder
+// `above`, a path relative to `root` that is empty or ends in a slash. `job` is the N of an
+// enclosing version_N.
 absl::Status SearchBelow(const Location& root, const std::string& above, const Names& names,
                          std::optional<int64_t> job, ForeignRun& run) {
   for (const std::string& name : names) {
@@ -62,7 +65,7 @@ absl::Status SearchBelow(const Location& root, const std::string& above, const N
   return absl::OkStatus();
 }
 
-// Whether the counters and the names may leave open which of two checkpoints is the newer.
+// Returns whether the counters and the names may leave open which of two checkpoints is the newer.
 bool MayTie(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   const auto agree = [](std::optional<int64_t> x, std::optional<int64_t> y) { return x && x == y; };
   const auto differ = [](std::optional<int64_t> x, std::optional<int64_t> y) {
@@ -80,7 +83,8 @@ bool MayTie(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   return !differ(a.progress.ordinal, b.progress.ordinal) || !are_one_series();
 }
 
-// Only checkpoints that are equally far on need their tensors to be sampled.
+// Sets the `likeness` of each checkpoint that may tie with another. The others' tensors need not be
+// sampled.
 void SampleTies(const Location& root, std::vector<ForeignCheckpoint>& checkpoints) {
   for (ForeignCheckpoint& other : checkpoints) {
     const auto ties = [&](const ForeignCheckpoint& twin) {
@@ -101,7 +105,8 @@ void SampleTies(const Location& root, std::vector<ForeignCheckpoint>& checkpoint
 
 absl::StatusOr<ForeignRun> FindForeignRun(const Location& root, const Names& names) {
   ForeignRun run;
-  // Weights alone, even with a Trainer's trainer_state.json, are its final model or a base model.
+  // The folder itself counts as a checkpoint only if it has training state. Weights alone, even
+  // with a Trainer's trainer_state.json, are its final model or a base model.
   const auto is_state = [](const std::string& name) {
     return MarksCheckpoint(name) && !IsHuggingFaceWeights(name);
   };
@@ -112,7 +117,8 @@ absl::StatusOr<ForeignRun> FindForeignRun(const Location& root, const Names& nam
   if (Lists(names, kIndexName)) return run;
   SK_RETURN_IF_ERROR(SearchBelow(root, "", names, std::nullopt, run));
   SK_RETURN_IF_ERROR(SearchFolder(root, "", names, is_checkpoint, run));
-  // Of two that are the same, the one with a number in its name will not be written again.
+  // Of two checkpoints with the same progress, the one called "best" or "last" sorts first. The
+  // other is preferred, since a name with a number will not be written again.
   std::ranges::sort(run.checkpoints, {}, [](const ForeignCheckpoint& other) {
     return std::tuple(other.progress.step, other.progress.epoch, other.job, other.progress.ordinal,
                       !absl::StrContains(other.info.name, "best"), !IsCalledLast(other.info.name),

@@ -1,5 +1,6 @@
-// The run folders of other trainers: finding their checkpoints (other_runs.cc), and telling which
-// is the newest (other_runs_order.cc). RunSurvey weighs the result against a Checkpointer's own.
+// The run folders of other trainers: finding their checkpoints (foreign_run.cc), and telling which
+// is the newest (foreign_run_order.cc). RunSurvey weighs the result against a Checkpointer's own
+// checkpoints, and a plain save asks LooksLikeForeignRun before it writes into a folder.
 #pragma once
 
 #include <cstdint>
@@ -13,23 +14,25 @@
 namespace shardkeep {
 
 struct ForeignRun {
-  // In the order of their progress.
+  // The run's checkpoints, ordered by progress.
   std::vector<ForeignCheckpoint> checkpoints;
-  // Its `file` is empty if there is none.
+  // The run's pointer to its newest checkpoint. `pointer.file` is empty if there is none.
   RunPointer pointer;
 };
 
-// Opens each checkpoint in `root` and in the subfolders that trainers use. `names` are those of
-// `root`, without the folders of a Checkpointer.
+// Finds and opens each checkpoint in `root` and in the subfolders that trainers use, such as
+// checkpoints/. `names` is the listing of `root`, without the folders that a Checkpointer made.
 absl::StatusOr<ForeignRun> FindForeignRun(const Location& root,
                                           const std::vector<std::string>& names);
 
-// Null if the run has no finished checkpoint, or none of `step`. An error, with the candidates, if
-// the evidence conflicts or the newest may be one that cannot be read.
+// Returns the newest checkpoint of `run`, or the newest of `step` if that is given. The result
+// points into `run`, and is null if there is no such finished checkpoint. Returns an error that
+// lists the candidates if the evidence conflicts, or if the newest may be one that cannot be read.
 absl::StatusOr<const ForeignCheckpoint*> NewestForeign(const ForeignRun& run,
                                                        std::optional<int64_t> step);
 
-// Whether the names of the folder itself, and of its numbered subfolders, are those of such a run.
+// Returns whether `folder` looks like another trainer's run, judging by its listing `names` and by
+// the listings of its numbered subfolders.
 absl::StatusOr<bool> LooksLikeForeignRun(const Location& folder,
                                          const std::vector<std::string>& names);
 

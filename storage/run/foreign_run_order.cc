@@ -1,4 +1,5 @@
-// NewestOther: weighs what the counters, the names and a pointer say about another trainer's run.
+// Defines NewestForeign of foreign_run.h, which weighs what the counters, the names and a pointer
+// say about another trainer's run. RunSurvey calls it.
 #include <algorithm>
 #include <compare>
 #include <filesystem>
@@ -16,7 +17,8 @@ namespace {
 
 using Order = std::partial_ordering;
 
-// Lightning adds -v1, -v2 and so on to a name that is taken.
+// Splits "last-v2.ckpt" into "last.ckpt" and 2. Lightning adds -v1, -v2 and so on to a name that is
+// taken.
 std::pair<std::string, int> SplitVersion(const std::string& name) {
   static const auto& pattern = *new std::regex(R"((.*)-v(\d{1,9})(\.\w+))");
   std::smatch parts;
@@ -28,9 +30,10 @@ std::optional<int64_t> StepInName(const ForeignCheckpoint& other) {
   return ProgressIn(std::filesystem::path(other.info.name).filename()).value_or(Progress()).step;
 }
 
-// Collects what each measure says that both checkpoints have.
+// Collects whether any measure of progress says that the first of two checkpoints is newer, or
+// older.
 struct Evidence {
-  // Returns whether both have it.
+  // Compares one measure. Returns whether both checkpoints have it.
   bool Weigh(std::optional<int64_t> a, std::optional<int64_t> b) {
     if (!a || !b) return false;
     newer |= *a > *b;
@@ -42,7 +45,8 @@ struct Evidence {
   bool older = false;
 };
 
-// Greater if `a` is the newer, equivalent if they hold the same state, and otherwise unordered.
+// Returns greater if `a` is the newer, less if `b` is, equivalent if they hold the same state, and
+// unordered if the evidence conflicts or is lacking.
 Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   const auto [a_stem, a_version] = SplitVersion(a.info.name);
   const auto [b_stem, b_version] = SplitVersion(b.info.name);
@@ -60,7 +64,8 @@ Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   // A saved number that never changes is a setting, such as the steps that are planned.
   if (same_series && !evidence.newer && !evidence.older)
     evidence.Weigh(StepInName(a), StepInName(b));
-  // A count of saves begins again with each job, so it says less than the steps. A time does not.
+  // A bare number in a name may be a count of saves, which begins again with each job, so it counts
+  // only if nothing else has decided. A number that is large enough to be a time always counts.
   const bool is_decided = evidence.newer || evidence.older;
   const bool by_ordinal = same_series && (!is_decided || a.progress.ordinal > kLargestStep) &&
                           evidence.Weigh(a.progress.ordinal, b.progress.ordinal);
@@ -80,7 +85,8 @@ Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   return Order::unordered;
 }
 
-// A trainer never goes on from such a copy unless it is also the furthest on.
+// Returns whether the checkpoint's name has "best". A trainer never resumes from such a copy unless
+// it is also the furthest on.
 bool IsCalledBest(const ForeignCheckpoint& other) {
   return absl::StrContains(other.info.name.substr(other.info.name.rfind('/') + 1), "best");
 }
@@ -93,7 +99,8 @@ std::string Describe(const ForeignCheckpoint& other) {
                       ")");
 }
 
-// The fault of a checkpoint that may be the newest, with those that are left to choose from.
+// Returns the error for an unreadable checkpoint that may be the newest. The message lists the
+// readable candidates.
 absl::Status Unreadable(const ForeignCheckpoint& other,
                         const std::vector<const ForeignCheckpoint*>& candidates) {
   std::vector<std::string> sound;
@@ -112,7 +119,8 @@ absl::Status Unreadable(const ForeignCheckpoint& other,
                                            ListSome(sound))};
 }
 
-// A pointer that was written after a checkpoint which is further on is a deliberate rollback.
+// Returns the candidate that `pointer` names. If another checkpoint is further on, a pointer that
+// was written after it is a deliberate rollback, and any other pointer leaves the newest in doubt.
 absl::StatusOr<const ForeignCheckpoint*> PointedAt(
     const RunPointer& pointer, const std::vector<const ForeignCheckpoint*>& candidates) {
   if (!pointer.fault.ok()) return pointer.fault;

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kMostHeld = 64;
 
-// The time tells apart the checkpoints of different runs that have no job.
+// A checkpoint's job, sequence number, step and time. The time tells apart the checkpoints of
+// different runs that have no job id.
 using HeldKey = std::tuple<uint64_t, int64_t, int64_t, int64_t>;
 
 HeldKey HeldKeyOf(const RunRecord& record) {

@@ -34,7 +34,8 @@ void ForgetOldJobs(const std::vector<CheckpointInfo>& listed, Ancestry& ancestry
   for (size_t i = kRemembered; i < absent.size(); ++i) ancestry.kin.erase(absent[i].second);
 }
 
-// Retention needs only the job of a checkpoint that it judges.
+// Returns `info` with only the job id left of its ancestry, which is all that retention needs of a
+// checkpoint that it judges.
 CheckpointInfo WithoutKin(CheckpointInfo info) {
   info.ancestry = {.job = info.ancestry.job};
   return info;
@@ -155,7 +156,8 @@ void Lineage::Committed(CheckpointInfo info) {
 void Lineage::Failed(const std::string& name) {
   remains_.insert(name);
   const absl::StatusOr<CheckpointInfo> info = run_.Examine(name);
-  // The commit may have happened all the same, and may or may not have been noted.
+  // The commit may have happened despite the error, and Committed may or may not have been called
+  // for it.
   if (info.ok() && info->sequence > 0 && next_.parent != name) Committed(*info);
 }
 
@@ -165,8 +167,9 @@ void Lineage::NotePin(const std::string& name, bool pinned) {
   if (found != history_.end()) found->pinned = pinned;
 }
 
-// Someone else may have removed, pinned, unpinned or marked a checkpoint since the job learnt of
-// it. So those that would go, and those that would be left in their place, are examined first.
+// Returns what retention removes. Someone else may have removed, pinned, unpinned or marked a
+// checkpoint since the job learnt of it. So the checkpoints that would go, and those that would be
+// left in their place, are examined first, and the plan is made again if any has changed.
 absl::StatusOr<RunFolder::Removal> Lineage::PlanRemoval(const Retention& retention) {
   while (true) {
     RunFolder::Removal removal;

@@ -1,7 +1,8 @@
-// One job's place in a run: what it went on from, what it has saved, and so what it may remove.
+// One job's place in a run: what it resumed from, what it has saved, and so what it may remove.
 //
-// A Checkpointer has one, which matters on rank 0. The run folder is listed by a resume and by the
-// first save. Later saves and their pruning work from memory, so their cost does not grow with it.
+// A Checkpointer has one Lineage, of which only rank 0's matters. Its resume and the Destination of
+// each save (InRun) update it. A resume and the first save list the run folder. Later saves and
+// their pruning work from memory, so their cost does not grow with the folder.
 #pragma once
 
 #include <cstdint>
@@ -15,61 +16,82 @@
 
 namespace shardkeep {
 
-// One resume or save uses it at a time. Prune may run beside a save.
+// Only one resume or save may use a Lineage at a time. Prune may run beside a save.
 class Lineage {
  public:
+  // `run` must outlive the Lineage. `start_over` lets the job begin afresh beside earlier
+  // checkpoints.
   Lineage(RunFolder& run, bool start_over) : run_(run), start_over_(start_over) {}
 
   RunFolder& run() const { return run_; }
 
-  // The job has resumed from `parent`, which may be in another run or another tool's. With
-  // `rolls_back`, it gives up the checkpoints in `own` that were trained on from that one.
+  // Records that the job has resumed from `parent`, which may be in another run or be foreign.
+  // `own` is the survey of the job's own run folder. With `rolls_back`, the job gives up the
+  // checkpoints in `own` that were trained on from `parent`.
   void Resumed(const RunSurvey& own, const CheckpointInfo& parent, bool rolls_back);
-  // A resume begins. Unless it ends in Resumed, what this process held before it says nothing.
+  // Records that a resume begins. Checkpoints that this process loaded or saved earlier no longer
+  // count as the job's parent, even if the resume finds nothing.
   void BeginResume();
 
-  // Refuses a first save that would bury a run which the job has not resumed.
+  // Checks that the job may save `step`. Returns AlreadyExists for a first save below the step that
+  // the run has reached, unless the job has resumed or `start_over` is set: the save would hide the
+  // run's progress.
   absl::Status Admit(int64_t step);
-  // Clears the job's failed saves away. Before its first save it also clears those of other jobs,
-  // and only then, so that an old job which is still alive does not keep failing its successor.
-  // Their tombstones stay, so that a file which a slow rank finishes later is known to be litter.
+  // Clears the job's failed saves away. Before the job's first save, also clears the unfinished
+  // saves of other jobs. That happens only once, so that an old job which is still alive does not
+  // keep failing its successor. The tombstones stay, so that a file which a slow rank finishes
+  // later is known to be litter.
   absl::Status ClearRemains();
-  // Removes those tombstones, once a committed record lists the saves as cleared. A tombstone that
-  // cannot be removed is left to the next save.
+  // Removes the tombstones that ClearRemains left. Call once a committed record lists those saves
+  // as cleared. A tombstone that cannot be removed is left to the next save.
   void RemoveTombstones();
+  // Returns the run record for the checkpoint that is about to commit, and uses up its sequence
+  // number.
   RunRecord NextRecord(const Label& label);
+  // Records that the job has committed the checkpoint `info`.
   void Committed(CheckpointInfo info);
+  // Records that the save in the folder `name` has failed, so that ClearRemains clears it. If the
+  // save turns out to have committed after all, records that too.
   void Failed(const std::string& name);
+  // Records that the checkpoint `name` has been pinned or unpinned.
   void NotePin(const std::string& name, bool pinned);
 
-  // Whether the run holds a checkpoint, of this step or a later one, that the job does not replace.
+  // Returns whether the run holds a committed checkpoint, of `step` or a later one, that the job
+  // neither continues nor has given up.
   bool HasStranger(int64_t step) const { return step <= stranger_step_; }
 
-  // Removes what the job's last checkpoint replaces and `retention` does not keep.
+  // Removes the checkpoints that the job's last one replaces and `retention` does not keep. Appends
+  // them to `gone`, even if it then returns an error.
   absl::Status Prune(const Retention& retention, std::vector<CheckpointInfo>& gone);
 
  private:
+  // Chooses a job id, and sets next_ and history_ for a job that goes on from `parent`, or from
+  // scratch if that is null.
   void Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rolls_back);
   absl::StatusOr<RunFolder::Removal> PlanRemoval(const Retention& retention);
 
   RunFolder& run_;
   const bool start_over_;
-  // As for LastHeld.
+  // The `since` for LastHeld: checkpoints that were noted earlier cannot be the job's parent.
   int64_t held_since_ = 0;
-  // Whether it has resumed from a run, or committed.
+  // Whether the job has resumed from a run, or committed.
   bool has_place_ = false;
+  // Whether ClearRemains has listed the unfinished saves of other jobs.
   bool has_cleared_ = false;
+  // The highest step for which HasStranger is true, or -1.
   int64_t stranger_step_ = -1;
-  // The next checkpoint's, but for its label and time.
+  // The record of the next checkpoint, except for its label and time.
   RunRecord next_;
   // The folders of unfinished saves that this job has yet to remove wholly.
   std::set<std::string> remains_;
-  // For Prune alone: checkpoints whose removal has begun and failed.
+  // The checkpoints whose removal has begun and failed. Only Prune uses the list.
   std::vector<CheckpointInfo> half_removed_;
 
+  // Guards last_ and history_, which Prune shares with a save.
   std::mutex mutex_;
+  // The record of the job's last committed checkpoint.
   RunRecord last_;
-  // The run's checkpoints that the job continues or has given up, by sequence number.
+  // The run's checkpoints that the job continues or has given up, ordered by sequence number.
   std::vector<CheckpointInfo> history_;
 };
 

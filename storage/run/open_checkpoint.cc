@@ -40,8 +40,9 @@ absl::Status NoCheckpointIn(const Location& folder, const std::vector<std::strin
                         : ""));
 }
 
-// Stock DCP leaves index.pb behind when it overwrites a folder. Its .metadata is also there for a
-// moment after a save of ours has committed, and is then the older file.
+// Returns whether DCP has overwritten the folder's native checkpoint, which leaves index.pb behind.
+// A real .metadata is also there for a moment after a native save has committed, but is then the
+// older file.
 absl::StatusOr<bool> HasDcpSavedSince(const Location& folder) {
   Store& store = folder.store();
   const absl::StatusOr<FileInfo> metadata = store.Stat((folder / kMetadataName).path());
@@ -54,8 +55,8 @@ absl::StatusOr<bool> HasDcpSavedSince(const Location& folder) {
                    ". Remove index.pb or .metadata, whichever is older"));
 }
 
-// Null if the folder has no index.pb. Listing a folder of many thousand files is slow, so this is
-// tried first.
+// Opens a native checkpoint. Returns null if the folder has no index.pb, or DCP has saved there
+// since. Listing a folder of many thousand files is slow, so this function is tried first.
 Opened OpenIfNative(const Location& folder) {
   const absl::StatusOr<Index> index = ReadIndex(folder);
   if (index.ok() && index->as_dcp) {
@@ -93,7 +94,8 @@ Opened OpenLoneFile(const Location& location) {
     });
   }
   SK_RETURN_IF_ERROR(RefuseLfsPointer(*file, location.path()));
-  // Its reader says what is wrong with it, if it is no index.
+  // The file may be the JSON index of sharded weights. If it is not, the reader says what is wrong
+  // with it.
   if (IsHuggingFaceWeights(name)) {
     return ForeignReader::Make("hf", folder, [&](ForeignReader& checkpoint) {
       return AddHuggingFace(checkpoint, {name});
@@ -104,8 +106,9 @@ Opened OpenLoneFile(const Location& location) {
                    " is neither a checkpoint folder nor a file of safetensors or torch.save"));
 }
 
-// Null if the run has none. Only a Checkpointer falls back to an older one than the newest, since
-// only it can tell its caller.
+// Opens the newest checkpoint of a run, or returns null if the run has none. A damaged newest
+// checkpoint is an error: only a Checkpointer falls back to an older one, since only it can tell
+// its caller.
 Opened OpenNewest(const Location& root) {
   RunFolder run(root);
   SK_ASSIGN_OR_RETURN(const RunSurvey survey, RunSurvey::Of(run, RunSurvey::Role::kOwn));
@@ -147,7 +150,8 @@ Opened OpenCheckpoint(const Location& location, IfRun if_run) {
   if (is_nothing(opened)) {
     SK_ASSIGN_OR_RETURN(const std::vector<std::string> names,
                         location.store().List(location.path()));
-    // A Checkpointer's saves come before what the folder held, and another trainer's after it.
+    // The order of preference is a Checkpointer's saves, then a checkpoint that the folder itself
+    // is, then another trainer's run.
     const bool is_own_run = std::ranges::any_of(names, IsRunEntry);
     const bool may_be_run = if_run != IfRun::kIgnore;
     if (may_be_run && is_own_run) opened = open_run(location);

@@ -11,7 +11,8 @@ namespace {
 
 using History = std::vector<const CheckpointInfo*>;
 
-// A metric that only differs from the saved ones by a typing error must not cost the best.
+// Returns whether the checkpoints have metrics, but none has `metric`. Its name may then be
+// mistyped, and all checkpoints are kept so that the best is not lost.
 bool LacksMetric(const History& history, const std::string& metric) {
   const auto has_any = [](const CheckpointInfo* info) { return !info->label.metrics.empty(); };
   const auto has_it = [&](const CheckpointInfo* info) {
@@ -62,7 +63,7 @@ Verdict Judge(const Retention& retention, const RunRecord& newest,
   for (const CheckpointInfo& info : checkpoints) {
     if (info.condition == Condition::kCommitted && Replaces(newest, info)) history.push_back(&info);
   }
-  // Those that a rollback has given up count as older than those that it went back to.
+  // Checkpoints that a rollback has given up count as older than those that `newest` continues.
   std::ranges::stable_partition(
       history, [&](const CheckpointInfo* info) { return !Continues(newest, *info); });
   const std::vector<bool> kept = KeptOf(retention, history);

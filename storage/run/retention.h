@@ -1,4 +1,5 @@
-// Which checkpoints a Retention keeps. A job's pruning and the `prune` command both ask here.
+// Decides which checkpoints a Retention keeps, and removes nothing. Lineage::Prune calls it for a
+// running job, and RunFolder::Prune for the `prune` command.
 #pragma once
 
 #include <vector>
@@ -7,14 +8,15 @@
 
 namespace shardkeep {
 
-// Both lists are oldest first, and point into the list that was judged.
+// The result of Judge. Both lists are oldest first, and point into the vector that was judged.
 struct Verdict {
   std::vector<const CheckpointInfo*> kept;
   std::vector<const CheckpointInfo*> rejected;
 };
 
-// Applies the rules to the committed checkpoints that `newest` replaces, itself among them. The
-// others are in neither list. `checkpoints` are in the order of their sequence numbers.
+// Applies `retention` to the committed checkpoints that `newest` replaces, with `newest` itself
+// among them. The other checkpoints are in neither list. `checkpoints` must be in the order of
+// their sequence numbers.
 Verdict Judge(const Retention& retention, const RunRecord& newest,
               const std::vector<CheckpointInfo>& checkpoints);
 

@@ -45,7 +45,8 @@ absl::Status SetMarker(const Location& marker, bool present) {
   return present ? marker.store().Touch(marker.path()) : marker.store().Remove(marker.path());
 }
 
-// A save commits only when all its files are complete.
+// Returns whether any shard file in the folder is complete. If none is, the save cannot have
+// committed.
 absl::StatusOr<bool> HasCompleteShard(const Location& folder, const Names& names) {
   for (const std::string& name : names) {
     if (!name.ends_with(kShardSuffix)) continue;
@@ -79,7 +80,7 @@ class RunFolder::Presence {
  public:
   explicit Presence(Location folder) : folder_(std::move(folder)) {}
 
-  // NotFound if it is no folder.
+  // Call before Has. Returns NotFound if the path is no folder.
   absl::Status Look() {
     if (folder_.store().HoldsObjects()) {
       SK_ASSIGN_OR_RETURN(listed_, folder_.store().List(folder_.path()));
@@ -121,7 +122,7 @@ absl::Status RunFolder::InspectIndex(CheckpointInfo& info, const Presence& prese
   return absl::OkStatus();
 }
 
-// For a folder that had no index a moment ago.
+// Works out the condition of a folder that had no index a moment ago, from its other files.
 absl::Status RunFolder::InspectFiles(Entry& entry) {
   const Location folder = root_ / entry.info.name;
   SK_ASSIGN_OR_RETURN(const Names names, root_.store().List(folder.path()));
@@ -162,7 +163,8 @@ absl::StatusOr<RunFolder::Entry> RunFolder::Inspect(const std::string& name) {
     SK_RETURN_IF_ERROR(status);
   }
 
-  // A link leads to another run's files, which are not for this one to remove.
+  // A checkpoint that is a link leads to another run's files, which this run must not remove. So it
+  // counts as pinned.
   SK_ASSIGN_OR_RETURN(const std::string target, root_.store().ReadLink(folder.path()));
   if (info.condition == Condition::kUnfinished && status.ok()) {
     if (!target.empty()) return absl::NotFoundError("");
@@ -187,7 +189,7 @@ absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce(Names* others)
     std::ranges::remove_copy_if(names, std::back_inserter(*others), IsRunEntry);
   }
   std::erase_if(names, std::not_fn(IsRunEntry));
-  // One without a name stands for one that is gone.
+  // An entry that is left without a name stands for a folder that is gone.
   std::vector<Entry> entries(names.size());
   SK_RETURN_IF_ERROR(InParallel(std::ssize(names), RequestsAtOnce(root_.store()), [&](int64_t i) {
     absl::StatusOr<Entry> entry = Inspect(names[i]);
@@ -201,9 +203,9 @@ absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::ScanOnce(Names* others)
   return entries;
 }
 
-// A job whose save was cleared away may yet make a file, and be killed. That looks like a
-// checkpoint which has lost its index, except that the job which cleared it has noted so in its
-// own.
+// Marks folders of stray files as unfinished. A job whose save was cleared away may yet create a
+// file, and be killed. Its folder then looks like a checkpoint that has lost its index, except that
+// the job which cleared the save lists its id in Ancestry::cleared.
 void RunFolder::FindStrays(std::vector<Entry>& entries) {
   for (Entry& entry : entries) {
     if (!entry.bare) continue;
@@ -219,8 +221,9 @@ void RunFolder::FindStrays(std::vector<Entry>& entries) {
   }
 }
 
-// Another job may commit one checkpoint and prune the last while this one looks, so that it sees
-// neither. A scan with anything unsettled therefore counts only when the next one agrees.
+// Another job may commit one checkpoint and prune the previous one during a scan, which then sees
+// neither. So a scan that finds any folder without a sound index counts only when the next scan
+// agrees.
 absl::StatusOr<std::vector<RunFolder::Entry>> RunFolder::Scan(Names* others) {
   SK_RETURN_IF_ERROR(root_.Validate());
   SK_RETURN_IF_ERROR(root_.store().Require(Need::kCurrentListings, root_.path()));
@@ -287,7 +290,7 @@ absl::StatusOr<bool> RunFolder::RemoveCommitted(const std::string& name) {
   const absl::StatusOr<Index> index = ReadIndex(folder);
   SK_RETURN_IF_ERROR(IgnoreAbsence(index.status()));
   if (!index.ok()) return true;
-  // The scan may be long past.
+  // The checkpoint may have been pinned since the scan, which may be long past.
   SK_ASSIGN_OR_RETURN(const bool pinned, Exists(folder / kPinName));
   if (pinned) return false;
   SK_RETURN_IF_ERROR(IgnoreAbsence(root_.store().Retire(
@@ -326,15 +329,15 @@ absl::StatusOr<std::vector<CheckpointInfo>> RunFolder::Prune(const Retention& re
 
 absl::Status RunFolder::Remove(const Removal& removal, std::vector<CheckpointInfo>& gone) {
   for (const std::string& heir : removal.heirs) {
-    // The job that committed it may not have got as far as syncing it.
+    // The job that committed the heir may not have got as far as syncing it.
     const absl::Status synced = root_.store().Sync((root_ / heir).path());
-    // If it is gone, another job is pruning, and knows of a newer one.
+    // If the heir is gone, another job is pruning, and knows of a newer checkpoint.
     if (!synced.ok()) return IgnoreAbsence(synced);
   }
   const std::vector<CheckpointInfo>& going = removal.going;
   // Each removal makes many requests at once itself.
   const int at_once = std::min(kMostRemovals, RequestsAtOnce(root_.store()));
-  // One that cannot be removed must not keep the others.
+  // A checkpoint that cannot be removed must not stop the removal of the others.
   std::vector<absl::StatusOr<bool>> removed(going.size(), true);
   absl::Status status = InParallel(std::ssize(going), at_once, [&](int64_t i) {
     if (going[i].condition == Condition::kCommitted) {
@@ -355,8 +358,9 @@ absl::Status RunFolder::Remove(const Removal& removal, std::vector<CheckpointInf
   return status;
 }
 
-// Without its ticket a save cannot commit. But the upload that a ticket stands for begins just
-// before there is one, and so before its folder shows in a scan.
+// Aborts the uploads of saves that have no ticket, and so cannot commit. The upload of an index
+// begins just before its ticket exists, and so before its folder shows in a scan. Such an upload is
+// therefore aborted only if its folder has been seen, or `removal.unfinished` is set.
 absl::Status RunFolder::AbortUploads(const Removal& removal) {
   const auto has_shown = [&](const std::string& name) {
     const std::scoped_lock lock(mutex_);
@@ -431,7 +435,7 @@ absl::StatusOr<std::optional<Location>> RunBehindLatest(const Location& location
   if (target.ok() && !target->empty()) {
     return IsRunEntry(*target) ? std::optional(latest.Parent()) : std::nullopt;
   }
-  // What is there may be the user's own, and then has no index of a run.
+  // A `latest` that is no link may be the user's own, and then has no index with a run record.
   const absl::StatusOr<Index> index = ReadIndex(latest);
   if (index.ok() ? !index->run : !absl::IsNotFound(store.Stat(latest.path()).status())) {
     return std::nullopt;
@@ -450,7 +454,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Re
     const auto has_metric = [&](const CheckpointInfo& info) {
       return info.label.metrics.contains(retention.metric);
     };
-    // A typing error would otherwise cost the best checkpoints.
+    // Without this check, a mistyped metric would cost the best checkpoints.
     if (std::ranges::none_of(all, has_metric)) {
       return absl::InvalidArgumentError("no checkpoint has the metric " + Quoted(retention.metric));
     }

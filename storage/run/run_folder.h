@@ -1,4 +1,7 @@
-// A run folder: a folder for each save, which is never written again. docs/format.md has the rules.
+// Lists, marks and removes the native checkpoints of a run folder. Each save has a subfolder of its
+// own, which is never written again; docs/format.md has the rules. The Checkpointer, Lineage and
+// RunSurvey use RunFolder, and the Destinations use the Refuse functions to keep other saves out of
+// a run.
 #pragma once
 
 #include <cstdint>
@@ -17,58 +20,70 @@
 
 namespace shardkeep {
 
+// The empty file in a checkpoint's folder that makes retention keep it.
 inline constexpr char kPinName[] = "pinned";
+// The symbolic link in a run folder to the checkpoint that was committed last.
 inline constexpr char kLatestName[] = "latest";
 
-// "step-000000100-5f1c0e9a77b3d204".
+// Returns the name of a save's folder in a run, such as "step-000000100-5f1c0e9a77b3d204".
 std::string RunEntryName(int64_t step, uint64_t save_id);
+// Returns whether RunEntryName could have made `name`.
 bool IsRunEntry(const std::string& name);
-// The id in such a name.
+// Returns the save id in a name that IsRunEntry accepts.
 uint64_t SaveOfEntry(const std::string& name);
 
-// AlreadyExists if a folder of these names is a run's, and so no place for one checkpoint.
+// Returns AlreadyExists if `folder`, whose listing is `names`, is a run folder, and so no place for
+// a single checkpoint.
 absl::Status RefuseRun(const Location& folder, const std::vector<std::string>& names);
-// AlreadyExists if the path leads to a checkpoint of a run, or to one of that checkpoint's files.
+// Returns AlreadyExists if the path leads to a checkpoint of a run, or to one of that checkpoint's
+// files.
 absl::Status RefuseRunMember(const Location& location);
 
-// The run folder, if `location` is its `latest`: the link, or what a copy has made of the link.
+// Returns the run folder whose `latest` is `location`, or nullopt. `latest` may be the link, or
+// what a copy of the run has made of the link.
 absl::StatusOr<std::optional<Location>> RunBehindLatest(const Location& location);
 
-// Thread-safe. It remembers the indexes that it has read, and nothing else about the folder.
+// One run folder. Thread-safe. Caches the indexes that it has read, but lists the folder afresh on
+// each call. Every `name` parameter is the name of a save's folder.
 class RunFolder {
  public:
   explicit RunFolder(Location root) : root_(std::move(root)) {}
 
   const Location& root() const { return root_; }
 
-  // The folders that Checkpointers have made here, in the order of SortByAge. `others` gets the
-  // rest of the names. NotFound if there is no such folder.
+  // Returns the saves that Checkpointers have made here, finished or not, in the order of
+  // SortByAge. `others`, if not null, gets the rest of the folder's names. Returns NotFound if the
+  // run folder does not exist.
   absl::StatusOr<std::vector<CheckpointInfo>> List(std::vector<std::string>* others = nullptr);
-  // The same, but empty if there is no such folder.
+  // Like List, but returns an empty list if the run folder does not exist.
   absl::StatusOr<std::vector<CheckpointInfo>> ListIfThere();
-  // One of them as it is now. NotFound if it is gone.
+  // Returns the current condition and record of the save `name`, or NotFound if it is gone.
   absl::StatusOr<CheckpointInfo> Examine(const std::string& name);
 
-  // As in run.h.
+  // Removes the checkpoints that `retention` does not keep, and returns them. Implements Prune of
+  // storage/run.h.
   absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Retention& retention,
                                                     const PruneOptions& options = {});
 
   struct Removal {
+    // The checkpoints and unfinished saves to remove.
     std::vector<CheckpointInfo> going;
-    // The checkpoints that replace them, which are made durable first.
+    // The names of the checkpoints that replace those in `going`, and so are made durable first.
     std::vector<std::string> heirs;
     // Whether to abort the uploads of saves that have no folder yet.
     bool unfinished = false;
   };
-  // Puts those that it has removed in `gone`, also when it fails to remove another.
+  // Carries out `removal`. Appends each checkpoint that it has removed to `gone`, also when it
+  // fails to remove another.
   absl::Status Remove(const Removal& removal, std::vector<CheckpointInfo>& gone);
 
-  // Clears an unfinished save away. It is left alone if it has committed meanwhile.
+  // Clears an unfinished save away. Leaves the save alone if it has committed meanwhile.
   absl::Status Clear(const std::string& name, Tombstone tombstone = Tombstone::kRemove);
 
-  // Durably. NotFound if the checkpoint is gone.
+  // Pins or unpins a checkpoint, durably. Returns NotFound if the checkpoint is gone.
   absl::Status SetPinned(const std::string& name, bool pinned);
-  // Even after an error, this object treats the checkpoint as told.
+  // Marks a checkpoint as damaged, or removes the mark. Even if the marker file cannot be changed,
+  // this RunFolder goes by `damaged` from then on.
   absl::Status SetDamaged(const std::string& name, bool damaged);
 
   // Points `latest` at a committed checkpoint, unless the store has no links or the name is taken
@@ -79,28 +94,31 @@ class RunFolder {
   class Presence;
   struct Entry {
     CheckpointInfo info;
-    // Whether it is certain that no job is still saving it.
+    // Whether the save has a tombstone, which makes it certain that no job can still commit it.
     bool discarded = false;
-    // Whether it has shard files, and no index, ticket or tombstone.
+    // Whether the folder has shard files, and no index, ticket or tombstone.
     bool bare = false;
   };
 
   absl::StatusOr<std::vector<Entry>> Scan(std::vector<std::string>* others = nullptr);
   absl::StatusOr<std::vector<Entry>> ScanOnce(std::vector<std::string>* others);
   void FindStrays(std::vector<Entry>& entries);
-  // NotFound if the folder is gone, or holds nothing of Shardkeep's.
+  // Examines the save `name`. Returns NotFound if its folder is gone, or holds nothing of
+  // Shardkeep's.
   absl::StatusOr<Entry> Inspect(const std::string& name);
   absl::Status InspectIndex(CheckpointInfo& info, const Presence& presence);
   absl::Status InspectFiles(Entry& entry);
   absl::Status AbortUploads(const Removal& removal);
-  // False if it has been pinned meanwhile.
+  // Removes a committed checkpoint. Returns false, and leaves it, if it has been pinned meanwhile.
   absl::StatusOr<bool> RemoveCommitted(const std::string& name);
 
   const Location root_;
   std::mutex mutex_;
+  // What the indexes that have been read say, by folder name.
   std::map<std::string, CheckpointInfo> known_;
+  // What SetDamaged was told, by folder name.
   std::map<std::string, bool> found_damaged_;
-  // Files that a rank made after its save had been cleared away, by their folders' names.
+  // The folders with stray files, which a rank created after its save had been cleared away.
   std::set<std::string> strays_;
 };
 

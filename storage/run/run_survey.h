@@ -1,5 +1,6 @@
-// Everything that a run folder holds, ours and other trainers', and the one decision of which
-// checkpoint is the newest. A resume, a load of a run, `ls` and a job's first save all ask here.
+// Everything that a run folder holds, native and foreign, and the one decision of which checkpoint
+// is the newest. A resume (dcp/run/resume_search.cc), OpenCheckpoint on a run, ListCheckpoints and
+// a job's first save (Lineage::Admit) all ask here.
 #pragma once
 
 #include <cstdint>
@@ -13,45 +14,54 @@
 
 namespace shardkeep {
 
+// What a run folder held when it was listed.
 class RunSurvey {
  public:
+  // What the surveyed folder is to the caller.
   enum class Role : uint8_t {
     // A job's own folder, which need not exist. Weights at its top are its base model or an export.
     kOwn,
     // A path that the caller has named for reading. It must exist, and may be a single checkpoint.
     kNamed,
   };
+  // Lists the run folder, and opens the foreign checkpoints in it for their counters.
   static absl::StatusOr<RunSurvey> Of(RunFolder& run, Role role);
 
-  // What Checkpointers have saved in the folder, as RunFolder::List gives it.
+  // Returns what Checkpointers have saved in the folder, as RunFolder::List gives it.
   const std::vector<CheckpointInfo>& native() const { return native_; }
-  // As ListCheckpoints.
+  // Returns all checkpoints, the foreign before the native, except that the newest is moved to the
+  // end.
   std::vector<CheckpointInfo> All() const;
 
-  // Nothing if there is no candidate. With `step`, only checkpoints of that step are candidates.
-  // The native ones in `passed_over` are not, and nor are the later steps that those had left
-  // behind. A native checkpoint that is marked as damaged is a candidate, since it may have been
-  // mended. If the newest is another trainer's and cannot be read, that is the error.
+  // Returns the newest checkpoint, or nullopt if there is no candidate. With `step`, only
+  // checkpoints of that step are candidates. `passed_over` names native checkpoints that are no
+  // candidates; nor is a checkpoint of a higher step that one of those had seen and left behind. A
+  // native checkpoint that is marked as damaged is a candidate, since it may have been mended.
+  // Returns an error if the newest is in doubt, or is foreign and cannot be read.
   absl::StatusOr<std::optional<CheckpointInfo>> Newest(
       std::optional<int64_t> step = std::nullopt,
       const std::set<std::string>& passed_over = {}) const;
 
-  // A sentence for each of another trainer's checkpoints that is further on than `chosen`.
+  // Returns a warning for each foreign checkpoint that is further on than `chosen`, and was passed
+  // over because it is unfinished or the run's pointer names `chosen`. Empty if `chosen` is native.
   std::vector<std::string> ExplainPassing(const CheckpointInfo& chosen) const;
 
-  // How far the run has got, even if its newest checkpoint is damaged or in doubt.
+  // Returns the step that the run has reached, even if its newest checkpoint is damaged or in
+  // doubt. nullopt if no checkpoint gives a step.
   std::optional<int64_t> ReachedStep() const;
+  // Returns the highest step of a foreign checkpoint that is not unfinished, or nullopt.
   std::optional<int64_t> HighestForeignStep() const;
   bool HasReadableForeign() const;
 
-  // For a folder in which Newest has found nothing: an error if it holds anything that looks like
-  // a checkpoint.
+  // Returns an error if the folder holds anything that looks like a checkpoint. For a folder in
+  // which Newest has found nothing, so that a job does not start afresh by mistake.
   absl::Status RefuseLookalikes() const;
 
  private:
   explicit RunSurvey(Location root) : root_(std::move(root)) {}
 
-  // Another trainer's checkpoints that have gone further than `native`, unknown to it.
+  // Returns the foreign checkpoints that have gone further than `native`, and that it did not know
+  // of.
   ForeignRun RivalsOf(const CheckpointInfo& native) const;
   absl::StatusOr<std::optional<CheckpointInfo>> Decide(
       std::optional<int64_t> step, const std::set<std::string>& passed_over) const;
@@ -62,7 +72,8 @@ class RunSurvey {
   ForeignRun foreign_;
 };
 
-// As in run.h. `doubt` gets the error that choosing the newest would give.
+// Like ListCheckpoints of storage/run.h, and also sets `doubt` to the error that choosing the
+// newest checkpoint would give, or to OK.
 absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root,
                                                             absl::Status& doubt);
 

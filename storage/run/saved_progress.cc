@@ -18,11 +18,11 @@ using Count = absl::StatusOr<std::optional<int64_t>>;
 
 constexpr int64_t kSampleSize = 256;
 constexpr size_t kSampledTensors = 16;
-// The first that is saved counts.
+// The names of a step counter, in order of preference.
 constexpr std::initializer_list<const char*> kStepNames = {
     "global_step", "global_steps", "iteration", "step", "iter_num", "steps", "iter"};
 
-// The first bytes of a plain value, or of a tensor's first piece.
+// Returns the first bytes of the entry `number`: of a plain value, or of a tensor's first piece.
 absl::StatusOr<std::string> ReadStart(CheckpointReader& checkpoint, int number) {
   const Entry& entry = checkpoint.catalog().entries[number];
   const Dims& shape = entry.shape;
@@ -56,7 +56,8 @@ double NumberAt(const std::string& bytes) {
   return static_cast<double>(number);
 }
 
-// A number, or a tensor of one. An epoch of 1.5 is epoch 1.
+// Returns the entry `number` as a count, if it is a number or a tensor of one number, and not
+// negative. Fractions are cut off: an epoch of 1.5 is epoch 1.
 Count ReadCount(CheckpointReader& checkpoint, int number) {
   const Entry& entry = checkpoint.catalog().entries[number];
   if (entry.kind == EntryKind::kPerRank || Volume(entry.shape) != 1) return std::nullopt;
@@ -135,7 +136,7 @@ absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint) {
   Progress& progress = saved.progress;
   if (epoch) progress.epoch = epoch;
   if (step) progress.step = step;
-  // Accelerate numbers its saves.
+  // The N of Accelerate's checkpoint_N counts saves, not steps.
   const bool counts_saves = summary.name.starts_with("checkpoint_") &&
                             summary.catalog.habits.IsSidePart({"random_states"});
   if (!progress.step && !counts_saves && progress.ordinal <= kLargestStep)

@@ -1,5 +1,6 @@
-// How far the trainer had got that saved a checkpoint without a Checkpointer. The same answer
-// orders another trainer's run, and is the step that a resume reports.
+// Works out how far training had got in a checkpoint that was saved without a Checkpointer.
+// ExamineForeign uses the answer to order another trainer's run, and dcp/load/load.cc for the step
+// that a resume reports.
 #pragma once
 
 #include <cstdint>
@@ -10,28 +11,36 @@
 
 namespace shardkeep {
 
-// The parts that hold a trainer's counters, and may hold its other small parts too.
+// The prefixes of the keys under which trainers keep their counters, as in "trainer.global_step".
+// These parts may hold a trainer's other small state too.
 inline constexpr std::initializer_list<const char*> kCounterHolders = {
     "",          "trainer.",     "trainer_state.", "train_state.", "training_state.", "state.",
     "metadata.", "extra_state.", "app.",           "meta.",        "common."};
 
 struct SavedProgress {
-  // The step is a saved counter, else the number in the name, else the optimizer's count.
+  // The step and the epoch. The step is a saved counter, else the number in the name, else the
+  // optimizer's count.
   Progress progress;
+  // Whether the checkpoint has a saved step or epoch.
   bool has_counter = false;
   bool has_optimizer = false;
-  // Whether the step is known to go on from one epoch to the next.
+  // Whether the step is known to count on from one epoch to the next, and not to restart.
   bool is_global = false;
-  // With gradient accumulation this lags behind the trainer's own count.
+  // The step count in the optimizer's state. With gradient accumulation it lags behind the
+  // trainer's own count.
   std::optional<int64_t> optimizer_steps;
+  // Whether `progress.step` was taken from `optimizer_steps`.
   bool step_is_optimizers = false;
 
   Label label() const { return {progress.step.value_or(0), progress.epoch}; }
 };
 
+// Returns the progress in the checkpoint's run record or, without one, in its counters and its
+// name.
 absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint);
 
-// A hash of samples of the tensors. It is equal for two files that were saved from one state.
+// Returns a hash of samples of the tensors, which is equal for two files that were saved from one
+// state.
 absl::StatusOr<uint64_t> LikenessOf(CheckpointReader& checkpoint);
 
 }  // namespace shardkeep
