@@ -26,8 +26,9 @@ std::string MountField(absl::string_view field) {
                              {{"\\040", " "}, {"\\011", "\t"}, {"\\012", "\n"}, {"\\134", "\\"}});
 }
 
-// A line has the mount's root and its mount point as fields 3 and 4, and the type and the source
-// after a lone dash. Of the mounts at one point, the last hides the others.
+// Returns the mount that `path` is on. A line of mountinfo has the mount's root and its mount point
+// as fields 3 and 4, counted from 0, and the type and the source after a lone dash. Of the mounts
+// at one point, the last hides the others.
 Mount MountOf(const std::string& path, const std::string& mounts) {
   Mount found;
   size_t longest = 0;

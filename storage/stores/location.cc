@@ -1,3 +1,4 @@
+// Defines Location of storage/location.h, whose constructor picks the store for a path.
 #include "shardkeep/storage/location.h"
 
 #include <algorithm>
@@ -29,7 +30,7 @@ Location::Location(std::string path) : Location(MakePosixStore(), std::move(path
     if (store.ok()) store_ = *std::move(store);
     return;
   }
-  // A path that will be refused keeps the spelling that shows why.
+  // An invalid path is not made absolute, so that the error shows it as it was given.
   if (path_.starts_with('/') || !Validate().ok()) return;
   std::error_code error;
   std::filesystem::path absolute = std::filesystem::current_path(error);

@@ -149,7 +149,7 @@ class MemoryStore final : public Store {
     return absl::OkStatus();
   }
 
-  // A folder is only the common part of some paths.
+  // A folder is only the common prefix of some paths, so there is nothing to remove or sync.
   absl::Status RemoveFolder(const std::string& /*folder*/) override { return absl::OkStatus(); }
   absl::Status Sync(const std::string& /*folder*/) override { return absl::OkStatus(); }
 
@@ -165,7 +165,8 @@ class MemoryStore final : public Store {
  private:
   using Files = std::map<std::string, std::shared_ptr<Contents>>;
 
-  // Takes out the file at a path, or those under it, by the rest of their paths.
+  // Removes the file at `path`, or the files under it, and returns them by their paths relative to
+  // it.
   Files Extract(const std::string& path) {
     const std::string top = Normalize(path);
     Files taken;

@@ -15,8 +15,8 @@
 namespace shardkeep {
 namespace {
 
-// Other tools' files have a header beside each tensor. Reading a block for each small read keeps
-// the number of requests in proportion to the bytes.
+// Foreign files have a header beside each tensor. A small read therefore fetches and caches a whole
+// block, which keeps the number of requests in proportion to the bytes.
 constexpr int64_t kSmallRead = 64 << 10;
 constexpr int64_t kCachedBlock = 512 << 10;
 constexpr size_t kMostBlocks = 16;
@@ -25,7 +25,7 @@ absl::Status Absent(const std::string& path) {
   return absl::NotFoundError(Quoted(path) + " does not exist");
 }
 
-// The length of "scheme://", if the path has that.
+// Returns the length of the "scheme://" at the start of `path`, or 0.
 size_t SizeOfScheme(const std::string& path) {
   return SchemeOf(path).empty() ? 0 : SchemeOf(path).size() + 3;
 }
@@ -114,7 +114,8 @@ std::string ObjectStore::Normalize(const std::string& path) const {
 
 absl::StatusOr<FileInfo> ObjectStore::Stat(const std::string& path) {
   const absl::StatusOr<Object> object = Peek(Normalize(path));
-  // A policy for "folder/*" does not cover the key "folder".
+  // An access policy for "folder/*" does not cover the key "folder", so a denied path may still be
+  // a folder.
   if (absl::IsPermissionDenied(object.status())) {
     const auto names = Names(Normalize(path), true);
     if (names.ok() && !names->empty()) return FileInfo{.is_folder = true};
@@ -130,7 +131,7 @@ absl::StatusOr<FileInfo> ObjectStore::Stat(const std::string& path) {
 absl::StatusOr<std::vector<std::string>> ObjectStore::List(const std::string& folder) {
   SK_ASSIGN_OR_RETURN(std::vector<std::string> names, Names(Normalize(folder), false));
   if (names.empty()) return Absent(folder);
-  // A key may be anything, but these would not lead to it.
+  // A key may have any components, but a path with an empty one, "." or ".." would not lead to it.
   std::erase_if(
       names, [](const std::string& name) { return name.empty() || name == "." || name == ".."; });
   std::ranges::sort(names);
@@ -178,7 +179,8 @@ absl::Status ObjectStore::CheckAbove(const std::string& path,
   }
   return InParallel(std::ssize(folders) + 1, RequestsAtOnce(*this), [&](int64_t i) -> absl::Status {
     if (i == 0) return meanwhile();
-    // A policy may forbid the look, and an empty object only marks a folder.
+    // Errors are ignored, since an access policy may forbid the request. An empty object only marks
+    // a folder.
     const absl::StatusOr<Object> object = Peek(folders[i - 1]);
     if (!object.ok() || object->size == 0) return absl::OkStatus();
     return absl::AlreadyExistsError(Quoted(folders[i - 1]) +

@@ -1,4 +1,6 @@
-// What object stores have in common: folders and files, in terms of a few kinds of request.
+// The base class of object stores, which makes the files and folders of Store out of a few kinds of
+// request. The S3 store (s3/store.cc) and the fsspec store (python/binding/fsspec_store.cc) derive
+// from it.
 #pragma once
 
 #include <cstdint>
@@ -12,16 +14,18 @@
 
 namespace shardkeep {
 
-// Its paths are URLs. It must be owned by a shared_ptr, which its files share.
+// A store whose paths are URLs. A shared_ptr must own it, because its open files share ownership.
 class ObjectStore : public Store, public std::enable_shared_from_this<ObjectStore> {
  public:
+  // What one request tells about an object.
   struct Object {
     int64_t size = 0;
-    // Changes when the object is replaced. Empty if the store has no such thing.
+    // A text, such as an ETag, that changes when the object is replaced. Empty if the store has
+    // none.
     std::string version;
-    // Its first bytes, if they came with the answer.
+    // The object's first bytes, if they came with the answer.
     std::string start;
-    // What its writer marked it with, to know it again.
+    // The random id with which the object's writer marked it, to recognise it later. May be empty.
     std::string stamp;
   };
 
@@ -39,31 +43,36 @@ class ObjectStore : public Store, public std::enable_shared_from_this<ObjectStor
   absl::Status Link(const std::string& target, const std::string& path) final;
   absl::StatusOr<std::string> ReadLink(const std::string& /*path*/) final { return ""; }
   absl::Status RemoveFolder(const std::string& /*folder*/) override { return absl::OkStatus(); }
-  // What the store has acknowledged is durable.
+  // Sync has nothing to do: what an object store has acknowledged is durable.
   absl::Status Sync(const std::string& /*folder*/) final { return absl::OkStatus(); }
 
  protected:
-  // These take normalized paths.
+  // The functions below take normalized paths. Peek returns what is known of the object at `path`,
+  // or NotFound.
 
   virtual absl::StatusOr<Object> Peek(const std::string& path) = 0;
-  // NotFound if that version is gone.
+  // Fills `out` from `offset` of the object's `version`. Returns NotFound if that version is gone.
   virtual absl::Status Read(const std::string& path, const std::string& version, int64_t offset,
                             std::span<std::byte> out) = 0;
-  // The names that follow "folder/", in any order, and perhaps repeated or empty. None if there is
-  // no such folder. With `just_one` it may stop at the first.
+  // Returns the names that follow "folder/", in any order, and perhaps repeated or empty. The list
+  // is empty if there is no such folder. With `just_one`, the listing may stop at the first name.
   virtual absl::StatusOr<std::vector<std::string>> Names(const std::string& folder,
                                                          bool just_one) = 0;
+  // Writes a whole object, replacing any at `path`.
   virtual absl::Status Put(const std::string& path, std::span<const std::byte> data) = 0;
-  // If the object is a ticket, makes sure that a Publish that has begun with it has ended.
+  // If the object is a ticket, makes sure that any Publish that has begun with it has ended, one
+  // way or the other. Retire calls this before it writes the tombstone.
   virtual absl::Status Revoke(const std::string& path, const Object& object) = 0;
 
-  // AlreadyExists if that is what `if_exists` asks for, and an object is there.
+  // Returns AlreadyExists if `if_exists` is kFail and an object is at `path`.
   absl::Status CheckFree(const std::string& path, IfExists if_exists);
 
-  // Whether the store itself refuses to make a file under another.
+  // Returns whether the store itself refuses to create a file under another file's path, so that
+  // CheckAbove need not look.
   virtual bool HasFolders() const { return false; }
-  // AlreadyExists if an object has the name of a folder above that of `path`, since readers would
-  // find the object. `meanwhile` is a request that runs beside the check, which so takes no time.
+  // Returns AlreadyExists if an object has the name of a folder above the folder of `path`, since
+  // readers would find that object and not the folder. `meanwhile` is a request that runs beside
+  // the check, so that the check takes no time of its own; its error is returned too.
   absl::Status CheckAbove(const std::string& path, absl::FunctionRef<absl::Status()> meanwhile);
 
  private:
@@ -74,7 +83,7 @@ class ObjectStore : public Store, public std::enable_shared_from_this<ObjectStor
     std::shared_ptr<const std::string> bytes;
   };
 
-  // Around the latest small reads, the most recent first.
+  // A cache of the blocks around the latest small reads, the most recent first.
   std::mutex blocks_mutex_;
   std::list<Block> blocks_;
 };

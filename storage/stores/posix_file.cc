@@ -19,7 +19,8 @@
 namespace shardkeep::posix {
 namespace {
 
-// Below this, waiting for the device costs more than passing through the cache.
+// The fewest bytes for which direct I/O is used. For fewer, waiting for the device costs more than
+// passing through the cache.
 constexpr int64_t kSmallestDirect = 256 << 10;
 
 absl::StatusCode CodeOf(int error) {
@@ -70,7 +71,8 @@ class OpenFile {
     return posix::Call(*options_, name, path_, body);
   }
 
-  // One pread or pwrite of at most `size` bytes: direct for a large aligned prefix, else buffered.
+  // Makes one pread or pwrite of `memory` or a prefix of it: direct if a large prefix is aligned,
+  // and otherwise buffered. Returns the bytes moved, or minus the errno.
   template <typename Byte, typename Syscall>
   int64_t Transfer(std::string_view name, Syscall syscall, int64_t offset, std::span<Byte> memory,
                    Caching caching) {
@@ -87,7 +89,7 @@ class OpenFile {
     return Call(name, [&] { return syscall(descriptor(), memory.data(), memory.size(), offset); });
   }
 
-  // Returns an errno, or 0. Network file systems report failed writes here.
+  // Closes the file, and returns an errno or 0. Network file systems report failed writes on close.
   int Close() {
     for (Descriptor* open : {&direct_, &buffered_}) {
       if (!open->is_open()) continue;
@@ -130,7 +132,8 @@ class PosixReadFile final : public ReadFile {
     return ::fstat(file_.descriptor(), &info) == 0 ? absl::StrCat(Nanoseconds(info.st_mtim)) : "";
   }
 
-  // No tool can copy the time of the last status change. Some FUSE mounts make inodes up anew.
+  // The identity has the time of the last status change, which no tool can copy. On FUSE it leaves
+  // out the inode, because some mounts make inode numbers up.
   std::string identity() const override {
     struct statfs system{};
     const bool is_fuse = ::fstatfs(file_.descriptor(), &system) == 0 && system.f_type == kFuseMagic;
@@ -183,9 +186,9 @@ class PosixWriteFile final : public WriteFile {
 
   bool IsInMemory() const override { return in_memory_; }
 
-  // Finds a full disk before any data is written, and lets direct writes run side by side, which
-  // writes that extend a file cannot. File systems without fallocate do without, and in memory it
-  // would only be a second pass over the pages.
+  // Allocates the file's space. Doing so finds a full disk before any data is written, and lets
+  // direct writes run side by side, which writes that extend a file cannot. File systems without
+  // fallocate do without, and in memory it would only be a second pass over the pages.
   absl::Status Reserve(int64_t size) {
     if (size == 0 || in_memory_) return absl::OkStatus();
     const int64_t result =
@@ -206,7 +209,7 @@ class PosixWriteFile final : public WriteFile {
       done += count;
     }
     if (!file_.direct_works() && std::ssize(data) >= kSmallestDirect) {
-      // Starts write-back early. It does not wait, so any error is left for fsync to report.
+      // Start write-back early. The call does not wait, so any error is left for fsync to report.
       ::sync_file_range(file_.descriptor(), offset, std::ssize(data), SYNC_FILE_RANGE_WRITE);
     }
     return absl::OkStatus();

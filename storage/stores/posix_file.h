@@ -1,4 +1,5 @@
-// System calls, and the open files of the POSIX store.
+// The open files of the POSIX store, and wrappers for its system calls. posix_store.cc is the
+// caller, and storage/foreign/decompression_cache.cc borrows Failure.
 #pragma once
 
 #include <algorithm>
@@ -15,17 +16,19 @@
 
 namespace shardkeep::posix {
 
-// "cannot `action` 'path': cause", under the code that suits the errno.
+// Returns the error "cannot `action` 'path': cause", under the status code that suits the errno
+// `error`.
 absl::Status Failure(int error, const char* action, const std::string& path);
 
-// Older kernel headers lack FUSE_SUPER_MAGIC.
+// The value of FUSE_SUPER_MAGIC, which older kernel headers lack.
 inline constexpr int64_t kFuseMagic = 0x65735546;
 
 inline int64_t Nanoseconds(const timespec& time) {
   return std::min<int64_t>(time.tv_sec, 9'000'000'000) * 1'000'000'000 + time.tv_nsec;
 }
 
-// Makes a system call, again if a signal interrupts it. Returns its result, or minus the errno.
+// Runs `body`, which makes the system call `name`, and repeats it if a signal interrupts it. Asks
+// `options.intercept` first. Returns the call's result, or minus the errno.
 template <typename Body>
 int64_t Call(const PosixOptions& options, std::string_view name, const std::string& path,
              Body body) {
@@ -65,11 +68,12 @@ using SharedOptions = std::shared_ptr<const PosixOptions>;
 absl::StatusOr<std::unique_ptr<ReadFile>> OpenForReading(const SharedOptions& options,
                                                          const std::string& path);
 
-// For a file that exists, and is empty.
+// Opens a file that exists and is empty, such as a ticket.
 absl::StatusOr<std::unique_ptr<WriteFile>> OpenForWriting(const SharedOptions& options,
                                                           const std::string& path);
 
-// The folder must exist. Leaves no file behind if it fails.
+// Creates a file, and reserves `size` bytes for it. The folder must exist, and the file must not.
+// Leaves no file behind if it fails.
 absl::StatusOr<std::unique_ptr<WriteFile>> CreateForWriting(const SharedOptions& options,
                                                             const std::string& path, int64_t size);
 

@@ -40,7 +40,7 @@ class PosixStore final : public Store {
   explicit PosixStore(PosixOptions options)
       : options_(std::make_shared<const PosixOptions>(std::move(options))) {}
 
-  // The rest of a URL may hold a password.
+  // The errors show only the start of a URL, since the rest may hold a password.
   absl::Status Validate(const std::string& path) const override {
     const std::string start = path.substr(0, path.find('/'));
     if (SchemeOf(path).empty() && !SchemeOf(start + "//").empty()) {
@@ -126,7 +126,8 @@ class PosixStore final : public Store {
     return posix::CreateForWriting(options_, path, size);
   }
 
-  // A file system without modes refuses these calls, and has nothing to keep.
+  // Errors are ignored: a file system without modes refuses these calls, and has no permissions to
+  // keep.
   void InheritAccess(const std::string& heir, const std::string& predecessor) override {
     struct stat old{};
     struct stat own{};
@@ -227,7 +228,7 @@ class PosixStore final : public Store {
   }
 
  private:
-  // Returns an errno, or 0.
+  // Makes a system call that returns 0 on success. Returns its errno, or 0.
   template <typename Body>
   int Call(std::string_view name, const std::string& path, Body body) const {
     return static_cast<int>(-posix::Call(*options_, name, path, body));
@@ -245,8 +246,8 @@ class PosixStore final : public Store {
     return error == 0 || error == EEXIST ? absl::OkStatus() : Failure(error, "make", folder);
   }
 
-  // Any rank, or an earlier save that failed, may have made a folder on the way. So this syncs all
-  // of them that the user could have changed, up to the root of the file system.
+  // Syncs each folder above `folder` that the user could have changed, up to the root of the file
+  // system. Any rank, or an earlier save that failed, may have created one of them.
   absl::Status SyncAncestors(const fs::path& folder) {
     std::error_code code;
     fs::path current = fs::canonical(folder, code);
@@ -270,15 +271,16 @@ class PosixStore final : public Store {
     return Call("rename", to, [&] { return ::rename(from.c_str(), to.c_str()); });
   }
 
-  // Local file systems have the first way, and NFS the second. The last, for FUSE mounts with
-  // neither, cannot exclude another job that publishes at the same instant.
+  // Renames `from` unless `to` exists, and returns an errno or 0. Tries three ways: renameat2,
+  // which local file systems have; a hard link, for NFS; and a check followed by a rename, for FUSE
+  // mounts with neither. The last cannot exclude another job that publishes at the same instant.
   int RenameIfAbsent(const std::string& from, const std::string& to) {
     int error = Call("renameat2", to, [&] {
       return ::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE);
     });
     if (!Unsupported(error)) return error;
     error = Call("link", to, [&] { return ::link(from.c_str(), to.c_str()); });
-    // On NFS, a request whose answer was lost meets its own link.
+    // On NFS, a request that is repeated because its answer was lost finds the link that it made.
     if (std::error_code ignored; error == EEXIST && fs::equivalent(from, to, ignored)) error = 0;
     if (error == 0) Remove(from).IgnoreError();
     if (!Unsupported(error) && error != EPERM) return error;

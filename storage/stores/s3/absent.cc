@@ -1,4 +1,5 @@
-// In place of the rest of this folder, where the AWS runtime was not found.
+// The MakeS3Store of a build without the AWS runtime, which always fails. The build compiles this
+// file in place of the rest of this folder, so that Location and other callers still link.
 #include "shardkeep/storage/s3_store.h"
 
 namespace shardkeep {

@@ -20,7 +20,8 @@
 namespace shardkeep::s3 {
 namespace {
 
-// Each can encrypt about a gigabyte a second, and a machine has many ranks.
+// The most event-loop threads of a process. Each can encrypt about a gigabyte a second, and a
+// machine has many ranks.
 constexpr unsigned kMostLoops = 8;
 constexpr size_t kMostHosts = 16;
 
@@ -65,7 +66,7 @@ absl::StatusOr<Network> SharedNetwork() {
   const Owned<aws_host_resolver, aws_host_resolver_release> resolver(
       aws_host_resolver_new_default(Allocator(), &resolving));
   if (resolver == nullptr) return LastError("start the resolver for S3");
-  // It keeps the other two alive.
+  // The bootstrap keeps the event loops and the resolver alive.
   const aws_client_bootstrap_options parts{.event_loop_group = loops.get(),
                                            .host_resolver = resolver.get()};
   network = {loops.get(), aws_client_bootstrap_new(Allocator(), &parts)};

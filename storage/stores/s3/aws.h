@@ -1,4 +1,5 @@
-// The AWS C runtime's strings, handles and start-up, in C++ terms.
+// C++ wrappers for the strings, handles and start-up of the AWS C runtime. Only the other files of
+// this folder use them.
 #pragma once
 
 #include <aws/common/byte_buf.h>
@@ -30,29 +31,34 @@ struct Releaser {
     kRelease(object);
   }
 };
+// Owns an object of a C library, which `kRelease` frees.
 template <typename T, auto kRelease>
 using Owned = std::unique_ptr<T, Releaser<kRelease>>;
 
-// Starts the libraries, the first time. They are never shut down, since a save may outlast main.
+// Returns the runtime's allocator. The first call starts the libraries, which are never shut down,
+// since a save may outlast main.
 aws_allocator* Allocator();
 
-// For a call of the runtime's that has just failed on this thread.
+// Returns the error "cannot `action`: cause" for a call of the runtime that has just failed on this
+// thread.
 absl::Status LastError(const std::string& action);
 
-// The threads that do all stores' network I/O. A forked process gets its own.
+// The threads that do the network I/O of all S3 stores.
 struct Network {
   aws_event_loop_group* loops = nullptr;
   aws_client_bootstrap* bootstrap = nullptr;
 };
+// Returns the process's Network, which the first call starts. A forked process gets its own.
 absl::StatusOr<Network> SharedNetwork();
 
-// Percent-encoding. Only the first leaves slashes alone.
+// Return `text` percent-encoded. EncodePath leaves slashes alone, and EncodeParameter does not.
 std::string EncodePath(std::string_view text);
 std::string EncodeParameter(std::string_view text);
-// As in a listing, where a plus is a space.
+// Decodes a percent-encoded key of a listing, in which a plus stands for a space.
 absl::StatusOr<std::string> DecodeKey(std::string text);
 
-// The value of a Content-MD5 header. Empty where the system forbids MD5.
+// Returns the value of the Content-MD5 header for `body`, or an empty string where the system
+// forbids MD5.
 std::string ContentMd5(std::span<const std::byte> body);
 
 }  // namespace shardkeep::s3

@@ -40,7 +40,7 @@ bool RefusesToken(const std::string& code) {
   return IsOneOf(code, {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"});
 }
 
-// A code, and what to say before the store's own words.
+// Returns the status code for an error answer, and the words to put before the store's own message.
 std::pair<Code, std::string> Meaning(int status, const std::string& code,
                                      const std::string& bucket) {
   // A 404 from something that is not S3 says nothing about the key.
@@ -71,13 +71,15 @@ std::pair<Code, std::string> Meaning(int status, const std::string& code,
   return {Code::kUnavailable, "the request failed"};
 }
 
-// Amazon's code for this is the general InvalidRequest, so only the words tell.
+// Returns whether an answer demands a Content-MD5 header. Amazon's code for that is the general
+// InvalidRequest, so only the message tells.
 bool AsksForMd5(const Answer& answer) {
   return answer.status == 400 &&
          absl::AsciiStrToLower(answer.body).find("content-md5") != std::string::npos;
 }
 
-// A certificate for *.host does not cover a name with dots.
+// Returns whether `bucket` can be a part of the host's name. A certificate for *.host does not
+// cover a name with dots.
 bool FitsInHost(const std::string& bucket) {
   return std::ranges::all_of(
       bucket, [](char c) { return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-'; });
@@ -94,7 +96,7 @@ std::string KeyOf(const std::string& url) {
   return slash == std::string::npos ? "" : url.substr(slash + 1);
 }
 
-// A parent's transport can be neither used nor destroyed.
+// After a fork, the parent process's transport can be neither used nor destroyed, so it is leaked.
 Client::~Client() {
   if (owner_ != ::getpid()) std::ignore = transport_.release();
 }
@@ -183,7 +185,8 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
                 absl::StrCat("the answer with status ", answer.status, " is cut short")),
             Fault::kPassing};
   }
-  // The rest of the document repeats the request, with its keys.
+  // Only the code and the message are shown. The rest of the document repeats the request, with its
+  // credentials.
   std::string words = absl::StrCat(answer.status, " ", error["Code"], ": ", error["Message"]);
   if (error.name != "Error") words = absl::StrCat("HTTP status ", answer.status, " from ", origin);
   for (const std::string* secret : {&settings_.secret_key, &settings_.session_token}) {
@@ -233,7 +236,8 @@ absl::StatusOr<Answer> Client::Call(Request request, const Check& check) {
     if (status.ok()) return answer;
     if (fault == Fault::kStaleToken) transport->ForgetCredentials(settings_);
 
-    // A store that has worked is worth waiting for, once. Credentials expire, and are renewed.
+    // A store that has worked gets the full retry timeout, until one request has used it up. That
+    // covers failures of credentials too, since they expire and are renewed.
     const Health health = health_;
     const bool hopeful =
         health == Health::kWorking || (health == Health::kUntried && fault == Fault::kPassing);
@@ -248,7 +252,7 @@ absl::StatusOr<Answer> Client::Call(Request request, const Check& check) {
                        final || attempt == 1 ? "" : absl::StrCat(", tried ", attempt, " times")),
           status);
     }
-    // At random, so that the ranks do not all come back at once.
+    // The wait is random, so that the ranks do not all come back at once.
     const milliseconds wait = pause / 2 + milliseconds(RandomId() % (pause.count() / 2));
     std::this_thread::sleep_for(std::min(wait, left));
     pause = std::min(2 * pause, kLongestPause);

@@ -1,4 +1,5 @@
-// Getting an answer out of S3: addressing a bucket, trying again, and saying what went wrong.
+// Gets an answer out of S3: addresses the bucket, retries, and turns failures into statuses. The S3
+// store owns a Client, and the functions of requests.h send through it.
 #pragma once
 
 #include <sys/types.h>
@@ -16,11 +17,11 @@
 
 namespace shardkeep::s3 {
 
-// The two parts of "s3://bucket/key".
+// Return the bucket and the key of "s3://bucket/key". The key is empty for a bare bucket.
 std::string BucketOf(const std::string& url);
 std::string KeyOf(const std::string& url);
 
-// Thread-safe. Errors name the URL, and hold no secret.
+// Thread-safe. Errors name the URL, and hold no secret. These codes have fixed meanings:
 //
 //   NotFound             the key or the upload is absent, and never the bucket
 //   FailedPrecondition   a condition in the headers does not hold, or lost a race
@@ -33,15 +34,19 @@ class Client {
   Client& operator=(const Client&) = delete;
   ~Client();
 
-  // If `check` finds fault with a successful answer, that counts as a passing failure.
+  // Examines a successful answer. An error from it counts as a transient failure, and is retried.
   using Check = std::function<absl::Status(Answer&)>;
+  // Sends `request` and returns its successful answer. Retries transient failures within the
+  // settings' limits of time and attempts.
   absl::StatusOr<Answer> Call(Request request, const Check& check = nullptr);
-  // For an answer that must be a document with this root.
+  // Like Call, for an answer that must be an XML document whose root element is `root`.
   absl::StatusOr<Xml> CallForXml(const Request& request, const std::string& root);
 
+  // Returns whether an answer so far has shown the server to be MinIO.
   bool is_minio() const { return is_minio_; }
 
  private:
+  // How the latest request fared, which decides for how long the next one is retried.
   enum class Health : uint8_t { kUntried, kWorking, kFailing };
   struct Outcome {
     absl::Status status;
@@ -50,13 +55,17 @@ class Client {
 
   absl::StatusOr<Transport*> Connect();
   std::string RegionOf(const std::string& bucket);
-  // Where it is sent: an origin, and a target there.
+  // Returns where `request` is sent: the origin ("https://host:port"), and the encoded path and
+  // query.
   std::pair<std::string, std::string> Address(const Request& request,
                                               const std::string& region) const;
-  // Whether the answer tells of another region for the bucket than the one that was tried.
+  // Returns whether `answer` places the bucket in another region than `region`, and remembers that
+  // region if so.
   bool FollowRedirect(const std::string& bucket, const std::string& region, Answer& answer);
-  // Whether the bucket has ever asked for Content-MD5, as one with Object Lock does.
+  // Returns whether the bucket has ever asked for Content-MD5, as one with Object Lock does.
+  // `asks_now` records that it has.
   bool WantsMd5(const std::string& bucket, bool asks_now);
+  // Turns an answer into a status, and a Fault that says whether to retry.
   Outcome Judge(const Request& request, const std::string& origin, Answer& answer,
                 const Check& check) const;
 
@@ -65,8 +74,9 @@ class Client {
   std::atomic<bool> is_minio_ = false;
   std::mutex mutex_;
   std::unique_ptr<Transport> transport_;
-  // The process whose threads the transport has.
+  // The process that made transport_. After a fork, the child makes its own.
   pid_t owner_ = 0;
+  // The region of each bucket, by its name.
   Fields regions_;
   std::set<std::string> want_md5_;
 };

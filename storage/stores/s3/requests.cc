@@ -15,9 +15,11 @@ namespace shardkeep::s3 {
 namespace {
 
 constexpr char kStampHeader[] = "x-amz-meta-shardkeep-stamp";
-// Enough for a ticket, a small index, and telling a file's format.
+// The bytes that PeekObject fetches: enough for a ticket, a small index, and telling a file's
+// format.
 constexpr int64_t kPeekSize = 16 << 10;
-// How long a completion that has begun is given to show.
+// How often, and at what interval, AwaitLanding looks for the object of a completion that has
+// begun.
 constexpr int kLandingPolls = 10;
 constexpr std::chrono::milliseconds kLandingPause(200);
 
@@ -27,7 +29,8 @@ absl::Status WrongBytes() {
   return absl::UnavailableError("the answer does not have the bytes that were asked for");
 }
 
-// The size of the object, if the answer is those of the wanted bytes that it has.
+// Returns the size of the whole object. Returns an error unless the answer has exactly the bytes of
+// `wanted` that lie within the object.
 absl::StatusOr<int64_t> SizeBehind(Answer& answer, Range wanted) {
   const auto received = static_cast<int64_t>(answer.body_size);
   if (answer.status == 200) {
@@ -88,7 +91,7 @@ Fields PartOf(const Upload& upload, int64_t part) {
 
 }  // namespace
 
-// A GET, because the answer to a HEAD cannot say why it fails.
+// The request is a GET, because the answer to a HEAD cannot say why it fails.
 absl::StatusOr<ObjectStore::Object> PeekObject(Client& client, const std::string& url) {
   if (KeyOf(url).empty()) return absl::NotFoundError(Quoted(url) + " is a bucket, not an object");
   ObjectStore::Object object;
@@ -100,7 +103,7 @@ absl::StatusOr<ObjectStore::Object> PeekObject(Client& client, const std::string
   const Request request{"GetObject", "GET", url, {}, {{"Range", "bytes=" + Bytes({0, kPeekSize})}}};
   absl::Status status = client.Call(request, take).status();
   if (absl::IsNotFound(status)) return absl::NotFoundError(Quoted(url) + " does not exist");
-  // An empty object has no range.
+  // OutOfRange means that the object is empty.
   if (!status.ok() && !absl::IsOutOfRange(status)) return status;
   return object;
 }
@@ -123,7 +126,7 @@ absl::Status PutObject(Client& client, const std::string& url, std::span<const s
 }
 
 absl::Status DeleteObject(Client& client, const std::string& url) {
-  // That would be the request to delete the bucket.
+  // A DELETE without a key would be the request to delete the bucket.
   if (KeyOf(url).empty()) return absl::InvalidArgumentError(Quoted(url) + " is a bucket");
   return IgnoreAbsence(client.Call({"DeleteObject", "DELETE", url}).status());
 }
@@ -242,7 +245,7 @@ absl::StatusOr<bool> AwaitLanding(Client& client, const Upload& upload) {
 }
 
 absl::Status AbortUpload(Client& client, const Upload& upload) {
-  // Without these it would be a request to delete.
+  // Without an upload id and a key, this DELETE would remove an object or the bucket.
   if (upload.id.empty() || KeyOf(upload.url).empty()) return absl::NotFoundError("no such upload");
   return client.Call({"AbortMultipartUpload", "DELETE", upload.url, {{"uploadId", upload.id}}})
       .status();
@@ -252,7 +255,8 @@ absl::StatusOr<std::vector<Upload>> ListUploads(Client& client, const std::strin
   const std::string bucket = "s3://" + BucketOf(folder);
   const std::string prefix = PrefixOf(folder);
   Request request{"ListMultipartUploads", "GET", bucket, {{"uploads", ""}}};
-  // MinIO takes a prefix for the whole key.
+  // MinIO matches the prefix against the whole key, so its uploads are listed in full and filtered
+  // here.
   if (!client.is_minio()) request.query["prefix"] = prefix;
   std::vector<Upload> uploads;
   const auto take = [&](const std::string& key, const Xml& item) {

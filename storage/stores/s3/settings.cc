@@ -36,7 +36,7 @@ std::string FirstOf(std::initializer_list<std::string> choices) {
   return found == choices.end() ? "" : *found;
 }
 
-// A file that is absent has no profiles.
+// One profile of the AWS config and credentials files. A file that is absent has no profiles.
 class Profile {
  public:
   explicit Profile(const Settings& settings)
@@ -54,7 +54,7 @@ class Profile {
     const aws_profile_property* property = Property(profile_, name);
     return property == nullptr ? "" : TextOf(aws_profile_property_get_value(property));
   }
-  // One of those that are indented under "s3 =".
+  // Returns the setting `name` among those that are indented under "s3 =", or an empty string.
   std::string ForS3(const std::string& name) const {
     for (const aws_profile* section : {services_, profile_}) {
       const aws_profile_property* s3 = Property(section, "s3");
@@ -126,7 +126,7 @@ absl::StatusOr<Identity> IdentityOf(const S3Options& options, const Settings& se
 absl::Status Check(const Settings& settings) {
   static const auto& endpoint =
       *new std::regex(R"(https?://([\w.-]{1,253}|\[[\da-fA-F:]+\])(:\d{1,5})?)");
-  // It is not shown, since what is wrong with it may be a password.
+  // The error does not show the endpoint, since what is wrong with it may be a password.
   if (!settings.endpoint.empty() && !std::regex_match(settings.endpoint, endpoint)) {
     return absl::InvalidArgumentError(
         "the S3 endpoint (AWS_ENDPOINT_URL) must be http:// or https://, a host, and perhaps a "

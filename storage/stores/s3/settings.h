@@ -1,4 +1,5 @@
-// Where a store sends its requests, and as whom: the options, the AWS_* variables and the profile.
+// Works out where an S3 store sends its requests, and as whom, from S3Options, the AWS_* variables
+// and the profile. MakeS3Store calls Resolve, and Client and Transport use the result.
 #pragma once
 
 #include <chrono>
@@ -21,12 +22,14 @@ enum class Identity : uint8_t {
   kMachine,
 };
 
+// The complete settings of a store. Stores with equal settings are shared.
 struct Settings {
-  // "https://host:port". Empty for Amazon's.
+  // The service's address, as "https://host:port". Empty for Amazon's.
   std::string endpoint;
   std::string region;
-  // Whether a bucket is a part of the host's name, where it can be.
+  // Whether the bucket's name goes into the host's name, where it can, and not into the path.
   bool bucket_in_host = false;
+  // The path of a file of trusted certificates. Empty for the system's.
   std::string ca_bundle;
 
   Identity identity = Identity::kMachine;
@@ -39,15 +42,17 @@ struct Settings {
 
   std::chrono::milliseconds idle_timeout{};
   std::chrono::milliseconds retry_timeout{};
-  // 0 for no limit.
+  // The most attempts at one request, or 0 for no limit.
   int64_t most_attempts = 0;
 
   auto operator<=>(const Settings&) const = default;
 };
 
+// Returns `options` completed from the variables and the profile, or InvalidArgument if the result
+// is unusable.
 absl::StatusOr<Settings> Resolve(const S3Options& options);
 
-// Whether it can be a part of a host's name.
+// Returns whether `name` is acceptable as a region, which becomes a part of a host's name.
 bool IsRegion(const std::string& name);
 
 }  // namespace shardkeep::s3

@@ -1,6 +1,8 @@
+// Defines MakeS3Store of storage/s3_store.h and the S3 store, which Location uses for s3:// URLs.
+//
 // A ticket stands for a multipart upload of the file that it may publish. Publishing completes the
 // upload and revoking aborts it, which stops any completion that the store has not begun. That
-// needs no conditional write, and it also stops a request that is delayed on its way.
+// scheme needs no conditional write, and it also stops a request that is delayed on its way.
 #include <algorithm>
 #include <list>
 #include <mutex>
@@ -26,7 +28,7 @@ namespace {
 
 constexpr char kTicketHeading[] = "shardkeep ticket";
 constexpr int64_t kLeastCopiedPart = 64 << 20;
-// Each is held in memory.
+// The most parts that ResendPart handles at once, since each is held in memory.
 constexpr int kMostResentParts = 8;
 constexpr size_t kMostKeptStores = 8;
 
@@ -37,7 +39,8 @@ std::string TicketFor(const Upload& upload) {
   return absl::StrJoin({std::string(kTicketHeading), name, upload.id, upload.stamp}, "\n");
 }
 
-// Nothing for any other object, such as a ticket that was copied from a disk.
+// Returns the upload that a ticket stands for. Returns nullopt for any other object, such as a
+// ticket that was copied from a disk.
 std::optional<Upload> UploadOf(const std::string& ticket, const ObjectStore::Object& object) {
   const std::vector<std::string> lines = absl::StrSplit(object.start, '\n');
   if (lines.size() != 4 || lines[0] != kTicketHeading || lines[1].find('/') != std::string::npos ||
@@ -61,7 +64,7 @@ class S3Store final : public ObjectStore {
     const auto fits = [](char c) {
       return absl::ascii_isalnum(c) || c == '-' || c == '.' || c == '_';
     };
-    // It is not shown, since what is wrong with it may be a password.
+    // The error does not show the URL, since what is wrong with it may be a password.
     if (bucket.empty() || bucket[0] == '.' || bucket != BucketOf(path) ||
         !std::ranges::all_of(bucket, fits)) {
       return absl::InvalidArgumentError(
@@ -146,7 +149,8 @@ class S3Store final : public ObjectStore {
   absl::Status Revoke(const std::string& path, const Object& object) override {
     const std::optional<Upload> upload = UploadOf(path, object);
     if (!upload) return absl::OkStatus();
-    // The answer is the same if a completion came first, and that may not show yet.
+    // The abort gets the same answer if a completion came first, whose object may not show yet. So
+    // wait for the object, unless this store knows that no completion was tried.
     SK_RETURN_IF_ERROR(IgnoreAbsence(AbortUpload(*client_, *upload)));
     return TakeUnused(*upload) ? absl::OkStatus() : AwaitLanding(*client_, *upload).status();
   }
@@ -177,14 +181,16 @@ class S3Store final : public ObjectStore {
     return Complete(upload, tags, if_exists);
   }
 
-  // It looks first, for the stores that ignore the condition.
+  // Completes an upload. Checks first that the key is free, for the stores that ignore the
+  // condition of CompleteUpload.
   absl::Status Complete(const Upload& upload, const std::vector<std::string>& tags,
                         IfExists if_exists) {
     SK_RETURN_IF_ERROR(CheckFree(upload.url, if_exists));
     return CompleteUpload(*client_, upload, tags, if_exists);
   }
 
-  // Both at once, so that the check takes no time of its own.
+  // Checks that a completed upload is the current object, and removes its ticket. The two requests
+  // run at once, so that the check takes no time of its own.
   absl::Status Conclude(const Upload& upload, const std::string& ticket) {
     return InParallel(2, 2, [&](int64_t i) -> absl::Status {
       if (i == 0) return CheckCurrent(upload);
@@ -194,8 +200,9 @@ class S3Store final : public ObjectStore {
     });
   }
 
-  // Of two uploads to one key, S3 keeps the one that began last, and reports success for both. The
-  // caller of the other must not go on to remove the files of what it has not replaced.
+  // Returns Aborted unless the upload's object is the one at its key. Of two uploads to one key, S3
+  // keeps the one that began last, and reports success for both. The caller of the other must not
+  // go on to remove the files of what it has not replaced.
   absl::Status CheckCurrent(const Upload& upload) {
     SK_ASSIGN_OR_RETURN(const bool landed, HasLanded(*client_, upload));
     if (landed) return absl::OkStatus();
@@ -218,7 +225,8 @@ class S3Store final : public ObjectStore {
 
 absl::StatusOr<std::shared_ptr<Store>> MakeS3Store(const S3Options& options) {
   SK_ASSIGN_OR_RETURN(const s3::Settings settings, s3::Resolve(options));
-  // The latest first. They are kept for their connections and credentials, and never destroyed.
+  // The stores that were asked for lately, the latest first. They are kept for their connections
+  // and credentials, and the list is never destroyed.
   using Kept = std::pair<s3::Settings, std::shared_ptr<Store>>;
   static auto& kept = *new std::list<Kept>();
   static std::mutex mutex;

@@ -73,7 +73,7 @@ struct Flight {
     }
   }
 
-  // Only now has the runtime let go of the caller's memory.
+  // The runtime uses the caller's memory until this callback, so Send waits for it.
   static void OnShutdown(void* data) {
     Flight& flight = Of(data);
     const std::scoped_lock lock(flight.mutex);
@@ -92,7 +92,7 @@ struct Flight {
 Fault FaultOf(int error) {
   const std::string_view name = aws_error_name(error);
   if (name.starts_with("AWS_AUTH_")) return Fault::kNoCredentials;
-  // Such as a certificate that is not trusted.
+  // A TLS error, such as a certificate that is not trusted, means that no connection was made.
   if (name.starts_with("AWS_IO_TLS_")) return Fault::kUnreachable;
   switch (error) {
     case AWS_ERROR_SUCCESS:
@@ -164,8 +164,9 @@ Provider CachedFrom(aws_credentials_provider* new_source) {
   return Provider(aws_credentials_provider_new_cached(Allocator(), &cache));
 }
 
-// Null if the source is absent or incomplete. The runtime's own chain of sources goes on to the
-// machine's role whenever one fails, so it serves only where no other is named.
+// Returns a provider of credentials, or null if their source is absent or incomplete. The runtime's
+// own chain of sources goes on to the machine's role whenever one fails, so the chain is used only
+// where no other source is named.
 Provider NewCredentials(const Settings& settings, const Network& network) {
   if (settings.identity == Identity::kAnonymous) {
     return Provider(aws_credentials_provider_new_anonymous(Allocator(), nullptr));
@@ -186,7 +187,8 @@ Provider NewCredentials(const Settings& settings, const Network& network) {
     return CachedFrom(aws_credentials_provider_new_profile(Allocator(), &profile));
   }
   if (settings.identity == Identity::kWebIdentity) {
-    // The bundle is for the store, and this talks to Amazon's token service.
+    // The CA bundle is for the store's endpoint, and is not used here: this provider talks to
+    // Amazon's token service.
     const absl::StatusOr<TlsContext> context = Trusting("");
     if (!context.ok()) return nullptr;
     const aws_credentials_provider_sts_web_identity_options web{
@@ -232,7 +234,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Make(const Settings& setti
     aws_tls_connection_options_init_from_ctx(&tls, context.get());
   }
 
-  // The fewest that it allows. Client::Call has the real policy.
+  // One retry is the fewest that the runtime allows. Client::Call has the real retry policy.
   const aws_exponential_backoff_retry_options once{
       .el_group = network.loops, .max_retries = 1, .backoff_scale_factor_ms = 10};
   const Owned<aws_retry_strategy, aws_retry_strategy_release> retries(
@@ -270,7 +272,7 @@ void Transport::ForgetCredentials(const Settings& settings) {
   const absl::StatusOr<Network> network = SharedNetwork();
   const std::scoped_lock lock(mutex_);
   if (!network.ok() || std::chrono::steady_clock::now() < next_renewal_) return;
-  // A file of profiles that is being rewritten may give none.
+  // A file of profiles that is being rewritten may give no credentials, and then the old ones stay.
   if (Provider fresh = NewCredentials(settings, *network)) credentials_ = std::move(fresh);
   next_renewal_ = std::chrono::steady_clock::now() + kRenewalPause;
 }

@@ -1,4 +1,5 @@
-// Sending one request through aws-c-s3, which signs it and keeps the connections.
+// Sends one request through aws-c-s3, which signs it and keeps the connections. Client is the only
+// caller, and adds the addressing and the retries.
 #pragma once
 
 #include <chrono>
@@ -20,15 +21,16 @@ namespace shardkeep::s3 {
 using Fields = std::map<std::string, std::string>;
 
 struct Request {
-  // As Amazon's reference names it.
+  // The operation's name in Amazon's API reference, such as "GetObject".
   std::string operation;
   std::string method;
-  // "s3://bucket/key", or just the bucket.
+  // The URL that the request is about: "s3://bucket/key", or just the bucket.
   std::string url;
   Fields query;
   Fields headers;
   std::span<const std::byte> body;
-  // Where the body of a successful answer goes, as far as it fits. If it is empty, into the answer.
+  // The memory for the body of a successful answer, which is filled as far as it fits. If the span
+  // is empty, the body goes into Answer::body.
   std::span<std::byte> into;
 };
 
@@ -39,28 +41,34 @@ enum class Fault : uint8_t {
   kUnreachable,
   // A connection was closed, or stalled.
   kCutOff,
-  // It may well work the next time.
+  // A transient failure: the request may well work the next time.
   kPassing,
   kNoCredentials,
   // The store refuses the session token, and its source may have a newer one.
   kStaleToken,
+  // A failure that no retry can mend.
   kLasting,
 };
 
 struct Answer {
   Fault fault = Fault::kNone;
+  // The fault in words, unless it is kNone.
   std::string cause;
 
+  // The HTTP status.
   int status = 0;
-  // Their names are in lower case.
+  // The answer's headers, with their names in lower case.
   Fields headers;
   std::string body;
+  // The number of bytes of the body that arrived, whether in `body` or for Request::into.
   size_t body_size = 0;
 };
 
+// Returns the PermissionDenied error for missing credentials, with advice that suits their source.
 absl::Status NoCredentials(const Settings& settings, const std::string& cause);
 
-// Thread-safe. It does not survive a fork.
+// The connections and credentials of one store. Thread-safe. A forked process cannot use its
+// parent's Transport.
 class Transport {
  public:
   static absl::StatusOr<std::unique_ptr<Transport>> Make(const Settings& settings);
@@ -68,8 +76,9 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   ~Transport();
 
-  // Waits for the answer. `origin` is "https://host:port", and `target` the encoded path and query.
-  // After a passing fault the runtime sends it once more, so that any request may arrive twice.
+  // Sends `request`, and waits for the answer. `origin` is "https://host:port", and `target` the
+  // encoded path and query. After a transient fault the runtime sends the request once more, so any
+  // request may arrive twice.
   Answer Send(const Request& request, const std::string& origin, const std::string& target,
               const std::string& region) const;
 

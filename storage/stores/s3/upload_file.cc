@@ -18,12 +18,14 @@
 namespace shardkeep::s3 {
 namespace {
 
-// S3 takes 10,000 parts of at least 5 MiB. Ours are whole buffers of the writer's.
+// S3 takes at most 10,000 parts, of at least 5 MiB each. A part here is a whole number of
+// FileWriter's 4 MiB buffers.
 constexpr int64_t kMostParts = 9'500;
 constexpr int64_t kLeastPart = 8 << 20;
 constexpr int64_t kPartUnit = 4 << 20;
 
-// Not from malloc, which would keep some for each thread, beyond the budget.
+// A part's memory comes from mmap, since malloc would keep some for each thread, beyond the memory
+// budget.
 struct Unmap {
   size_t size = 0;
   void operator()(std::byte* data) const { ::munmap(data, size); }
@@ -36,7 +38,8 @@ class UploadFile final : public WriteFile {
       : client_(std::move(client)), url_(std::move(url)), size_(size), part_size_(PartSize(size)) {}
   UploadFile(const UploadFile&) = delete;
   UploadFile& operator=(const UploadFile&) = delete;
-  // The save has failed already, and whoever clears it away tries again.
+  // A failure to abort is ignored: the save has failed already, and whoever clears it away tries
+  // again.
   ~UploadFile() override {
     if (upload_ && upload_->ok()) AbortUpload(*client_, **upload_).IgnoreError();
   }
@@ -115,7 +118,7 @@ class UploadFile final : public WriteFile {
     if (std::ssize(tags_) <= number) tags_.resize(number + 1);
     tags_[number] = *std::move(tag);
     ++sent_;
-    // It is kept only for a part that is yet to start.
+    // The part's memory is kept for reuse only if a part that is yet to start will need it.
     if ((started_ + std::ssize(spare_)) * part_size_ < size_)
       spare_.push_back(std::move(part.memory));
     return absl::OkStatus();

@@ -42,7 +42,7 @@ struct Builder {
 }  // namespace
 
 absl::StatusOr<Xml> ParseXml(std::string_view document) {
-  // A slow answer is kept alive with spaces.
+  // S3 keeps a slow answer alive by sending spaces, which may come before the XML declaration.
   std::string text(document);
   absl::StripAsciiWhitespace(&text);
   const Owned<XML_ParserStruct, XML_ParserFree> parser(XML_ParserCreate(nullptr));
