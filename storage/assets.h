@@ -1,4 +1,6 @@
-// The files that go with a model's weights: its config, its tokenizer and the like.
+// Assets: the files that go with a model's weights, such as its config and its tokenizer. A
+// Checkpointer saves them inside the state, and an export writes them beside the weights. The
+// functions are defined in storage/foreign/folders/assets.cc.
 #pragma once
 
 #include <map>
@@ -9,25 +11,28 @@
 
 namespace shardkeep {
 
-// Contents by file name.
+// The contents of each asset, by file name.
 using Assets = std::map<std::string, std::string>;
 
-// The part of a saved state that holds them, as bytes.
+// The top-level key under which a saved state holds its assets, as bytes.
 inline constexpr char kAssetsKey[] = "_assets";
-// The top-level key of what a Checkpointer's `on_state_captured` adds.
+// The top-level key under which a Checkpointer saves what its `on_state_captured` callback adds.
 inline constexpr char kExtrasKey[] = "_callbacks";
 
-// One file, or those of a folder that IsAsset accepts, of which there may be none.
+// Reads the file at `location` or, for a folder, each of its files that IsAsset accepts. The result
+// for a folder may be empty.
 absl::StatusOr<Assets> ReadAssets(const Location& location);
 
-// The rest is internal. Judges by the extension. Weights, their index and a trainer's own state are
-// not.
+// Internal. Returns whether a file of this name is an asset, judging by its extension. Hidden
+// files, weights, their index and a trainer's own state are not assets.
 bool IsAsset(const std::string& name);
 
-// Those assets of a folder that a model is not usable without. The others may be anyone's files.
+// Internal. Reads only the assets of `folder` that a model is not usable without. The folder's
+// other files may have nothing to do with the model.
 absl::StatusOr<Assets> ReadConfigAndTokenizer(const Location& folder);
 
-// Refuses a name that leads out of a folder, or that a checkpoint's own files could have.
+// Internal. Returns InvalidArgument if an asset's name leads out of a folder, or is one that a
+// checkpoint's own files could have.
 absl::Status CheckAssets(const Assets& assets);
 
 }  // namespace shardkeep

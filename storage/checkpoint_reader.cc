@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-// Each takes two descriptors, and 1,024 is a common limit for a process.
+// An open file takes up to two descriptors, and 1,024 is a common limit for a process.
 constexpr size_t kMostOpenFiles = 64;
 
 }  // namespace

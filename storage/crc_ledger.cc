@@ -78,12 +78,13 @@ absl::Status CrcLedger::Check(CheckpointReader& checkpoint, const Runs& runs) {
   uint32_t crc = 0;
   reached = storage.bytes.start;
   for (const Run& run : runs) {
-    // Runs overlap where ranks want columns. The shorter of the two parts is read again.
+    // Runs overlap where ranks want columns of a tensor. Of the overlap and the rest of the run,
+    // the shorter is read again.
     const Range overlap{run.bytes.start, reached};
     const Range rest{reached, run.bytes.stop};
     const bool reads_overlap = run.crc >= 0 && overlap.size() < rest.size();
     SK_ASSIGN_OR_RETURN(uint32_t part, read(reads_overlap ? overlap : rest));
-    // Joining is an exclusive or, so joining the overlap once more takes it away.
+    // Joining CRCs is an exclusive or, so joining the overlap's CRC once more takes it away.
     if (reads_overlap) part = JoinCrcs(part, static_cast<uint32_t>(run.crc), rest.size());
     crc = JoinCrcs(crc, part, rest.size());
     reached = run.bytes.stop;

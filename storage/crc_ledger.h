@@ -1,8 +1,11 @@
-// Checks the CRCs of torch.save's storages from the bytes that a job has read.
+// Checks the CRCs of torch.save's storages from the bytes that a job has read. A storage is the
+// buffer behind one or more tensors, and one CRC covers all of it, while each thread and each rank
+// reads only some runs of its bytes.
 //
-// One CRC covers a whole storage, of which each thread and each rank reads some runs. The reader
-// notes the CRC of each run. At the end those are combined: first on each rank, and then what is
-// left on rank 0. A storage of which the job has not read every byte goes unchecked.
+// ForeignReader says which storages to expect, and dcp/pipeline/reader.cc notes the CRC of each
+// run. At the end of a load, dcp/load/source/open_checkpoints.cc has those combined: first on each
+// rank, and then what is left on rank 0. A storage of which the job has not read every byte goes
+// unchecked.
 #pragma once
 
 #include <cstddef>
@@ -20,21 +23,25 @@ namespace shardkeep {
 
 class CheckpointReader;
 
-// Thread-safe.
+// The CRCs of the runs that one rank has read from one checkpoint. Thread-safe.
 class CrcLedger {
  public:
+  // Where a storage lies, and the CRC that its file records for it.
   struct Storage {
     int file = 0;
     Range bytes;
     uint32_t crc = 0;
-    // A catalog entry that lies in it, for an error to name.
+    // A catalog entry that lies in the storage, for an error to name.
     int entry = 0;
   };
 
+  // Registers a storage, so that Note keeps track of reads from it.
   void Expect(const Storage& storage);
-  // `data` was read from `offset`, and lies within one storage. It is ignored if none is expected.
+  // Notes the CRC of `data`, which was read from `offset` of `file`. Does nothing unless the bytes
+  // lie within one expected storage.
   void Note(int file, int64_t offset, std::span<const std::byte> data);
-  // For bytes that are read in another order, and so must be read again if they are to be checked.
+  // Notes that the job uses `bytes` of a storage, without giving their CRC. For bytes that are read
+  // through the derived file, perhaps in another order, and which the check must read again.
   void NoteUse(const Storage& storage, Range bytes);
 
   // Checks the storages that this rank has read whole, and returns the other runs, for Settle.
@@ -47,17 +54,18 @@ class CrcLedger {
   struct Run {
     Storage storage;
     Range bytes;
-    // Negative if it is not known.
+    // The CRC of `bytes`, or a negative number if it is not known.
     int64_t crc = -1;
   };
   using Runs = std::vector<Run>;
 
-  // Sorts the runs, joins those that continue each other, and returns those of each storage.
+  // Sorts the runs, joins those that continue each other, and returns them grouped by storage.
   static std::vector<Runs> Join(Runs runs);
+  // Checks the CRC of one storage, if `runs` cover all of it.
   static absl::Status Check(CheckpointReader& checkpoint, const Runs& runs);
 
   std::mutex mutex_;
-  // By file and end.
+  // The expected storages, by their file and the offset at which they end.
   std::map<std::pair<int, int64_t>, Storage> expected_;
   Runs runs_;
 };

@@ -1,4 +1,5 @@
-// A store in this process's memory, for tests and for ranks that are threads.
+// A store in this process's memory, for tests and for programs whose ranks are threads. The caller
+// puts it into a Location.
 #pragma once
 
 #include <memory>
@@ -7,7 +8,7 @@
 
 namespace shardkeep {
 
-// A folder exists while there is a file under it.
+// Returns an empty store. A folder exists in it only while there is a file under that folder.
 std::shared_ptr<Store> MakeMemoryStore();
 
 }  // namespace shardkeep

@@ -1,4 +1,5 @@
-// The store for local and network file systems.
+// The store for local and network file systems. Location makes one for every path that is no URL,
+// so a program calls MakePosixStore only to choose other options.
 #pragma once
 
 #include <functional>
@@ -14,9 +15,10 @@ struct PosixOptions {
   // Whether large transfers bypass the page cache where the file system allows it.
   bool direct_io = true;
 
-  // Called, from any thread, before each system call, with its name ("pwrite", "fsync") and path.
-  // A result other than 0 is taken as that call's errno, and the call is not made. For testing what
-  // a program does when storage fails. Which calls are made may change between releases.
+  // A hook for testing what a program does when storage fails. If set, it is called from any thread
+  // before most system calls, with the call's name ("pwrite", "fsync") and path. A result other
+  // than 0 is taken as that call's errno, and the call is not made. Which calls are made may change
+  // between releases.
   std::function<int(std::string_view call, const std::string& path)> intercept;
 };
 

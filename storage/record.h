@@ -1,4 +1,5 @@
-// Where a piece lies in a file.
+// A record: where one piece lies in a file. An OutputFile lists the records to write, a shard
+// file's footer stores them, and CheckpointReader::Audit returns them.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +9,15 @@
 namespace shardkeep {
 
 struct Record {
+  // The position of the piece's entry in the catalog.
   int entry = 0;
-  // 0, except in a per-rank entry: there 0 is the catalog of its subtree, and k + 1 is leaf k.
+  // Which part of a per-rank entry the record holds: 0 is the catalog of its subtree, and k + 1 is
+  // leaf k. Always 0 for other entries.
   int part = 0;
-  // Without dimensions for plain values and for the parts of a per-rank entry.
+  // The piece's box in its tensor. The box has no dimensions for a plain value and for the parts of
+  // a per-rank entry.
   Box box;
-  // In bytes.
+  // The size of the piece and its offset in the file, both in bytes.
   int64_t size = 0;
   int64_t offset = 0;
 };

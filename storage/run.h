@@ -1,5 +1,6 @@
-// The checkpoints of a run folder, which a Checkpointer writes. These calls involve no other rank,
-// and are safe while a job is saving there.
+// Lists and prunes the checkpoints of a run folder, which a Checkpointer writes. These are public
+// calls, which the `shardkeep` command and the Python package use too. They involve no other rank,
+// and are safe while a job is saving to the run.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +22,8 @@ struct Label {
   std::map<std::string, double> metrics;
 };
 
-// Internal. Which other checkpoints one has seen, continues and gives up. proto/index.proto
-// describes the fields.
+// Internal. Which other checkpoints a checkpoint has seen, continues and has given up. RunRecord
+// and Kinship in proto/index.proto describe the fields, and storage/run/ancestry.h compares them.
 struct Ancestry {
   struct Kinship {
     int64_t seen = 0;
@@ -39,69 +40,78 @@ struct Ancestry {
 // What a checkpoint's index says about its place in a run.
 struct RunRecord {
   Label label;
-  // Rises with each commit, from 1. Two jobs that run at once may use the same numbers.
+  // The sequence number, which rises with each commit, from 1. Two jobs that run at once may use
+  // the same numbers.
   int64_t sequence = 0;
   // The name of the checkpoint that the job had last resumed from or saved, if any.
   std::string parent;
-  // Of the commit, in seconds since 1970.
+  // The time of the commit, in seconds since 1970.
   int64_t time = 0;
   Ancestry ancestry;
 };
 
 enum class Condition : uint8_t {
   kCommitted,
-  // Its index is damaged or missing, or a resume found damage in it.
+  // The checkpoint's index is damaged or missing, or a resume found damage in its data.
   kDamaged,
   // A save that is under way or was interrupted, or what is left of a removal.
   kUnfinished,
 };
 
-// "committed", "damaged" or "unfinished".
+// Returns "committed", "damaged" or "unfinished".
 std::string ToString(Condition condition);
 
-// Without a sound index, the sequence is 0, and the rest of the record has only the step. The
-// sequence is 0 too for a checkpoint that no Checkpointer of this run folder saved.
+// One checkpoint in the listing of a run. If its index cannot be read, the sequence is 0 and only
+// the step of the RunRecord is filled in. The sequence is 0 too for a checkpoint that no
+// Checkpointer of this run folder saved.
 struct CheckpointInfo : RunRecord {
-  // The path of its folder or file, from the run folder.
+  // The path of the checkpoint's folder or file, relative to the run folder.
   std::string name;
-  // "native", "safetensors", "hf", "torch" or "dcp". Empty if that is not known.
+  // The format: "native", "safetensors", "hf", "torch" or "dcp". Empty if it is not known.
   std::string format = "native";
   Condition condition = Condition::kUnfinished;
-  // What is wrong with a damaged one.
+  // What is wrong with the checkpoint, if it is damaged.
   std::string damage;
+  // The total size of the checkpoint's data files.
   int64_t bytes = 0;
+  // Whether retention must keep the checkpoint.
   bool pinned = false;
 };
 
-// The checkpoints of Checkpointers and of other trainers, oldest first, so that a resume takes the
-// last one that is committed. NotFound if there is no such folder.
+// Returns the checkpoints that Checkpointers and other trainers have saved in `root`, oldest first,
+// so that a resume takes the last one that is committed. Returns NotFound if there is no such
+// folder.
 absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root);
 
-// A checkpoint stays if any rule that is given keeps it, and so do the newest, the pinned and the
-// damaged. With no rule, all stay. Damaged ones count for no rule. The rules apply to each history
-// by itself: a checkpoint goes only if a newer one was trained on from it, or rolled it back.
+// The rules for which checkpoints of a run to keep. A checkpoint stays if any rule that is given
+// keeps it, and so do the newest, the pinned and the damaged. With no rule, all stay. Damaged ones
+// count for no rule. The rules apply to each history by itself: a checkpoint goes only if a newer
+// one was trained on from it, or rolled it back.
 struct Retention {
-  // The newest checkpoint of each of this many steps, from the newest backwards.
+  // Keeps the newest checkpoint of each of this many steps, from the newest backwards.
   std::optional<int> keep_last;
-  // The newest checkpoint of each step that is a multiple of this.
+  // Keeps the newest checkpoint of each step that is a multiple of this number.
   std::optional<int64_t> keep_every;
-  // This many with the lowest `metric`, or the highest. Of equals, the newer is better.
+  // Keeps this many checkpoints with the lowest `metric`, or the highest if `higher_is_better`. Of
+  // two with equal values, the newer is better.
   std::optional<int> keep_best;
   std::string metric;  // Prune refuses one that no checkpoint has.
   bool higher_is_better = false;
 
+  // Returns InvalidArgument if a number is below 1, or only one of `keep_best` and `metric` is set.
   absl::Status Validate() const;
 };
 
 struct PruneOptions {
-  // Also clear away unfinished saves. One that is still under way then fails.
+  // Whether to clear away unfinished saves too. A save that is still under way then fails.
   bool unfinished = false;
-  // Only say what would go.
+  // Whether only to return what would be removed, and remove nothing.
   bool dry_run = false;
 };
 
-// Removes the checkpoints that `retention` does not keep, and returns them. It removes no file that
-// Shardkeep did not write. After an error or a crash, each is whole or no longer a checkpoint.
+// Removes the checkpoints that `retention` does not keep, and returns them. Removes no file that
+// Shardkeep did not write. After an error or a crash, each checkpoint is either whole or no longer
+// a checkpoint.
 absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Retention& retention,
                                                   const PruneOptions& options = {});
 

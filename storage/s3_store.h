@@ -1,4 +1,6 @@
-// Amazon S3, and the stores that speak its protocol. docs/object-stores.md has the guarantees.
+// The store for Amazon S3, and for the services that speak its protocol. Location makes one with
+// default options for an s3:// URL; a program calls MakeS3Store to choose others.
+// docs/object-stores.md has the guarantees.
 #pragma once
 
 #include <chrono>
@@ -10,28 +12,32 @@
 
 namespace shardkeep {
 
-// What is left empty comes from the AWS_* variables and the profile, as it does for the AWS tools.
+// A field that is left empty is taken from the AWS_* variables and the profile, as in the AWS
+// tools.
 struct S3Options {
-  // Such as "http://minio:9000". With none, it is Amazon's.
+  // The address of the service, such as "http://minio:9000". If none is set anywhere, Amazon's is
+  // used.
   std::string endpoint;
   std::string region;
-  // If it is given, its credentials and settings win over those in the variables.
+  // The name of an AWS profile. If one is given here, its credentials and settings win over those
+  // in the variables.
   std::string profile;
   std::string access_key;
   std::string secret_key;
   std::string session_token;
-  // Sign nothing, for a public bucket.
+  // Whether to send requests unsigned, for a public bucket.
   bool anonymous = false;
 
-  // A request that moves no bytes for this long is made again.
+  // How long a request may move no bytes before it is made again.
   std::chrono::milliseconds idle_timeout = std::chrono::seconds(30);
-  // How long a failing request is made again. If the endpoint has never answered, or the last
-  // request ran out of time, then for two seconds at most.
+  // For how long a failing request is retried. The limit is two seconds at most if the endpoint has
+  // never answered, or if the last request ran out of time.
   std::chrono::milliseconds retry_timeout = std::chrono::minutes(2);
 };
 
-// Its paths are URLs, s3://bucket/key. Nothing is sent until it is used. Stores with the same
-// settings share their connections. Unimplemented in a build without the AWS runtime.
+// Returns a store whose paths are URLs, s3://bucket/key. Nothing is sent until the store is used.
+// Stores with the same settings share their connections. Returns Unimplemented in a build without
+// the AWS runtime.
 absl::StatusOr<std::shared_ptr<Store>> MakeS3Store(const S3Options& options = {});
 
 }  // namespace shardkeep

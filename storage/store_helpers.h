@@ -1,4 +1,5 @@
-// Conveniences on top of Store and ReadFile, for the readers of every format.
+// Small helpers on top of Store and ReadFile, for the readers in storage/native/ and
+// storage/foreign/ and for the code that scans run folders.
 #pragma once
 
 #include <algorithm>
@@ -11,13 +12,14 @@
 
 namespace shardkeep {
 
+// Returns `size` bytes of `file` from `offset`, read through the cache.
 inline absl::StatusOr<std::string> ReadString(ReadFile& file, int64_t offset, int64_t size) {
   std::string bytes(size, '\0');
   SK_RETURN_IF_ERROR(file.ReadAt(offset, AsWritableBytes(bytes), Caching::kUse));
   return bytes;
 }
 
-// The CRC-32 of a run of a file, which is read a little at a time.
+// Returns the CRC-32 of `size` bytes of `file` from `offset`, which are read a little at a time.
 inline absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t size) {
   constexpr int64_t kCrcStep = 1 << 20;
   uint32_t crc = 0;
