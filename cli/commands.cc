@@ -25,6 +25,7 @@ auto WithProgress(const char* label, Options& options, Call call) {
   return call();
 }
 
+// Returns the number of the tensor entry with this dotted key. The error suggests similar keys.
 absl::StatusOr<int> FindTensor(const Catalog& catalog, const std::string& key) {
   std::vector<std::string> near;
   for (int e = 0; e < std::ssize(catalog.entries); ++e) {

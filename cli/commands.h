@@ -1,4 +1,8 @@
-// The subcommands. Each prints its result on rank 0, and returns the process's exit status.
+// The subcommands of `shardkeep` that work on single checkpoints: inspect, verify, diff and
+// convert. cli/main.cc calls them once it has parsed the arguments.
+//
+// Each prints its result on rank 0 and returns the process's exit status, or an error for main.cc
+// to print. RunVerify, RunDiff and RunConvert are collective. Only rank 0 calls RunInspect.
 #pragma once
 
 #include <optional>
@@ -11,19 +15,22 @@
 
 namespace shardkeep::cli {
 
+// The exit statuses of the process.
 inline constexpr int kFine = 0;
 inline constexpr int kDamagedOrDifferent = 1;
 inline constexpr int kOtherFailure = 2;
 
 struct InspectArguments {
   bool json = false;
+  // The dotted key that was given to --map. If set, only that tensor's pieces are shown.
   std::optional<std::string> map;
 };
 
 absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments);
 absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options);
 absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolOptions options);
-// Of the `assets`, later ones win.
+// `assets` are the files and folders that were given to --assets. Where two of them have a file of
+// the same name, the later one wins.
 absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
                                const std::vector<Location>& assets, ExportOptions options);
 

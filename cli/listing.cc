@@ -15,7 +15,7 @@ constexpr int64_t kLargestShownValue = 64 << 10;
 constexpr size_t kValueWidth = 72;
 constexpr size_t kWidestColumn = 60;
 
-// In characters, taking each for one cell.
+// Returns the width of UTF-8 text on a terminal, counting one cell for each character.
 size_t Width(const std::string& text) {
   return std::ranges::count_if(text, [](unsigned char c) { return (c & 0xC0) != 0x80; });
 }
@@ -49,7 +49,8 @@ class TreePrinter {
   }
 
  private:
-  // The name, and for a tensor its type, size and layout; for anything else one description.
+  // The cells of one line. A tensor has its name, type, size and layout. Any other leaf has its
+  // name and one description.
   using Row = std::vector<std::string>;
 
   void AddChildren(int node, const std::string& indent) {
@@ -68,7 +69,8 @@ class TreePrinter {
     }
   }
 
-  // A map of nothing but a few short values, which reads better on one line.
+  // Returns the node's children as one map if they are just a few short plain values, which read
+  // better on one line.
   std::optional<State> Folded(int node) const {
     Map map;
     for (const int child : tree_[node].children) {

@@ -1,4 +1,5 @@
-// What `inspect` shows of a checkpoint.
+// Formats the contents of a checkpoint as text or JSON. RunInspect prints these listings, and
+// RunConvert prints the headline of what it wrote. The JSON is made in cli/listing_json.cc.
 #pragma once
 
 #include <optional>
@@ -11,29 +12,38 @@
 
 namespace shardkeep::cli {
 
+// A checkpoint together with those of its plain values that are small enough to show.
 struct Listing {
-  // Reads the small plain values, and nothing else of the data.
+  // Reads the plain values of up to 64 KiB, and no other data. `checkpoint` must outlive the
+  // result.
   static Listing Of(CheckpointReader& checkpoint);
 
   const CheckpointReader& checkpoint;
-  // By entry. Empty for a value that is large or could not be read.
+  // The plain value of each catalog entry, by the entry's number. Empty for a tensor, a per-rank
+  // entry, and a value that is too large or could not be read.
   std::vector<std::optional<State>> values;
-  // Why some value could not be read.
+  // The first error in reading the values, or OK. The rest of the listing can still be printed.
   absl::Status trouble;
 };
 
-// "native checkpoint of 4 ranks: 120 tensors (1.2 GiB), 3 values, in 4 files (1.2 GiB)".
+// Returns a summary in one line, such as "checkpoint of 4 ranks, 120 tensors (1.2 GiB) and 3 values
+// in 4 files (1.2 GiB)".
 std::string Headline(const CheckpointReader& checkpoint);
 
-// How an entry is stored: "Shard(0) x 4", "rank 2", "tied to a.b", or the name of its file.
+// Returns a few words on how an entry is stored: "Shard(0) x 4", "rank 2", "tied to a.b", or the
+// name of its file.
 std::string Placing(const CheckpointReader& checkpoint, int entry);
 
+// Returns the output of `inspect`: `path` and the headline, and then the tree of keys.
 std::string ListingAsTree(const Listing& listing, const std::string& path);
 
+// Returns the output of `inspect --json`.
 std::string ListingAsJson(const Listing& listing);
+// Returns the output of `inspect --map --json`: the rank and box of every piece of a tensor entry.
 std::string PiecesAsJson(const CheckpointReader& checkpoint, int entry);
 
-// Whether the "rank" that holds an entry is only the position of its file.
+// Returns whether the "rank" that the catalog gives for an entry is only the position of its file,
+// as in a Hugging Face folder. The listing then shows the file's name in place of a rank.
 bool IsPlacedByFile(const CheckpointReader& checkpoint, const Entry& entry);
 
 }  // namespace shardkeep::cli

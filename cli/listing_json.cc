@@ -1,4 +1,5 @@
-// `inspect --json` and `ls --json`. docs/command-line.md lists the fields.
+// Makes the JSON that `inspect --json` and `ls --json` print, for RunInspect and RunLs. The
+// functions are declared in cli/listing.h and cli/run_commands.h.
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -10,14 +11,16 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// Escapes everything outside ASCII, and replaces bytes that are not UTF-8.
+// Returns the JSON as text. Everything outside ASCII is escaped, and bytes that are not UTF-8 are
+// replaced.
 std::string Text(const Json& json) {
   return json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
 }
 
 Json Numbers(const Dims& dims) { return std::vector(dims.begin(), dims.end()); }
 
-// What JSON has no type for becomes text, as the tree shows it.
+// Converts a plain value to JSON. A value that JSON has no type for becomes the text that the tree
+// listing shows.
 Json ValueOf(const State& value) {
   if (value.As<None>() != nullptr) return nullptr;
   if (const auto* flag = value.As<bool>()) return *flag;

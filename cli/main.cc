@@ -1,4 +1,5 @@
-// The shardkeep command: its arguments, its ranks and its exit status.
+// The entry point of the `shardkeep` command. It parses the arguments, starts MPI under mpirun,
+// calls a subcommand from cli/commands.h or cli/run_commands.h, and sets the exit status.
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
@@ -23,7 +24,7 @@ torch.save, or a folder of Hugging Face or torch.distributed.checkpoint.
 It may be an s3:// URL. Under mpirun, the ranks share the work of verify, diff and convert.
 Exit status: 0 fine, 1 damaged or different, 2 anything else.)";
 
-// Starts MPI only under mpirun: starting it takes longer than most commands do.
+// Starts and ends MPI, but only under mpirun: starting MPI takes longer than most commands do.
 class Job {
  public:
   Job() {
@@ -51,8 +52,10 @@ class Job {
   bool started_ = false;
 };
 
+// Turns a path argument into a Location. `profile` is the AWS profile for an s3:// URL, or empty.
 absl::StatusOr<Location> Locate(const std::string& path, const std::string& profile) {
-  // The command never changes its working folder, and prints a path as it was typed.
+  // A local path is not made absolute: the command never changes its working folder, and prints a
+  // path as it was typed.
   if (SchemeOf(path).empty()) return Location(path).At(path);
   if (profile.empty() || SchemeOf(path) != "s3") return Location(path);
   SK_ASSIGN_OR_RETURN(std::shared_ptr<Store> store, MakeS3Store({.profile = profile}));
@@ -249,7 +252,8 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
 }
 
 int Main(int argc, char** argv) {
-  // A write past `ulimit -f` is then an error like a full disk, and the partial files are removed.
+  // With SIGXFSZ ignored, a write past `ulimit -f` is an error like a full disk, and the partial
+  // files are removed.
   std::signal(SIGXFSZ, SIG_IGN);
   const Job job;
   int exit_status = kOtherFailure;

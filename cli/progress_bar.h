@@ -1,4 +1,4 @@
-// A progress bar on standard error.
+// A progress bar on standard error. cli/commands.cc shows one during verify, diff and convert.
 #pragma once
 
 #include <chrono>
@@ -10,13 +10,17 @@ namespace shardkeep::cli {
 // Draws only on a terminal, and clears its line when it is destroyed.
 class ProgressBar {
  public:
-  // One rank draws, taking its own progress for that of each of `ranks`.
+  // Only one rank should have `draws` set. That rank knows only its own progress, so it multiplies
+  // its bytes by `ranks` to estimate the job's.
   ProgressBar(std::string label, bool draws, int ranks);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { Clear(); }
 
+  // Draws the bar for `done` of this rank's `total` bytes. A visible bar is redrawn at most every
+  // 100 ms.
   void Show(int64_t done, int64_t total);
+  // Erases the bar, so that other text can be printed. The next Show draws it again.
   void Clear();
 
  private:

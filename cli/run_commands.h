@@ -1,4 +1,5 @@
-// The subcommands for run folders. Each prints its result, and returns the process's exit status.
+// The subcommands of `shardkeep` that work on run folders: ls and prune. cli/main.cc calls them, on
+// rank 0 only. Each prints its result and returns the process's exit status.
 #pragma once
 
 #include <string>
@@ -12,10 +13,10 @@ absl::StatusOr<int> RunLs(const Location& root, bool json);
 absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
                              const PruneOptions& options);
 
-// For `ls --json`.
+// Returns the output of `ls --json`. Defined in cli/listing_json.cc.
 std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints);
 
-// Whether the checkpoint could be opened, so that its size and its label are known.
+// Returns whether the checkpoint could be opened, so that its size and its label are known.
 inline bool IsRead(const CheckpointInfo& info) {
   return info.sequence > 0 || info.condition == Condition::kCommitted;
 }

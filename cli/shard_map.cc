@@ -17,11 +17,12 @@ constexpr size_t kMostRows = 16;
 constexpr size_t kMostColumns = 8;
 constexpr size_t kMostListedRanks = 32;
 
-// One direction of the grid.
+// The rows or the columns of the grid.
 struct Axis {
-  // -1 if the tensor has no dimension for it.
+  // The tensor's dimension that runs along this axis, or -1 if the tensor has too few.
   int dim = -1;
-  // The spans between cuts. An empty one stands for those that are left out.
+  // The index ranges between the pieces' edges. An empty range stands for those that are left out
+  // of a long axis, and is drawn as "...".
   std::vector<Range> spans;
 
   std::string Label(const Range& span) const {
@@ -45,7 +46,8 @@ Axis AxisAlong(int dim, const std::vector<Piece>& pieces, size_t most) {
   return axis;
 }
 
-// The dimensions for rows and columns: those that are cut, made up to two with the first others.
+// Returns the dimensions for the rows and the columns. Dimensions that are cut are preferred, and
+// the first uncut ones make up the two. -1 stands for a dimension that the tensor lacks.
 std::pair<int, int> ChooseDims(const Dims& shape, const std::vector<Piece>& pieces) {
   std::vector<int> dims(shape.size());
   for (int d = 0; d < std::ssize(dims); ++d) dims[d] = d;
