@@ -13,7 +13,8 @@ using pickle::Graph;
 using pickle::Node;
 
 constexpr std::string_view kPickleName = "data.pkl";
-// The number that the legacy form begins with: in binary, and as protocol 1 writes it.
+// The magic number that the legacy form begins with: in binary, and as text, which is how pickle
+// protocol 1 writes it.
 constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 constexpr std::string_view kLegacyMagicText = "L119547037146038801333356L";
 constexpr int64_t kLargestStorage = int64_t{1} << 60;
@@ -33,7 +34,8 @@ constexpr std::pair<std::string_view, DType> kStorageTypes[] = {
     {"BoolStorage", DType::kBool},
     {"ComplexFloatStorage", DType::kComplex64},
     {"ComplexDoubleStorage", DType::kComplex128},
-    // These count bytes or small integers, and no dense tensor takes its dtype from them.
+    // The remaining classes hold bytes or quantized integers. Their dtypes here only give the size
+    // of an element, and no dense tensor takes its dtype from them.
     {"UntypedStorage", DType::kUInt8},
     {"QUInt8Storage", DType::kUInt8},
     {"QInt8Storage", DType::kInt8},
@@ -48,7 +50,7 @@ struct Storage {
   int64_t size = 0;
 };
 
-// Its id is ("storage", class, key, device, count).
+// Parses the persistent id of a storage, which is ("storage", class, key, device, count).
 absl::StatusOr<Storage> StorageOf(const Node& node) {
   const auto* type = std::ranges::find(kStorageTypes, node.Argument(1).ShortName(),
                                        &std::pair<std::string_view, DType>::first);
@@ -67,7 +69,7 @@ absl::Status CheckFits(const StoredElements& view, int64_t offset, int64_t stora
   SK_RETURN_IF_ERROR(AsDamage(CheckShape(view.shape)));
   bool fits = view.strides.size() == view.shape.size();
   if (fits && Volume(view.shape) == 0) return absl::OkStatus();
-  // How many elements come after the first.
+  // `room` is how many of the storage's elements come after the furthest one reached so far.
   int64_t room = storage_size / SizeOf(view.dtype) - 1;
   fits = fits && offset <= room;
   room -= fits ? offset : 0;
@@ -79,11 +81,12 @@ absl::Status CheckFits(const StoredElements& view, int64_t offset, int64_t stora
   return fits ? absl::OkStatus() : absl::DataLossError("a tensor does not lie within its storage");
 }
 
-// Whether flipping one bit negates every number.
+// Returns whether flipping one bit negates every number of this dtype.
 bool HasSignBit(DType dtype) { return IsOrdinaryFloat(dtype) || IsComplex(dtype); }
 
-// The arguments are (storage, offset, shape, strides, requires_grad, hooks), then the dtype in
-// version 3, and then perhaps the flags.
+// Returns the tensor that torch's `function` would rebuild, or nullopt if it is no dense tensor
+// that can be read. The arguments are (storage, offset, shape, strides, requires_grad, hooks), then
+// the dtype in version 3, and then perhaps the flags.
 absl::StatusOr<std::optional<TorchTensor>> Rebuild(std::string_view function,
                                                    const Node& arguments) {
   const bool names_dtype = function == "_rebuild_tensor_v3";
@@ -106,7 +109,8 @@ absl::StatusOr<std::optional<TorchTensor>> Rebuild(std::string_view function,
   SK_ASSIGN_OR_RETURN(view.strides, arguments[3].Counts("a tensor's strides"));
   SK_RETURN_IF_ERROR(CheckFits(view, offset, storage.size));
   const bool empty = Volume(view.shape) == 0;
-  // These have not been checked, and do not matter.
+  // CheckFits skips the strides of an empty tensor and of dimensions of extent 1. They do not
+  // matter, so they are set to 0.
   for (size_t d = 0; d < view.shape.size(); ++d) {
     if (empty || view.shape[d] == 1) view.strides[d] = 0;
   }
@@ -119,10 +123,11 @@ bool IsLegacy(std::string_view start) {
          start.starts_with(kLegacyMagicText);
 }
 
-// The magic number, a version, facts of the machine, the object, and the keys of the storages.
+// Returns the five pickles that the legacy form begins with: the magic number, a version, facts
+// about the machine, the saved object, and the keys of the storages.
 absl::StatusOr<std::vector<Graph>> ParseLegacyPickles(ReadFile& file, Range bytes) {
   const int64_t most = std::min(bytes.size(), pickle::kLargestPickle);
-  // Only parsing tells where they end.
+  // Only parsing tells where the pickles end, so more and more of the file is read until they fit.
   for (int64_t size = std::min<int64_t>(most, 1 << 20);; size = std::min(most, 4 * size)) {
     SK_ASSIGN_OR_RETURN(std::string start, ReadString(file, bytes.start, size));
     const auto shared = std::make_shared<std::string>(std::move(start));
@@ -220,7 +225,8 @@ absl::StatusOr<Graph> TorchArchive::OpenZip(ReadFile& file, Range bytes) {
   return pickle::ParseWhole(std::move(contents));
 }
 
-// After the pickles, each storage is its count in 8 bytes, and then its elements.
+// In the legacy form the storages follow the pickles. Each is its element count in 8 bytes, and
+// then its elements.
 absl::StatusOr<Graph> TorchArchive::OpenLegacy(ReadFile& file, Range bytes) {
   SK_ASSIGN_OR_RETURN(std::vector<Graph> graphs, ParseLegacyPickles(file, bytes));
   absl::flat_hash_map<std::string, int64_t> sizes;

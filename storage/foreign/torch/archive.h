@@ -1,5 +1,6 @@
-// What one call of torch.save wrote, as a zip or in the legacy form: a pickle, and the storages
-// that its tensors are views of.
+// Opens an archive: what one call of torch.save wrote, as a zip or in the legacy form. An archive
+// has a pickle, and the storages (arrays of bytes) that its tensors are views of. file_reader.cc
+// opens whole files as archives, and dcp_reader.cc the items in DCP's data files.
 #pragma once
 
 #include <cstdint>
@@ -15,43 +16,51 @@
 
 namespace shardkeep {
 
-// Judges by the first few dozen bytes of a file.
+// Returns whether a file that begins with `start` is a zip or a legacy archive. A few dozen bytes
+// are enough.
 bool LooksLikeTorchArchive(std::string_view start);
 
-// As "FloatStorage". Empty for the dtypes that torch keeps in an UntypedStorage.
+// Returns the name of torch's storage class for a dtype, such as "FloatStorage". Returns an empty
+// string for the dtypes that torch keeps in an UntypedStorage.
 std::string_view StorageClassOf(DType dtype);
 
-// A dense tensor of a pickle.
+// A dense tensor as a pickle describes it: a view of a storage that is known by its key.
 struct TorchTensor {
-  // Nothing for any other node. A Parameter or a subclass gives the tensor that it is made of.
+  // Returns the tensor that `node` would rebuild, or nullopt if the node is no dense tensor. A
+  // Parameter or a subclass gives the tensor that it wraps.
   static absl::StatusOr<std::optional<TorchTensor>> Of(const pickle::Node& node);
 
-  // The view of a box of it.
+  // Returns the view of one box of this tensor.
   TorchTensor Part(const Box& box) const;
-  // Equal for the same view of the same storage.
+  // Returns a string that is equal for the same view of the same storage, within one archive.
   std::string Identity() const;
 
+  // The storage's key in the archive.
   std::string storage;
-  // All but `storage` and `big_endian`. They have been checked against `storage_size`.
+  // The view, which has been checked to fit in `storage_size`. Its `storage` and `big_endian` are
+  // not set: TorchArchive::Locate returns a copy that has them.
   StoredElements elements;
+  // The storage's size in bytes, as the pickle gives it.
   int64_t storage_size = 0;
 };
 
-// Anything wrong with it is DataLoss.
+// Knows where the storages of one archive lie in a file. A damaged archive gives DataLoss.
 class TorchArchive {
  public:
   struct Opened {
     std::shared_ptr<const TorchArchive> archive;
     pickle::Graph graph;
   };
+  // Opens the archive that occupies `bytes` of the file, and parses its pickle.
   static absl::StatusOr<Opened> Open(ReadFile& file, Range bytes);
 
-  // `file` is the one that it was opened from.
+  // Returns where a tensor's elements are in `file`, which must be the file that the archive was
+  // opened from.
   absl::StatusOr<StoredElements> Locate(ReadFile& file, const TorchTensor& tensor) const;
 
-  // Null in the legacy form, which has no CRCs.
+  // Returns the archive's zip directory, or null for the legacy form, which has no CRCs.
   const Zip* zip() const { return zip_ ? &*zip_ : nullptr; }
-  // The CRC of a tensor's storage, or 0 if there is none.
+  // Returns the CRC of a tensor's storage, or 0 if the archive records none.
   uint32_t CrcOf(const TorchTensor& tensor) const;
 
  private:
@@ -60,9 +69,10 @@ class TorchArchive {
   const Zip::Member* MemberOf(const TorchTensor& tensor) const;
 
   std::optional<Zip> zip_;
-  // With its slash.
+  // The folder in the zip that holds data.pkl, with its trailing slash.
   std::string top_folder_;
   bool big_endian_ = false;
+  // In the legacy form, each storage's range of the file, by the storage's key.
   absl::flat_hash_map<std::string, Range> legacy_storages_;
 };
 

@@ -13,7 +13,8 @@ namespace {
 // Copies that differ mostly do so from their start, so the first read is small.
 constexpr int64_t kFirstCompared = 4 << 10;
 constexpr int64_t kMostCompared = 4 << 20;
-// An expanded view can claim any size. One that is this much larger than its storage is not read.
+// An expanded view can claim any size. A view that is this much larger than the bytes it spans is
+// not read, and counts as different.
 constexpr int64_t kLargestExpansion = 256 << 20;
 
 absl::StatusOr<StoredElements> ElementsOfShard(ForeignReader& checkpoint,
@@ -65,7 +66,7 @@ ViewPrint::ViewPrint(uint32_t storage_crc, int64_t storage_size, const StoredEle
 
 std::optional<bool> ViewPrint::Matches(const ViewPrint& other) const {
   if (crc == 0 || other.crc == 0 || view != other.view) return std::nullopt;
-  // The storages may differ only outside the views.
+  // Different CRCs prove nothing if the storages may differ outside the views.
   if (crc != other.crc && !fills_storage) return std::nullopt;
   return crc == other.crc;
 }

@@ -1,4 +1,5 @@
-// Telling whether two ranks' files have the same elements of a tensor.
+// Tells whether two ranks' files hold the same elements of a tensor. RankMerge uses it to tell
+// replicas from copies that differ.
 #pragma once
 
 #include <cstdint>
@@ -9,23 +10,25 @@
 
 namespace shardkeep {
 
-// What the CRC of a storage says about a view of it.
+// A fingerprint of a tensor view, made from the CRC of its storage without reading the elements.
 struct ViewPrint {
   ViewPrint() = default;
   ViewPrint(uint32_t storage_crc, int64_t storage_size, const StoredElements& elements);
 
-  // Whether two views have the same elements. Nothing if only their bytes can tell.
+  // Returns whether two views have the same elements, or nullopt if only reading them can tell.
   std::optional<bool> Matches(const ViewPrint& other) const;
 
-  // 0 if it is not known.
+  // The CRC of the whole storage, or 0 if it is not known.
   uint32_t crc = 0;
-  // Equal for views that take the same places of storages of one size.
+  // A string that is equal for views that take the same places in storages of the same size.
   std::string view;
+  // Whether the view is all of its storage, so that a different CRC means different elements.
   bool fills_storage = false;
 };
 
-// For two shards of one box. It reads their bytes only if their CRCs cannot tell. A shard that is
-// damaged equals no other, so that only a load that wants it fails.
+// Returns whether two shards of the same box have the same elements. Their bytes are read only if
+// their CRCs cannot tell. A damaged shard counts as different and is no error, so that only a load
+// that wants it fails.
 absl::StatusOr<bool> HaveSameElements(ForeignReader& checkpoint, const ForeignReader::Shard& first,
                                       const ForeignReader::Shard& second);
 

@@ -1,5 +1,6 @@
-// The metadata is a pickle that lists each key's chunks, and where each is. Each such item is a
-// whole archive of torch.save, perhaps compressed, in a run of a data file.
+// A DCP folder has a metadata file and data files. The metadata is a pickle that lists each key's
+// chunks, and says where each is stored. Each stored chunk or object, an "item", is a whole archive
+// of torch.save, perhaps compressed, in a byte range of a data file.
 #include "shardkeep/storage/foreign/torch/dcp_reader.h"
 
 #include <algorithm>
@@ -20,13 +21,15 @@ namespace {
 
 using pickle::Node;
 
-// An item's archive, and the file that has it unpacked.
+// An item's opened archive. `source` is the file that the archive lies in: the data file, or
+// `unpacked` if the item is compressed.
 struct OpenItem {
   std::shared_ptr<ReadFile> unpacked;
   ReadFile* source = nullptr;
   TorchArchive::Opened opened;
 };
 
+// Where one item is stored: a data file's number, and a byte range of that file.
 struct Item {
   int file = 0;
   Packed run;
@@ -56,7 +59,7 @@ struct Item {
     return elements;
   }
 
-  // For a chunk, which is one tensor.
+  // Makes an Item the ForeignReader::Finder of a chunk, whose archive holds exactly one tensor.
   absl::StatusOr<StoredElements> operator()(ReadFile& handle, ForeignReader& checkpoint) const {
     SK_ASSIGN_OR_RETURN(const OpenItem item, Open(handle, checkpoint));
     SK_ASSIGN_OR_RETURN(const auto tensor, TorchTensor::Of(*item.opened.graph.root));
@@ -78,7 +81,7 @@ struct SavedKey {
   const Node* description = nullptr;
 };
 
-// As in __3_0.distcp.
+// Returns the rank in a file name, such as 3 for __3_0.distcp, or 0 if the name has none.
 int RankIn(std::string_view name) {
   name.remove_prefix(name.rfind('/') + 1);
   int rank = 0;
@@ -129,7 +132,8 @@ class Reader {
     if (described.kind != Node::Kind::kDict) return absl::DataLossError("it is not DCP's metadata");
     checkpoint_.AddNotes(ModuleNotesIn(root.Attribute(kVersionsKey).text, base_));
 
-    // The only way to tell a dot in a key from nesting.
+    // `planner_data` has the steps of each key's path. It is the only way to tell a dot within a
+    // key from nesting.
     absl::flat_hash_map<std::string_view, const Node*> steps;
     const Node& nesting = root.Attribute("planner_data");
     for (size_t i = 0; nesting.kind == Node::Kind::kDict && i < nesting.items.size(); i += 2) {
@@ -161,12 +165,13 @@ class Reader {
     if (const auto known = file_named_.find(name); known != file_named_.end()) return known->second;
     SK_ASSIGN_OR_RETURN(const int file, checkpoint_.AddFile(std::string(name)));
     checkpoint_.AddRank(RankIn(name));
-    // Two saves of one model may have the same metadata.
+    // Two saves of one model may have the same metadata, so some data goes into the id too.
     if (file_named_.empty()) SK_RETURN_IF_ERROR(checkpoint_.AddSamplesToId(file));
     return file_named_[name] = file;
   }
 
-  // An object's item has no offset in its index, and so that of a scalar.
+  // Records one item of the metadata's `storage_data` in `items_`. The index of an object's item
+  // has no offset, so it is filed under the empty offset, as a scalar's is.
   absl::Status AddItem(int metadata, int file, const Node& index, const Node& place) {
     const auto offset = index.Attribute("offset").is_none()
                             ? Dims()
@@ -231,7 +236,7 @@ class Reader {
       SK_ASSIGN_OR_RETURN(box.shape, chunk->Attribute("sizes").Counts("a chunk's shape"));
       if (std::ranges::count(box.shape, 0) > 0) continue;
       SK_ASSIGN_OR_RETURN(const Item item, ItemOf(key, box.offset));
-      // It may be each rank's own, if the ranks saved without collectives.
+      // A single whole chunk may be each rank's own tensor, if the ranks saved without collectives.
       if (chunks.size() == 1 && box.shape == holding.leaf.shape)
         holding.leaf.kind = TorchLeaf::Kind::kTensor;
       holding.parts.push_back({{{alone_ ? rank_ : RankOf(item), std::move(box)}, item.file, item}});
@@ -240,7 +245,8 @@ class Reader {
     return absl::OkStatus();
   }
 
-  // It may be anything, tensors included, and only its item tells.
+  // Adds a key that DCP stored as a pickled object. The object may be anything, tensors included,
+  // and only opening its item tells.
   absl::Status AddObject(const SavedKey& key) {
     absl::StatusOr<Item> item = ItemOf(key, {});
     if (!item.ok()) return checkpoint_.Blame(metadata_, item.status());
@@ -274,10 +280,10 @@ class Reader {
   // Whether each rank has written a metadata file of its own.
   bool alone_;
   RankMerge merge_;
-  // What the names below point into.
+  // The parsed metadata files, which own the text that the string_views below point into.
   std::vector<pickle::Graph> graphs_;
   absl::flat_hash_map<std::string_view, int> file_named_;
-  // Of the metadata file that is being read.
+  // The remaining fields describe the metadata file that is being read.
   int metadata_ = 0;
   int rank_ = 0;
   std::vector<SavedKey> keys_;

@@ -1,4 +1,6 @@
-// Reading the folders of torch.distributed.checkpoint.
+// Reads a folder of torch.distributed.checkpoint (DCP) into a ForeignReader.
+// folders/trainer_parts.cc calls AddDcp. OpenCheckpoint and storage/destinations/ use the rest to
+// recognise such folders.
 #pragma once
 
 #include <memory>
@@ -9,15 +11,17 @@
 
 namespace shardkeep {
 
-// .metadata, or what a rank writes in its place if it saves without collectives.
+// Returns whether the name is .metadata, or one such as __0.metadata, which each rank writes in its
+// place if DCP saves without collectives.
 bool IsDcpMetadata(const std::string& name);
 
-// `names` are those of the folder's files.
+// Adds the DCP checkpoint in the reader's current folder, with its keys under `base`. `names` is
+// that folder's listing.
 absl::Status AddDcp(ForeignReader& checkpoint, const std::vector<std::string>& names,
                     const Path& base);
 
-// The .metadata of a Shardkeep checkpoint that stands in for DCP's: a pickle that calls nothing,
-// and fails with this sentence when DCP loads it.
+// The contents of .metadata in a native checkpoint that was saved in place of a DCP one. It is a
+// pickle that calls nothing, and makes DCP's load fail with this sentence.
 inline constexpr std::string_view kDcpStandIn =
     "cbuiltins\nThis checkpoint was saved by Shardkeep. Load it with `import shardkeep.compat as "
     "dcp`, or run `shardkeep convert --to dcp`\n.";

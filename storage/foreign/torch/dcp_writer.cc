@@ -1,4 +1,5 @@
-// LayOutDcp. storage/foreign/torch/dcp_reader.cc describes the format.
+// Implements LayOutDcp of export_layout.h, which dcp/export/exporter.cc calls: lays out the data
+// files and the .metadata of a DCP folder. dcp_reader.cc describes the format.
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
@@ -14,12 +15,13 @@ namespace {
 using proto::Value;
 
 constexpr char kModule[] = "torch.distributed.checkpoint.metadata.";
-// Where releases before 2.3 have a tensor's properties. Later ones read them from there too.
+// The module that has TensorProperties in torch before 2.3. Later releases find it there too.
 constexpr char kOldModule[] = "torch.distributed._shard.sharded_tensor.metadata.";
 
 std::string FileOf(int rank) { return absl::StrCat("__", rank, "_0.distcp"); }
 
-// Keys and values, if it is a mapping of any class whose keys are strings or integers.
+// Returns the keys and values of a mapping of any class whose keys are strings or integers. Returns
+// an empty list for any other value.
 std::vector<std::pair<std::string, const Value*>> EntriesOf(const Value& value) {
   std::vector<const Value*> items;
   for (const Value& item : value.map().items()) items.push_back(&item);
@@ -48,8 +50,8 @@ bool HoldsMap(const Value& value) {
          std::ranges::any_of(value.list().items(), HoldsMap);
 }
 
-// dcp.load looks for what it gets by taking its template apart: every mapping, and every list that
-// holds one.
+// Splits a plain value into leaves as dcp.load splits the state that it fills: every mapping is
+// split, and every list that holds one. dcp.load looks for the keys that result.
 void TakeApart(Path path, const Value& value, std::vector<StockLeaf>& leaves) {
   const auto entries = EntriesOf(value);
   const bool is_list = value.has_list() && HoldsMap(value);
@@ -67,7 +69,7 @@ void TakeApart(Path path, const Value& value, std::vector<StockLeaf>& leaves) {
   }
 }
 
-// A chunk of a tensor or a plain value, and where its archive is.
+// Where the archive of a tensor's chunk or of a plain value lies: `bytes` of the file of `rank`.
 struct Archived {
   Box box;
   int rank = 0;
@@ -87,7 +89,8 @@ class Planner {
     if (leads) SK_RETURN_IF_ERROR(ListLeaves());
     for (int rank = 0, count = WriterCount(catalog_); rank < count; ++rank) {
       const bool own = rank % contents_.processes == contents_.process;
-      // Process 0 must know where the others' items are.
+      // Process 0 lays out the other processes' files too, since .metadata says where every item
+      // is.
       if (!own && !leads) continue;
       auto file = std::make_unique<FramedFile>(FileOf(rank));
       AddChunks(rank, *file);
@@ -121,7 +124,7 @@ class Planner {
 
   void AddChunks(int rank, FramedFile& file) {
     std::vector<Write> writes = WritesOf(catalog_, rank);
-    // No rank writes an empty tensor, and DCP needs a chunk of each.
+    // No rank writes an empty tensor, but DCP needs a chunk of every tensor, so rank 0 adds one.
     for (int e = 0; rank == 0 && e < std::ssize(catalog_.entries); ++e) {
       const Entry& entry = catalog_.entries[e];
       if (entry.tied_to < 0 && Volume(entry.shape) == 0)
@@ -153,7 +156,7 @@ class Planner {
     WarnOfChanged(changed, out_);
   }
 
-  // Tied tensors share their items.
+  // Returns the items of a leaf. Tied tensors share their items.
   std::span<const Archived> ItemsOf(size_t leaf) const {
     const int entry = leaves_[leaf].entry;
     if (entry < 0) return {&items_[leaf], 1};
@@ -174,7 +177,8 @@ class Planner {
     if (leaves_[leaf].entry < 0)
       return Record(absl::StrCat(kModule, "BytesStorageMetadata"), [] {});
     const Entry& entry = catalog_.entries[leaves_[leaf].entry];
-    // The dtype, the layout, requires_grad, the memory format and pin_memory.
+    // The state of TensorProperties: the dtype, the layout, requires_grad, the memory format and
+    // pin_memory.
     const auto properties = [&] {
       pickle_.Global("torch." + ToString(entry.dtype));
       pickle_.Call("torch.serialization._get_layout", [&] { pickle_.Text("torch.strided"); });
@@ -231,7 +235,8 @@ class Planner {
       table("state_dict_metadata", &Planner::Describe);
       table("planner_data", &Planner::AddSteps);
       table("storage_data", &Planner::AddPlaces);
-      // DCP has no place for these, and ignores an attribute that it does not know.
+      // DCP has no place for the modules' versions, but it ignores an attribute that it does not
+      // know.
       if (const std::string text = ModuleNotesAsText(catalog_.notes); !text.empty()) {
         Field(kVersionsKey).Text(text);
       }
@@ -242,10 +247,10 @@ class Planner {
   const Contents& contents_;
   const Catalog& catalog_;
   Outputs& out_;
-  // By entry.
+  // The chunks of each tensor, by entry number.
   std::vector<std::vector<Archived>> chunks_;
   std::vector<StockLeaf> leaves_;
-  // By leaf, for those that are plain values.
+  // The item of each plain value, by its position in `leaves_`. Unused for tensors.
   std::vector<Archived> items_;
   PickleWriter pickle_;
 };

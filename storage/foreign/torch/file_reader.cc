@@ -58,7 +58,8 @@ absl::StatusOr<pickle::Graph> OpenArchive(ForeignReader& checkpoint, const std::
   return std::move(opened->graph);
 }
 
-// Each is a file of its own, in the folder beside the file `name`.
+// Replaces each of torch_xla's references with the tensor that it stands for. Each such tensor is a
+// file of its own, in the folder `name`.tensors. The opened files are added to `sources`.
 absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name,
                               std::vector<TorchLeaf>& leaves, std::map<int64_t, Source>& sources) {
   const std::string folder = checkpoint.Enter("");
@@ -82,9 +83,10 @@ absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name
   return absl::OkStatus();
 }
 
+// Adds the file `name` to the checkpoint, and returns its leaves as the holdings of `rank`.
 absl::StatusOr<std::vector<Holding>> AddArchive(ForeignReader& checkpoint, const std::string& name,
                                                 int rank, const Path& base) {
-  // By the number of a reference, and under -1 the file itself.
+  // The archives of torch_xla's references by their numbers, and under -1 the file's own archive.
   std::map<int64_t, Source> sources;
   SK_ASSIGN_OR_RETURN(const pickle::Graph graph, OpenArchive(checkpoint, name, sources[-1]));
   const int file = sources[-1].file;
@@ -102,7 +104,7 @@ absl::StatusOr<std::vector<Holding>> AddArchive(ForeignReader& checkpoint, const
     });
     leaves = UnshardXla(graph, *std::move(leaves));
   } else {
-    // torch_xla's would have the names of its wrappers.
+    // The notes of a torch_xla file are dropped, since they have its wrappers' names in them.
     checkpoint.AddNotes(std::move(tree->notes));
   }
   if (!leaves.ok()) return checkpoint.BlameAny(file, leaves.status());
@@ -115,20 +117,23 @@ absl::StatusOr<std::vector<Holding>> AddArchive(ForeignReader& checkpoint, const
   return held;
 }
 
-// A name with the place of its rank in it.
+// The pattern of the names in a set of per-rank files: `before`, the rank, and `after`.
 struct RankName {
   std::string before;
   std::string after;
-  // With leading zeros, or 1.
+  // The width to which the rank is padded with zeros, or 1 if the name shows no padding.
   int digits = 1;
   int world_size = 0;
-  // Those of this name's rank. If it has no leading zero, the lower ranks' may still have.
+  // The number of digits of the rank in the name that was parsed. Rank 12 shows no padding, but the
+  // lower ranks may still be padded to this width.
   int width = 1;
 
   std::string For(int rank) const {
     return absl::StrFormat("%s%0*d%s", before, digits, rank, after);
   }
-  // What the name says besides the rank: its start, or else the word at its end.
+  // Returns what the name says besides the rank and the world size: its start, or else the word at
+  // its end. That is "model" for model_world_size_4_rank_0.pt, and "optimizer" for
+  // rank0-of-4-optimizer.pt.
   std::string Stem() const {
     std::string stem =
         before.substr(0, std::min(before.rfind("world_size_"), before.rfind("rank")));
@@ -217,7 +222,7 @@ absl::Status AddRankFiles(ForeignReader& checkpoint, const std::vector<std::stri
     std::map<int, std::string> by_rank;
     for (int rank = 0; rank < set.world_size; ++rank) {
       by_rank[rank] = set.For(rank);
-      // A name may claim millions of ranks.
+      // A name may claim millions of ranks, so a long list stops at the first file that is missing.
       if (rank >= kManyRanks &&
           absl::IsNotFound(folder.store().Stat((folder / by_rank[rank]).path()).status()))
         break;

@@ -1,4 +1,5 @@
-// LayOutTorchFile.
+// Implements LayOutTorchFile of export_layout.h, which dcp/export/exporter.cc calls: pickles the
+// whole state as one archive of torch.save.
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/planner/path_tree.h"
@@ -9,6 +10,7 @@
 namespace shardkeep {
 namespace {
 
+// Pickles a tree of leaves, and collects the records of the storages that the pickle refers to.
 struct TreeWriter {
   void Add(int node) {
     if (tree[node].leaf != PathTree::kNone) return AddLeaf(leaves[tree[node].leaf]);

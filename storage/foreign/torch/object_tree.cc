@@ -18,11 +18,13 @@ using pickle::Nodes;
 using proto::Value;
 using NodeKind = Node::Kind;
 
-// Whether a key's parent is spread into paths even if it holds no tensor.
+// Returns whether the node is a dict or an OrderedDict. Each key of such a map becomes a path of
+// its own even if the map holds no tensor.
 bool IsOrdinaryMap(const Node& node) {
   return node.kind == NodeKind::kDict || node.Name() == "collections.OrderedDict";
 }
 
+// Walks a pickled object, and collects its leaves and module notes in `tree`.
 class Walker {
  public:
   Walker(Path base, int64_t most_visits)
@@ -45,7 +47,7 @@ class Walker {
       SK_ASSIGN_OR_RETURN(const Value value, ValueOf(node, visits_, optional_));
       leaf.value = value.SerializeAsString();
     }
-    // A catalog is a map.
+    // The root of a catalog must be a map, so a bare value or tensor gets a key.
     if (leaf.path.empty()) leaf.path = {leaf.kind == TorchLeaf::Kind::kValue ? "value" : "tensor"};
     SK_RETURN_IF_ERROR(VisitPath(leaf.path));
     tree.leaves.push_back(std::move(leaf));
@@ -84,7 +86,8 @@ class Walker {
     return absl::OkStatus();
   }
 
-  // Walks the items of a container, unless that is one value.
+  // If the node is a container whose items become separate leaves, walks the items and returns
+  // true. Returns false if the node is to be kept as one plain value.
   absl::StatusOr<bool> Spread(const Node& node) {
     const Nodes pairs = PairsOf(node).value_or(Nodes());
     const bool is_map = !pairs.empty() && pickle::HasOrdinaryKeys(pairs);
@@ -112,7 +115,8 @@ class Walker {
     return true;
   }
 
-  // A module without an entry in `_metadata` has no version, which an empty map says.
+  // Turns the `_metadata` of a state_dict into module notes. A submodule of version 1 needs none. A
+  // module without an entry there has no version, and gets an empty map as its note.
   absl::Status AddVersions(const Node& state_dict) {
     const std::optional<Nodes> metadata = PairsOf(state_dict.Attribute("_metadata"));
     if (!metadata || !IsOrdinaryMap(state_dict)) return absl::OkStatus();
@@ -142,10 +146,10 @@ class Walker {
     return absl::OkStatus();
   }
 
-  // After an error, where it was.
+  // The path of the node that is being walked. After an error, the path at which the walk failed.
   Path path_;
   pickle::Visits visits_;
-  // As for ValueOf.
+  // The budget for the contents of unknown objects: see pickle::ValueOf.
   pickle::Visits optional_;
 };
 

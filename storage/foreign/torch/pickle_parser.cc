@@ -14,7 +14,7 @@ namespace {
 
 using NodeKind = Node::Kind;
 
-// Turning one into digits takes the square of its length.
+// The most bytes of one integer. Converting it to decimal takes time quadratic in its length.
 constexpr size_t kLongestInteger = 1024;
 constexpr size_t kLongestLine = 4096;
 
@@ -23,7 +23,7 @@ const Node& Nothing() {
   return nothing;
 }
 
-// Of a little-endian integer in two's complement.
+// Returns the decimal digits, with the sign, of a little-endian integer in two's complement.
 std::string DecimalOf(std::string_view bytes) {
   std::vector<uint8_t> magnitude(bytes.begin(), bytes.end());
   const bool negative = magnitude.back() >= 0x80;
@@ -47,7 +47,8 @@ std::string DecimalOf(std::string_view bytes) {
   return {digits.rbegin(), digits.rend()};
 }
 
-// The first failure is kept, and the helpers go on harmlessly until the opcode ends.
+// The pickle stack machine, which builds nodes in place of objects. It keeps the first failure, and
+// its helpers go on harmlessly until the current opcode ends.
 class Machine {
  public:
   Machine(Graph& graph, size_t start) : graph_(graph), rest_(*graph.bytes) { Take(start); }
@@ -96,6 +97,7 @@ class Machine {
     return node;
   }
 
+  // Pushes a node whose text is not in the pickle's bytes, and so must be kept by the graph.
   void PushKept(NodeKind kind, std::string text) {
     kept_ += std::ssize(text);
     if (kept_ > kLargestPickle) Fail("has too much text");
@@ -135,7 +137,7 @@ class Machine {
     Push(kind).items = std::move(items);
   }
 
-  // To the container of that kind, or the object, that is on the stack.
+  // Adds `items` to the top of the stack, which must be a container of this kind or an object.
   void Extend(NodeKind kind, const std::vector<const Node*>& items) {
     Node& target = Top();
     const bool pairs = kind == NodeKind::kDict;
@@ -188,8 +190,8 @@ class Machine {
     memo_[key] = &Top();
   }
 
-  // The opcodes of protocols 1 to 5, as Python's pickletools lists them, but for those that need a
-  // registry or buffers from outside.
+  // Runs one opcode. It knows those of protocols 1 to 5, as Python's pickletools lists them, except
+  // for those that need the extension registry or out-of-band buffers.
   void Step(uint8_t opcode) {
     // clang-format off
     switch (opcode) {

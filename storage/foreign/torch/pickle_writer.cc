@@ -11,7 +11,8 @@
 namespace shardkeep {
 namespace {
 
-// The opcode for a longer integer is one that weights_only refuses.
+// The most bytes of an integer under the opcode LONG1. weights_only refuses the opcode for longer
+// ones.
 constexpr size_t kLongestLong1 = 255;
 
 template <typename Number>
@@ -19,7 +20,8 @@ void AppendRaw(Number number, std::string& out) {
   out.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
 
-// Little-endian two's complement. Empty if it is too long, or no number.
+// Returns a decimal integer in little-endian two's complement. Returns an empty string if it is too
+// long, or is no number.
 std::string BinaryOf(std::string_view digits) {
   const bool negative = digits.starts_with('-');
   std::string bytes(1, '\0');
@@ -47,6 +49,7 @@ std::string BinaryOf(std::string_view digits) {
 }  // namespace
 
 const proto::Value* PlainStandIn(const proto::Value::Sequence& parts) {
+  // For each type, the position of the part that stands in for the value.
   static constexpr std::pair<std::string_view, int> kPlaces[] = {
       {"BytesIO", 1},   {"Decimal", 1},  {"Namespace", 1},       {"OmegaConf", 1},
       {"Path", 1},      {"PurePath", 1}, {"SimpleNamespace", 1}, {"UUID", 1},
@@ -91,7 +94,7 @@ void PickleWriter::Text(std::string_view text) {
   bytes_ += text;
 }
 
-// The protocol has bytes only as text with a character for each.
+// Protocol 2 has no opcode for bytes, so they are written as Latin-1 text that is encoded on load.
 void PickleWriter::Bytes(std::string_view data) {
   std::string text;
   for (const char byte : data) {
@@ -276,7 +279,8 @@ bool PickleWriter::Simplified(const proto::Value::Sequence& parts) {
   return true;
 }
 
-// The parts are a description, such as "<f4", the shape, and the elements.
+// The parts after the type's name are NumPy's dtype string, such as "<f4", the shape, and the
+// elements.
 bool PickleWriter::NumPy(const proto::Value::Sequence& parts) {
   const std::string& type = parts.items(1).text();
   if (parts.items_size() != 4 || type.size() != 3 || type[0] == '>') return false;

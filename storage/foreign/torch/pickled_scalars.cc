@@ -15,11 +15,12 @@ namespace {
 
 using proto::Value;
 
-// The bytes of a date: the year in two, the month and the day. Those of a time: the hour, the
-// minute, the second, and the microsecond in three. A datetime has both.
+// How Python pickles dates and times. A date is the year in two bytes, the month and the day. A
+// time is the hour, the minute, the second, and the microsecond in three bytes. A datetime has
+// both.
 constexpr size_t kDateBytes = 4;
 constexpr size_t kTimeBytes = 6;
-// In the month of a datetime, and in the hour of a time.
+// The bit that holds `fold`: in the month of a datetime, and in the hour of a time.
 constexpr int kFoldBit = 0x80;
 constexpr int64_t kMicrosecondsPerSecond = 1'000'000;
 constexpr int64_t kSecondsPerDay = 86'400;
@@ -53,7 +54,8 @@ bool IsTimeDelta(const Node& node) {
          std::ranges::all_of(node.arguments->items, is_integer);
 }
 
-// As "+05:30". Nothing unless the node is a timedelta of less than a day.
+// Returns a UTC offset as text, such as "+05:30". Returns nullopt unless the node is a timedelta of
+// less than a day.
 std::optional<std::string> IsoOffset(const Node& delta) {
   if (!IsTimeDelta(delta)) return std::nullopt;
   const int64_t days = delta.Argument(0).number;
@@ -98,7 +100,7 @@ bool ReadMoment(const Node& node, const std::string& type, Value& out) {
   return true;
 }
 
-// The decimal digits of an integer, and otherwise nothing.
+// Returns the decimal digits of an integer, or an empty string for any other node.
 std::string DigitsOf(const Node& node) {
   if (node.kind == Node::Kind::kInteger) return absl::StrCat(node.number);
   return node.kind == Node::Kind::kBigInteger ? std::string(node.text) : "";
@@ -118,7 +120,7 @@ bool SetInteger(const std::string& digits, Value& out) {
 bool ReadFraction(const Node& node, Value& out) {
   std::string numerator = DigitsOf(node.Argument(0));
   std::string denominator = DigitsOf(node.Argument(1));
-  // Older releases of Python pickle its text.
+  // Older releases of Python pickle a Fraction as text, such as "1/3".
   if (const Node& text = node.Argument(0); text.kind == Node::Kind::kText) {
     const size_t slash = text.text.find('/');
     numerator = text.text.substr(0, slash);

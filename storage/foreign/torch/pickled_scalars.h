@@ -1,4 +1,5 @@
-// The dates, times, numbers and UUIDs of Python's standard library, as a pickle has them.
+// Converts the pickled dates, times, decimals, fractions and UUIDs of Python's standard library
+// into typed values. Called by pickle::ValueOf.
 #pragma once
 
 #include "shardkeep/proto/value.pb.h"
@@ -6,8 +7,9 @@
 
 namespace shardkeep::pickle {
 
-// Makes `out` the typed value. Returns false, and leaves it, for any other node, and for a time in
-// a zone that is neither a fixed offset nor one of zoneinfo's.
+// If `node` is a date, a time, a timedelta, a Decimal, a Fraction or a UUID, sets `out` to its
+// typed value and returns true. Returns false and leaves `out` alone for any other node, and for a
+// time whose zone is neither a fixed offset nor one of zoneinfo's.
 bool ReadStandardScalar(const Node& node, proto::Value& out);
 
 }  // namespace shardkeep::pickle

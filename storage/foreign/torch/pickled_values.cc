@@ -21,7 +21,8 @@ void Opaque(std::string_view description, Value& out) {
   Typed(out, "opaque").add_items()->set_text(std::string(description));
 }
 
-// Before protocol 4, a class within a class is an attribute of that. So is a method in all.
+// Returns whether the node is a call of getattr on a class. A nested class is pickled that way
+// before protocol 4, and a method in every protocol.
 bool IsAttribute(const Node& node) {
   return node.kind == NodeKind::kCall && node.Name() == "builtins.getattr" &&
          (node.Argument(0).kind == NodeKind::kGlobal ||
@@ -102,7 +103,7 @@ class ValueMaker {
     Value::Sequence& parts = Typed(out, type == "defaultdict" && !is_known ? "dict" : type.c_str());
     if (type == "defaultdict" && is_known) {
       const std::string_view name = factory.ShortName();
-      // Protocol 2 has Python 2's names for two of them.
+      // Protocol 2 has Python 2's names for int and str.
       parts.add_items()->set_text(factory.is_none()   ? "None"
                                   : name == "long"    ? "int"
                                   : name == "unicode" ? "str"
@@ -119,7 +120,8 @@ class ValueMaker {
     return absl::OkStatus();
   }
 
-  // Bytes cost time even where they turn out to be of no use.
+  // Charges for the length of a string of bytes. Decoding one takes time even if the result is not
+  // used.
   absl::Status VisitText(const Node& node) {
     const int64_t size = std::ssize(node.text) + std::ssize(node.Argument(0).text);
     return size < 8 * kBytesPerVisit ? absl::OkStatus() : Visit(0, size / (8 * kBytesPerVisit));
@@ -131,7 +133,8 @@ class ValueMaker {
     return absl::OkStatus();
   }
 
-  // Opaque unless the dtype is simple and the elements are in row-major order.
+  // Converts a NumPy array or scalar. The result is opaque unless the dtype is simple and the
+  // elements are in row-major order.
   absl::Status ConvertNumPy(const char* type, const Node& dtype, const Node& shape,
                             const Node& data, bool by_columns, size_t depth, Value& out) {
     const std::string_view code = dtype.Argument(0).text.substr(0, 16);
@@ -205,7 +208,9 @@ class ValueMaker {
     return ConvertUnknown(node, depth, out);
   }
 
-  // Only the outermost object forgives a failure, so that none is kept with a hole in it.
+  // Converts an object of an unknown class into an opaque value, with its contents if possible. A
+  // failure in a nested object drops the contents of the outermost one, so that no object is kept
+  // with a hole in it.
   absl::Status ConvertUnknown(const Node& node, size_t depth, Value& out) {
     const std::string name = ClassOf(node);
     Opaque(name.empty() ? "an object" : name, out);
@@ -240,7 +245,8 @@ class ValueMaker {
     return absl::OkStatus();
   }
 
-  // A device is made from its kind and number, and a path from its steps.
+  // Converts a torch.device or a path into its text. A device's arguments are its kind and number,
+  // and a path's are its steps.
   absl::Status ConvertName(const char* type, const Nodes& steps, Value& out) {
     std::string name;
     for (const Node* step : steps) {
@@ -257,7 +263,7 @@ class ValueMaker {
 
   Visits& visits_;
   Visits& optional_;
-  // The objects whose contents are being converted, from the outermost.
+  // The unknown objects whose contents are being converted, the outermost first.
   Nodes within_;
 };
 
@@ -291,7 +297,8 @@ bool HasOrdinaryKeys(const Nodes& pairs) {
   return true;
 }
 
-// Protocol 2 has bytes as text with a character for each, and Python 2 as its own strings.
+// Protocol 2 stores bytes as Latin-1 text in a call of _codecs.encode, and Python 2 stores them as
+// its own strings.
 std::optional<std::string> BytesOf(const Node& node) {
   if (node.kind == NodeKind::kBytes || node.kind == NodeKind::kText) return std::string(node.text);
   if (node.Name() == "builtins.bytes" && node.kind == NodeKind::kCall && node.Argument(0).is_none())
@@ -307,7 +314,8 @@ std::optional<std::string> BytesOf(const Node& node) {
   return bytes;
 }
 
-// The class of a tensor subclass, and under protocol 1 of any object, is not what is called.
+// For a tensor subclass, and under protocol 1 for any object, the callee is a helper function and
+// the class is one of its arguments.
 std::string ClassOf(const Node& node) {
   if (node.kind != NodeKind::kCall || IsAttribute(node)) return QualifiedName(node);
   if (node.ShortName() == "_rebuild_from_type_v2") return QualifiedName(node.Argument(1));

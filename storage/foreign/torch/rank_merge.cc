@@ -12,7 +12,7 @@ namespace {
 
 using Kind = TorchLeaf::Kind;
 
-// None, or a container without items.
+// Returns whether the holding is None, or a container without items.
 bool IsNothing(const Holding& holding) {
   proto::Value value;
   if (holding.leaf.kind != Kind::kValue || !value.ParseFromString(holding.leaf.value)) return false;
@@ -27,7 +27,7 @@ absl::StatusOr<bool> AreEqualParts(ForeignReader& checkpoint, const Holding::Par
   return HaveSameElements(checkpoint, a.shard, b.shard);
 }
 
-// For plain values and whole tensors.
+// Returns whether all ranks have the same plain value or the same whole tensor.
 absl::StatusOr<bool> AreReplicas(ForeignReader& checkpoint, const std::vector<Holding>& holders) {
   const Holding& first = holders[0];
   for (const Holding& other : std::span(holders).subspan(1)) {
@@ -66,7 +66,8 @@ absl::Status AddTensor(ForeignReader& checkpoint, const std::vector<Holding>& ho
         copies.back().push_back(part.shard);
         continue;
       }
-      // These were declared to be replicas, so only their CRCs give a reason to look.
+      // Shards of the same box were declared to be replicas, so they are compared only if both have
+      // a CRC.
       if (part.print.crc == 0 || known->second->print.crc == 0) continue;
       SK_ASSIGN_OR_RETURN(const bool equal, AreEqualParts(checkpoint, *known->second, part));
       if (!equal) {
@@ -79,7 +80,7 @@ absl::Status AddTensor(ForeignReader& checkpoint, const std::vector<Holding>& ho
 }
 
 absl::Status AddKey(ForeignReader& checkpoint, std::vector<Holding>& holders) {
-  // One rank's shard may be the whole tensor, and the others' empty.
+  // One rank's shard may be the whole tensor. The other ranks' empty shards are then dropped.
   if (std::ranges::any_of(holders,
                           [](const Holding& one) { return one.leaf.kind == Kind::kTensor; })) {
     std::erase_if(holders, [](const Holding& one) {
@@ -110,7 +111,7 @@ absl::Status AddKey(ForeignReader& checkpoint, std::vector<Holding>& holders) {
 
 void RankMerge::Add(Holding holding) {
   int& key = tree_[tree_.Insert(holding.leaf.path)].leaf;
-  // A key that one rank has twice is left for the checkpoint to refuse.
+  // A key that one rank has twice becomes two entries, which ForeignReader::Finish refuses.
   if (key == PathTree::kNone || keys_[key].back().rank >= holding.rank) {
     key = static_cast<int>(keys_.size());
     keys_.emplace_back();

@@ -1,4 +1,5 @@
-// Making one tree of the leaves that each rank saved by itself.
+// Merges the leaves that each rank saved in its own file into the entries of one checkpoint. Called
+// by file_reader.cc and dcp_reader.cc.
 #pragma once
 
 #include <string>
@@ -13,30 +14,36 @@ namespace shardkeep {
 
 // What one rank has under one key.
 struct Holding {
+  // One stored box of a tensor.
   struct Part {
     ForeignReader::Shard shard;
-    // It may be left empty. It saves the reads that would tell equal copies from others.
+    // The view's fingerprint, which may be left empty. It saves the reads that would tell equal
+    // copies from different ones.
     ViewPrint print;
-    // Equal for one view of one storage. Empty if there can be no tie.
+    // A string that is equal for the same view of the same storage. Empty if the part must not be
+    // tied to another.
     std::string identity;
   };
 
   int rank = 0;
-  // Its parts are not looked at.
+  // The leaf's path, kind, dtype, shape and value. `leaf.parts` is ignored in favour of `parts`.
   TorchLeaf leaf;
   std::vector<Part> parts;
 };
 
-// Values and whole tensors that differ are kept for each rank. A key is opaque if the ranks
-// have other shapes under it, or shards of one box that are known to differ.
+// Collects the ranks' holdings by key. Plain values and whole tensors that differ are kept as a
+// copy for each rank. A key becomes an opaque value if the ranks have different shapes under it, or
+// shards of the same box that are known to differ.
 class RankMerge {
  public:
-  // In the order of the ranks.
+  // Adds what one rank has under one key. The ranks must be added in rising order.
   void Add(Holding holding);
+  // Adds an entry for each key to the checkpoint. It uses up the holdings, so call it only once.
   absl::Status MoveTo(ForeignReader& checkpoint);
 
  private:
   PathTree tree_;
+  // The holdings of each key, by the key's `leaf` number in `tree_`.
   std::vector<std::vector<Holding>> keys_;
 };
 

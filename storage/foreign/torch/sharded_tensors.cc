@@ -1,4 +1,5 @@
-// ReadShards: the pickles of ShardedTensor and DTensor.
+// Implements ReadShards of object_tree.h, which TreeOf calls: finds the boxes that one rank holds
+// of a pickled ShardedTensor or DTensor.
 #include <algorithm>
 
 #include "shardkeep/base/status.h"
@@ -10,12 +11,14 @@ namespace {
 
 using pickle::Node;
 
-// A strided shard has a box for each of its pieces.
+// The most pieces of a strided shard. Each piece becomes a box.
 constexpr int64_t kMostPieces = 1 << 16;
-// AsHeld lists the ranks of a mesh, and a small pickle can claim millions of them.
+// The most ranks in the mesh of a strided shard. MeshLayout::AsHeld lists a mesh's ranks, and a
+// small pickle can claim millions of them.
 constexpr int kLargestStridedMesh = 1 << 17;
 
-// Its state begins with the local shards.
+// Adds a ShardedTensor's local shards, which are the first item of its `state`, to the leaf.
+// Returns false if one of them is no dense tensor.
 absl::StatusOr<bool> ReadShardedTensor(const Node& state, TorchLeaf& leaf) {
   for (const Node* shard : state[0].items) {
     SK_ASSIGN_OR_RETURN(std::optional<TorchTensor> local,
@@ -32,7 +35,7 @@ absl::StatusOr<bool> ReadShardedTensor(const Node& state, TorchLeaf& leaf) {
   return true;
 }
 
-// An axis that was flattened from several has a list of sizes.
+// Returns the size of a mesh's axis. An axis that was flattened from several has a list of sizes.
 absl::StatusOr<int64_t> SizeOfAxis(const Node& sizes) {
   if (!sizes.is_sequence()) return sizes.Count("a mesh's size");
   SK_ASSIGN_OR_RETURN(const Dims factors, sizes.Counts("a mesh's size"));
@@ -40,7 +43,8 @@ absl::StatusOr<int64_t> SizeOfAxis(const Node& sizes) {
   return Volume(factors);
 }
 
-// Releases have kept it in three ways.
+// Returns the shape of a DeviceMesh. Releases of torch keep it in three ways: as the shape of the
+// tensor `mesh`, in `_layout.shape`, or in `_layout.axes`.
 absl::StatusOr<Dims> ShapeOfMesh(const Node& mesh) {
   SK_ASSIGN_OR_RETURN(const std::optional<TorchTensor> ranks,
                       TorchTensor::Of(mesh.Attribute("mesh")));
@@ -56,7 +60,8 @@ absl::StatusOr<Dims> ShapeOfMesh(const Node& mesh) {
   return shape;
 }
 
-// Whether the mesh's axes cut each dimension from left to right.
+// Returns whether the mesh axes that cut one dimension do so from left to right, in every
+// dimension.
 bool HasUsualOrder(const Node& spec) {
   return std::ranges::all_of(spec.Attribute("shard_order").items, [](const Node* entry) {
     const absl::StatusOr<Dims> axes = entry->Argument(1).Counts("");
@@ -86,7 +91,7 @@ absl::StatusOr<bool> ReadDTensor(const Node& object, TorchLeaf& leaf) {
     added = StridedShard(static_cast<int>(std::min<int64_t>(dim, kMaxDims)), factor);
   }
   const Node& mesh = spec.Attribute("mesh");
-  // A rank outside the mesh has none.
+  // A rank outside the mesh has no coordinate, and holds no shard.
   if (mesh.Attribute("_coordinate_on_dim").is_none()) return true;
   SK_ASSIGN_OR_RETURN(const Dims coordinate,
                       mesh.Attribute("_coordinate_on_dim").Counts("a rank's place"));
@@ -99,7 +104,7 @@ absl::StatusOr<bool> ReadDTensor(const Node& object, TorchLeaf& leaf) {
   if (pieces > 1 && declared.mesh.size() > kLargestStridedMesh) return false;
   const int rank = declared.mesh.RankAt(coordinate);
   const MeshLayout layout = declared.AsHeld(leaf.shape, rank, local->elements.shape);
-  // The mesh's axes may be in another order now.
+  // AsHeld may have reordered the mesh's axes, so the coordinate is looked up again.
   const Dims place = layout.mesh.CoordinateOf(rank).value_or(coordinate);
   const Dims local_shape = layout.LocalShape(leaf.shape, place);
   for (auto& [box, local_offset] : layout.BoxesAt(leaf.shape, place)) {
@@ -114,8 +119,8 @@ absl::StatusOr<bool> ReadDTensor(const Node& object, TorchLeaf& leaf) {
 
 }  // namespace
 
-// Both are _rebuild_from_type_v2(_rebuild_wrapper_subclass, class, (class, dtype, shape, ...),
-// state).
+// A ShardedTensor and a DTensor are both pickled as
+// _rebuild_from_type_v2(_rebuild_wrapper_subclass, class, (class, dtype, shape, ...), state).
 absl::StatusOr<bool> ReadShards(const Node& node, TorchLeaf& leaf) {
   const Node& call = node.ShortName().starts_with("_rebuild_parameter") ? node.Argument(0) : node;
   const std::string_view kind = call.Argument(1).ShortName();

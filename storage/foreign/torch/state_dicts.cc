@@ -22,7 +22,8 @@ absl::StatusOr<std::map<int, ModuleFacts>> FindStateDicts(const PathTree& tree,
   std::map<int, ModuleFacts> found;
   for (const auto& [node, given] : noted) {
     ModuleFacts all = given;
-    // The notes of a module whose keys were all left out say nothing of the map that held it.
+    // If all of a module's keys were left out of the export, its note does not make the enclosing
+    // map a state_dict.
     bool is_state_dict = false;
     for (const int child : tree[node].children) {
       if (tree[child].key.kind() != Key::Kind::kName) continue;

@@ -17,7 +17,9 @@ namespace {
 
 using proto::Value;
 
-// Our optimizers keep settings for each parameter: {"state": {name: ...}, "settings": {name: ...}}.
+// Rewrites each optimizer among the leaves into PyTorch's form. Shardkeep saves settings for each
+// parameter, as {"state": {name: ...}, "settings": {name: ...}}. PyTorch expects `param_groups`, so
+// the parameters with equal settings become one group.
 class Regrouping {
  public:
   Regrouping(const Catalog& catalog, std::vector<StockLeaf>& leaves)
@@ -37,7 +39,7 @@ class Regrouping {
     return tree_.Find(path);
   }
 
-  // Whether each child is a map of plain values with a learning rate.
+  // Returns whether each child of the node is a map of plain values with a learning rate.
   bool HoldsSettings(int node) const {
     const auto is_value = [&](int n) {
       return tree_[n].leaf >= 0 && leaves_[tree_[n].leaf].entry < 0;
@@ -60,7 +62,8 @@ class Regrouping {
     return has_settings;
   }
 
-  // A tied parameter has its state under each of its names, and PyTorch knows only the first.
+  // Returns whether the node `state` is the optimizer state of a tied parameter under one of its
+  // later names. Such a parameter has its state under each name, and PyTorch knows only the first.
   bool IsAlias(int state, const Path& optimizer) const {
     const size_t depth = optimizer.size() + 1;
     return state != PathTree::kNone && std::ranges::any_of(tree_.LeavesUnder(state), [&](int i) {
@@ -97,7 +100,7 @@ class Regrouping {
     for (const int parameter : tree_[settings].children) {
       const Key& name = tree_[parameter].key;
       if (const int state = Child(path, {"state", name}); IsAlias(state, path)) {
-        // Their data is written under the first name.
+        // The alias's leaves are dropped, since their data is written under the first name.
         for (const int i : tree_.LeavesUnder(state)) {
           const int entry = leaves_[i].entry;
           gone_[i] = entry < 0 || catalog_.StoredAs(entry) != entry;
@@ -116,7 +119,8 @@ class Regrouping {
       for (const int group : tree_[empty].children) *list.add_items() = GroupOf(group);
       Remove(empty);
     }
-    // The groups take the place of the first setting, and a missing state that of the last.
+    // `param_groups` reuses the leaf of the first setting. If the optimizer has no `state`, an
+    // empty one reuses the leaf of the last setting.
     const std::vector<int> places = tree_.LeavesUnder(settings);
     Remove(settings);
     Put(places.front(), path, "param_groups", std::move(groups));
@@ -189,7 +193,8 @@ absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
   return leaves;
 }
 
-// Without `.format_version`, torch looks each storage up, and does not work its offset out.
+// The archive has no `.format_version`, so that torch looks each storage up in the zip directory
+// and does not compute its offset.
 void AppendArchive(std::string_view pickle, std::vector<Record> storages, FramedFile& file) {
   ZipWriter zip(file);
   zip.Add("archive/data.pkl", pickle);

@@ -1,4 +1,5 @@
-// What a file of torch.save and a DCP folder have in common.
+// Puts a state into the form that PyTorch expects, and writes torch.save archives. Shared by the
+// exports LayOutTorchFile and LayOutDcp.
 #pragma once
 
 #include <string>
@@ -11,20 +12,25 @@
 
 namespace shardkeep {
 
+// A leaf as stock PyTorch expects it: a tensor of the catalog, or a plain value.
 struct StockLeaf {
   Path path;
-  // For a tensor; otherwise -1.
+  // The number of the tensor's catalog entry, or -1 if the leaf is the plain `value`.
   int entry = -1;
   proto::Value value;
 };
 
-// On process 0. The leaves as PyTorch expects them: an optimizer's settings become `param_groups`.
+// Returns the leaves as PyTorch expects them: an optimizer's settings become `param_groups`. Fails
+// if a value is opaque, or is an object made of tensors. Call it only on process 0, which has the
+// plain values.
 absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents);
 
-// Appends what torch.save would write. The key of each storage is its entry's number.
+// Appends a zip archive as torch.save would write it, with this pickle and these storages. The
+// pickle must use the number of each record's entry as the key of its storage.
 void AppendArchive(std::string_view pickle, std::vector<Record> storages, FramedFile& file);
 
-// Takes the quoted names of the leaves that were pickled as another type.
+// Adds a warning that some leaves were pickled as another type than their own. `keys` has their
+// quoted names. Does nothing if `keys` is empty.
 void WarnOfChanged(const std::vector<std::string>& keys, Outputs& out);
 
 }  // namespace shardkeep

@@ -31,7 +31,8 @@ struct Member {
   Dims shape;
 };
 
-// A parameter as the optimizer saw it: a rank's part of one member, or of several in a row.
+// A parameter as the optimizer saw it: a rank's part of one model parameter, or of several that
+// were flattened into one.
 using Sharded = std::vector<Member>;
 
 class Unsharder {
@@ -84,9 +85,11 @@ class Unsharder {
   }
 
  private:
+  // Maps a parameter's position in an optimizer's state to its index in `sharded_`.
   using Positions = std::map<int64_t, size_t>;
 
-  // A pickle can list one long name any number of times.
+  // Charges the visits for a name of this length, since a pickle can list one long name any number
+  // of times.
   absl::Status Spend(size_t bytes) {
     visits_left_ -= 1 + static_cast<int64_t>(bytes) / pickle::kBytesPerVisit;
     if (visits_left_ >= 0) return absl::OkStatus();
@@ -101,7 +104,8 @@ class Unsharder {
     return absl::OkStatus();
   }
 
-  // The step of the path that is a position in the state of the optimizer at `optimizer`, or null.
+  // Returns the key that is the parameter's position, if `path` leads into the `state` of the
+  // optimizer at the path `optimizer`. Returns null for any other path.
   static const Key* PositionIn(const Path& optimizer, const Path& path) {
     const size_t depth = optimizer.size();
     const bool fits = path.size() > depth + 2 && path[depth] == "state" &&
@@ -118,8 +122,12 @@ class Unsharder {
     return nullptr;
   }
 
-  // Each group has its parameters in the model's order. So one group of all of them is certain, and
-  // so are groups that share no shape with each other or with a parameter that is in none.
+  // Works out which parameter each of an optimizer's positions stands for, or returns an empty map
+  // if that is in doubt. `groups` has each group's positions, and `shapes` the shape of each
+  // position's state.
+  //
+  // Each group has its parameters in the model's order. So one group of all parameters is certain,
+  // and so are groups that share no shape with each other or with a parameter that is in no group.
   Positions Match(const std::vector<std::vector<int64_t>>& groups,
                   const std::map<int64_t, Dims>& shapes) const {
     Positions positions;
@@ -149,6 +157,8 @@ class Unsharder {
     return positions;
   }
 
+  // Replaces the positions in an optimizer's `param_groups` with the parameters' names, if Match
+  // can tell them, and records the optimizer in `optimizers_`.
   void NameParameters(TorchLeaf& groups, const std::vector<TorchLeaf>& leaves) {
     if (optimizers_.size() == kMostOptimizers) return;
     auto& [path, positions] =
@@ -200,14 +210,16 @@ class Unsharder {
     return absl::OkStatus();
   }
 
-  // Adds a leaf for each member, with its name as step `step` of the path.
+  // Adds a copy of `leaf` for each member, with the member's name as key number `step` of the path.
+  // A tensor's copy holds this rank's part of that member.
   absl::Status Divide(const TorchLeaf& leaf, size_t step, const Sharded& members) {
     int64_t start = 0;
     for (const auto& [name, shape] : members) {
       SK_RETURN_IF_ERROR(Spend(name.size() + leaf.value.size()));
       TorchLeaf& added = out_.emplace_back(leaf);
       added.path[step] = name;
-      // Such as an optimizer's step, which must not become one tensor for all of them.
+      // A scalar such as an optimizer's step is copied for each member, and the copies must not be
+      // tied into one tensor.
       added.may_tie = false;
       if (leaf.kind != Kind::kTensor || leaf.shape.empty()) continue;
       added.kind = Kind::kShards;
@@ -226,7 +238,8 @@ class Unsharder {
     return absl::OkStatus();
   }
 
-  // With `shard_param_on_dim_0`, only the rows are padded.
+  // Adds this rank's `rows` of a parameter to the leaf, without the padding. With
+  // `shard_param_on_dim_0`, a shard keeps its other dimensions and only the rows are padded.
   static absl::Status AddRows(const TorchTensor& local, Range rows, TorchLeaf& leaf) {
     Box box = Box::Whole(local.elements.shape);
     if (leaf.shape.empty() ||
@@ -241,7 +254,8 @@ class Unsharder {
     return absl::OkStatus();
   }
 
-  // `held` is the range of the local tensor, counted from the leaf's first element.
+  // Adds the elements that a flat local tensor has of the leaf's parameter. `held` is the range of
+  // the local tensor, counted from the parameter's first element.
   static void AddElements(const TorchTensor& local, Range held, TorchLeaf& leaf) {
     const Range elements{std::max<int64_t>(held.start, 0), std::min(held.stop, Volume(leaf.shape))};
     if (elements.size() <= 0) return;
@@ -257,15 +271,16 @@ class Unsharder {
   }
 
   static constexpr size_t kMostOptimizers = 64;
-  // So that no position overflows.
+  // The greatest length of a shard, so that no element's position overflows.
   static constexpr int64_t kLongest = int64_t{1} << 38;
 
   int64_t visits_left_;
   int64_t rank_ = 0;
-  // In the order of the model's parameters.
+  // The sharded parameters, in the model's order.
   std::vector<Sharded> sharded_;
+  // The shape of this rank's shard of each of `sharded_`, or empty if the file does not have it.
   std::vector<Dims> local_shapes_;
-  // By the key in a state_dict.
+  // Each parameter's index in `sharded_`, by its key in the model's state_dict.
   absl::flat_hash_map<std::string, size_t> position_of_;
   std::vector<std::pair<Path, Positions>> optimizers_;
   std::vector<TorchLeaf> out_;

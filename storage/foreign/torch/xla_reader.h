@@ -1,4 +1,5 @@
-// The files that the ranks of torch_xla's FSDP write, each with a `shard_metadata`.
+// Interprets the files that the ranks of torch_xla's FSDP write, each with a `shard_metadata`.
+// Called by file_reader.cc for a file that has that key.
 #pragma once
 
 #include <vector>

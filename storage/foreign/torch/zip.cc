@@ -1,4 +1,4 @@
-// The records are those of PKWARE's APPNOTE.TXT, section 4.3.
+// The zip structures here follow PKWARE's APPNOTE.TXT, section 4.3.
 #include "shardkeep/storage/foreign/torch/zip.h"
 
 #include <algorithm>
@@ -25,21 +25,23 @@ constexpr int64_t kEndSize = 22;
 constexpr int64_t kEnd64Size = 56;
 constexpr int64_t kEnd64LocatorSize = 20;
 constexpr int64_t kLongestComment = 0xffff;
-// A field with this value is in the zip64 extra field instead.
+// A 32-bit field with this value has its real value in the zip64 extra field.
 constexpr int64_t kElsewhere = 0xffffffff;
 constexpr int kStored = 0;
 constexpr int kDeflated = 8;
-// Enough for the whole directory of an archive with one tensor.
+// How much of an archive's end is read first: enough for the whole directory of an archive with one
+// tensor.
 constexpr int64_t kFirstTail = 1024;
 
-// Little-endian. Bytes beyond the end count as zeros, and a number beyond int64_t is negative.
+// Returns the little-endian number of `size` bytes at offset `at`. Bytes beyond the end count as
+// zeros, and a number beyond int64_t comes out negative.
 int64_t Field(std::string_view record, size_t at, size_t size) {
   int64_t number = 0;
   if (at < record.size()) record.copy(reinterpret_cast<char*>(&number), size, at);
   return number;
 }
 
-// Pairs of a number and its size.
+// Returns numbers as little-endian bytes. Each pair is a number and its size in bytes.
 std::string Fields(std::initializer_list<std::pair<int64_t, size_t>> fields) {
   std::string bytes;
   for (const auto& [number, size] : fields) {
@@ -48,8 +50,8 @@ std::string Fields(std::initializer_list<std::pair<int64_t, size_t>> fields) {
   return bytes;
 }
 
-// What local and directory headers have in common up to the CRC: the version that a reader needs,
-// the flags, the method, and midnight of 1 January 1980.
+// Returns the fields that local and directory headers have in common before the CRC: the version
+// that a reader needs, the flags, the method, and the time, which is midnight of 1 January 1980.
 std::string Preamble(bool zip64, bool has_descriptor) {
   return Fields({{zip64 ? 45 : 20, 2}, {has_descriptor ? 8 : 0, 2}, {kStored, 2}, {0, 2}, {33, 2}});
 }
@@ -58,12 +60,12 @@ bool LiesIn(int64_t offset, int64_t size, int64_t total) {
   return offset >= 0 && size >= 0 && offset <= total && size <= total - offset;
 }
 
-// The end of an archive, which grows backwards as more of it is needed.
+// A buffer with the end of an archive, which grows backwards as more of the archive is needed.
 class Tail {
  public:
   Tail(ReadFile& file, Range bytes) : file_(file), bytes_(bytes) {}
 
-  // Valid until the next call.
+  // Returns the archive's bytes from `offset` to its end. The view is valid until the next call.
   absl::StatusOr<std::string_view> From(int64_t offset) {
     const int64_t size = bytes_.size() - std::max<int64_t>(offset, 0);
     if (offset < 0 || size < 0 || size > kLargestZipDirectory) {
@@ -76,7 +78,7 @@ class Tail {
     return std::string_view(held_).substr(held_.size() - size);
   }
 
-  // Where the directory is.
+  // Returns the range of the directory, counted from the start of the archive.
   absl::StatusOr<Range> FindDirectory() {
     SK_ASSIGN_OR_RETURN(const int64_t end, FindEnd());
     SK_ASSIGN_OR_RETURN(std::string_view record, From(end));
@@ -127,7 +129,8 @@ void ApplyZip64(std::string_view extras, Zip::Member& member) {
   }
 }
 
-// torch.save can be told to store zeros in place of CRCs.
+// Checks a member's size and CRC. A recorded CRC of 0 passes, because torch.save can be told to
+// store zeros in place of CRCs.
 absl::Status CheckContents(const Zip::Member& member, int64_t size, uint32_t crc) {
   if (size == member.size && (member.crc == 0 || member.crc == crc)) return absl::OkStatus();
   return absl::DataLossError("the CRC of " + Quoted(member.name) + " does not match");
@@ -220,7 +223,8 @@ void ZipWriter::Add(std::string name, std::string_view contents) {
   file_.Append(contents);
 }
 
-// The CRC is not known before the bytes have passed, so it follows them, in a descriptor.
+// A record's CRC is not known until its bytes have been written, so the CRC follows them, in a data
+// descriptor.
 void ZipWriter::Add(std::string name, Record record) {
   const int64_t size = record.size;
   Begin({.name = std::move(name), .size = size, .record = 0}, kAlignment);
@@ -237,7 +241,7 @@ void ZipWriter::Begin(Member member, int64_t alignment) {
   const int64_t known = member.record >= 0 ? 0 : member.size;
   std::string extras = zip64 ? Fields({{1, 2}, {16, 2}, {known, 8}, {known, 8}}) : "";
   if (alignment > 1) {
-    // A field of padding, under the tag that torch gives it.
+    // An extra field of padding aligns the data. "FB" is the tag that torch gives that field.
     const int64_t end = file_.size() + kLocalHeaderSize + std::ssize(member.name + extras) + 4;
     const int64_t padding = RoundUp(end, alignment) - end;
     extras += "FB" + Fields({{padding, 2}}) + std::string(padding, 'Z');
@@ -274,7 +278,8 @@ void ZipWriter::Finish() {
       file_.Append(Fields({{member.crc, 4}}));
     }
     file_.Append(sizes);
-    // Then no comment, the first disk, and no attributes.
+    // The last fields say that there is no comment, that this is the first disk, and that there are
+    // no attributes.
     file_.Append(Fields({{std::ssize(member.name), 2}, {std::ssize(wide), 2}, {0, 2}, {0, 8}}));
     file_.Append(absl::StrCat(offset, member.name, wide));
   }
