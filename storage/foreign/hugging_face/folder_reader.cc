@@ -16,8 +16,9 @@
 namespace shardkeep {
 namespace {
 
-// As in pytorch_model.bin, diffusion_pytorch_model.bin and adapter_model.bin. A trainer's other
-// files, such as training_args.bin, are not weights.
+// Returns whether the name is that of pickled weights or their index, such as pytorch_model.bin,
+// diffusion_pytorch_model.bin or adapter_model.bin. A trainer's other files, such as
+// training_args.bin, are not weights.
 bool IsPickled(const std::string& name) {
   return absl::StrContains(name, ".bin") &&
          (absl::StrContains(name, "pytorch_model") || name.starts_with("adapter_model"));

@@ -1,4 +1,5 @@
-// LayOutHuggingFace.
+// Implements LayOutHuggingFace of export_layout.h, which dcp/export/exporter.cc calls: divides the
+// tensors among safetensors files, and adds the index and the assets.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <regex>
@@ -14,14 +15,16 @@ namespace {
 
 using nlohmann::json;
 
-// A config is searched and edited as text. That keeps the rest of it as it is, and Python writes
-// numbers, such as Infinity, that are not JSON.
+// Returns the pattern that matches a config which does not tie its embeddings. A config is searched
+// and edited as text. That keeps the rest of it as it is, and Python writes numbers, such as
+// Infinity, that are not JSON.
 const std::regex& Untied() {
   static const auto& pattern = *new std::regex(R"("tie_word_embeddings"\s{0,8}:\s{0,8}false)");
   return pattern;
 }
 
-// from_pretrained casts to the dtype in the config, so that must be the one of most of the weights.
+// Returns the config with its dtype set to the one that most of the weights' elements have, because
+// from_pretrained casts the weights to the config's dtype.
 std::string WithDType(const std::string& config, const Catalog& catalog) {
   static const auto& pattern =
       *new std::regex(R"re(("(torch_)?dtype"\s{0,8}:\s{0,8})"(b?float16|float32|float64)")re");
@@ -36,6 +39,7 @@ std::string WithDType(const std::string& config, const Catalog& catalog) {
   return std::regex_replace(config, pattern, "$1\"" + ToString(usual) + "\"");
 }
 
+// The contents of one safetensors file of the folder.
 struct Part {
   std::vector<int> entries;
   int64_t bytes = 0;
@@ -80,8 +84,8 @@ std::string IndexOf(const Catalog& catalog, const std::vector<Part>& parts) {
   return json{{"metadata", {{"total_size", bytes}}}, {"weight_map", homes}}.dump(2) + "\n";
 }
 
-// peft reads one file, and ties nothing. Beside a config.json, transformers would look for the
-// base model's weights in this folder.
+// Lays out a peft adapter. peft reads one file, and ties nothing. config.json is left out, because
+// it would make transformers look for the base model's weights in this folder.
 absl::Status LayOutAdapter(const Contents& contents, const std::vector<int>& tensors,
                            Outputs& out) {
   if (contents.process != 0) return absl::OkStatus();
@@ -100,7 +104,7 @@ absl::Status LayOutHuggingFace(const Contents& contents, Outputs& out) {
   SK_ASSIGN_OR_RETURN(const std::vector<int> tensors, FlatTensors(catalog, out));
   if (contents.is_adapter) return LayOutAdapter(contents, tensors, out);
   const auto config = contents.assets.find(kConfigName);
-  // A model that does not tie them itself would miss the names that are left out.
+  // Tied names are left out only if the model ties them itself, or its load would miss them.
   const bool tie = contents.loader_makes_ties || config == contents.assets.end() ||
                    !std::regex_search(config->second, Untied());
   const std::vector<Part> parts = Divide(contents, tensors, tie);

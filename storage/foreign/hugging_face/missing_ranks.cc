@@ -12,9 +12,11 @@
 namespace shardkeep {
 namespace {
 
-// Each of these returns a sign, or nothing.
+// Each SignIn function returns evidence of a missing file, for the error message, or an empty
+// string if it finds none.
 
-// Ranks and parts are numbered from 1, and what a download has begun keeps the name at its start.
+// Looks for gaps in the files' numbers, which count ranks and parts from 1, and for unfinished
+// downloads, whose names begin with the final name.
 std::string SignInNames(const std::vector<std::string>& names) {
   static const auto& pattern =
       *new std::regex(R"(\.?shard-(\d{1,7})-model-(\d{1,7})-of-(\d{1,7})\.safetensors(.*))");
@@ -40,7 +42,7 @@ std::string SignInNames(const std::vector<std::string>& names) {
   return "";
 }
 
-// A tensor that is cut into rows has fewer of them than the model's vocabulary or width.
+// Looks for an embedding or a final norm with fewer rows than the config's vocabulary or width.
 std::string SignInConfig(const Catalog& catalog, const nlohmann::json& config) {
   static const auto& embedding = *new std::regex(
       R"((.*\.)?(embed_tokens|tok_embeddings|word_embeddings|wte|lm_head)\.weight)");
@@ -71,7 +73,7 @@ absl::Status CheckNoRankIsMissing(const CheckpointReader& checkpoint,
   if (sign.empty() && std::ranges::binary_search(names, "config.json")) {
     SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open((folder / "config.json").path()));
     SK_ASSIGN_OR_RETURN(const std::string text, Unpack(*file, {{0, file->size()}}, kLargestJson));
-    // The weights do not depend on a config that is no JSON.
+    // A config that is not valid JSON is ignored, since the weights do not depend on it.
     if (const auto config = ParseJsonObject(text, ""); config.ok()) {
       sign = SignInConfig(checkpoint.catalog(), *config);
     }

@@ -9,7 +9,7 @@ namespace shardkeep {
 namespace {
 
 constexpr int kRecipeVersion = 1;
-// Every two cuts of a tensor are compared.
+// The most cuts of one tensor. The check for overlaps compares every pair of them.
 constexpr size_t kMostCuts = 4096;
 
 Dims DimsInRecipe(const nlohmann::json& holder, const char* key) {

@@ -1,7 +1,9 @@
-// How the tensors of a live model become those that its library publishes.
+// A recipe says how the tensors of a live model become the "published" tensors: those that its
+// library, transformers or peft, would save. dcp/export/published_names.cc applies the recipe
+// during an export to a Hugging Face folder.
 //
-// The Python package derives a recipe from transformers or peft, and hands it over as an asset that
-// is never written out. python/shardkeep/_recipe.py writes its JSON.
+// python/shardkeep/_recipe.py derives the recipe and writes it as JSON. The engine receives it as
+// an asset that is never written out.
 #pragma once
 
 #include <string>
@@ -13,32 +15,41 @@
 
 namespace shardkeep {
 
+// The name of the asset that holds the recipe.
 inline constexpr char kRecipeName[] = "shardkeep_recipe.json";
 
 struct Recipe {
   // A box of a published tensor, and the box of a live tensor that has its elements.
   struct Cut {
+    // The name and the shape of the live tensor.
     std::string source;
     Dims source_shape;
+    // The box in the live tensor.
     Box from;
+    // The box in the published tensor.
     Box to;
-    // For each dimension of `to`, the one of `from` that runs along it, or -1 if its extent is 1.
+    // For each dimension of `to`, the dimension of `from` that runs along it. -1 means that there
+    // is none, and `to` then has the extent 1 there. A transposed matrix has {1, 0}.
     Dims dims;
   };
 
+  // One published tensor.
   struct Tensor {
     std::string name;
-    // The live tensor that this one is, whatever its shape. Empty if it is made of cuts.
+    // The name of the live tensor that is published unchanged under `name`, whatever its shape.
+    // Empty if the published tensor is made of `cuts`.
     std::string source;
     // The published tensor that the loader ties this one to, or empty.
     std::string tied_to;
-    // Whether the loader can do without it.
+    // Whether the library's loader can do without this tensor.
     bool optional = false;
+    // The shape, and the cuts that tile it. Both are set only if `source` is empty.
     Dims shape;
     std::vector<Cut> cuts;
   };
 
-  // Checks that each cut lies in both of its tensors, and that a tensor's cuts tile it.
+  // Parses the JSON of a recipe. Checks that each cut lies within both of its tensors, and that
+  // each tensor's cuts tile it.
   static absl::StatusOr<Recipe> Parse(std::string_view text);
 
   // Why the model cannot be published, or empty.

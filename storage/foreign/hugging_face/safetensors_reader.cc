@@ -19,7 +19,7 @@ namespace {
 using nlohmann::json;
 
 constexpr int64_t kLengthSize = 8;
-// In the `__metadata__` of a file that DCP has written.
+// The key in `__metadata__` under which DCP records where each chunk lies in its whole tensor.
 constexpr char kPlacesKey[] = "DCP_SHARDING_INFO";
 
 constexpr std::pair<std::string_view, DType> kTypes[] = {
@@ -52,7 +52,7 @@ struct StoredTensor {
   Extent extent;
   // In the files that DCP writes for each rank: where in the whole tensor this chunk lies.
   std::optional<Dims> place;
-  // Equal for tied tensors, and otherwise empty.
+  // A string that is equal for tied tensors. Empty for a tensor that is not tied.
   std::string identity;
 };
 
@@ -71,7 +71,8 @@ absl::StatusOr<Dims> Counts(const json& tensor, const char* field) {
   return counts;
 }
 
-// The offset in the result counts from the start of the data.
+// Parses one tensor of a header. The result's offset counts from the start of the file's data,
+// after the header.
 absl::StatusOr<StoredTensor> ParseTensor(const std::string& name, const json& tensor) {
   const auto dtype = tensor.find("dtype");
   if (dtype == tensor.end() || !dtype->is_string()) return absl::DataLossError("it has no dtype");
@@ -122,7 +123,8 @@ absl::Status ReadPlaces(const json& header, std::vector<StoredTensor>& tensors) 
   return absl::OkStatus();
 }
 
-// Another tool may have changed the tensors and kept the metadata, so what does not fit is ignored.
+// Appends a tensor for each tied name under kTiesKey. Another tool may have changed the tensors and
+// kept the metadata, so a tie that does not fit the tensors is ignored.
 absl::Status ReadTies(const json& header, std::vector<StoredTensor>& tensors) {
   const std::string* text = FindMetadata(header, kTiesKey);
   if (text == nullptr) return absl::OkStatus();
@@ -186,7 +188,7 @@ absl::StatusOr<std::vector<StoredTensor>> ReadHeader(ReadFile& file, ForeignRead
   return tensors;
 }
 
-// One whole tensor, or its chunks.
+// Adds one tensor under `path`. `chunks` is the whole tensor, or its chunks from DCP's ranks.
 absl::Status AddTensor(ForeignReader& checkpoint, std::span<const StoredTensor> chunks, Path path) {
   const StoredTensor& first = chunks[0];
   Dims shape = first.shape;
@@ -248,7 +250,8 @@ absl::Status AddSafetensors(ForeignReader& checkpoint, const std::vector<std::st
   }
   if (!unfound.empty()) return Misplaced(checkpoint.summary().folder, *unfound.begin());
 
-  // Version order puts layer 2 before layer 10. It stops at a NUL, which a name may have.
+  // strverscmp puts layer 2 before layer 10. It stops at a NUL, which a name may contain, so names
+  // that it finds equal are compared in full.
   std::ranges::stable_sort(tensors, [](const StoredTensor& a, const StoredTensor& b) {
     const int order = ::strverscmp(a.name.c_str(), b.name.c_str());
     return order != 0 ? order < 0 : a.name < b.name;

@@ -1,4 +1,5 @@
-// Reading safetensors files.
+// Reads the headers of safetensors files into a ForeignReader. Called by OpenCheckpoint for a
+// single file, and by folder_reader.cc and folders/trainer_parts.cc for the files of a folder.
 #pragma once
 
 #include <map>
@@ -11,19 +12,22 @@
 
 namespace shardkeep {
 
-// In `__metadata__`: JSON that gives, for each name that was left out, the one that it is tied to.
+// A key in `__metadata__`. Its value is JSON that maps the name of each tied tensor that was left
+// out of the file to the name under which the tensor is stored.
 inline constexpr char kTiesKey[] = "shardkeep.tied";
 
-// As "BF16". Empty for a dtype that the format does not have.
+// Returns the format's name for a dtype, such as "BF16", or an empty string if it has none.
 std::string_view SafetensorsNameOf(DType dtype);
 
-// Judges by the first few dozen bytes of a file.
+// Returns whether a file that begins with `start` is safetensors. A few dozen bytes are enough.
 bool LooksLikeSafetensors(std::string_view start);
 
-// Adds, under `base`, every tensor in these files of the folder. `homes` gives, for some tensors,
-// the file that must have it, and whose copy counts if other files have one too. In the catalog
-// each tensor's name is one step, and its "ranks" are its files' positions. It is in several only
-// if DCP wrote them.
+// Adds every tensor in the files `names` to the checkpoint, under `base`. `homes` maps the names of
+// some tensors to the file that must have each, as a Hugging Face index does. Another file's copy
+// of such a tensor is ignored.
+//
+// In the catalog, a tensor's whole dotted name is one key, and the "rank" of a piece is the number
+// of its file. A tensor may be spread over several files only if DCP wrote them.
 absl::Status AddSafetensors(ForeignReader& checkpoint, const std::vector<std::string>& names,
                             const std::map<std::string, std::string>& homes, const Path& base = {});
 

@@ -58,7 +58,8 @@ absl::StatusOr<std::vector<int>> FlatTensors(const Catalog& catalog, Outputs& ou
 absl::StatusOr<std::unique_ptr<OutputFile>> SafetensorsFile(
     std::string name, const Catalog& catalog, std::vector<int> entries,
     const std::map<std::string, std::string>& ties) {
-  // The format allows no gaps, so only this order keeps every tensor aligned.
+  // The widest elements come first. The format allows no gaps, so only this order keeps every
+  // tensor aligned.
   std::ranges::stable_sort(entries, std::greater<>(),
                            [&](int e) { return SizeOf(catalog.entries[e].dtype); });
   // transformers 4 refuses a file without `format`.
