@@ -1,3 +1,5 @@
+// Implements storage/assets.h: reads and checks the config and tokenizer files that go with a
+// model's weights. Exports, the Checkpointer and `shardkeep convert` call it.
 #include "shardkeep/storage/assets.h"
 
 #include <algorithm>
@@ -12,7 +14,7 @@
 namespace shardkeep {
 namespace {
 
-// They are held in memory. The largest tokenizers have some 50 MB.
+// Assets are held in memory, so their size is limited. The largest tokenizers have some 50 MB.
 constexpr int64_t kLargestAsset = int64_t{512} << 20;
 
 constexpr std::string_view kExtensions[] = {".json",     ".txt", ".model", ".jinja",

@@ -16,11 +16,12 @@
 namespace shardkeep {
 namespace {
 
-// A search for lookalikes goes no further, since the folder may be a whole project's.
+// The limits of FindLookalikes, which must stop early because the folder may hold a whole project.
 constexpr int kDeepestLookalike = 4;
 constexpr int kMostListings = 512;
 constexpr size_t kMostLookalikes = 4;
 
+// Compiles a pattern that ignores case. The result is never freed, and is meant for a static.
 std::regex& Pattern(const char* text) { return *new std::regex(text, std::regex::icase); }
 
 std::optional<int64_t> NumberIn(const std::string& name, const std::regex& pattern) {
@@ -34,7 +35,8 @@ bool IsExportName(const std::string& name) {
   return std::regex_match(name, pattern);
 }
 
-// A subfolder of the run folder may hold a data set, so there the name must say more.
+// Returns whether the file `name`, at the relative `path`, looks like part of a checkpoint. A
+// subfolder may hold a data set, so an extension such as .pt is enough only at the top level.
 bool LooksLikeCheckpoint(const std::string& path, const std::string& name) {
   static const auto& telling =
       Pattern(R"(model|ckpt|checkpoint|optim|state|weight|last|best|rank)");
@@ -154,7 +156,8 @@ absl::StatusOr<std::vector<std::string>> FindLookalikes(const Location& folder,
     const std::string path = std::move(waiting.front());
     waiting.pop_front();
     const absl::StatusOr<std::vector<std::string>> inside = NamesIn(folder / path);
-    // A folder such as lost+found is not this user's, and a link may lead nowhere.
+    // Only a store that is unavailable fails the search. Other errors are skipped: a folder such as
+    // lost+found belongs to another user, and a link may lead nowhere.
     if (absl::IsUnavailable(inside.status())) return inside.status();
     if (inside.ok()) look_at(path + "/", *inside);
   }

@@ -24,11 +24,12 @@ using Names = std::vector<std::string>;
 using FilesByRank = std::map<int, std::string>;
 
 constexpr char kTrainerState[] = "trainer_state.json";
-// What Accelerate saves of an FSDP model: whole, and sharded.
+// The names under which Accelerate saves an FSDP model: a file if whole, and a folder if sharded.
 constexpr char kFsdpFile[] = "pytorch_model_fsdp.bin";
 constexpr char kFsdpFolder[] = "pytorch_model_fsdp_0";
 
-// "optim" for optim_state_dict.pt. Empty if the name is not that of a part's file.
+// Returns the key of the part that a file holds, such as "optim" for optim_state_dict.pt. Returns
+// an empty string if the name is not that of a part's file.
 std::string PartIn(const std::string& name) {
   static const auto& pattern =
       *new std::regex(R"((\w+?)(_state_dict)?\.(pt|pth|bin|pkl|safetensors))");
@@ -47,8 +48,8 @@ absl::Status CheckRanks(const Location& folder, const FilesByRank& by_rank) {
   return absl::OkStatus();
 }
 
-// For files in which each rank has its own version of one whole, such as its generators or its EMA.
-// They are no shards, so a rank without a file may take the first.
+// Adds files in which each rank has its own version of the same object, such as its generators or
+// its EMA. The files are not shards, so a rank without a file may take the lowest rank's.
 absl::Status AddOwnVersions(ForeignReader& checkpoint, const FilesByRank& files, const Path& base) {
   const size_t first = checkpoint.catalog().entries.size();
   SK_RETURN_IF_ERROR(AddTorchFiles(checkpoint, files, base));
@@ -59,11 +60,12 @@ absl::Status AddOwnVersions(ForeignReader& checkpoint, const FilesByRank& files,
 // Adds the files and subfolders of one folder that are not in the checkpoint yet.
 class PartAdder {
  public:
-  // `above` is the folder's path from the checkpoint's: empty, or ending in a slash.
+  // `above` is the folder's path relative to the checkpoint's folder: empty, or ending in a slash.
   PartAdder(ForeignReader& checkpoint, std::string above, const Names& names)
       : checkpoint_(checkpoint), above_(std::move(above)), names_(names) {}
 
-  // With `beside`, the checkpoint has its main files, and only well-known names are its parts.
+  // `beside` says that the checkpoint already has its main files, and that this folder's other
+  // files lie beside them. Only well-known names then count as parts.
   absl::Status AddAll(bool beside) {
     static const auto& of_rank = *new std::regex(R"((rng_state|random_states)_(\d{1,6})\.\w+)");
     std::map<std::string, FilesByRank> parts;
@@ -101,6 +103,7 @@ class PartAdder {
   }
 
  private:
+  // Returns the names in the folder that are not hidden, and are neither added nor left out yet.
   Names Unread() const {
     std::set<std::string> read = noted_;
     for (const CheckpointReader::File& file : checkpoint_.summary().files) read.insert(file.name);
@@ -117,7 +120,8 @@ class PartAdder {
         absl::StrCat(Quoted(above_ + name), " is left out", reason.empty() ? "" : ": ", reason));
   }
 
-  // A side part that cannot be read must not keep anyone from loading the weights.
+  // Calls `add` to add the file or folder `name` under the key `part`. With `beside`, a part that
+  // cannot be read is left out, since it must not keep anyone from loading the weights.
   absl::Status AddPart(const std::string& part, const std::string& name, bool beside,
                        absl::FunctionRef<absl::Status()> add) {
     const auto has_its_key = [&, dotted = part + "."](const Entry& entry) {
@@ -164,10 +168,12 @@ class PartAdder {
   ForeignReader& checkpoint_;
   const std::string above_;
   const Names& names_;
+  // The paths that LeaveOut has reported.
   std::set<std::string> noted_;
 };
 
-// A file whose name is that of another file, `name`, with a suffix for a rank or for a part.
+// What the name of a sibling says: the rank or the part in its suffix, and the `name` of the main
+// file. iter_5_optim.pt has the part "optim" and the name iter_5.pt.
 struct Sibling {
   int rank = 0;
   std::string part;

@@ -1,5 +1,7 @@
-// Opens another tool's checkpoint together with all its parts: the files and subfolders that a
-// trainer puts beside the weights. OpenCheckpoint calls it for every folder without index.pb.
+// Opens a foreign checkpoint together with all its parts: the files and subfolders that a trainer
+// puts beside the weights, such as optimizer.pt. Each part becomes a top-level key. OpenCheckpoint
+// calls the Open functions. storage/run/ and storage/destinations/ use the others to recognise such
+// checkpoints.
 #pragma once
 
 #include <memory>
@@ -10,26 +12,30 @@
 
 namespace shardkeep {
 
-// In these, `names` are the folder's.
+// In all these functions, `names` is the sorted listing of the folder.
 
-// Null if the folder is no checkpoint of another tool. Each part is read, or named in the catalog's
-// `left_out`.
+// Opens the foreign checkpoint in `folder`, or returns null if the folder is none. Each part is
+// either read, or named in the catalog's `habits.left_out`.
 absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenToolFolder(
     const Location& folder, const std::vector<std::string>& names);
 
-// Opens a file of torch.save together with those that add a suffix to its name: each rank's own
-// version of it, as in iter_5_RANK1.pt, and further parts, as in iter_5_optim.pt. Null if there are
-// none, or if the file is not one of a run.
+// Opens a file of torch.save together with its siblings, the files that add a suffix to its name. A
+// sibling is another rank's own version of the file, such as iter_5_RANK1.pt beside iter_5.pt, or a
+// further part, such as iter_5_optim.pt. Returns null if there is no sibling, or if the file's name
+// has neither a progress number nor "last" or "latest".
 absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenWithSiblings(const Location& file);
-// Whether that would open `name` as part of another file.
+// Returns whether OpenWithSiblings would open `name` as a sibling of another file in `names`.
 bool IsSibling(const std::string& name, const std::vector<std::string>& names);
 
-// Whether the folder has a file or a DCP folder for each part of the state, the model included.
+// Returns whether the folder has a file or a DCP folder for each part of the state, the model
+// included, as with model.pt beside optimizer.pt.
 absl::StatusOr<bool> IsOfParts(const Location& folder, const std::vector<std::string>& names);
 
-// As in optimizer.pt, rng_state_0.pth or trainer_state.json.
+// Returns whether trainers use this name for a part beside the weights, such as optimizer.pt,
+// rng_state_0.pth or trainer_state.json.
 bool IsSideFile(const std::string& name);
-// Whether a file holds an optimizer, a scheduler or generators.
+// Returns whether any of the names is that of a file with the state of an optimizer, a scheduler or
+// random generators.
 bool HasTrainerState(const std::vector<std::string>& names);
 
 }  // namespace shardkeep
