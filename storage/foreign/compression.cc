@@ -20,10 +20,11 @@ absl::Status TooLarge(int64_t most) {
   return absl::DataLossError("a part of it is larger than " + HumanBytes(most));
 }
 
-// Takes from the input and fills some of the output, shortening both. Returns whether the stream
-// has ended.
+// One step of decompression. A decoder consumes some of the input and fills some of the output, and
+// shortens both views by as much. It returns whether the stream has ended.
 using Decoder = absl::FunctionRef<absl::StatusOr<bool>(std::string_view&, std::span<char>&)>;
 
+// Feeds `bytes` of the file through `decode`, and passes the output to `sink`.
 absl::Status Drain(ReadFile& file, Range bytes, int64_t most, Decoder decode, Sink sink) {
   std::string output(std::clamp<int64_t>(4 * bytes.size(), 4096, kStep), '\0');
   std::string chunk;
@@ -112,7 +113,7 @@ absl::Status UnpackTo(ReadFile& file, const Packed& run, int64_t most, Sink sink
                                                                                most, sink);
 }
 
-// The result grows with what is really there, whatever size the file claims.
+// The result grows only as data is decompressed, so a false size in the file reserves no memory.
 absl::StatusOr<std::string> Unpack(ReadFile& file, const Packed& run, int64_t most) {
   if (run.compression == Compression::kStored) {
     if (run.bytes.size() > most) return TooLarge(most);

@@ -15,12 +15,13 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kLargestInMemory = 8 << 20;
-// Runs that one tensor uses are kept up to this. The last two are regardless, since threads read on
-// both sides of where one ends.
+// Runs that are not shared are kept up to this total size. The last two are kept whatever their
+// size, since threads read on both sides of the boundary between two runs.
 constexpr int64_t kRecentBytes = 32 << 20;
 
 }  // namespace
 
+// The nameless temporary file, to which decompressed runs are appended.
 class UnpackedRuns::Scratch {
  public:
   Scratch() {
@@ -62,13 +63,15 @@ class UnpackedRuns::Scratch {
     return absl::OkStatus();
   }
 
-  // A file system without holes gives the room back when the file is closed.
+  // Frees the disk space of `bytes`. A file system without holes frees it only when the file is
+  // closed.
   void Release(Range bytes) const {
     ::fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, bytes.start, bytes.size());
   }
 
  private:
-  // Never NotFound, which would be taken for the checkpoint's absence.
+  // Returns the error for an errno. It is never NotFound, which callers would take to mean that the
+  // checkpoint is absent.
   absl::Status Failure(int error) const {
     const absl::Status failure = posix::Failure(error, "unpack a compressed tensor in", folder_);
     return absl::ResourceExhaustedError(std::string(failure.message()) +
@@ -81,6 +84,7 @@ class UnpackedRuns::Scratch {
   int64_t size_ = 0;
 };
 
+// One decompressed run in the temporary file. Destroying it frees its disk space.
 class UnpackedRuns::ScratchRun final : public ReadFile {
  public:
   ScratchRun(std::shared_ptr<const Scratch> scratch, Range bytes)

@@ -14,11 +14,13 @@
 namespace shardkeep {
 namespace {
 
-// The largest element, so that the blocks of the derived file hold whole ones.
+// The block size of the derived file: the size of the largest element, so that every block holds
+// whole elements.
 constexpr int64_t kDerivedBlock = 16;
-// An expanded view can claim any size. No model comes near this.
+// The most bytes that a checkpoint's leaves may add up to. An expanded view can claim any size, and
+// no model comes near this limit.
 constexpr int64_t kLargestState = int64_t{1} << 48;
-// This many files are opened again to see that no other save has taken their place.
+// The most files that CheckOneVersion opens again to see that no other save has replaced them.
 constexpr int64_t kMostWitnesses = 32;
 
 }  // namespace
@@ -226,7 +228,8 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> ForeignReader::Make(
     std::string format, Location folder, absl::FunctionRef<absl::Status(ForeignReader&)> add) {
   auto checkpoint = std::make_unique<ForeignReader>(std::move(format), std::move(folder));
   const absl::Status added = add(*checkpoint);
-  // An index of one save does not fit the files of the next, and that is no damage.
+  // A save that replaces the files meanwhile looks like damage, because the old index does not fit
+  // the new files. Report that as a replacement.
   if (absl::IsDataLoss(added)) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
   SK_RETURN_IF_ERROR(added);
   return Finish(std::move(checkpoint));

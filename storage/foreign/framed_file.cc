@@ -35,8 +35,8 @@ void FramedFile::AppendCrcOf(int record) {
   size_ += 4;
 }
 
-// A CRC is linear: that of a record is the sum of those of its parts, each carried on to the end.
-// So the parts may come in any order.
+// A CRC is linear: a record's CRC is the XOR of the CRCs of its parts, each extended to the
+// record's end. So the parts may be digested in any order.
 void FramedFile::Digest(Range bytes, const std::byte* data) {
   for (const Record& record : RecordsIn(bytes)) {
     const size_t number = &record - records_.data();

@@ -1,5 +1,6 @@
-// A file of another tool's format, built from front to back: the format's own bytes, with room for
-// records between them.
+// An OutputFile in another tool's format, built from front to back: the format's own bytes, with
+// room for records between them. The export writers in torch/ and hugging_face/ build these, and
+// the engine's FileWriter fills in the records.
 #pragma once
 
 #include <atomic>
@@ -14,12 +15,14 @@ namespace shardkeep {
 
 class FramedFile final : public OutputFile {
  public:
+  // The file begins with `contents`. For a file without records, those are all of it.
   explicit FramedFile(std::string name, std::string contents = "");
 
+  // Appends bytes of the format's own.
   void Append(std::string_view bytes);
-  // Sets its offset, and returns its number.
+  // Appends room for a record, sets the record's offset, and returns its number in this file.
   int AppendRecord(Record record);
-  // The four bytes of an earlier record's CRC-32.
+  // Appends four bytes that will hold the CRC-32 of an earlier record, given by its number.
   void AppendCrcOf(int record);
 
   std::string name() const override { return name_; }
@@ -30,7 +33,8 @@ class FramedFile final : public OutputFile {
   void Frame(Range bytes, std::byte* data) const override;
 
  private:
-  // Bytes of the file: the CRC of a record if that is not -1, and else `text_` from `start`.
+  // A range of the file that is no record. It holds the CRC of record number `record`, or, if that
+  // is -1, the bytes of `text_` from `start` on.
   struct Literal {
     Range bytes;
     int64_t start = 0;
@@ -42,7 +46,7 @@ class FramedFile final : public OutputFile {
   std::string text_;
   std::vector<Literal> literals_;
   std::vector<Record> records_;
-  // By record, as far as any are wanted.
+  // The CRC-32 of each record, by number, up to the last record that AppendCrcOf was called for.
   std::deque<std::atomic<uint32_t>> crcs_;
 };
 

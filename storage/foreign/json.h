@@ -1,4 +1,5 @@
-// Parsing the JSON of other tools' files.
+// Parses the JSON in other tools' files, and returns errors as a status. Called by the code in
+// hugging_face/, json_values.cc and module_notes.cc.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +13,12 @@
 
 namespace shardkeep {
 
-// The limit that the safetensors library sets for a header.
+// The largest JSON text that is read, in bytes. The safetensors library has this limit for a
+// header.
 inline constexpr int64_t kLargestJson = 100'000'000;
 
-// DataLoss, naming `what`, unless the text is a JSON object.
+// Returns the parsed object, or DataLoss if `text` is not a JSON object. `what` is the subject of
+// the error message, such as "its header".
 inline absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, const char* what) {
   try {
     nlohmann::json parsed = nlohmann::json::parse(text);

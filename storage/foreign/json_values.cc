@@ -17,7 +17,8 @@ constexpr std::array<std::pair<std::string_view, double>, 3> kNonFinite = {
      {"Infinity", kInfinity},
      {"-Infinity", -kInfinity}}};
 
-// JSON has no such words, so each becomes a string that begins with a NUL.
+// Returns the text with each bare NaN, Infinity and -Infinity turned into a string that begins with
+// a NUL, because JSON has no such words. SetText turns those strings back into numbers.
 std::string QuoteNonFinite(std::string_view text) {
   std::string quoted;
   for (bool in_string = false; !text.empty();) {

@@ -1,4 +1,5 @@
-// Reads a JSON file of a trainer's, such as trainer_state.json, as plain values of a checkpoint.
+// Reads a trainer's JSON file, such as trainer_state.json, as plain values of a checkpoint. Called
+// by folders/trainer_parts.cc.
 #pragma once
 
 #include <string>
@@ -7,8 +8,8 @@
 
 namespace shardkeep {
 
-// Adds a value under `base` for each key of the file's object. NaN and Infinity count as numbers,
-// as they do for Python.
+// Adds the file `name` to the checkpoint, with a plain value under `base` for each key of the
+// file's top-level object. NaN and Infinity count as numbers, as they do for Python.
 absl::Status AddJsonValues(ForeignReader& checkpoint, const std::string& name, const Path& base);
 
 }  // namespace shardkeep

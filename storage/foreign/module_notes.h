@@ -1,4 +1,6 @@
-// The versions of modules in other tools' files. planner/note.h says how a catalog has them.
+// Helpers for module notes: the notes that hold each module's entry in a state_dict's `_metadata`,
+// which has its version. planner/note.h says how a catalog holds them. The readers and writers of
+// torch/ and hugging_face/ use these helpers, and so does dcp/load/match/.
 #pragma once
 
 #include <string>
@@ -9,20 +11,22 @@
 
 namespace shardkeep {
 
-// For the text below: its key in safetensors' `__metadata__`, and its attribute in DCP's metadata.
+// The name under which an export stores the text of ModuleNotesAsText: a key in the `__metadata__`
+// of safetensors, and an attribute of DCP's metadata.
 inline constexpr char kVersionsKey[] = "shardkeep_versions";
 
-// The serialized {"version": 1}.
+// Returns the serialized Value {"version": 1}, which is what a module without a note has.
 const std::string& FirstVersion();
 
-// The modules in which a key of a state_dict lies: "", "a" and "a.b" for "a.b.weight". It stops
-// at kMaxDepth.
+// Returns the dotted names of the modules that contain a key of a state_dict: "", "a" and "a.b" for
+// "a.b.weight". The list stops at a depth of kMaxDepth, and points into `key`.
 std::vector<std::string_view> ModulesAbove(std::string_view key);
 
-// A JSON object with the value of each module's note in base64, by dotted name. Empty if no module
-// has a note.
+// Returns a JSON object that maps each module's dotted name to its note's value in base64. Returns
+// an empty string if no module has a note.
 std::string ModuleNotesAsText(const std::vector<Note>& notes);
-// The reverse, under `base`. It ignores what it cannot read, since other tools pass the text on.
+// Parses the text of ModuleNotesAsText into notes whose paths begin with `base`. Whatever cannot be
+// parsed is ignored, since other tools pass the text on.
 std::vector<Note> ModuleNotesIn(std::string_view text, const Path& base);
 
 }  // namespace shardkeep

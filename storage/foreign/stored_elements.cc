@@ -11,12 +11,14 @@
 namespace shardkeep {
 namespace {
 
-// A box is read in one go if its bytes are this few, or if they are at most kLargestRead and the
-// box has one in kSparsest of them.
+// A box is read in one call if the bytes that it spans are at most kTrivialRead, or if they are at
+// most kLargestRead and at least one in kSparsest of them belongs to the box. Any other box is
+// halved.
 constexpr int64_t kTrivialRead = 4 << 10;
 constexpr int64_t kLargestRead = 1 << 20;
 constexpr int64_t kSparsest = 8;
 
+// Copies boxes of a strided view from a file to their row-major places in a buffer.
 class Gatherer {
  public:
   Gatherer(const StoredElements& stored, ReadFile& source, int64_t origin, int64_t first,
@@ -68,8 +70,9 @@ class Gatherer {
 
   const StoredElements& stored_;
   ReadFile& source_;
+  // The offset of the storage in `source_`.
   int64_t origin_;
-  // The element that `out_` begins with.
+  // The row-major position of the element that `out_` begins with.
   int64_t first_;
   std::byte* out_;
   int64_t size_ = SizeOf(stored_.dtype);
@@ -77,6 +80,7 @@ class Gatherer {
   std::vector<std::byte> window_;
 };
 
+// Applies the view's byte order, conjugation and negation to the elements in `out`.
 void Resolve(const StoredElements& stored, std::span<std::byte> out) {
   if (!stored.big_endian && !stored.conjugated && !stored.negated) return;
   const bool complex = IsComplex(stored.dtype);
