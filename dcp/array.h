@@ -1,4 +1,6 @@
-// Internal: tensors as the engine sees them. Only dcp/torch knows that they are LibTorch's.
+// Internal: the interfaces through which the engine uses tensors without including LibTorch.
+// dcp/torch/tensor.cc implements them. FlatState opens tensors, DeferredCopy watches them, and
+// loads allocate and cast them.
 #pragma once
 
 #include <cstddef>
@@ -13,63 +15,74 @@ namespace shardkeep {
 
 class Device;
 
-// A local tensor's elements.
+// The address and layout of a local tensor's elements, as Array::Open returns them.
 struct View {
   std::byte* data = nullptr;
   DType dtype = DType::kUInt8;
   Dims shape;
-  // In elements.
+  // The stride of each dimension, in elements.
   Dims strides;
-  // Equal for two handles of one tensor.
+  // Identifies the tensor: views from two handles of one tensor have the same value.
   const void* identity = nullptr;
-  // Owns `data` if it is a temporary copy.
+  // Owns `data` if the elements had to be copied, as those of a conjugated view are. Null if `data`
+  // is the tensor's own memory.
   std::shared_ptr<const void> copy;
-  // Null for host memory. Otherwise the elements are ready after the work that is now on `stream`.
+  // The GPU that holds the elements, or null for host memory. On a GPU, the elements are ready once
+  // the work that was on `stream` when the view was opened has finished.
   Device* device = nullptr;
   void* stream = nullptr;
 };
 
+// Whether a tensor is opened to be read, as by a save, or to be written, as by a load.
 enum class Access : uint8_t { kRead, kWrite };
 
-// Keeps a tensor's present memory alive. May be used from any thread.
+// Detects changes to a tensor during a deferred save, and keeps alive the memory that the tensor
+// had when the watch began. May be used from any thread.
 class Watch {
  public:
   virtual ~Watch() = default;
 
-  // Whether the tensor's library has seen that memory written to, or freed, since.
+  // Returns whether the tensor's library has seen that memory written to, or freed, since the watch
+  // began.
   virtual bool Changed() const = 0;
 };
 
-// A handle of a local tensor.
+// A handle of a tensor that this rank holds.
 class Array {
  public:
   virtual ~Array() = default;
 
+  // Returns a view of the elements, or an error if the tensor cannot be saved (kRead) or loaded
+  // into (kWrite).
   virtual absl::StatusOr<View> Open(Access access) const = 0;
-  // Called before the memory of a view is changed.
+  // Tells the tensor's library of a write, by raising the tensor's version counter. A load calls
+  // MarkChanged before it changes the memory of a view.
   virtual void MarkChanged() const = 0;
-  // Null if there is no telling.
+  // Starts watching the tensor for changes. Returns null if changes cannot be detected, as for a
+  // tensor without a version counter.
   virtual std::unique_ptr<Watch> StartWatch() const { return nullptr; }
 };
 
+// Converts elements from one floating dtype to another.
 class Caster {
  public:
   virtual ~Caster() = default;
 
-  // Converts `count` consecutive elements. Returns false if a finite one is too large for
+  // Converts `count` consecutive elements. Returns false if a finite element is too large for
   // `to_type`. Called from worker threads.
   virtual bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
                     int64_t count) const = 0;
 };
 
-// What a load needs from the tensor library.
+// What a load needs from the tensor library: casts, and new tensors.
 class Backend : public Caster {
  public:
-  // Contiguous, uninitialised, and in host memory. Called from one thread at a time.
+  // Returns a new tensor that is contiguous, uninitialised, and in host memory. Called from one
+  // thread at a time.
   virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
 };
 
-// Each load makes a Backend of its own. dcp/torch defines this function.
+// Returns a Backend for one load; each load makes its own. Defined in dcp/torch/tensor.cc.
 std::unique_ptr<Backend> MakeBackend();
 
 }  // namespace shardkeep

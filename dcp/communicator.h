@@ -1,4 +1,6 @@
-// The ranks of a job, and the means to reach them.
+// Communicator: the ranks of a job, and the means to reach them. Users pass one as the option
+// `comm` of a collective call, and the engine's Operation sends its messages through it. dcp/comm/
+// has the implementations for MPI, sockets and threads.
 #pragma once
 
 #include <chrono>
@@ -14,18 +16,20 @@ namespace shardkeep {
 
 struct Session;
 
-// Keep one for the life of the job: it holds the cached plans, the NCCL communicator, and the
-// memory of background saves.
+// One rank's connection to the other ranks. Keep one communicator for the life of the job: it holds
+// the cached plans, the NCCL communicator, and the memory of background saves.
 class Communicator {
  public:
-  // MPI_COMM_WORLD if MPI is initialised, else this process alone. An error if a launcher started
-  // several ranks and MPI is not initialised, since each would save as if it were the only one.
+  // Returns the communicator of MPI_COMM_WORLD if MPI is initialised, and otherwise one for this
+  // process alone. Returns an error if a launcher started several ranks and MPI is not initialised,
+  // since each rank would save as if it were the only one.
   static absl::StatusOr<std::shared_ptr<Communicator>> Default();
 
-  // A job of one rank.
+  // Returns a new communicator for a job of one rank.
   static std::shared_ptr<Communicator> Single();
 
-  // A job whose ranks are threads of this process. Give one communicator to each.
+  // Returns the communicators, in rank order, of a job whose ranks are `size` threads of this
+  // process. Give one to each thread.
   static std::vector<std::shared_ptr<Communicator>> Threads(int size);
 
   virtual ~Communicator();
@@ -33,29 +37,34 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // The rest is for those who implement a communicator. It is used only on the thread that made the
-  // collective call. No function but Wait may block. Messages from one rank to another keep their
-  // order.
+  // The members below are for those who implement a communicator. They are used only on the thread
+  // that made the collective call. No function but Wait may block. Messages from one rank to
+  // another must keep their order.
 
   struct Message {
     int from = 0;
     std::string bytes;
   };
 
+  // Starts sending one message to rank `to`.
   virtual absl::Status Send(int to, std::shared_ptr<const std::string> bytes) = 0;
-  // Also moves earlier sends along.
+  // Returns the next message that has arrived, or nullopt if there is none. Also makes progress on
+  // earlier sends.
   virtual absl::StatusOr<std::optional<Message>> Poll() = 0;
-  // Whether everything sent will arrive without further calls.
+  // Returns whether every message that was sent will arrive without further calls of Poll.
   virtual bool AllSent() const = 0;
   // Sleeps for at most `longest`, and less if a message may have come.
   virtual void Wait(std::chrono::microseconds longest) = 0;
-  // Called when a rank is overdue. A communicator that carries nothing until every rank has joined
-  // now finds another way, so that the late rank can be named. Returns whether it had to.
+  // Called when a rank is overdue. A communicator that carries nothing until every rank has joined,
+  // as MPI's does in its first call, must then find another way to carry messages, so that the
+  // error can name the late rank. Returns whether the communicator had to change its way.
   virtual bool Insist() { return false; }
 
-  // For tensors in host memory. Null if it is only ever used for saving.
+  // Returns the transport for tensors in host memory, which the communicator owns. Null if the
+  // communicator is only ever used for saving.
   virtual Transport* transport() = 0;
 
+  // Returns what the engine keeps on this communicator from one call to the next.
   Session& session() { return *session_; }
 
  protected:
@@ -67,10 +76,11 @@ class Communicator {
   std::unique_ptr<Session> session_;
 };
 
-// The rest is internal. `comm`, or the default one for null.
+// Internal. Returns `comm`, or Communicator::Default() if `comm` is null.
 absl::StatusOr<std::shared_ptr<Communicator>> OrDefault(std::shared_ptr<Communicator> comm);
 
-// The number of ranks that mpirun, srun or torchrun started, or 1.
+// Internal. Returns the number of ranks that mpirun, srun or torchrun started, as their environment
+// variables tell it, or 1 without a launcher.
 int LaunchedRanks();
 
 }  // namespace shardkeep

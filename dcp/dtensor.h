@@ -1,4 +1,5 @@
-// A rank's part of a tensor that is spread over ranks.
+// DTensor: a rank's part of a tensor that is spread over ranks. Users put DTensors in a State, and
+// the Module and Optimizer adapters and the Python binding make them for sharded tensors.
 #pragma once
 
 #include <memory>
@@ -14,7 +15,8 @@ class Tensor;
 
 namespace shardkeep {
 
-// It shares the local tensor's memory, as a copy of an at::Tensor does, and does no communication.
+// A local tensor, and a Sharding that says which part of the global tensor it is. A DTensor shares
+// the local tensor's memory, as a copy of an at::Tensor does, and does no communication.
 class DTensor {
  public:
   DTensor(const at::Tensor& local, Sharding sharding);
@@ -22,10 +24,11 @@ class DTensor {
       : array_(std::move(local)),
         sharding_(std::make_shared<const Sharding>(std::move(sharding))) {}
 
-  // The sharding of these two is OnMesh or Ranges.
-  // A new local tensor of zeros on the CPU, of the shape that `rank` holds.
+  // Returns a DTensor with a new local tensor of zeros on the CPU, of the shape that `rank` holds.
+  // `sharding` must come from Sharding::OnMesh or Sharding::Ranges.
   static absl::StatusOr<DTensor> Zeros(DType dtype, Sharding sharding, int rank);
-  // A copy of the part of `whole` that `rank` holds, on the same device.
+  // Returns a DTensor with a copy of the part of `whole` that `rank` holds, on the device of
+  // `whole`. `sharding` must come from Sharding::OnMesh or Sharding::Ranges.
   static absl::StatusOr<DTensor> Slice(const at::Tensor& whole, Sharding sharding, int rank);
 
   at::Tensor local() const;

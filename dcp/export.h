@@ -1,4 +1,5 @@
-// Writing other tools' formats, from a live state or from any checkpoint.
+// Writing other tools' formats, from a live state or from any checkpoint. C++ trainers, the
+// Checkpointer, the `shardkeep convert` command and the Python package call these functions.
 //
 // Export and Convert are collective, with the errors and the rules of the calls in checkpoint.h.
 // They stream: memory does not grow with the size of the tensors. Each file has one rank as its
@@ -25,65 +26,76 @@
 namespace shardkeep {
 
 enum class Format : uint8_t {
-  // Shardkeep's own. For Convert only.
+  // Shardkeep's own format. For Convert only.
   kNative,
-  // One file of tensors under their dotted names. Plain values are left out, with a warning.
+  // One safetensors file, with tensors under their dotted names. Plain values are left out, with a
+  // warning.
   kSafetensors,
-  // A folder for from_pretrained: such files, their index, and the assets.
+  // A folder for transformers' from_pretrained: safetensors files, their index, and the assets.
   kHuggingFace,
-  // One file of torch.save.
+  // One file in the format of torch.save.
   kTorch,
-  // A folder of torch.distributed.checkpoint.
+  // A folder in the format of torch.distributed.checkpoint.
   kDcp,
 };
 
-// "native", "safetensors", "hf", "torch" or "dcp".
+// Returns "native", "safetensors", "hf", "torch" or "dcp".
 std::string ToString(Format format);
+// Returns the format for which ToString gives `name`, or nullopt if there is none.
 std::optional<Format> FormatNamed(std::string_view name);
 
 struct ExportOptions {
-  // By default kSafetensors for a path that ends in .safetensors, and kTorch for .pt, .pth or .bin.
-  // For any other, kHuggingFace in Export and kNative in Convert.
+  // The format to write. By default kSafetensors for a path that ends in .safetensors, and kTorch
+  // for .pt, .pth or .bin. For any other path, kHuggingFace in Export and kNative in Convert.
   std::optional<Format> format;
 
-  // These four are as in LoadOptions. For kHuggingFace, the prefix is by default the one part that
-  // is obviously the model; if there are several, the error lists them. "" takes everything.
+  // `prefix`, `rename`, `parts` and `drop` choose and name what is written, as they do in
+  // LoadOptions. For kHuggingFace, the default prefix is the one part of the state that is
+  // obviously the model; if there are several, the error lists them. A prefix of "" takes
+  // everything.
   std::optional<std::string> prefix;
   std::vector<std::pair<std::string, std::string>> rename;
   std::vector<std::string> parts;
   std::vector<std::string> drop;
-  // One of float16, bfloat16, float32 and float64, to which tensors of the other three are cast.
-  // An optimizer's `step` is not. A number that is too large for the type is an error.
+  // The dtype to cast to: float16, bfloat16, float32 or float64. Tensors of the other three types
+  // are cast, except for an optimizer's `step`. A number that is too large for the type is an
+  // error.
   std::optional<DType> dtype;
 
-  // For kHuggingFace and kNative: another file is started rather than pass this size, which is by
-  // default 5 GB and 16 GiB. A tensor or a shard is never split.
+  // For kHuggingFace and kNative: the size in bytes that a file should not pass, by default 5 GB
+  // and 16 GiB respectively. Another file is started instead, but a tensor or a shard is never
+  // split.
   std::optional<int64_t> max_file_size;
-  // For kHuggingFace: rank 0's are added to those that the source has, and win over them.
+  // For kHuggingFace: files such as a config and a tokenizer. Rank 0's assets are added to those
+  // that the source has, and replace any of the same name.
   Assets assets;
   // For Convert to kNative or kDcp: the number of ranks that the result is laid out for. By default
   // the source's. Sharded tensors stay sharded along their dimension and whole ones stay whole,
   // except that those of other tools' single files are sharded by rows.
   std::optional<int> world_size;
 
-  // Replace what is at the path, in one step. A folder keeps what is no part of a checkpoint.
-  // Unimplemented for another tool's folder, if the store cannot swap two folders.
+  // Replace what is at the path, in one step. A folder keeps the files that are no part of a
+  // checkpoint, such as a README. Replacing a folder in another tool's format is Unimplemented if
+  // the store cannot swap two folders.
   bool overwrite = false;
-  // For Export, as for a save.
+  // For Export: `replica_check` and `fail_on_differing` mean what they mean in SaveOptions.
   ReplicaCheck replica_check = ReplicaCheck::kWhole;
   bool fail_on_differing = false;
-  // Only kNative, for the same world size, can hold copies that differ.
+  // What to write for a tensor whose copies differ between ranks. Only kNative, for the same world
+  // size, can hold all the copies.
   OnDiffering on_differing = OnDiffering::kError;
+  // The ranks that take part. Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;
 };
 
-// Writes the ranks' states. Tensors must not change during the call. They pass between ranks, so
-// what transfer.h says of transfers applies.
+// Collective. Writes the ranks' states to `destination` in another tool's format. Tensors must not
+// change during the call. They pass between ranks, so the rules at the top of transfer.h apply.
 absl::StatusOr<SaveReport> Export(const State& state, const Location& destination,
                                   const ExportOptions& options = {});
 
-// Writes what `source`, any path that Load takes, holds. Every rank must see both paths.
+// Collective. Writes the checkpoint at `source`, which is any path that Load takes, to
+// `destination`. Every rank must see both paths.
 absl::StatusOr<SaveReport> Convert(const Location& source, const Location& destination,
                                    const ExportOptions& options = {});
 

@@ -1,4 +1,5 @@
-// The options and reports of the calls in checkpoint.h, async.h and transfer.h.
+// The options and reports of the calls in checkpoint.h, async.h and transfer.h. Users fill in the
+// options and read the reports; python/binding/ converts both for Python.
 #pragma once
 
 #include <chrono>
@@ -18,50 +19,55 @@
 
 namespace shardkeep {
 
-// How long a rank waits for another before the call fails, everywhere, with DeadlineExceeded.
+// How long a rank waits for another before the call fails on every rank with DeadlineExceeded.
 struct Timeouts {
-  // For a rank to join the call, or to return from a Stateful's code.
+  // The longest wait for a rank to join the call, or to return from a Stateful's code.
   std::chrono::milliseconds absent = std::chrono::minutes(10);
-  // For a heartbeat from a rank that has joined. Heartbeats go on during slow I/O.
+  // The longest wait for a heartbeat from a rank that has joined. Heartbeats go on during slow I/O.
   std::chrono::milliseconds silent = std::chrono::minutes(2);
-  // For any of a rank's reads, writes, syncs or GPU copies to finish, and for any rank of the job
-  // to make progress while one waits for a transfer.
+  // The longest wait for any of a rank's reads, writes, syncs or GPU copies to finish. Also the
+  // longest that a rank waits for a transfer while no rank of the job makes progress.
   std::chrono::milliseconds stalled = std::chrono::minutes(30);
 };
 
-// How a call runs. None of this changes what is saved or loaded, and ranks may differ in it.
+// The resources, deadlines and callbacks of one call. None of these options changes what is saved
+// or loaded, and ranks may pass different values.
 struct RunOptions {
-  // Worker threads on this rank, as far as `memory` has buffers for them. By default 8, or 32 for
-  // an object store, where each has one request under way.
+  // The most worker threads on this rank. Fewer run if `memory` lacks buffers for them all. By
+  // default 8, or 32 for an object store, where each thread has one request under way.
   std::optional<int> threads;
-  // The most that this rank uses for buffers, in bytes, on the host and again on a GPU. At least
-  // 8 MiB. A call that passes data between ranks may need 16 MiB, and takes that regardless.
+  // The most bytes that this rank uses for buffers, on the host and again on a GPU. Must be at
+  // least 8 MiB. A call that passes data between ranks may need 16 MiB, and takes that much
+  // regardless.
   int64_t memory = int64_t{256} << 20;
-  // If any rank turns this off, CUDA tensors pass between ranks through host memory.
+  // Whether CUDA tensors may pass between ranks over NCCL. If any rank turns this off, they pass
+  // through host memory.
   bool use_nccl = true;
   Timeouts timeouts;
-  // These two are called on the caller's thread, or by a background save on its own.
-  // With this rank's bytes so far and in all. Must return quickly.
+  // Called with the bytes that this rank has moved so far and will move in all. Must return
+  // quickly. Runs on the caller's thread, or for a background save on the save's thread.
   std::function<void(int64_t done, int64_t total)> on_progress;
-  // On rank 0, for each of a report's warnings. By default they go to standard error.
+  // Called on rank 0 with each of a report's warnings, on the same thread as on_progress. If null,
+  // warnings go to standard error.
   std::function<void(const std::string& warning)> on_warning;
 };
 
+// One timed part of a call, such as "plan" or "write".
 struct Phase {
   std::string name;
   std::chrono::system_clock::time_point start;
   double seconds = 0;
 };
 
-// The times are this rank's, and include waiting for the others.
+// How long a call took. The times are this rank's, and include waiting for the other ranks.
 struct Timing {
-  // Of a save: wait (for the save before), capture, plan, stage (in the background only), write,
-  // commit. Of a load: open, plan, read, apply.
+  // The phases, in order. A save has wait (for the save before), capture, plan, stage (copying the
+  // state, in the background only), write and commit. A load has open, plan, read and apply.
   std::vector<Phase> phases;
   double seconds = 0;
-  // How much of that the call itself took.
+  // How much of `seconds` the caller was blocked for. Less than `seconds` for a background save.
   double blocked_seconds = 0;
-  // Written or read by all ranks together.
+  // The bytes written or read by all ranks together.
   int64_t job_bytes = 0;
 
   double bytes_per_second() const {
@@ -71,42 +77,47 @@ struct Timing {
 
 // How a save compares the copies of a tensor that several ranks hold.
 enum class ReplicaCheck : uint8_t {
-  // All of a tensor of up to 256 KiB, and 256 samples of 1 KiB of a larger one. A difference
-  // between the samples is missed, and one copy is then stored for all.
+  // Hash all of a tensor of up to 256 KiB, and 256 samples of 1 KiB of a larger one. A difference
+  // that lies outside the samples is missed, and one copy is then stored for all ranks.
   kSampled,
+  // Hash every byte.
   kWhole,
 };
 
-// What happens where copies of a tensor differ, and a rank cannot have its own. Declared replicas,
-// a module's buffers and plain values take the lowest holder's copy in either case.
+// What happens when the ranks' copies of a tensor differ and one must stand for all, as in a load
+// on other ranks, a Read or a Gather. kError fails the call, and kFirst takes the copy of the
+// lowest rank that held one. Declared replicas, a module's buffers and plain values take the lowest
+// holder's copy in either case.
 enum class OnDiffering : uint8_t { kError, kFirst };
 
 struct SaveOptions {
-  // Replace the checkpoint at the path, which stays whole until the new one is.
+  // Replace a checkpoint that is at the path. The old checkpoint stays whole until the new one is.
   bool overwrite = false;
   ReplicaCheck replica_check = ReplicaCheck::kWhole;
-  // Fail if copies differ, instead of storing them all with a warning.
+  // Fail if the ranks' copies of a key differ, instead of storing them all with a warning.
   bool fail_on_differing = false;
-  // A rank starts another file rather than pass this size. One tensor's shard is never split.
+  // The size in bytes that a shard file should not pass. A rank starts another file instead, but
+  // one tensor's shard is never split.
   int64_t max_file_size = int64_t{16} << 30;
   // For SaveAsync: return before an optimizer's parameters and state are copied.
   bool deferred = false;
-  // For SaveAsync: the most bytes of this rank's copy. What does not fit is written to storage
-  // before the tensors are free.
+  // For SaveAsync: the most bytes that this rank's copy of the state may take. By default there is
+  // no limit. What does not fit is written to storage before the tensors may change again.
   std::optional<int64_t> snapshot_memory;
-  // Internal, for shardkeep.compat: also write the .metadata by which programs that were written
-  // for DCP know a finished checkpoint.
+  // Internal, for shardkeep.compat: also write a .metadata file, by which programs that were
+  // written for torch.distributed.checkpoint recognise a finished checkpoint.
   bool as_dcp = false;
-  // Null means Communicator::Default().
+  // The ranks that take part. Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;
 };
 
-// Keys are dotted names. Except for bytes and times, a report is the same on every rank.
+// What a save, an export or a conversion did. Keys are dotted names. Except for bytes and times, a
+// report is the same on every rank.
 struct SaveReport {
-  // The checkpoint's folder.
+  // The path of the folder or file that was written.
   std::string path;
-  // By this rank.
+  // The bytes that this rank wrote.
   int64_t bytes_written = 0;
   // Keys whose copies differ between ranks.
   std::vector<std::string> differing;
@@ -114,12 +125,14 @@ struct SaveReport {
   Timing timing;
 };
 
+// Whether a key that does not match fails a load (kError), or is only listed in the LoadReport.
 enum class Policy : uint8_t { kError, kReport };
 
-// Who reads what in a load.
+// Which ranks read which bytes in a load.
 enum class LoadMode : uint8_t {
-  // kRank0 if only rank 0 sees the checkpoint. Otherwise kExchange if ranks would read much the
-  // same uncached blocks, and else kDirect. docs/between-ranks.md has the rule.
+  // Choose kRank0 if only rank 0 sees the checkpoint. Otherwise kExchange if ranks would read much
+  // the same uncached blocks, and kDirect if not. "Much" means that the repeated reads would come
+  // to at least 64 MiB, and to at least half of the bytes that are wanted.
   kAuto,
   // Each rank reads its own part.
   kDirect,
@@ -129,38 +142,45 @@ enum class LoadMode : uint8_t {
   kRank0,
 };
 
-// "auto", "direct", "exchange" or "rank0".
+// Returns "auto", "direct", "exchange" or "rank0".
 std::string ToString(LoadMode mode);
+// Returns the mode for which ToString gives `name`, or nullopt if there is none.
 std::optional<LoadMode> LoadModeNamed(std::string_view name);
 
-// What becomes of the elements that a tensor has beyond the saved shape.
+// What becomes of the elements that a resized tensor has beyond the saved shape: they keep their
+// values, or are set to zero.
 enum class Padding : uint8_t { kKeep, kZeros };
 
 struct LoadOptions {
-  // Makes each of the three policies that is not given kError; otherwise they are kReport.
+  // Sets the default of on_missing, on_unexpected and on_mismatch: kError if true, kReport if
+  // false.
   bool strict = true;
-  // A key that some rank wants and that was not saved. It keeps its value.
+  // The policy for a key that some rank wants and that was not saved. The key keeps its value.
   std::optional<Policy> on_missing;
-  // A key that no rank wants, and that was saved inside a stateful object or, below the top level,
-  // beside wanted tensors.
+  // The policy for a key that no rank wants, and that was saved inside a stateful object or, below
+  // the top level, beside wanted tensors. Other unwanted keys never fail a load, so loading only
+  // "model" from a checkpoint that also has "optimizer" is no error.
   std::optional<Policy> on_unexpected;
-  // A key of another shape or kind, or of a dtype that cannot be cast. It keeps its value.
+  // The policy for a key that was saved with another shape or kind, or with a dtype that cannot be
+  // cast. The key keeps its value.
   std::optional<Policy> on_mismatch;
   LoadMode mode = LoadMode::kAuto;
   // Load only what lies under this dotted name, as if it were the root.
   std::string prefix;
-  // Dotted names {saved, wanted}, of keys or of subtrees, applied after `prefix`. The first that
-  // matches a saved key counts. An empty name is the root. A renamed key takes the place of one
-  // that was saved under its new name, so {"ema", "model"} loads the EMA as the model.
+  // Pairs {saved, wanted} of dotted names, of keys or of subtrees, applied after `prefix`. The
+  // first pair that matches a saved key counts. An empty name is the root. A renamed key takes the
+  // place of one that was saved under its new name, so {"ema", "model"} loads the EMA as the model.
   std::vector<std::pair<std::string, std::string>> rename;
 
-  // The rest goes by the state's names, which saved keys have after those two. A pattern is a
-  // dotted name with a shell's wildcards, where `*` matches dots too. It covers what lies under the
-  // names that it matches.
+  // The options below use the state's names, which are the names that saved keys have after
+  // `prefix` and `rename`. A pattern is a dotted name with a shell's wildcards, where `*` matches
+  // dots too. A pattern also covers what lies under the names that it matches: "model.head" covers
+  // "model.head.bias".
 
   // Load only what lies under these dotted names. Empty means everything.
   std::vector<std::string> parts;
-  // Patterns of keys to leave out. They keep their values, and are not missing or unexpected.
+  // Patterns of keys to leave out. Those keys keep their values, and are not reported as missing or
+  // unexpected.
   std::vector<std::string> drop;
   // Whole tensors and plain values, by dotted name, to load in place of what was saved.
   Map overrides;
@@ -169,67 +189,77 @@ struct LoadOptions {
   // Patterns of tensors that may be longer or shorter than saved, in any dimension. Elements keep
   // their indices.
   std::vector<std::string> resize;
+  // What a tensor that matches `resize` holds beyond the saved shape.
   Padding padding = Padding::kKeep;
   OnDiffering on_differing = OnDiffering::kError;
 
   // Internal, for the Python package. Called before anything changes, with each pickled or opaque
-  // value that is wanted. An error refuses the load. Without it, opaque values are refused.
+  // value that is wanted. An error refuses the load. If `vet` is null, opaque values are refused.
   std::function<absl::Status(const Typed& value)> vet;
-  // Internal, for the Python package. Called last, on the caller's thread, when the state is whole.
-  // An error fails the load on every rank.
+  // Internal, for the Python package. Called last, on the caller's thread, when the whole state has
+  // been loaded. An error fails the load on every rank.
   std::function<absl::Status(State& state)> on_loaded;
 
+  // The ranks that take part. Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;
 };
 
+// A key whose saved form differs from the form that the state wants.
 struct Mismatch {
   std::string key;
-  // Such as "float32 [4, 8]".
+  // Descriptions of the two forms, such as "float32 [4, 8]".
   std::string saved;
   std::string wanted;
 
   bool operator==(const Mismatch&) const = default;
 };
 
-// Except for bytes and times, the same on every rank.
+// What a Load, a Scatter or a Reshard did. Keys are dotted names. Except for bytes and times, a
+// report is the same on every rank.
 struct LoadReport {
-  // If a Checkpointer saved what a Load read.
+  // The step, epoch, tag and metrics of the checkpoint. Set only if a Load read a checkpoint that a
+  // Checkpointer saved.
   std::optional<Label> label;
-  // From storage, by this rank.
+  // The bytes that this rank read from storage.
   int64_t bytes_read = 0;
   // The mode that a Load used.
   LoadMode mode = LoadMode::kAuto;
+  // Keys that some rank wants and that were not saved.
   std::vector<std::string> missing;
   // Every saved key that no rank wants, inside a stateful object or not.
   std::vector<std::string> unexpected;
+  // Keys that were not loaded because their shape, kind or dtype does not fit.
   std::vector<Mismatch> mismatched;
   // Tensors that were converted to another floating type.
   std::vector<Mismatch> cast;
   // Tensors that were loaded into another shape.
   std::vector<Mismatch> resized;
   std::vector<std::string> warnings;
-  // Of a Load.
+  // How long a Load took. Scatter and Reshard do not measure their time.
   Timing timing;
 };
 
 struct GatherOptions {
-  // As for a save.
+  // `replica_check` and `fail_on_differing` mean what they mean in SaveOptions.
   ReplicaCheck replica_check = ReplicaCheck::kWhole;
   bool fail_on_differing = false;
   OnDiffering on_differing = OnDiffering::kError;
+  // The ranks that take part. Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;
-  // Internal, for the Python package. If it is set, rank 0 gets the state's notes there.
+  // Internal, for the Python package. If not null, receives the state's notes (see planner/note.h)
+  // on rank 0.
   std::vector<Note>* notes = nullptr;
 };
 
 struct ReadOptions {
-  // Dotted names of keys or of subtrees, each of which must exist. Empty means everything.
+  // The dotted names of the keys or subtrees to read, each of which must exist. Empty means
+  // everything.
   std::vector<std::string> keys;
   RunOptions run;
   OnDiffering on_differing = OnDiffering::kError;
-  // Internal, for the Python package. If it is set, the checkpoint's notes are put there.
+  // Internal, for the Python package. If not null, receives the checkpoint's notes.
   std::vector<Note>* notes = nullptr;
 };
 

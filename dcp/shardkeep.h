@@ -1,4 +1,5 @@
-// Everything that a trainer needs. Start reading at dcp/checkpointer.h or dcp/checkpoint.h.
+// The one header that a C++ trainer includes, as <shardkeep/shardkeep.h>. Start reading at
+// dcp/checkpointer.h for a training run, or at dcp/checkpoint.h for a single checkpoint.
 #pragma once
 
 // IWYU pragma: begin_exports

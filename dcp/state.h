@@ -1,4 +1,6 @@
-// The state of a training job: a tree of tensors and plain values.
+// The state of a training job: a tree of tensors and plain values. Users build a State and pass it
+// to Save, Load and the other calls; python/binding/ builds one from Python objects. A plain value
+// is one that holds no tensor, PerRank or stateful object.
 //
 //   State state = Map{{"model", Module(*model)}, {"step", Ref(step)}, {"mean", tensor}};
 //
@@ -34,17 +36,19 @@ struct BigInt {
   bool operator==(const BigInt&) const = default;
 };
 
-// Binary data. A std::string is text.
+// Binary data, like Python's bytes. A std::string in a State is text.
 struct Bytes {
   std::string data;
-  // For language bindings: memory of the caller's, which stands in for `data`. The pointer keeps it
-  // alive, and a save has read it by the time its call returns. What a load gives has none.
+  // For language bindings: if not null, the caller's memory, which is used in place of `data`. The
+  // pointer keeps the memory alive, and a save has read it by the time its call returns. Always
+  // null in the Bytes that a load gives.
   std::shared_ptr<const std::string_view> lent = nullptr;
 
   std::string_view view() const { return lent != nullptr ? *lent : std::string_view(data); }
   bool operator==(const Bytes& other) const { return view() == other.view(); }
 };
 
+// The base of List and Tuple, which are separate types so that Python gets each type back.
 struct Sequence {
   std::vector<State> items;
 };
@@ -64,7 +68,8 @@ struct Typed {
   std::vector<State> parts;
 };
 
-// Keys are strings or integers, and keep their order. Adding a key moves no value.
+// A map from keys to States. Keys are strings or integers, and keep the order in which they were
+// added. Adding a key moves no value, so references to values stay valid.
 class Map {
  public:
   struct Item;
@@ -76,9 +81,9 @@ class Map {
   Map& operator=(Map other) noexcept;
   ~Map();
 
-  // Adds None if the key is new.
+  // Returns the value at `key`, after adding None there if the key is absent.
   State& operator[](const Key& key);
-  // Null if the key is absent.
+  // Returns the value at `key`, or null if the key is absent.
   const State* Find(const Key& key) const;
 
   size_t size() const { return index_.size(); }
@@ -91,19 +96,23 @@ class Map {
   absl::flat_hash_map<Key, State*> index_;
 };
 
-// What a load does with a PerRank when the job's keys are not the ones that were saved.
+// What a load does with a PerRank when the job's PerRank keys are not the ones that were saved, as
+// after a change in the number of ranks.
 enum class OnResize : uint8_t {
+  // Fail the load.
   kError,
   // Leave the value as it is, with a warning.
   kSkip,
   // Leave the value as it is, and put every saved value in all().
   kAll,
-  // Load it where the key was saved, and leave it elsewhere, with a warning. For RNG state.
+  // Load the value on ranks whose key was saved, and leave it as it is on the others, with a
+  // warning. For RNG state.
   kKeep,
 };
 
-// State that is each rank's own, such as a data loader's position. It may hold anything but a
-// DTensor or another PerRank. It loads back by `key`, which is the rank unless one is given.
+// State that is each rank's own, such as a data loader's position. A PerRank may hold anything but
+// a DTensor or another PerRank. A rank loads the value that was saved under its `key`, which is the
+// rank unless one is given, such as a data-parallel index.
 class PerRank {
  public:
   explicit PerRank(State value, std::optional<int64_t> key = std::nullopt,
@@ -114,18 +123,20 @@ class PerRank {
   const State& value() const;
   std::optional<int64_t> key() const { return key_; }
   OnResize on_resize() const { return on_resize_; }
-  // By key. Filled by Read, and by a load that met OnResize::kAll; emptied by any other load.
+  // Returns the values of all ranks, by key. Filled by Read, by Gather, and by a load that applied
+  // OnResize::kAll; emptied by any other load.
   Map& all() { return all_; }
   const Map& all() const { return all_; }
 
  private:
-  // One item. A vector may hold a type that is not complete yet.
+  // Always holds one item. State is not a complete type yet, which a vector allows.
   std::vector<State> value_;
   std::optional<int64_t> key_;
   OnResize on_resize_;
   Map all_;
 };
 
+// One node of a state tree: a plain value, a container, a tensor, a PerRank or a stateful object.
 class State {
  public:
   using Tensor = std::shared_ptr<const Array>;
@@ -156,7 +167,8 @@ class State {
   State(Tuple tuple) : value_(std::move(tuple)) {}
   State(Typed typed) : value_(std::move(typed)) {}
   State(Map map) : value_(std::move(map)) {}
-  // A plain tensor is assumed to be the same on every rank that has it, and a save checks that.
+  // A tensor that is not a DTensor is assumed to be the same on every rank that has it, and a save
+  // checks that.
   State(const at::Tensor& tensor);
   State(Tensor tensor) : value_(std::move(tensor)) {}
   State(DTensor tensor) : value_(std::move(tensor)) {}
@@ -164,7 +176,7 @@ class State {
   template <std::derived_from<Stateful> T>
   State(std::shared_ptr<T> object) : value_(Object(std::move(object))) {}
 
-  // The value if it is a T, which is one of Variant's types; otherwise null.
+  // Returns a pointer to the value if it is a T, and null if not. T is one of Variant's types.
   template <typename T>
   T* As() {
     return std::get_if<T>(&value_);
@@ -174,22 +186,25 @@ class State {
     return std::get_if<T>(&value_);
   }
   const Variant& variant() const { return value_; }
-  // The items of a list or a tuple; otherwise null.
+  // Returns the items of a list or a tuple, or null for any other node.
   const std::vector<State>* items() const;
-  // A tensor, or a DTensor's local one; otherwise an undefined tensor.
+  // Returns the node's tensor, which for a DTensor is the local one. Returns an undefined tensor
+  // for any other node.
   at::Tensor tensor() const;
 
-  // Whether this is, and holds, no tensor, PerRank or stateful object.
+  // Returns whether neither this node nor any node under it is a tensor, a PerRank or a stateful
+  // object.
   bool is_plain() const;
 
-  // The item at a position that a list or tuple has, or at a key of a map, added if it is new.
-  // Anything else first becomes an empty map, so look with Find where that would be a mistake.
+  // Returns the child at `key`: an existing position of a list or tuple, or a key of a map, which
+  // is added if it is absent. In every other case, including a position beyond the end of a list,
+  // the node is first replaced by an empty map. Use Find where that would be a mistake.
   State& operator[](const Key& key);
-  // The node at a path through maps, lists and tuples, or null.
+  // Returns the node at a path through maps, lists and tuples, or null if there is none.
   const State* Find(const Path& path) const;
 
-  // Plain values are equal by type and contents, floats by their bits, and maps in their order.
-  // Anything that is not plain equals nothing.
+  // Plain values are equal by type and contents, floats by their bits, and maps in their order. A
+  // State that is not plain equals nothing, not even itself.
   bool operator==(const State& other) const;
 
  private:
@@ -201,7 +216,8 @@ struct Map::Item {
   State value;
 };
 
-// As Python would show it: {'lr': 0.001, 'betas': (0.9, 0.999)}. Safe to print.
+// Returns `state` as Python would show it: {'lr': 0.001, 'betas': (0.9, 0.999)}. The text is safe
+// to print, because control characters are escaped.
 std::string ToString(const State& state);
 
 }  // namespace shardkeep

@@ -1,4 +1,6 @@
-// Objects that take part in a State: modules, optimizers, variables, and types of your own.
+// Objects that take part in a State: modules, optimizers, variables, and types of your own. Users
+// call Ref or implement Stateful, which the adapters in dcp/torch/ and python/binding/ implement
+// too. Saves and loads call the objects.
 #pragma once
 
 #include <concepts>
@@ -18,11 +20,13 @@
 
 namespace shardkeep {
 
-// In which ways the options of a load let a tensor's shape differ from the saved one.
+// The ways in which the options of a load let a tensor's shape differ from the saved shape:
+// LoadOptions::ignore_trailing_ones, and a matching pattern in LoadOptions::resize.
 struct Leeway {
   bool trailing_ones = false;
   bool resize = false;
 
+  // Returns whether a tensor that was saved with the shape `saved` may be loaded as `wanted`.
   bool Allows(const Dims& saved, const Dims& wanted) const;
 };
 
@@ -30,52 +34,60 @@ struct Leeway {
 struct SavedTensor {
   Path path;
   DType dtype = DType::kUInt8;
-  // Of the whole tensor.
+  // The shape of the whole tensor, not of a shard.
   Dims shape;
   Leeway leeway;
 };
 
-// What a load has for a stateful object. Paths are from the object downwards.
+// What the checkpoint holds for one stateful object, as Stateful::Prepare is shown it. Paths are
+// relative to the object.
 struct Saved {
   std::vector<SavedTensor> tensors;
-  // Whether anything is saved at or under a path, or given for it in `overrides`.
+  // Returns whether anything is saved at or under a path, or is given for it in
+  // LoadOptions::overrides.
   std::function<bool(const Path&)> has;
-  // Whether the options of the load leave a path out. The other two do not show what they do.
+  // Returns whether the load's `parts` or `drop` leave a path out. `tensors` and `has` do not show
+  // saved keys that are left out.
   std::function<bool(const Path&)> leaves_out;
 
-  // The rest is internal, for the Python package.
+  // The members below are internal, for the Python package.
 
-  // Each leaf at and under a path, by its path from there, with what it is if it is a tensor. With
-  // `only_own`, it leaves out what only other ranks of the same job had.
+  // Returns each saved leaf at or under a path: the leaf's path from there, and its description if
+  // it is a tensor. `only_own` leaves out the leaves that only other ranks of the same job had.
   std::function<std::vector<std::pair<Path, std::optional<SavedTensor>>>(const Path&,
                                                                          bool only_own)>
       leaves;
-  // What is saved at and under a path, for keys that IsTelling accepts, by its path from there.
+  // Reads and returns the saved `param_groups` and `param_names` (see IsTelling) at or under a
+  // path, each with its path from there. An optimizer needs them before it can lay out its state.
   std::function<absl::StatusOr<std::vector<std::pair<Path, State>>>(const Path&)> tell;
-  // Whether a tensor of another shape is only reported.
+  // Whether a tensor of another shape is only reported, instead of failing the load.
   bool forgives_mismatch = false;
+  // The notes that were saved at or under the object.
   std::vector<Note> notes;
-  // What is known of the version of a module that has no note.
+  // The version to assume for a module that has no note: unknown, none because its state_dict had
+  // no `_metadata`, or the first version.
   enum class Versions : uint8_t { kUnknown, kNone, kFirst };
   Versions versions = Versions::kUnknown;
 };
 
-// What an object says about the state that it has just given. Paths are from the object downwards.
+// What a stateful object says about the state that it has just returned from Capture or Prepare.
+// Paths are relative to the object.
 struct Remarks {
-  // The keys of its state under which copies may differ harmlessly, as a module's buffers do. On
-  // other ranks, the lowest holder's copy stands for them.
+  // The top-level keys of the object's state under which the ranks' copies may differ harmlessly,
+  // as a module's buffers do. A load on other ranks takes the copy of the lowest rank that held
+  // one.
   std::vector<std::string> buffers;
 
-  // The rest is internal, for the Python package.
+  // The members below are internal, for the Python package.
 
-  // For a save.
+  // For a save: notes to store in the index, such as a module's version.
   std::vector<Note> notes;
-  // For a load: saved keys that the state lacks. What lies under one is added to the state, with
-  // whole tensors, if no rank wants any of it.
+  // For a load: saved keys that the object's state lacks. What lies under such a key is added to
+  // the state, with whole tensors, if no rank wants any of it.
   std::vector<Path> spare;
-  // Whether that holds also for tensors that were saved sharded.
+  // Whether `spare` also takes tensors that were saved sharded.
   bool gathers_spare = false;
-  // Whether it is not to be handed the plain values that only other ranks of the same job had.
+  // If true, the object is not handed the plain values that only other ranks of the same job had.
   bool takes_only_own = false;
 };
 
@@ -85,40 +97,50 @@ struct Verdict {
   std::vector<std::string> unexpected;
 };
 
-// Its functions are called on the thread that called Save or Load, and objects take their turns in
+// An object that supplies its own state. A save calls Capture. A load calls Prepare, fills the
+// state that Prepare returned, and passes that state to Restore.
+//
+// The functions are called on the thread that called Save or Load, and objects take their turns in
 // the order of their keys, so the functions may run collectives. An error, or an exception, from
-// any of them fails that call on every rank. NotFound, Aborted and DataLoss become
-// FailedPrecondition.
+// any of the functions fails the save or load on every rank. The codes NotFound, Aborted and
+// DataLoss become FailedPrecondition, so that they cannot be taken for a fault of the checkpoint.
 class Stateful {
  public:
   virtual ~Stateful() = default;
 
-  // What to save. It should share the object's tensors, and must not change the object.
+  // Returns the state to save, which should share the object's tensors instead of copying them.
+  // Must not change the object.
   virtual absl::StatusOr<State> Capture() = 0;
 
-  // What to load into. An object that makes its tensors lazily makes them here, from `saved`. It
-  // must not change yet, because the load can still be refused. `saved` lasts only for the call.
+  // Returns the state to load into. An object that makes its tensors lazily makes them here, from
+  // `saved`. The object itself must not change yet, because the load can still be refused. `saved`
+  // is valid only during the call.
   virtual absl::StatusOr<State> Prepare(const Saved& /*saved*/) { return Capture(); }
 
   // Receives the state from Prepare after every rank has read its data, with any further plain
   // values that were saved for the object.
   virtual absl::Status Restore(State loaded) = 0;
 
-  // Called after Capture and after Prepare.
+  // Returns remarks on the state that the object has just given. Called after Capture and after
+  // Prepare.
   virtual absl::StatusOr<Remarks> Remark() { return Remarks(); }
 
-  // Internal. Called after Restore. The policies of the load apply to what it returns.
+  // Internal. Called after Restore, and returns the keys that the object found missing or
+  // unexpected. The policies of the load apply to those keys.
   virtual Verdict Judge() { return {}; }
 
-  // For an optimizer: the local tensors of its parameters. It promises that only its step changes
-  // those and the tensors from Capture, so that a deferred save may copy them late.
+  // For an optimizer: returns the local tensors of its parameters. By returning any, the object
+  // promises that only its step changes those tensors and the ones from Capture, so that a deferred
+  // save may copy them late.
   virtual std::vector<State::Tensor> SteppedParameters() { return {}; }
 
-  // A run that takes a scheduler from its initial checkpoint goes on from that checkpoint's step.
+  // Returns whether the object is a learning-rate scheduler. By default, a run that takes a
+  // scheduler from its initial checkpoint goes on from that checkpoint's step.
   virtual bool IsScheduler() const { return false; }
 };
 
-// Stores a loaded plain value in a bool, a number or a string. An error if it does not fit.
+// Stores a loaded plain value in a bool, a number or a string. Returns FailedPrecondition if the
+// value does not fit the type of `variable`.
 template <typename T>
 absl::Status Assign(const State& value, T& variable) {
   const auto store = [&](const auto& fitting) {
@@ -143,8 +165,9 @@ absl::Status Assign(const State& value, T& variable) {
                                        " does not fit the type of its variable");
 }
 
-// A variable in a State: a save reads it, and a load sets it. It must outlive the State. A saved
-// value that does not fit its type fails the load, strict or not, after tensors have been filled.
+// Returns a State that refers to `variable`: a save reads the variable, and a load sets it. The
+// variable must outlive the State. A saved value that does not fit its type fails the load, strict
+// or not, after tensors have been filled.
 template <typename T>
   requires std::is_arithmetic_v<T> || std::same_as<T, std::string>
 State Ref(T& variable) {

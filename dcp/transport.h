@@ -1,4 +1,6 @@
-// Internal: moving tensors' bytes between ranks.
+// Internal: the interface for moving tensors' bytes between ranks. TransportDriver in dcp/exchange/
+// calls it. There are implementations for MPI and threads in dcp/comm/, for NCCL in dcp/cuda/, and
+// for gloo in python/binding/.
 #pragma once
 
 #include <cstddef>
@@ -12,33 +14,38 @@ namespace shardkeep {
 
 class Device;
 
-// Never empty, and at most 4 MiB: a tensor of any size travels in parts.
+// One send, receive or broadcast. `bytes` is never empty and is at most 4 MiB, so a larger tensor
+// travels in several transfers.
 struct Transfer {
   enum class Kind : uint8_t { kReceive, kSend, kBroadcast };
 
   Kind kind = Kind::kReceive;
-  // For a broadcast, which involves every rank, its root.
+  // The rank to send to or receive from. For a broadcast, which involves every rank, the root.
   int peer = 0;
   std::span<std::byte> bytes;
 };
 
-// A send and its receive have the same size, and those between two ranks match in the order in
-// which they start. So do broadcasts. Ranks start matching transfers in groups that match too.
+// Runs groups of transfers. A send and its receive have the same size. Sends and receives between
+// two ranks are matched in the order in which they start, and so are broadcasts. Ranks must start
+// matching transfers in groups that match too.
 //
-// It is used on one thread at a time, and only Abort may block.
+// A transport is used on one thread at a time, and only Abort may block.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Whose memory it moves, or null for the host's.
+  // Returns the GPU whose memory the transport moves, or null for host memory.
   virtual Device* device() const { return nullptr; }
 
-  // The group may be empty. Its memory stays in place until it has finished.
+  // Starts a group of transfers, which may be empty. The memory of the transfers must stay in place
+  // until the group has finished.
   virtual absl::Status Start(std::vector<Transfer> group) = 0;
-  // Moves transfers along. Returns how many more groups have finished, in the order of starting.
+  // Makes progress on the transfers. Returns how many groups have finished since the last Poll.
+  // Groups count as finished in the order in which they started.
   virtual absl::StatusOr<int> Poll() = 0;
 
-  // Gives up on every unfinished group. Returns whether their memory is sure to be left alone.
+  // Gives up on every unfinished group. Returns true if the transport is sure never to touch their
+  // memory again.
   virtual bool Abort() = 0;
 };
 
