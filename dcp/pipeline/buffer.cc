@@ -15,9 +15,11 @@ namespace shardkeep {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
+// The most idle buffers that the plain pool keeps.
 constexpr size_t kMostIdle = 16;
 
-// Huge pages make pinning a buffer for direct I/O cheap, and give the device few segments.
+// Maps one buffer, aligned to a huge page. Huge pages make pinning a buffer for direct I/O cheap,
+// and give the storage device few segments.
 std::byte* MapBuffer() {
   void* mapping = ::mmap(nullptr, kBufferSize + kHugePage, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -34,9 +36,9 @@ std::byte* MapBuffer() {
 
 }  // namespace
 
-// Pools are never destroyed, so that a call during exit still finds them. Only the plain one ever
-// frees a buffer: pinning is slow, and both it and a GPU's allocator may stall the caller's
-// streams.
+// A list of idle buffers: plain, pinned, or on one GPU. Pools are never destroyed, so that a call
+// during exit still finds them. Only the plain pool ever frees a buffer: pinning is slow, and both
+// pinning and a GPU's allocator may stall the caller's streams.
 class Buffer::Pool {
  public:
   static Pool& Plain() { return All().plain; }
@@ -48,7 +50,7 @@ class Buffer::Pool {
 
   static int Generation() { return All().generation; }
 
-  // Null if none is idle.
+  // Removes an idle buffer from the pool and returns it. Returns null if none is idle.
   std::byte* Take() {
     const std::scoped_lock lock(All().mutex);
     if (idle_.empty()) return nullptr;
@@ -77,7 +79,7 @@ class Buffer::Pool {
 
   static Pools& All() {
     static Pools& pools = []() -> Pools& {
-      // A child has none of the buffers.
+      // A forked child has none of the buffers (MADV_DONTFORK), so it starts with empty host pools.
       ::pthread_atfork([] { All().mutex.lock(); }, [] { All().mutex.unlock(); },
                        [] {
                          ++All().generation;

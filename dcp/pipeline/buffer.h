@@ -1,4 +1,5 @@
-// The buffers that all I/O passes through.
+// The pooled 4 MiB buffers that all I/O passes through. The reader, FileWriter, Copier, the
+// exchange and background saves borrow them.
 #pragma once
 
 #include <cstddef>
@@ -17,17 +18,20 @@ inline constexpr int64_t kBufferSize = 4 << 20;
 // for the second step.
 inline constexpr int64_t kWindowSize = 256 << 10;
 
-// When the target of a copy will be read: while it could still be in the CPU's cache, or not.
+// Tells a copy whether its target will be read while it could still be in the CPU's cache (kSoon),
+// or only later, in which case the copy may bypass the cache.
 enum class Reuse : uint8_t { kSoon, kLater };
 
-// A buffer that is borrowed from one of the process's pools.
+// kBufferSize bytes, borrowed from one of the process's pools and given back on destruction. The
+// contents start out undefined.
 class Buffer {
  public:
-  // In host memory, aligned for direct I/O. Throws std::bad_alloc.
+  // Borrows a buffer in host memory, aligned for direct I/O. Throws std::bad_alloc.
   Buffer();
-  // The same and, unless `device` is null, pinned.
+  // Returns an aligned buffer in host memory for copies to and from `device`. The buffer is pinned
+  // unless `device` is null.
   static absl::StatusOr<Buffer> For(Device* device);
-  // In the memory of `device`, or of the host if that is null.
+  // Returns a buffer in the memory of `device`, or in host memory if `device` is null.
   static absl::StatusOr<Buffer> On(Device* device);
 
   std::byte* data() const { return data_.get(); }
@@ -35,9 +39,11 @@ class Buffer {
 
  private:
   class Pool;
+  // The deleter that gives a buffer back to its pool.
   struct Return {
     Pool* pool;
-    // How many forks lay behind the process that borrowed it.
+    // The pools' count of forks when the buffer was borrowed. A forked child does not have its
+    // parent's buffers, and must not put them in a pool.
     int generation;
     void operator()(std::byte* data) const;
   };

@@ -18,11 +18,12 @@ Device* DeviceOf(const Region& from, const Region& to) {
   return from.device != nullptr ? from.device : to.device;
 }
 
+// Returns whether the elements along `axis` are consecutive on both sides of the copy.
 bool IsRun(const Axis& axis, int64_t element_size) {
   return axis.from == element_size && axis.to == element_size;
 }
 
-// The dimensions, from the one with the longest stride to the one with the shortest.
+// Returns a region's dimensions, from the one with the longest stride to the one with the shortest.
 Dims MemoryOrder(const Region& region) {
   Dims order(region.strides.size());
   std::iota(order.begin(), order.end(), 0);
@@ -30,7 +31,7 @@ Dims MemoryOrder(const Region& region) {
   return order;
 }
 
-// The same memory, with the dimensions in another order.
+// Returns a region over the same memory as `region`, with its dimensions in `order`.
 Region Reordered(const Region& region, const Dims& order) {
   Region result = region;
   for (size_t d = 0; d < order.size(); ++d) {
@@ -41,7 +42,8 @@ Region Reordered(const Region& region, const Dims& order) {
   return result;
 }
 
-// A region of host memory without gaps, whose elements lie in the order of those of `original`.
+// Returns a region at `memory`, on the host and without gaps, whose elements lie in the same order
+// as those of `original`.
 Region Mirror(const Region& original, std::byte* memory) {
   Region mirror{original.box, memory, original.dtype, original.strides};
   const Dims order = MemoryOrder(original);
@@ -102,7 +104,7 @@ absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
       const Region before = from.device == nullptr ? source : Mirror(source, staging_->data());
       const Region after = to.device == nullptr ? target : Mirror(target, staging_->data() + kHalf);
       if (from.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(source, before));
-      // Also waits for the last slab to leave the other half.
+      // Finish also waits for the previous slab to leave the second half of the staging buffer.
       SK_RETURN_IF_ERROR(Finish());
       CopyBox(slab, before, after, &caster_);
       if (to.device != nullptr) SK_RETURN_IF_ERROR(Enqueue(after, target));

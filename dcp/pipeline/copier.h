@@ -1,4 +1,5 @@
-// Copying between regions in any memory: the host's, or a GPU's.
+// Copying between regions in any memory: the host's, or a GPU's. The reader, CapturedState,
+// DeferredCopy, the Loader and the exchange use a Copier wherever a tensor may be on a GPU.
 #pragma once
 
 #include <memory>
@@ -11,7 +12,7 @@
 
 namespace shardkeep {
 
-// Passes casts on, and remembers whether one has overflowed.
+// A Caster that forwards to another, and remembers whether any cast has overflowed.
 class CastWatch final : public Caster {
  public:
   explicit CastWatch(const Caster* caster) : caster_(caster) {}
@@ -30,38 +31,45 @@ class CastWatch final : public Caster {
   mutable bool overflowed_ = false;
 };
 
-// For one worker thread. Copies that involve a GPU may be under way until Finish, or until the
-// copier is destroyed, and their memory must stay in place that long.
+// Copies regions, for one worker thread. Copies that involve a GPU may be under way until Finish
+// returns or the copier is destroyed, and their memory must stay in place that long.
 //
-// No kernels are used. What a GPU's copy engine cannot do well, which is casting, reordering and
-// reaching memory that is not pinned, is done on the host, in one more buffer.
+// No GPU kernels are used. What a GPU's copy engine cannot do well, which is casting, reordering
+// and reaching memory that is not pinned, is done on the host, in one more buffer.
 class Copier {
  public:
   // `caster` is needed only for casts.
   explicit Copier(const Caster* caster = nullptr) : caster_(caster) {}
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
-  // Only an error leaves anything to wait for, and it is the one to report.
+  // Waits for unfinished copies, and ignores their result. Copies are left unfinished only after an
+  // earlier error, which is the one to report.
   ~Copier() { Finish().IgnoreError(); }
 
-  // As the functions in region.h. `in` and `out` lie in a Buffer of the host's.
+  // Copy, Pack and Unpack do what CopyBox, Pack and Unpack in region.h do, for any memory. `in` and
+  // `out` must lie in a Buffer in host memory.
   absl::Status Copy(const Box& box, const Region& from, const Region& to);
   absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
                     Reuse reuse = Reuse::kSoon);
   absl::Status Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
                       const Region& to);
 
+  // Waits until every GPU copy that this copier has started is done.
   absl::Status Finish();
 
-  // An error that names the tensor `key` if a number has been too large for `dtype`.
+  // Returns an error that names the tensor `key` if any cast so far has met a number that is too
+  // large for its target type. `dtype` is that type, for the message.
   absl::Status CheckCasts(const Path* key, DType dtype) const;
 
  private:
+  // Queues a copy on the GPU, as copies of rows. Both regions have the same box and dtype.
   absl::Status Enqueue(const Region& from, const Region& to);
+  // Copies by way of `staging_`, where the CPU casts and reorders the elements.
   absl::Status CopyThroughHost(const Region& from, const Region& to);
 
   CastWatch caster_;
   std::unique_ptr<Buffer> staging_;
+  // The GPUs that Finish must wait for.
   absl::InlinedVector<Device*, 1> busy_;
 };
 

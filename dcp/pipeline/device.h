@@ -1,4 +1,5 @@
-// A GPU, as the engine sees it. Only dcp/cuda knows that it is CUDA's.
+// The interface through which the engine uses a GPU without including CUDA. dcp/cuda/ implements
+// it. Copier, Buffer, FlatState and the exchange call it.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +14,8 @@ namespace shardkeep {
 
 class Transport;
 
-// `count` rows of `width` bytes. A pitch is the distance between rows, and at least `width`.
+// A copy of `count` rows of `width` bytes. A pitch is the distance in bytes from the start of one
+// row to the start of the next, and is at least `width` if there are several rows.
 struct RowCopy {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
@@ -23,32 +25,37 @@ struct RowCopy {
   int64_t to_pitch = 0;
 };
 
-// Thread-safe, and lives as long as the process. It has one queue of copies, which run in order.
+// One GPU, with one queue of copies that run in order. A Device is thread-safe, and lives as long
+// as the process.
 class Device {
  public:
   virtual ~Device() = default;
 
-  // The same in all processes that use this GPU, and in no others.
+  // Returns bytes that identify the GPU: equal in all processes that use this GPU, and different
+  // for any other GPU.
   virtual const std::string& identity() const = 0;
 
-  // Makes later copies wait for the work that is now on a stream of the caller's.
+  // Makes later copies wait for the work that has been put on `stream`, a stream of the caller's.
   virtual absl::Status Follow(void* stream) = 0;
 
-  // Rank 0 makes an invitation, and with it every rank makes its end of a transport between GPUs.
-  // Connect does not wait for the other ranks: the transport's first group does, and fails if need
-  // be.
+  // Invite and Connect set up a transport between GPUs. Rank 0 calls Invite, and every rank passes
+  // the resulting invitation to Connect to get its end of the transport. Connect does not wait for
+  // the other ranks: the transport's first group does, and fails if they cannot connect.
   virtual absl::StatusOr<std::string> Invite() = 0;
   virtual std::unique_ptr<Transport> Connect(const std::string& invitation, int rank, int size) = 0;
 
-  // The rest may change the thread's current GPU, and so is for Shardkeep's own threads.
+  // The functions below may change the calling thread's current GPU, so only Shardkeep's own
+  // threads may call them.
 
-  // Each end is in this GPU's memory or in the host's.
+  // Adds a copy to the queue. Its source and its target are each in this GPU's memory or in the
+  // host's.
   virtual absl::Status Enqueue(const RowCopy& copy) = 0;
   // Sleeps until everything in the queue is done.
   virtual absl::Status Finish() = 0;
 
-  // Both are for good. Pinned memory serves every GPU.
+  // Pins host memory for copies to and from any GPU. The memory is never unpinned.
   virtual absl::Status Pin(std::span<std::byte> host_memory) = 0;
+  // Allocates `size` bytes on this GPU. The memory is never freed.
   virtual absl::StatusOr<std::byte*> Allocate(int64_t size) = 0;
 };
 

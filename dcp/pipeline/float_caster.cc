@@ -10,13 +10,13 @@ namespace {
 constexpr uint32_t kSign = 0x8000'0000;
 constexpr uint32_t kInfinity = 0x7f80'0000;
 
-// Drops the low bits, rounding to the nearest and a tie to the even.
+// Drops the low kDropped bits, rounding to the nearest value, and to the even one in a tie.
 template <int kDropped>
 uint32_t Rounded(uint32_t bits) {
   return (bits + (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
 }
 
-// The upper half of a float.
+// A bfloat16, which is the upper half of a float.
 struct BFloat16 {
   BFloat16() = default;
   explicit BFloat16(float number) {
@@ -28,7 +28,7 @@ struct BFloat16 {
   uint16_t bits = 0;
 };
 
-// Five bits of exponent, whose bias is less by 112 than a float's, and ten of fraction.
+// A float16: five bits of exponent, whose bias is 112 less than a float's, and ten of fraction.
 struct Float16 {
   static constexpr uint32_t kRebias = 112 << 23;
 
@@ -36,7 +36,8 @@ struct Float16 {
   explicit Float16(float number) {
     const auto wide = std::bit_cast<uint32_t>(number);
     const uint32_t size = wide & ~kSign;
-    // Floats from 0.5 up are as far apart as the subnormal ones here, so the addition rounds.
+    // Floats from 0.5 to 1 are as far apart as subnormal float16s, so adding 0.5 rounds a tiny
+    // number correctly.
     const uint32_t tiny =
         std::bit_cast<uint32_t>(std::fabs(number) + 0.5F) - std::bit_cast<uint32_t>(0.5F);
     const uint32_t narrow = size > kInfinity                           ? 0x7e00
@@ -64,7 +65,8 @@ bool IsFinite(T number) {
   return std::fabs(static_cast<Wide>(number)) <= std::numeric_limits<Wide>::max();
 }
 
-// Masks use the largest number of a type for infinity.
+// Returns whether the size of `number` is below the largest finite value of its type. Masks use
+// that value to mean infinity, so its overflow is no error.
 template <typename T>
 bool IsBelowLargest(T number) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -75,7 +77,8 @@ bool IsBelowLargest(T number) {
   }
 }
 
-// As in torch, a double goes by way of a float.
+// Casts `count` elements, and returns how many overflowed. As in torch, a double is first rounded
+// to a float.
 template <typename From, typename To>
 int64_t Convert(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
   int overflows = 0;

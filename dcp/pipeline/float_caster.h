@@ -1,4 +1,5 @@
-// Casts between the four ordinary floating types, with the results of torch's and without LibTorch.
+// Casts between float16, bfloat16, float32 and float64, with the same results as torch. Exports and
+// conversions (dcp/export/) use it, so that the `shardkeep` command needs no LibTorch.
 #pragma once
 
 #include "shardkeep/dcp/array.h"

@@ -12,6 +12,7 @@ namespace {
 // A request to an object store costs about as much as reading this many more bytes.
 constexpr int64_t kLargestGap = 1 << 20;
 
+// Cuts what one request wants into segments, with a cut at the end of each cell.
 class Segmenter {
  public:
   Segmenter(const ReadRequest& request, int64_t block_size, int64_t cell, std::vector<Segment>& out)
@@ -21,8 +22,9 @@ class Segmenter {
         cell_(cell),
         out_(out) {}
 
-  // Covers `box` from its first element to its last, unless there are gaps that may hold a whole
-  // block. The outermost dimension has the widest gaps.
+  // Adds segments that cover `box` from its first element to its last. If a gap between its rows
+  // may hold a whole block, adds the rows one by one instead. The outermost dimension has the
+  // widest gaps.
   void Add(Box box) {
     const int64_t size = SizeOf(request_.dtype);
     const int64_t reach = Reach(box.shape, strides_);
@@ -84,8 +86,8 @@ Device* AnyDevice(std::span<const ReadRequest> requests) {
   return nullptr;
 }
 
-// Without checksums an element may cross the end of a cell, and a task needs room for a little
-// more.
+// In a format without checksums an element may cross the end of a cell, so the cell is smaller than
+// a buffer to leave room for that element.
 int64_t CellSize(const CheckpointReader& checkpoint) {
   return checkpoint.summary().has_checksums ? kBufferSize : kBufferSize - kWindowSize;
 }

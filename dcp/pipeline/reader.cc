@@ -10,7 +10,8 @@
 namespace shardkeep {
 namespace {
 
-// `data` is whole blocks of the task, from `offset`.
+// Checks `data`, which is whole blocks of the task's file from `offset` on, against their
+// checksums. The error names the keys in the damaged block.
 absl::Status Check(CheckpointReader& checkpoint, const ReadTask& task, int64_t offset,
                    std::span<const std::byte> data) {
   SK_ASSIGN_OR_RETURN(const std::optional<Range> block,
@@ -31,7 +32,8 @@ absl::Status Check(CheckpointReader& checkpoint, const ReadTask& task, int64_t o
                                                   keys.empty() ? "" : ", in " + ListSome(keys))));
 }
 
-// `data` holds these bytes of the task's file, which one segment wants.
+// Records the CRC of `bytes` of the task's file, if the format has CRCs. `data` holds those bytes,
+// and one segment wants them.
 void NoteCrc(CheckpointReader& checkpoint, const ReadTask& task, Range bytes,
              const std::byte* data) {
   if (!checkpoint.summary().has_crcs || bytes.size() <= 0) return;
@@ -39,7 +41,7 @@ void NoteCrc(CheckpointReader& checkpoint, const ReadTask& task, Range bytes,
 }
 
 // Runs one task, a window at a time. Data that is in the page cache is read by the window, where
-// possible straight into its tensor. Other data is first read whole, in one request to the device.
+// possible straight into its tensor. Other data is first read whole, in one request to storage.
 class TaskReader {
  public:
   TaskReader(CheckpointReader& checkpoint, const ReadTask& task, const Buffer& buffer,
@@ -48,9 +50,10 @@ class TaskReader {
 
   absl::Status Run() {
     SK_ASSIGN_OR_RETURN(file_, checkpoint_.Handle(task_.file));
-    // A check of the stored bytes must not be answered from memory.
+    // A task that only checks bytes must read them from storage, not from the page cache.
     const bool only_checking = task_.segments[0].request->into.data == nullptr;
-    // A copy to a GPU is still under way when the next window is read.
+    // A copy to a GPU is still under way when the next window is read, so the windows of such a
+    // task cannot share one place in the buffer.
     const bool for_device = std::ranges::any_of(task_.segments, [](const Segment& segment) {
       return segment.request->into.device != nullptr;
     });
@@ -75,7 +78,8 @@ class TaskReader {
   }
 
  private:
-  // Whether the bytes are unlikely to be wanted again, by this rank or by another on its machine.
+  // Returns whether the task's bytes are unlikely to be wanted again, by this rank or by another on
+  // its machine.
   bool IsAllMine() const {
     return task_.bytes.size() > kWindowSize &&
            std::ranges::all_of(task_.segments, [](const Segment& segment) {
@@ -85,13 +89,14 @@ class TaskReader {
            });
   }
 
-  // The elements of a segment that start in a window, as bytes of the file.
+  // Returns the elements of a segment that start in a window, as bytes of the file.
   static Range Share(const Segment& segment, Range window) {
     return {std::max(segment.bytes.start, NextElement(*segment.request, window.start)),
             std::min(segment.bytes.stop, NextElement(*segment.request, window.stop))};
   }
 
-  // Where bytes of a request's piece go, if they go there unchanged and in one run; otherwise null.
+  // Returns the address in the request's region where `bytes` of the file belong, if they go there
+  // unchanged and in one run. Returns null if not.
   static std::byte* Landing(const ReadRequest& request, Range bytes) {
     const Region& into = request.into;
     if (into.data == nullptr || into.dtype != request.dtype) return nullptr;
@@ -136,7 +141,7 @@ class TaskReader {
       if (casts.ok()) casts = copier_.CheckCasts(request.key, request.into.dtype);
       NoteCrc(checkpoint_, task_, bytes, data + (bytes.start - window.start));
     }
-    // Last, because the copy has by now brought the window into the CPU's cache.
+    // The checksum comes last, because the copy has brought the window into the CPU's cache.
     SK_RETURN_IF_ERROR(Check(checkpoint_, task_, window.start, std::span(data, window.size())));
     return casts;
   }

@@ -1,6 +1,8 @@
-// Reading, checking and delivering the bytes that requests ask for.
+// Reading, checking and delivering the bytes that ReadRequests ask for. Loads, Convert, Verify,
+// Diff and the exchange's FileSupply call these functions.
 //
-// Every block is checked against its checksum. After an error, the regions may hold anything.
+// Every block is checked against its checksum. After an error, the requests' regions may hold
+// anything.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +14,18 @@
 
 namespace shardkeep {
 
-// On the workers' threads, advancing their progress. `caster` is needed only for casts.
+// Runs the tasks of `plan` on the threads of `workers`, and advances their progress. `caster` is
+// needed only for casts.
 absl::Status ReadInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
                             const Caster* caster = nullptr);
 
-// On this thread, with one buffer: for use within a worker's task.
+// Plans and reads `requests` on the calling thread, with one buffer. For use within a worker's
+// task.
 absl::Status ReadHere(CheckpointReader& checkpoint, std::span<const ReadRequest> requests,
                       const Caster* caster = nullptr);
 
-// Puts all the bytes of a task at `out`, whatever its requests' regions are.
+// Reads and checks all the bytes of `task`, and puts them at `out` as they are in the file. The
+// regions of the task's requests are not filled.
 absl::Status ReadBlocks(CheckpointReader& checkpoint, const ReadTask& task, std::byte* out);
 
 }  // namespace shardkeep

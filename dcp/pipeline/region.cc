@@ -11,7 +11,7 @@
 namespace shardkeep {
 namespace {
 
-// Below the size at which LibTorch would start threads of its own.
+// How many elements are cast at a time: too few for LibTorch to start threads of its own.
 constexpr int64_t kCastElements = 16 << 10;
 
 template <int64_t kSize>
@@ -59,7 +59,8 @@ void StreamCopy(std::byte* to, const std::byte* from, int64_t size) {
   std::memcpy(to, from, size);
 }
 
-// Packs a slab, converts it, and spreads it out. The caster sees only aligned, packed memory.
+// Casts `box` a slab at a time: packs the slab, converts it, and unpacks it into `to`. The caster
+// sees only aligned, packed memory.
 void CastBox(const Box& box, const Region& from, const Region& to, const Caster& caster) {
   const int64_t total = box.Volume();
   const int64_t most = std::min(total, kCastElements);

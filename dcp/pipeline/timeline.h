@@ -1,4 +1,5 @@
-// Measuring the phases of a call.
+// Measuring the phases of a call, for the Timing in its report. Saves, loads and exports each keep
+// a Timeline.
 #pragma once
 
 #include <chrono>
@@ -15,19 +16,20 @@ class Timeline {
     phases_.push_back({std::move(first_phase), wall_start_});
   }
 
-  // Ends the current phase.
+  // Ends the current phase, and begins one called `name`.
   void Enter(std::string name) {
     EndPhase();
     const auto offset = std::chrono::duration_cast<Wall::duration>(entered_ - start_);
     phases_.push_back({std::move(name), wall_start_ + offset});
   }
 
-  // Notes that the caller goes on from here. Only the first time counts.
+  // Records that the caller stops being blocked here, while the work goes on in the background.
+  // Only the first call counts.
   void Unblock() {
     if (blocked_ < 0) blocked_ = Seconds(Clock::now() - start_);
   }
 
-  // Sets all but the bytes.
+  // Ends the current phase, and sets every field of `timing` but `job_bytes`.
   void Finish(Timing& timing) {
     EndPhase();
     timing.phases = phases_;
@@ -51,6 +53,7 @@ class Timeline {
   Wall::time_point wall_start_ = Wall::now();
   Clock::time_point entered_ = start_;
   std::vector<Phase> phases_;
+  // The seconds from the start until Unblock. Negative until Unblock is called.
   double blocked_ = -1;
 };
 

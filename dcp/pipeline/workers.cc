@@ -12,7 +12,8 @@ constexpr int kUsualThreads = 8;
 
 }  // namespace
 
-// An answer arrives in memory of the client's, which grows by doubling.
+// An object store's answer arrives in the client's own memory, which grows by doubling and so may
+// take twice a buffer.
 void Workers::WillRead(const Store& store) {
   if (!store.HoldsObjects()) return;
   for_stores_ = RequestsAtOnce(store);
@@ -30,7 +31,7 @@ int Workers::ThreadsFor(int buffers) const {
   const int most = threads_.value_or(std::max<int>(kUsualThreads, for_stores_));
   if (buffers == 0) return most;
   const int64_t each = buffers * kBufferSize + held_by_reads_ + held_by_writes_;
-  // One more part may be waiting for the next thread.
+  // The budget leaves room for one more upload part, which may be waiting for the next thread.
   return static_cast<int>(std::clamp<int64_t>((memory_ - held_by_writes_) / each, 1, most));
 }
 

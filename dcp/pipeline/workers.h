@@ -1,4 +1,5 @@
-// The threads of one call, with their progress and their stop signal.
+// The worker threads of one call, with their memory budget, progress and stop signal. Each
+// Operation owns a Workers, on which the reader, FileWriter and the exchange run their tasks.
 #pragma once
 
 #include <atomic>
@@ -12,49 +13,58 @@
 
 namespace shardkeep {
 
-// Work that both reads and writes takes two buffers.
+// The smallest memory budget. Work that both reads and writes takes two buffers.
 inline constexpr int64_t kLeastMemory = 2 * kBufferSize;
 
-// For work that is dropped because of an error elsewhere, which is the one that gets reported.
+// Returns the status of work that is dropped because of an error elsewhere. That other error is the
+// one that gets reported.
 inline absl::Status Cancelled() { return absl::CancelledError("the job has failed"); }
 
 class Workers {
  public:
+  // `threads` and `memory` are the options of those names in RunOptions.
   Workers(std::optional<int> threads, int64_t memory) : threads_(threads), memory_(memory) {}
 
-  // Tells them of a store that the call reads. They allow for its slowness and for its buffers.
+  // Declares that the call reads from `store`. For an object store, which is slow and holds buffers
+  // of its own, the default number of threads rises and each thread counts for more memory.
   void WillRead(const Store& store);
-  // The same for one that it writes, with files of at most this size.
+  // Declares that the call writes files of at most `largest` bytes to `store`. For a store that
+  // uploads in parts, the default number of threads rises and each thread also counts for a part.
   void WillWrite(const Store& store, int64_t largest);
 
-  // Runs tasks 0 to count - 1, started in order, on as many threads as the budget has `buffers`
-  // each for. Stops at the first error or exception, and returns it.
+  // Runs `task` for 0 to count - 1, started in that order, on ThreadsFor(buffers) threads. Stops at
+  // the first error or exception, and returns it as a status.
   absl::Status ForEach(int64_t count, int buffers, absl::FunctionRef<absl::Status(int64_t)> task);
 
-  // How many threads that is, at most.
+  // Returns how many threads may run if each holds `buffers` buffers: as many as the budget has
+  // room for, within the limit on threads, and at least one.
   int ThreadsFor(int buffers) const;
 
   // Takes bytes out of the budget, for buffers that the caller holds.
   void SetAside(int64_t bytes) { memory_ -= bytes; }
 
+  // Makes ForEach fail with Cancelled() instead of starting further tasks. For any thread.
   void Cancel() { cancelled_ = true; }
   bool cancelled() const { return cancelled_; }
 
-  // Progress, in bytes.
+  // The progress that RunOptions::on_progress is given, in bytes. Expect adds to the total, and
+  // Advance to the bytes that are done.
   void Expect(int64_t bytes) { expected_ += bytes; }
   void Advance(int64_t bytes) { done_ += bytes; }
   int64_t expected() const { return expected_; }
   int64_t done() const { return done_; }
 
-  // A count that rises while work is getting done.
+  // Ticks are a count that rises while work is getting done. Operation watches the count to detect
+  // a stalled rank.
   void Tick() { ++ticks_; }
   int64_t ticks() const { return ticks_; }
 
  private:
   std::optional<int> threads_;
   int64_t memory_;
+  // How many requests the call's object store wants under way at once, or 0 without one.
   std::atomic<int> for_stores_ = 0;
-  // What a store holds for each thread that has a buffer.
+  // The bytes that a store holds for each thread that has a buffer, in reading and in writing.
   std::atomic<int64_t> held_by_reads_ = 0;
   std::atomic<int64_t> held_by_writes_ = 0;
   std::atomic<bool> cancelled_ = false;

@@ -83,7 +83,7 @@ absl::StatusOr<WriteFile*> FileWriter::FileOf(size_t f) {
   return progress.file->get();
 }
 
-// Puts these bytes of a file at `out`, with zeros between the records.
+// Puts `bytes` of a file at `out`, with zeros between the records.
 absl::Status FileWriter::Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const {
   std::vector<Fragment> fragments;
   int64_t filled = bytes.start;
@@ -99,7 +99,8 @@ absl::Status FileWriter::Fill(size_t file, Range bytes, std::byte* out, Reuse re
   return source_.fill(fragments, reuse);
 }
 
-// Tasks start in order, so the earliest never waits.
+// Waits until the file's earlier tasks have had their turns. Tasks start in order, so the earliest
+// never waits and there is no deadlock.
 absl::Status FileWriter::AwaitTurn(const Task& task) {
   Progress& progress = progress_[task.file];
   std::unique_lock lock(progress.mutex);
@@ -143,8 +144,9 @@ absl::Status FileWriter::WriteWhole(const Task& task, WriteFile& file) {
   return absl::OkStatus();
 }
 
-// The kernel copies each window while it is still in the CPU's cache. It lets one thread at a time
-// write a file, and those that waited for it there would spin.
+// Writes a task a window at a time, for a file system in memory, so that the kernel copies each
+// window while it is still in the CPU's cache. The kernel lets one thread at a time write a file,
+// and threads that waited there would spin, so they wait on a mutex instead.
 absl::Status FileWriter::WriteByWindow(const Task& task, WriteFile& file) {
   OutputFile& output = *files_[task.file];
   const std::scoped_lock lock(progress_[task.file].mutex);

@@ -1,4 +1,5 @@
-// Streaming a rank's records into files.
+// Streaming a rank's records into files of any format. CommitRounds makes the FileWriter of a save
+// or an export, and Staging fills its buffers ahead of time for a background save.
 #pragma once
 
 #include <atomic>
@@ -17,7 +18,8 @@
 
 namespace shardkeep {
 
-// Some bytes of a record, always whole elements, and where to put them.
+// A range of a record's bytes, always whole elements, and where to put them. `bytes` counts from
+// the start of the record.
 struct Fragment {
   const Record* record = nullptr;
   Range bytes;
@@ -26,11 +28,13 @@ struct Fragment {
 
 // Where the bytes of records come from.
 struct RecordSource {
-  // Called from several threads at once.
+  // Copies the bytes of each fragment to its `out`. Called from several threads at once.
   std::function<absl::Status(std::span<const Fragment>, Reuse)> fill;
-  // Whether `fill` reads files. It then has a buffer of its own, and is asked for more at a time.
+  // Whether `fill` reads files. If so, `fill` uses a buffer of its own, and is asked for a whole
+  // buffer at a time instead of a window.
   bool reads_files = false;
-  // A GPU that `fill` copies from, if any. It is then asked for more at a time, in pinned memory.
+  // A GPU that `fill` copies from, or null. With a GPU, `fill` is asked for a whole buffer at a
+  // time, in pinned memory.
   Device* device = nullptr;
 };
 
@@ -39,44 +43,53 @@ struct WrittenFile {
   int64_t size = 0;
 };
 
-// Writes and syncs files. The work is divided into numbered tasks, of a buffer each. Every task
-// must be written once: in any order, unless its file is framed or stored in order. Those of
-// one part should follow each other, or the store's memory grows.
+// Writes and syncs files. The work is divided into numbered tasks, each of which covers up to one
+// buffer of one file. Every task must be written once. The order is free, unless the file's format
+// (OutputFile::frames_in_order) or its store (Writing::in_order) needs the bytes in order. The
+// tasks of one upload part should follow each other, because the store holds a part in memory until
+// it is complete.
 class FileWriter {
  public:
+  // `source` and `workers` must outlive the writer.
   FileWriter(Location folder, OutputFiles files, const RecordSource& source, Workers& workers);
 
   int64_t tasks() const { return std::ssize(tasks_); }
+  // Returns the records that have bytes in `task`.
   std::span<const Record> RecordsOf(int64_t task) const {
     return files_[tasks_[task].file]->RecordsIn(tasks_[task].bytes);
   }
 
-  // Before the first write: each file takes the permissions of this one.
+  // Makes each new file take the permissions of the file at the path `predecessor`, unless that is
+  // empty. Call before the first write.
   void Succeed(std::string predecessor) { predecessor_ = std::move(predecessor); }
 
-  // Whether it is in the same part of a stored file as the task before it.
+  // Returns whether `task` is in the same upload part as the task before it. A file that is stored
+  // in order counts as one part.
   bool Continues(int64_t task) const;
 
-  // Copies a task's bytes into `buffer`, from where they will be written. The source is not asked
-  // for them again. May be called for several tasks at once.
+  // Copies a task's bytes into `buffer`, from where they will be written, so `buffer` must stay
+  // alive until then. The source is not asked for them again. May be called for several tasks at
+  // once.
   absl::Status Stage(int64_t task, const Buffer& buffer);
 
+  // Writes `tasks` on the worker threads, and waits for them. A file is finished and synced with
+  // its last task.
   absl::Status Write(std::span<const int64_t> tasks);
   absl::Status WriteAll();
 
-  // Every file that it has created, also after a failure.
+  // Returns every file that the writer has created, also after a failure.
   std::vector<WrittenFile> Created() const;
 
  private:
-  // A file is created by the first of its tasks and finished by the last, so that few are open at a
-  // time, and syncing one overlaps with writing the next.
+  // How far one file has got. A file is created by the first of its tasks and finished by the last,
+  // so that few files are open at a time, and syncing one overlaps with writing the next.
   struct Progress {
     std::mutex mutex;
     absl::StatusOr<std::unique_ptr<WriteFile>> file = nullptr;
     std::atomic<int64_t> tasks_left = 0;
     int64_t trailer_size = 0;
     Writing writing;
-    // If its tasks take turns: where the one starts whose turn it is.
+    // For a file whose tasks go in order: the offset of the task whose turn it is.
     int64_t turn = 0;
     std::condition_variable advanced;
   };
@@ -84,11 +97,13 @@ class FileWriter {
   struct Task {
     size_t file = 0;
     Range bytes;
+    // The buffer that Stage has filled, or null if the task is not staged.
     std::byte* staged = nullptr;
   };
 
   bool fills_slowly() const { return source_.reads_files || source_.device != nullptr; }
 
+  // Returns file number `f`, creating it on the first call.
   absl::StatusOr<WriteFile*> FileOf(size_t f);
   absl::Status Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const;
   absl::Status AwaitTurn(const Task& task);
@@ -104,7 +119,7 @@ class FileWriter {
   Workers& workers_;
   std::vector<Progress> progress_;
   std::vector<Task> tasks_;
-  // Of a task that failed, for those that wait for it.
+  // The error of the first task that failed, so that tasks waiting for their turn give up.
   std::mutex failure_mutex_;
   absl::Status failure_;
 };
