@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kSamples = 256;
 constexpr int64_t kSampleSize = 1 << 10;
 
-// Covers the region's position too, so that shards in a different order differ.
+// Returns a hash of a region's elements, or of samples of them. The hash covers the region's
+// position too, so that shards in a different order differ.
 absl::StatusOr<uint64_t> FingerprintOf(const Region& region, ReplicaCheck check) {
   const int64_t size = SizeOf(region.dtype);
   const int64_t total = region.box.Volume();
@@ -79,7 +80,7 @@ absl::StatusOr<CapturedState> CapturedState::TakeLeaves(const State& state, int 
 }
 
 absl::Status CapturedState::AddSubtree(int leaf, int64_t key, const State& value) {
-  // It holds no DTensor, so the rank does not matter.
+  // A PerRank holds no DTensor, so the rank and the world size do not matter.
   SK_ASSIGN_OR_RETURN(CapturedState taken, TakeLeaves(value, 0, 1, &flat_.leaves[leaf].path));
   if (flat_.device == nullptr) flat_.device = taken.device();
   subtrees_[leaf][key] = std::make_unique<CapturedState>(std::move(taken));

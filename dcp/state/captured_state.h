@@ -1,5 +1,6 @@
-// A rank's state, ready to be saved: tensors and large bytes are viewed in place, and the rest is
-// encoded.
+// A rank's state, ready to be saved: tensors and large Bytes are viewed in place, and other plain
+// values are encoded. Save and SaveAsync capture a state to write it, and LiveState captures one
+// for a gather, a scatter, a reshard or an export.
 #pragma once
 
 #include <cstdint>
@@ -17,43 +18,56 @@
 
 namespace shardkeep {
 
+// Leaves are identified by their position in leaves(). The value of a PerRank leaf is captured as a
+// CapturedState of its own, called a subtree.
 class CapturedState {
  public:
-  // Calls Capture on stateful objects. `state` must outlive the result.
+  // Captures this rank's `state`, calling Capture on its stateful objects. `state` must outlive the
+  // result.
   static absl::StatusOr<CapturedState> Take(const State& state, int rank, int world_size);
-  // For the full state of a scatter, which has no DTensor, and whose PerRanks stand for all ranks'.
+  // Captures the full state of a scatter, which must outlive the result. Returns an error if `full`
+  // has a DTensor, or a PerRank without the ranks' values in all().
   static absl::StatusOr<CapturedState> TakeFull(const State& full);
 
   const std::vector<Leaf>& leaves() const { return flat_.leaves; }
-  // Copies any large bytes of the leaf. For one thread at a time.
+  // Returns the encoded value of a plain leaf or, after Take, the encoded catalog of a PerRank's
+  // subtree. Copies any large Bytes of the leaf. For one thread at a time.
   const std::string& bytes(int leaf) const { return bytes_[leaf].Joined(); }
-  // Of a PerRank: its value, or in a full state, all its values by key.
+  // The subtrees of a PerRank leaf. After Take there is one, for this rank's value. After TakeFull
+  // there is one for each key of PerRank::all().
   using Subtrees = std::map<int64_t, std::unique_ptr<CapturedState>>;
   const CapturedState& subtree(int leaf) const { return *subtrees(leaf).begin()->second; }
   const Subtrees& subtrees(int leaf) const { return subtrees_.at(leaf); }
-  // A GPU that one of its tensors is on, or null.
+  // Returns a GPU that one of the state's tensors is on, or null if there is none.
   Device* device() const { return flat_.device; }
-  // Whether a plain value refers to memory that the caller may change after the call of a save.
+  // Returns whether a plain value refers to memory that the caller may change once the call of a
+  // save has returned (see Bytes::lent).
   bool HasLentBytes() const;
 
-  // Its own, and those of the subtrees.
+  // Returns the FlatState of this state, followed by those of its subtrees.
   std::vector<FlatState*> FlatStates();
 
+  // Returns a description of each leaf, for the planner.
   std::vector<LeafSpec> Specs() const;
+  // Returns the notes of the stateful objects, with paths from the root of the state.
   std::vector<Note> Notes() const;
-  // The catalog that has each leaf whole, on rank 0.
+  // Returns a catalog in which rank 0 holds every leaf whole.
   Catalog AsWhole() const;
 
-  // One for each box of a tensor, or one for a value.
+  // Returns the hashes by which ranks compare their copies of a leaf: one for each box of a tensor,
+  // or one for a plain value.
   absl::StatusOr<Fingerprints::mapped_type> Fingerprint(int leaf, ReplicaCheck check) const;
 
-  // The records of these writes, and their source, which refers to this snapshot.
+  // What a FileWriter needs: the records, and the source of their bytes. The source refers to this
+  // CapturedState, which must outlive it.
   struct Output {
     std::vector<Record> records;
-    // For each record, as in Leaf.
+    // For each record, whether its bytes stay as they are after the call of a save has returned.
     std::vector<bool> steady;
     RecordSource source;
   };
+  // Returns the records for the `writes` that the plan gives this rank. `leaf_of_entry` maps each
+  // catalog entry to its leaf.
   std::unique_ptr<Output> Prepare(const std::vector<Write>& writes,
                                   const std::vector<int>& leaf_of_entry) const;
 
@@ -67,19 +81,23 @@ class CapturedState {
 
   CapturedState() = default;
 
-  // Leaves out the subtrees.
+  // Flattens `state` and encodes its plain values, without capturing the subtrees of PerRanks.
+  // `inside` is the path of the PerRank whose value `state` is, or null for a whole state.
   static absl::StatusOr<CapturedState> TakeLeaves(const State& state, int rank, int world_size,
                                                   const Path* inside);
   absl::Status AddSubtree(int leaf, int64_t key, const State& value);
-  // The leaves that are a PerRank, in the order in which their objects are to be asked.
+  // Returns the PerRank leaves, in the order in which the objects in them are to be captured.
   std::vector<int> PerRankLeaves() const;
   bool HasPickles(int leaf) const;
   bool HasPickles() const;
+  // Adds a record for each leaf of this subtree, as parts of the per-rank entry `entry`. Tied
+  // leaves get none.
   void AddParts(int entry, std::vector<Record>& records,
                 std::vector<RecordData>& data_of_records) const;
 
   FlatState flat_;
-  // By leaf: the encoded value, or the encoded catalog of a PerRank's subtree.
+  // For each leaf: the encoded value, or the encoded catalog of a PerRank's subtree. Empty for a
+  // tensor.
   std::vector<EncodedValue> bytes_;
   absl::flat_hash_map<int, Subtrees> subtrees_;
 };

@@ -19,7 +19,8 @@ Key PositionIn(const State& sequence, int64_t position) {
           position};
 }
 
-// After an error in either of its two steps, path() is where that was.
+// Fills a FlatState in two steps: OpenObjects, and then Visit. After an error in either, path() is
+// the key at which the error happened.
 class Flattener {
  public:
   Flattener(const FlatState::Context& context, FlatState& flat) : context_(context), flat_(flat) {}
@@ -88,7 +89,8 @@ class Flattener {
     return OpenObjects(opened.state, unopened.depth + 1);
   }
 
-  // Leaves what is nested too deeply for Visit to refuse.
+  // Lists the outermost stateful objects under `node`. Skips what is nested too deeply, which Visit
+  // then refuses.
   void FindObjects(const State& node, size_t depth, std::vector<Unopened>& found) {
     if (depth > kMaxDepth) return;
     const auto search = [&](const Key& key, const State& child) {
@@ -109,7 +111,8 @@ class Flattener {
     }
   }
 
-  // Growing a step at a time would move thousands of large leaves again and again.
+  // Reserves room for `more` leaves. Growing a step at a time would move thousands of large leaves
+  // again and again.
   void MakeRoom(size_t more) {
     std::vector<Leaf>& leaves = flat_.leaves;
     if (leaves.size() + more <= leaves.capacity()) return;
@@ -188,8 +191,9 @@ class Flattener {
     return absl::OkStatus();
   }
 
-  // Empty tensors all have a null address, and temporary copies have addresses of their own, so
-  // those are tied only by being one object.
+  // Sets `leaf.tied_to` if an earlier leaf is the same tensor. Empty tensors all have a null
+  // address, and temporary copies have addresses of their own, so those are tied only by being one
+  // object.
   void FindTie(Leaf& leaf) {
     const bool by_address = !leaf.regions.empty() && leaf.view.copy == nullptr;
     auto& earlier = by_address_[by_address ? leaf.regions[0].data : leaf.view.identity];
@@ -213,7 +217,8 @@ class Flattener {
   absl::flat_hash_map<const void*, absl::InlinedVector<int, 1>> by_address_;
 };
 
-// Comes after every object has given its state, because that may put work on the streams.
+// Makes each GPU's copies wait for the caller's streams, and sets `flat.device`. Must run after
+// every object has given its state, because an object may put work on the streams.
 absl::Status FollowStreams(FlatState& flat) {
   absl::flat_hash_set<std::pair<Device*, void*>> followed;
   for (const Leaf& leaf : flat.leaves) {

@@ -1,4 +1,6 @@
-// A state tree as a list of leaves, with its stateful objects opened up.
+// A state tree as a list of leaves, with each stateful object replaced by the state that it gives.
+// CapturedState flattens a state to save it, and the matcher in dcp/load/match/ flattens one to
+// load into it.
 #pragma once
 
 #include <functional>
@@ -13,37 +15,42 @@
 
 namespace shardkeep {
 
-// A tensor, a PerRank, or a plain value other than a map with entries.
+// One leaf of a state: a tensor, a PerRank, or a plain value other than a map with entries.
 struct Leaf {
   Path path;
   EntryKind kind = EntryKind::kValue;
   const State* node = nullptr;
 
-  // The rest is for tensors.
+  // The fields below are set only for tensors.
   const Array* array = nullptr;
-  // Null for a plain tensor.
+  // The sharding of a DTensor, or null for a whole tensor.
   const Sharding* sharding = nullptr;
   View view;
   // The non-empty boxes that this rank holds.
   absl::InlinedVector<Region, 1> regions;
-  // The first leaf that is the same tensor, or -1 if this is it.
+  // The position of the first leaf that is the same tensor, as tied weights are, or -1 if this leaf
+  // is the first.
   int tied_to = -1;
-  // Whether the regions stay as they are after the call of a save has returned.
+  // Whether the regions stay as they are after the call of a save has returned, so that they may be
+  // copied late. DeferredCopy sets this flag.
   bool steady = false;
-  // Whether its object lists it among the buffers.
+  // Whether a stateful object that holds the leaf lists it in Remarks::buffers.
   bool is_buffer = false;
 
+  // Returns the shape of the whole tensor.
   const Dims& shape() const { return sharding != nullptr ? sharding->shape() : view.shape; }
 };
 
-// Points into the tree that it was made from, and may be moved but not copied.
+// The leaves and stateful objects of a state. A FlatState points into the tree that it was made
+// from, which must outlive it, and may be moved but not copied.
 struct FlatState {
+  // A stateful object, with the state and the remarks that it gave.
   struct Object {
     Path path;
     Stateful* object = nullptr;
     State state;
     Remarks remarks;
-    // The leaves of `state`.
+    // The positions in FlatState::leaves of the leaves of `state`.
     Range leaves;
   };
 
@@ -51,31 +58,34 @@ struct FlatState {
     int rank = 0;
     int world_size = 1;
     Access access = Access::kRead;
-    // Gives the state of an object: Capture or Prepare.
+    // Returns the state of an object, by calling Capture for a save or Prepare for a load.
     absl::FunctionRef<absl::StatusOr<State>(const Path&, Stateful&)> expand;
-    // The path of the PerRank whose value this is, or null for a whole state.
+    // The path of the PerRank whose value is being flattened, or null for a whole state.
     const Path* inside = nullptr;
-    // Whether to leave out the node at a path. May be null.
+    // Returns whether to leave out the node at a path. If null, nothing is left out.
     std::function<bool(const Path&)> skip;
   };
 
-  // Errors name the key. From now on, copies to and from GPUs come after the caller's work there.
+  // Flattens `root`. An error names the key. Also makes later copies to and from GPUs wait for the
+  // work that the caller has put on its current streams.
   static absl::StatusOr<FlatState> Make(const State& root, const Context& context);
 
   const State* root = nullptr;
   const Path* inside = nullptr;
   std::vector<Leaf> leaves;
-  // In the order of their paths, and so each before the objects that it holds.
+  // The stateful objects, in the order of their paths, so each comes before the objects that it
+  // holds.
   std::list<Object> objects;
   // The first GPU that a leaf is on, or null.
   Device* device = nullptr;
 };
 
-// An error of a stateful object, under a code that the caller cannot take for "there is no
-// checkpoint" or "it is damaged", and the engine cannot take for "start over".
+// Returns the status of a stateful object or a callback, with NotFound, DataLoss and Aborted
+// changed to FailedPrecondition. The caller would take those codes for "there is no checkpoint" or
+// "it is damaged", and the engine would take Aborted for "start over".
 absl::Status FromObject(const absl::Status& status);
 
-// `path` under `base`, which may be null.
+// Returns `base` followed by `path`, or just `path` if `base` is null.
 Path Under(const Path* base, const Path& path);
 
 }  // namespace shardkeep

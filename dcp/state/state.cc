@@ -1,3 +1,5 @@
+// Implements the containers, comparison and printing that dcp/state.h declares for users. The
+// members that need LibTorch are in dcp/torch/tensor.cc.
 #include "shardkeep/dcp/state.h"
 
 #include <algorithm>

@@ -17,7 +17,7 @@ namespace {
 
 using proto::Value;
 
-// Well inside what protobuf parses.
+// The most bytes of one encoded value, well within the 2 GiB that protobuf parses.
 constexpr size_t kLargestValue = size_t{1} << 30;
 
 bool IsDecimal(std::string_view digits) {
@@ -82,8 +82,9 @@ bool HasLargeBytes(const State& value) {
   return map != nullptr && std::ranges::any_of(*map, HasLargeBytes, &Map::Item::value);
 }
 
-// Protobuf would copy large bytes twice, so the messages around them are framed here, as it would
-// frame them. Everything else goes to ToProto, and so does whatever that refuses.
+// Encodes `value`. Protobuf would copy large Bytes twice, so the messages around them are framed
+// here, as protobuf would frame them. Everything else goes to ToProto, including invalid values,
+// for which ToProto has the errors.
 absl::StatusOr<EncodedValue> EncodeAtDepth(const State& value, size_t depth) {
   if (depth > kMaxDepth || !HasLargeBytes(value) || !value.is_plain()) {
     Value message;
@@ -121,7 +122,7 @@ absl::StatusOr<EncodedValue> EncodeAtDepth(const State& value, size_t depth) {
   return encoded;
 }
 
-// Moves the text and the bytes out of the message.
+// Converts a message to a State, moving the text and the bytes out of the message.
 absl::StatusOr<State> FromProto(Value& in);
 
 template <typename T>
