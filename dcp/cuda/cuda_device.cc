@@ -17,8 +17,9 @@ namespace {
 
 absl::Status Select(int index) { return CheckCuda(cudaSetDevice(index), "select the GPU"); }
 
-// For the caller's thread, whose current GPU must stay. Switching there and back would make a
-// context on GPU 0, where every new thread starts.
+// Runs `work` with GPU `index` current, without changing the calling thread's current GPU: if that
+// is another, `work` runs on a new thread. Switching there and back would make a context on GPU 0,
+// where every new thread starts.
 absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
   int current = 0;
   SK_RETURN_IF_ERROR(CheckCuda(cudaGetDevice(&current), "find the current GPU"));
@@ -30,7 +31,7 @@ absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
                           : std::async(std::launch::async, select_and_work).get();
 }
 
-// Marks the work that is now on `stream`, and passes the mark to `use`.
+// Records an event after the work that has been put on `stream`, and passes the event to `use`.
 absl::Status WithEvent(cudaStream_t stream, absl::FunctionRef<cudaError_t(cudaEvent_t)> use) {
   cudaEvent_t event = nullptr;
   SK_RETURN_IF_ERROR(
@@ -108,7 +109,7 @@ class Gpu final : public Device {
 
 absl::Status CheckCuda(int code, const char* doing) {
   if (code == cudaSuccess) return absl::OkStatus();
-  // Otherwise the caller's next kernel launch would be blamed.
+  // Clear the error, or the caller's next kernel launch would be blamed for it.
   cudaGetLastError();
   return {code == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
                                             : absl::StatusCode::kUnavailable,

@@ -1,4 +1,5 @@
-// NVIDIA GPUs, through the CUDA runtime.
+// The engine's Device for NVIDIA GPUs, through the CUDA runtime. FindGpu in dcp/torch/ and the NCCL
+// transport call these functions.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -6,10 +7,12 @@
 
 namespace shardkeep {
 
-// The same object each time for one index. Nothing touches the driver before the first call.
+// Returns the Device for the GPU with CUDA's `index`: the same object each time, which is never
+// destroyed. Nothing touches the CUDA driver before the first call.
 absl::StatusOr<Device*> CudaDevice(int index);
 
-// A cudaError_t as a status. `doing` completes "CUDA cannot".
+// Converts `code`, a cudaError_t, to a status, and clears CUDA's last error. `doing` completes the
+// message "CUDA cannot ...", as in "pin a buffer".
 absl::Status CheckCuda(int code, const char* doing);
 
 }  // namespace shardkeep

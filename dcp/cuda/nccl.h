@@ -1,4 +1,5 @@
-// Lending Shardkeep an NCCL communicator. Without this, it makes one of its own when it needs to.
+// Lets a C++ trainer lend Shardkeep its NCCL communicator. Without a loan, Shardkeep makes an NCCL
+// communicator of its own when it needs one.
 #pragma once
 
 #include <nccl.h>
@@ -11,12 +12,13 @@
 namespace shardkeep {
 
 // Makes the calls on `comm` pass CUDA tensors over `nccl`, which must have the same ranks in the
-// same order. Not collective, but every rank must do it. Null takes it back, which must come before
-// it is destroyed. Shardkeep uses it only during a call, when no other thread may.
+// same order. Not collective, but every rank must call BorrowNccl. Passing a null `nccl` ends the
+// loan, which must be done before the NCCL communicator is destroyed. Shardkeep uses `nccl` only
+// during its own calls, and no other thread may use it then.
 //
-// If NCCL fails or a deadline passes during a transfer, Shardkeep has to abort the communicator,
-// and lets go of it. It does so by calling `abort`, on any thread, or else ncclCommAbort. NCCL
-// promises that this is safe only for a communicator that is non-blocking.
+// If NCCL fails or a deadline passes during a transfer, Shardkeep has to abort `nccl`, and stops
+// using it. Shardkeep aborts by calling `abort`, on any thread, or ncclCommAbort if `abort` is
+// null. NCCL promises that an abort is safe only for a communicator that is non-blocking.
 absl::Status BorrowNccl(Communicator& comm, ncclComm_t nccl, std::function<void()> abort = {});
 
 }  // namespace shardkeep

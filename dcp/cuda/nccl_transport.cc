@@ -23,7 +23,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kPollInterval = 50us;
-// For the driver's thread to come out of NCCL, and then for an abort to take effect.
+// How long Stop waits for the Driver's thread to come out of NCCL, and then how long it waits for
+// an abort to take effect.
 constexpr auto kLeavingTime = 1s;
 constexpr auto kAbortTime = 30s;
 
@@ -84,11 +85,12 @@ class Driver {
     changed_.notify_one();
   }
 
-  // From any thread. Only the first call does anything.
+  // Aborts the NCCL communicator. May be called from any thread, and only the first call does
+  // anything.
   void Abort() {
     ncclComm_t comm = comm_.exchange(nullptr);
     if (comm == nullptr) return;
-    // The failure that led here is the one to report.
+    // An error of the abort is ignored: the failure that led to the abort is the one to report.
     Guarded([&] {
       if (!abort_) return CheckNccl(ncclCommAbort(comm));
       abort_();
@@ -167,7 +169,8 @@ class Driver {
     return CheckCuda(cudaEventRecord(event, stream_), "record an event");
   }
 
-  // After a network error a kernel may never end, or may end without its data.
+  // Counts the groups that have finished. Also asks NCCL for errors, because after a network error
+  // a kernel may never end, or may end without its data.
   absl::Status Collect(ncclComm_t comm) {
     int count = 0;
     for (; !events_.empty(); events_.pop_front(), ++count) {
@@ -183,12 +186,13 @@ class Driver {
   }
 
   int gpu_;
-  // None for a borrowed communicator.
+  // How to join the other ranks. Empty for a borrowed communicator, which is already connected.
   std::optional<Invitation> invitation_;
   std::atomic<ncclComm_t> comm_ = nullptr;
   std::function<void()> abort_;
 
-  // On the thread only. An event follows each group.
+  // Only the Driver's thread uses the stream and the events. There is an event after each
+  // unfinished group.
   cudaStream_t stream_ = nullptr;
   std::deque<cudaEvent_t> events_;
 
@@ -223,6 +227,7 @@ class NcclTransport final : public Transport {
   bool Abort() override { return Stop(true); }
 
  private:
+  // Ends the Driver's thread. Returns whether the GPU is sure to be done with every transfer.
   bool Stop(bool abort) {
     if (!thread_.joinable()) return true;
     driver_->Stop(abort);

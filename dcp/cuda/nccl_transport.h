@@ -1,4 +1,5 @@
-// Tensors in GPU memory, over NCCL. These implement Device::Invite and Device::Connect.
+// The Transport that moves GPU memory between ranks over NCCL. cuda_device.cc calls these functions
+// to implement Device::Invite and Device::Connect.
 #pragma once
 
 #include <memory>
@@ -8,9 +9,11 @@
 
 namespace shardkeep {
 
+// Returns a new NCCL unique id, as bytes for every rank to pass to ConnectNccl.
 absl::StatusOr<std::string> NcclInvitation();
 
-// `index` is CUDA's for the device.
+// Returns this rank's end of the transport, without waiting for the other ranks. `index` is CUDA's
+// index of `device`.
 std::unique_ptr<Transport> ConnectNccl(Device& device, int index, const std::string& invitation,
                                        int rank, int size);
 

@@ -12,8 +12,8 @@
 namespace shardkeep {
 namespace {
 
-// A release of LibTorch that does not give out the handle is waited for here, and any stream will
-// do.
+// Returns the native handle of `stream`. With a release of LibTorch that does not give out handles,
+// waits for the stream instead and returns null, since any stream will then do.
 template <typename Stream>
 void* HandleOf(const Stream& stream) {
   if constexpr (requires { stream.native_handle(); }) {

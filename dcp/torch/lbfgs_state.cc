@@ -1,5 +1,6 @@
-// LBFGS keeps vectors that span all of its parameters. They are saved in parts, one for each
-// parameter, so that they are matched by name like any other state.
+// The OptimizerState of LBFGS, for the Optimizer adapter in optimizer.cc. LBFGS keeps vectors that
+// span all of its parameters. They are saved in parts, one for each parameter, so that they are
+// matched by name like any other state.
 #include <torch/optim/lbfgs.h>
 
 #include "absl/strings/str_cat.h"
@@ -18,7 +19,8 @@ Fields CountersOf(LBFGSParamState& s) {
           {"prev_loss", &s.prev_loss()}};
 }
 
-// `al` is left out: each step writes it before reading it.
+// Returns the vectors that span all parameters, by name. `al` is left out: each step writes it
+// before reading it.
 std::vector<std::pair<std::string, at::Tensor*>> VectorsOf(LBFGSParamState& s) {
   std::vector<std::pair<std::string, at::Tensor*>> vectors = {
       {"d", &s.d()}, {"prev_flat_grad", &s.prev_flat_grad()}};
@@ -29,7 +31,8 @@ std::vector<std::pair<std::string, at::Tensor*>> VectorsOf(LBFGSParamState& s) {
   return vectors;
 }
 
-// A tied parameter that the optimizer lists twice has two parts of each vector.
+// Returns `parameters` with "#2", "#3" and so on after repeated names. A tied parameter that the
+// optimizer lists twice has two parts of each vector.
 Parameters NamedApart(Parameters parameters) {
   absl::flat_hash_map<std::string, int> seen;
   for (Parameter& parameter : parameters) {
@@ -115,6 +118,8 @@ class LbfgsState final : public OptimizerState {
 
  private:
   torch::optim::Optimizer& optimizer_;
+  // The state that Prepare has laid out for `count_` parameters, and whether the saved vectors fit
+  // it. Restore installs the state only if they do.
   LBFGSParamState pending_;
   size_t count_ = 0;
   bool fits_ = false;

@@ -1,4 +1,5 @@
-// The Module adapter.
+// The adapter behind Module() in adapters.h, which trainers put in a State. Its state is a map from
+// dotted names to the module's parameters and buffers.
 #include <torch/nn/module.h>
 
 #include "shardkeep/base/status.h"
@@ -33,7 +34,7 @@ class ModuleState final : public Stateful {
     return Remarks{.buffers = module_.named_buffers().keys()};
   }
 
-  // The tensors were filled in place.
+  // There is nothing to restore, because the load has filled the tensors in place.
   absl::Status Restore(State /*loaded*/) override { return absl::OkStatus(); }
 
  private:

@@ -12,10 +12,12 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kSlabSize = 4 << 20;
+// The size of the largest tensor that may share a slab.
 constexpr size_t kLargestShare = 256 << 10;
 constexpr size_t kAlignment = 64;
 
-// Returns the first huge page in the memory.
+// Asks the kernel to back `memory` with huge pages. Returns the first whole huge page in it, or
+// null if there is none.
 std::byte* AskForHugePages(void* memory, size_t size) {
   const size_t lead = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
   if (size < lead + kHugePage) return nullptr;
@@ -24,7 +26,8 @@ std::byte* AskForHugePages(void* memory, size_t size) {
   return first;
 }
 
-// What is mapped beside the slab, to align it, is never touched.
+// Maps a slab that is aligned to a huge page. The extra memory that is mapped for the alignment is
+// never touched.
 std::shared_ptr<std::byte> MapSlab() {
   constexpr size_t kMapped = kSlabSize + kHugePage - 1;
   void* mapping =

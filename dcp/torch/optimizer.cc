@@ -1,10 +1,10 @@
-// The Optimizer adapter. Its state is
+// The adapter behind Optimizer() in adapters.h, which trainers put in a State. Its state is
 //
 //   {"state": {name: {"step": 7, "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
 //
 // Settings are kept for each parameter, not for each group, so that ranks may hold different
-// parameters, and a load may have them grouped differently. It also loads the state_dict of a
-// Python optimizer, which has "param_groups", and names parameters or goes by their positions.
+// parameters, and a load may have them grouped differently. The adapter also loads the state_dict
+// of a Python optimizer, which has "param_groups", and names parameters or goes by their positions.
 #include <torch/nn/module.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -56,6 +56,7 @@ Fields SettingsOf(optim::OptimizerOptions& options) {
 
 #undef FIELD
 
+// Returns whether the load has found none of a parameter's settings.
 bool IsBlank(const State& settings) {
   const Map* fields = settings.As<Map>();
   return fields == nullptr || std::ranges::all_of(*fields, [](const Map::Item& field) {
@@ -63,6 +64,7 @@ bool IsBlank(const State& settings) {
          });
 }
 
+// Returns whether a tensor was saved under a parameter's position, as in "state.0.exp_avg".
 bool IsUnderPosition(const SavedTensor& tensor) {
   int position = 0;
   return tensor.path.size() > 2 && absl::SimpleAtoi(tensor.path[1].Text(), &position);
@@ -162,7 +164,8 @@ class OptimizerAdapter final : public Stateful {
   }
 
  private:
-  // In the order of the groups. A tied parameter goes by its first name.
+  // Fills `parameters_`, in the order of the optimizer's groups, and `aliases_`. A tied parameter
+  // goes by its first name in the module.
   absl::Status NameParameters() {
     if (state_ == nullptr) {
       return absl::UnimplementedError(

@@ -55,10 +55,11 @@ absl::Status Set(const State& value, std::tuple<double, double>& pair) {
   return Set((*items)[1], std::get<1>(pair));
 }
 
+// A tensor in a parameter's state, such as Adam's exp_avg.
 struct Buffer {
   const char* name;
   at::Tensor* tensor;
-  // Whether only some settings have it.
+  // Whether the tensor exists only under some settings, such as amsgrad.
   bool optional = false;
 };
 
@@ -115,13 +116,15 @@ class ElementwiseState final : public OptimizerState {
       if (std::ranges::none_of(members.buffers, find)) continue;
       std::erase_if(members.buffers,
                     [&](const Buffer& b) { return b.optional && find(b) == nullptr; });
-      // State that cannot be loaded whole is still asked for, to be reported, but is not used.
+      // State that cannot be loaded whole is still asked for, so that the load reports it, but
+      // Restore does not use it.
       const bool fits = std::ranges::all_of(
           members.buffers, [&](const Buffer& buffer) { return parameter.Takes(find(buffer)); });
       if (!fits) unfit_.insert(parameter.name);
       State& node = out["state"][parameter.name] = BlanksFor(members.fields);
       for (const Buffer& buffer : members.buffers) {
-        // What lies beyond the saved shape is not filled.
+        // The load does not fill a resized tensor beyond the saved shape, so a new one starts as
+        // zeros.
         const bool resized = fits && find(buffer)->leeway.resize;
         node[buffer.name] = parameter.Wrap(fits && buffer.tensor->defined() ? *buffer.tensor
                                            : resized ? at::zeros_like(parameter.tensor)
@@ -155,6 +158,8 @@ class ElementwiseState final : public OptimizerState {
   }
 
   optim::Optimizer& optimizer_;
+  // The parameters whose state Restore leaves alone, because the saved state does not fit or is
+  // left out.
   absl::flat_hash_set<std::string> unfit_;
 };
 

@@ -1,4 +1,5 @@
-// The part of an optimizer that its steps change, as opposed to its settings.
+// Saving and loading the part of an optimizer that its steps change, such as Adam's moments, as
+// opposed to its settings. The Optimizer adapter in optimizer.cc calls these classes.
 #pragma once
 
 #include <torch/optim/optimizer.h>
@@ -24,21 +25,27 @@ struct Field {
 };
 using Fields = std::vector<Field>;
 
+// Returns a map from each field's name to its value.
 Map ValuesOf(const Fields& fields);
-// None for each field, which is what stays there if a load finds nothing.
+// Returns a map from each field's name to None, to load into. A field for which the load finds
+// nothing stays None.
 Map BlanksFor(const Fields& fields);
-// None leaves a field as it is, unless the field is optional.
+// Sets each field from the map `values`. A field that the map lacks is left as it is. None also
+// leaves a field as it is, except that it clears an optional field.
 absl::Status SetFields(const Fields& fields, const State& values);
 
+// One parameter of an optimizer, with the name under which its state is saved.
 struct Parameter {
   std::string name;
   at::Tensor tensor;
-  // Null if the parameter is whole.
+  // The parameter's sharding, or null if the parameter is whole.
   const Sharding* sharding = nullptr;
 
-  // `like` has the parameter's local shape, and is sharded as it is.
+  // Returns `like`, a tensor of the parameter's local shape, as a State that is sharded as the
+  // parameter is.
   State Wrap(const at::Tensor& like) const;
-  // Whether a load fills such a tensor from `saved`, which may be null.
+  // Returns whether a load can fill a tensor of the parameter's shape and dtype from `saved`. False
+  // if `saved` is null.
   bool Takes(const SavedTensor* saved) const;
 };
 using Parameters = std::vector<Parameter>;
@@ -47,9 +54,9 @@ using Parameters = std::vector<Parameter>;
 class SavedTensors {
  public:
   explicit SavedTensors(const Saved& saved);
-  // Null if there is none.
+  // Returns the saved tensor "state.<parameter>.<field>", or null if there is none.
   const SavedTensor* Find(const Parameter& parameter, const std::string& field) const;
-  // Whether the load is told to leave out the parameter's state.
+  // Returns whether the options of the load leave out the parameter's state.
   bool LeavesOut(const Parameter& parameter) const {
     return saved_.leaves_out({"state", parameter.name});
   }
@@ -59,20 +66,24 @@ class SavedTensors {
   absl::flat_hash_map<std::string, const SavedTensor*> by_name_;
 };
 
-// The functions follow Stateful's. A parameter's state lies under "state" and its name.
+// Saves and loads the state of one kind of optimizer. Capture, Prepare and Restore are the steps of
+// those names in Stateful, and the first two add to `out`. A parameter's state lies at
+// ["state"][name].
 class OptimizerState {
  public:
   virtual ~OptimizerState() = default;
 
   virtual void Capture(const Parameters& parameters, State& out) = 0;
   virtual void Prepare(const Parameters& parameters, const SavedTensors& saved, State& out) = 0;
-  // `parameters` are those that the checkpoint knows. The others keep their state.
+  // `parameters` are only those that the checkpoint has state or settings for. The optimizer's
+  // other parameters keep their state.
   virtual absl::Status Restore(const Parameters& parameters, State& loaded) = 0;
 };
 
-// For the optimizers that keep state for each parameter apart. Null for any other.
+// Returns the OptimizerState of an optimizer that keeps separate state for each parameter: Adagrad,
+// Adam, AdamW, RMSprop or SGD. Returns null for any other.
 std::unique_ptr<OptimizerState> MakeElementwiseState(torch::optim::Optimizer& optimizer);
-// Null unless the optimizer is an LBFGS.
+// Returns the OptimizerState of an LBFGS, or null for any other optimizer.
 std::unique_ptr<OptimizerState> MakeLbfgsState(torch::optim::Optimizer& optimizer);
 
 }  // namespace shardkeep

@@ -1,5 +1,5 @@
-// The RngState adapter. Its keys are those of the Python package, so each loads what the other
-// saves.
+// The adapter behind RngState() in adapters.h, which trainers put in a State. Its keys are those of
+// the Python package's RngState, so each loads what the other saves.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/ops/from_blob.h>
@@ -24,7 +24,7 @@ void SetGenerator(at::Generator generator, const at::Tensor& state) {
 
 c10::Device CurrentGpu() { return {at::kCUDA, at::detail::getCUDAHooks().getCurrentDevice()}; }
 
-// The first of these keys that has anything, or null.
+// Returns the value under the first of `names` that `states` has and that is not None, or null.
 const State* FirstOf(const State& states, std::initializer_list<const char*> names) {
   for (const char* name : names) {
     const State* found = states.Find({name});
@@ -46,7 +46,8 @@ class GeneratorState final : public Stateful {
     return states;
   }
 
-  // Another trainer's state is taken whole, and searched.
+  // State that another trainer saved has other keys, so Prepare asks for all of it and Restore
+  // searches it.
   absl::StatusOr<State> Prepare(const Saved& saved) override {
     return saved.has({"torch_cpu"}) || !saved.has({}) ? OfCpu() : State();
   }
@@ -70,7 +71,8 @@ class GeneratorState final : public Stateful {
     return Map{{"torch_cpu", StateOfGenerator(at::detail::getDefaultCPUGenerator())}};
   }
 
-  // Ours is bytes, and another trainer's a tensor, or a list of one for each GPU.
+  // Sets the current GPU's generator. Shardkeep saves its state as bytes. Another trainer saves a
+  // tensor, or a list with a tensor for each GPU.
   static void RestoreGpu(const State& saved) {
     const c10::Device device = CurrentGpu();
     at::Tensor state = saved.tensor();

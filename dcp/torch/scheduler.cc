@@ -1,5 +1,6 @@
-// The Scheduler adapter. Its state is {"last_epoch": 7, "_last_lr": [0.001, ...]}, under the names
-// that Python's schedulers give to these two.
+// The adapter behind Scheduler() in adapters.h, which trainers put in a State. Its state is
+// {"last_epoch": 7, "_last_lr": [0.001, ...]}, under the names that Python's schedulers give to
+// these two.
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include "absl/strings/str_cat.h"
@@ -13,7 +14,8 @@ namespace {
 
 namespace optim = torch::optim;
 
-// The count is protected, and only a subclass may name it.
+// Gives access to a scheduler's step count, which is protected, so that only a subclass may name
+// it.
 struct StepCount : optim::LRScheduler {
   static unsigned& Of(optim::LRScheduler& scheduler) { return scheduler.*&StepCount::step_count_; }
 };
@@ -31,7 +33,8 @@ class SchedulerAdapter final : public Stateful {
     return State(Map{{"last_epoch", StepCount::Of(scheduler_)}, {"_last_lr", std::move(rates)}});
   }
 
-  // LibTorch's schedulers work each rate out from the one before, so the count alone would not do.
+  // Restores the rates as well as the step count, because LibTorch's schedulers work each rate out
+  // from the one before.
   absl::Status Restore(State loaded) override {
     auto& groups = optimizer_.param_groups();
     const std::vector<State>* rates = loaded["_last_lr"].items();

@@ -24,7 +24,8 @@ namespace {
 
 using c10::ScalarType;
 
-// Types are matched by torch's own names for them, so a release that lacks some still builds.
+// Maps between torch's dtypes and the engine's. Types are matched by torch's own names for them, so
+// the code still builds with a release that lacks some.
 class TypeTable {
  public:
   static const TypeTable& Get() {
@@ -57,7 +58,8 @@ ScalarType ToScalarType(DType dtype) {
   throw std::runtime_error("this release of LibTorch has no dtype " + ToString(dtype));
 }
 
-// Whether two elements may have one address. Cautious: some exotic strides are refused wrongly.
+// Returns whether two elements of `view` may have one address. The test is cautious: it is also
+// true for some exotic strides that do not overlap.
 bool MayOverlap(const View& view) {
   absl::InlinedVector<std::pair<int64_t, int64_t>, 4> axes;
   for (size_t d = 0; d < view.shape.size(); ++d) {
@@ -73,7 +75,8 @@ bool MayOverlap(const View& view) {
   return false;
 }
 
-// FSDP frees the storage of parameters and keeps their shapes.
+// Returns whether the tensor's storage covers all its elements. FSDP frees the storage of
+// parameters and keeps their shapes.
 bool HasItsMemory(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return true;
   int64_t last = tensor.storage_offset();
@@ -82,8 +85,9 @@ bool HasItsMemory(const at::Tensor& tensor) {
          std::cmp_less_equal((last + 1) * tensor.element_size(), tensor.storage().nbytes());
 }
 
-// A second owner of a storage's heap memory, which resize_(0) would otherwise free under a reader.
-// The allocators of pinned and GPU memory keep what is freed, and need their own deleters.
+// Returns a second owner of a storage's heap memory, which resize_(0) would otherwise free under a
+// reader. Returns an empty storage for pinned and GPU memory, whose allocators keep what is freed,
+// and need their own deleters.
 c10::Storage ShareHeapMemory(const c10::Storage& storage) {
   const c10::DeleterFnPtr deleter = storage.data_ptr().get_deleter();
   const bool on_heap =
@@ -91,7 +95,8 @@ c10::Storage ShareHeapMemory(const c10::Storage& storage) {
   return on_heap ? c10::newStorageImplFromRefcountedDataPtr(storage) : c10::Storage();
 }
 
-// It holds what the tensor has now, so that it never looks at a tensor that its owner is changing.
+// Watches a tensor's version counter and storage. The watch holds those two itself, so that it
+// never looks at a tensor that its owner is changing.
 class TorchWatch final : public Watch {
  public:
   explicit TorchWatch(const at::Tensor& tensor)
@@ -178,7 +183,8 @@ at::Tensor TensorOf(const State::Tensor& array) {
 
 at::IntArrayRef Sizes(const Dims& shape) { return {shape.data(), shape.size()}; }
 
-// Whether no number from `limit` up is less than `largest`, which masks use for infinity.
+// Returns whether no number overflows, which a number does if its size is at least `limit`. Numbers
+// of size `largest` or more are exempt, because masks use `largest` to mean infinity.
 template <typename T>
 bool AllFit(const at::Tensor& numbers, double limit, T largest) {
   const T* const data = numbers.const_data_ptr<T>();
