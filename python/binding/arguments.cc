@@ -12,7 +12,7 @@
 namespace shardkeep::python {
 namespace {
 
-// Longer than any job, and far from overflowing.
+// The limit on a timeout: longer than any job, and far from overflowing.
 constexpr double kLongestSeconds = 1e12;
 
 [[noreturn]] void Expected(const std::string& kind, py::handle value) {
@@ -20,7 +20,8 @@ constexpr double kLongestSeconds = 1e12;
       absl::StrCat("it must be ", kind, ", not ", Printable(Utf8(py::repr(value))))));
 }
 
-// The enumerator at the position of the name.
+// Returns the enumerator whose number is the position of `value` in `names`. Raises if `value` is
+// none of them.
 template <typename Enum>
 Enum OneOf(py::handle value, const std::vector<std::string>& names) {
   for (size_t i = 0; i < names.size(); ++i) {
@@ -29,6 +30,7 @@ Enum OneOf(py::handle value, const std::vector<std::string>& names) {
   Expected("one of '" + absl::StrJoin(names, "', '") + "'", value);
 }
 
+// Returns a callback that passes its text to `function` of shardkeep._notices.
 std::function<void(const std::string&)> Speaker(const char* function) {
   return [function](const std::string& words) {
     Notify([&] { py::module_::import("shardkeep._notices").attr(function)(Text(words)); });
@@ -261,7 +263,7 @@ void Arguments::Convert(py::handle value, Location& field) {
   }
 }
 
-// A mistaken value is not shown, since it may be a secret.
+// The error for a mistaken credential does not show the value, since it may be a secret.
 void Arguments::Convert(py::handle value, S3Options& field) {
   for (const auto& [name, text] : {std::pair("endpoint", &field.endpoint),
                                    {"region", &field.region},
@@ -326,7 +328,7 @@ void Arguments::Convert(py::handle value, Format& field) {
   field = OneOf<Format>(value, {"native", "safetensors", "hf", "torch", "dcp"});
 }
 
-// A torch.dtype, or its name.
+// Takes a torch.dtype, or its name.
 void Arguments::Convert(py::handle value, DType& field) {
   const std::string name = Utf8(py::str(value));
   const std::optional<DType> dtype = DTypeNamed(name.substr(name.starts_with("torch.") ? 6 : 0));
@@ -334,7 +336,7 @@ void Arguments::Convert(py::handle value, DType& field) {
   field = *dtype;
 }
 
-// Only rank 0's count, so the others need not be able to read theirs.
+// Only rank 0's assets are used, so the other ranks need not be able to read theirs.
 void Arguments::Convert(py::handle value, Assets& field) const {
   if (comm_->rank() != 0) return;
   const auto read = py::cpp_function([&field](py::handle path) {

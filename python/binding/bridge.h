@@ -1,4 +1,5 @@
-// Crossing between Python and the engine: the GIL, errors, and text.
+// Helpers for crossing between Python and the engine: the GIL, errors, and text. Every part of
+// python/binding/ uses them.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -16,8 +17,8 @@ namespace shardkeep::python {
 
 namespace py = pybind11;
 
-// An owner that any thread may copy and drop. It takes the GIL to delete, and leaks instead once
-// the interpreter has ended.
+// Returns a shared pointer to `owned` that any thread may copy and drop. The last owner takes the
+// GIL to delete the object, or leaks it if the interpreter has ended.
 template <typename T>
 std::shared_ptr<T> SharedWithGil(std::unique_ptr<T> owned) {
   return {owned.release(), [](T* object) {
@@ -27,21 +28,25 @@ std::shared_ptr<T> SharedWithGil(std::unique_ptr<T> owned) {
           }};
 }
 
+// A Python object that threads without the GIL may keep, copy and drop.
 using Held = std::shared_ptr<py::object>;
 inline Held Hold(py::object object) {
   return SharedWithGil(std::make_unique<py::object>(std::move(object)));
 }
 
-// Runs Python code from any thread. An exception becomes the status, and the cause of the error
-// that this thread's call ends with.
+// Runs `body` with the GIL, from any thread. An exception is returned as a status. A Python
+// exception is also remembered, to be the cause of the error that this thread's call ends with.
 absl::Status InPython(absl::FunctionRef<void()> body);
-// For a callback that has no status to return. Throws std::runtime_error.
+// Runs `body` as InPython does, for a callback that has no status to return. Throws
+// std::runtime_error if `body` fails.
 void Notify(absl::FunctionRef<void()> body);
 
-// The shardkeep.Error for a failure.
+// Returns the shardkeep.Error that stands for the failure `status`.
 py::object ErrorOf(const absl::Status& status);
+// Raises ErrorOf(status) in Python, by throwing py::error_already_set. Needs the GIL.
 [[noreturn]] void Raise(const absl::Status& status);
 
+// Raises the Python error for a status that is not OK. The overload for StatusOr returns the value.
 inline void Check(const absl::Status& status) {
   if (!status.ok()) Raise(status);
 }
@@ -51,7 +56,7 @@ T Check(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Runs Python's signal handlers, and says whether one has raised.
+// Runs Python's signal handlers, and returns whether one has raised.
 bool IsInterrupted();
 
 // Runs engine code without the GIL, and lets Ctrl-C end its waits.
@@ -62,11 +67,12 @@ auto Released(const Body& body) {
   return body();
 }
 
-// Both take any text, such as a name with lone surrogates, or one from a file that is not UTF-8.
+// Utf8 and Text convert between Python's str and UTF-8. Both take any text, such as a name with
+// lone surrogates, or a name from a file that is not UTF-8.
 std::string Utf8(py::handle text);
 py::str Text(std::string_view utf8);
 
-// Each adds its part to the module.
+// Each Define function adds its classes and functions to the extension module shardkeep._core.
 void DefineCalls(py::module_& module);
 void DefineCheckpointer(py::module_& module);
 void DefineRanks(py::module_& module);

@@ -1,4 +1,6 @@
-// The module, and its free functions. Each takes the call, its states, and a dict of the rest.
+// Defines the extension module shardkeep._core and its free functions, such as save and load, which
+// the Python package calls. Most take the shardkeep._call.Call, the call's states if it has any,
+// and a dict of the other arguments.
 #include <pybind11/stl.h>
 
 #include "shardkeep/binding/object.h"
@@ -30,7 +32,8 @@ SaveHandle PySaveAsync(py::handle call, py::handle state, const py::dict& given)
   return Check(Released([&] { return SaveAsync(lowered, path, options); }));
 }
 
-// A whole state, in which each module's state_dict has its `_metadata`.
+// Returns the result of a read or a gather as Python objects, in which each module's state_dict has
+// its `_metadata`.
 py::object LiftWhole(Converter& converter, const State& state, const std::vector<Note>& notes) {
   return py::module_::import("shardkeep._versions")
       .attr("attach")(Check(converter.Lift(state)), NotesForPython(converter, notes));
@@ -118,6 +121,8 @@ py::object PyGather(py::handle call, py::handle state, const py::dict& given) {
 
 using Fill = absl::FunctionRef<absl::StatusOr<LoadReport>(State&, const LoadOptions&)>;
 
+// The part that load, scatter and reshard share: takes the load options, converts `state`, calls
+// `fill` without the GIL, and returns the report.
 py::object FillWith(py::handle call, Converter& converter, py::handle state, Arguments& arguments,
                     Fill fill) {
   LoadOptions options = arguments.LoadRules(converter);

@@ -1,4 +1,5 @@
-// The Checkpointer, with its callbacks.
+// Defines the Checkpointer class of shardkeep._core, which shardkeep._checkpointer wraps, and
+// passes the engine's callbacks on to Python functions.
 #include <pybind11/stl.h>
 
 #include "shardkeep/base/status.h"
@@ -27,7 +28,7 @@ class PyCheckpointer {
   PyCheckpointer(const PyCheckpointer&) = delete;
   PyCheckpointer& operator=(const PyCheckpointer&) = delete;
 
-  // It waits for threads that may need the GIL.
+  // Releases the GIL, because destroying the Checkpointer waits for threads that may need it.
   ~PyCheckpointer() {
     PyThreadState* const thread = PyEval_SaveThread();
     run_ = nullptr;
@@ -85,7 +86,7 @@ class PyCheckpointer {
   }
 
  private:
-  // For the callbacks that run during a Save or a Resume.
+  // The Save or Resume that is under way, for the callbacks that run during it.
   struct Current {
     py::handle call;
     py::handle state;

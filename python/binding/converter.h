@@ -1,7 +1,9 @@
-// Python's states as the engine's, and back. All of this needs the GIL.
+// Converts Python states to the engine's State ("lowering", in lowering.cc) and back ("lifting", in
+// lifting.cc). calls.cc, checkpointer.cc and PythonObject use a Converter. All of this needs the
+// GIL.
 //
-// Built-in values, tensors and DTensors are converted here. Anything else is put to the Python
-// object `call`, which is a shardkeep._call.Call.
+// Built-in values, tensors and DTensors are converted here. For anything else, the Converter asks
+// the Python object `call`, which is a shardkeep._call.Call.
 #pragma once
 
 #include <deque>
@@ -15,27 +17,33 @@
 
 namespace shardkeep::python {
 
-// Where the parts of a State came from, so that what a load replaces can be put there.
+// Records which Python object a node of a State came from, so that what a load replaces can be
+// written back there. Slots form a tree that follows the State.
 struct Slot {
+  // kKept is a node that needs no writing back, such as a tensor that is filled in place. kBlank is
+  // a plain value that the load replaces. The other kinds are containers.
   enum class Kind : uint8_t { kKept, kBlank, kMap, kSequence, kPerRank };
 
   Kind kind = Kind::kKept;
-  // In its parent.
+  // The node's key, if its parent is a map, and its position among the parent's items.
   py::object key;
   size_t position = 0;
-  // The Python object, and the dict that has its entries.
+  // `source` is the Python object. For kMap, `entries` is the mapping that has its entries, which
+  // may be `source` itself.
   py::object source;
   py::object entries;
-  // How many entries it had. A load adds further ones at the end.
+  // For kMap: how many entries the map had before the load. A load adds further ones at the end.
   size_t size = 0;
-  // Those that are not kKept.
+  // The slots of the children that are not kKept.
   std::vector<Slot> children;
 };
 
-// For one call. The States that it makes own it.
+// Converts the states of one call. The States that a Converter makes share its ownership, so it
+// lives on while a background save holds their tensors.
 class Converter : public std::enable_shared_from_this<Converter> {
  public:
-  // Lets go of the call and its objects, which a background save then does not keep alive.
+  // Makes a Converter for the length of one call. The destructor drops the Converter's references
+  // to the call and its stateful objects, so that a background save does not keep them alive.
   class Lease {
    public:
     explicit Lease(py::handle call);
@@ -50,20 +58,23 @@ class Converter : public std::enable_shared_from_this<Converter> {
     std::shared_ptr<Converter> converter_;
   };
 
-  // To save. Errors name the key from `root` down. `name` is the dotted name of `root`.
+  // Returns `root` as a State to save. An error names the key, counted from `root`. `name` is the
+  // dotted name of `root` in the whole state.
   absl::StatusOr<State> Lower(py::handle root, const std::string& name = "");
-  // To load into. Each plain value becomes a blank.
+  // Returns `root` as a State to load into, in which each plain value is a blank (see BlankFor).
+  // Fills `slot` for WriteBack.
   absl::StatusOr<State> LowerTemplate(py::handle root, Slot& slot, const std::string& name = "");
 
-  // Puts what a load has replaced into the objects of `slot`. Returns its source, or what takes the
-  // place of that.
+  // Puts the values that a load has replaced in `loaded` into the Python objects of `slot`. Returns
+  // `slot.source`, or the new object that takes its place if it cannot be changed in place.
   absl::StatusOr<py::object> WriteBack(const Slot& slot, const State& loaded);
-  // As new objects.
+  // Returns `state` as new Python objects.
   absl::StatusOr<py::object> Lift(const State& state);
 
  private:
   friend class Lowering;
 
+  // A cached Placing, with the fields of the DTensor spec that it was made from.
   struct KnownPlacing {
     py::object mesh;
     py::object placements;
@@ -80,20 +91,20 @@ class Converter : public std::enable_shared_from_this<Converter> {
   py::object call_;
   std::deque<KnownPlacing> placings_;
   std::vector<std::unique_ptr<Stateful>> objects_;
-  // Dropping a tensor takes the GIL. They are dropped together, so that a background thread does
-  // not queue for it once for each.
+  // The tensors of the call. Dropping a tensor takes the GIL, so they are dropped together, so that
+  // a background thread does not queue for it once for each.
   std::vector<State::Tensor> arrays_;
   std::deque<Loan> loans_;
 };
 
-// What stands for a template's plain value until a load replaces it.
-// An empty dict stays one, since DCP saves nothing of it.
+// Returns a blank: the placeholder that stands for the plain value `value` until a load replaces
+// it. An empty dict stays an empty map, since torch.distributed.checkpoint saves nothing of it.
 inline State BlankFor(py::handle value) {
   if (PyDict_CheckExact(value.ptr()) && py::len(value) == 0) return Map();
   return PyList_CheckExact(value.ptr()) && py::len(value) == 0 ? State(List()) : State(Typed());
 }
 
-// A state that fails the save of every rank.
+// Returns a state whose capture fails with `failure`. Saving it makes the save fail on every rank.
 State Failing(absl::Status failure);
 
 }  // namespace shardkeep::python

@@ -26,7 +26,8 @@ class FsspecOutput final : public WriteFile {
   explicit FsspecOutput(Held output) : output_(std::move(output)) {}
   FsspecOutput(const FsspecOutput&) = delete;
   FsspecOutput& operator=(const FsspecOutput&) = delete;
-  // The save has an error of its own to report.
+  // Aborts an unfinished upload. A failure to abort is ignored, because the save has an error of
+  // its own to report.
   ~FsspecOutput() override {
     if (!finished_) InPython([&] { output_->attr("abort")(); }).IgnoreError();
   }
@@ -62,15 +63,17 @@ class FsspecStore final : public ObjectStore {
     return std::make_unique<FsspecOutput>(std::move(output));
   }
 
-  // A Publish that has seen its ticket cannot be stopped, so it is given time to show.
+  // A Publish that has already seen its ticket cannot be stopped, so Retire waits after removing a
+  // ticket, to give the published file time to appear.
   absl::Status Retire(const std::string& path, const std::string& tombstone) override {
     SK_RETURN_IF_ERROR(ObjectStore::Retire(path, tombstone));
     if (path.ends_with(kTicketSuffix)) std::this_thread::sleep_for(kPublishTime);
     return absl::OkStatus();
   }
 
-  // The ticket is only looked at, before and after. A job that retires it in between is noticed,
-  // but not stopped.
+  // fsspec cannot make a write depend on the ticket, so Publish only checks that the ticket exists,
+  // before and after the write. If another job retires the ticket in between, Publish notices, but
+  // the file has been written.
   absl::Status Publish(const std::string& ticket, const std::string& path,
                        std::string_view contents, IfExists if_exists) override {
     SK_RETURN_IF_ERROR(CheckFree(path, if_exists));
@@ -139,7 +142,8 @@ class FsspecStore final : public ObjectStore {
     return InPython([&] { Call("put", path, BytesOf(data), true); });
   }
 
-  // A request that has failed may still arrive, so its save must not clear its files at once.
+  // Refuses to revoke a ticket whose Publish failed. The failed request may still arrive, so the
+  // save must not clear its files at once.
   absl::Status Revoke(const std::string& path, const Object& /*object*/) override {
     const std::scoped_lock lock(mutex_);
     if (in_doubt_.erase(path) == 0) return absl::OkStatus();
@@ -149,6 +153,7 @@ class FsspecStore final : public ObjectStore {
   Held files_;
   const bool has_folders_;
   std::mutex mutex_;
+  // The tickets whose Publish failed, and may yet take effect.
   std::set<std::string> in_doubt_;
 };
 

@@ -1,4 +1,5 @@
-// A store whose requests are calls of Python code.
+// A Store whose requests are calls of an fsspec file system, in Python. Arguments makes one for a
+// path that shardkeep._stores resolves to such a file system.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,7 @@
 
 namespace shardkeep::python {
 
-// `files` is a shardkeep._fsspec.Files.
+// Returns a store over `files`, which is a shardkeep._fsspec.Files. Each request takes the GIL.
 std::shared_ptr<Store> MakeFsspecStore(py::object files);
 
 }  // namespace shardkeep::python

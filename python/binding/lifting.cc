@@ -1,4 +1,5 @@
-// From the engine to Python.
+// Lifting: converting the engine's State to Python objects. Implements Converter::Lift and
+// Converter::WriteBack, which reads, gathers and loads call.
 #include <pybind11/stl.h>
 
 #include "shardkeep/base/status.h"
@@ -8,7 +9,7 @@
 namespace shardkeep::python {
 namespace {
 
-// As a py::bytes or a py::bytearray.
+// Returns a copy of `bytes` as a T, which is py::bytes or py::bytearray.
 template <typename T>
 py::object BytesAs(const Bytes& bytes) {
   const std::string_view contents = bytes.view();
@@ -86,7 +87,8 @@ class Lifting {
     return list;
   }
 
-  // The types that are writable take over a bytearray, where they would have to copy bytes.
+  // Returns the parts of a Typed. NumPy arrays and bytearrays are writable, so they get their data
+  // as a bytearray, which they can take over. They would have to copy bytes.
   py::list LiftParts(const Typed& typed) {
     const bool writable = typed.type == "numpy.ndarray" || typed.type == "bytearray";
     py::list list;
@@ -131,7 +133,7 @@ class Lifting {
   }
 
   py::object WriteSequence(const Slot& slot, const std::vector<State>& loaded) {
-    // The list itself, or a copy of a tuple.
+    // `items` is the source itself if that is a list, and a copy if it is a tuple.
     const py::list items = slot.source;
     bool changed = false;
     for (const Slot& child : slot.children) {
@@ -152,7 +154,7 @@ class Lifting {
   }
 
   const py::object call_;
-  // After an error, where it was.
+  // The path of the node that is being converted. After an error, the key to name.
   Path path_;
 };
 

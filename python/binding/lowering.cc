@@ -1,4 +1,5 @@
-// From Python to the engine.
+// Lowering: converting Python objects to the engine's State. Implements Converter::Lower and
+// Converter::LowerTemplate, which every call that takes a state uses.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -28,7 +29,8 @@ bool HasOrdinaryKeys(py::handle dict) {
   return std::all_of(entries.begin(), entries.end(), is_key);
 }
 
-// Nothing for bytes or any other object, subclasses included.
+// Returns the State for None, a bool, a float, a str or an int. Returns nullopt for any other
+// object, including bytes and subclasses of those types.
 std::optional<State> ScalarOf(py::handle object) {
   PyObject* const raw = object.ptr();
   if (object.is_none()) return State();
@@ -52,7 +54,7 @@ class Lowering {
         name_(name),
         dtensor_type_(call_.attr("dtensor_type")()) {}
 
-  // `slot` is null for a save.
+  // Converts `root`. `slot` is null for a save, and is filled in for a load.
   absl::StatusOr<State> Run(py::handle root, Slot* slot) {
     State state;
     const absl::Status status = InPython([&] { state = Visit(root, slot); });
@@ -79,7 +81,8 @@ class Lowering {
     return *std::move(state);
   }
 
-  // Nothing for a value that a load replaces, or that a save must encode.
+  // Returns the State for `object`, or nullopt if `object` is a plain value that a load replaces,
+  // or that a save must pass to Encode.
   std::optional<State> Structure(py::handle object, Slot* slot) {
     if (!plain_only_ && IsOrdinaryTensor(object)) return Keep(ArrayOf(object, {}));
     if (!plain_only_ && !dtensor_type_.is_none() &&
@@ -106,6 +109,7 @@ class Lowering {
     return VisitLive(object, live, slot);
   }
 
+  // Converts an object that is not built in. `live` is what Call.live has said to make of it.
   std::optional<State> VisitLive(py::handle object, const py::tuple& live, Slot* slot) {
     const auto kind = live[0].cast<std::string>();
     if (kind == "per_rank") return VisitPerRank(object, slot);
@@ -144,6 +148,7 @@ class Lowering {
     return BytesIn(part, static_cast<const char*>(buffer->buf), buffer->len);
   }
 
+  // Returns Bytes for memory that `holder` owns. Large contents are lent instead of copied.
   State BytesIn(py::handle holder, const char* start, Py_ssize_t length) {
     const std::string_view contents(start, static_cast<size_t>(length));
     if (contents.size() < kLargeBytes) return Bytes{std::string(contents)};
@@ -168,7 +173,8 @@ class Lowering {
   }
 
   std::optional<State> VisitMap(py::handle mapping, Slot* slot) {
-    // A copy, since the code that runs below may change the original.
+    // Work on a copy of the entries, since converting them runs Python code that may change the
+    // original.
     const py::dict entries = PyDict_CheckExact(mapping.ptr())
                                  ? mapping.attr("copy")()
                                  : py::type::handle_of(py::dict())(mapping);
@@ -217,7 +223,8 @@ class Lowering {
     return own;
   }
 
-  // Nothing if its local tensor is made of several.
+  // Converts a DTensor. Returns nullopt if its local tensor is a subclass that is made of several
+  // tensors.
   std::optional<State> VisitDTensor(py::handle tensor) {
     py::object local = py::getattr(tensor, local_name_);
     if (!IsOrdinaryTensor(local)) local = call_.attr("unwrap")(local);
@@ -227,7 +234,8 @@ class Lowering {
                    Check(placing.For(ShapeOf(tensor), ShapeOf(local))));
   }
 
-  // Thousands of tensors share a few of these.
+  // Returns the Placing for a DTensor's spec. Placings are cached, because thousands of tensors
+  // share a few of them.
   const Placing& PlacingOf(const py::object& spec) {
     py::object mesh = py::getattr(spec, mesh_name_);
     py::object placements = py::getattr(spec, placements_name_);
@@ -244,6 +252,7 @@ class Lowering {
     return converter_.placings_.front().placing;
   }
 
+  // Hands `array` to the Converter, and returns a pointer to it that keeps the Converter alive.
   State::Tensor Keep(State::Tensor array) {
     return {owner_, converter_.arrays_.emplace_back(std::move(array)).get()};
   }
@@ -262,10 +271,10 @@ class Lowering {
   const py::str mesh_name_{"mesh"};
   const py::str placements_name_{"placements"};
   const py::str order_name_{"shard_order"};
-  // After an error, where it was.
+  // The path of the object that is being converted. After an error, the key to name.
   Path path_;
   size_t depth_ = 0;
-  // Within a Typed.
+  // True while the parts of a Typed are being converted, which may only be plain values.
   bool plain_only_ = false;
 };
 

@@ -33,13 +33,15 @@ std::vector<std::string> NamesFrom(py::handle texts) {
   return names;
 }
 
-// Python's `Saved`, which lasts for one call of `prepare`.
+// The Python class `Saved`, which shows an adapter the engine's Saved. Valid only during one call
+// of the adapter's `prepare`.
 struct SavedView {
   const Saved& saved;
   Converter& converter;
 
-  // (steps, leaf) for each leaf under a path. A step is a key or, for a position, (index, whether
-  // it is a tuple's). A leaf is a SavedTensor, or None for a value.
+  // Returns (steps, leaf) for each saved leaf under the path `keys`. A step is a key or, for a
+  // position in a sequence, (index, whether the sequence is a tuple). A leaf is a SavedTensor, or
+  // None for a plain value.
   py::list Leaves(const py::args& keys, bool only_own) const {
     py::list leaves;
     for (auto& [path, tensor] : saved.leaves(PathFrom(keys), only_own)) {

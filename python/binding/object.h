@@ -1,4 +1,5 @@
-// A Python adapter of a live object, as the engine's Stateful. The lowering makes these.
+// Wraps the Python adapter of a live object, such as a module or an optimizer, as the engine's
+// Stateful. lowering.cc makes the wrappers, and calls.cc uses NotesForPython.
 #pragma once
 
 #include <memory>
@@ -8,10 +9,11 @@
 
 namespace shardkeep::python {
 
-// `adapter` is a shardkeep._objects.Adapter, and `name` its dotted name in the state.
+// Returns a Stateful that calls `adapter`, a shardkeep._objects.Adapter. `name` is the object's
+// dotted name in the state. `converter` must outlive the result.
 std::unique_ptr<Stateful> MakeObject(Converter& converter, py::object adapter, std::string name);
 
-// A list of (path, topic, value).
+// Returns `notes` as a Python list of (path, topic, value).
 py::list NotesForPython(Converter& converter, const std::vector<Note>& notes);
 
 }  // namespace shardkeep::python

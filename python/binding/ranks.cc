@@ -1,4 +1,5 @@
-// Communicators.
+// Defines the Communicator class of shardkeep._core, and the functions that make one for a single
+// process, a torch.distributed group or MPI. shardkeep._ranks calls them.
 #include <unistd.h>
 
 #include <cstdlib>
@@ -24,7 +25,8 @@ void InitialiseMpi() {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   static const pid_t process = ::getpid();
-  // Finalising waits for every rank. One that has failed skips it, so that mpirun ends the job.
+  // MPI_Finalize waits for every rank. A rank that has failed skips it, so that mpirun ends the
+  // job.
   const auto finalise = [](int status, void* /*nothing*/) {
     int finalised = 0;
     MPI_Finalized(&finalised);

@@ -1,4 +1,5 @@
-// The engine's reports as the classes of shardkeep._reports.
+// Converts the engine's reports to the classes of shardkeep._reports, for calls.cc and
+// checkpointer.cc to return. Needs the GIL.
 #pragma once
 
 #include "shardkeep/binding/bridge.h"
@@ -8,7 +9,8 @@
 namespace shardkeep::python {
 
 py::object ReportOf(const SaveReport& report);
-// `call` knows what is still unfilled.
+// `call` is the shardkeep._call.Call, which supplies the report's `unfilled`: the tensors that are
+// still on the meta device.
 py::object ReportOf(const LoadReport& report, py::handle call);
 py::object ReportOf(const ResumeResult& result, py::handle call);
 py::object ReportOf(const Label& label);

@@ -45,7 +45,8 @@ HeldBoxes BoxesHeld(const Sharding& sharding, int rank, const Numbers& local_sha
 }  // namespace
 
 absl::StatusOr<Sharding> Placing::For(Dims shape, const Dims& local_shape) const {
-  // A mistake in the layout is reported with the tensor's key.
+  // An invalid layout is returned as it is, so that the engine reports the mistake with the
+  // tensor's key.
   Sharding given = Sharding::OnMesh(shape, layout.mesh, layout.placements);
   const absl::Status validity = given.mesh_layout()->Validate(shape.size());
   if (!validity.ok() && is_of_job) return given;
@@ -72,7 +73,7 @@ void DefineShardings(py::module_& module) {
                   })
       .def_static("flat", Flat)
       .def_static("ranges", Ranges)
-      // None of those three depends on the rank.
+      // No sharding from at_offset, flat or ranges depends on the rank, so `boxes` passes rank 0.
       .def("boxes", [](const Sharding& sharding, const Numbers& shape, const Numbers& strides) {
         return BoxesHeld(sharding, 0, shape, strides);
       });

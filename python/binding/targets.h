@@ -1,4 +1,5 @@
-// The state of a call, with any mistake in it or in the arguments made known to every rank.
+// Prepares the Python state of a save or a load for the engine, so that any mistake in the state or
+// the arguments fails the call on every rank. calls.cc and checkpointer.cc use it.
 #pragma once
 
 #include "shardkeep/binding/arguments.h"
@@ -6,7 +7,8 @@
 
 namespace shardkeep::python {
 
-// After every argument has been taken.
+// Returns `state` as a State to save or, if the state or the arguments have a mistake, a State that
+// fails the save. Call after every argument has been taken.
 inline State ToSave(Converter& converter, py::handle state, Arguments& arguments) {
   State lowered = arguments.Unless(converter.Lower(state));
   const absl::Status mistake = arguments.Finish();
@@ -25,8 +27,9 @@ class Target {
 
   State& state() { return state_; }
 
-  // Makes the load write back to Python as its last step, so that all ranks share a failure of
-  // that.
+  // Sets the hooks of `options`, so that the load asks Python to vet pickled values, and writes
+  // back to Python as its last step. All ranks then share a failure to write back. The Target must
+  // outlive the load.
   void Attach(LoadOptions& options) {
     options.vet = [this](const Typed& value) {
       const std::string* name = nullptr;

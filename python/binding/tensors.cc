@@ -25,6 +25,7 @@ class OwnedWatch final : public Watch {
   uint32_t version_ = counter_.current_version();
 };
 
+// A local tensor together with the version counter of its owner (see ArrayOf).
 class OwnedArray final : public Array {
  public:
   OwnedArray(State::Tensor local, c10::VariableVersion counter)

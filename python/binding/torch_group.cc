@@ -39,7 +39,8 @@ class TorchStore final : public RendezvousStore {
   c10d::Store* store_;
 };
 
-// Gloo tells that a transfer has finished only to a thread that waits for it. This is that thread.
+// Posts transfers and waits for them, on a thread of its own, because gloo reports that a transfer
+// has finished only to a thread that waits for it.
 class Waiter {
  public:
   Waiter(const py::object& store, py::object connect)
@@ -107,7 +108,7 @@ class Waiter {
     return backend_->broadcast(tensors, options);
   }
 
-  // For its own thread only.
+  // Only the Waiter's thread uses the members in this group.
   TorchStore store_;
   Held connect_;
   Held owner_;
@@ -165,7 +166,8 @@ class GlooTransport final : public Transport {
   }
 
  private:
-  // Gloo cannot withdraw a transfer, so whatever may still be waiting for one is left for good.
+  // Leaks the Waiter and its thread. Gloo cannot withdraw a transfer, so the thread may still be
+  // waiting for one.
   void Abandon() {
     std::ignore = waiter_.release();
     std::ignore = thread_.release();

@@ -1,4 +1,5 @@
-// Ranks that are those of a torch.distributed group.
+// A Communicator whose ranks are those of a torch.distributed group. shardkeep._ranks makes one,
+// through the function torch_communicator that ranks.cc defines.
 #pragma once
 
 #include <memory>
@@ -8,9 +9,10 @@
 
 namespace shardkeep::python {
 
-// Not collective. `store` is the group's. Tensors in host memory travel over a gloo backend of
-// their own, since a transfer that fails would break the trainer's. `connect` makes it when it is
-// first needed, from a name for its keys in the store.
+// Returns this rank's communicator. Not collective. `store` is the group's c10d store. Tensors in
+// host memory travel over a gloo backend of their own, since a transfer that fails would break the
+// trainer's backend. The Python function `connect` makes that backend when it is first needed, and
+// is given a name for the backend's keys in the store.
 std::shared_ptr<Communicator> TorchCommunicator(const py::object& store, int rank, int size,
                                                 py::object connect);
 
