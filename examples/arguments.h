@@ -1,4 +1,4 @@
-// The command line of the example trainer.
+// Parses the command line of the example trainer, train.cc.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +34,7 @@ struct Arguments {
     texts.assign(rest.begin() + 2, rest.end());
   }
 
+  // Sets the option `name`. Returns false if the name is unknown or the value is invalid.
   bool Set(const std::string& name, const std::string& value) {
     if (name == "--dropout") return absl::SimpleAtod(value, &dropout);
     if (name == "--save-every") return absl::SimpleAtoi(value, &save_every);

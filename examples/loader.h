@@ -1,4 +1,4 @@
-// Batches of text, in an order that is shuffled anew for each epoch.
+// The data loader of train.cc: batches of text, in an order that is shuffled anew for each epoch.
 #pragma once
 
 #include <torch/types.h>
@@ -12,8 +12,8 @@
 
 inline constexpr int64_t kBatch = 12;
 
-// Every rank has the same one, so that any number of ranks sees the same data. Its two counters are
-// all that a checkpoint needs of it.
+// Every rank has an identical Loader, so that any number of ranks sees the same data. A checkpoint
+// needs only its two counters, `epoch` and `position`.
 struct Loader {
   torch::Tensor Next() {
     std::vector<torch::Tensor> rows;

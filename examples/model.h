@@ -1,4 +1,4 @@
-// A small decoder-only transformer over bytes.
+// The model that train.cc trains: a small decoder-only transformer over bytes.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -36,7 +36,8 @@ struct Transformer : torch::nn::Module {
     for (int64_t i = 0; i < kLayers; ++i) blocks->push_back(std::make_shared<Block>());
   }
 
-  // From bytes [batch, kContext] to the scores of each next byte.
+  // Takes bytes of shape [batch, kContext], and returns the scores of the next byte at each
+  // position.
   torch::Tensor Forward(const torch::Tensor& bytes, double dropout) {
     torch::Tensor x = tokens(bytes) + positions->weight;
     for (const auto& block : *blocks) x = block->as<Block>()->Forward(x, dropout);

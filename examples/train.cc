@@ -1,9 +1,11 @@
-// Trains a transformer whose parameters and AdamW state are sharded by rows over the ranks.
+// An example of a C++ trainer that uses Shardkeep. Trains a transformer whose parameters and AdamW
+// state are sharded by rows over the ranks.
 //
 //   mpirun -n 4 shardkeep_train [OPTION]... RUN STEPS TEXT...
 //
-// It resumes from the newest checkpoint in the folder RUN, on any number of ranks, and trains up to
-// step STEPS, saving in the background. On SIGUSR1 it saves and stops. arguments.h has the options.
+// The program resumes from the newest checkpoint in the folder RUN, on any number of ranks, and
+// trains up to step STEPS, saving in the background. On SIGUSR1 it saves and stops. arguments.h has
+// the options.
 #include <mpi.h>
 #include <shardkeep/shardkeep.h>
 #include <shardkeep/storage/posix_store.h>
@@ -31,13 +33,14 @@ struct World {
   int size = 1;
   torch::Device device = torch::kCPU;
 
-  // This rank's rows, cut as sk::Shard(0) cuts them.
+  // Returns this rank's rows of `whole`, cut as sk::Shard(0) cuts them.
   torch::Tensor Rows(const torch::Tensor& whole) const {
     const sk::Range rows = sk::Chunk(whole.size(0), size, rank);
     return whole.slice(0, rows.start, rows.stop);
   }
 
-  // Through the host, so that any MPI will do.
+  // Sums `tensor` over all ranks, in place. The sum goes through host memory, so MPI need not
+  // support CUDA.
   static void Sum(const torch::Tensor& tensor) {
     const torch::Tensor sum = tensor.detach().cpu();
     MPI_Allreduce(MPI_IN_PLACE, sum.data_ptr(), static_cast<int>(sum.numel()), MPI_FLOAT, MPI_SUM,
@@ -46,7 +49,7 @@ struct World {
   }
 };
 
-// The ranks of a machine take its GPUs in turn.
+// Returns the device for `rank`. The ranks of a machine take its GPUs in turn.
 torch::Device DeviceFor(int rank, const std::string& kind) {
   if (kind == "cpu") return torch::kCPU;
   if (kind != "cuda") throw std::runtime_error("the device must be cpu or cuda");
@@ -65,8 +68,9 @@ torch::Tensor ReadText(const std::vector<std::string>& paths) {
   return torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8).to(torch::kLong);
 }
 
-// As FSDP does, in the plainest way: assemble the whole model, work out the gradients of this
-// rank's part of the batch, add them up, and keep this rank's rows. Returns the loss.
+// Runs a forward and backward pass as FSDP does, in the plainest way: assemble the whole model,
+// work out the gradients of this rank's part of the batch, add them up, and keep this rank's rows.
+// Returns the loss.
 float Backward(const World& world, Transformer& shards, Transformer& whole,
                const torch::Tensor& batch, double dropout) {
   const std::vector<torch::Tensor> mine = shards.parameters();
@@ -90,7 +94,8 @@ float Backward(const World& world, Transformer& shards, Transformer& whole,
   return loss.item<float>();
 }
 
-// Only for the demonstration: a trainer would simply give the path.
+// Returns the run folder. With --die-saving, the last rank gets a store that kills the process in
+// the middle of that step's save. A real trainer would simply give the path.
 sk::Location RunFolder(const World& world, const Arguments& arguments) {
   if (!arguments.die_saving || world.rank != world.size - 1) return arguments.run;
   const std::string victim = absl::StrFormat("step-%09d-", *arguments.die_saving);
@@ -145,7 +150,8 @@ absl::Status Train(const World& world, const Arguments& arguments) {
   for (int64_t step = resumed->step + 1; step <= arguments.steps; ++step) {
     const float loss =
         Backward(world, model, whole, loader.Next().to(world.device), arguments.dropout);
-    // The last save has had the forward and backward pass in which to copy the parameters.
+    // A deferred save copies the parameters during the forward and backward pass. Wait for that
+    // copy before the optimizer changes them.
     run->WaitStaged();
     optimizer.step();
     scheduler.step();
