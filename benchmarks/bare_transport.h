@@ -1,5 +1,6 @@
-// The limit for a gather or a scatter: as many bytes, from one buffer on each rank, in one MPI
-// call.
+// BareTransport is the baseline for the gather and scatter benchmarks: it moves as many bytes as
+// they do, from one buffer on each rank, in one MPI call. worker.cc calls it for the `bare`
+// command.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +10,7 @@
 
 namespace shardkeep::bench {
 
-// Collective.
+// The constructor, Gather and Scatter are collective over MPI_COMM_WORLD.
 class BareTransport {
  public:
   explicit BareTransport(int64_t own_bytes);
@@ -17,12 +18,14 @@ class BareTransport {
   BareTransport& operator=(const BareTransport&) = delete;
   ~BareTransport();
 
-  // The first fills new memory, as a real gather must.
+  // Gathers all ranks' bytes on rank 0. The first call fills untouched memory, as a real gather
+  // must, and later calls reuse that memory.
   void Gather();
+  // Sends the gathered bytes back from rank 0. Gather must have been called.
   void Scatter();
 
  private:
-  // In units of 4 KiB, which keeps them within an int.
+  // Each rank's size and offset in `whole_`, in units of 4 KiB, which keeps them within an int.
   std::vector<int> counts_;
   std::vector<int> offsets_;
   int rank_ = 0;

@@ -19,7 +19,7 @@ DCP_THREADS = (1, 4)
 
 
 def trial(team: Team, server: Server, setting: object, seen: list[str], counts: Times) -> Times:
-    """`counts` gets the number of requests that the proxy has `seen`."""
+    """Times a save and a load. Sets `counts` to how many requests the proxy saw in each."""
     digest = team.ask("digest")
     times = {}
     for phase, argument in ("save", setting), ("load", "auto"):
@@ -57,7 +57,7 @@ def measure_at(
             name: partial(trial, team, server, setting, seen, counts[name])
             for name, (team, setting) in contenders.items()
         }
-        # The first save of each makes its plan and its connections.
+        # The first save of each team makes its plan and its connections, and is not counted.
         interleave(dict(list(trials.items())[:2]), 1)
         phases = interleave(trials, repeats)
     return {

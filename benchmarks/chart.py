@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.speed import PHASES, best_of
 from benchmarks.workloads import WORKLOADS
 
-# By the start of a contender's name.
+# The label and colour of each bar, by the start of a contender's name.
 BARS = {
     "shardkeep, python": ("Shardkeep", "#0b6e99"),
     "safetensors": ("safetensors, per rank", "#9aa5ad"),
@@ -31,7 +31,7 @@ def panels_of(results: dict[str, Any], workload: str) -> dict[str, Any]:
 
 
 def draw(results: dict[str, Any], file: Path) -> None:
-    """The file's extension gives the format."""
+    """Writes the chart to `file`, whose extension gives the format."""
     import matplotlib
     from matplotlib.figure import Figure
 

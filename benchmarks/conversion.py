@@ -9,9 +9,9 @@ from typing import Any
 from benchmarks.speed import remove
 
 BUDGETS = ("256M", "16M")
-# Each converts what the one before wrote.
+# The target formats. Each step converts what the step before wrote.
 STEPS = ("dcp", "torch", "hf", "safetensors", "native")
-# A child's peak starts at its parent's size, so the parent must be small.
+# A child's peak memory starts at its parent's size, so a small parent launches the command.
 LAUNCHER = (
     "import os, sys; child = os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]);"
     "_, status, usage = os.wait4(child, 0);"

@@ -56,7 +56,7 @@ class Worker(TorchWorker):
         return str(time.perf_counter() - start)
 
     def stager(self, name: str) -> DefaultStager | None:
-        """All but the default keep their buffers from one save to the next."""
+        """Returns None for "default". Other stagers keep their buffers from save to save."""
         if name != "default" and name not in self.stagers:
             on_gpu = self.mesh.device_type == "cuda"
             options = StagingOptions(
@@ -86,7 +86,7 @@ class Worker(TorchWorker):
 
     def scatter(self) -> None:
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        # It replaces the values of the dictionary, and freeing those is not to be timed.
+        # The call replaces the dictionary's values. It gets a copy, so freeing them is not timed.
         set_model_state_dict(self.module, dict(self.full), options=options)
 
     def drop(self) -> None:

@@ -1,4 +1,4 @@
-"""On a folder that DCP wrote: loading it, and making one file of torch.save of it, beside DCP."""
+"""Times of Shardkeep and DCP to load a DCP folder, and to convert it to one torch.save file."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from benchmarks.workloads import Shapes
 
 
 def stock_convert(folder: Path, file: Path) -> None:
-    """It does not sync by itself."""
+    """Converts with PyTorch's own function, and syncs the file, which that function does not."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
     with warnings.catch_warnings():

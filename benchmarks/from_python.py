@@ -35,7 +35,7 @@ def measure_layout(
             stalls["shardkeep, deferred"] = partial(stall_trial, ours, folder, "deferred")
         for stager in DCP_STAGERS:
             stalls[f"dcp, {stager} stager"] = partial(stall_trial, theirs, folder, stager)
-        # The first save of each allocates its buffers.
+        # The first save of each contender allocates its buffers, and is not counted.
         interleave(stalls, 1)
         phases |= interleave(stalls, repeats)
     return {phase: summarise(spreads) for phase, spreads in phases.items()}

@@ -15,7 +15,7 @@ BASE = "many"
 
 
 def measure(setup: Setup, repeats: int, folder: Path) -> dict[str, Any]:
-    """Every save makes its plan anew."""
+    """Returns the times and memory of each state. No save uses a cached plan."""
     states = {
         BASE: many(),
         "ten times the tensors": {

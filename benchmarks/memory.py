@@ -14,7 +14,7 @@ from benchmarks.workloads import Shapes, dense, many, scaled, size_of
 
 VALUE_BYTES = 300_000_000
 VALUE_KINDS = ("numpy", "bytes")
-# The last one loads what the others have saved.
+# The calls to measure, in order. The load reads what the saves have written.
 VALUE_CALLS = ("save", "async_save", "load")
 
 
@@ -40,7 +40,7 @@ def status_bytes(field: str) -> int:
 
 
 def copies_here(kind: str, call: str, folder: str) -> float:
-    """Besides the value that the caller has, or gets."""
+    """Returns the copies of the value at the peak, besides the one the caller has or gets."""
     import numpy as np
 
     import shardkeep as sk
@@ -70,7 +70,7 @@ def value_copies(folder: Path) -> dict[str, float]:
 
 
 def measure(setup: Setup, folder: Path) -> dict[str, float | None]:
-    """None for a state that does not fit in this machine."""
+    """Returns MiB for each workload (None if it does not fit here), and copies of large values."""
     states = {
         "dense": dense(),
         "dense_x10": scaled(dense(), 10),

@@ -1,6 +1,6 @@
 """One rank of the peers that write a file for each rank. team.py lists the commands.
 
-A setting is the peer's name and one of its options. None of them syncs by itself.
+A setting is the peer's name and one of its options. No peer syncs by itself, so the worker does.
 """
 
 import functools
@@ -27,7 +27,7 @@ def sync(*paths: Path) -> None:
 @functools.cache
 def manager(option: str) -> Any:
     config = CheckpointManager.Config.with_sync_save()
-    # Its direct writes are not aligned, and ext4 refuses them.
+    # The direct writes of torch-checkpointing are not aligned, and ext4 refuses them.
     config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
     config.load.use_mmap = option == "mmap"
     return config.build()

@@ -1,9 +1,11 @@
 // Runs the real planner and index code for a simulated job, once, and prints its costs as JSON.
+// planning.py runs this program for `./dev bench plan`.
 //
 //   shardkeep_bench_plan FOLDER fsdp|fsdp-tp|zero|405b|moe RANKS TENSORS
 //
-// Messages are counted, and take no time. Their number is that of real calls on a tiny state, and
-// their size is theirs plus that of the payloads that grow with the state.
+// Messages between ranks are counted, and take no time. Their number comes from real calls on a
+// tiny state (see rounds.h). Their size is the size in those calls, plus the size of the payloads
+// that grow with the state.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -40,7 +42,7 @@ double Since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-// A round's payload, as it travels.
+// A round's payload as it travels between ranks, compressed if a real round would compress it.
 struct Sent {
   static absl::StatusOr<Sent> Of(std::string payload, int ranks) {
     if (!IsCompressed(std::ssize(payload), ranks)) return Sent{std::move(payload)};
@@ -57,7 +59,8 @@ struct Sent {
   Compression packing = Compression::kStored;
 };
 
-// The bytes at rank 0 by which the groups' first ranks are told to send their payloads.
+// Returns how many bytes rank 0 sends to tell all ranks which of them must send a payload: the
+// first rank of each group (see SimulatedJob::GroupSize).
 absl::StatusOr<int64_t> BytesToChoose(const SimulatedJob& job) {
   std::vector<int64_t> senders;
   for (int rank = 0; rank < job.ranks; rank += job.GroupSize()) senders.push_back(rank);
@@ -70,7 +73,8 @@ class Simulation {
   Simulation(Location folder, SimulatedJob job, const Rounds& rounds)
       : folder_(std::move(folder)), job_(std::move(job)), rounds_(rounds) {}
 
-  // Rank 0 is the slowest: it does what every rank does, and makes the catalog and the index.
+  // Measures the planning of a save on rank 0, which is the slowest rank: it does what every rank
+  // does, and also makes the catalog and the index.
   absl::Status Plan() {
     const int ranks = job_.ranks;
     Grouped<Sent> descriptions;
@@ -95,7 +99,9 @@ class Simulation {
     const auto output = captured.Prepare(plan_.writes, plan_.leaf_of_entry);
     FilePlan file = PlanFiles(0, output->records, INT64_MAX).at(0);
     Footer(file);
-    // Files that are not read get rank 0's row, with more than their share of the bytes.
+    // The index needs a row for every rank's file. Each starts as a copy of rank 0's row, enlarged
+    // to more than a rank's share of the bytes. WriteWhatIsRead corrects the rows of files that are
+    // read.
     int64_t state_bytes = 0;
     for (const Entry& entry : plan_.catalog.entries) state_bytes += entry.bytes();
     file.file.size += state_bytes / ranks;
@@ -113,8 +119,8 @@ class Simulation {
     return absl::OkStatus();
   }
 
-  // From the path to the list of reads, with nothing in the page cache. The rank also merges as
-  // many findings as rank 0 would.
+  // Measures a load on `rank`, from opening the path to having the list of reads, with nothing in
+  // the page cache. The rank also merges as many match reports as rank 0 would.
   absl::Status Open(const SimulatedJob& job, int rank) {
     SK_ASSIGN_OR_RETURN(State state, job.StateOf(rank));
     SK_RETURN_IF_ERROR(WriteWhatIsRead(state, rank, job.ranks));
@@ -149,7 +155,7 @@ class Simulation {
     return absl::OkStatus();
   }
 
-  // The greatest of the values that a name is given counts.
+  // Records a figure. If a name is set several times, the greatest value is kept.
   template <typename Number>
   void Set(const std::string& name, Number value) {
     figures_[name] = std::max(figures_[name], static_cast<double>(value));
@@ -168,7 +174,7 @@ class Simulation {
     Set(call + "_bytes", with_one.bytes * (ranks - 1) + more_bytes);
   }
 
-  // What rank 0 receives.
+  // Fills `common` and `particulars` with the ranks' descriptions, as rank 0 would receive them.
   absl::Status DescribeAll(Grouped<Sent>& common, std::vector<std::string>& particulars) const {
     Interner<std::string> groups;
     for (int rank = 0; rank < job_.ranks; rank += job_.GroupSize()) {
@@ -187,7 +193,8 @@ class Simulation {
     return absl::OkStatus();
   }
 
-  // Writes the index, and the footers that a loading rank needs, after holes in place of data.
+  // Writes the index, and the shard files that `rank` reads. Those files have real footers, and
+  // holes in place of data.
   absl::Status WriteWhatIsRead(const State& state, int rank, int ranks) {
     SK_ASSIGN_OR_RETURN(const CapturedState captured, CapturedState::Take(state, rank, ranks));
     SK_ASSIGN_OR_RETURN(SavedKeys keys, SavedKeys::Make(plan_.catalog));

@@ -6,7 +6,7 @@ from typing import Any
 import shardkeep as sk
 from benchmarks.torch_worker import TorchWorker, serve
 
-# By setting. Any other is the defaults.
+# The keywords of a save, by setting. Any other setting uses the defaults.
 OPTIONS: dict[str, dict[str, Any]] = {
     "deferred": {"deferred": True},
     "sampled": {"replica_check": "sampled"},

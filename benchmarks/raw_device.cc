@@ -22,7 +22,8 @@ void RequireCall(bool succeeded, const char* call) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), call);
 }
 
-// Filled once with noise, so that a device that compresses gains nothing.
+// Returns a thread's buffer, which is filled once with noise, so that a device that compresses
+// gains nothing.
 std::byte* BufferOf(int thread) {
   static std::deque<Buffer> buffers;
   std::mt19937_64 random(std::random_device{}());

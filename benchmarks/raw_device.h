@@ -1,4 +1,5 @@
-// The limit of the machine: moving bytes between a file and a reused buffer, and nothing else.
+// The baseline for the save and load benchmarks: moving bytes between a file and reused buffers,
+// and nothing else. worker.cc calls these functions for the `write` and `read` commands.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +8,13 @@
 namespace shardkeep::bench {
 
 struct RawMode {
+  // Whether to use direct I/O rather than the page cache.
   bool direct = true;
   int threads = 1;
 };
 
-// Both throw std::system_error. The file is synced, and is rounded up to whole pages.
+// RawWrite creates and syncs a file of `size` bytes, and RawRead reads one. Both round `size` up to
+// whole pages, and throw std::system_error if a system call fails.
 void RawWrite(const std::string& path, int64_t size, RawMode mode);
 void RawRead(const std::string& path, int64_t size, RawMode mode);
 

@@ -25,10 +25,10 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
     with (
         python_team(setup, shapes, "replicated") as ours,
         dcp_team(setup, shapes, "replicated") as theirs,
-        # Its ranks hold one copy between them, which is what a save must write.
+        # The ranks of `raw` hold one copy between them, which is what a save must write.
         shardkeep_team(setup, shapes) as raw,
     ):
-        # Shardkeep would write every copy.
+        # If the copies differed, Shardkeep would write every one.
         if len({*ours.ask("digest"), *theirs.ask("digest")}) > 1:
             raise RuntimeError("the ranks hold different values")
         threads = best_dcp_threads(theirs, folder)
@@ -49,7 +49,7 @@ def measure(shapes: Shapes, setup: Setup, repeats: int, folder: Path) -> dict[st
             trials[f"shardkeep, {check}"] = partial(stall_trial, ours, folder, check)
         for stager in DCP_STAGERS:
             trials[f"dcp, {stager} stager"] = partial(stall_trial, theirs, folder, stager)
-        # The first save of each allocates its buffers.
+        # The first save of each contender allocates its buffers, and is not counted.
         interleave(trials, 1)
         stalls = interleave(trials, repeats)["stall"]
 

@@ -1,4 +1,5 @@
-// A benchmark ends at the first error.
+// Require returns the value of a StatusOr, or throws, so that a benchmark ends at its first error.
+// Used by worker.cc and stall_probe.cc.
 #pragma once
 
 #include <stdexcept>

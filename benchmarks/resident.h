@@ -1,4 +1,5 @@
-// The resident memory of this process. Unlike getrusage's, these figures owe nothing to its parent.
+// Reads the resident memory of this process, for the peaks that plan.cc and worker.cc report.
+// Unlike getrusage's figures, these do not include a peak inherited from the parent process.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,8 @@
 
 namespace shardkeep::bench {
 
-// A field of /proc/self/status, such as "VmHWM:".
+// Returns a field of /proc/self/status, such as "VmHWM:", in bytes. Throws if there is no such
+// field.
 inline int64_t StatusBytes(const std::string& field) {
   std::ifstream status("/proc/self/status");
   int64_t kib = 0;

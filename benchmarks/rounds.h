@@ -1,4 +1,5 @@
-// What the real calls exchange between rank 0 and one other rank, for a state of next to nothing.
+// Counts the messages that real saves and loads of a tiny state send between rank 0 and one other
+// rank. plan.cc scales the counts up to a simulated job.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace shardkeep::bench {
 
-// In both directions, without heartbeats.
+// The messages of one call, in both directions, without heartbeats.
 struct Traffic {
   int64_t messages = 0;
   int64_t bytes = 0;
@@ -16,12 +17,13 @@ struct Traffic {
 
 struct Rounds {
   Traffic first_save;
-  // With the plan of the first.
+  // A save that reuses the cached plan of the first.
   Traffic later_save;
   Traffic load;
 };
 
-// Runs them on threads, and leaves two checkpoints in `folder`.
+// Saves twice and loads once on two ranks, which are threads, and returns the traffic of each call.
+// Leaves two checkpoints in `folder`.
 absl::StatusOr<Rounds> CountRounds(const Location& folder);
 
 }  // namespace shardkeep::bench

@@ -44,7 +44,7 @@ Mesh Around(int rank, Dims shape) {
   return Mesh(std::move(shape), std::move(ranks));
 }
 
-// What one rank holds.
+// Builds the state of one rank of a simulated job.
 class Holdings {
  public:
   Holdings(const SimulatedJob& job, int rank, int stages)
@@ -55,7 +55,8 @@ class Holdings {
         tensor_(std::gcd(in_stage_, job.tensor_parallel)),
         grid_(Around(rank, {in_stage_ / tensor_, tensor_})) {}
 
-  // With tensor parallelism, column-wise and row-wise layers take turns.
+  // Adds the tensors of "fsdp" or "fsdp-tp". With tensor parallelism, column-wise and row-wise
+  // layers alternate.
   void Uniform() {
     const Mesh line = Mesh::Line(job_.ranks);
     for (int t = 0; t < job_.tensors; ++t) {
@@ -66,7 +67,8 @@ class Holdings {
     }
   }
 
-  // One flat buffer of all tensors, in equal parts. A rank names the tensors that it has part of.
+  // Adds the tensors of "zero": one flat buffer of all tensors, cut into equal parts. A rank's
+  // state has only the tensors that its part overlaps.
   void Zero() {
     const int64_t size = Volume(job_.shape);
     const Range mine = Chunk(size * job_.tensors, job_.ranks, rank_);
@@ -78,7 +80,7 @@ class Holdings {
     }
   }
 
-  // The sizes of Llama 3.1 405B.
+  // Adds the tensors of "405b", which have the sizes of Llama 3.1 405B.
   void Dense() {
     constexpr int kLayers = 126;
     constexpr int64_t kWidth = 16384;
@@ -91,7 +93,8 @@ class Holdings {
     }
   }
 
-  // The sizes of DeepSeek-V3, with plain attention. Each expert has keys of its own.
+  // Adds the tensors of "moe", which have the sizes of DeepSeek-V3, with plain attention. Each
+  // expert has keys of its own.
   void Mixture() {
     constexpr int kLayers = 61;
     constexpr int kDenseLayers = 3;

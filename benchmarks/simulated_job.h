@@ -1,4 +1,5 @@
-// The states of jobs that are too large to run. Their tensors have shapes, and no data.
+// The states of jobs that are too large to run, for the planning benchmark in plan.cc. Their
+// tensors have shapes, and no data.
 #pragma once
 
 #include <cstdint>
@@ -11,26 +12,29 @@
 namespace shardkeep::bench {
 
 struct SimulatedJob {
-  // fsdp, fsdp-tp and zero hold `tensors` tensors of `shape`. 405b and moe are real models with
-  // their AdamW moments, under data, tensor, pipeline and, for moe, expert parallelism.
+  // The kind of job. "fsdp", "fsdp-tp" and "zero" hold `tensors` tensors of `shape`. "405b" and
+  // "moe" are real models with their AdamW moments, under data, tensor, pipeline and, for "moe",
+  // expert parallelism.
   std::string layout;
   int ranks = 0;
   int tensors = 0;
   Dims shape;
-  // The most ranks along each axis. Data parallelism takes the rest.
+  // Upper limits on the number of ranks along each axis. Data parallelism takes the remaining
+  // ranks.
   int stages = 16;
   int tensor_parallel = 8;
   int expert_parallel = 64;
 
-  // Three quarters of the ranks, on another mesh.
+  // Returns the job that loads this job's checkpoint: three quarters of the ranks, on another mesh.
   SimulatedJob Resized() const;
 
   absl::StatusOr<State> StateOf(int rank) const;
-  // Consecutive ranks describe their state alike, in groups of this size.
+  // Returns the size of the groups of consecutive ranks whose states have the same description.
   int GroupSize() const;
 };
 
-// A float32 tensor that has an address of its own, and one element for all.
+// Returns a float32 tensor of `shape` whose elements all share one float. Each such tensor has an
+// address of its own, so none counts as tied to another.
 State::Tensor Placeholder(Dims shape);
 
 }  // namespace shardkeep::bench

@@ -15,7 +15,7 @@ from benchmarks.workloads import Shapes, size_of
 PHASES = ("save", "cold_load", "warm_load")
 DCP_THREADS = (1, 2, 4, 8)
 RAW_MODES = (("direct", 2), ("direct", 4), ("direct", 8), ("buffered", 1), ("buffered", 4))
-# The options of each one's save, and of its load.
+# For each peer, the options to try for its save, and those for its load.
 PEERS = {
     "torch.save": (("no CRC",), ("mmap", "read")),
     "safetensors": (("default",), ("mmap",)),
@@ -42,7 +42,7 @@ def bring_into_cache(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Also waits for the file system to finish, so that the next trial does not pay for it."""
+    """Removes a folder, and syncs, so that the next trial does not pay for the removal."""
     shutil.rmtree(folder)
     os.sync()
 
@@ -54,7 +54,7 @@ IN_MEMORY: Loads = {"warm_load": bring_into_cache}
 def load_trial(
     team: Team, folder: Path, digest: list[str], mode: str = "auto", loads: Loads = LOADS
 ) -> Times:
-    """Loads into cleared tensors, which must then have this digest."""
+    """Times loads into cleared tensors, which must then have the hash `digest`."""
     times = {}
     for phase, prepare in loads.items():
         team.ask("clear")
@@ -72,7 +72,7 @@ def checkpoint_trial(
     loads: Loads = LOADS,
     modes: dict[str, str] | None = None,
 ) -> Times:
-    """`modes` has the setting of each load."""
+    """Times a save, and then each of `loads`. `modes` has the setting of each load."""
     digest = team.ask("digest")
     times = {"save": team.time("save", folder, setting)}
     for phase, prepare in loads.items():
@@ -99,14 +99,17 @@ def save_trial(team: Team, folder: Path, setting: object) -> Times:
 
 
 def fastest(settings: Iterable[T], trial: Callable[[T], Times]) -> dict[str, T]:
-    """By phase, the setting with the best of two tries."""
+    """Tries each setting twice, and returns for each phase the setting with the best time."""
     order = list(settings)
     tries = [(setting, trial(setting)) for setting in (*order, *reversed(order))]
     return {phase: min(tries, key=lambda one: one[1][phase])[0] for phase in tries[0][1]}
 
 
 def best_dcp_threads(team: Team, folder: Path) -> int:
-    """Its loads have no setting. Its first save, which fills its plan cache, is not counted."""
+    """Returns the number of threads with which DCP saves fastest.
+
+    DCP's loads have no setting. Its first save, which fills its plan cache, is not counted.
+    """
     save_trial(team, folder, 1)
     return fastest(DCP_THREADS, partial(save_trial, team, folder))["save"]
 
@@ -154,7 +157,7 @@ def measure(
 
 
 def best_of(spreads: Spreads, *kinds: str) -> float:
-    """The best median of the contenders whose names start so."""
+    """Returns the best median of the contenders whose names start with one of `kinds`."""
     return min(spread["median_s"] for name, spread in spreads.items() if name.startswith(kinds))
 
 

@@ -13,7 +13,7 @@ DCP_STAGERS = ("default", "reused", "shared")
 
 
 def slowest(team: Team, *words: object) -> float:
-    """The ranks time these commands themselves."""
+    """Runs a `stall` command, which each rank measures itself, and returns the largest answer."""
     return max(map(float, team.ask("stall", *words)))
 
 

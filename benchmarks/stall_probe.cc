@@ -28,7 +28,7 @@ double Time(Body body) {
 
 double ProcessorSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
-// The tensors of `dense` as the module and the AdamW that a trainer would have.
+// Wraps the tensors of the `dense` workload in the module and the AdamW that a trainer would have.
 struct Trainer {
   explicit Trainer(const State& flat) {
     std::vector<std::string> names;
@@ -89,13 +89,14 @@ struct StallProbe::Parts {
     });
   }
 
-  // Work for one core, of about 20 ms.
+  // Imitates a training step: about 20 ms of work for one core.
   void Step() const {
     const torch::Tensor product = torch::relu(inputs.mm(weights)).mm(weights);
     product.sum().item<float>();
   }
 
-  // The mean time of a step, for as long as the save runs, or for a second if none does.
+  // Returns the mean time of a step. Takes steps for as long as the save runs, or for a second if
+  // no save is running.
   double Train() const {
     const bool saving = !handle.Done();
     double total = 0;
@@ -105,7 +106,7 @@ struct StallProbe::Parts {
     return total / steps;
   }
 
-  // The share of a core that this rank uses while rank 0's sync is held up.
+  // Returns the share of a core that this rank uses while rank 0's sync is held up.
   double Idle(const std::string& path) {
     std::atomic<bool> held = true;
     std::atomic<bool> written = false;
@@ -123,7 +124,7 @@ struct StallProbe::Parts {
     const double before = ProcessorSeconds();
     const double seconds = Time([] { std::this_thread::sleep_for(3s); });
     const double used = ProcessorSeconds() - before;
-    // Until the others have measured too.
+    // Keep the sync held up until the other ranks have measured too.
     std::this_thread::sleep_for(2s);
     held = false;
     held.notify_all();

@@ -1,4 +1,5 @@
-// What a rank measures of its own background saves. team.py lists the commands.
+// StallProbe measures, on one rank, how much a background save holds up a trainer. worker.cc passes
+// it the `stall` commands, which team.py lists.
 #pragma once
 
 #include <memory>
@@ -17,7 +18,8 @@ class StallProbe {
   StallProbe& operator=(const StallProbe&) = delete;
   ~StallProbe();
 
-  // Takes the words after `stall`.
+  // Runs one command, given as the words after `stall`. Returns seconds, or for `idle` a share of
+  // one core. `start` and `idle` are collective.
   double Run(const std::vector<std::string>& words);
 
  private:

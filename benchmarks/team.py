@@ -3,19 +3,19 @@
 A command is a line of words separated by tabs, and every rank answers with a line.
 
     make LAYOUT NAME,DIM...  Allocate this rank's shards and fill them with random numbers
-    clear                    Zero them
-    digest                   Answer with a hash of them
-    save FOLDER SETTING      Save them, durably
-    load FOLDER MODE         Load into them
-    gather, scatter, drop    Make the full state on rank 0, load it into them, and free it
+    clear                    Zero the shards
+    digest                   Answer with a hash of the shards
+    save FOLDER SETTING      Save the shards, durably
+    load FOLDER MODE         Load into the shards
+    gather, scatter, drop    Make the full state on rank 0, scatter it to the shards, and free it
     stall start FOLDER SETTING, stall finish     Begin and end a save in the background
 
 Each `stall` answers with its own seconds. The ranks in Python know the layouts `rows`, `live`,
 which is rows in a module and its optimizer, and `replicated`, which is the same plain tensors on
-every rank. Their `copy` is `stall copy`. Those in C++ also know these:
+every rank. They spell `stall copy` as `copy`. The ranks in C++ also know these commands:
 
-    bare prepare|gather|scatter                  Move as many bytes with one MPI call
-    write|read FOLDER direct|buffered THREADS    Move as many bytes with bare system calls
+    bare prepare|gather|scatter                  Baseline of a gather or scatter: one MPI call
+    write|read FOLDER direct|buffered THREADS    Baseline of a save or load: bare system calls
     stall copy               Copy the shards into memory that is kept for that
     stall train              Compute while the save runs, and answer with the mean time of a step
     stall idle FOLDER        Hold a save up, and answer with the share of a core that it uses
@@ -59,7 +59,7 @@ class Team:
         return [answer.strip() for answer in answers]
 
     def time(self, *words: object) -> float:
-        """The seconds until the last rank has answered."""
+        """Sends a command, and returns the seconds until the last rank has answered."""
         start = time.perf_counter()
         self.ask(*words)
         return time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""What the ranks of the contenders in Python share. team.py lists the commands."""
+"""The base class and command loop of the workers in Python. team.py lists the commands."""
 
 import ctypes
 import socket
@@ -23,7 +23,8 @@ class TorchWorker:
         self.mesh = init_device_mesh(device, (ranks,))
         self.state: dict[str, torch.Tensor] = {}
         self.copies: list[torch.Tensor] = []
-        # The same tensors. In the layout `live`, a third are here, and the rest are their moments.
+        # The tensors of `state` as parameters. In the layout `live`, only the first third are
+        # parameters, and the rest are their moments in `optimizer`.
         self.module = torch.nn.Module()
         self.optimizer: torch.optim.Optimizer | None = None
 

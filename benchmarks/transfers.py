@@ -11,7 +11,7 @@ from benchmarks.workloads import Shapes, size_of
 
 PHASES = ("gather", "scatter")
 BARE = "bare MPI"
-# It spares the page faults that no real gather can avoid.
+# A contender that is spared the page faults that no real gather can avoid.
 BARE_REUSING = "bare MPI, reused memory"
 
 

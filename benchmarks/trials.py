@@ -8,12 +8,12 @@ from collections.abc import Callable
 # Seconds, by phase.
 Times = dict[str, float]
 Trials = dict[str, Callable[[], Times]]
-# By contender.
+# The median, least and greatest seconds, by contender.
 Spreads = dict[str, dict[str, float]]
 
 
 def interleave(trials: Trials, repeats: int) -> dict[str, Spreads]:
-    """By phase. Every other round runs backwards."""
+    """Runs the trials in turn, every other round backwards. Returns the spreads by phase."""
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for repeat in range(repeats):
         print(f"  round {repeat + 1} of {repeats}", file=sys.stderr)

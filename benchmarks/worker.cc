@@ -1,5 +1,6 @@
-// One rank of Shardkeep, or of the raw device, in a benchmark. It connects to the driver's socket,
-// and answers each line with one line. team.py lists the commands.
+// The program shardkeep_bench_worker: one rank of Shardkeep, or of the raw device, in a benchmark.
+// team.py starts it and lists its commands. The worker connects to team.py's socket, and answers
+// each line with one line.
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <mpi.h>
@@ -113,7 +114,8 @@ class Worker {
   int64_t resident_ = 0;
 };
 
-// Waits in a blocking read, so that an idle team takes no CPU from the one being timed.
+// Answers commands until the socket closes. Waits in a blocking read, so that idle workers take no
+// CPU from those being timed.
 void Serve(const std::string& device_kind, const std::string& socket_path) {
   const int rank = Require(Communicator::Default())->rank();
   const c10::Device device(device_kind == "cuda" ? absl::StrCat("cuda:", rank) : device_kind);
