@@ -29,7 +29,7 @@ class Server:
     data: Path
 
     def environment(self) -> dict[str, str]:
-        """With these, a client reads none of the user's settings, and asks no other host."""
+        """Returns variables with which a client asks only this server, and ignores user settings."""
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
@@ -58,7 +58,7 @@ class Server:
     def empty_trash(self) -> None:
         """MinIO keeps what was deleted for five minutes, in which a benchmark can fill a disk."""
         for deleted in (self.data / ".minio.sys/tmp/.trash").iterdir():
-            # The server may be at the same work.
+            # The server may be deleting the same files.
             shutil.rmtree(deleted, ignore_errors=True)
 
 
@@ -80,7 +80,7 @@ def _certify(folder: Path) -> Path:
 
 @contextmanager
 def serving(folder: Path, *, region: str = "us-east-1", tls: bool = False) -> Iterator[Server]:
-    """It has new keys, and one bucket, `checkpoints`."""
+    """Runs a server with its data in `folder`, fresh keys, and one bucket, `checkpoints`."""
     (folder / "data").mkdir(parents=True)
     address = f"127.0.0.1:{_free_port()}"
     server = Server(

@@ -131,7 +131,7 @@ class Proxy(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.delay = 0.0
         self.rule: Callable[[Exchange], object] = lambda exchange: None
-        # The operations, in order.
+        # The name of each request's operation, such as "get" or "part", in order of arrival.
         self.seen: list[str] = []
 
 
@@ -172,7 +172,7 @@ def object_lock(exchange: Exchange) -> None:
 
 
 def r2(exchange: Exchange) -> None:
-    """R2 copies a part, but under no condition."""
+    """Acts as Cloudflare R2, which copies a part but refuses any condition on the copy."""
     if any(name.lower().startswith("x-amz-copy-source-if-") for name in exchange.headers):
         exchange.reply(error(501, "NotImplemented"))
 

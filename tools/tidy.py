@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 def units(build: Path, words: list[str]) -> list[Path]:
-    """What the compiler is given, largest first. That of a unity build includes several sources."""
+    """Returns the translation units, largest first. In a unity build, one has several sources."""
     commands = json.loads((build / "compile_commands.json").read_text())
     paths = {Path(command["file"]) for command in commands}
     names = {
