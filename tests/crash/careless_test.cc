@@ -1,4 +1,5 @@
-// Seeded histories of a careless operator, against a model that spells out each checkpoint's past.
+// Tests that a careless operator loses no checkpoint and never resumes from the wrong one. Seeded
+// random histories are checked against a model that spells out each checkpoint's past.
 //
 // Jobs skip their resume, start over, roll back, forget their step, run two at once, miss a folder
 // in a listing, change the working folder, and follow a copied run or another trainer.
@@ -22,7 +23,8 @@ void Add(const Versions& more, Versions& versions) { versions.insert(more.begin(
 struct Past {
   Versions ancestors;
   Versions given_up;
-  // Those that it knew of, and in `heard_of` also those that they knew of.
+  // `seen` has the checkpoints that this job, or a job that it went on from, found in the run or
+  // saved. `heard_of` also has every checkpoint that those checkpoints had heard of.
   Versions seen;
   Versions heard_of;
   int64_t foreign_step = -1;
@@ -39,7 +41,8 @@ struct Trainer : Past {
   std::optional<Checkpointer> run;
   int64_t step = 0;
   bool start_over = false;
-  // How often the process had loaded or saved when this job last looked at the run in vain.
+  // The size of `held_`, the process's loads and saves, when this job last began a resume or had a
+  // save refused.
   size_t held_since = 0;
   bool has_place = false;
 };
@@ -94,7 +97,8 @@ class Careless {
                             : nodes_[*std::next(versions.begin(), Below(versions.size()))].name;
   }
 
-  // Those that no other one that is there knows of.
+  // Returns the checkpoints in `present` that no checkpoint in `present` knows of. `known` picks
+  // the kind of knowledge: Past::seen or Past::heard_of.
   Versions Heads(const Versions& present, Versions Past::* known) const {
     Versions heads = present;
     for (const int64_t version : present) {
@@ -221,7 +225,8 @@ class Careless {
     Look({version}, trainer);
   }
 
-  // Whatever is gone of `before` is replaced by one of the `heirs`.
+  // Requires that each checkpoint of `before` that is gone was one that some checkpoint of `heirs`
+  // may replace.
   void RequireReplaced(const Versions& before, const Versions& heirs) {
     const Versions after = Present();
     REQUIRE(std::ranges::includes(after, heirs));
@@ -245,7 +250,7 @@ class Careless {
     RequireReplaced(before, Present());
   }
 
-  // The copy follows links, so its `latest` is a folder.
+  // Moves on to a copy of the run. The copy follows links, so its `latest` is a folder.
   void CopyRun() {
     for (Trainer& trainer : trainers_) trainer = Trainer();
     const fs::path from = root();

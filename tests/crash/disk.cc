@@ -24,9 +24,9 @@ constexpr int kRandomCuts = 3;
 enum class Kind : uint8_t { kFolder, kFile, kLink };
 enum class Fate : uint8_t { kKept, kLost, kTorn };
 
-// The live tree, which gives the nodes of paths and descriptors, and the log.
+// The log of events, and the current tree, which gives the nodes of paths and descriptors.
 struct Recorder {
-  // Under the root, with "" for the root itself.
+  // Returns `path` relative to the root ("" for the root itself), or nullopt if it is outside.
   std::optional<std::string> Relative(const std::string& path) const {
     if (root.empty() || !(path + "/").starts_with(root + "/")) return std::nullopt;
     return path.substr(std::min(path.size(), root.size() + 1));
@@ -47,7 +47,8 @@ struct Recorder {
     Name(call, path, static_cast<int>(kinds.size()) - 1);
   }
 
-  // Takes out what lies under a folder, by the rest of its paths.
+  // Removes all that lies under the folder `path` from `live`, and returns those nodes by their
+  // paths without the folder's.
   std::map<std::string, int> TakeBelow(const std::string& path) {
     std::map<std::string, int> below;
     std::erase_if(live, [&](const auto& item) {
@@ -85,7 +86,8 @@ Recorder& TheRecorder() {
   return recorder;
 }
 
-// Makes a real call, and if it succeeds for a path under the root, notes it.
+// Makes the real system call `call`. If that succeeds and `path` is under the root, calls `note` to
+// record it.
 template <typename Call, typename Note>
 int OnPath(const char* path, Call call, Note note) {
   Recorder& disk = TheRecorder();
@@ -305,7 +307,7 @@ ssize_t __wrap_pwrite(int descriptor, const void* data, size_t size, off_t offse
   return count;
 }
 
-// The real disk is not what is being tested, and its syncs are slow.
+// Only records the sync. The real disk is not what is being tested, and its syncs are slow.
 int __wrap_fsync(int descriptor) {
   Recorder& disk = TheRecorder();
   const std::scoped_lock lock(disk.mutex);

@@ -1,4 +1,5 @@
-// Seeded histories of jobs that resume, save, prune and crash, against a model of the run.
+// Tests that a run keeps the right checkpoints through crashes. Seeded random histories of jobs
+// that resume, save, prune and crash are checked against a model of the run.
 #include <algorithm>
 #include <set>
 
@@ -15,7 +16,7 @@ namespace {
 constexpr int kJobs = 4;
 
 struct Kept {
-  // Rises with each save.
+  // Identifies the save. Each save has a higher version than the one before.
   int64_t version = 0;
   int64_t step = 0;
   bool pinned = false;
@@ -26,7 +27,8 @@ struct Kept {
 // The run's checkpoints, oldest first.
 using Model = std::vector<Kept>;
 
-// A job replaces no later step than its own.
+// Returns what stays of `all` after the job that saved the last of them has pruned. A job removes
+// no checkpoint of a later step than its own.
 Model Retained(const Model& all, int keep_last) {
   Model kept;
   std::set<int64_t> steps;
@@ -38,7 +40,8 @@ Model Retained(const Model& all, int keep_last) {
   return kept;
 }
 
-// The command goes on with the later steps that the newest checkpoint does not replace.
+// Returns what stays of `all` after Prune. Unlike a job, Prune goes on to apply the rule to the
+// later steps that the newest checkpoint does not replace.
 Model RetainedByHand(Model all, int keep_last) {
   Model kept;
   while (!all.empty()) {
@@ -55,7 +58,7 @@ class History {
  public:
   explicit History(uint32_t seed) : random_(seed) {}
 
-  // The last job meets no crash, and must leave nothing but checkpoints.
+  // Plays kJobs jobs in turn. The last job meets no crash, and must leave nothing but checkpoints.
   void Play() {
     for (int64_t version = 1; version <= kJobs; ++version) {
       const TempFolder folder;
@@ -67,7 +70,7 @@ class History {
       Live(disk, run, version);
       if (version < kJobs) continue;
       Observe(run);
-      // And `latest`.
+      // The one extra entry is the link `latest`.
       REQUIRE(FilesIn(run.path()).size() == model_.size() + 1);
     }
   }
@@ -88,7 +91,7 @@ class History {
     }
   }
 
-  // Checks what the last job has left, which then is the model.
+  // Checks the checkpoints that the last job has left, and makes them the model.
   void Observe(const Location& run) {
     Model seen;
     const auto listed = ListCheckpoints(run);
@@ -131,7 +134,7 @@ class History {
     crashes += fate == 0 ? 0 : 1;
   }
 
-  // Resumes, and saves the last of `at_most_`.
+  // Runs a job that resumes, and then saves the last checkpoint of `at_most_`.
   void Train(const Location& root, int keep_last, const std::function<void()>& on_commit) {
     Job job(1 + Below(4));
     const bool background = Below(2) == 0;
@@ -161,7 +164,8 @@ class History {
   std::mt19937 random_;
   Image image_;
   Model model_;
-  // What the last job may have left. Unless it had reported success, it may have changed nothing.
+  // Bounds on the checkpoints that the last job may have left. Unless the job had reported success
+  // (`promised_`), it may also have changed nothing.
   Model at_least_;
   Model at_most_;
   bool promised_ = true;

@@ -1,4 +1,5 @@
-// Every system call fails in turn, and the power is cut after every one that changes the disk.
+// Tests that saves, exports, pruning and pinning survive failures and power cuts. Every system call
+// fails in turn, and the power is cut after every one that changes the disk.
 #include <atomic>
 #include <set>
 
@@ -10,7 +11,8 @@
 namespace shardkeep::testing {
 namespace {
 
-// As if the job were killed just before the first call for which `when` holds.
+// Runs `job` as if it were killed just before the first system call for which `when` holds: that
+// call and all later ones fail.
 void Kill(Trial& trial, const std::function<bool(std::string_view, const std::string&)>& when,
           const std::function<absl::Status()>& job) {
   std::atomic<bool> dead = false;
@@ -90,7 +92,8 @@ const std::map<std::string, Story>& Stories() {
   return stories;
 }
 
-// Chooses each call of the story in turn. Returns how often the story then failed.
+// Runs `story` once for each of its system calls, with that call as the Trial's chosen call.
+// Returns how many of those runs failed.
 int Sweep(const Story& story) {
   int failures = 0;
   int images = 0;
@@ -166,7 +169,8 @@ TEST_CASE("a late file of a save that was cleared away is no damage, before any 
   CHECK(Ok(ListCheckpoints(trial.path())).size() == 1);
 }
 
-// Which of the product's syncs an event is, by what it syncs and by what happens around it.
+// Returns the purpose of the sync at events[i], judged by what it syncs and by the events around
+// it.
 std::string PurposeOf(const std::vector<DiskEvent>& events, size_t i) {
   const std::string& path = events[i].path;
   if (path.ends_with(".shard")) return "a shard file";

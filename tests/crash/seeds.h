@@ -1,4 +1,5 @@
-// Which seeded histories to play. SHARDKEEP_TEST_SEEDS="FIRST STOP" picks others than CI's.
+// The seeds of the random histories that history_test.cc and careless_test.cc play: 0 to 299, or
+// FIRST to STOP - 1 if the environment has SHARDKEEP_TEST_SEEDS="FIRST STOP".
 #pragma once
 
 #include <catch2/catch_test_macros.hpp>

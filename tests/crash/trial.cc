@@ -16,7 +16,7 @@ CheckpointerOptions KeepingOne(std::shared_ptr<Communicator> comm) {
   return {.retention = {.keep_last = 1}, .quiet = true, .comm = std::move(comm), .run = Quietly()};
 }
 
-// A Hugging Face folder gets a file for each tensor.
+// Returns the options of an export. A Hugging Face folder gets a file for each tensor.
 ExportOptions ExportingAs(Format format, std::shared_ptr<Communicator> comm) {
   ExportOptions options{.format = format, .overwrite = true, .comm = std::move(comm)};
   options.run = Quietly();

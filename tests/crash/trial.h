@@ -1,4 +1,5 @@
-// One run of a story on a recording disk, and the check of what power cuts could make of it.
+// A Trial runs one story (a few saves, exports or pins) on a recording Disk, fails one chosen
+// system call, and then checks what power cuts could have left. Used by power_cut_test.cc.
 #pragma once
 
 #include <atomic>
@@ -12,23 +13,26 @@
 
 namespace shardkeep::testing {
 
-// Under the disk's root.
+// The path at which trials save, relative to the Disk's root.
 inline constexpr char kPath[] = "a/b/c";
 
 class Trial {
  public:
-  // That system call, counted from Begin, fails.
+  // `chosen_call` is the number of the system call that fails with EIO, counted from 1 at Begin.
   explicit Trial(int chosen_call) : chosen_call_(chosen_call) {}
 
-  // What comes before this is not at stake, and meets no failure.
+  // Ends the story's setup. The calls before Begin are not counted, and meet no power cut.
   void Begin();
-  // The chosen call does not fail, but waits for another job to save this version in the run.
+  // Like Begin, but the chosen call does not fail. It waits while another job saves `version` in
+  // the run.
   void BeginWithRival(int64_t version);
 
-  // For the failures that are part of a story.
+  // If set, is asked before each system call, and returns an errno to fail the call with, or 0. For
+  // the failures that are part of a story.
   std::function<int(std::string_view call, const std::string& path)> also_fail;
 
-  // These save a Version. In a run it is the step too.
+  // Save, SaveInRun and Export write the state Version(version) of crash/versions.h to path(). In a
+  // run, the version is also the step, which Pin takes.
   absl::Status Save(int64_t version, bool background = false);
   absl::Status SaveInRun(int64_t version);
   absl::Status Export(int64_t version, Format format);
@@ -38,10 +42,11 @@ class Trial {
   const Disk& disk() const { return disk_; }
   bool met_chosen_call() const { return calls_ >= chosen_call_; }
 
-  // The first thing that a power cut makes go wrong. Cuts before the chosen call are another
-  // trial's.
+  // Cuts the power after each event in turn, and returns the first error that a later job finds in
+  // the resulting images. Skips the cuts before the chosen call, which another trial covers.
   absl::Status CutEverywhere(const Disk::Ignore& ignore = nullptr);
 
+  // How many distinct images CutEverywhere has checked.
   int images = 0;
 
  private:
@@ -51,7 +56,8 @@ class Trial {
   void Promise(int64_t version);
   absl::Status SaveInRun(int64_t version, const Location& root,
                          const std::shared_ptr<Communicator>& comm);
-  // What the next job finds. It must get at least the `oldest` version, and leave no litter.
+  // Plays the next job on `image`. That job must find version `oldest` or a later one, and must
+  // leave no stray files.
   absl::Status Recover(const Image& image, int64_t oldest, bool pinned) const;
   absl::Status RecoverRun(const Location& path, int64_t newest, bool pinned) const;
   absl::Status RecoverExport(const Location& path, Format format) const;
@@ -71,7 +77,7 @@ class Trial {
   std::optional<Format> exported_as_;
   std::optional<int64_t> rival_version_;
   absl::Status rival_outcome_;
-  // From which position on success had been reported, and for which version.
+  // `promised_` has, for each report of success, the disk's position at the time and the version.
   std::mutex promises_mutex_;
   std::vector<std::pair<size_t, int64_t>> promised_;
   size_t pinned_from_ = SIZE_MAX;

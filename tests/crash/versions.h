@@ -1,4 +1,5 @@
-// The states that the crash tests save, which show whether they are whole.
+// The numbered states that the tests in tests/crash save. Their elements show which version a
+// checkpoint holds, and whether it is whole.
 #pragma once
 
 #include "shardkeep/base/status.h"
@@ -6,10 +7,11 @@
 
 namespace shardkeep::testing {
 
-// Several sectors for each rank.
+// The length of "w", chosen so that each rank writes several sectors.
 inline constexpr int64_t kElements = 600;
 
-// In version v, from 1, "w" holds 1000 v, 1000 v + 1, ... and "v" the first few of those.
+// Returns a rank's part of a version. In version n, "w" holds 1000 n, 1000 n + 1, ... and "v" holds
+// the first three of those numbers. Saved versions start at 1.
 inline State Version(int64_t version, int rank, int ranks) {
   const double base = 1000 * static_cast<double>(version);
   return Map{{"w", Counting(Rows({kElements}, ranks), rank, base)},
@@ -27,6 +29,8 @@ inline const RunOptions& Quietly() {
   return run;
 }
 
+// Returns the version of the checkpoint at `location`, or an error if the checkpoint cannot be
+// read, lacks a tensor or mixes versions.
 inline absl::StatusOr<int64_t> VersionAt(const Location& location) {
   SK_ASSIGN_OR_RETURN(State state, Read(location, {.run = Quietly()}));
   if (state.Find({"w"}) == nullptr || state.Find({"v"}) == nullptr) {

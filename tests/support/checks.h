@@ -1,4 +1,6 @@
-// Assertions on absl::Status, and a folder that cleans up after itself.
+// Assertions on absl::Status, a temporary folder, and helpers that read and write whole files.
+// Every C++ test uses them, directly or through support/job.h. The assertions are Catch2's, so call
+// them on the test's own thread only.
 #pragma once
 
 #include <catch2/catch_test_macros.hpp>
@@ -15,16 +17,18 @@ using Code = absl::StatusCode;
 
 void RequireOk(const absl::Status& status);
 
+// Returns the value of `result`, or fails the test if `result` is an error.
 template <typename T>
 T Ok(absl::StatusOr<T> result) {
   RequireOk(result.status());
   return *std::move(result);
 }
 
-// The error has this code, and its message has all of these words.
+// Checks that `status` has the code `code`, and that its message contains all of `words`.
 void CheckError(const absl::Status& status, Code code,
                 std::initializer_list<std::string> words = {});
 
+// A unique, empty folder that is removed, with all that is in it, when the object is destroyed.
 class TempFolder {
  public:
   TempFolder();
@@ -40,7 +44,7 @@ class TempFolder {
 
 std::string FileContents(const std::string& path);
 void WriteContents(const std::string& path, const std::string& contents);
-// The paths in a folder, sorted; none if there is no such folder.
+// Returns the paths in a folder, sorted, or an empty list if there is no such folder.
 std::vector<std::string> FilesIn(const std::string& folder);
 
 }  // namespace shardkeep::testing

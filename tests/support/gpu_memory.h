@@ -1,4 +1,5 @@
-// CUDA tensors that are made with the CUDA runtime alone, so that any build of LibTorch will do.
+// CUDA tensors for tests, made with the CUDA runtime alone, so that any build of LibTorch will do.
+// Used by the tests in tests/dcp/cuda and by tests/programs/transfers.cc.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,11 +12,13 @@
 
 namespace shardkeep::testing {
 
-// 0 if there is no GPU or no driver. Throws if there is a driver that does not work.
+// Returns the number of GPUs, or 0 if there is no driver. Throws if there is a driver that does not
+// work.
 int GpuCount();
 
-// While it lives, this thread's current GPU is the one given, and its current stream is a new one.
-// Failures of CUDA are thrown.
+// The memory of one GPU. The constructor makes `gpu` the calling thread's current GPU, and gives
+// the thread a stream of its own, which is current until the object is destroyed. All methods throw
+// if CUDA fails.
 class GpuMemory final : public Memory {
  public:
   explicit GpuMemory(int gpu);
@@ -24,18 +27,20 @@ class GpuMemory final : public Memory {
   ~GpuMemory() override;
 
   State::Tensor Zeros(int64_t count, DType dtype) override;
-  // The stream is slow to get to it.
+  // Queues the copy on the stream behind a delay of 2 ms, so that code which fails to wait for the
+  // stream sees stale data.
   void Write(std::byte* to, std::span<const std::byte> bytes) override;
   std::vector<std::byte> Read(const std::byte* from, int64_t size) override;
 
-  // Copies of a contiguous tensor or DTensor, to this GPU and from it.
+  // Upload returns a copy of a host tensor on this GPU, and Download returns the elements of a
+  // tensor on this GPU. Both take a contiguous tensor or DTensor.
   State Upload(const State& tensor);
   Numbers Download(const State& tensor);
 
  private:
   int gpu_;
   cudaStream_t stream_ = nullptr;
-  // What writes copy from.
+  // The pinned host buffers that Write's queued copies read from. The destructor frees them.
   std::vector<void*> pinned_;
 };
 

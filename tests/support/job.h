@@ -1,4 +1,5 @@
-// A job whose ranks are threads.
+// Job runs a distributed job in one process, with a thread for each rank. The tests in tests/dcp
+// and tests/crash use it to make collective calls.
 #pragma once
 
 #include <functional>
@@ -12,43 +13,49 @@
 
 namespace shardkeep::testing {
 
-// Assertions belong on the test's own thread, so ranks only make calls and leave results here.
+// Catch2's assertions belong on the test's own thread, so the ranks only make calls and leave their
+// results in the job's public fields.
 class Job {
  public:
+  // A function that returns the state of one rank.
   using Maker = std::function<State(int rank)>;
 
   explicit Job(int ranks) : comms_(Communicator::Threads(ranks)), saves(ranks), loads(ranks) {}
 
-  // Runs `body` on every rank, requires that all have the same outcome, and returns it.
+  // Runs `body` on every rank, requires that all ranks return the same status, and returns that
+  // status.
   absl::Status Run(const std::function<absl::Status(int rank)>& body);
 
-  // For use within Run: a call on one rank, with the job's communicator and quiet warnings. A load
-  // without a mode takes the one in $SHARDKEEP_TEST_MODE, so that its rules are tested in all.
+  // SaveOn and LoadOn make one rank's call, for use within Run. They use the job's communicator,
+  // and collect warnings in `warned`. A load in mode kAuto takes the mode in $SHARDKEEP_TEST_MODE,
+  // if that is set, so that the same tests can run in every load mode.
   absl::Status SaveOn(int rank, const State& state, const Location& location,
                       SaveOptions options = {});
   absl::Status LoadOn(int rank, State& state, const Location& location, LoadOptions options = {});
 
+  // Saves make(rank) on every rank.
   absl::Status Save(const Location& location, const Maker& make, const SaveOptions& options = {});
-  // The states are left in `states`.
+  // Loads into make(rank) on every rank, and leaves the loaded states in `states`.
   absl::Status Load(const Location& location, const Maker& make, const LoadOptions& options = {});
 
   int size() const { return static_cast<int>(comms_.size()); }
   const std::shared_ptr<Communicator>& comm(int rank) const { return comms_[rank]; }
-  // The local elements under a key of each rank's state.
+  // Returns, for each rank, the local elements of the tensor under `key` in `states`.
   std::vector<Numbers> Held(const Key& key) const;
 
  private:
   std::vector<std::shared_ptr<Communicator>> comms_;
 
  public:
+  // By rank: the reports of the last save and load that succeeded, and the states of the last Load.
   std::vector<SaveReport> saves;
   std::vector<LoadReport> loads;
   std::vector<State> states;
-  // What the warning handlers were given.
+  // The warnings of all saves and loads so far.
   std::vector<std::string> warned;
 };
 
-// All elements of a saved tensor.
+// Returns all elements of the tensor under `path` in the checkpoint at `location`.
 Numbers Saved(const Location& location, const Path& path);
 
 }  // namespace shardkeep::testing

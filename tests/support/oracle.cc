@@ -44,7 +44,7 @@ Holding Product(const std::vector<Indices>& along, const Dims& shape,
   return holding;
 }
 
-// `count` + 1 places from 0 to `extent`, in order. Some may be equal.
+// Returns `count` + 1 sorted positions, the first 0 and the last `extent`. Some may be equal.
 Indices RandomCuts(Random& random, int64_t extent, int count) {
   Indices cuts = {0, extent};
   while (std::ssize(cuts) <= count) cuts.push_back(random.Between(0, extent));
@@ -89,7 +89,7 @@ void OnMesh(Random& random, const Dims& shape, const std::vector<int>& ranks, Ho
   }
 }
 
-// Cuts the largest box in two, anywhere, until there is one for each rank.
+// Returns `count` boxes that tile `shape`, made by repeatedly cutting the largest box in two.
 std::vector<Box> RandomTiling(Random& random, const Dims& shape, size_t count) {
   std::vector<Box> boxes = {Box::Whole(shape)};
   while (boxes.size() < count) {

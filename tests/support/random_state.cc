@@ -29,7 +29,8 @@ std::pair<DType, Dims> RandomTensor(Random& tensors) {
   return {dtype, RandomShape(tensors)};
 }
 
-// Row-major, or with the dimensions in any order and gaps between them. Returns the span.
+// Sets `strides` to row-major ones, or to ones with the dimensions in any order and gaps between
+// them. Returns how many elements of storage such a tensor needs.
 int64_t RandomStrides(Random& random, const Dims& shape, Dims& strides) {
   strides = RowMajorStrides(shape);
   if (random.OneIn(2)) return Volume(shape);
@@ -41,7 +42,8 @@ int64_t RandomStrides(Random& random, const Dims& shape, Dims& strides) {
   return span;
 }
 
-// Never 0, which is what memory holds before it is filled.
+// Returns the byte that a tensor holds at `position`. The byte is never 0, which is what memory
+// holds before it is filled.
 std::byte ByteAt(int tensor, int64_t position) {
   const uint64_t mixed = (static_cast<uint64_t>(position) * 8 + tensor + 1) * 0x9E3779B97F4A7C15;
   return static_cast<std::byte>((mixed >> 40) % 255 + 1);

@@ -1,4 +1,5 @@
-// Random states for property tests, on threads and under mpirun.
+// Random states for property tests. The layout, transfer and GPU tests in tests/dcp use them on
+// threads, and tests/programs/job.cc uses them under mpirun.
 #pragma once
 
 #include <cstdint>
@@ -10,19 +11,20 @@
 
 namespace shardkeep::testing {
 
-// One rank's part of some tensors. The seed fixes their dtypes, shapes and elements; the seed, the
-// world size and the `variant` fix their layouts over the ranks and in memory. With `other`,
-// most tensors are in that memory, and some in the host's.
+// One rank's part of a state of random tensors. The seed fixes their dtypes, shapes and elements;
+// the seed, the world size and `variant` fix their layouts over the ranks and in memory. If `other`
+// is not null, most tensors are in that memory, and the rest on the host.
 class RandomState {
  public:
   RandomState(uint64_t seed, int variant, int rank, int ranks, Memory* other = nullptr);
 
   State& state() { return state_; }
 
+  // Writes the seed's elements into the tensors, which start as zeros.
   void Fill();
   // Fails unless every element is right, and no byte around the elements has changed.
   absl::Status Check() const;
-  // Fails unless `full` has all of the seed's tensors, whole and right.
+  // Fails unless `full`, a gathered state, has all of the seed's tensors, whole and right.
   static absl::Status CheckFull(uint64_t seed, const State& full);
 
  private:
@@ -37,8 +39,8 @@ class RandomState {
   std::vector<Local> locals_;
 };
 
-// One rank's part of a property test. Saves the seed's tensors at `path`, and checks the result of
-// every load mode, of Reshard, of Gather and of Scatter, each into another layout.
+// Saves the seed's tensors at `path`, and checks the result of every load mode, of Reshard, of
+// Gather and of Scatter, each into another layout. Collective. `other` is passed to RandomState.
 absl::Status MoveEveryWay(uint64_t seed, const Location& path,
                           const std::shared_ptr<Communicator>& comm, Memory* other = nullptr);
 

@@ -1,4 +1,5 @@
-// The least that a deferred save takes for an optimizer.
+// Stepped is the smallest Stateful that a deferred save treats as an optimizer: it names one
+// parameter that it steps. Used by async_test.cc and gpu_test.cc.
 #pragma once
 
 #include <utility>

@@ -25,7 +25,7 @@ State::Tensor Of(const Numbers& numbers, const std::optional<Dims>& shape, DType
 
 State::Tensor Strided(const State::Tensor& base, const Dims& shape, const Dims& strides,
                       int64_t offset) {
-  // Without an operator, of which a LibTorch for the CPU has none for CUDA tensors.
+  // The view is built by hand, because a LibTorch for the CPU has no operators for CUDA tensors.
   const at::Tensor old = State(base).tensor();
   const at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(old.storage()),
                                                                    old.key_set(), old.dtype());
