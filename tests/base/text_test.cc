@@ -1,3 +1,6 @@
+// Tests the text that messages and listings show for names, ranks and sizes, and the matching of a
+// dotted prefix against a path.
+
 #include "shardkeep/base/text.h"
 
 #include "shardkeep/planner/path.h"

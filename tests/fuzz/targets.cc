@@ -1,4 +1,5 @@
-// The libFuzzer targets. $SHARDKEEP_FUZZ_TARGET picks one: pickle, zip, safetensors or index.
+// The libFuzzer targets for the parsers of checkpoint files, which test_fuzz.py runs.
+// $SHARDKEEP_FUZZ_TARGET picks one: pickle, zip, safetensors or index.
 //
 // Whatever a parser accepts is also read and laid out for export, since its numbers are trusted
 // from then on.
@@ -18,7 +19,7 @@
 namespace shardkeep {
 namespace {
 
-// Of each piece. A view may claim terabytes.
+// The most bytes that are read of each piece. A view may claim terabytes.
 constexpr int64_t kMostRead = 1 << 10;
 constexpr int kMostRanks = 8;
 
@@ -59,7 +60,7 @@ void Use(const Location& location) {
   }
 }
 
-// With some storages, and CRCs that match.
+// Returns a torch.save archive of `pickle`, with some storages, and CRCs that match.
 std::string ArchiveOf(std::string_view pickle) {
   FramedFile file("");
   ZipWriter zip(file);
@@ -73,7 +74,7 @@ std::string ArchiveOf(std::string_view pickle) {
   return bytes;
 }
 
-// As the object of torch.save, and as DCP's metadata.
+// Parses `bytes` both as the pickle of a torch.save file and as DCP's metadata.
 void FuzzPickle(const Location& folder, std::string_view bytes) {
   const std::string archive = ArchiveOf(bytes);
   Put(folder / "file", archive);
@@ -83,7 +84,8 @@ void FuzzPickle(const Location& folder, std::string_view bytes) {
   Use(folder);
 }
 
-// The input lacks the checksum, which would turn nearly all away.
+// Parses `bytes` as an index. The checksum is appended here, because a fuzzed one would get nearly
+// every input refused.
 void FuzzIndex(const Location& folder, std::string_view bytes) {
   std::string sealed(bytes);
   const std::string any = EncodeIndex({});
@@ -109,7 +111,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   } else if (target == "index") {
     FuzzIndex(folder, bytes);
   } else if (target == "zip" || target == "safetensors") {
-    // The content picks the parser, and the seeds the content.
+    // OpenCheckpoint picks the parser by the file's content, so these two targets differ only in
+    // their seed inputs.
     Put(folder / "file", bytes);
     Use(folder / "file");
   } else {

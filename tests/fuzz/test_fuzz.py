@@ -60,7 +60,7 @@ def save_shards(folder):
 
 @pytest.fixture(scope="session")
 def seeds(tmp_path_factory):
-    """By target."""
+    """The fuzzer's first inputs, as lists of bytes by target."""
     folder = tmp_path_factory.mktemp("seeds")
     (job := Job(2)).run(save_shards, folder)
     job.close()

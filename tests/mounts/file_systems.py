@@ -39,14 +39,14 @@ def require(*programs):
 
 
 def is_mounted(point):
-    """Does not ask the file system, whose daemon may be gone."""
+    """Looks in mountinfo, and does not ask the file system, whose daemon may be gone."""
     lines = Path("/proc/self/mountinfo").read_text().splitlines()
     return str(point).replace(" ", r"\040") in [line.split()[4] for line in lines]
 
 
 @contextlib.contextmanager
 def daemon(command, log, is_ready, signal="TERM", **options):
-    """It gets `signal` if the tests are killed. On TERM, a client unmounts."""
+    """Runs a daemon, which gets `signal` if the tests are killed. On TERM, a client unmounts."""
     command = ["setpriv", "--pdeathsig", signal, *map(str, command)]
     with (
         log.open("a") as out,

@@ -25,7 +25,7 @@ _processes.set_forkserver_preload(["torch.distributed.tensor", "shardkeep"])
 
 
 class Job:
-    """Rank `i` has `mounts[i]` at `shared`."""
+    """A job of one process for each mount. Rank `i` sees `mounts[i]` at the path `shared`."""
 
     def __init__(self, shared, mounts):
         self._folder = tempfile.TemporaryDirectory()
@@ -61,7 +61,7 @@ class Job:
         return self.results()
 
     def kill(self, order=None):
-        """Sends SIGKILL to these ranks, by default all, and waits until they are gone."""
+        """Sends SIGKILL to the ranks in `order`, by default all, and waits for their end."""
         ranks = self._ranks if order is None else [self._ranks[i] for i in order]
         for rank in ranks:
             rank.kill()
@@ -107,7 +107,7 @@ def whole(step):
 
 
 def state_at(step):
-    """This rank's part of them."""
+    """Returns this rank's part of the tensors of a step."""
     rank, size = dist.get_rank(), dist.get_world_size()
     return {
         key: sk.Sharded(tensor.chunk(size)[rank].clone(), (SIZE,), (rank * SIZE // size,))
@@ -116,7 +116,7 @@ def state_at(step):
 
 
 def step_of(state):
-    """Checks every bit."""
+    """Returns the step whose tensors `state` holds, after checking every bit."""
     step = int(state["a"].local[0] - state_at(0)["a"].local[0])
     for key, wanted in state_at(step).items():
         assert torch.equal(state[key].local.view(torch.int32), wanted.local.view(torch.int32)), key
@@ -132,13 +132,13 @@ def export(path, step, **options):
 
 
 def load(path):
-    """Returns the step that the bytes are of."""
+    """Loads `path`, and returns the step whose tensors it held."""
     sk.load(state := state_at(-1), path)
     return step_of(state)
 
 
 def train(root, steps, **options):
-    """Resumes, and saves so many more steps. Returns the step that it resumed from."""
+    """Resumes, and saves `steps` more steps. Returns the step that it resumed from."""
     with sk.Checkpointer(root, quiet=True, **options) as checkpointer:
         first = checkpointer.resume(state := state_at(0)).step
         assert step_of(state) == first
@@ -152,7 +152,7 @@ def resume(root):
 
 
 def error_of(function, *args, **options):
-    """The class and the message."""
+    """Calls a function that must raise an `sk.Error`, and returns the class and the message."""
     try:
         result = function(*args, **options)
     except sk.Error as error:

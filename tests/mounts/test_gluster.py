@@ -42,7 +42,7 @@ def job(shared, clients):
 
 @pytest.fixture
 def swapped(shared, clients):
-    """Its rank 0 is on the client of the other job's rank 1."""
+    """A second job, whose rank 0 is on the client of rank 1 of `job`."""
     with Job(shared, clients[::-1]) as job:
         yield job
 
@@ -79,7 +79,7 @@ def load_small(path):
 
 
 def save_while_listing(path, step):
-    """As the pruning after the last save does, or `shardkeep ls`."""
+    """Saves while a thread lists the folder, as an earlier save's pruning or `ls` may."""
 
     def look():
         # A listing after the last write would put the size right.
@@ -97,7 +97,7 @@ def save_while_listing(path, step):
 
 
 def begin_to_prune(checkpoint):
-    """What a job leaves that is killed after the first step of a removal."""
+    """Leaves a checkpoint as a job does that is killed after the first step of a removal."""
     (checkpoint / "index.pb").rename(checkpoint / f"{checkpoint.name.split('-')[-1]}.discarded")
 
 
@@ -137,7 +137,7 @@ def test_an_overwrite_is_seen_by_clients_that_have_loaded_the_old_one(job, swapp
 
 @pytest.mark.parametrize(("write", "name"), [(sk.save, "c"), (sk.export, "model.safetensors")])
 def test_a_job_on_one_client_does_not_load_what_was_replaced(shared, clients, folder, write, name):
-    """Its ranks would agree on the old bytes, and a file this small is cached whole."""
+    """The reader's ranks would agree on the old bytes, and so small a file is cached whole."""
     with Job(shared, clients[:1]) as writer, Job(shared, clients[1:]) as reader:
         for step in range(ROUNDS):
             writer.run(write_small, write, folder / name, step)
@@ -181,7 +181,7 @@ def test_a_pruning_that_the_other_client_began_is_finished(job, folder, clients)
     old, new = sk.list_checkpoints(second)
     begin_to_prune(first / old.name)
     sk.prune(second, keep_last=1)
-    # The first may still take it for a checkpoint, but must leave it fit to be cleared.
+    # The first prune may still see a checkpoint there, but must leave it fit to be cleared.
     time.sleep(CACHE_S)
     sk.prune(second, keep_last=1)
     assert names_in(first) == ["latest", new.name]
@@ -248,7 +248,7 @@ def wait_for_a_commit(job, log):
 
 
 def kill_while_it_saves(job, endlessly, path, first, log, choices):
-    """Returns the last step of which the job said that it was committed."""
+    """Kills a job at a random moment. Returns the last step that it reported as committed."""
     log.write_text("")
     job.start(endlessly, path, first, log)
     wait_for_a_commit(job, log)
@@ -293,7 +293,7 @@ def test_killed_jobs_lose_nothing_that_they_have_committed(
     with contextlib.ExitStack() as jobs:
         job = jobs.enter_context(Job(shared, clients))
         for _ in range(KILLS):
-            # It is up before the kill, so that it looks while the caches are still warm.
+            # The next job is up before the kill, so that it looks while the caches are still warm.
             clients = clients[::-1]
             heir = jobs.enter_context(Job(shared, clients))
             heir.run(os.getpid)
@@ -301,7 +301,7 @@ def test_killed_jobs_lose_nothing_that_they_have_committed(
             job = heir
             newest, other = job.run(newest_of, path)
             assert newest == other
-            # The job may have died between a commit and its word of it.
+            # The job may have died between a commit and reporting it.
             assert newest - promised in (0, 1)
             interrupted += job.run(has_any, path, tickets)[0]
         assert len(job.run(names_in, path)[0]) < 10

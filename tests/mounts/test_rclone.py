@@ -1,9 +1,10 @@
 """Ranks on two rclone mounts of one folder of a bucket.
 
-Neither promise can be kept there. By default a file takes only writes in order, on one descriptor.
-With `--vfs-cache-mode writes` it is uploaded seconds after fsync and close have returned. In both
-modes a listing is kept for minutes, and no call refreshes it. So whatever writes, or looks for the
-newest checkpoint, is refused with the bucket's own URL. A checkpoint that is named can be read.
+Such a mount has neither durable writes nor current listings. By default a file takes only writes in
+order, on one descriptor. With `--vfs-cache-mode writes` it is uploaded seconds after fsync and
+close have returned. In both modes a listing is kept for minutes, and no call refreshes it. So
+whatever writes, or looks for the newest checkpoint, is refused with the bucket's own URL. A
+checkpoint that is named can be read.
 """
 
 import contextlib

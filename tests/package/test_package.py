@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import ALLOW_ROOT, REPOSITORY
 
-# Nothing of the development environment.
+# The user's programs get nothing of the development environment.
 SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/bin:/usr/bin:/bin"
 DROPPED = ("CC", "CXX", "CMAKE_PREFIX_PATH", "CONDA_PREFIX", "PYTHONPATH", "MKL_INTERFACE_LAYER")
 INSTALL = (
@@ -92,7 +92,7 @@ def user(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["checkout", "wheel", "git"])
 def test_it_installs_saves_on_2_ranks_and_loads_on_3(user, source):
-    # The first two share their objects.
+    # The builds from the checkout and of the wheel share their object files.
     reuse = f"--config-settings=build-dir={user.folder}/build"
     if source == "checkout":
         user.run(*INSTALL, reuse, REPOSITORY)

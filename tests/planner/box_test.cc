@@ -1,3 +1,5 @@
+// Tests the planner's geometry: chunks, flat ranges as boxes, overflow checks, and tiling.
+
 #include "shardkeep/planner/box.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Whole plans, with no I/O.
+// Tests whole save plans, with no I/O: which rank writes each element, and how the catalog records
+// that.
 #include <algorithm>
 #include <functional>
 
@@ -137,7 +138,7 @@ TEST_CASE("a changed catalog is refused, or still tiles its tensors") {
 }
 
 TEST_CASE("FSDP2 over tensor parallel owns what it cuts from each tensor-parallel shard") {
-  // Piece `i` of `k`, as torch.chunk cuts.
+  // Returns chunk `i` of `k`, as torch.chunk cuts.
   const auto chunk = [](Range all, int64_t k, int64_t i) {
     const int64_t size = (all.size() + k - 1) / k;
     return Range{std::min(all.stop, all.start + i * size),

@@ -1,4 +1,4 @@
-// Who reads what in an exchange, and when there is one.
+// Tests which rank reads which cells in an exchange, and when an exchange is worth having.
 #include "shardkeep/planner/reader_choice.h"
 
 #include <algorithm>
@@ -15,7 +15,7 @@ TEST_CASE("replicas take turns, and a cell that nobody wants is not read") {
 }
 
 TEST_CASE("shared cells go to the ranks that have least of their own") {
-  // Both want cells 0 to 3, and rank 0 alone wants 4 and 5.
+  // Both ranks want cells 0 to 3, and rank 0 alone wants 4 and 5.
   const Readers readers = ChooseReaders({{{{0, 6}}, {{0, 4}}}, {0, 1}}, 6);
   CHECK((readers[4] == 0 && readers[5] == 0));
   CHECK(std::ranges::count(readers, 1) == 3);

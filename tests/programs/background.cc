@@ -17,7 +17,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Its writes take a second, and then give `error`.
+// Returns `path` on a store where reserving a shard file's space takes a second, and then fails
+// with `error` unless that is 0.
 Location Slow(const std::string& path, int error) {
   const auto intercept = [error](std::string_view call, const std::string& file) {
     if (call != "fallocate" || !file.ends_with(".shard")) return 0;
@@ -30,7 +31,7 @@ Location Slow(const std::string& path, int error) {
 }  // namespace
 
 absl::Status Repeat(const Arguments& arguments, int rank, int ranks) {
-  // Every rank holds all of it, and writes its share.
+  // Every rank holds the whole tensor, and writes its share.
   const Sharding everywhere = Sharding::OnMesh({32 << 20}, Mesh::Line(ranks), {Replicate()});
   const State state = Map{{"w", Blank(everywhere, rank)}};
   SK_ASSIGN_OR_RETURN(

@@ -1,4 +1,5 @@
-// The commands of job.cc that save in the background.
+// The commands of shardkeep_test_job that save in the background: repeat, leave, fork, fill-run and
+// endless. job.cc calls them, and describes each in its opening comment.
 #pragma once
 
 #include "absl/status/status.h"

@@ -1,4 +1,5 @@
-// What the commands of job.cc share: their arguments, and measuring and printing figures.
+// What the commands of shardkeep_test_job (job.cc, background.cc and transfers.cc) share: their
+// arguments, and measuring and printing figures.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +15,7 @@ namespace shardkeep::testing {
 
 using Arguments = std::vector<std::string>;
 
-// The number after a word in a file of /proc/self.
+// Returns the number that follows the word `label` in /proc/self/`file`. Throws if there is none.
 inline int64_t OwnFigure(const std::string& file, const std::string& label) {
   std::ifstream in("/proc/self/" + file);
   int64_t number = 0;
@@ -24,6 +25,7 @@ inline int64_t OwnFigure(const std::string& file, const std::string& label) {
   throw std::runtime_error(file + " has no " + label);
 }
 
+// Prints the line "LABEL RANK NUMBER", which `figures` in helpers.py parses.
 inline void Print(const std::string& label, int rank, int64_t number) {
   std::cout << absl::StrCat(label, " ", rank, " ", number, "\n") << std::flush;
 }

@@ -46,7 +46,7 @@ def children_of(pid):
 
 
 def outcomes(result):
-    """What each rank that got to the end printed."""
+    """Returns the outcome that each rank printed, by rank. A rank that died early is left out."""
     return {int(rank): text for rank, text in re.findall(r"^rank (\d+): (.*)", result.stdout, re.M)}
 
 

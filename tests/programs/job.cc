@@ -1,4 +1,5 @@
-// A job for the tests that need real processes. Each rank prints "rank R: " and its outcome.
+// The program shardkeep_test_job, which the Python tests in tests/programs and tests/soak run under
+// mpirun when they need real processes. Each rank prints "rank R: " and its outcome. The commands:
 //
 //   reshard SRC DST DIM [MODE]  Loads SRC, sharded along DIM or the last dimension, and saves it
 //   random-save FOLDER N    Saves N random states, as FOLDER/0, FOLDER/1, ...
@@ -14,15 +15,14 @@
 //                           Nth system call on the store
 //   fail PATH HOW           A save whose last rank is `absent`, `late`, `frozen`, `full` or `shape`
 //   groups FOLDER           Even and odd ranks save at the same time, as FOLDER/0 and FOLDER/1
-//   gpus                    Prints how many there are
+//   gpus                    Prints the number of GPUs
 //   forgetful PATH          Saves without initialising MPI
 //   repeat FOLDER           Saves 128 MiB in the background 20 times, between barriers of its own,
 //                           and prints how its memory grows
 //   leave PATH HOW          Exits during a background save that is `slow` or `full`
 //   fork PATH               Forks a child that saves too, and exits, during a background save
 //   fill-run ROOT N         Saves steps 1 to N with a Checkpointer
-//   endless ROOT            Resumes, checks the values, and saves step after step until it is
-//   killed
+//   endless ROOT            Resumes, checks the values, and saves every step until it is killed
 #include <atomic>
 #include <csignal>
 #include <iostream>
@@ -76,7 +76,8 @@ absl::Status RandomStates(const Arguments& arguments, int rank, int ranks) {
   return checked;
 }
 
-// Tensors from Counting hold 0, 1, 2, ... in float32.
+// Returns one of four ranks' state with every kind of entry and layout. ZOO in test_format.py has
+// the same values. Tensors from Counting hold 0, 1, 2, ... in float32.
 State Zoo(int rank) {
   const Mesh grid({2, 2}, {}, {"dp", "tp"});
   const auto on = [&](const Dims& shape, const Mesh& mesh, std::vector<Placement> placements) {
@@ -135,7 +136,7 @@ absl::Status Fail(const Arguments& arguments, int rank, int ranks) {
   const State state = Map{{"w", Counting(Rows({how == "shape" ? 9 : 8}, ranks), rank)}};
   SaveOptions options{.overwrite = true};
   if (arguments[2] == "late") {
-    // Only rank 1 loses patience, and it has no say in who is late.
+    // Only rank 1 has a short deadline, and only rank 0's deadline decides which rank is late.
     if (rank == 1) options.run.timeouts.absent = 500ms;
     if (how == "late") std::this_thread::sleep_for(3s);
     SK_RETURN_IF_ERROR(Gather(state, {.run = options.run}).status());

@@ -10,12 +10,12 @@ FLAGS = (
     "-O1 -g1 -fno-sanitize-recover=all -DNDEBUG -DNDEBUG_SANITIZER -w"
     f" -isystem {sys.prefix}/include"
 )
-# Nor do they undo the poison that their inline functions put on memory.
+# Those libraries also never undo the poison that their inline functions put on memory.
 ASAN_OPTIONS = "detect_container_overflow=0:allow_user_poisoning=0"
 
 
 def build(name, sanitizers, *targets):
-    """Returns the folder."""
+    """Builds `targets` with the given sanitizers, and returns the build folder."""
     folder = BIN.parent.with_name(f"{BIN.parent.name}-{name}")
     options = [
         "-DCMAKE_CXX_COMPILER=clang++-22",

@@ -145,7 +145,7 @@ def test_damage_stops_diff_and_convert(zoo, copy, tmp_path):
 
 def test_a_newer_format_is_not_damage(copy):
     index = copy / "index.pb"
-    # Field 1 once more: the last one counts.
+    # Append field 1, the format version, again: protobuf takes a field's last value.
     body = index.read_bytes()[:-9] + b"\x08\x02"
     index.write_bytes(body + struct.pack("<BQ", 0x79, checksum(body)))
     assert "version 2" in shardkeep("verify", copy, status=2).stderr

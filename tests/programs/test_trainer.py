@@ -76,7 +76,7 @@ def test_resuming_on_other_ranks(uninterrupted, path, ranks):
     log, losses = train(ranks, path, END, "--dropout", 0)
     assert f"resumed at step {HALF}" in log
     assert Checkpoint(path / "latest").world_size == ranks
-    # Gradients are now added up in another order.
+    # On another number of ranks, gradients are added up in another order.
     assert losses == pytest.approx(uninterrupted[HALF:], rel=1e-4)
 
 

@@ -19,7 +19,7 @@
 namespace shardkeep::testing {
 namespace {
 
-// 24 tensors of 4 MiB.
+// Returns a rank's part of 24 tensors of 4 MiB each.
 State Layers(Placement placement, int rank, int ranks, bool filled) {
   const Sharding sharding = Sharding::OnMesh({1024, 1024}, Mesh::Line(ranks), {placement});
   State state;
@@ -93,7 +93,8 @@ absl::Status Budget(const Arguments& arguments, int rank, int ranks) {
   };
   const State rows = make(Shard(0));
   State columns = make(Shard(1));
-  // Its buffers stay in the pool, where they would hide those of the calls that are measured.
+  // The save uses one thread, because its buffers stay in the pool, where they would hide those of
+  // the calls that are measured.
   SK_RETURN_IF_ERROR(Save(rows, arguments.at(1), {.run = {.threads = 1}}).status());
 
   const RunOptions run{.memory = 32 << 20};
@@ -119,7 +120,8 @@ absl::Status Budget(const Arguments& arguments, int rank, int ranks) {
 
 absl::Status FailInStream(const Arguments& arguments, int rank, int ranks) {
   const std::string how = rank == ranks - 1 ? arguments.at(2) : "";
-  // Late enough for the footers to have been read, and the transfers to have begun.
+  // The eighth read is late enough for the footers to have been read, and the transfers to have
+  // begun.
   std::atomic<int> reads_left = 8;
   const auto intercept = [&](std::string_view call, const std::string& path) {
     if (how.empty() || call != "pread" || !path.ends_with(".shard") || --reads_left > 0) return 0;

@@ -1,4 +1,5 @@
-// The commands of job.cc that move tensors between ranks.
+// The commands of shardkeep_test_job that move tensors between ranks (random-move, rchar, huge,
+// budget and stream), and gpus. job.cc calls them, and describes each in its opening comment.
 #pragma once
 
 #include "absl/status/status.h"

@@ -11,7 +11,7 @@ from tools.s3_proxy import proxying
 
 @pytest.fixture(scope="session", autouse=True)
 def server(tmp_path_factory):
-    """The one that the environment leads to."""
+    """The MinIO server, at which the AWS variables point during all the tests."""
     with serving(tmp_path_factory.mktemp("minio")) as server, pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
@@ -84,7 +84,7 @@ def proxy(server):
 
 @pytest.fixture
 def through(proxy, folder):
-    """Gives a path of the folder by way of the proxy."""
+    """A function that gives the location of a name in `folder`, reached by way of the proxy."""
 
     def locate(name, patience=20, idle=1):
         store = sk.S3Store(endpoint=proxy.endpoint, idle_timeout=idle, retry_timeout=patience)

@@ -1,4 +1,4 @@
-"""What the tests of object stores share."""
+"""The states and proxy rules that the tests in tests/s3 share."""
 
 import torch
 from checks import assert_same, counting
@@ -9,12 +9,12 @@ MIB = 1 << 20
 
 
 def state_of(version, mebibytes=0):
-    """More than 8 MiB take a multipart upload."""
+    """Returns a state that shows its version. One of more than 8 MiB takes a multipart upload."""
     return {"version": version, "w": counting(mebibytes * MIB // 4 + 7) + version}
 
 
 def version_at(path):
-    """Which of those states is there, whole."""
+    """Returns the version of the `state_of` state at `path`, after checking that it is whole."""
     got = sk.read(path)
     assert_same(got, state_of(got["version"], got["w"].nbytes // MIB))
     return got["version"]
@@ -25,7 +25,10 @@ def small_tensors(count):
 
 
 def on(operation, key, action, times=None):
-    """A rule of the proxy's, for the first requests of a kind whose key ends so."""
+    """Returns a proxy rule that calls `action` on each `operation` whose key ends in `key`.
+
+    With `times`, the rule acts on only that many requests.
+    """
     left = [times]
 
     def rule(exchange):

@@ -24,7 +24,7 @@ def cut_body(exchange):
 
 
 def shorten_body(exchange):
-    """Its length is honest about it."""
+    """Answers with half of the body, and a Content-Length that matches the half."""
     answer = exchange.forward()
     answer.body = answer.body[: len(answer.body) // 2]
     exchange.reply(answer)
@@ -52,7 +52,7 @@ def test_passing_faults_are_outlasted(folder, proxy, through, fault):
     failed, lock = {}, threading.Lock()
 
     def rule(exchange):
-        """The runtime repeats a request once by itself, so each kind fails three times."""
+        """Fails each kind of request three times, since aws-c-s3 retries once by itself."""
         kind = exchange.operation, exchange.key.rpartition(".")[2]
         with lock:
             failed[kind] = failed.get(kind, 0) + 1

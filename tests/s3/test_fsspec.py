@@ -1,4 +1,4 @@
-"""URLs that go through fsspec."""
+"""Saves, runs and exports work on URLs that go through fsspec, and survive its drivers' faults."""
 
 import itertools
 import threading
@@ -174,7 +174,7 @@ def test_an_overwrite_that_is_cut_short_in_real_folders_leaves_the_old_checkpoin
 
 
 def test_a_foreign_file_that_is_replaced_is_never_read_in_halves(folder):
-    """This format has no checksums."""
+    """A safetensors file has no checksums that would reveal a mixture of two versions."""
     url = f"memory://{folder.prefix}/m.safetensors"
     old, new = {"w": counting(3 * MIB)}, {"w": counting(3 * MIB) + 1}
     lock, large_reads = threading.Lock(), itertools.count()

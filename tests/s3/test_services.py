@@ -45,7 +45,7 @@ def test_a_save_that_fails_before_its_commit_waits_for_none(proxy, through):
     proxy.rule = on("put", ".shard", lambda exchange: exchange.reply(error(400, "Unlucky")))
     with pytest.raises(sk.StorageError, match="Unlucky"):
         sk.save(state_of(1), through("c"))
-    # Waiting takes ten looks at the index.
+    # Waiting for a commit would take ten reads of the index.
     assert proxy.seen[proxy.seen.index("abort") :].count("get") < 10
 
 

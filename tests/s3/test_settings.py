@@ -14,7 +14,7 @@ from tools.s3_proxy import Answer, error
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
-    """It has other keys, another region, and TLS."""
+    """A second MinIO server, with other keys, another region, and TLS."""
     with serving(tmp_path_factory.mktemp("other"), region="eu-west-3", tls=True) as server:
         yield server
 
@@ -112,7 +112,7 @@ def test_no_other_identity_stands_in_for_a_profile(
 
 
 def test_no_other_identity_stands_in_for_a_web_identity(folder, config, container, monkeypatch):
-    """It names no role, so nothing is asked of a token service."""
+    """The environment names no role, so nothing is asked of a token service."""
     monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(config))
     said = shardkeep("ls", folder.url, status=2).stderr
     assert not container.seen

@@ -41,7 +41,7 @@ def ip(words):
 
 
 def connect(folder, call, rank):
-    """Rank 0 gets the process of rank 1."""
+    """Links the two ranks' namespaces. Returns rank 1's process on rank 0, and None on rank 1."""
     other = None
     if rank == 0:
         command = ["unshare", "--net", sys.executable, __file__, folder, call, "1"]

@@ -61,7 +61,7 @@ def kill_while_it_saves(job, choices):
     time.sleep(choices.uniform(0, 0.1))
     whole = choices.random() < 0.5
     for rank in ranks if whole else [choices.choice(ranks)]:
-        # The launcher may have been quicker.
+        # The launcher may have ended the rank already.
         with contextlib.suppress(ProcessLookupError):
             os.kill(rank, signal.SIGKILL)
     if whole:
@@ -90,7 +90,7 @@ def test_killed_jobs_lose_nothing_that_they_have_committed(tmp_path):
         for entry in kept:
             assert read(root / entry["name"]) == {"w": counting(1 << 18, base=entry["step"])}
         newest = kept[-1]["step"] if kept else 0
-        # The job may have died between a commit and its word of it.
+        # The job may have died between a commit and reporting it.
         assert newest - promised in (0, 1), printed
     print(f"{len(kinds)} kills, {interrupted} of which left an unfinished save, in {newest} steps")
     assert interrupted > len(kinds) // 4

@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("runs")
 
 
 def pytest_configure(config):
-    """The frameworks' own warnings. Any other, Shardkeep's among them, is still an error."""
+    """Ignores the frameworks' own warnings. Any other, such as Shardkeep's, is still an error."""
     for rule in (
         "ignore:::lightning",
         "ignore:torch.distributed is disabled",

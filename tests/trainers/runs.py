@@ -88,7 +88,7 @@ class Run:
         return result
 
     def assert_refused(self, *words, state=None):
-        """A resume fails with all of these words, and leaves the model alone."""
+        """Checks that a resume fails with all of `words`, and leaves the model alone."""
         state = state or self.fresh()
         before = plain(state["model"].state_dict())
         with pytest.raises(sk.Error) as error:
@@ -98,7 +98,7 @@ class Run:
 
 
 class EveryRun:
-    """For a module whose fixture `original` is a run with checkpoints at STEPS."""
+    """The tests for any framework. The module's fixture `original` has checkpoints at STEPS."""
 
     counter_file: str  # Where the step is, below the checkpoint's path.
 
@@ -141,9 +141,9 @@ class EveryRun:
 
 
 class EveryFolderOfFiles(EveryRun):
-    """For checkpoints that are a `model.safetensors` and one file for each other part."""
+    """More tests, for checkpoints that are a `model.safetensors` and a file for each other part."""
 
-    files: tuple[str, ...]  # Those that follow the weights, in the order of their writing.
+    files: tuple[str, ...]  # The files that follow the weights, in the order of writing.
 
     def assert_has_every_part(self, tree, run):
         raise NotImplementedError

@@ -43,7 +43,7 @@ def prepare(root, state, **project):
         gradient_accumulation_steps=2,
         project_config=ProjectConfiguration(str(root), automatic_checkpoint_naming=True, **project),
     )
-    # Only fp16 on a GPU would bring one.
+    # Accelerate makes a scaler by itself only for fp16 on a GPU.
     accelerator.scaler = state["scaler"]
     names = "model", "optimizer", "scheduler"
     wrapped = accelerator.prepare(*(state[name] for name in names))
@@ -126,7 +126,7 @@ def test_a_registered_object_is_a_part(tmp_path):
 def test_each_rank_gets_its_own_generators(tmp_path):
     run = train(tmp_path)
     assert (run.path(12) / f"random_states_{dist.get_rank()}.pkl").exists()
-    # The scheduler steps once for each process, so it is no counter either.
+    # The scheduler steps once for each process, so its `last_epoch` is not the step either.
     assert run.states[12]["scheduler"]["last_epoch"] == 24
     run.assert_resumes(12)
     run.assert_resumes(8, step=8)

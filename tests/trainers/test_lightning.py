@@ -46,7 +46,7 @@ def fresh(kind=Module):
 
 
 def fit(root, checkpoint=None, *, module=None, epochs=3, ckpt_path=None, **options):
-    """Four steps an epoch. The run has the first file that was saved at each step."""
+    """Trains for four steps an epoch. Returns a Run with the first file saved at each step."""
     run, module = Run(root, fresh), module or Module(seed=0)
 
     class Trainer(lightning.Trainer):

@@ -39,7 +39,7 @@ def make_trainer(root, seed, tied=False, **arguments):
         **arguments,
     )
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
-    # Only fp16 on a GPU would bring one.
+    # Accelerate makes a scaler by itself only for fp16 on a GPU.
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=5)
     return trainer
 
@@ -98,7 +98,7 @@ class TestRun(EveryFolderOfFiles):
     def assert_has_every_part(self, tree, run):
         folder = run.path(12)
         assert tree.pop("training_args").save_steps == 4
-        # As text, since NaN equals nothing.
+        # The values are compared as text, since NaN equals nothing.
         text = functools.partial(json.dumps, sort_keys=True)
         wanted = text(json.loads((folder / "trainer_state.json").read_text()))
         assert "NaN" in wanted

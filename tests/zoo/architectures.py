@@ -67,7 +67,7 @@ def _pair(text, vision, **more):
     return {"text_config": text, "vision_config": vision, "image_token_id": IMAGE_TOKEN} | more
 
 
-# By the end of the name of an automatic class, the config of each model type.
+# The config of each model type, by the X of the `AutoModelForX` class that builds it.
 _FAMILIES = {
     "CausalLM": {
         "gpt2": _TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32},
@@ -141,7 +141,7 @@ def build(name, **changes):
 
 
 def randomized(model, seed):
-    """No two trained tensors are equal, as a fresh model's norms and biases are."""
+    """Randomizes the trained tensors, so that no two are equal, as fresh norms and biases are."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -156,7 +156,7 @@ def tiny(name, seed, **changes):
 
 
 def shard(model, mesh):
-    """Under FSDP2. Each inner model is a unit too, unless another uses its weights."""
+    """Shards a model with FSDP2. Each inner model is a unit too, unless weights are shared."""
     if not model.all_tied_weights_keys and not hasattr(model.config, "vision_config"):
         for module in reversed(list(model.modules())[1:]):
             if isinstance(module, transformers.PreTrainedModel):

@@ -32,7 +32,7 @@ NO_TRAINING = "cannot train"
 NO_SHARDS = "cannot train so"
 FAILED = "FAILED"
 
-# Between one save and the next.
+# The training steps between one save and the next.
 STEPS = 3
 # How far a step on 3 ranks may end from that on 4, as a share of the step's length.
 TOLERANCE = 0.05
@@ -69,7 +69,7 @@ _mesh_numbers = itertools.count()
 
 @functools.cache
 def _mesh():
-    """DTensor's caches tell meshes apart by their names, and not by their groups."""
+    """Returns a mesh with a fresh name: DTensor's caches tell meshes apart by name, not group."""
     group = dist.new_group(timeout=PATIENCE)
     return DeviceMesh.from_group(group, "cpu", mesh_dim_names=(f"dp{next(_mesh_numbers)}",))
 
@@ -120,7 +120,7 @@ def _train(run, generation):
 
 
 def _observe(run, moment):
-    """An object that has no `state_dict` shows only in the parameters."""
+    """Fingerprints a run. An object that has no `state_dict` shows only in the parameters."""
     parts = {key: part for key, part in run.state.items() if hasattr(part, "state_dict")}
     state = {key: part.state_dict() for key, part in parts.items()}
     return fingerprint({"parameters": dict(run.model.named_parameters()), **state}, moment)
@@ -225,7 +225,7 @@ def resume_sharded(make, folder):
     outcome = _compare(make, folder, 1, saved, NO_SHARDS)
 
     def describe():
-        """The loaded state has been found to be the right one."""
+        """Fills `saved` from a load, which `_compare` has shown to give the right state."""
         run = make(1)
         sk.load(run.state, folder / "1", allow_pickle=saved.allow_pickle)
         saved.state = fingerprint(_state_dicts(run), sharding=False)
@@ -296,13 +296,13 @@ def _report(count, heading, outcome):
 
 
 def check_alone(jobs, count, title, make, folder):
-    """Two generations in one process. Returns the outcome."""
+    """Compares two saves and resumes in a row, in one process. Returns the outcome."""
     ((outcome, _),) = jobs(1).run(resume_alone, make, folder)
     return _report(count, f"{title}, one process", outcome)
 
 
 def check_on_ranks(jobs, count, title, make, folder, under="FSDP2"):
-    """From 4 ranks to the same 4, and then to 3. Returns the last outcome."""
+    """Saves on 4 ranks, and resumes on the same 4 and then on 3. Returns the last outcome."""
     outcomes, saved = zip(*jobs(4).run(resume_sharded, make, folder), strict=True)
     outcome = _report(count, f"{title}, {under} on the same 4 ranks", outcomes[0])
     if saved[0] is None:

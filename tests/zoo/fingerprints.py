@@ -67,10 +67,13 @@ def _open(value, sharding):
 
 
 def fingerprint(value, key="", sharding=True):
-    """Without `sharding`, each tensor stands for its whole value, and the call is collective."""
+    """Returns a description of everything in `value`, by key.
+
+    With `sharding=False`, each tensor stands for its whole value, and the call is collective.
+    """
     description, parts = _open(value, sharding)
     found = {key: description}
-    # In one order on every rank.
+    # Sorting makes every rank gather the tensors in the same order.
     for name in sorted(parts, key=str):
         found |= fingerprint(parts[name], f"{key}/{name}", sharding)
     return found

@@ -27,8 +27,8 @@ VARIANTS = {
     "torch.RMSprop-centered": {"centered": True, "momentum": 0.5},
     "torch.LBFGS-wolfe": {"line_search_fn": "strong_wolfe"},
 }
-# Each goes to the optimizers that take it. What they do now and then thus happens on both sides
-# of a save.
+# Each setting goes to the optimizers that take it. The short periods make an optimizer's occasional
+# work happen both before and after a save.
 SETTINGS = {
     "grad_accu_steps": 2,
     "inverse_steps": 2,
@@ -136,7 +136,7 @@ class Replicated(Optimizing):
         )
 
     def share(self, batch):
-        """These go by the loss, or by gradients that DDP has not averaged."""
+        """Optimizers that use the loss, or gradients not averaged by DDP, get the whole batch."""
         is_whole = self.base in ("torch.LBFGS", "AliG", "AdaLOMO", "GSAM", "PCGrad")
         return batch if is_whole else super().share(batch)
 
@@ -162,16 +162,16 @@ def test_in_one_process(jobs, count, tmp_path, name):
 
 @pytest.mark.parametrize("name", cases(NAMES, QUICK))
 def test_in_bfloat16(jobs, count, tmp_path, name):
-    """Some optimizers keep float32 state then, and some of those restore it as float32."""
+    """With bfloat16 weights some optimizers keep float32 state, and some restore it as float32."""
     make = partial(Optimizing, name, dtype=torch.bfloat16)
     check_alone(jobs, count, f"{title_of(name)} in bfloat16", make, tmp_path)
 
 
 @pytest.mark.parametrize("name", cases(NAMES, QUICK))
 def test_under_fsdp2(jobs, count, tmp_path, name):
-    """What torch cannot step over shards runs under DDP instead."""
+    """An optimizer that torch cannot step over shards runs under DDP instead."""
     title = title_of(name)
-    # This one shares its work out by itself, and aborts if the parameters are shards.
+    # DistributedMuon shares its work out by itself, and aborts if the parameters are shards.
     if name != "DistributedMuon":
         outcome = check_on_ranks(jobs, count, title, partial(Optimizing, name), tmp_path / "fsdp2")
     if name == "DistributedMuon" or outcome.kind == NO_SHARDS:

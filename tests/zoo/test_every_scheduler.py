@@ -33,7 +33,8 @@ class Decay:
         return 0.97**self.calls
 
 
-# Each goes to the schedulers that take it, and makes the rate change on both sides of a save.
+# Each setting goes to the schedulers that take it, and makes the rate change both before and after
+# a save.
 SETTINGS = {
     "T_0": 2,
     "T_max": 7,

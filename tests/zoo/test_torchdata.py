@@ -82,7 +82,7 @@ def own_loader(kind):
 
 
 def resume_on_the_same_ranks(path, kind, per_rank):
-    # The packages' own, and Shardkeep's about values that differ outside a PerRank.
+    # Ignore the packages' own warnings, and Shardkeep's about values that differ outside a PerRank.
     warnings.simplefilter("ignore")
     first, second = own_loader(kind), own_loader(kind)
     wrap = sk.PerRank if per_rank else lambda loader: loader

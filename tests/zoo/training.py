@@ -26,7 +26,7 @@ def seed_everything(seed):
 
 
 class Training:
-    """The case of that name. With a mesh, it is under FSDP2, and the ranks share each batch."""
+    """The test case `name`. With a mesh, it is under FSDP2, and the ranks share each batch."""
 
     width = 6
 

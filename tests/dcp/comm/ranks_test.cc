@@ -1,4 +1,5 @@
-// Ranks that disagree, fail, dawdle or vanish.
+// Tests that collective calls end with the same outcome on every rank when ranks disagree, fail,
+// are slow or never call.
 #include <atomic>
 #include <future>
 #include <thread>
@@ -13,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Runs a function whenever it is captured or restored.
+// A Stateful that runs a function whenever it is captured or restored.
 struct Hook final : Stateful {
   explicit Hook(std::function<void()> on_use) : run(std::move(on_use)) {}
   absl::StatusOr<State> Capture() override {
@@ -49,7 +50,7 @@ class OtherRelease final : public Communicator {
 struct ThreeRanks {
   static State Make(int rank) { return Map{{"w", Counting(Rows({6}, 3), rank)}}; }
 
-  // The path, through a store that calls `hook` before each write.
+  // Returns `path` on a store that calls `hook` before each write. `hook` returns an errno or 0.
   Location Writing(std::function<int()> hook) const {
     return {
         MakePosixStore({.intercept =

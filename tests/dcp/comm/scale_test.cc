@@ -1,4 +1,4 @@
-// Hundreds of ranks, as threads.
+// Tests that a save and a load on another mesh work with hundreds of ranks, as threads.
 #include "absl/strings/str_cat.h"
 #include "support/job.h"
 

@@ -1,8 +1,9 @@
-// The CUDA generator in RngState. It needs a LibTorch for CUDA, so the stand-in cannot run it.
+// Tests that RngState saves and restores the CUDA generator. The test needs a LibTorch for CUDA, so
+// it cannot run on the stand-in (stand_in.h).
 #include <ATen/Context.h>
 #include <ATen/ops/rand.h>
 
-// LibTorch has a macro of this name too.
+// LibTorch defines a CHECK macro too, and the tests need Catch2's.
 #undef CHECK
 
 #include "support/job.h"

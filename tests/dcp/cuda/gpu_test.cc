@@ -1,4 +1,5 @@
-// CUDA tensors. These run on real GPUs, and on the stand-in. Ranks are threads.
+// Tests saves, loads and transfers of CUDA tensors, with threads as ranks. The same cases run on
+// real GPUs and on the stand-in (stand_in.h).
 #include <catch2/generators/catch_generators.hpp>
 
 #include "shardkeep/base/status.h"
@@ -18,7 +19,8 @@ struct Gpus {
     if (count == 0) SKIP("there is no GPU");
   }
 
-  // Several ranks share a GPU if there are too few, and then do without NCCL.
+  // Runs `body` on every rank, with the rank's GPU. If there are too few GPUs, ranks share them,
+  // and then do without NCCL.
   absl::Status Run(Job& job, const std::function<absl::Status(int, GpuMemory&)>& body) const {
     return job.Run([&](int rank) {
       GpuMemory gpu(rank % count);
@@ -149,7 +151,7 @@ TEST_CASE_METHOD(Gpus, "one rank may have tensors on several GPUs, and in a PerR
   CHECK(NumbersOf(full["own"].As<PerRank>()->all()[0]) == Numbers{5});
 }
 
-// With one GPU, this is as much of NCCL as can run.
+// A transfer to the rank itself is the only use of NCCL that can run with one GPU.
 TEST_CASE_METHOD(Gpus, "NCCL connects a rank to itself") {
   GpuMemory gpu(0);
   const State from = gpu.Upload(Of({1, 2}));

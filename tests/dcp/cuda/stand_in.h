@@ -1,8 +1,11 @@
-// A stand-in for the CUDA runtime and NCCL, which a test program links in their place.
+// A stand-in for the CUDA runtime and NCCL, which shardkeep_cuda_tests links in their place.
+// stand_in_cuda.cc and stand_in_nccl.cc implement it, and stand_in_test.cc uses this header to
+// count calls and inject faults.
 //
-// It is harsher than they are. A GPU's memory is host memory at another address, so a CPU that
-// touches it crashes. A stream has a thread of its own, and runs nothing until something waits for
-// it, so a missing wait always gives stale data. A send ends only while its receive is running.
+// The stand-in is harsher than the real libraries. A GPU's memory is host memory at another
+// address, so a CPU that touches it crashes. A stream has a thread of its own, and runs nothing
+// until something waits for it, so a missing wait always gives stale data. A send ends only while
+// its receive is running.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -19,10 +22,11 @@ namespace shardkeep::stand_in {
 
 inline constexpr int kGpus = 4;
 
+// Totals since the process began.
 struct Counts {
   int64_t pinned_bytes = 0;
   int64_t allocated_bytes = 0;
-  // Copied to or from host memory that is not pinned.
+  // The bytes copied to or from host memory that is not pinned.
   int64_t pageable_bytes = 0;
   // How often each GPU was made current, which makes a context on it.
   std::vector<int64_t> selections = std::vector<int64_t>(kGpus);
@@ -32,26 +36,30 @@ struct Counts {
   int64_t broadcast_bytes = 0;
 };
 
+// The faults to inject. A GPU or a rank of -1 means none.
 struct Faults {
-  // As if the caller of cudaStreamWaitEvent, or of cudaEventSynchronize, had left it out.
+  // Make cudaStreamWaitEvent, or cudaEventSynchronize, do nothing, as if the caller had left it
+  // out.
   bool skip_stream_waits = false;
   bool skip_event_waits = false;
   bool out_of_memory = false;
   // The GPU on which an earlier kernel has failed.
   int broken_gpu = -1;
-  // The NCCL rank whose kernels never end: without a word, or with an asynchronous error.
+  // The NCCL ranks whose kernels never end. `wedged_rank` reports nothing, and `failing_rank`
+  // reports an asynchronous error.
   int wedged_rank = -1;
   int failing_rank = -1;
-  // The NCCL rank that cannot join.
+  // The NCCL rank that fails to join its communicator.
   int unwelcome_rank = -1;
 };
 
 Counts Count();
 void SetFaults(const Faults& faults);
-// What the libraries' rules forbid and has happened since the last call.
+// Returns a description of each breach of CUDA's or NCCL's rules since the last call.
 std::vector<std::string> TakeViolations();
 
-// The rest is shared by the stand-in's two halves. All of it is guarded by the one mutex.
+// The declarations below are for stand_in_cuda.cc and stand_in_nccl.cc. World::mutex guards all of
+// their shared state, and must be held to call Backing and Enqueue.
 
 using Lock = std::unique_lock<std::mutex>;
 
@@ -67,9 +75,10 @@ struct World {
 };
 
 int CurrentGpu();
-// Where a GPU's bytes really are, or null if they do not all lie in one allocation on it.
+// Returns the host memory behind `size` bytes at a GPU address, or null if those bytes do not all
+// lie in one allocation on `gpu`.
 std::byte* Backing(const void* address, size_t size, int gpu);
-// `work` runs with the lock, which it may give up to wait.
+// Adds `work` to the end of `stream`. `work` runs with the lock held, and may release it to wait.
 void Enqueue(cudaStream_t stream, std::function<void(Lock&)> work);
 
 }  // namespace shardkeep::stand_in

@@ -1,4 +1,4 @@
-// The CUDA runtime's half of the stand-in.
+// The CUDA runtime's functions, as the stand-in defines them. stand_in.h describes the stand-in.
 #include <sys/mman.h>
 
 #include <cstring>
@@ -15,7 +15,7 @@ namespace {
 struct Stream {
   int gpu = 0;
   std::deque<std::function<void(Lock&)>> queue;
-  // Counts of its operations.
+  // How many of the stream's operations have been queued, have been waited for, and have run.
   int64_t added = 0;
   int64_t demanded = 0;
   int64_t done = 0;
@@ -27,7 +27,7 @@ struct Mark {
   std::shared_ptr<Stream> stream;
   int64_t position = 0;
 
-  // Has the stream run up to here. Returns whether it already has.
+  // Asks the stream to run up to this mark. Returns whether the stream has already got there.
   bool Demand() const {
     if (stream == nullptr || stream->done >= position) return true;
     if (std::exchange(stream->demanded, std::max(stream->demanded, position)) < position) {
@@ -48,7 +48,7 @@ struct Event {
 
 struct Allocation {
   size_t size = 0;
-  // For pinned host memory, -1 and nothing.
+  // The GPU, and the host memory that stands for its bytes. For pinned host memory, -1 and empty.
   int gpu = -1;
   std::vector<std::byte> backing;
 };
@@ -68,7 +68,7 @@ cudaError_t Violate(const char* rule) {
   return cudaErrorInvalidValue;
 }
 
-// The allocation that an address is in, and the offset there.
+// Returns the allocation that contains `address`, or null, and the offset in that allocation.
 std::pair<Allocation*, size_t> Find(const void* address) {
   const auto* byte = static_cast<const std::byte*>(address);
   auto found = runtime.allocations.upper_bound(byte);
@@ -78,7 +78,8 @@ std::pair<Allocation*, size_t> Find(const void* address) {
   return {offset < found->second.size ? &found->second : nullptr, offset};
 }
 
-// Where bytes of any kind of memory really are, or null if they run over the end of a GPU's.
+// Returns the host memory behind a host or GPU address, or null if the bytes run over the end of a
+// GPU's allocation.
 std::byte* Resolve(const void* address, size_t size) {
   const Allocation* allocation = Find(address).first;
   if (allocation != nullptr && allocation->gpu >= 0) return Backing(address, size, allocation->gpu);
@@ -190,7 +191,7 @@ cudaError_t cudaMalloc(void** devPtr, size_t size) {
   return cudaSuccess;
 }
 
-// Like the real one, it waits for the GPU.
+// Waits for all of the GPU's streams, as the real cudaFree does.
 cudaError_t cudaFree(void* devPtr) {
   Lock lock = Enter();
   const auto found = runtime.allocations.find(static_cast<std::byte*>(devPtr));

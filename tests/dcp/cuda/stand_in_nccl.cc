@@ -1,4 +1,5 @@
-// NCCL's half of the stand-in. Ranks are threads of one process.
+// NCCL's functions, as the stand-in defines them. Ranks are threads of one process. stand_in.h
+// describes the stand-in.
 #include <nccl.h>
 
 #include <algorithm>
@@ -25,14 +26,15 @@ struct Operation {
   bool done = false;
 };
 
-// The operations of the kernels that are running, each queue in the order of issue.
+// The ranks that share one ncclUniqueId, and the operations of their running kernels. Each queue is
+// in the order of issue.
 struct Clique {
   std::map<int, int> gpu_of_rank;
   ncclResult_t error = ncclSuccess;
-  // By sender and receiver.
+  // The pending sends and receives, by (sender, receiver).
   std::map<std::pair<int, int>, std::deque<Operation*>> sends;
   std::map<std::pair<int, int>, std::deque<Operation*>> receives;
-  // By rank.
+  // The pending broadcasts, by rank.
   std::map<int, std::deque<Operation*>> broadcasts;
 };
 
@@ -45,12 +47,13 @@ struct Comm {
   bool joined = false;
   bool aborted = false;
   ncclResult_t error = ncclSuccess;
-  // A group whose kernel is not on its stream yet, and how many more polls that takes.
+  // The operations of a group whose kernel is not on its stream yet, and how many more polls the
+  // launch takes.
   std::vector<Operation> launching;
   int polls_left = 0;
 };
 
-// None of these is ever freed, so that a use after an abort can be reported.
+// Cliques and communicators are never freed, so that a use after an abort can be reported.
 std::map<std::string, Clique>& cliques = *new std::map<std::string, Clique>;
 std::deque<Comm>& comms = *new std::deque<Comm>;
 
@@ -170,7 +173,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   const Lock lock = Enter();
-  // It has zeros in it, and only its last bytes tell it from others.
+  // The id starts with zeros, and only its last bytes tell it from other ids.
   *uniqueId = {};
   const size_t number = cliques.size() + 1;
   std::memcpy(std::end(uniqueId->internal) - sizeof number, &number, sizeof number);

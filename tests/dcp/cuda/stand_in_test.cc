@@ -1,5 +1,6 @@
-// What only the stand-in can show: which calls are made, and what happens when they fail. Its
-// violations make calls fail, so the cases of gpu_test.cc notice them too.
+// Tests what only the stand-in (stand_in.h) can show: which CUDA and NCCL calls are made, and what
+// happens when they fail. A breach of the libraries' rules makes the call fail, so the cases of
+// gpu_test.cc notice breaches too.
 #include "dcp/cuda/stand_in.h"
 
 #include <atomic>
@@ -24,7 +25,7 @@ using stand_in::Counts;
 using stand_in::SetFaults;
 
 constexpr int64_t kMiB = 1 << 20;
-// 48 MiB.
+// The shape of a float32 tensor of 48 MiB.
 const Dims kShape = {3072, 4096};
 
 // Three ranks on GPUs 1 to 3, which have a tensor by rows and want it in another layout.
@@ -135,7 +136,7 @@ TEST_CASE_METHOD(ThreeGpus, "a gather and a scatter use pinned buffers, with NCC
     return Scatter(state, full, {.comm = job.comm(rank), .run = run}).status();
   }));
   CHECK(Grew(&Counts::pageable_bytes) == 0);
-  // Two thirds of the tensor, there and back.
+  // Two thirds of the tensor go to rank 0 and back.
   CHECK((Grew(&Counts::sent_bytes) + kMiB / 2) / kMiB == (run.use_nccl ? 64 : 0));
   CHECK(wrong == 0);
 }
@@ -189,7 +190,7 @@ TEST_CASE_METHOD(ThreeGpus, "a transfer that never ends meets the deadline") {
 TEST_CASE_METHOD(ThreeGpus, "a failing disk leaves NCCL with nothing unmatched") {
   RequireOk(SaveAndLoad());
   const Placement wanted = GENERATE(Replicate(), Shard(1));
-  // It reads the index, three footers, and at least four batches.
+  // The failing rank reads the index, three footers, and at least four batches of data.
   for (const int calls : {5, 7}) {
     std::atomic<int> left = calls;
     const auto intercept = [&](std::string_view call, const std::string& /*path*/) {
@@ -208,7 +209,7 @@ TEST_CASE_METHOD(ThreeGpus, "a failing disk leaves NCCL with nothing unmatched")
 }
 
 TEST_CASE_METHOD(ThreeGpus, "a full GPU is an error on every rank") {
-  // Whatever is in the pool from other tests is taken first.
+  // First take the GPU buffers that other tests have left in the pool.
   std::vector<Buffer> taken;
   SetFaults({.out_of_memory = true});
   for (auto buffer = Buffer::On(Ok(CudaDevice(1))); buffer.ok();

@@ -1,4 +1,4 @@
-// The load modes: who reads what, and what a failure in the middle of the transfers does.
+// Tests the load modes: which rank reads what, and what a failure during the transfers does.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -30,7 +30,7 @@ struct SavedRows {
     return Sharding::OnMesh(kShape, Mesh::Line(4), {placement});
   }
 
-  // Checks the elements if it succeeds.
+  // Loads the tensor with `placement`, and checks the elements if the load succeeds.
   absl::Status Load(Placement placement, const LoadOptions& options,
                     const std::function<Location(int)>& location = {},
                     const std::function<void(int)>& after = {}) {
@@ -86,7 +86,7 @@ TEST_CASE_METHOD(SavedRows, "auto exchanges when ranks would read the same block
       ::close(descriptor);
       if (cached) FileContents(file);
     }
-    // A file system that lives in memory cannot drop them.
+    // A file system that lives in memory cannot drop its files from the page cache.
     const std::string shard = FilesIn(path).at(0);
     const bool still_cached = Ok(MakePosixStore()->Open(shard))->IsCached(0, 4 << 20);
     RequireOk(Load(placement, {}));

@@ -1,4 +1,5 @@
-// An export is absent, the old one or the new one, whole, whatever fails.
+// Tests that, whatever fails during an export, the target holds the old export, the new one or
+// nothing, and never a part of one.
 #include <atomic>
 #include <catch2/generators/catch_generators.hpp>
 #include <filesystem>
@@ -14,7 +15,8 @@ namespace fs = std::filesystem;
 using Intercept = decltype(PosixOptions::intercept);
 
 struct Exporting {
-  // For Hugging Face, each rank writes a file.
+  // Exports two tensors that count up from `base`. In the Hugging Face format, each rank writes a
+  // file.
   absl::Status Write(const Location& location, double base, bool overwrite = false) {
     return job.Run([&](int rank) {
       ExportOptions options{.format = format, .overwrite = overwrite, .comm = job.comm(rank)};
@@ -29,7 +31,7 @@ struct Exporting {
     });
   }
 
-  // The base of what is there, or -1.
+  // Returns the `base` of the export at `location`, or -1 if there is no export.
   static double Version(const Location& location) {
     const absl::StatusOr<State> state = Read(location);
     if (absl::IsNotFound(state.status())) return -1;

@@ -1,4 +1,4 @@
-// Checkpoints that are absent, unfinished or damaged.
+// Tests what Load and Verify report for checkpoints that are absent, unfinished or damaged.
 #include "shardkeep/storage/posix_store.h"
 #include "support/job.h"
 
@@ -21,7 +21,7 @@ struct TwoShards {
     };
   }
 
-  // Load and Verify both find the fault.
+  // Checks that Load and Verify both report damage, with all of `words` in the message.
   void CheckFound(std::initializer_list<std::string> words) {
     CheckError(job.Load(path, Make(0)), Code::kDataLoss, words);
     CHECK(job.states[0]["n"] == 0);
@@ -34,7 +34,7 @@ struct TwoShards {
   TempFolder root;
   std::string path = root / "c";
   Sharding rows;
-  // Rank 0's, rank 1's, and the index.
+  // The paths of rank 0's shard file, rank 1's shard file, and the index.
   std::vector<std::string> files;
   Job job{2};
 };

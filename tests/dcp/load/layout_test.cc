@@ -1,4 +1,4 @@
-// Saving in one layout and loading in another.
+// Tests that tensors saved in one layout load exactly in another, and that bad layouts are refused.
 #include <cstring>
 
 #include "shardkeep/storage/memory_store.h"
@@ -26,7 +26,8 @@ TEST_CASE("random states go from N ranks to M and on to K, element for element")
     CAPTURE(seed);
     Random random(seed);
     const TempFolder root;
-    // Most runs spare the disk. Those on it are cold, since saves bypass the page cache.
+    // Most seeds use a store in memory. Loads from the disk are cold, since saves bypass the page
+    // cache.
     const Location path = seed % 4 == 0 ? Location(root / "c") : Location(MakeMemoryStore(), "c");
     for (int generation = 0; generation < 3; ++generation) {
       const int ranks = random.Between(1, 8);

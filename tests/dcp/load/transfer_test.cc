@@ -1,4 +1,4 @@
-// Gather, Scatter and Reshard.
+// Tests Gather, Scatter and Reshard, which move a live state between ranks without files.
 #include "shardkeep/base/status.h"
 #include "shardkeep/storage/memory_store.h"
 #include "support/job.h"
@@ -11,7 +11,8 @@ namespace {
 using Held = std::vector<Numbers>;
 using Names = std::vector<std::string>;
 
-// The three calls on a job of threads. They leave their results in the job.
+// A Job that also runs Gather, Scatter and Reshard on every rank. Scatter and Reshard leave their
+// results in `states` and `loads`.
 struct Ranks : Job {
   using Job::Job;
 

@@ -1,4 +1,4 @@
-// When a Checkpointer saves, and what it tells its caller.
+// Tests when a Checkpointer saves, and what it tells its caller by callbacks, errors and the log.
 #include <catch2/generators/catch_generators.hpp>
 #include <csignal>
 #include <thread>
@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
 
 struct Driving {
-  // The ranks must agree.
+  // Returns what IsDue(step) answers, and checks that all ranks get the same answer.
   static Due DueAt(RunJob& job, int64_t step) {
     std::mutex mutex;
     std::vector<Due> answers;

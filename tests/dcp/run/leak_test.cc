@@ -1,4 +1,4 @@
-// A long run keeps nothing from one save to the next.
+// Tests that a long run leaks no memory, threads or file descriptors from one save to the next.
 #include <malloc.h>
 
 #include "shardkeep/base/status.h"
@@ -27,7 +27,7 @@ TEST_CASE("a thousand saves leak no memory, threads or descriptors") {
   };
   const Usage before = after(0, 100);
   const Usage now = after(100, 1100);
-  // The allocator's smallest block, lost once in each save on each rank, would pass this.
+  // Leaking the allocator's smallest block once in each save on each rank would exceed this limit.
   CHECK(now.heap - before.heap < 1000 * 2 * 32);
   CHECK(now.descriptors == before.descriptors);
   // A thread that has been joined may still be listed, and some stacks are kept for reuse.

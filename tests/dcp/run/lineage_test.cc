@@ -1,4 +1,5 @@
-// What a job may remove and overwrite in a run that other jobs, copies and mistakes have shaped.
+// Tests what a job may remove and overwrite in a run that other jobs, copies and mistakes have
+// changed.
 #include <catch2/generators/catch_generators.hpp>
 
 #include "shardkeep/storage/memory_store.h"
@@ -166,7 +167,7 @@ TEST_CASE_METHOD(Shaped, "what a fenced job leaves before it is killed counts as
   }
   gate.Open();
   CheckError(fenced.Wait(), Code::kAborted);
-  // The same job, had it been slower to make its file and then been killed.
+  // Leave what the same job would have, had it been slower to make its file and then been killed.
   fs::remove_all(folder);
   WriteContents(shard, contents);
 

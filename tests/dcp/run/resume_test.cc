@@ -1,4 +1,4 @@
-// Which checkpoint a Checkpointer resumes from, and what it does about damage.
+// Tests which checkpoint a Checkpointer resumes from, and what it does about damage.
 #include <catch2/generators/catch_generators.hpp>
 
 #include "shardkeep/base/status.h"
@@ -119,7 +119,7 @@ TEST_CASE_METHOD(InRun, "a damaged checkpoint is passed over loudly, and kept") 
     CHECK(job.warned == resumed.report.warnings);
     CheckError(absl::DataLossError(job.warned[0]), Code::kDataLoss, {"STEP 3 IS DAMAGED", damaged});
   }
-  // A later job knows of it too, and does not count it.
+  // A later job also knows of the damage, and does not count that checkpoint towards keep_last.
   const std::vector<std::string> files = FilesIn(damaged);
   RunJob job(2, path, {.retention = {.keep_last = 2}});
   RequireOk(job.Save(4));
@@ -180,7 +180,7 @@ TEST_CASE_METHOD(InRun, "a checkpoint that another job prunes during the resume 
 TEST_CASE_METHOD(InRun, "parts that only some ranks hold come back to them") {
   const auto make = [](int rank, double base) {
     State state = Map{{"w", Of({base})}, {"rng", PerRank(Of({base + rank}), OnResize::kKeep)}};
-    // One of these has a name of its own on each rank, and the other has not.
+    // "ema" has a key of its own for each rank, and "own_ema" has one key for both.
     if (rank < 2) state["ema"][rank] = Of({base + 10 + rank});
     if (rank < 2) state["own_ema"] = PerRank(Of({base + 20 + rank}));
     return state;

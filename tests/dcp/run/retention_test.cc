@@ -1,4 +1,4 @@
-// What a run keeps, what it clears away, and how two jobs share it.
+// Tests which checkpoints a run keeps, what it clears away, and how two jobs share one run.
 #include <catch2/generators/catch_generators.hpp>
 #include <cmath>
 
@@ -238,7 +238,7 @@ TEST_CASE_METHOD(Kept, "two jobs that save and prune at once always leave one to
       }
       const int64_t step = 1 + (in_doubt ? saved_last : resumed->step);
       state = Map{{"w", Counting(Rows({6}, 1), 0, 10 * static_cast<double>(step))}};
-      // The other's first save may clear one of this job's away.
+      // The other job's first save may clear away an unfinished save of this job.
       const absl::Status saved = run.Save(state, step).status();
       if (!absl::IsAborted(saved)) SK_RETURN_IF_ERROR(saved);
       if (saved.ok()) saved_last = step;

@@ -1,4 +1,5 @@
-// Saves in the background: what they capture, what they hold, and where their failures go.
+// Tests background saves: which values they capture, how much memory they hold, and how their
+// failures reach the caller.
 #include <catch2/generators/catch_generators.hpp>
 #include <cstring>
 
@@ -14,7 +15,7 @@ using namespace std::chrono_literals;
 
 constexpr int64_t kMiB = 1 << 20;
 
-// As an operation of the tensor library would.
+// Overwrites a tensor's elements and marks it as changed, as an in-place LibTorch operation would.
 void Scribble(const State& tensor) {
   const View view = ViewOf(tensor);
   std::memset(view.data, 0x55, Volume(view.shape) * SizeOf(view.dtype));
@@ -173,7 +174,8 @@ TEST_CASE_METHOD(TwoRanks, "a capped snapshot blocks for the excess, and for no 
   constexpr int64_t kCount = 10 * kMiB;
   for (int rank = 0; rank < 2; ++rank) states[rank]["w"] = Counting(Rows({kCount}, 2), rank);
   const int64_t cap = GENERATE(0, 8 * kMiB, 20 * kMiB);
-  // Of each rank's five buffers, this lets through those that the cap has no room for.
+  // Each rank writes five buffers. Only those that the cap has no room for may be written before
+  // SaveAsync returns.
   std::atomic<int64_t> writes[2] = {};
   std::promise<void> returned;
   const std::shared_future<void> after = returned.get_future().share();
@@ -282,7 +284,7 @@ TEST_CASE("background saves connect over TCP when told which interface to use") 
     ::setenv("SHARDKEEP_SOCKET_IFNAME", interface, 1);
     Job job(3);
     absl::Status status = job.Run([&](int rank) -> absl::Status {
-      // A plan far larger than a socket's buffer.
+      // Long keys make the plan far larger than a socket's buffer.
       State state = Map{{"w", Counting(Rows({6}, 3), rank)}};
       for (int i = 0; i < 2000; ++i) state[std::string(4000, 'k') + std::to_string(i)] = i;
       SK_ASSIGN_OR_RETURN(const SaveHandle handle,

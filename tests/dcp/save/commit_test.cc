@@ -1,4 +1,5 @@
-// A checkpoint is the old one or the new one, whole, whatever fails.
+// Tests that, whatever fails during a save, the path holds the old checkpoint or the new one,
+// whole.
 #include <algorithm>
 #include <atomic>
 #include <catch2/generators/catch_generators.hpp>
@@ -70,7 +71,7 @@ TEST_CASE_METHOD(OverOld, "each system call fails in turn, once or from then on"
         REQUIRE((now == New() || (now == Old() && !status.ok())));
         if (calls < n) break;
         failures += status.ok() ? 0 : 1;
-        // Only the removal of old files may fail without failing the save, and that is said.
+        // Only the removal of old files may fail without failing the save, and the save then warns.
         if (status.ok()) CHECK((FilesIn(path).size() == 3 || job.saves[0].warnings.size() == 1));
         RequireOk(job.Save(path, Version(0), {.overwrite = true}));
       }
@@ -115,7 +116,7 @@ TEST_CASE_METHOD(OverOld,
 }
 
 TEST_CASE_METHOD(OverOld, "a reader that loses a file to an overwrite starts over") {
-  // What opening the removed file gives: nothing special, or NFS's error.
+  // Opening the removed file fails in the usual way (0), or with NFS's ESTALE.
   const int error = GENERATE(0, ESTALE);
   std::once_flag once;
   absl::Status rival;

@@ -1,4 +1,5 @@
-// State that several ranks hold: replicas, false replicas, ties and per-rank values.
+// Tests saves and loads of state that several ranks hold: replicas, supposed replicas that differ,
+// tied tensors and per-rank values.
 #include <catch2/generators/catch_generators.hpp>
 
 #include "shardkeep/base/status.h"
@@ -70,7 +71,7 @@ TEST_CASE("three rows that differ in a large tensor are found, unless only sampl
 
 TEST_CASE("declared replicas that have drifted are never spliced") {
   const TempFolder root;
-  // Equal copies of this size would each write a part.
+  // The tensor is large enough that, if its copies were equal, each holder would write a part.
   const Dims shape = {1024, 1024};
   const Sharding sharding =
       GENERATE_COPY(Sharding::OnMesh(shape, Mesh::Line(4), {Replicate()}),

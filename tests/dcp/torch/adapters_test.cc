@@ -1,10 +1,11 @@
-// LibTorch's modules, optimizers, generators and odd tensors.
+// Tests the adapters for LibTorch's modules, optimizers, schedulers and generators, and the
+// handling of unusual tensors.
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim.h>
 #include <torch/utils.h>
 
-// LibTorch has a macro of this name too.
+// LibTorch defines a CHECK macro too, and the tests need Catch2's.
 #undef CHECK
 
 #include <catch2/generators/catch_generators.hpp>
@@ -56,7 +57,8 @@ struct Net : torch::nn::Module {
   torch::nn::Linear second = register_module("second", torch::nn::Linear(5, 2));
 };
 
-// The fresh optimizer has other settings, and its parameters in the opposite order.
+// Checks that an optimizer of type `Kind` resumes bit for bit. The optimizer that loads starts with
+// other settings and, except for LBFGS, with its parameters in the opposite order.
 template <typename Kind, typename Options>
 void CheckResumes(const Options& options) {
   for (const int steps : {0, 2}) {
@@ -346,7 +348,7 @@ TEST_CASE("a deferred save sees a step that comes too early, also one that bypas
     const SaveHandle handle =
         Ok(SaveAsync(net.With(optimizer), gate.Before(root / name),
                      {.deferred = true, .run = {.on_warning = [](const std::string&) {}}}));
-    // This changes the statistics of the norm, which are not the optimizer's.
+    // The forward pass changes the batch norm's statistics, which the optimizer does not own.
     net.Loss().backward();
     if (!waits) optimizer.step();
     gate.Open();

@@ -1,4 +1,4 @@
-// The index and the footers of the native format.
+// Tests the encoding and validation of the native format's index and footers.
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/proto/index.pb.h"
@@ -14,7 +14,7 @@ std::string Sealed(const proto::Index& index) {
   return index.SerializeAsString() + seal.SerializeAsString();
 }
 
-// A footer after data that cannot be read. Counts what is read of it.
+// A shard file that has only its footer: the data before it cannot be read. Counts the bytes read.
 class FooterOnly final : public ReadFile {
  public:
   FooterOnly(int64_t start, std::string footer) : start_(start), footer_(std::move(footer)) {}

@@ -1,4 +1,5 @@
-// Which mounts are refused, by the lines that their tools leave in /proc/self/mountinfo.
+// Tests which mounts of buckets are refused, given the lines that their tools leave in
+// /proc/self/mountinfo.
 #include "shardkeep/storage/stores/bucket_mount.h"
 
 #include "support/checks.h"

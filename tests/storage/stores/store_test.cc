@@ -1,4 +1,5 @@
-// The conformance suite. A new store joins it in MakeStore. tests/s3 runs it on a bucket.
+// Tests that every kind of Store keeps the interface's promises. To test another store, add it to
+// Kinds and MakeStore. tests/s3/test_bucket.py runs these tests on a bucket.
 #include <sys/stat.h>
 
 #include <atomic>
@@ -80,7 +81,7 @@ struct AnyStore {
 
 TEST_CASE_METHOD(AnyStore, "a file holds what threads wrote, at any alignment") {
   CAPTURE(kind);
-  // In all, more than one part of an upload.
+  // The file is larger than one part of an S3 upload.
   constexpr int64_t kPart = 3 << 20;
   constexpr int64_t kSize = 3 * kPart + 77;
   struct alignas(kIoAlignment) Aligned {
@@ -149,7 +150,7 @@ TEST_CASE_METHOD(AnyStore, "a listing is sorted, and one level deep") {
 
 TEST_CASE_METHOD(AnyStore, "of racing publishes that may not replace, one wins") {
   CAPTURE(kind);
-  // The store documents that it cannot promise this without either system call.
+  // The POSIX store documents that it cannot promise one winner with neither renameat2 nor link.
   if (kind == "like FUSE") return;
   std::atomic<int> winners = 0;
   {

@@ -1,4 +1,5 @@
-// The options of a load for a state that is not quite the saved one.
+// Tests the options for loading a checkpoint into a state that differs from the saved one: parts,
+// drop, rename, overrides and resize.
 #include <catch2/generators/catch_generators.hpp>
 
 #include "support/job.h"
@@ -8,7 +9,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// Fails if a load so much as looks at it.
+// A Stateful that fails any load that captures or restores it.
 struct Untouchable final : Stateful {
   absl::StatusOr<State> Capture() override { return absl::InternalError("captured"); }
   absl::Status Restore(State /*loaded*/) override { return absl::InternalError("restored"); }
@@ -22,7 +23,7 @@ struct Pretrained {
     Given([&](int /*rank*/) { return state; });
   }
 
-  // Each rank's rows of 100, 101, ...
+  // Returns a rank's rows of the tensor 100, 101, ...
   static State Own(const Dims& shape, int rank) { return Counting(Rows(shape, 3), rank, 100); }
 
   const LoadReport& report() const { return job.loads[2]; }

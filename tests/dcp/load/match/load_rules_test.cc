@@ -1,4 +1,4 @@
-// What a load matches, replaces, reports and refuses.
+// Tests how a load matches a state with a checkpoint: what it replaces, reports and refuses.
 #include <cmath>
 #include <limits>
 
@@ -9,7 +9,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// Saves what it is given, and keeps what it is handed.
+// A Stateful that saves `state`, and replaces `state` with whatever is loaded.
 struct Keeper final : Stateful {
   explicit Keeper(State initial) : state(std::move(initial)) {}
   absl::StatusOr<State> Capture() override { return state; }
@@ -122,7 +122,7 @@ TEST_CASE_METHOD(OnDisk, "a map of plain values takes all that was saved in it")
   CHECK(job.states[1]["mixed"]["n"] == 4);
   CHECK(job.loads[0].unexpected == Names{"other"});
 
-  // It does so whatever the other ranks' maps have.
+  // A rank's map takes all saved values, whichever keys the other ranks' maps have.
   RequireOk(
       job.Load(path, [](int rank) { return Map{{"seen", Map{{rank == 0 ? "a" : "b", 0}}}}; }));
   CHECK(job.states[0]["seen"] == seen);
