@@ -29,7 +29,7 @@ class Server:
     data: Path
 
     def environment(self) -> dict[str, str]:
-        """Returns variables with which a client asks only this server, and ignores user settings."""
+        """Returns variables that make a client ask only this server, and ignore user settings."""
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
