@@ -1,9 +1,9 @@
 """Fine-tunes a Hugging Face language model on text files, under FSDP2.
 
-    torchrun --nproc-per-node 2 examples/fine_tune.py runs/tuned 20 README.md
+    torchrun --standalone --nproc-per-node 2 fine_tune.py runs/tuned 20 corpus.txt
 
-Run it again, on any number of ranks, and it goes on from its newest checkpoint. On SIGTERM it saves
-and stops.
+The first job starts from the published weights. A later job, on any number of ranks, goes on from
+the run's newest checkpoint. On SIGTERM, a job saves and stops.
 """
 
 import argparse
@@ -13,9 +13,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from huggingface_hub import snapshot_download
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shardkeep as sk
 
@@ -28,25 +29,37 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("run", help="the folder for checkpoints")
     parser.add_argument("steps", type=int)
     parser.add_argument("texts", type=Path, nargs="+")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, or a folder")
     parser.add_argument("--save-every", type=int, default=10)
     return parser.parse_args()
 
 
+def published_folder(name: str) -> str:
+    if os.path.isdir(name):
+        return name
+    return snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*"])
+
+
 def sharded_model(name: str, device: torch.device) -> torch.nn.Module:
+    """Builds the model with random weights. Each rank allocates only its own shards."""
+    config = AutoConfig.from_pretrained(name)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     for module in model.modules():
         if type(module).__name__ in model._no_split_modules:
             fully_shard(module, mesh=mesh)
     fully_shard(model, mesh=mesh)
+    model.to_empty(device=device)
+    model.initialize_weights()  # Also computes what no checkpoint holds, such as rotary tables.
     return model
 
 
 def train(arguments: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     text = "".join(path.read_text() for path in arguments.texts)
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text).input_ids)
+    tokens = torch.tensor(tokenizer(text).input_ids)
     model = sharded_model(arguments.model, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)
@@ -67,8 +80,12 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
         every_steps=arguments.save_every,
         signals=[sk.preemption_signal()],
         deferred=True,
+        assets=[model, tokenizer],
     ) as run:
-        for step in range(run.resume(state).step + 1, arguments.steps + 1):
+        published = published_folder(arguments.model)
+        rules: sk.LoadRules = {"rename": {"": "model"}, "parts": ["model"]}
+        resumed = run.resume(state, initial=published, initial_rules=rules)
+        for step in range(resumed.step + 1, arguments.steps + 1):
             starts = torch.randint(len(tokens) - CONTEXT, (max(BATCH, ranks), 1), generator=sampler)
             batch = tokens[starts[rank::ranks] + torch.arange(CONTEXT)].to(device)
             loss = model(batch, labels=batch).loss
@@ -91,7 +108,7 @@ def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("shardkeep").setLevel(logging.INFO)
     device = torch.device("cpu")
-    if torch.cuda.is_available():
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
