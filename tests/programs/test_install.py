@@ -69,10 +69,11 @@ def output(*command, **options):
 def test_the_examples_build_and_run(tmp_path):
     prefix = tmp_path / "prefix"
     output("cmake", "--install", os.environ["SHARDKEEP_BUILD"], "--prefix", prefix)
-    (tmp_path / "CMakeLists.txt").write_text(PROJECT + snippets("docs/library.md", "cmake")[0])
-    preamble, body = snippets("README.md", "cpp")[0].split("\n\n", 1)
+    (tmp_path / "CMakeLists.txt").write_text(PROJECT + snippets("docs/cpp-tutorial.md", "cmake")[0])
+    trainer, *between_ranks = snippets("docs/cpp-tutorial.md", "cpp")
+    preamble, body = trainer.split("\n\n", 1)
     lending = snippets("docs/gpus.md", "cpp")[0].split("\n\n", 1)
-    parts = (preamble, *lending, *snippets("docs/between-ranks.md", "cpp"), body)
+    parts = (preamble, *lending, *between_ranks, body)
     (tmp_path / "trainer.cc").write_text(PROGRAM % parts)
     build = tmp_path / "build"
     output("cmake", "-S", tmp_path, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
