@@ -4,9 +4,13 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace shardkeep {
+
+// Pairs of a name and a value as text, such as the arguments on which all ranks must agree.
+using NamedValues = std::vector<std::pair<std::string, std::string>>;
 
 bool IsUtf8(std::string_view text);
 

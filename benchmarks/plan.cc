@@ -51,12 +51,12 @@ struct Sent {
   }
 
   absl::StatusOr<std::string> Received() const {
-    return Unpack(*FileOf(bytes), {{0, size()}, packing}, kLargestUnpacked);
+    return Unpack(*FileOf(bytes), {{0, size()}, compression}, kLargestUnpacked);
   }
   int64_t size() const { return std::ssize(bytes); }
 
   std::string bytes;
-  Compression packing = Compression::kStored;
+  Compression compression = Compression::kStored;
 };
 
 // Returns how many bytes rank 0 sends to tell all ranks which of them must send a payload: the

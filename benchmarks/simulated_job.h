@@ -2,7 +2,6 @@
 // tensors have shapes, and no data.
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include "absl/status/statusor.h"

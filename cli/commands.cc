@@ -90,7 +90,8 @@ absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolO
 
 absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,
                                const std::vector<Location>& assets, ExportOptions options) {
-  // Only rank 0's count, and the others must learn of its failure.
+  // Rank 0 reads the assets, since only its assets are written. It does so inside an operation, so
+  // that the other ranks learn of a failure.
   const auto read = [&]() -> absl::Status {
     for (const Location& path : assets) {
       SK_ASSIGN_OR_RETURN(Assets found, ReadAssets(path));

@@ -57,7 +57,7 @@ struct Saved {
   std::function<std::vector<std::pair<Path, std::optional<SavedTensor>>>(const Path&,
                                                                          bool only_own)>
       leaves;
-  // Reads and returns the saved `param_groups` and `param_names` (see IsTelling) at or under a
+  // Reads and returns the saved `param_groups` and `param_names` (see IsParamGroups) at or under a
   // path, each with its path from there. An optimizer needs them before it can lay out its state.
   std::function<absl::StatusOr<std::vector<std::pair<Path, State>>>(const Path&)> tell;
   // Whether a tensor of another shape is only reported, instead of failing the load.

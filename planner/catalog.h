@@ -62,7 +62,7 @@ struct Entry {
 
 // Peculiarities of the tool that wrote a checkpoint, for which a load must allow. Most arise only
 // in foreign checkpoints.
-struct Habits {
+struct FormatQuirks {
   // Whether only the first few ranks saved. A rank then loads its own copy on any world size.
   bool saves_first_ranks = false;
   // Whether the tool saves nothing for an empty map, as DCP does, so that an empty map in the live
@@ -93,7 +93,7 @@ struct Catalog {
   // The number of ranks that the checkpoint is laid out for.
   int world_size = 1;
   std::vector<Entry> entries;
-  Habits habits;
+  FormatQuirks quirks;
   std::vector<Note> notes;
 
   // Returns the entry whose pieces hold the data of `entry`: itself, unless it is tied.

@@ -184,7 +184,7 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
   }
 
   Catalog catalog{.world_size = in.world_size(),
-                  .habits = {in.saves_first_ranks(),
+                  .quirks = {in.saves_first_ranks(),
                              in.omits_empty_maps(),
                              {in.side_parts().begin(), in.side_parts().end()},
                              {in.left_out().begin(), in.left_out().end()},
@@ -217,13 +217,13 @@ std::string EncodeCatalog(const Catalog& catalog) {
   google::protobuf::Arena arena;
   proto::Catalog& out = NewMessage<proto::Catalog>(arena);
   out.set_world_size(catalog.world_size);
-  out.set_saves_first_ranks(catalog.habits.saves_first_ranks);
-  out.set_omits_empty_maps(catalog.habits.omits_empty_maps);
-  for (const std::string& part : catalog.habits.side_parts) out.add_side_parts(part);
-  for (const std::string& note : catalog.habits.left_out) out.add_left_out(note);
-  out.set_damaged_part(catalog.habits.damaged_part);
-  out.set_free_of_pickles(catalog.habits.free_of_pickles);
-  out.set_lacks_versions(catalog.habits.lacks_versions);
+  out.set_saves_first_ranks(catalog.quirks.saves_first_ranks);
+  out.set_omits_empty_maps(catalog.quirks.omits_empty_maps);
+  for (const std::string& part : catalog.quirks.side_parts) out.add_side_parts(part);
+  for (const std::string& note : catalog.quirks.left_out) out.add_left_out(note);
+  out.set_damaged_part(catalog.quirks.damaged_part);
+  out.set_free_of_pickles(catalog.quirks.free_of_pickles);
+  out.set_lacks_versions(catalog.quirks.lacks_versions);
   NotesToProto(catalog.notes, *out.mutable_notes());
   Encoder encoder(out);
   for (const Entry& entry : catalog.entries) encoder.Add(entry);

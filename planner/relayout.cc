@@ -24,7 +24,7 @@ int ShardedDim(const Layout& layout, const Dims& shape) {
 }  // namespace
 
 Catalog Relayout(const Catalog& source, int world_size, bool shard_all) {
-  Catalog target{world_size, source.entries, source.habits, source.notes};
+  Catalog target{world_size, source.entries, source.quirks, source.notes};
   if (world_size != source.world_size) {
     for (Entry& entry : target.entries) entry.holders = nullptr;
   }

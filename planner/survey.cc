@@ -15,7 +15,7 @@ namespace shardkeep {
 namespace {
 
 // How the ranks of one group, which share a description, hold a leaf.
-struct PerRankClaim {
+struct Claim {
   int group = 0;
   const MeshLayout* on_mesh = nullptr;
   bool irregular = false;
@@ -28,7 +28,7 @@ struct Draft {
   Entry entry;
   int node = 0;
   bool only_empty_containers = true;
-  absl::InlinedVector<PerRankClaim, 1> claims;
+  absl::InlinedVector<Claim, 1> claims;
   // The irregular boxes and the per-rank keys from the ranks' particulars, ordered by rank.
   std::vector<Piece> pieces;
   std::vector<std::pair<int, int64_t>> keys;
@@ -153,8 +153,7 @@ class Merger {
     absl::flat_hash_map<Key, absl::flat_hash_set<int>> groups_with;
     for (const Draft& draft : drafts_) {
       if (draft.entry.path.empty()) continue;
-      for (const PerRankClaim& claim : draft.claims)
-        groups_with[draft.entry.path[0]].insert(claim.group);
+      for (const Claim& claim : draft.claims) groups_with[draft.entry.path[0]].insert(claim.group);
     }
     absl::flat_hash_map<std::vector<int>, std::shared_ptr<const std::vector<int>>> known;
     for (Draft& draft : drafts_) {
@@ -163,7 +162,7 @@ class Merger {
         continue;
       }
       std::vector<int> groups;
-      for (const PerRankClaim& claim : draft.claims) groups.push_back(claim.group);
+      for (const Claim& claim : draft.claims) groups.push_back(claim.group);
       auto& holders = known[groups];
       if (holders == nullptr) {
         std::vector<int> ranks;
@@ -179,10 +178,10 @@ class Merger {
   // Returns the distribution of a leaf. Tensors that are held alike share one distribution, which
   // is worked out once.
   absl::StatusOr<DistributionPtr> DistributionOf(Draft& draft) {
-    if (std::ranges::none_of(draft.claims, &PerRankClaim::irregular)) {
+    if (std::ranges::none_of(draft.claims, &Claim::irregular)) {
       if (DistributionPtr regular = RegularDistributionOf(draft)) return regular;
     }
-    for (const PerRankClaim& claim : draft.claims) {
+    for (const Claim& claim : draft.claims) {
       if (claim.irregular) continue;
       for (const int rank : members_[claim.group]) {
         for (Box& box : RegularBoxes(claim.on_mesh, draft.entry.shape, rank)) {
@@ -202,7 +201,7 @@ class Merger {
 
   DistributionPtr RegularDistributionOf(const Draft& draft) {
     ClaimSet claims;
-    for (const PerRankClaim& claim : draft.claims) claims.emplace_back(claim.group, claim.on_mesh);
+    for (const Claim& claim : draft.claims) claims.emplace_back(claim.group, claim.on_mesh);
     const auto [known, added] = regular_.try_emplace(claims);
     if (!added) return known->second;
 
@@ -222,13 +221,13 @@ class Merger {
   // Returns the entry that `draft` is tied to on every rank that holds any of its elements, or -1.
   // A rank with an empty shard cannot tell whether two tensors are one, so it is not asked.
   int TieOf(const Draft& draft, const Distribution* distribution, const Survey& survey) const {
-    const int target = std::ranges::max(draft.claims, {}, &PerRankClaim::tied_to).tied_to;
+    const int target = std::ranges::max(draft.claims, {}, &Claim::tied_to).tied_to;
     const int position = target < 0 ? -1 : drafts_[target].position;
     if (position < 0 || survey.items[position].entry.tied_to >= 0 ||
         survey.items[position].distribution.get() != distribution) {
       return -1;
     }
-    for (const PerRankClaim& claim : draft.claims) {
+    for (const Claim& claim : draft.claims) {
       if (claim.tied_to == target) continue;
       for (const int rank : members_[claim.group]) {
         const bool holds = claim.irregular

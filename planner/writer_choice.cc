@@ -155,7 +155,7 @@ std::shared_ptr<const Copies> AllCopies(const Distribution& distribution) {
 
 Catalog ChooseWriters(const Survey& survey, const std::vector<Differing>& differing) {
   Catalog catalog{.world_size = survey.world_size,
-                  .habits = {.free_of_pickles = !survey.has_pickles},
+                  .quirks = {.free_of_pickles = !survey.has_pickles},
                   .notes = survey.notes};
   catalog.entries.reserve(survey.items.size());
   std::vector<Class> classes;

@@ -44,9 +44,11 @@ class CrcLedger {
   // through the derived file, perhaps in another order, and which the check must read again.
   void NoteUse(const Storage& storage, Range bytes);
 
-  // Checks the storages that this rank has read whole, and returns the other runs, for Settle.
+  // Checks the storages that this rank has read whole. Returns the runs of the other storages, as a
+  // serialized CrcRuns message for Settle, or DataLoss if a CRC does not match.
   absl::StatusOr<std::string> SettleOwn(CheckpointReader& checkpoint);
-  // Takes what SettleOwn has returned on each rank. It reads what it cannot work out.
+  // Checks the storages that the ranks have read whole between them. `of_ranks` has the result of
+  // SettleOwn on each rank. Reads again the bytes whose CRC it cannot work out.
   static absl::Status Settle(CheckpointReader& checkpoint,
                              const std::vector<std::string>& of_ranks);
 

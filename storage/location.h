@@ -2,7 +2,6 @@
 // Location, to which a string converts, and storage/ passes one wherever it names a file or folder.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string>

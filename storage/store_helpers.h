@@ -8,6 +8,7 @@
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/storage/store.h"
 
 namespace shardkeep {
@@ -31,6 +32,10 @@ inline absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t 
   return crc;
 }
 
+inline absl::Status Absent(const std::string& path) {
+  return absl::NotFoundError(Quoted(path) + " does not exist");
+}
+
 inline constexpr char kRivalTag[] = "shardkeep/rival_job";
 
 // The error of a write that another job has undone. A call that meets it must not try again, since
@@ -39,7 +44,7 @@ inline absl::Status LostToRival(const std::string& what_happened) {
   return Tagged(absl::AbortedError(what_happened + ". Is another job saving there?"), kRivalTag);
 }
 
-// How many small calls to a store are worth making at the same time.
+// Returns how many small calls to `store` are worth making at the same time.
 inline int RequestsAtOnce(const Store& store) { return store.HoldsObjects() ? 32 : 1; }
 
 }  // namespace shardkeep

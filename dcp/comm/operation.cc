@@ -163,14 +163,12 @@ absl::StatusOr<Operation::Letters> Operation::Deliver(Letters letters) {
 
 absl::Status Operation::Barrier() { return Collect({}).status(); }
 
-absl::Status Operation::Agree(std::string call,
-                              const std::vector<std::pair<std::string, std::string>>& terms) {
+absl::Status Operation::Agree(std::string call, const NamedValues& terms) {
   return AgreeOnGreatest(std::move(call), terms, 0).status();
 }
 
-absl::StatusOr<int64_t> Operation::AgreeOnGreatest(
-    std::string call, const std::vector<std::pair<std::string, std::string>>& terms,
-    int64_t number) {
+absl::StatusOr<int64_t> Operation::AgreeOnGreatest(std::string call, const NamedValues& terms,
+                                                   int64_t number) {
   proto::Terms own;
   own.add_values(std::move(call));
   for (const auto& [name, value] : terms) own.add_values(value);

@@ -4,13 +4,13 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/channel.h"
 #include "shardkeep/dcp/comm/payload.h"
 #include "shardkeep/dcp/pipeline/workers.h"
@@ -98,12 +98,10 @@ class Operation {
   absl::StatusOr<Letters> Deliver(Letters letters);
   absl::Status Barrier();
   // Fails unless all ranks make the same call with the same terms: pairs of a name and a value.
-  absl::Status Agree(std::string call,
-                     const std::vector<std::pair<std::string, std::string>>& terms);
+  absl::Status Agree(std::string call, const NamedValues& terms);
   // The same, and in the same round every rank gets the greatest of the ranks' numbers.
-  absl::StatusOr<int64_t> AgreeOnGreatest(
-      std::string call, const std::vector<std::pair<std::string, std::string>>& terms,
-      int64_t number);
+  absl::StatusOr<int64_t> AgreeOnGreatest(std::string call, const NamedValues& terms,
+                                          int64_t number);
 
   // Runs anything that may be slow on another thread, while this one keeps up the heartbeats. If
   // the job fails meanwhile, the workers are cancelled. Never returns before `step` has.

@@ -2,7 +2,6 @@
 // alone may use the transport.
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>

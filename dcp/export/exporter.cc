@@ -6,7 +6,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
-#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/export/published_names.h"
 #include "shardkeep/dcp/save/commit_rounds.h"
 #include "shardkeep/planner/relayout.h"

@@ -14,7 +14,7 @@ class Finder {
   explicit Finder(const Catalog& catalog) : catalog_(catalog) {
     for (int e = 0; e < std::ssize(catalog.entries); ++e) {
       const Path& path = catalog.entries[e].path;
-      if (!catalog.habits.IsSidePart(path)) tree_[tree_.Insert(path)].leaf = e;
+      if (!catalog.quirks.IsSidePart(path)) tree_[tree_.Insert(path)].leaf = e;
     }
   }
 

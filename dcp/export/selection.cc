@@ -34,8 +34,8 @@ class Selector {
  public:
   Selector(const LoadSource& source, const ExportRules& rules) : source_(source), rules_(rules) {
     out_.catalog.world_size = source.catalog().world_size;
-    out_.catalog.habits.free_of_pickles = source.catalog().habits.free_of_pickles;
-    out_.catalog.habits.lacks_versions = source.catalog().habits.lacks_versions;
+    out_.catalog.quirks.free_of_pickles = source.catalog().quirks.free_of_pickles;
+    out_.catalog.quirks.lacks_versions = source.catalog().quirks.lacks_versions;
   }
 
   absl::StatusOr<Selection> Run(const std::string& prefix) {
@@ -53,7 +53,7 @@ class Selector {
     }
     const bool takes_values =
         rules_.format != Format::kSafetensors && rules_.format != Format::kHuggingFace;
-    SK_ASSIGN_OR_RETURN(const Habits unfit, ChooseSideParts(prefix, takes_values));
+    SK_ASSIGN_OR_RETURN(const FormatQuirks unfit, ChooseSideParts(prefix, takes_values));
     for (int e = 0; e < std::ssize(offered.entries); ++e) {
       const Path& saved = offered.entries[e].path;
       if (keys.PathOf(e) == nullptr || unfit.IsSidePart(saved) ||
@@ -91,21 +91,21 @@ class Selector {
   }
 
   // Returns, as its side parts, those that the format has no place for unless the caller asks.
-  absl::StatusOr<Habits> ChooseSideParts(const std::string& prefix, bool takes_values) {
-    const Habits& habits = source_.catalog().habits;
+  absl::StatusOr<FormatQuirks> ChooseSideParts(const std::string& prefix, bool takes_values) {
+    const FormatQuirks& quirks = source_.catalog().quirks;
     const ExportOptions& options = rules_.options;
-    Habits unfit;
+    FormatQuirks unfit;
     if (!prefix.empty() || !options.parts.empty()) return unfit;
-    if (takes_values && options.drop.empty() && !habits.damaged_part.empty()) {
-      return absl::DataLossError(habits.damaged_part);
+    if (takes_values && options.drop.empty() && !quirks.damaged_part.empty()) {
+      return absl::DataLossError(quirks.damaged_part);
     }
-    std::ranges::copy(habits.left_out, std::back_inserter(out_.warnings));
+    std::ranges::copy(quirks.left_out, std::back_inserter(out_.warnings));
     std::vector<std::string> names;
-    for (const std::string& part : habits.side_parts) {
+    for (const std::string& part : quirks.side_parts) {
       // A Trainer's arguments are an object that only our own format can stand in for.
       const bool fits = takes_values ? rules_.format == Format::kNative || part != "training_args"
                                      : options.prefix.has_value();
-      (fits ? out_.catalog.habits : unfit).side_parts.push_back(part);
+      (fits ? out_.catalog.quirks : unfit).side_parts.push_back(part);
       if (!fits) names.push_back(Quoted(part));
     }
     if (!names.empty()) {

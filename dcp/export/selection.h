@@ -3,10 +3,10 @@
 
 #include <deque>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "shardkeep/base/text.h"
 #include "shardkeep/dcp/export.h"
 #include "shardkeep/dcp/load/source/load_source.h"
 
@@ -25,7 +25,7 @@ struct ExportRules {
   Format format = Format::kNative;
   int64_t max_file_size = 0;
   // As for Operation::Agree.
-  std::vector<std::pair<std::string, std::string>> terms;
+  NamedValues terms;
 };
 
 // A box of an exported tensor that comes from a box of one of the origin's.

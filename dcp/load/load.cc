@@ -162,10 +162,10 @@ absl::StatusOr<State> Read(const Location& location, const ReadOptions& options)
                         .reading = true,
                         .on_differing = options.on_differing};
     if (options.notes != nullptr) *options.notes = checkpoint.catalog().notes;
-    const Habits& habits = checkpoint.catalog().habits;
+    const FormatQuirks& quirks = checkpoint.catalog().quirks;
     if (options.keys.empty()) {
-      if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
-      operation.Warn(habits.left_out);
+      if (!quirks.damaged_part.empty()) return absl::DataLossError(quirks.damaged_part);
+      operation.Warn(quirks.left_out);
     }
     SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
       SK_RETURN_IF_ERROR(GrowWhole(context, options.keys, state));

@@ -115,7 +115,7 @@ absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
   SK_RETURN_IF_ERROR(Settle(subtree, rest));
   SK_RETURN_IF_ERROR(CheckTies());
   SK_ASSIGN_OR_RETURN(LoadReport report, Judge(subtree));
-  if (!subtree.catalog().habits.free_of_pickles) SK_RETURN_IF_ERROR(VetValues());
+  if (!subtree.catalog().quirks.free_of_pickles) SK_RETURN_IF_ERROR(VetValues());
   return report;
 }
 
@@ -204,12 +204,12 @@ absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
         std::ranges::any_of(all.marks, [](char mark) { return (mark & kTaken) != 0; });
     all.AddUnexpected(subtree.keys(), std::exchange(all.marks, {}), nullptr);
     // What is missing may be in a part that could not be read.
-    if (const Habits& habits = subtree.catalog().habits; !all.report.missing.empty()) {
-      if (!habits.damaged_part.empty()) return absl::DataLossError(habits.damaged_part);
-      std::ranges::copy(habits.left_out, std::back_inserter(all.report.warnings));
+    if (const FormatQuirks& quirks = subtree.catalog().quirks; !all.report.missing.empty()) {
+      if (!quirks.damaged_part.empty()) return absl::DataLossError(quirks.damaged_part);
+      std::ranges::copy(quirks.left_out, std::back_inserter(all.report.warnings));
     }
     SK_RETURN_IF_ERROR(Within(name_ + " does not match the state",
-                              all.Enforce(options_, takes_any, subtree.catalog().habits)));
+                              all.Enforce(options_, takes_any, subtree.catalog().quirks)));
     return all.Encode();
   };
   SK_ASSIGN_OR_RETURN(const std::string answer,
@@ -286,14 +286,14 @@ absl::Status Loader::Finish(LoadReport& report) {
   SK_RETURN_IF_ERROR(operation_.Away([&] {
     SK_RETURN_IF_ERROR(context_->plan.Apply(context_->rules, late));
     if (!options_.on_loaded || state_ == nullptr) return absl::OkStatus();
-    return FromObject(options_.on_loaded(*state_));
+    return AsUserError(options_.on_loaded(*state_));
   }));
   SK_RETURN_IF_ERROR(ShareEnding(late, report));
   operation_.Warn(report.warnings);
   return absl::OkStatus();
 }
 
-std::vector<std::pair<std::string, std::string>> TermsOf(const LoadOptions& options) {
+NamedValues TermsOf(const LoadOptions& options) {
   std::string renames;
   for (const auto& [saved, wanted] : options.rename) {
     absl::StrAppend(&renames, saved, " -> ", wanted, "; ");

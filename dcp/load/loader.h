@@ -2,12 +2,9 @@
 #pragma once
 
 #include <set>
-#include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/exchange/supply.h"
 #include "shardkeep/dcp/load/match/matcher.h"
@@ -68,7 +65,7 @@ class Loader {
 };
 
 // What the ranks must agree on, as for Operation::Agree.
-std::vector<std::pair<std::string, std::string>> TermsOf(const LoadOptions& options);
+NamedValues TermsOf(const LoadOptions& options);
 
 // The result of a call that uses a Loader.
 absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified);

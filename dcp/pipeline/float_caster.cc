@@ -59,22 +59,24 @@ struct Float16 {
   uint16_t bits = 0;
 };
 
+// Returns the absolute value of `number`, as a double if `number` is one and else as a float.
+template <typename T>
+auto Magnitude(T number) {
+  return std::fabs(
+      static_cast<std::conditional_t<std::is_same_v<T, double>, double, float>>(number));
+}
+
 template <typename T>
 bool IsFinite(T number) {
-  using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
-  return std::fabs(static_cast<Wide>(number)) <= std::numeric_limits<Wide>::max();
+  return Magnitude(number) <= std::numeric_limits<decltype(Magnitude(number))>::max();
 }
 
 // Returns whether the size of `number` is below the largest finite value of its type. Masks use
 // that value to mean infinity, so its overflow is no error.
 template <typename T>
 bool IsBelowLargest(T number) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return std::fabs(static_cast<float>(number)) < kLargestBFloat16;
-  } else {
-    using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
-    return std::fabs(static_cast<Wide>(number)) < std::numeric_limits<Wide>::max();
-  }
+  if constexpr (std::is_same_v<T, BFloat16>) return Magnitude(number) < kLargestBFloat16;
+  return Magnitude(number) < std::numeric_limits<decltype(Magnitude(number))>::max();
 }
 
 // Casts `count` elements, and returns how many overflowed. As in torch, a double is first rounded

@@ -5,7 +5,6 @@
 // anything.
 #pragma once
 
-#include <cstdint>
 #include <span>
 
 #include "absl/status/statusor.h"

@@ -61,7 +61,7 @@ class FileWriter {
 
   // Makes each new file take the permissions of the file at the path `predecessor`, unless that is
   // empty. Call before the first write.
-  void Succeed(std::string predecessor) { predecessor_ = std::move(predecessor); }
+  void InheritAccessFrom(std::string predecessor) { predecessor_ = std::move(predecessor); }
 
   // Returns whether `task` is in the same upload part as the task before it. A file that is stored
   // in order counts as one part.

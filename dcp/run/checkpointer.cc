@@ -253,13 +253,13 @@ class Checkpointer::Impl {
   absl::Status Compose(const State& state, const Label& label, State& whole) const {
     const Callbacks& callbacks = options_.callbacks;
     if (callbacks.on_save_start) {
-      SK_RETURN_IF_ERROR(Within("`on_save_start`", FromObject(callbacks.on_save_start(label))));
+      SK_RETURN_IF_ERROR(Within("`on_save_start`", AsUserError(callbacks.on_save_start(label))));
     }
     whole = state;
     Map extras;
     if (callbacks.on_state_captured) {
       SK_RETURN_IF_ERROR(Within("`on_state_captured`",
-                                FromObject(callbacks.on_state_captured(label, whole, extras))));
+                                AsUserError(callbacks.on_state_captured(label, whole, extras))));
     }
     SK_RETURN_IF_ERROR(AddPart(kExtrasKey, std::move(extras), whole));
     Map assets;
@@ -273,7 +273,7 @@ class Checkpointer::Impl {
   absl::StatusOr<std::string> ExportName(int64_t step) const {
     for (int number = 1;; ++number) {
       const Location path = ExportPath(step, number > 1 ? absl::StrCat("-", number) : "");
-      const absl::Status found = lineage_.HasStranger(step)
+      const absl::Status found = lineage_.HasUnrelatedFrom(step)
                                      ? path.store().Stat(path.path()).status()
                                      : absl::NotFoundError("");
       SK_RETURN_IF_ERROR(IgnoreAbsence(found));

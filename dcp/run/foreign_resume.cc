@@ -45,7 +45,7 @@ bool HasModelAtRoot(const Catalog& catalog, bool has_part) {
   };
   if (is_under(kModel)) return false;
   // A transformers model has a submodule named "model", so that name proves nothing here.
-  if (!catalog.habits.side_parts.empty() || is_under({"train_state"})) return true;
+  if (!catalog.quirks.side_parts.empty() || is_under({"train_state"})) return true;
   return !has_part && std::ranges::all_of(catalog.entries, [](const Entry& entry) {
     return entry.path.size() == 1 && entry.kind == EntryKind::kTensor;
   });
@@ -55,7 +55,7 @@ bool HasModelAtRoot(const Catalog& catalog, bool has_part) {
 void AddRootRenames(const Catalog& catalog, const std::string& model, SavedKeys::Renames& renames) {
   std::set<std::string> kept;
   for (const Entry& entry : catalog.entries) {
-    if (entry.path.size() > 1 && !catalog.habits.IsSidePart(entry.path))
+    if (entry.path.size() > 1 && !catalog.quirks.IsSidePart(entry.path))
       kept.insert(entry.path[0].Text());
   }
   for (const auto& [saved, wanted] : renames) kept.erase(saved);

@@ -1,7 +1,5 @@
 #include "shardkeep/dcp/run/resume.h"
 
-#include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -107,7 +105,7 @@ class Resumption {
     return Together([&](Operation& operation) {
       const auto& on_read = context_.options.callbacks.on_state_read;
       if (on_read) {
-        SK_RETURN_IF_ERROR(Within("`on_state_read`", FromObject(operation.Away([&] {
+        SK_RETURN_IF_ERROR(Within("`on_state_read`", AsUserError(operation.Away([&] {
                                     return on_read(state_, extras_);
                                   }))));
       }
@@ -118,9 +116,9 @@ class Resumption {
   absl::Status Begin(Operation& operation) {
     if (const auto& on_start = context_.options.callbacks.on_load_start) {
       SK_RETURN_IF_ERROR(
-          Within("`on_load_start`", FromObject(Guarded([&] { return on_start(supplied_); }))));
+          Within("`on_load_start`", AsUserError(Guarded([&] { return on_start(supplied_); }))));
     }
-    std::vector<std::pair<std::string, std::string>> terms = {
+    NamedValues terms = {
         {"the step", options_.step ? absl::StrCat(*options_.step) : ""},
         {"`initial_step`", options_.initial_step ? absl::StrCat(*options_.initial_step) : ""},
         {"whether there is an `initial`", absl::StrCat(options_.initial.has_value())},
@@ -226,7 +224,7 @@ class Resumption {
       const CheckpointReader::Summary& summary = checkpoint->summary();
       const bool foreign = summary.format != "native" ||
                            (!summary.run && (of_run || !summary.member.empty())) ||
-                           !summary.catalog.habits.side_parts.empty();
+                           !summary.catalog.quirks.side_parts.empty();
       attempts_.wants_progress = foreign;
       proto::ForeignLoad answer;
       answer.set_member(summary.member);

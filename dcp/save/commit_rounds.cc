@@ -79,7 +79,7 @@ absl::Status CommitRounds::Finish(Index index, FileWriter& writer, Operation::St
   index.save_id = save_id_;
   absl::Status status = Guarded([&] {
     SK_ASSIGN_OR_RETURN(std::string predecessor, Open());
-    writer.Succeed(std::move(predecessor));
+    writer.InheritAccessFrom(std::move(predecessor));
     SK_RETURN_IF_ERROR(write());
     return ListFiles(writer.Created(), index);
   });

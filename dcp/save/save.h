@@ -29,7 +29,7 @@ struct SaveCall {
   // An error of this rank's so far, which the save will make every rank's.
   absl::Status trouble;
   // What the ranks must agree on, besides the destination and the options.
-  std::vector<std::pair<std::string, std::string>> terms;
+  NamedValues terms;
 };
 
 // Collective.

@@ -1,7 +1,5 @@
 #include "shardkeep/dcp/save/save_plan.h"
 
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
@@ -118,7 +116,7 @@ class Negotiation {
 
 }  // namespace
 
-std::vector<std::pair<std::string, std::string>> ReplicaRules::Terms() const {
+NamedValues ReplicaRules::Terms() const {
   return {{"`replica_check`", absl::StrCat(static_cast<int>(check))},
           {"`fail_on_differing`", absl::StrCat(fail_on_differing)}};
 }

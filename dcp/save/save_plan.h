@@ -43,7 +43,7 @@ struct ReplicaRules {
   bool fail_on_differing = false;
 
   // As for Operation::Agree.
-  std::vector<std::pair<std::string, std::string>> Terms() const;
+  NamedValues Terms() const;
 };
 
 // Collective. Makes `plan`, which is null or from an earlier call, the one for the ranks'

@@ -62,21 +62,21 @@ bool IsEmptyContainer(const State& node) {
 absl::StatusOr<CapturedState> CapturedState::TakeLeaves(const State& state, int rank,
                                                         int world_size, const Path* inside) {
   const auto capture = [](const Path& /*path*/, Stateful& object) { return object.Capture(); };
-  CapturedState snapshot;
-  SK_ASSIGN_OR_RETURN(snapshot.flat_,
+  CapturedState captured;
+  SK_ASSIGN_OR_RETURN(captured.flat_,
                       FlatState::Make(state, {rank, world_size, Access::kRead, capture, inside}));
-  std::vector<Leaf>& leaves = snapshot.flat_.leaves;
+  std::vector<Leaf>& leaves = captured.flat_.leaves;
   // An empty state has no leaves, rather than one that is the root.
   if (inside == nullptr && leaves[0].path.empty()) leaves.clear();
-  snapshot.bytes_.resize(leaves.size());
+  captured.bytes_.resize(leaves.size());
   for (int i = 0; i < std::ssize(leaves); ++i) {
     const Leaf& leaf = leaves[i];
     if (leaf.kind != EntryKind::kValue) continue;
     auto encoded = EncodeValue(*leaf.node);
     if (!encoded.ok()) return Within(Quoted(Under(inside, leaf.path)), encoded.status());
-    snapshot.bytes_[i] = *std::move(encoded);
+    captured.bytes_[i] = *std::move(encoded);
   }
-  return snapshot;
+  return captured;
 }
 
 absl::Status CapturedState::AddSubtree(int leaf, int64_t key, const State& value) {
@@ -124,19 +124,19 @@ std::vector<Note> CapturedState::Notes() const {
 }
 
 absl::StatusOr<CapturedState> CapturedState::Take(const State& state, int rank, int world_size) {
-  SK_ASSIGN_OR_RETURN(CapturedState snapshot, TakeLeaves(state, rank, world_size, nullptr));
-  for (const int i : snapshot.PerRankLeaves()) {
-    const auto* own = snapshot.leaves()[i].node->As<PerRank>();
-    SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, 0, own->value()));
-    snapshot.bytes_[i] = EncodedValue(EncodeCatalog(snapshot.subtree(i).AsWhole()));
+  SK_ASSIGN_OR_RETURN(CapturedState captured, TakeLeaves(state, rank, world_size, nullptr));
+  for (const int i : captured.PerRankLeaves()) {
+    const auto* own = captured.leaves()[i].node->As<PerRank>();
+    SK_RETURN_IF_ERROR(captured.AddSubtree(i, 0, own->value()));
+    captured.bytes_[i] = EncodedValue(EncodeCatalog(captured.subtree(i).AsWhole()));
   }
-  return snapshot;
+  return captured;
 }
 
 absl::StatusOr<CapturedState> CapturedState::TakeFull(const State& full) {
-  SK_ASSIGN_OR_RETURN(CapturedState snapshot, TakeLeaves(full, 0, kMaxRanks, nullptr));
-  for (int i = 0; i < std::ssize(snapshot.leaves()); ++i) {
-    const Leaf& leaf = snapshot.leaves()[i];
+  SK_ASSIGN_OR_RETURN(CapturedState captured, TakeLeaves(full, 0, kMaxRanks, nullptr));
+  for (int i = 0; i < std::ssize(captured.leaves()); ++i) {
+    const Leaf& leaf = captured.leaves()[i];
     const auto refuse = [&](const char* reason) {
       return Within(Quoted(leaf.path), absl::InvalidArgumentError(reason));
     };
@@ -146,10 +146,10 @@ absl::StatusOr<CapturedState> CapturedState::TakeFull(const State& full) {
     if (own->all().empty()) return refuse("the PerRank needs the ranks' values in all()");
     for (const auto& [key, value] : own->all()) {
       if (key.kind() != Key::Kind::kNumber) return refuse("the keys of all() must be integers");
-      SK_RETURN_IF_ERROR(snapshot.AddSubtree(i, key.number(), value));
+      SK_RETURN_IF_ERROR(captured.AddSubtree(i, key.number(), value));
     }
   }
-  return snapshot;
+  return captured;
 }
 
 bool CapturedState::HasLentBytes() const {
@@ -171,7 +171,7 @@ std::vector<FlatState*> CapturedState::FlatStates() {
 
 Catalog CapturedState::AsWhole() const {
   const auto copies = std::make_shared<const Copies>(Copies{{Layout(0)}, {}});
-  Catalog catalog{.habits = {.free_of_pickles = !HasPickles()}, .notes = Notes()};
+  Catalog catalog{.quirks = {.free_of_pickles = !HasPickles()}, .notes = Notes()};
   catalog.entries.reserve(flat_.leaves.size());
   for (const Leaf& leaf : flat_.leaves) {
     catalog.entries.push_back(

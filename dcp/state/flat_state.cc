@@ -81,10 +81,10 @@ class Flattener {
     FlatState::Object& opened = flat_.objects.emplace_back(FlatState::Object{path_, object.get()});
     opened_[unopened.holder] = &opened;
     absl::StatusOr<State> state = context_.expand(unopened.path, *object);
-    if (!state.ok()) return FromObject(state.status());
+    if (!state.ok()) return AsUserError(state.status());
     opened.state = *std::move(state);
     absl::StatusOr<Remarks> remarks = object->Remark();
-    if (!remarks.ok()) return FromObject(remarks.status());
+    if (!remarks.ok()) return AsUserError(remarks.status());
     opened.remarks = *std::move(remarks);
     return OpenObjects(opened.state, unopened.depth + 1);
   }
@@ -247,7 +247,7 @@ absl::StatusOr<FlatState> FlatState::Make(const State& root, const Context& cont
   return where.empty() ? status : Within(Quoted(where), status);
 }
 
-absl::Status FromObject(const absl::Status& status) {
+absl::Status AsUserError(const absl::Status& status) {
   if (!absl::IsNotFound(status) && !absl::IsAborted(status) && !absl::IsDataLoss(status)) {
     return status;
   }

@@ -83,7 +83,7 @@ struct FlatState {
 // Returns the status of a stateful object or a callback, with NotFound, DataLoss and Aborted
 // changed to FailedPrecondition. The caller would take those codes for "there is no checkpoint" or
 // "it is damaged", and the engine would take Aborted for "start over".
-absl::Status FromObject(const absl::Status& status);
+absl::Status AsUserError(const absl::Status& status);
 
 // Returns `base` followed by `path`, or just `path` if `base` is null.
 Path Under(const Path* base, const Path& path);

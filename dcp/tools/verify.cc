@@ -79,9 +79,9 @@ absl::Status CheckAll(Operation& operation, CheckpointReader& checkpoint, const 
             .has_checksums = checkpoint.summary().has_checksums || checkpoint.summary().has_crcs};
   for (const CheckpointReader::File& file : files) report.bytes += file.size;
   SK_ASSIGN_OR_RETURN(report.damage, operation.Collect(damage));
-  const Habits& habits = checkpoint.catalog().habits;
-  if (!habits.damaged_part.empty()) report.damage.push_back(habits.damaged_part);
-  operation.Warn(habits.left_out);
+  const FormatQuirks& quirks = checkpoint.catalog().quirks;
+  if (!quirks.damaged_part.empty()) report.damage.push_back(quirks.damaged_part);
+  operation.Warn(quirks.left_out);
   std::ranges::sort(report.damage);
   report.damage.erase(std::ranges::unique(report.damage).begin(), report.damage.end());
   return absl::OkStatus();

@@ -10,7 +10,6 @@
 #include <array>
 #include <cfloat>
 #include <cmath>
-#include <limits>
 #include <optional>
 
 #include "absl/strings/str_cat.h"

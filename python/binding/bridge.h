@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/comm/interrupt.h"
+#include "shardkeep/planner/path.h"
 
 namespace shardkeep::python {
 
@@ -71,6 +72,11 @@ auto Released(const Body& body) {
 // lone surrogates, or a name from a file that is not UTF-8.
 std::string Utf8(py::handle text);
 py::str Text(std::string_view utf8);
+
+// Returns a key of a map as Python's str or int.
+inline py::object KeyOf(const Key& key) {
+  return key.kind() == Key::Kind::kName ? py::object(Text(key.name())) : py::int_(key.number());
+}
 
 // Each Define function adds its classes and functions to the extension module shardkeep._core.
 void DefineCalls(py::module_& module);

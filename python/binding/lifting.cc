@@ -100,10 +100,7 @@ class Lifting {
   }
 
   void Add(const py::object& mapping, const Map::Item& item) {
-    const Key& key = item.key;
-    mapping[key.kind() == Key::Kind::kName ? py::object(Text(key.name()))
-                                           : py::int_(key.number())] =
-        At(key, [&] { return Lift(item.value); });
+    mapping[KeyOf(item.key)] = At(item.key, [&] { return Lift(item.value); });
   }
 
   py::object LiftMap(const Map& map) {

@@ -17,10 +17,6 @@ Path PathFrom(py::handle keys) {
   return path;
 }
 
-py::object KeyOf(const Key& key) {
-  return key.kind() == Key::Kind::kName ? py::object(Text(key.name())) : py::int_(key.number());
-}
-
 py::tuple PathOf(const Path& path) {
   py::list keys;
   for (const Key& key : path) keys.append(KeyOf(key));

@@ -5,9 +5,9 @@
 
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
+#include "shardkeep/base/text.h"
 #include "shardkeep/storage/native/commit.h"
 
 namespace shardkeep {
@@ -21,7 +21,7 @@ class Destination {
 
   // Returns the arguments that all ranks must agree on, as pairs of a name and a value, such as
   // "the path" and the path. Returns an error if an argument is invalid.
-  virtual absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const = 0;
+  virtual absl::StatusOr<NamedValues> Terms() const = 0;
   // Returns the folder into which the ranks write the files of the save `save_id`.
   virtual Location Folder(uint64_t save_id) const = 0;
 

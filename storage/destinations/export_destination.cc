@@ -10,7 +10,6 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/assets.h"
-#include "shardkeep/storage/checkpoint_reader.h"
 #include "shardkeep/storage/foreign/export_layout.h"
 #include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/foreign_reader.h"
@@ -116,9 +115,7 @@ class ExportDestination final : public Destination {
 
   // Terms and Check have nothing to do: the ranks have agreed on the export's arguments already,
   // and ChooseArrival has checked the target.
-  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
-    return std::vector<std::pair<std::string, std::string>>();
-  }
+  absl::StatusOr<NamedValues> Terms() const override { return NamedValues(); }
   absl::Status Check() override { return absl::OkStatus(); }
 
   Location Folder(uint64_t save_id) const override {
@@ -150,7 +147,7 @@ class ExportDestination final : public Destination {
   absl::Status Commit(Index& index, Warnings& warnings) override {
     absl::Status status = Move(index.save_id, warnings);
     if (absl::IsAlreadyExists(status)) return Taken(target_);
-    if (absl::IsNotFound(status)) return Fenced(Folder(index.save_id));
+    if (absl::IsNotFound(status)) return TicketLost(Folder(index.save_id));
     if (status.ok()) WarnOfLitter(store_.RemoveFolder(Folder(index.save_id).path()), warnings);
     return status;
   }
@@ -318,7 +315,7 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
   SK_RETURN_IF_ERROR(RefuseRun(target, names));
   if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
   // A load would go on finding another trainer's checkpoint, whose files an export must not remove.
-  SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(target, names));
+  SK_ASSIGN_OR_RETURN(const bool is_of_parts, HasFilePerPart(target, names));
   if (is_of_parts || std::ranges::any_of(names, IsRankFile)) {
     return CannotSwap(target, "it holds another trainer's checkpoint");
   }

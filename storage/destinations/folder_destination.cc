@@ -30,7 +30,7 @@ absl::StatusOr<std::optional<std::string>> ForeignIn(const Location& folder,
   for (const std::string& name : names) {
     if (name != kIndexName && MarksCheckpoint(name) && !IsDcpMetadata(name)) return name;
   }
-  SK_ASSIGN_OR_RETURN(const bool is_of_parts, IsOfParts(folder, names));
+  SK_ASSIGN_OR_RETURN(const bool is_of_parts, HasFilePerPart(folder, names));
   if (is_of_parts) return "a model's parts";
   return std::nullopt;
 }
@@ -51,11 +51,11 @@ class FolderDestination final : public Destination {
         lossless_(rules.lossless),
         as_dcp_(rules.as_dcp) {}
 
-  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
+  absl::StatusOr<NamedValues> Terms() const override {
     SK_ASSIGN_OR_RETURN(const std::string path, folder_.Spelling());
     SK_RETURN_IF_ERROR(folder_.store().Require(Need::kDurableWrites, folder_.path()));
-    return std::vector<std::pair<std::string, std::string>>{
-        {"the path", path}, {"`overwrite`", absl::StrCat(if_exists_ == IfExists::kReplace)}};
+    return NamedValues{{"the path", path},
+                       {"`overwrite`", absl::StrCat(if_exists_ == IfExists::kReplace)}};
   }
 
   Location Folder(uint64_t /*save_id*/) const override { return folder_; }

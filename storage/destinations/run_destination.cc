@@ -15,14 +15,13 @@ class RunDestination final : public Destination {
         label_(std::move(label)),
         pinned_(pinned) {}
 
-  absl::StatusOr<std::vector<std::pair<std::string, std::string>>> Terms() const override {
+  absl::StatusOr<NamedValues> Terms() const override {
     if (label_.step < 0) return absl::InvalidArgumentError("the step must not be negative");
-    return std::vector<std::pair<std::string, std::string>>{
-        {"the run folder", spelling_},
-        {"the step", absl::StrCat(label_.step)},
-        {"the epoch", label_.epoch ? absl::StrCat(*label_.epoch) : ""},
-        {"the tag", label_.tag},
-        {"`pinned`", absl::StrCat(pinned_)}};
+    return NamedValues{{"the run folder", spelling_},
+                       {"the step", absl::StrCat(label_.step)},
+                       {"the epoch", label_.epoch ? absl::StrCat(*label_.epoch) : ""},
+                       {"the tag", label_.tag},
+                       {"`pinned`", absl::StrCat(pinned_)}};
   }
 
   Location Folder(uint64_t save_id) const override { return run_.root() / NameOf(save_id); }

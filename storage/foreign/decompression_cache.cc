@@ -22,7 +22,7 @@ constexpr int64_t kRecentBytes = 32 << 20;
 }  // namespace
 
 // The nameless temporary file, to which decompressed runs are appended.
-class UnpackedRuns::Scratch {
+class DecompressionCache::Scratch {
  public:
   Scratch() {
     const char* given = std::getenv("TMPDIR");
@@ -85,7 +85,7 @@ class UnpackedRuns::Scratch {
 };
 
 // One decompressed run in the temporary file. Destroying it frees its disk space.
-class UnpackedRuns::ScratchRun final : public ReadFile {
+class DecompressionCache::ScratchRun final : public ReadFile {
  public:
   ScratchRun(std::shared_ptr<const Scratch> scratch, Range bytes)
       : scratch_(std::move(scratch)), bytes_(bytes) {}
@@ -108,8 +108,9 @@ class UnpackedRuns::ScratchRun final : public ReadFile {
   Range bytes_;
 };
 
-absl::StatusOr<std::shared_ptr<ReadFile>> UnpackedRuns::UnpackRun(ReadFile& file, const Packed& run,
-                                                                  bool shared) {
+absl::StatusOr<std::shared_ptr<ReadFile>> DecompressionCache::UnpackRun(ReadFile& file,
+                                                                        const Packed& run,
+                                                                        bool shared) {
   std::string held;
   std::optional<int64_t> start;
   uint32_t crc = 0;
@@ -127,8 +128,8 @@ absl::StatusOr<std::shared_ptr<ReadFile>> UnpackedRuns::UnpackRun(ReadFile& file
   return std::make_shared<ScratchRun>(scratch_, Range{*start, scratch_->size()});
 }
 
-absl::StatusOr<std::shared_ptr<ReadFile>> UnpackedRuns::Get(int number, ReadFile& file,
-                                                            const Packed& run, bool shared) {
+absl::StatusOr<std::shared_ptr<ReadFile>> DecompressionCache::Get(int number, ReadFile& file,
+                                                                  const Packed& run, bool shared) {
   // Threads that want one run wait for the first of them, and do not each unpack it.
   const std::scoped_lock lock(mutex_);
   const Place place{number, run.bytes.start};

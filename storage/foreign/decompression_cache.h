@@ -16,7 +16,7 @@
 namespace shardkeep {
 
 // The cache of decompressed runs. Thread-safe.
-class UnpackedRuns {
+class DecompressionCache {
  public:
   // Returns a file with the decompressed contents of `run`. `number` identifies `file` among the
   // checkpoint's files. A `shared` run is kept as long as the cache, and so is decompressed only

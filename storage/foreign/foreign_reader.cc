@@ -52,7 +52,7 @@ class ForeignReader::DerivedFile final : public ReadFile {
 ForeignReader::ForeignReader(std::string format, Location folder)
     : CheckpointReader({.format = std::move(format), .folder = std::move(folder)}) {
   // dcp.load fills the live state_dict, so load_state_dict sees the live versions, and not none.
-  habits().lacks_versions = summary().format != "dcp";
+  quirks().lacks_versions = summary().format != "dcp";
 }
 
 absl::StatusOr<int> ForeignReader::AddFile(const std::string& name) {
@@ -69,13 +69,13 @@ absl::StatusOr<int> ForeignReader::AddFile(const std::string& name) {
   mutable_summary().files.push_back(
       {subfolder_ + name, opened->size(), opened->size(), file, false, opened->version()});
   checkers_.emplace_back();
-  AddWitness(location.path(), *opened);
+  WatchForReplacement(location.path(), *opened);
   // Data is read through the handle that the header was, in case the file is replaced meanwhile.
   Keep(file, std::move(opened));
   return file;
 }
 
-void ForeignReader::AddWitness(std::string path, const ReadFile& file) {
+void ForeignReader::WatchForReplacement(std::string path, const ReadFile& file) {
   witnesses_.emplace_back(std::move(path), file.identity());
 }
 

@@ -59,12 +59,12 @@ class ForeignReader final : public CheckpointReader {
   }
   // Raises the catalog's world size, if needed, so that it includes `rank`.
   void AddRank(int rank) { building().world_size = std::max(building().world_size, rank + 1); }
-  Habits& habits() { return building().habits; }
+  FormatQuirks& quirks() { return building().quirks; }
 
   // Records the identity of an open file, so that Finish can check that the file has not been
   // replaced. AddFile does this itself. Call it for a file that only lists the others, such as a
   // Hugging Face index.
-  void AddWitness(std::string path, const ReadFile& file);
+  void WatchForReplacement(std::string path, const ReadFile& file);
 
   // Opens a file of the current subfolder, adds it to the checkpoint, and returns its number.
   // `name` need not be trusted: it may have been read from another file. Returns DataLoss if the
@@ -162,7 +162,7 @@ class ForeignReader final : public CheckpointReader {
 
   // Guards Slot::found of every slot.
   std::mutex found_mutex_;
-  UnpackedRuns unpacked_;
+  DecompressionCache unpacked_;
 };
 
 // Returns whether `name` is a plain file name, which cannot lead out of its folder. Use it for

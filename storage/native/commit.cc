@@ -36,7 +36,7 @@ absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, 
   SK_RETURN_IF_ERROR(IgnoreAbsence(opened.status()));
   if (is_whole()) return absl::OkStatus();
   if (absl::IsNotFound(folder.store().Stat(FileOfSave(folder, save_id, kTicketSuffix)).status())) {
-    return Fenced(folder);
+    return TicketLost(folder);
   }
   return absl::InvalidArgumentError(absl::StrCat(
       "rank 0 cannot see ", opened.ok() ? "all of " : "", Quoted(path), ", which rank ", writer,
@@ -80,7 +80,7 @@ absl::Status IssueTicket(const Location& folder, uint64_t save_id) {
   return folder.store().Sync(folder.path());
 }
 
-absl::Status Fenced(const Location& folder) {
+absl::Status TicketLost(const Location& folder) {
   return LostToRival("the unfinished files in " + Quoted(folder.path()) +
                      " were cleared away before the save could commit");
 }
@@ -90,7 +90,7 @@ absl::Status PublishIndex(const Location& folder, const Index& index, IfExists i
       folder.store().Publish(FileOfSave(folder, index.save_id, kTicketSuffix),
                              (folder / kIndexName).path(), EncodeIndex(index), if_exists);
   if (absl::IsAlreadyExists(status)) return Occupied(folder, kIndexName);
-  return absl::IsNotFound(status) ? Fenced(folder) : status;
+  return absl::IsNotFound(status) ? TicketLost(folder) : status;
 }
 
 absl::Status Discard(const Location& folder, uint64_t save_id, Tombstone tombstone) {

@@ -18,11 +18,9 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -33,7 +31,7 @@ namespace shardkeep {
 
 // Step 4: checks that this rank sees `file`, which rank `writer` wrote, at its full `size`. The
 // check catches a path that leads to different disks on different ranks. If the file is missing
-// because the save was cleared away, returns the error of Fenced.
+// because the save was cleared away, returns the error of TicketLost.
 absl::Status CheckVisible(const Location& file, int64_t size, uint64_t save_id, int writer);
 
 inline constexpr char kTicketSuffix[] = ".pending";
@@ -62,7 +60,7 @@ absl::Status IssueTicket(const Location& folder, uint64_t save_id);
 absl::Status Occupied(const Location& folder, const std::string& name);
 
 // Returns the Aborted error for a save whose ticket another job has taken away.
-absl::Status Fenced(const Location& folder);
+absl::Status TicketLost(const Location& folder);
 
 // Step 6: turns the save's ticket into index.pb. Returns Aborted if the ticket was taken away, and
 // AlreadyExists if the folder has an index and `if_exists` is kFail.

@@ -21,7 +21,7 @@ absl::Status ReadInto(const Location& location, ForeignCheckpoint& other) {
   other.info.condition = Condition::kCommitted;
   for (const CheckpointReader::File& stored : summary.stored_files())
     other.info.bytes += stored.size;
-  const std::string& damage = summary.catalog.habits.damaged_part;
+  const std::string& damage = summary.catalog.quirks.damaged_part;
   return damage.empty() ? absl::OkStatus() : absl::DataLossError(damage);
 }
 

@@ -36,8 +36,8 @@ struct ForeignCheckpoint : SavedProgress {
   // Whether the checkpoint holds a trainer's state under a name such as teacher.pt, and so may be
   // another run's.
   bool is_vague = false;
-  // LikenessOf the checkpoint. Computed only if its progress ties with another checkpoint's.
-  std::optional<uint64_t> likeness;
+  // SampleHashOf the checkpoint. Computed only if its progress ties with another checkpoint's.
+  std::optional<uint64_t> sample_hash;
   // When the file or folder was last changed, in nanoseconds since 1970, or 0 if that is unknown.
   int64_t written = 0;
 };

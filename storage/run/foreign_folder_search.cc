@@ -236,7 +236,7 @@ absl::StatusOr<bool> HasIndex(const Location& folder, const Names& names) {
     return MarksCheckpoint(name) && !(IsHuggingFaceWeights(name) && IsOneOfSeveral(name));
   };
   if (std::ranges::any_of(names, completes)) return true;
-  return IsOfParts(folder, names);
+  return HasFilePerPart(folder, names);
 }
 
 }  // namespace shardkeep

@@ -83,8 +83,8 @@ bool MayTie(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   return !differ(a.progress.ordinal, b.progress.ordinal) || !are_one_series();
 }
 
-// Sets the `likeness` of each checkpoint that may tie with another. The others' tensors need not be
-// sampled.
+// Sets the `sample_hash` of each checkpoint that may tie with another. The others' tensors need not
+// be sampled.
 void SampleTies(const Location& root, std::vector<ForeignCheckpoint>& checkpoints) {
   for (ForeignCheckpoint& other : checkpoints) {
     const auto ties = [&](const ForeignCheckpoint& twin) {
@@ -95,8 +95,8 @@ void SampleTies(const Location& root, std::vector<ForeignCheckpoint>& checkpoint
     }
     const auto opened = OpenCheckpoint(root / other.info.name, IfRun::kIgnore);
     if (!opened.ok()) continue;
-    if (const absl::StatusOr<uint64_t> likeness = LikenessOf(**opened); likeness.ok()) {
-      other.likeness = *likeness;
+    if (const absl::StatusOr<uint64_t> sample_hash = SampleHashOf(**opened); sample_hash.ok()) {
+      other.sample_hash = *sample_hash;
     }
   }
 }
@@ -110,7 +110,7 @@ absl::StatusOr<ForeignRun> FindForeignRun(const Location& root, const Names& nam
   const auto is_state = [](const std::string& name) {
     return MarksCheckpoint(name) && !IsHuggingFaceWeights(name);
   };
-  SK_ASSIGN_OR_RETURN(bool is_checkpoint, IsOfParts(root, names));
+  SK_ASSIGN_OR_RETURN(bool is_checkpoint, HasFilePerPart(root, names));
   is_checkpoint |= std::ranges::any_of(names, is_state) ||
                    (std::ranges::any_of(names, IsHuggingFaceWeights) && HasTrainerState(names));
   if (is_checkpoint) run.checkpoints.push_back(ExamineForeign(root, kRunItself));

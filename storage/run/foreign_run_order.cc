@@ -74,7 +74,7 @@ Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   if (evidence.newer && evidence.older) return Order::unordered;
   if (evidence.newer || evidence.older) return evidence.newer <=> evidence.older;
 
-  if (a.likeness && a.likeness == b.likeness) return a.has_optimizer <=> b.has_optimizer;
+  if (a.sample_hash && a.sample_hash == b.sample_hash) return a.has_optimizer <=> b.has_optimizer;
   const bool a_is_last = IsCalledLast(a.info.name);
   if (!by_step && a_is_last != IsCalledLast(b.info.name)) return a_is_last <=> !a_is_last;
   if (!by_step && !by_epoch && !by_ordinal) return Order::unordered;

@@ -72,7 +72,7 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
 
   const std::scoped_lock lock(mutex_);
   history_.clear();
-  stranger_step_ = -1;
+  unrelated_step_ = -1;
   for (const CheckpointInfo& info : own.native()) {
     const Ancestry::Kinship kinship = KinshipOf(next_, info.ancestry.job);
     if (info.sequence > 0 && info.sequence <= std::max(kinship.continued, kinship.given_up)) {
@@ -80,7 +80,7 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
       // The survey was made before the resume could find that its parent has been mended.
       if (is_native && info.name == parent->name) history_.back().condition = Condition::kCommitted;
     } else if (info.condition == Condition::kCommitted) {
-      stranger_step_ = std::max(stranger_step_, info.label.step);
+      unrelated_step_ = std::max(unrelated_step_, info.label.step);
     }
   }
   std::ranges::stable_sort(history_, {}, &CheckpointInfo::sequence);

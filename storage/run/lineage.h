@@ -58,7 +58,7 @@ class Lineage {
 
   // Returns whether the run holds a committed checkpoint, of `step` or a later one, that the job
   // neither continues nor has given up.
-  bool HasStranger(int64_t step) const { return step <= stranger_step_; }
+  bool HasUnrelatedFrom(int64_t step) const { return step <= unrelated_step_; }
 
   // Removes the checkpoints that the job's last one replaces and `retention` does not keep. Appends
   // them to `gone`, even if it then returns an error.
@@ -78,8 +78,8 @@ class Lineage {
   bool has_place_ = false;
   // Whether ClearRemains has listed the unfinished saves of other jobs.
   bool has_cleared_ = false;
-  // The highest step for which HasStranger is true, or -1.
-  int64_t stranger_step_ = -1;
+  // The highest step for which HasUnrelatedFrom is true, or -1.
+  int64_t unrelated_step_ = -1;
   // The record of the next checkpoint, except for its label and time.
   RunRecord next_;
   // The folders of unfinished saves that this job has yet to remove wholly.

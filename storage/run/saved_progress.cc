@@ -138,7 +138,7 @@ absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint) {
   if (step) progress.step = step;
   // The N of Accelerate's checkpoint_N counts saves, not steps.
   const bool counts_saves = summary.name.starts_with("checkpoint_") &&
-                            summary.catalog.habits.IsSidePart({"random_states"});
+                            summary.catalog.quirks.IsSidePart({"random_states"});
   if (!progress.step && !counts_saves && progress.ordinal <= kLargestStep)
     progress.step = progress.ordinal;
   saved.step_is_optimizers = !progress.step && saved.optimizer_steps;
@@ -146,7 +146,7 @@ absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint) {
   return saved;
 }
 
-absl::StatusOr<uint64_t> LikenessOf(CheckpointReader& checkpoint) {
+absl::StatusOr<uint64_t> SampleHashOf(CheckpointReader& checkpoint) {
   std::vector<int> tensors;
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
   for (int e = 0; e < std::ssize(entries); ++e) {

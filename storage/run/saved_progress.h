@@ -41,6 +41,6 @@ absl::StatusOr<SavedProgress> ProgressOf(CheckpointReader& checkpoint);
 
 // Returns a hash of samples of the tensors, which is equal for two files that were saved from one
 // state.
-absl::StatusOr<uint64_t> LikenessOf(CheckpointReader& checkpoint);
+absl::StatusOr<uint64_t> SampleHashOf(CheckpointReader& checkpoint);
 
 }  // namespace shardkeep

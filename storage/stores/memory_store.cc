@@ -11,6 +11,7 @@
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
+#include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
 namespace {
@@ -181,10 +182,6 @@ class MemoryStore final : public Store {
 
   void Insert(const Files& files, const std::string& path) {
     for (const auto& [rest, contents] : files) files_[Normalize(path) + rest] = contents;
-  }
-
-  static absl::Status Absent(const std::string& path) {
-    return absl::NotFoundError(absl::StrCat(Quoted(path), " does not exist"));
   }
 
   static absl::Status Taken(const std::string& path) {

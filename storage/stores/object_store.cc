@@ -21,10 +21,6 @@ constexpr int64_t kSmallRead = 64 << 10;
 constexpr int64_t kCachedBlock = 512 << 10;
 constexpr size_t kMostBlocks = 16;
 
-absl::Status Absent(const std::string& path) {
-  return absl::NotFoundError(Quoted(path) + " does not exist");
-}
-
 // Returns the length of the "scheme://" at the start of `path`, or 0.
 size_t SizeOfScheme(const std::string& path) {
   return SchemeOf(path).empty() ? 0 : SchemeOf(path).size() + 3;

@@ -37,8 +37,8 @@ absl::Status Repeat(const Arguments& arguments, int rank, int ranks) {
   SK_ASSIGN_OR_RETURN(
       Checkpointer run,
       Checkpointer::Open(arguments.at(1), {.retention = {.keep_last = 1}, .quiet = true}));
-  const int64_t before = OwnFigure("status", "RssAnon:");
-  const auto grown = [&] { return (OwnFigure("status", "RssAnon:") - before) << 10; };
+  const int64_t before = ProcSelfNumber("status", "RssAnon:");
+  const auto grown = [&] { return (ProcSelfNumber("status", "RssAnon:") - before) << 10; };
   for (int64_t step = 1; step <= 20; ++step) {
     SK_RETURN_IF_ERROR(run.Save(state, step).status());
     for (int i = 0; i < 10; ++i) MPI_Barrier(MPI_COMM_WORLD);

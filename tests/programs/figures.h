@@ -16,7 +16,7 @@ namespace shardkeep::testing {
 using Arguments = std::vector<std::string>;
 
 // Returns the number that follows the word `label` in /proc/self/`file`. Throws if there is none.
-inline int64_t OwnFigure(const std::string& file, const std::string& label) {
+inline int64_t ProcSelfNumber(const std::string& file, const std::string& label) {
   std::ifstream in("/proc/self/" + file);
   int64_t number = 0;
   for (std::string word; in >> word;) {

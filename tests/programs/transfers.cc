@@ -59,9 +59,9 @@ absl::Status CountReads(const Arguments& arguments, int rank, int ranks) {
   if (how == "save") return Save(Layers(Shard(0), rank, ranks, true), arguments[1]).status();
   const Placement placement = how == "columns" ? Shard(1) : Replicate();
   State state = Layers(placement, rank, ranks, false);
-  const int64_t before = OwnFigure("io", "rchar:");
+  const int64_t before = ProcSelfNumber("io", "rchar:");
   SK_RETURN_IF_ERROR(Load(state, arguments[1], {.mode = LoadMode::kExchange}).status());
-  Print("rchar", rank, OwnFigure("io", "rchar:") - before);
+  Print("rchar", rank, ProcSelfNumber("io", "rchar:") - before);
   return CheckLayers(state, placement, rank, ranks);
 }
 
@@ -100,9 +100,9 @@ absl::Status Budget(const Arguments& arguments, int rank, int ranks) {
   const RunOptions run{.memory = 32 << 20};
   const auto measure = [&](const std::string& label, const std::function<absl::Status()>& call) {
     std::ofstream("/proc/self/clear_refs") << "5";
-    const int64_t before = OwnFigure("status", "VmRSS:");
+    const int64_t before = ProcSelfNumber("status", "VmRSS:");
     SK_RETURN_IF_ERROR(call());
-    Print(label, rank, (OwnFigure("status", "VmHWM:") - before) << 10);
+    Print(label, rank, (ProcSelfNumber("status", "VmHWM:") - before) << 10);
     return absl::OkStatus();
   };
   for (const LoadMode mode : {LoadMode::kRank0, LoadMode::kExchange}) {

@@ -98,7 +98,7 @@ absl::Status LoadPlan::Apply(const KeyRules& rules, MatchReport& late) {
   for (const Turn& turn : turns) {
     const Path& path = turn.path;
     Verdict verdict;
-    const absl::Status status = FromObject(Guarded([&] {
+    const absl::Status status = AsUserError(Guarded([&] {
       SK_RETURN_IF_ERROR(turn.opened->object->Restore(std::move(turn.opened->state)));
       verdict = turn.opened->object->Judge();
       return absl::OkStatus();

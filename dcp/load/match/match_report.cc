@@ -103,7 +103,7 @@ std::vector<Policy> PoliciesOf(const LoadOptions& options) {
 }
 
 absl::Status MatchReport::Enforce(const LoadOptions& options, bool takes_any,
-                                  const Habits& habits) const {
+                                  const FormatQuirks& quirks) const {
   const bool is_idle = !takes_any && (!report.missing.empty() || !report.mismatched.empty());
   const std::vector<Policy> policies = is_idle ? PoliciesOf({}) : PoliciesOf(options);
   // Without `strict`, a policy of its own does not reach a module's extra state.
@@ -125,7 +125,7 @@ absl::Status MatchReport::Enforce(const LoadOptions& options, bool takes_any,
     if (intruders.empty() && !report.unexpected.empty()) {
       reasons.back() += " (its unused keys are " + QuotedList(report.unexpected) + ")";
     }
-    if (!habits.left_out.empty()) reasons.push_back(ListSome(habits.left_out));
+    if (!quirks.left_out.empty()) reasons.push_back(ListSome(quirks.left_out));
   }
   if (policies[1] == Policy::kError && !unwanted.empty()) {
     reasons.push_back("no rank wants " + QuotedList(unwanted));

@@ -41,7 +41,8 @@ struct MatchReport {
 
   // FailedPrecondition, with every reason, if the policies forbid the load. Whatever they say, a
   // load that wants something must take something.
-  absl::Status Enforce(const LoadOptions& options, bool takes_any, const Habits& habits) const;
+  absl::Status Enforce(const LoadOptions& options, bool takes_any,
+                       const FormatQuirks& quirks) const;
 };
 
 // The policies for missing, unexpected and mismatched keys, with `strict` filled in.

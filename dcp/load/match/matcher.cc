@@ -77,7 +77,7 @@ class Matcher {
 
     tied_refs_.resize(entries.size());
     if (flat_.inside == nullptr) context_.plan.requests.reserve(entries.size());
-    SK_RETURN_IF_ERROR(BindOverrides());
+    SK_RETURN_IF_ERROR(MatchOverrides());
     std::vector<int> absent;
     for (int i = 0; i < std::ssize(entries); ++i) {
       const Leaf& leaf = flat_.leaves[i];
@@ -87,7 +87,7 @@ class Matcher {
             absl::StrCat(Quoted(NameOf(leaf)),
                          " is ambiguous: keys that are nested differently have that name"));
       }
-      SK_ASSIGN_OR_RETURN(const bool found, BindLeaf(i, entries[i]));
+      SK_ASSIGN_OR_RETURN(const bool found, MatchLeaf(i, entries[i]));
       if (!found) absent.push_back(i);
     }
     // A tied tensor needs to be saved under only one of its names. A rank whose shard is empty
@@ -126,7 +126,7 @@ class Matcher {
     return Describe(leaf.kind, leaf.view.dtype, leaf.shape());
   }
 
-  absl::Status BindOverrides() {
+  absl::Status MatchOverrides() {
     overridden_.assign(flat_.leaves.size(), false);
     for (int i = 0; i < std::ssize(flat_.leaves); ++i) {
       const Leaf& leaf = flat_.leaves[i];
@@ -152,7 +152,7 @@ class Matcher {
   }
 
   // False if nothing was saved for the leaf.
-  absl::StatusOr<bool> BindLeaf(int i, int entry) {
+  absl::StatusOr<bool> MatchLeaf(int i, int entry) {
     const Leaf& leaf = flat_.leaves[i];
     if (leaf.kind == EntryKind::kValue) return Replace(leaf, entry);
     if (leaf.kind == EntryKind::kPerRank && ClaimPlain(leaf, entry)) return true;
@@ -246,7 +246,7 @@ class Matcher {
       std::erase_if(entries, [&](const SavedKeys::Below& below) { return IsUsed(below.entry); });
       if (entries.empty()) {
         return leaf.path.empty() ||
-               (context_.source.catalog().habits.omits_empty_maps && *leaf.node == Map());
+               (context_.source.catalog().quirks.omits_empty_maps && *leaf.node == Map());
       }
       // A rank that had nothing there takes what the others had, unless it has an empty container.
       if (std::vector<SavedKeys::Below> own = subtree_.Own(entries); !own.empty()) {

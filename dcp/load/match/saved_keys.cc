@@ -43,14 +43,14 @@ bool LiesInStateDict(const std::vector<Note>& notes, const Path& path) {
 
 }  // namespace
 
-absl::Status SavedKeys::Rename(const Habits& habits, const std::string& prefix,
+absl::Status SavedKeys::Rename(const FormatQuirks& quirks, const std::string& prefix,
                                const Renames& rename) {
   changed_.reserve(paths_.size());
   std::vector<bool> applied(rename.size(), false);
   absl::flat_hash_set<std::string> new_names;
   std::vector<const Path**> untouched;
   for (const Path*& path : paths_) {
-    const bool is_side_part = prefix.empty() && habits.IsSidePart(*path);
+    const bool is_side_part = prefix.empty() && quirks.IsSidePart(*path);
     std::optional<Path> rest = After(*path, prefix);
     path = nullptr;
     if (!rest) continue;
@@ -81,7 +81,7 @@ void SavedKeys::TakeNotes(const Catalog& catalog, const std::string& prefix, con
   for (const Note& note : catalog.notes) {
     std::optional<Path> path = After(note.path, prefix);
     if (!path) continue;
-    const bool is_side_part = prefix.empty() && catalog.habits.IsSidePart(note.path);
+    const bool is_side_part = prefix.empty() && catalog.quirks.IsSidePart(note.path);
     const bool moved = Apply(rename, is_side_part, *path) >= 0;
     if (skip && !path->empty() && skip(*path)) continue;
     (moved ? renamed : notes_).push_back({*std::move(path), note.topic, note.value});
@@ -94,7 +94,7 @@ void SavedKeys::TakeNotes(const Catalog& catalog, const std::string& prefix, con
   std::ranges::move(renamed, std::back_inserter(notes_));
   // A module of version 1 has no note, and needs one where it is taken out of its state_dict.
   const auto take_out = [&](const Path& from, Path to) {
-    if (!LiesInStateDict(catalog.notes, from) || catalog.habits.IsSidePart(from)) return;
+    if (!LiesInStateDict(catalog.notes, from) || catalog.quirks.IsSidePart(from)) return;
     if (LiesInStateDict(notes_, to) || (skip && !to.empty() && skip(to))) return;
     notes_.push_back({std::move(to), std::string(kModuleTopic), FirstVersion()});
   };
@@ -125,7 +125,7 @@ absl::StatusOr<SavedKeys> SavedKeys::Make(const Catalog& catalog, const std::str
   keys.tree_.Reserve(catalog.entries.size());
   for (const Entry& entry : catalog.entries) keys.paths_.push_back(&entry.path);
   if (!prefix.empty() || !rename.empty())
-    SK_RETURN_IF_ERROR(keys.Rename(catalog.habits, prefix, rename));
+    SK_RETURN_IF_ERROR(keys.Rename(catalog.quirks, prefix, rename));
   for (int e = 0; e < std::ssize(catalog.entries); ++e) {
     const Path*& path = keys.paths_[e];
     if (path != nullptr && skip && skip(*path)) path = nullptr;

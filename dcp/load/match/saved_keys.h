@@ -56,7 +56,7 @@ class SavedKeys {
   using Named = std::pair<std::string, int>;
 
   SavedKeys() = default;
-  absl::Status Rename(const Habits& habits, const std::string& prefix, const Renames& rename);
+  absl::Status Rename(const FormatQuirks& quirks, const std::string& prefix, const Renames& rename);
   void TakeNotes(const Catalog& catalog, const std::string& prefix, const Renames& rename,
                  const std::function<bool(const Path&)>& skip);
   // The first of names_ that is not before `name`.

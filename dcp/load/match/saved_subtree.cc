@@ -109,7 +109,7 @@ absl::StatusOr<SavedSubtree> SavedSubtree::OfPlain(LoadContext& context,
                                                    const std::vector<SavedKeys::Below>& entries,
                                                    int rank, const Path* path) {
   Catalog& sub_catalog = context.plan.subtrees.emplace_back();
-  sub_catalog.habits.lacks_versions = context.source.catalog().habits.lacks_versions;
+  sub_catalog.quirks.lacks_versions = context.source.catalog().quirks.lacks_versions;
   std::vector<LeafRef> stored;
   for (const auto& [entry, rest] : entries) {
     Entry& leaf = sub_catalog.entries.emplace_back(context.source.catalog().entries[entry]);
@@ -132,7 +132,7 @@ absl::StatusOr<SavedSubtree> SavedSubtree::OfSubtree(LoadContext& context,
 
 absl::StatusOr<int> SavedSubtree::OwnCopyFor(const Entry& saved, const Leaf* into) const {
   const bool same_ranks = context_.world_size == catalog_.world_size && !context_.reading;
-  if (!same_ranks && !catalog_.habits.saves_first_ranks) return -1;
+  if (!same_ranks && !catalog_.quirks.saves_first_ranks) return -1;
   const Sharding* sharding = into == nullptr ? nullptr : into->sharding;
   const int own =
       OwnCopy(saved, context_.rank, sharding == nullptr ? nullptr : sharding->mesh_layout());
@@ -176,7 +176,7 @@ bool SavedSubtree::IsBesideRoot(const Path& object, int entry) const {
   const Path& saved = catalog_.entries[entry].path;
   if (!object.empty() || saved.empty()) return false;
   const bool is_added = saved.size() > 1 && (saved[0] == kAssetsKey || saved[0] == kExtrasKey);
-  return (is_added || catalog_.habits.IsSidePart(saved)) && *keys_.PathOf(entry) == saved;
+  return (is_added || catalog_.quirks.IsSidePart(saved)) && *keys_.PathOf(entry) == saved;
 }
 
 bool SavedSubtree::IsOfOthers(int entry) const {

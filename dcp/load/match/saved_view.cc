@@ -1,7 +1,5 @@
 #include "shardkeep/dcp/load/match/saved_view.h"
 
-#include <algorithm>
-
 #include "absl/container/flat_hash_set.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/storage/foreign/module_notes.h"
@@ -21,7 +19,7 @@ Saved::Versions VersionsOf(const Catalog& catalog, const std::vector<SavedKeys::
       if (noted.contains(std::string(module))) return Saved::Versions::kFirst;
     }
   }
-  return catalog.habits.lacks_versions ? Saved::Versions::kNone : Saved::Versions::kUnknown;
+  return catalog.quirks.lacks_versions ? Saved::Versions::kNone : Saved::Versions::kUnknown;
 }
 
 }  // namespace
@@ -67,7 +65,7 @@ Saved SavedFor(SavedSubtree& subtree, const Path* inside, const Path& path,
   saved.tell = [&subtree, under](const Path& below) -> absl::StatusOr<Told> {
     Told told;
     for (auto& [entry, rest] : under(below)) {
-      if (!IsTelling(subtree.catalog().entries[entry])) continue;
+      if (!IsParamGroups(subtree.catalog().entries[entry])) continue;
       SK_ASSIGN_OR_RETURN(State value, subtree.Tell(entry));
       told.emplace_back(std::move(rest), std::move(value));
     }

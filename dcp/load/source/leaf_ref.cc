@@ -1,6 +1,5 @@
 #include "shardkeep/dcp/load/source/leaf_ref.h"
 
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/dcp/state/value_codec.h"

@@ -59,7 +59,7 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
   Subtrees subtrees;
   for (const Write& write : plan.writes) {
     const Entry& entry = plan.catalog.entries[write.entry];
-    if (entry.kind != EntryKind::kPerRank && !IsTelling(entry)) continue;
+    if (entry.kind != EntryKind::kPerRank && !IsParamGroups(entry)) continue;
     const int leaf = plan.leaf_of_entry[write.entry];
     subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->captured_->bytes(leaf);
     if (entry.kind != EntryKind::kPerRank) continue;
@@ -76,7 +76,7 @@ absl::Status LiveState::DescribeFull(Subtrees& subtrees) {
   catalog_ = captured_->AsWhole();
   catalog_.world_size = operation_.size();
   for (int e = 0; e < std::ssize(catalog_.entries); ++e) {
-    if (IsTelling(catalog_.entries[e])) subtrees[{e, 0}] = captured_->bytes(e);
+    if (IsParamGroups(catalog_.entries[e])) subtrees[{e, 0}] = captured_->bytes(e);
     if (catalog_.entries[e].kind != EntryKind::kPerRank) continue;
     // Keys that can be ranks are taken for the ranks that had the values.
     const auto& all = captured_->subtrees(e);

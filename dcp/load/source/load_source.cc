@@ -28,10 +28,10 @@ struct SubtreeListBuilder {
 };
 
 bool IsSharedAhead(const Entry& entry) {
-  return entry.kind == EntryKind::kPerRank || IsTelling(entry);
+  return entry.kind == EntryKind::kPerRank || IsParamGroups(entry);
 }
 
-absl::StatusOr<std::string> ReadAhead(const LeafRef& stored) {
+absl::StatusOr<std::string> ReadEncoded(const LeafRef& stored) {
   if (stored.leaf->kind == EntryKind::kPerRank) {
     SK_ASSIGN_OR_RETURN(const Catalog subtree, stored.ReadSubtree());
     return EncodeCatalog(subtree);
@@ -43,7 +43,7 @@ absl::StatusOr<std::string> ReadAhead(const LeafRef& stored) {
 
 }  // namespace
 
-bool IsTelling(const Entry& entry) {
+bool IsParamGroups(const Entry& entry) {
   if (entry.kind != EntryKind::kValue || entry.path.empty()) return false;
   const Key& last = entry.path.back();
   return last.name() == "param_groups" || last.name() == "param_names";
@@ -116,7 +116,7 @@ absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& wor
   }
   SK_RETURN_IF_ERROR(workers.ForEach(std::ssize(slots), 1, [&](int64_t i) {
     auto& [key, encoded] = *slots[i];
-    encoded = ReadAhead(LeafRef::Of(checkpoint, key.first, key.second));
+    encoded = ReadEncoded(LeafRef::Of(checkpoint, key.first, key.second));
     return absl::IsDataLoss(encoded.status()) ? absl::OkStatus() : encoded.status();
   }));
   return subtrees;

@@ -14,7 +14,7 @@ namespace shardkeep {
 
 // Whether an entry is a plain value that tells an object how to lay its state out: the groups of a
 // torch optimizer, whose `param_names` say which parameter each position stands for.
-bool IsTelling(const Entry& entry);
+bool IsParamGroups(const Entry& entry);
 
 // By entry and copy: the encoded catalogs of per-rank entries' subtrees, and the encoded values
 // that are telling. One that is damaged fails only a load that needs it.

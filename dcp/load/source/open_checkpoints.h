@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -25,7 +24,7 @@ struct ReadingCall {
   std::string call;
   std::vector<Location> locations;
   // As for Operation::Agree.
-  std::vector<std::pair<std::string, std::string>> terms;
+  NamedValues terms;
   Viewers viewers = Viewers::kAll;
   // Whether the caller has chosen the locations from their runs. Otherwise rank 0 does that.
   bool chosen = false;

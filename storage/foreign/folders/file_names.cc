@@ -6,7 +6,6 @@
 
 #include "absl/strings/ascii.h"
 #include "shardkeep/base/status.h"
-#include "shardkeep/storage/checkpoint_reader.h"
 #include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/hugging_face/folder_reader.h"
 #include "shardkeep/storage/foreign/torch/dcp_reader.h"

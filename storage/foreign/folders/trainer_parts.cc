@@ -116,7 +116,7 @@ class PartAdder {
 
   void LeaveOut(const std::string& name, const std::string& reason = "") {
     if (!noted_.insert(above_ + name).second) return;
-    checkpoint_.habits().left_out.push_back(
+    checkpoint_.quirks().left_out.push_back(
         absl::StrCat(Quoted(above_ + name), " is left out", reason.empty() ? "" : ": ", reason));
   }
 
@@ -131,16 +131,16 @@ class PartAdder {
       LeaveOut(name, "the checkpoint has another part named " + Quoted(part));
       return absl::OkStatus();
     }
-    Habits& habits = checkpoint_.habits();
-    if (beside) habits.side_parts.push_back(part);
+    FormatQuirks& quirks = checkpoint_.quirks();
+    if (beside) quirks.side_parts.push_back(part);
     absl::Status status = add();
     const bool is_damaged = absl::IsDataLoss(status) || absl::IsInvalidArgument(status);
     if (!beside || !(is_damaged || absl::IsNotFound(status) || absl::IsUnimplemented(status))) {
       return status;
     }
     LeaveOut(name, std::string(status.message()));
-    if (is_damaged && habits.damaged_part.empty())
-      habits.damaged_part = std::string(status.message());
+    if (is_damaged && quirks.damaged_part.empty())
+      quirks.damaged_part = std::string(status.message());
     return absl::OkStatus();
   }
 
@@ -214,7 +214,7 @@ bool IsSibling(const std::string& name, const Names& names) {
          (ProgressIn(sibling->name) || IsCalledLast(sibling->name));
 }
 
-absl::StatusOr<bool> IsOfParts(const Location& folder, const Names& names) {
+absl::StatusOr<bool> HasFilePerPart(const Location& folder, const Names& names) {
   if (Lists(names, "model_state_dict.pt")) return true;
   for (const std::string extension : {".pt", ".pth"}) {
     if (Lists(names, "model" + extension) &&
@@ -235,7 +235,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenToolFolder(const Location&
   const bool has_ranks = !is_dcp && std::ranges::any_of(names, IsRankFile);
   bool is_of_parts = false;
   if (!is_dcp && !has_ranks) {
-    SK_ASSIGN_OR_RETURN(is_of_parts, IsOfParts(folder, names));
+    SK_ASSIGN_OR_RETURN(is_of_parts, HasFilePerPart(folder, names));
   }
   const bool is_hf = !is_dcp && !has_ranks && !is_of_parts;
   if (is_hf && std::ranges::none_of(names, IsHuggingFaceWeights)) return nullptr;
@@ -287,7 +287,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenWithSiblings(const Locatio
   if (by_rank.size() == 1 && by_part.empty()) return nullptr;
   SK_RETURN_IF_ERROR(CheckRanks(folder, by_rank));
   auto checkpoint = std::make_unique<ForeignReader>("torch", folder);
-  checkpoint->habits().saves_first_ranks = by_rank.size() > 1;
+  checkpoint->quirks().saves_first_ranks = by_rank.size() > 1;
   SK_RETURN_IF_ERROR(AddOwnVersions(*checkpoint, by_rank, {}));
   PartAdder adder(*checkpoint, "", *names);
   for (const auto& [part, other] : by_part) {

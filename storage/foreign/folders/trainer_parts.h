@@ -15,7 +15,7 @@ namespace shardkeep {
 // In all these functions, `names` is the sorted listing of the folder.
 
 // Opens the foreign checkpoint in `folder`, or returns null if the folder is none. Each part is
-// either read, or named in the catalog's `habits.left_out`.
+// either read, or named in the catalog's `quirks.left_out`.
 absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenToolFolder(
     const Location& folder, const std::vector<std::string>& names);
 
@@ -29,7 +29,7 @@ bool IsSibling(const std::string& name, const std::vector<std::string>& names);
 
 // Returns whether the folder has a file or a DCP folder for each part of the state, the model
 // included, as with model.pt beside optimizer.pt.
-absl::StatusOr<bool> IsOfParts(const Location& folder, const std::vector<std::string>& names);
+absl::StatusOr<bool> HasFilePerPart(const Location& folder, const std::vector<std::string>& names);
 
 // Returns whether trainers use this name for a part beside the weights, such as optimizer.pt,
 // rng_state_0.pth or trainer_state.json.

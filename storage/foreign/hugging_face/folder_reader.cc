@@ -63,7 +63,7 @@ absl::Status AddIndexed(ForeignReader& checkpoint, const std::string& name) {
   const Location& folder = checkpoint.summary().folder;
   const std::string path = (folder / name).path();
   SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open(path));
-  checkpoint.AddWitness(path, *file);
+  checkpoint.WatchForReplacement(path, *file);
   if (file->size() > kLargestJson) {
     return absl::DataLossError(Quoted(path) + " is too large to be an index");
   }

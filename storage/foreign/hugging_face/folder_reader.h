@@ -3,7 +3,6 @@
 // names.
 #pragma once
 
-#include <memory>
 #include <string>
 #include <vector>
 

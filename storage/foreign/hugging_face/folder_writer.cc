@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/storage/foreign/framed_file.h"

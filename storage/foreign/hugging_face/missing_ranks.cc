@@ -1,7 +1,6 @@
 #include "shardkeep/storage/foreign/hugging_face/missing_ranks.h"
 
 #include <algorithm>
-#include <map>
 #include <regex>
 #include <set>
 

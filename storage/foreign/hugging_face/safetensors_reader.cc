@@ -184,7 +184,7 @@ absl::StatusOr<std::vector<StoredTensor>> ReadHeader(ReadFile& file, ForeignRead
   if (const std::string* versions = FindMetadata(header, kVersionsKey)) {
     checkpoint.AddNotes(ModuleNotesIn(*versions, base));
   }
-  if (FindMetadata(header, kPlacesKey) != nullptr) checkpoint.habits().lacks_versions = false;
+  if (FindMetadata(header, kPlacesKey) != nullptr) checkpoint.quirks().lacks_versions = false;
   return tensors;
 }
 

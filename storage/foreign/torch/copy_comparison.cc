@@ -23,7 +23,7 @@ absl::StatusOr<StoredElements> ElementsOfShard(ForeignReader& checkpoint,
   return shard.find(*handle, checkpoint);
 }
 
-ViewPrint PrintOfStored(const StoredElements& stored) {
+ViewFingerprint PrintOfStored(const StoredElements& stored) {
   if (stored.storage.compression != Compression::kStored) return {};
   return {stored.storage.crc, stored.storage.bytes.size(), stored};
 }
@@ -58,13 +58,14 @@ absl::StatusOr<bool> CompareShards(ForeignReader& checkpoint, const ForeignReade
 
 }  // namespace
 
-ViewPrint::ViewPrint(uint32_t storage_crc, int64_t storage_size, const StoredElements& elements)
+ViewFingerprint::ViewFingerprint(uint32_t storage_crc, int64_t storage_size,
+                                 const StoredElements& elements)
     : crc(storage_crc),
       view(absl::StrCat(storage_size, " ", elements.Identity())),
       fills_storage(IsPacked(elements.shape, elements.strides) && elements.Span() == storage_size) {
 }
 
-std::optional<bool> ViewPrint::Matches(const ViewPrint& other) const {
+std::optional<bool> ViewFingerprint::Matches(const ViewFingerprint& other) const {
   if (crc == 0 || other.crc == 0 || view != other.view) return std::nullopt;
   // Different CRCs prove nothing if the storages may differ outside the views.
   if (crc != other.crc && !fills_storage) return std::nullopt;

@@ -11,12 +11,12 @@
 namespace shardkeep {
 
 // A fingerprint of a tensor view, made from the CRC of its storage without reading the elements.
-struct ViewPrint {
-  ViewPrint() = default;
-  ViewPrint(uint32_t storage_crc, int64_t storage_size, const StoredElements& elements);
+struct ViewFingerprint {
+  ViewFingerprint() = default;
+  ViewFingerprint(uint32_t storage_crc, int64_t storage_size, const StoredElements& elements);
 
   // Returns whether two views have the same elements, or nullopt if only reading them can tell.
-  std::optional<bool> Matches(const ViewPrint& other) const;
+  std::optional<bool> Matches(const ViewFingerprint& other) const;
 
   // The CRC of the whole storage, or 0 if it is not known.
   uint32_t crc = 0;

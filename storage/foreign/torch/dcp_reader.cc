@@ -5,10 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
-#include <map>
 
-#include "absl/strings/str_cat.h"
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
@@ -223,7 +220,7 @@ class Reader {
            {.path = key.path, .value = OpaqueValue("a tensor of " + std::string(type.Name()))}});
       return absl::OkStatus();
     }
-    Holding holding{rank_, {.path = key.path, .kind = TorchLeaf::Kind::kShards, .dtype = *dtype}};
+    RankLeaf holding{rank_, {.path = key.path, .kind = TorchLeaf::Kind::kShards, .dtype = *dtype}};
     SK_ASSIGN_OR_RETURN(holding.leaf.shape,
                         key.description->Attribute("size").Counts("a tensor's shape"));
     SK_RETURN_IF_ERROR(AsDamage(CheckShape(holding.leaf.shape)));
@@ -263,7 +260,7 @@ class Reader {
     for (TorchLeaf& leaf : tree.leaves) {
       if (leaf.kind == TorchLeaf::Kind::kReference)
         return absl::DataLossError("it refers to another file");
-      Holding holding{rank_};
+      RankLeaf holding{rank_};
       for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
         SK_ASSIGN_OR_RETURN(const StoredElements elements, item.Locate(*open, tensor));
         holding.parts.push_back(
@@ -299,7 +296,7 @@ bool IsDcpMetadata(const std::string& name) {
 
 absl::Status AddDcp(ForeignReader& checkpoint, const std::vector<std::string>& names,
                     const Path& base) {
-  checkpoint.habits().omits_empty_maps = true;
+  checkpoint.quirks().omits_empty_maps = true;
   std::vector<std::string> own = {kMetadataName};
   const bool alone = std::ranges::count(names, kMetadataName) == 0;
   if (alone) {

@@ -3,7 +3,6 @@
 // recognise such folders.
 #pragma once
 
-#include <memory>
 #include <string>
 #include <vector>
 

@@ -52,7 +52,7 @@ bool HoldsMap(const Value& value) {
 
 // Splits a plain value into leaves as dcp.load splits the state that it fills: every mapping is
 // split, and every list that holds one. dcp.load looks for the keys that result.
-void TakeApart(Path path, const Value& value, std::vector<StockLeaf>& leaves) {
+void TakeApart(Path path, const Value& value, std::vector<TorchExportLeaf>& leaves) {
   const auto entries = EntriesOf(value);
   const bool is_list = value.has_list() && HoldsMap(value);
   if ((entries.empty() && !is_list) || path.size() == kMaxDepth) {
@@ -103,8 +103,8 @@ class Planner {
 
  private:
   absl::Status ListLeaves() {
-    SK_ASSIGN_OR_RETURN(std::vector<StockLeaf> whole, StockLeaves(contents_));
-    for (StockLeaf& leaf : whole) {
+    SK_ASSIGN_OR_RETURN(std::vector<TorchExportLeaf> whole, StockLeaves(contents_));
+    for (TorchExportLeaf& leaf : whole) {
       if (leaf.entry < 0) {
         TakeApart(leaf.path, leaf.value, leaves_);
       } else {
@@ -112,7 +112,7 @@ class Planner {
       }
     }
     absl::flat_hash_set<std::string> names;
-    for (const StockLeaf& leaf : leaves_) {
+    for (const TorchExportLeaf& leaf : leaves_) {
       const std::string name = Dotted(leaf.path);
       if (!IsUtf8(name))
         return absl::InvalidArgumentError("DCP cannot have the name " + Quoted(name));
@@ -249,7 +249,7 @@ class Planner {
   Outputs& out_;
   // The chunks of each tensor, by entry number.
   std::vector<std::vector<Archived>> chunks_;
-  std::vector<StockLeaf> leaves_;
+  std::vector<TorchExportLeaf> leaves_;
   // The item of each plain value, by its position in `leaves_`. Unused for tensors.
   std::vector<Archived> items_;
   PickleWriter pickle_;

@@ -25,10 +25,10 @@ struct Source {
   std::shared_ptr<const TorchArchive> archive;
 };
 
-Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
-  Holding holding{rank};
+RankLeaf HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
+  RankLeaf holding{rank};
   for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
-    Holding::Part& part = holding.parts.emplace_back();
+    RankLeaf::Part& part = holding.parts.emplace_back();
     if (leaf.may_tie) part.identity = tensor.Identity();
     part.shard = {
         {rank, std::move(box)},
@@ -36,7 +36,8 @@ Holding HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
         [archive = source.archive, view = tensor](ReadFile& from, ForeignReader& /*checkpoint*/) {
           return archive->Locate(from, view);
         }};
-    part.print = ViewPrint(source.archive->CrcOf(tensor), tensor.storage_size, tensor.elements);
+    part.print =
+        ViewFingerprint(source.archive->CrcOf(tensor), tensor.storage_size, tensor.elements);
   }
   holding.leaf = std::move(leaf);
   return holding;
@@ -84,8 +85,8 @@ absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name
 }
 
 // Adds the file `name` to the checkpoint, and returns its leaves as the holdings of `rank`.
-absl::StatusOr<std::vector<Holding>> AddArchive(ForeignReader& checkpoint, const std::string& name,
-                                                int rank, const Path& base) {
+absl::StatusOr<std::vector<RankLeaf>> AddArchive(ForeignReader& checkpoint, const std::string& name,
+                                                 int rank, const Path& base) {
   // The archives of torch_xla's references by their numbers, and under -1 the file's own archive.
   std::map<int64_t, Source> sources;
   SK_ASSIGN_OR_RETURN(const pickle::Graph graph, OpenArchive(checkpoint, name, sources[-1]));
@@ -108,7 +109,7 @@ absl::StatusOr<std::vector<Holding>> AddArchive(ForeignReader& checkpoint, const
     checkpoint.AddNotes(std::move(tree->notes));
   }
   if (!leaves.ok()) return checkpoint.BlameAny(file, leaves.status());
-  std::vector<Holding> held;
+  std::vector<RankLeaf> held;
   held.reserve(leaves->size());
   for (TorchLeaf& leaf : *leaves) {
     const Source& source = sources[leaf.reference];
@@ -169,8 +170,8 @@ absl::Status AddTorchFiles(ForeignReader& checkpoint, const std::map<int, std::s
   const auto first = static_cast<int>(checkpoint.summary().files.size());
   RankMerge merge;
   for (const auto& [rank, name] : by_rank) {
-    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(checkpoint, name, rank, base));
-    for (Holding& held : leaves) merge.Add(std::move(held));
+    SK_ASSIGN_OR_RETURN(std::vector<RankLeaf> leaves, AddArchive(checkpoint, name, rank, base));
+    for (RankLeaf& held : leaves) merge.Add(std::move(held));
     checkpoint.AddRank(rank);
   }
   return Within(
@@ -182,10 +183,10 @@ absl::Status AddWholeTorchFiles(ForeignReader& checkpoint, const std::vector<std
                                 const std::map<std::string, std::string>& homes) {
   std::map<std::string, std::string> unfound = homes;
   for (int f = 0; f < std::ssize(names); ++f) {
-    SK_ASSIGN_OR_RETURN(std::vector<Holding> leaves, AddArchive(checkpoint, names[f], f, {}));
+    SK_ASSIGN_OR_RETURN(std::vector<RankLeaf> leaves, AddArchive(checkpoint, names[f], f, {}));
     RankMerge merge;
     bool has_shards = false;
-    for (Holding& held : leaves) {
+    for (RankLeaf& held : leaves) {
       const auto home = homes.find(Dotted(held.leaf.path));
       if (home != homes.end() && home->second != names[f]) continue;
       if (home != homes.end()) unfound.erase(home->first);

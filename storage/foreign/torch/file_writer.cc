@@ -40,7 +40,7 @@ struct TreeWriter {
     }
   }
 
-  void AddLeaf(const StockLeaf& leaf) {
+  void AddLeaf(const TorchExportLeaf& leaf) {
     if (leaf.entry < 0) {
       pickle.Value(leaf.value);
     } else {
@@ -52,7 +52,7 @@ struct TreeWriter {
   }
 
   const Catalog& catalog;
-  const std::vector<StockLeaf>& leaves;
+  const std::vector<TorchExportLeaf>& leaves;
   PathTree tree;
   std::map<int, ModuleFacts> state_dicts;
   PickleWriter pickle;
@@ -64,7 +64,7 @@ struct TreeWriter {
 
 absl::Status LayOutTorchFile(const Contents& contents, Outputs& out) {
   if (contents.process != 0) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(const std::vector<StockLeaf> leaves, StockLeaves(contents));
+  SK_ASSIGN_OR_RETURN(const std::vector<TorchExportLeaf> leaves, StockLeaves(contents));
   TreeWriter writer{contents.catalog, leaves};
   for (int i = 0; i < std::ssize(leaves); ++i) {
     SK_RETURN_IF_ERROR(writer.tree.Attach(leaves[i].path, i));

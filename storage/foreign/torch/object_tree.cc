@@ -1,6 +1,5 @@
 #include "shardkeep/storage/foreign/torch/object_tree.h"
 
-#include <algorithm>
 #include <optional>
 
 #include "absl/container/flat_hash_set.h"

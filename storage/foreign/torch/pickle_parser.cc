@@ -1,6 +1,5 @@
 #include "shardkeep/storage/foreign/torch/pickle_parser.h"
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <cstring>

@@ -13,7 +13,7 @@ namespace {
 using Kind = TorchLeaf::Kind;
 
 // Returns whether the holding is None, or a container without items.
-bool IsNothing(const Holding& holding) {
+bool IsNothing(const RankLeaf& holding) {
   proto::Value value;
   if (holding.leaf.kind != Kind::kValue || !value.ParseFromString(holding.leaf.value)) return false;
   return value.kind_case() == proto::Value::KIND_NOT_SET ||
@@ -21,16 +21,16 @@ bool IsNothing(const Holding& holding) {
           value.map().items_size() + value.list().items_size() + value.tuple().items_size() == 0);
 }
 
-absl::StatusOr<bool> AreEqualParts(ForeignReader& checkpoint, const Holding::Part& a,
-                                   const Holding::Part& b) {
+absl::StatusOr<bool> AreEqualParts(ForeignReader& checkpoint, const RankLeaf::Part& a,
+                                   const RankLeaf::Part& b) {
   if (const std::optional<bool> told = a.print.Matches(b.print)) return *told;
   return HaveSameElements(checkpoint, a.shard, b.shard);
 }
 
 // Returns whether all ranks have the same plain value or the same whole tensor.
-absl::StatusOr<bool> AreReplicas(ForeignReader& checkpoint, const std::vector<Holding>& holders) {
-  const Holding& first = holders[0];
-  for (const Holding& other : std::span(holders).subspan(1)) {
+absl::StatusOr<bool> AreReplicas(ForeignReader& checkpoint, const std::vector<RankLeaf>& holders) {
+  const RankLeaf& first = holders[0];
+  for (const RankLeaf& other : std::span(holders).subspan(1)) {
     if (first.leaf.value != other.leaf.value) return false;
     if (first.parts.empty() || other.parts.empty() || Volume(first.leaf.shape) == 0) continue;
     SK_ASSIGN_OR_RETURN(const bool equal,
@@ -40,22 +40,22 @@ absl::StatusOr<bool> AreReplicas(ForeignReader& checkpoint, const std::vector<Ho
   return true;
 }
 
-absl::Status AddOpaque(ForeignReader& checkpoint, const Holding& first, const char* description) {
+absl::Status AddOpaque(ForeignReader& checkpoint, const RankLeaf& first, const char* description) {
   checkpoint.AddValue(first.leaf.path, {{first.rank, OpaqueValue(description)}});
   return absl::OkStatus();
 }
 
-absl::Status AddTensor(ForeignReader& checkpoint, const std::vector<Holding>& holders) {
+absl::Status AddTensor(ForeignReader& checkpoint, const std::vector<RankLeaf>& holders) {
   const TorchLeaf& first = holders[0].leaf;
   std::vector<std::vector<ForeignReader::Shard>> copies;
-  absl::flat_hash_map<Box, const Holding::Part*> first_with;
+  absl::flat_hash_map<Box, const RankLeaf::Part*> first_with;
   std::string identity;
-  for (const Holding& holding : holders) {
+  for (const RankLeaf& holding : holders) {
     if (copies.empty() || first.kind == Kind::kTensor) {
       copies.emplace_back();
       first_with.clear();
     }
-    for (const Holding::Part& part : holding.parts) {
+    for (const RankLeaf::Part& part : holding.parts) {
       const Box& box = part.shard.piece.box;
       if (std::ranges::count(box.shape, 0) > 0) continue;
       const auto [known, added] = first_with.try_emplace(box, &part);
@@ -79,16 +79,16 @@ absl::Status AddTensor(ForeignReader& checkpoint, const std::vector<Holding>& ho
   return checkpoint.AddTensor(first.path, first.dtype, first.shape, std::move(copies), identity);
 }
 
-absl::Status AddKey(ForeignReader& checkpoint, std::vector<Holding>& holders) {
+absl::Status AddKey(ForeignReader& checkpoint, std::vector<RankLeaf>& holders) {
   // One rank's shard may be the whole tensor. The other ranks' empty shards are then dropped.
   if (std::ranges::any_of(holders,
-                          [](const Holding& one) { return one.leaf.kind == Kind::kTensor; })) {
-    std::erase_if(holders, [](const Holding& one) {
+                          [](const RankLeaf& one) { return one.leaf.kind == Kind::kTensor; })) {
+    std::erase_if(holders, [](const RankLeaf& one) {
       return one.leaf.kind == Kind::kShards && one.parts.empty();
     });
   }
-  const Holding& first = holders[0];
-  const auto is_alike = [&](const Holding& other) {
+  const RankLeaf& first = holders[0];
+  const auto is_alike = [&](const RankLeaf& other) {
     return other.leaf.kind == first.leaf.kind && other.leaf.dtype == first.leaf.dtype &&
            other.leaf.shape == first.leaf.shape;
   };
@@ -102,14 +102,15 @@ absl::Status AddKey(ForeignReader& checkpoint, std::vector<Holding>& holders) {
   if (first.leaf.kind != Kind::kValue) return AddTensor(checkpoint, holders);
   std::vector<std::pair<int, std::string>> copies;
   copies.reserve(holders.size());
-  for (Holding& holding : holders) copies.emplace_back(holding.rank, std::move(holding.leaf.value));
+  for (RankLeaf& holding : holders)
+    copies.emplace_back(holding.rank, std::move(holding.leaf.value));
   checkpoint.AddValue(first.leaf.path, std::move(copies));
   return absl::OkStatus();
 }
 
 }  // namespace
 
-void RankMerge::Add(Holding holding) {
+void RankMerge::Add(RankLeaf holding) {
   int& key = tree_[tree_.Insert(holding.leaf.path)].leaf;
   // A key that one rank has twice becomes two entries, which ForeignReader::Finish refuses.
   if (key == PathTree::kNone || keys_[key].back().rank >= holding.rank) {
@@ -120,7 +121,7 @@ void RankMerge::Add(Holding holding) {
 }
 
 absl::Status RankMerge::MoveTo(ForeignReader& checkpoint) {
-  for (std::vector<Holding>& holders : keys_) {
+  for (std::vector<RankLeaf>& holders : keys_) {
     const bool filled_by_others = !tree_[tree_.Find(holders[0].leaf.path)].children.empty();
     if (filled_by_others && std::ranges::all_of(holders, IsNothing)) continue;
     SK_RETURN_IF_ERROR(AddKey(checkpoint, holders));

@@ -13,13 +13,13 @@
 namespace shardkeep {
 
 // What one rank has under one key.
-struct Holding {
+struct RankLeaf {
   // One stored box of a tensor.
   struct Part {
     ForeignReader::Shard shard;
     // The view's fingerprint, which may be left empty. It saves the reads that would tell equal
     // copies from different ones.
-    ViewPrint print;
+    ViewFingerprint print;
     // A string that is equal for the same view of the same storage. Empty if the part must not be
     // tied to another.
     std::string identity;
@@ -37,14 +37,14 @@ struct Holding {
 class RankMerge {
  public:
   // Adds what one rank has under one key. The ranks must be added in rising order.
-  void Add(Holding holding);
+  void Add(RankLeaf holding);
   // Adds an entry for each key to the checkpoint. It uses up the holdings, so call it only once.
   absl::Status MoveTo(ForeignReader& checkpoint);
 
  private:
   PathTree tree_;
   // The holdings of each key, by the key's `leaf` number in `tree_`.
-  std::vector<std::vector<Holding>> keys_;
+  std::vector<std::vector<RankLeaf>> keys_;
 };
 
 }  // namespace shardkeep

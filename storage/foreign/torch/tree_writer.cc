@@ -22,7 +22,7 @@ using proto::Value;
 // the parameters with equal settings become one group.
 class Regrouping {
  public:
-  Regrouping(const Catalog& catalog, std::vector<StockLeaf>& leaves)
+  Regrouping(const Catalog& catalog, std::vector<TorchExportLeaf>& leaves)
       : catalog_(catalog), leaves_(leaves), gone_(leaves.size(), false) {
     for (int i = 0; i < std::ssize(leaves); ++i) tree_[tree_.Insert(leaves[i].path)].leaf = i;
   }
@@ -30,7 +30,8 @@ class Regrouping {
   void Run() {
     Path path;
     Visit(PathTree::kRoot, path);
-    std::erase_if(leaves_, [&](const StockLeaf& leaf) { return gone_[&leaf - leaves_.data()]; });
+    std::erase_if(leaves_,
+                  [&](const TorchExportLeaf& leaf) { return gone_[&leaf - leaves_.data()]; });
   }
 
  private:
@@ -147,7 +148,7 @@ class Regrouping {
   }
 
   const Catalog& catalog_;
-  std::vector<StockLeaf>& leaves_;
+  std::vector<TorchExportLeaf>& leaves_;
   std::vector<bool> gone_;
   PathTree tree_;
 };
@@ -162,15 +163,15 @@ bool HasTyped(const Value& value, const char* type) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents) {
-  std::vector<StockLeaf> leaves;
+absl::StatusOr<std::vector<TorchExportLeaf>> StockLeaves(const Contents& contents) {
+  std::vector<TorchExportLeaf> leaves;
   std::vector<std::string> opaque;
   std::vector<std::string> composite;
   leaves.reserve(contents.catalog.entries.size());
   for (int e = 0; e < std::ssize(contents.catalog.entries); ++e) {
     const Entry& entry = contents.catalog.entries[e];
     const bool is_tensor = entry.kind == EntryKind::kTensor;
-    StockLeaf& leaf = leaves.emplace_back(StockLeaf{entry.path, is_tensor ? e : -1});
+    TorchExportLeaf& leaf = leaves.emplace_back(TorchExportLeaf{entry.path, is_tensor ? e : -1});
     if (is_tensor) continue;
     SK_RETURN_IF_ERROR(
         Within(Quoted(entry.path), Parse(contents.values[e], "a plain value", leaf.value)));

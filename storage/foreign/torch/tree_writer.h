@@ -13,7 +13,7 @@
 namespace shardkeep {
 
 // A leaf as stock PyTorch expects it: a tensor of the catalog, or a plain value.
-struct StockLeaf {
+struct TorchExportLeaf {
   Path path;
   // The number of the tensor's catalog entry, or -1 if the leaf is the plain `value`.
   int entry = -1;
@@ -23,7 +23,7 @@ struct StockLeaf {
 // Returns the leaves as PyTorch expects them: an optimizer's settings become `param_groups`. Fails
 // if a value is opaque, or is an object made of tensors. Call it only on process 0, which has the
 // plain values.
-absl::StatusOr<std::vector<StockLeaf>> StockLeaves(const Contents& contents);
+absl::StatusOr<std::vector<TorchExportLeaf>> StockLeaves(const Contents& contents);
 
 // Appends a zip archive as torch.save would write it, with this pickle and these storages. The
 // pickle must use the number of each record's entry as the key of its storage.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"

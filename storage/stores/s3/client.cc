@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <thread>
-#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -177,13 +176,13 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
   const Xml error = may_be_error ? ParseXml(answer.body).value_or(Xml()) : Xml();
   if (good_status && error.name != "Error") {
     absl::Status checked = check ? check(answer) : absl::OkStatus();
-    const Fault fault = checked.ok() ? Fault::kNone : Fault::kPassing;
+    const Fault fault = checked.ok() ? Fault::kNone : Fault::kTransient;
     return {std::move(checked), fault};
   }
   if (error.name.empty() && answer.body.starts_with("<?xml")) {
     return {absl::UnavailableError(
                 absl::StrCat("the answer with status ", answer.status, " is cut short")),
-            Fault::kPassing};
+            Fault::kTransient};
   }
   // Only the code and the message are shown. The rest of the document repeats the request, with its
   // credentials.
@@ -193,7 +192,7 @@ Client::Outcome Client::Judge(const Request& request, const std::string& origin,
     if (!secret->empty()) absl::StrReplaceAll({{*secret, "..."}}, &words);
   }
   const auto [code, meaning] = Meaning(answer.status, error["Code"], BucketOf(request.url));
-  Fault fault = IsPassing(answer.status, error["Code"]) ? Fault::kPassing : Fault::kNone;
+  Fault fault = IsPassing(answer.status, error["Code"]) ? Fault::kTransient : Fault::kNone;
   if (RefusesToken(error["Code"]) && settings_.identity != Identity::kKeys) {
     fault = Fault::kStaleToken;
   }
@@ -240,11 +239,11 @@ absl::StatusOr<Answer> Client::Call(Request request, const Check& check) {
     // covers failures of credentials too, since they expire and are renewed.
     const Health health = health_;
     const bool hopeful =
-        health == Health::kWorking || (health == Health::kUntried && fault == Fault::kPassing);
+        health == Health::kWorking || (health == Health::kUntried && fault == Fault::kTransient);
     const milliseconds patience =
         hopeful ? settings_.retry_timeout : std::min(settings_.retry_timeout, kShortPatience);
     const auto left = patience - std::chrono::duration_cast<milliseconds>(Clock::now() - start);
-    const bool final = fault == Fault::kNone || fault == Fault::kLasting;
+    const bool final = fault == Fault::kNone || fault == Fault::kPermanent;
     if (final || left.count() <= 0 || attempt == settings_.most_attempts) {
       if (!final) health_ = Health::kFailing;
       return Within(

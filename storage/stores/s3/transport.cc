@@ -115,9 +115,9 @@ Fault FaultOf(int error) {
       return Fault::kCutOff;
     case AWS_ERROR_INVALID_ARGUMENT:
     case AWS_ERROR_S3_REQUEST_TIME_TOO_SKEWED:
-      return Fault::kLasting;
+      return Fault::kPermanent;
     default:
-      return Fault::kPassing;
+      return Fault::kTransient;
   }
 }
 
@@ -293,7 +293,7 @@ Answer Transport::Send(const Request& request, const std::string& origin, const 
   aws_uri endpoint{};
   const aws_byte_cursor address = Cursor(origin);
   if (aws_uri_init_parse(&endpoint, Allocator(), &address) != AWS_OP_SUCCESS) {
-    return {Fault::kLasting, "the endpoint is invalid"};
+    return {Fault::kPermanent, "the endpoint is invalid"};
   }
   const Owned<aws_uri, aws_uri_clean_up> endpoint_owner(&endpoint);
   const std::shared_ptr<aws_credentials_provider> credentials = Credentials();
@@ -314,7 +314,7 @@ Answer Transport::Send(const Request& request, const std::string& origin, const 
       .shutdown_callback = Flight::OnShutdown,
       .endpoint = &endpoint};
   aws_s3_meta_request* const sent = aws_s3_client_make_meta_request(client_, &options);
-  if (sent == nullptr) return {Fault::kLasting, CauseOf(aws_last_error())};
+  if (sent == nullptr) return {Fault::kPermanent, CauseOf(aws_last_error())};
   aws_s3_meta_request_release(sent);
   std::unique_lock lock(flight.mutex);
   flight.ended.wait(lock, [&] { return flight.over; });

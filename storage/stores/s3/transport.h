@@ -42,12 +42,12 @@ enum class Fault : uint8_t {
   // A connection was closed, or stalled.
   kCutOff,
   // A transient failure: the request may well work the next time.
-  kPassing,
+  kTransient,
   kNoCredentials,
   // The store refuses the session token, and its source may have a newer one.
   kStaleToken,
   // A failure that no retry can mend.
-  kLasting,
+  kPermanent,
 };
 
 struct Answer {

@@ -47,7 +47,8 @@ struct SavedRows {
     return status;
   }
 
-  // The path, through a store that calls `hook` before each read of a shard file.
+  // Returns `path` on a store that calls `hook` before each read of a shard file. `hook` returns an
+  // errno or 0.
   Location WithReadHook(std::function<int()> hook) const {
     const auto intercept = [hook = std::move(hook)](std::string_view call,
                                                     const std::string& file) {
