@@ -35,9 +35,11 @@ constexpr Words kGenerator = {"torch_rng_state", "cuda_rng_state",   "numpy_rng_
 // Other parts that trainers save beside a model's keys.
 constexpr Words kBeside = {"dataloader", "data_loader", "loader"};
 
-// As the transformers Trainer, Accelerate and torchtitan save a model, and as weights are
-// published.
-bool HasModelAtRoot(const Catalog& catalog, bool has_part) {
+// Returns whether the model's keys were saved at the root, as the transformers Trainer, Accelerate
+// and torchtitan save them, and as weights are published. `has_part` says whether any saved name
+// starts with that of the wanted part, such as "model".
+bool HasModelAtRoot(const CheckpointReader::Summary& summary, bool has_part) {
+  const Catalog& catalog = summary.catalog;
   const auto is_under = [&](Words names) {
     return std::ranges::any_of(catalog.entries, [&](const Entry& entry) {
       return entry.path.size() > 1 && std::ranges::count(names, entry.path[0].name()) > 0;
@@ -46,9 +48,15 @@ bool HasModelAtRoot(const Catalog& catalog, bool has_part) {
   if (is_under(kModel)) return false;
   // A transformers model has a submodule named "model", so that name proves nothing here.
   if (!catalog.quirks.side_parts.empty() || is_under({"train_state"})) return true;
-  return !has_part && std::ranges::all_of(catalog.entries, [](const Entry& entry) {
-    return entry.path.size() == 1 && entry.kind == EntryKind::kTensor;
+  // A head beside the keys "model.*" shows that "model" is such a submodule.
+  const bool has_head = std::ranges::any_of(catalog.entries, [&](const Entry& entry) {
+    const std::string name = Dotted(entry.path);
+    const std::string top = name.substr(0, name.find('.'));
+    return summary.format == "hf" ? !IsUsualPart(top) : top == "lm_head";
   });
+  return (!has_part || has_head) && std::ranges::all_of(catalog.entries, [](const Entry& entry) {
+           return entry.path.size() == 1 && entry.kind == EntryKind::kTensor;
+         });
 }
 
 // Puts all but the usual other parts under `model`.
@@ -75,7 +83,9 @@ bool IsUsualPart(const std::string& name) {
          has(kBeside);
 }
 
-SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string>& wanted) {
+SavedKeys::Renames MatchParts(const CheckpointReader::Summary& summary,
+                              const std::set<std::string>& wanted) {
+  const Catalog& catalog = summary.catalog;
   SavedKeys::Renames renames;
   absl::StatusOr<SavedKeys> keys = SavedKeys::Make(catalog);
   const auto is_saved = [&](const std::string& name) {
@@ -89,7 +99,7 @@ SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string
     const auto* part =
         std::ranges::find_if(kind, [&](const char* name) { return wanted.contains(name); });
     if (part == kind.end()) continue;
-    if (kind.begin() == kModel.begin() && HasModelAtRoot(catalog, is_saved(*part))) {
+    if (kind.begin() == kModel.begin() && HasModelAtRoot(summary, is_saved(*part))) {
       model_at_root = *part;
       continue;
     }

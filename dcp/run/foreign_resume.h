@@ -14,6 +14,7 @@ bool IsUsualPart(const std::string& name);
 
 // For those of the `wanted` parts that were saved under another usual name, such as "state_dict"
 // for "model", and for a model whose weights were saved at the root.
-SavedKeys::Renames MatchParts(const Catalog& catalog, const std::set<std::string>& wanted);
+SavedKeys::Renames MatchParts(const CheckpointReader::Summary& summary,
+                              const std::set<std::string>& wanted);
 
 }  // namespace shardkeep

@@ -229,7 +229,7 @@ class Resumption {
       proto::ForeignLoad answer;
       answer.set_member(summary.member);
       if (!foreign || !options.prefix.empty() || !options.rename.empty()) return answer;
-      for (const auto& [saved, wanted] : MatchParts(checkpoint->catalog(), parts_)) {
+      for (const auto& [saved, wanted] : MatchParts(summary, parts_)) {
         answer.add_saved_names(saved);
         answer.add_wanted_names(wanted);
       }

@@ -281,6 +281,8 @@ class Matcher {
       auto& change =
           context_.plan.changes.emplace_back(LoadPlan::Change{&object.state, std::move(rest)});
       SK_RETURN_IF_ERROR(subtree_.TakeValue(entry, change.state));
+      // The state did not ask for this value, so the value is no sign that any key has matched.
+      subtree_.marks()[entry] &= ~kTaken;
     }
     return absl::OkStatus();
   }

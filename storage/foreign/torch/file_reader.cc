@@ -195,7 +195,8 @@ absl::Status AddWholeTorchFiles(ForeignReader& checkpoint, const std::vector<std
     }
     const char* hint = " has one rank's shards, and its name does not tell the other ranks' files";
     SK_RETURN_IF_ERROR(
-        Within(Quoted(checkpoint.PathOf(f)) + (has_shards ? hint : ""), merge.MoveTo(checkpoint)));
+        Within(Quoted((checkpoint.summary().folder / names[f]).path()) + (has_shards ? hint : ""),
+               merge.MoveTo(checkpoint)));
   }
   if (!unfound.empty()) return Misplaced(checkpoint.summary().folder, *unfound.begin());
   return absl::OkStatus();

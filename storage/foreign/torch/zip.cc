@@ -208,12 +208,20 @@ absl::StatusOr<std::string> Zip::Read(ReadFile& file, const Member& member, int6
 absl::Status Zip::CheckCrcs(ReadFile& file) const {
   for (const Member& member : members_) {
     SK_ASSIGN_OR_RETURN(const Packed run, Locate(file, member));
-    if (run.compression != Compression::kStored) {
-      SK_RETURN_IF_ERROR(Read(file, member, kLargestUnpacked).status());
-      continue;
+    int64_t size = 0;
+    uint32_t crc = 0;
+    if (run.compression == Compression::kStored) {
+      size = run.bytes.size();
+      SK_ASSIGN_OR_RETURN(crc, Crc32Of(file, run.bytes.start, size));
+    } else {
+      SK_RETURN_IF_ERROR(
+          UnpackTo(file, run, std::min(member.size, kLargestUnpacked), [&](std::string_view part) {
+            size += std::ssize(part);
+            crc = Crc32(crc, AsBytes(part));
+            return absl::OkStatus();
+          }));
     }
-    SK_ASSIGN_OR_RETURN(const uint32_t crc, Crc32Of(file, run.bytes.start, run.bytes.size()));
-    SK_RETURN_IF_ERROR(CheckContents(member, run.bytes.size(), crc));
+    SK_RETURN_IF_ERROR(CheckContents(member, size, crc));
   }
   return absl::OkStatus();
 }
