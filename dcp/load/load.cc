@@ -14,13 +14,15 @@
 namespace shardkeep {
 namespace {
 
+// Remembers that this process has loaded `checkpoint`, if the checkpoint belongs to a run.
 void NoteLoaded(const CheckpointReader& checkpoint) {
   if (const std::optional<RunRecord>& run = checkpoint.summary().run) NoteHeld(*run);
 }
 
-// One attempt to load a checkpoint.
+// One call of TryLoad. LoadShared or LoadFromRank0 runs again if the checkpoint is replaced while
+// it is read.
 struct Attempt {
-  // Every rank has the checkpoint open.
+  // Collective. Loads a checkpoint that every rank has open.
   absl::Status LoadShared(Operation& operation, CheckpointReader& checkpoint) {
     timeline.Enter("plan");
     const LoadSource source(checkpoint);
@@ -51,7 +53,8 @@ struct Attempt {
     return Finish(loader, &checkpoint);
   }
 
-  // `checkpoint` is null on the other ranks.
+  // Collective. Loads a checkpoint that only rank 0 has open. `checkpoint` is null on the other
+  // ranks.
   absl::Status LoadFromRank0(Operation& operation, CheckpointReader* checkpoint) {
     timeline.Enter("plan");
     Subtrees subtrees;
@@ -59,7 +62,8 @@ struct Attempt {
     if (checkpoint != nullptr) {
       SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
         SK_ASSIGN_OR_RETURN(subtrees, ReadSubtrees(*checkpoint, operation.workers()));
-        // Damage can wait until a rank needs that subtree, but an overwrite cannot.
+        // A damaged subtree fails the load only when a rank needs that subtree. Damage that is due
+        // to an overwrite of the checkpoint must restart the load at once.
         absl::Status damage;
         for (const auto& [key, subtree] : subtrees) damage.Update(subtree.status());
         damage = ExplainDamage(*checkpoint, location, damage);
@@ -109,7 +113,8 @@ struct Attempt {
     return absl::OkStatus();
   }
 
-  // An exchange reports a failure at once, so it must be explained where it happens.
+  // Returns the supply that serves `checkpoint` in an exchange. An exchange tells all ranks of a
+  // failed read at once, so the supply itself must check whether the checkpoint was replaced.
   FileSupply SupplyOf(CheckpointReader* checkpoint, bool shared) const {
     return {checkpoint, shared, [this, checkpoint](absl::Status status) {
               return ExplainDamage(*checkpoint, location, std::move(status));

@@ -1,5 +1,6 @@
-// A load that may be one of several attempts, as a resume makes them. load.cc also defines Load
-// and Read, whose contracts are in dcp/checkpoint.h.
+// One attempt at a load, for a caller that may try another checkpoint after a failure. Load makes a
+// single attempt, and dcp/run/resume.cc may make several. load.cc also defines Load and Read, whose
+// contracts are in dcp/checkpoint.h.
 #pragma once
 
 #include <set>
@@ -10,20 +11,24 @@
 
 namespace shardkeep {
 
-// What the attempts to fill one state have in common, when one may follow another that failed.
+// What is carried from one attempt to fill a state to the next attempt.
 struct LoadAttempts {
-  // As in Reading.
+  // Whether the location is a checkpoint that the caller has already picked, and is not to be
+  // searched as a run folder. Passed on as ReadingCall::chosen.
   bool chosen = false;
-  // Whether rank 0 is to set `progress`, from the checkpoint that is then loaded.
+  // Whether rank 0 is to set `progress` from the checkpoint that an attempt loads.
   bool wants_progress = false;
   SavedProgress progress;
-  // Set before anything changes.
+  // Whether any attempt has begun to write into the state. Set before the first write.
   bool modified = false;
-  // This rank's tensors that no attempt so far has filled.
+  // This rank's tensors that no attempt so far has filled, named as in Loader::unfilled. Once the
+  // state is modified, an attempt is refused if it would leave any other tensor unfilled, because
+  // that tensor may hold bytes from a failed attempt.
   std::set<std::string> spared;
 };
 
-// Leaves it to the caller to say in an error that the state is modified.
+// Collective. Loads the checkpoint at `location` into `state` as Load does, and updates `attempts`.
+// An error does not say whether the state was modified: the caller adds that with Outcome.
 absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
                                    const LoadOptions& options, LoadAttempts& attempts);
 

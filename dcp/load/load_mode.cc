@@ -12,7 +12,8 @@ namespace {
 
 constexpr int64_t kSampledReads = 32;
 
-// An estimate, from tasks that are spread evenly over the plan.
+// Estimates how many bytes of `reads` are not in the page cache, from a sample of tasks that are
+// spread evenly over the plan.
 absl::StatusOr<int64_t> UncachedBytes(CheckpointReader& checkpoint, const ReadPlan& reads) {
   const int64_t samples = std::min(kSampledReads, std::ssize(reads.tasks));
   double sampled = 0;
@@ -59,7 +60,7 @@ absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader,
     SK_ASSIGN_OR_RETURN(uncached, UncachedBytes(checkpoint, reads));
     return absl::OkStatus();
   }));
-  // The catalog does not have the sizes of per-rank values.
+  // The catalog lacks the sizes of per-rank values, so each rank adds up its own.
   int64_t own = 0;
   for (const ReadRequest& request : loader.requests()) {
     if (request.part > 0) own += request.extent.size;

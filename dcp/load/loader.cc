@@ -20,6 +20,8 @@ namespace {
 
 constexpr char kModifiedTag[] = "shardkeep/state_modified";
 
+// Collective. Finds the per-rank entries for which the job's keys are not the saved keys, and
+// whether any rank would take spare keys.
 absl::StatusOr<proto::ClaimVerdict> CompareClaims(Operation& operation, const Catalog& catalog,
                                                   const Unsettled& rest) {
   proto::Claims mine;
@@ -51,6 +53,8 @@ absl::StatusOr<proto::ClaimVerdict> CompareClaims(Operation& operation, const Ca
   });
 }
 
+// Returns the size of all copies of the tensors that `marks` shows as used. Tied tensors count
+// once.
 int64_t UsedBytes(const Catalog& catalog, const std::string& marks) {
   std::vector<bool> counted(marks.size(), false);
   int64_t bytes = 0;
@@ -62,6 +66,7 @@ int64_t UsedBytes(const Catalog& catalog, const std::string& marks) {
   return bytes;
 }
 
+// Returns the keys of `map`, and of the maps in it, as a text that the ranks can compare.
 std::string NamesIn(const Map& map) {
   std::string names;
   for (const auto& [key, value] : map) {
@@ -123,7 +128,6 @@ bool Loader::ReadsByExchange() const {
   return context_->source.checkpoint() == nullptr || options_.mode == LoadMode::kExchange;
 }
 
-// Reads the plain values ahead of the tensors, so that a refusal of one leaves the state as it was.
 absl::Status Loader::VetValues() {
   std::vector<ReadRequest> wanted;
   const auto is_value = [](const ReadRequest& request) { return request.bytes != nullptr; };
@@ -203,7 +207,7 @@ absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
         !options_.overrides.empty() ||
         std::ranges::any_of(all.marks, [](char mark) { return (mark & kTaken) != 0; });
     all.AddUnexpected(subtree.keys(), std::exchange(all.marks, {}), nullptr);
-    // What is missing may be in a part that could not be read.
+    // The missing keys may be in a part of the checkpoint that could not be read.
     if (const FormatQuirks& quirks = subtree.catalog().quirks; !all.report.missing.empty()) {
       if (!quirks.damaged_part.empty()) return absl::DataLossError(quirks.damaged_part);
       std::ranges::copy(quirks.left_out, std::back_inserter(all.report.warnings));
@@ -317,7 +321,8 @@ NamedValues TermsOf(const LoadOptions& options) {
 absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified) {
   if (status.ok()) return report;
   if (!modified) return status;
-  // The checkpoint was there a moment ago, so the caller must not start afresh.
+  // Callers take NotFound to mean that they may start afresh, which is wrong once the state has
+  // been partly overwritten.
   return Tagged({absl::IsNotFound(status) ? absl::StatusCode::kAborted : status.code(),
                  absl::StrCat(status.message(), ". The state may be partly overwritten")},
                 kModifiedTag);

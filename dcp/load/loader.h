@@ -1,4 +1,6 @@
-// The steps that a load, a scatter and a reshard have in common. Only the filling differs.
+// The steps that Load, Scatter and Reshard have in common: matching the state with the load's
+// source, filling the tensors, and restoring values and objects. Only the filling differs between
+// those calls. load.cc and transfer.cc run a Loader.
 #pragma once
 
 #include <set>
@@ -11,46 +13,66 @@
 
 namespace shardkeep {
 
-// Every function is collective.
+// One rank's part of a load. The caller calls Plan, then either Read or Receive, and then Finish.
+// Every rank must make the same calls.
 class Loader {
  public:
-  // `supply` has the origin's data if that is remote. Sets `modified` before anything changes.
+  // `supply` delivers the data of `source` wherever this rank does not read the files itself.
+  // `modified` is set to true before the first write into the state. All arguments must outlive the
+  // Loader.
   Loader(Operation& operation, const LoadSource& source, Supply& supply, const Backend& backend,
          const LoadOptions& options, bool& modified);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
   ~Loader();
 
-  // Changes nothing. `state` is null if this rank wants nothing. Errors call the origin by `name`.
+  // Matches `state` with the source, lists the requests, and applies the load's policies. Returns
+  // the report of the whole job so far, and does not change the state. `state` is null if this rank
+  // wants nothing. `name` is what error messages call the source.
   absl::StatusOr<LoadReport> Plan(State* state, const std::string& name);
 
+  // Returns the requests that Plan has listed, which Read or Receive is to fill.
   std::vector<ReadRequest>& requests() { return context_->plan.requests; }
-  // This rank's tensors that the load leaves as they are, wholly or in part, as an error names
-  // them.
+  // Returns this rank's tensors and PerRanks that the load leaves wholly or partly unfilled. Each
+  // is a quoted name for an error message, followed for a resized tensor by "beyond" and the saved
+  // shape.
   const std::set<std::string>& unfilled() const { return context_->unfilled; }
-  // On rank 0: the size of the tensors that any rank wants a part of.
+  // Returns the total size of the saved tensors that any rank wants a part of. Valid only on rank
+  // 0, after Plan.
   int64_t distinct_bytes() const { return distinct_bytes_; }
 
-  // What Plan has read from storage, without the supply.
+  // Returns the bytes of plain values that Plan has read straight from storage. Bytes that came
+  // through the supply are not included.
   int64_t early_bytes() const { return early_bytes_; }
 
-  // One of these fills the requests.
+  // Fills the requests from this rank's own reads. `reads` is what PlanReads made of requests().
   absl::Status Read(const ReadPlan& reads);
+  // Fills the requests from the supply, in an exchange.
   absl::Status Receive();
 
-  // Assigns plain values, restores objects, and gives the warnings. Completes `report`, whose
-  // record matters on rank 0 only.
+  // Copies overrides and padding, assigns plain values, restores stateful objects, and issues the
+  // warnings. Completes `report` with what all ranks have found. Every rank's report gets the label
+  // that rank 0 passes in.
   absl::Status Finish(LoadReport& report);
 
  private:
+  // Matches what depends on the other ranks' states: spare keys and PerRanks.
   absl::Status Settle(SavedSubtree& subtree, const Unsettled& rest);
-  // Whether what planning needs to read comes through the supply.
+  // Returns whether the data that Plan needs comes through the supply, rather than from this rank's
+  // own reads.
   bool ReadsByExchange() const;
+  // Reads and decodes the plain values ahead of the tensors, and passes the pickled and opaque ones
+  // to LoadOptions::vet. A refused value thus leaves the state as it was.
   absl::Status VetValues();
+  // Fails if two keys are one tensor in the state, but were saved with different contents.
   absl::Status CheckTies();
+  // Merges the ranks' match reports on rank 0, applies the policies, and returns the job's report.
   absl::StatusOr<LoadReport> Judge(SavedSubtree& subtree);
   void BeginWriting();
+  // Carries out LoadPlan::copies.
   absl::Status MakeCopies();
+  // Runs the last round, which adds to `report` the job's byte count, the label, and every rank's
+  // `late` report from LoadPlan::Apply. The policies apply to the late reports too.
   absl::Status ShareEnding(const MatchReport& late, LoadReport& report);
 
   Operation& operation_;
@@ -64,10 +86,13 @@ class Loader {
   int64_t early_bytes_ = 0;
 };
 
-// What the ranks must agree on, as for Operation::Agree.
+// Returns the options that must be equal on all ranks, as terms for Operation::Agree. `mode` is not
+// among them.
 NamedValues TermsOf(const LoadOptions& options);
 
-// The result of a call that uses a Loader.
+// Returns the result of a call that used a Loader: `report` if `status` is OK, and otherwise the
+// error. If the state was `modified`, the error says so in its message and to StateModified, and
+// NotFound becomes Aborted.
 absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified);
 
 }  // namespace shardkeep

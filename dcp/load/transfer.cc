@@ -1,3 +1,5 @@
+// Defines Gather, Scatter and Reshard, which dcp/transfer.h declares for users and the Python
+// binding. Each is a load whose source is a LiveState instead of files.
 #include "shardkeep/dcp/transfer.h"
 
 #include "absl/cleanup/cleanup.h"
@@ -9,7 +11,7 @@
 namespace shardkeep {
 namespace {
 
-// None stands for a state without keys.
+// Returns `state`, or an empty map if `state` is None.
 const State* OrEmpty(const State* state) {
   static const State& empty = *new State(Map());
   return state->As<None>() != nullptr ? &empty : state;
@@ -17,6 +19,8 @@ const State* OrEmpty(const State* state) {
 
 using Live = absl::StatusOr<std::unique_ptr<LiveState>>;
 
+// Collective. Loads `state`, which is null if this rank wants nothing, from the LiveState that
+// `open` returns. `call` names the public call, and `name` is what errors call the source.
 absl::StatusOr<LoadReport> LoadLive(State* state, const std::string& call, const std::string& name,
                                     const LoadOptions& options,
                                     absl::FunctionRef<Live(Operation&)> open) {

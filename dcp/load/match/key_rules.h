@@ -1,4 +1,6 @@
-// What the options of a load say about single keys: parts, drop, overrides and resize.
+// The options of a load that apply to single keys: `parts`, `drop`, `overrides` and `resize`. The
+// matcher asks KeyRules about each key, and dcp/export/selection.cc uses it for an export's `parts`
+// and `drop`.
 #pragma once
 
 #include <memory>
@@ -13,28 +15,39 @@
 
 namespace shardkeep {
 
-// Notes which rules have applied, so that one with a typing error does not pass unnoticed. In each
-// function, `path` lies under `base`, which may be null.
+// A rule is one item of those options. KeyRules records which rules have matched a key, so that a
+// mistyped rule does not pass unnoticed. Not thread-safe.
+//
+// Functions that take `base` and `path` judge the key at `base` followed by `path`. `base` is the
+// path of the enclosing PerRank, or null outside one.
 class KeyRules {
  public:
-  // No rules.
+  // Makes an empty set of rules.
   KeyRules() = default;
-  // On the caller's thread. `options` must outlive the result.
+  // Returns the rules of `options`, which must outlive the result. Must run on the caller's thread,
+  // because it captures any stateful objects in `options.overrides`.
   static absl::StatusOr<KeyRules> Of(const LoadOptions& options);
 
-  // For FlatState and SavedKeys: says which nodes the load leaves out. Null if there are none.
+  // Returns a function, for FlatState and SavedKeys, that says whether `parts` or `drop` leave a
+  // path out. Returns null if neither option is given. The function refers to this object and to
+  // `base`.
   std::function<bool(const Path&)> Skipper(const Path* base);
+  // Returns how the shape of the tensor at a key may differ from the saved shape.
   Leeway LeewayFor(const Path* base, const Path& path);
-  // Null if there is none.
+  // Returns the leaf that `overrides` gives for a key, or null if it gives none.
   const Leaf* OverrideFor(const Path* base, const Path& path);
-  // Whether nothing about this key may fail the load.
+  // Returns whether a problem with a key is only reported and never fails the load. That holds for
+  // a module's extra state when `strict` is off.
   bool Forgives(const Path* base, const Path& path) const;
+  // Returns whether the policy for mismatched keys is Policy::kReport.
   bool ForgivesMismatch() const;
   Padding padding() const { return options_->padding; }
 
-  // A byte for each rule, which is not 0 if it has applied.
+  // Returns a byte for each rule, which is nonzero if the rule has matched a key on this rank.
   const std::string& used() const { return used_; }
-  // Takes those of all ranks combined. An idle part or override is an error, a pattern a warning.
+  // Deals with the rules that matched no key: returns an error for an item of `parts` or
+  // `overrides`, and adds to `warnings` for a pattern of `drop` or `resize`. `used` is the bitwise
+  // OR of every rank's used().
   absl::Status JudgeIdle(const std::string& used, std::vector<std::string>& warnings) const;
 
  private:
@@ -42,6 +55,7 @@ class KeyRules {
   struct Rule {
     Kind kind;
     std::string text;
+    // The value to load, for a rule of the kind kOverride.
     const Leaf* leaf = nullptr;
   };
   struct Overrides {
@@ -53,17 +67,19 @@ class KeyRules {
   bool AnyMatches(Kind kind, const std::string& name);
 
   const LoadOptions* options_ = nullptr;
-  // Overrides come last.
+  // The rules, ordered by Kind.
   std::vector<Rule> rules_;
   std::string used_;
   std::unique_ptr<Overrides> overrides_;
+  // The position in `rules_` of each override, by dotted name.
   absl::flat_hash_map<std::string, size_t> override_rules_;
 };
 
-// Whether a dotted name is that of a module's extra state, or lies under one.
+// Returns whether a dotted name is that of a torch module's `_extra_state`, or lies under one.
 bool IsExtraState(std::string_view name);
 
-// Whether a dotted name is `part`, or lies under it.
+// Returns whether the dotted name `name` is `part` or lies under it: "a.b" is within "a", and "ab"
+// is not.
 bool IsWithin(std::string_view name, std::string_view part);
 
 }  // namespace shardkeep

@@ -18,7 +18,8 @@ absl::Status RefuseOpaque(const Typed& value) {
                    ", which cannot be loaded without running its code. Leave it out with `drop`"));
 }
 
-// Objects are restored in the order of their keys, each after those that it holds.
+// A stateful object's place in the order of restoring. Objects are restored in the order of their
+// keys, each after the objects that it holds.
 struct Turn {
   Path path;
   FlatState::Object* opened = nullptr;
@@ -35,7 +36,7 @@ struct Turn {
 }  // namespace
 
 std::optional<Region> LoadPlan::Fit(Region region, const Dims& saved, Padding padding) {
-  // The dimensions that only one of them has are trailing ones.
+  // A dimension that only the region or only the saved tensor has is a trailing one of extent 1.
   region.box.offset.resize(saved.size(), 0);
   region.box.shape.resize(saved.size(), 1);
   region.strides.resize(saved.size(), 1);
@@ -93,7 +94,8 @@ absl::Status LoadPlan::Apply(const KeyRules& rules, MatchReport& late) {
     }
   }
   std::sort(turns.begin(), turns.end());
-  // The later objects have their turns after a failure too, since other ranks may wait in theirs.
+  // After a failure the later objects are still restored, because other ranks may be waiting in
+  // those objects' collectives.
   absl::Status failure;
   for (const Turn& turn : turns) {
     const Path& path = turn.path;

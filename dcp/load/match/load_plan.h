@@ -1,4 +1,5 @@
-// Everything that a load will do to one rank's state, worked out before any of it is done.
+// Everything that a load will do to one rank's state, worked out before any of it is done. The
+// matcher and SavedSubtree add to the plan, and Loader, Read and Gather carry it out.
 #pragma once
 
 #include <deque>
@@ -14,55 +15,66 @@
 
 namespace shardkeep {
 
-// Its deques keep their items in place as they grow, because requests and values point into them.
+// Several members are deques, because requests and values point into their items, and a deque keeps
+// its items in place as it grows.
 struct LoadPlan {
+  // A plain value to load. A request fills `bytes`, and DecodeValues decodes them into `*into`.
   struct Value {
     LeafRef stored;
     State* into = nullptr;
     std::string bytes;
   };
-  // A state that is put at a path under a node once everything is read.
+  // An assignment that waits until everything is read: Apply puts `state` at `path` under `node`.
   struct Change {
     State* node = nullptr;
     Path path;
     State state;
   };
 
-  // Elements that do not come from the origin. `from` contains the box of `to`.
+  // A copy of elements that do not come from the load's source: an override, or zeros for padding.
+  // `from` contains the box of `to`.
   struct Copy {
     Region from;
     Region to;
-    // For the error of a cast.
+    // The key to name in the error if a cast overflows.
     const Path* key = nullptr;
   };
 
-  // Plans to fill a region of a tensor from a saved one of another shape, as far as they overlap.
-  // Returns the region to read into, with as many dimensions as were saved, if there is any.
+  // Fits `region`, a part of a live tensor, to a tensor that was saved with the different shape
+  // `saved`. Returns the part of `region` that lies within that shape, with as many dimensions as
+  // `saved`, or nullopt if no part does. With Padding::kZeros, also plans to zero the rest.
   std::optional<Region> Fit(Region region, const Dims& saved, Padding padding);
 
+  // Plans to read the plain value `stored` into `into`, which must stay in place until DecodeValues
+  // has run.
   absl::Status AddValue(const LeafRef& stored, State& into);
 
-  // As LoadOptions::vet.
+  // A check of a pickled or opaque value, whose error refuses the load. See LoadOptions::vet.
   using Vet = std::function<absl::Status(const Typed&)>;
+  // Returns `options.vet` or, if that is null, a check that refuses opaque values.
   static Vet VetOf(const LoadOptions& options);
-  // Once the requests for the values are filled. Takes each value off the list as it goes.
+  // Decodes `values`, whose requests must have been filled, and removes each from the list as it
+  // goes. Calls `vet`, unless it is null, with each pickled or opaque value.
   absl::Status DecodeValues(const Vet& vet = nullptr);
 
-  // Makes the changes, and restores the stateful objects. Runs the caller's code. `late` gets what
-  // the objects have found, and a warning for one that fails and is forgiven.
+  // Assigns `collections` and `changes`, and restores the stateful objects, which runs the caller's
+  // code. Adds to `late` the keys that the objects find missing or unexpected, and a warning for
+  // each object whose failure `rules` forgives.
   absl::Status Apply(const KeyRules& rules, MatchReport& late);
 
+  // The flattened states that are being loaded: the caller's state, and the value of each PerRank.
   std::deque<FlatState> states;
+  // The catalogs of per-rank subtrees, which LeafRefs and SavedSubtrees point into.
   std::deque<Catalog> subtrees;
-  // Of names that are one tensor in the state, and so must have been saved with equal contents.
+  // Pairs of saved tensors that are one tensor in the state, and so must have equal contents.
   std::vector<Comparison> ties;
   std::vector<ReadRequest> requests;
-  // The tensors of the caller that the requests write into.
+  // The caller's tensors that the requests and copies write into.
   std::vector<const Array*> targets;
   std::vector<Copy> copies;
   std::deque<Value> values;
   std::deque<Change> changes;
-  // What goes into PerRank::all().
+  // For each matched PerRank, the map that Apply puts into its all().
   std::deque<std::pair<PerRank*, Map>> collections;
 };
 

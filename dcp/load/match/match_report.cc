@@ -106,7 +106,7 @@ absl::Status MatchReport::Enforce(const LoadOptions& options, bool takes_any,
                                   const FormatQuirks& quirks) const {
   const bool is_idle = !takes_any && (!report.missing.empty() || !report.mismatched.empty());
   const std::vector<Policy> policies = is_idle ? PoliciesOf({}) : PoliciesOf(options);
-  // Without `strict`, a policy of its own does not reach a module's extra state.
+  // With `strict` off, a module's extra state fails no load, even if a policy is set to kError.
   const auto counts = [&](const std::string& key) {
     return is_idle || options.strict || !IsExtraState(key);
   };

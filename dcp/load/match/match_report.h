@@ -1,4 +1,6 @@
-// How the ranks' states compare with a checkpoint, and whether the load may go on.
+// How the ranks' states compare with a checkpoint, and whether the load may go on. The matcher
+// fills a MatchReport on each rank, and Loader merges the reports on rank 0 and enforces the
+// policies.
 #pragma once
 
 #include <string>
@@ -11,41 +13,50 @@
 
 namespace shardkeep {
 
-// What a rank does with a saved entry. The bits of all ranks are combined.
+// An entry's "mark" is a byte of the four bits below, which say what a rank does with the entry.
+// The marks of all ranks are combined by bitwise OR.
+//
+// The state has a place for the entry, whether or not the entry fits there.
 inline constexpr char kUsed = 1;
-// It lies inside a stateful object or beside wanted tensors, where it may not go unused.
+// The entry lies inside a stateful object or beside wanted tensors. If no rank uses it, it is an
+// "intruder", to which LoadOptions::on_unexpected applies.
 inline constexpr char kIntrudes = 2;
-// It is used, and fits what it is wanted as.
+// The entry is used and fits, so it is really loaded. Not set for a plain value that a stateful
+// object is handed without having asked for it.
 inline constexpr char kTaken = 4;
-// An object takes it if no rank uses it.
+// A stateful object takes the entry if no rank uses it. See spare_keys.h.
 inline constexpr char kSpare = 8;
 
-// Sets in `bytes` the bits of `more`.
+// ORs `more` into `bytes`, which is first lengthened with zeros if it is the shorter.
 void AddBits(const std::string& more, std::string& bytes);
 
+// What one rank found in matching its state or, after Merge, what several ranks found.
 struct MatchReport {
-  // A byte of those bits for each entry of the checkpoint.
+  // The mark of each entry of the catalog.
   std::string marks;
-  // As in KeyRules.
+  // A byte for each key rule, which is nonzero if the rule has matched. See KeyRules::used.
   std::string used_rules;
   LoadReport report;
-  // The unexpected keys that are marked with kIntrudes.
+  // The keys in `report.unexpected` to which LoadOptions::on_unexpected applies.
   std::vector<std::string> intruders;
 
   std::string Encode() const;
-  // Adds another rank's findings, leaving out repeats.
+  // Adds another rank's report, as Encode returned it, and leaves out repeats.
   absl::Status Merge(std::string_view encoded);
 
-  // Adds the entries that `entry_marks` shows to be unused. `base` is where the keys lie, or null.
+  // Lists as unexpected the entries that `entry_marks` shows to be unused, apart from those that
+  // `keys` hides. `base` is the path of the PerRank that holds the keys, or null.
   void AddUnexpected(const SavedKeys& keys, const std::string& entry_marks, const Path* base);
 
-  // FailedPrecondition, with every reason, if the policies forbid the load. Whatever they say, a
-  // load that wants something must take something.
+  // Returns FailedPrecondition, with every reason, if the policies of `options` forbid the load.
+  // `takes_any` says whether the job loads anything at all. If it does not, a missing or mismatched
+  // key is an error whatever the policies say.
   absl::Status Enforce(const LoadOptions& options, bool takes_any,
                        const FormatQuirks& quirks) const;
 };
 
-// The policies for missing, unexpected and mismatched keys, with `strict` filled in.
+// Returns the policies for missing, unexpected and mismatched keys, in that order. `options.strict`
+// decides each policy that is not set.
 std::vector<Policy> PoliciesOf(const LoadOptions& options);
 
 }  // namespace shardkeep

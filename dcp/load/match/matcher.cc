@@ -12,17 +12,19 @@
 namespace shardkeep {
 namespace {
 
-// The leaves of a state that is being loaded are the caller's to change.
+// Returns the node of a leaf for writing. The cast is safe because the caller of a load passes a
+// mutable state.
 State* NodeOf(const Leaf& leaf) { return const_cast<State*>(leaf.node); }
 
-// Whether other ranks are expected to want the same elements.
+// Returns whether other ranks are expected to want the same elements of `leaf` as this rank.
 bool IsReplicated(const Leaf& leaf, int world_size) {
   if (leaf.sharding == nullptr) return world_size > 1;
   const MeshLayout* layout = leaf.sharding->mesh_layout();
   return layout != nullptr && Volume(layout->AxesOf(Placement::Kind::kShard)) < layout->mesh.size();
 }
 
-// Whether a value can be put at `path` by adding keys to maps, or in place of an empty root.
+// Returns whether a value can be put at `path` by adding keys to maps, or in place of an empty
+// root.
 bool HasRoom(const State& root, const Path& path) {
   const State* node = &root;
   for (auto key = path.begin(); key != path.end(); ++key) {
@@ -36,8 +38,9 @@ bool HasRoom(const State& root, const Path& path) {
   return path.empty() && root == Map();
 }
 
-// An 8-bit float means nothing without the scale that was saved beside it, as `weight_scale_inv` is
-// beside `weight`. Refuses to cast one of these entries if its scale is not loaded too.
+// Refuses to cast one of `entries`, which are 8-bit floats, if a scale was saved beside it and is
+// not loaded too. Such a tensor means nothing without its scale, as `weight` needs
+// `weight_scale_inv`.
 absl::Status RefuseUnscaled(SavedSubtree& subtree, const std::vector<int>& entries) {
   if (entries.empty()) return absl::OkStatus();
   const std::vector<Entry>& saved = subtree.catalog().entries;
@@ -61,6 +64,7 @@ absl::Status RefuseUnscaled(SavedSubtree& subtree, const std::vector<int>& entri
   return absl::OkStatus();
 }
 
+// Does the work of one call of Match.
 class Matcher {
  public:
   Matcher(SavedSubtree& subtree, FlatState& flat)
@@ -119,7 +123,8 @@ class Matcher {
   bool Forgives(const Leaf& leaf) const { return context_.rules.Forgives(flat_.inside, leaf.path); }
   int FirstOfTie(int i) const { return flat_.leaves[i].tied_to < 0 ? i : flat_.leaves[i].tied_to; }
 
-  // What fills the memory of a leaf, and of those tied to it.
+  // Returns the saved tensor that fills the memory of leaf `i` and of the leaves tied to it, or
+  // nullopt if none does yet.
   std::optional<LeafRef>& TiedRefOf(int i) { return tied_refs_[FirstOfTie(i)]; }
 
   static std::string KindOf(const Leaf& leaf) {
@@ -151,7 +156,8 @@ class Matcher {
     return absl::OkStatus();
   }
 
-  // False if nothing was saved for the leaf.
+  // Matches leaf `i` with `entry`, which is negative if no entry has the leaf's name. Returns false
+  // if nothing was saved for the leaf.
   absl::StatusOr<bool> MatchLeaf(int i, int entry) {
     const Leaf& leaf = flat_.leaves[i];
     if (leaf.kind == EntryKind::kValue) return Replace(leaf, entry);
@@ -185,7 +191,9 @@ class Matcher {
     return true;
   }
 
-  // A map or list by number has a value for each key. Anything else is every saving rank's.
+  // Claims for a PerRank the entries under its path that were not saved per rank, and returns
+  // whether it did. A saved list, or a map whose keys are numbers, has one value for each key.
+  // Anything else counts as the value of every rank that saved.
   bool ClaimPlain(const Leaf& leaf, int entry) {
     PerRank* own = NodeOf(leaf)->As<PerRank>();
     if (entry >= 0 && own->value().As<State::Object>() == nullptr) return false;
@@ -205,7 +213,7 @@ class Matcher {
     if (!by_number) {
       claim.plain.clear();
       claim.key = context_.rank;
-      // Others need only be counted.
+      // The other ranks' keys need only be counted, unless OnResize::kAll wants their values.
       for (int rank = 0; rank < subtree_.catalog().world_size; ++rank) {
         auto& taken = claim.plain[rank];
         if (rank == context_.rank || own->on_resize() == OnResize::kAll) taken = entries;
@@ -215,6 +223,8 @@ class Matcher {
     return true;
   }
 
+  // Plans to read `stored` into tensor leaf `i`. If a tied leaf already fills that memory, plans to
+  // compare the two saved tensors instead.
   absl::Status Fill(int i, const LeafRef& stored) {
     const Leaf& leaf = flat_.leaves[i];
     LoadPlan& plan = context_.plan;
@@ -239,6 +249,8 @@ class Matcher {
     return absl::OkStatus();
   }
 
+  // Plans to replace a plain leaf with `entry` or, if that is negative, with the subtree that was
+  // saved under the leaf's path. Returns false if the leaf is to be reported as missing.
   absl::StatusOr<bool> Replace(const Leaf& leaf, int entry) {
     std::vector<SavedKeys::Below> entries = {{entry, {}}};
     if (entry < 0) {
@@ -268,6 +280,8 @@ class Matcher {
 
   bool IsUsed(int entry) { return (subtree_.marks()[entry] & kUsed) != 0; }
 
+  // Plans to add to an object's state the plain values that were saved for the object and that its
+  // state lacks. Marks all of the object's entries with kIntrudes.
   absl::Status HandFurtherValues(FlatState::Object& object) {
     for (auto& [entry, rest] : subtree_.keys().Subtree(object.path)) {
       if (subtree_.IsBesideRoot(object.path, entry)) continue;
@@ -291,14 +305,15 @@ class Matcher {
   LoadContext& context_;
   FlatState& flat_;
   std::vector<std::optional<LeafRef>> tied_refs_;
-  // By the first leaf of a tie.
+  // Whether `overrides` fills a leaf. Tied leaves use the position of the first of them.
   std::vector<bool> overridden_;
   std::vector<PerRankClaim> claims_;
   // The entries that are cast from a floating type of 8 bits.
   std::vector<int> widened_;
 };
 
-// The rank's own copy if that has the key, else the first that has it, else -1.
+// Returns the copy of a per-rank entry that has `key`: the copy of `rank` if that has the key, and
+// otherwise the first that has it. Returns -1 if no copy has the key.
 int CopyWithKey(const Entry& entry, int rank, int64_t key) {
   const std::vector<int64_t>& keys = entry.copies->keys;
   if (const int own = CopyHeldBy(entry, rank); own >= 0 && keys[own] == key) return own;

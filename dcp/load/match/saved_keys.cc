@@ -12,7 +12,8 @@
 namespace shardkeep {
 namespace {
 
-// "model" and "model." mean the same.
+// Returns what follows the dotted `name` in `path`, or nullopt if `path` is not at or under that
+// name. "model" and "model." mean the same.
 std::optional<Path> After(const Path& path, std::string_view name) {
   if (name.ends_with('.')) name.remove_suffix(1);
   return name.empty() ? path : StripPrefix(path, name);
@@ -23,7 +24,8 @@ Path StepsOf(const std::string& name) {
   return {steps.begin(), steps.end()};
 }
 
-// Returns the position of the rename that applied, or -1. A side part is not under the root's name.
+// Applies the first matching rename to `path`, and returns its position, or -1 if none matches. A
+// rename of the root does not move a side part (see FormatQuirks::side_parts).
 int Apply(const SavedKeys::Renames& rename, bool is_side_part, Path& path) {
   for (int r = 0; r < std::ssize(rename); ++r) {
     const std::optional<Path> rest = After(path, rename[r].first);
@@ -74,7 +76,7 @@ absl::Status SavedKeys::Rename(const FormatQuirks& quirks, const std::string& pr
   return absl::OkStatus();
 }
 
-// Notes that are renamed take the place of those that were saved under their new name.
+// Fills `notes_`. Renamed notes take the place of the notes that were saved under their new name.
 void SavedKeys::TakeNotes(const Catalog& catalog, const std::string& prefix, const Renames& rename,
                           const std::function<bool(const Path&)>& skip) {
   std::vector<Note> renamed;
@@ -92,7 +94,8 @@ void SavedKeys::TakeNotes(const Catalog& catalog, const std::string& prefix, con
     });
   });
   std::ranges::move(renamed, std::back_inserter(notes_));
-  // A module of version 1 has no note, and needs one where it is taken out of its state_dict.
+  // Inside a state_dict, a module of version 1 has no note. The module needs one when a prefix or a
+  // rename takes it out of that state_dict.
   const auto take_out = [&](const Path& from, Path to) {
     if (!LiesInStateDict(catalog.notes, from) || catalog.quirks.IsSidePart(from)) return;
     if (LiesInStateDict(notes_, to) || (skip && !to.empty() && skip(to))) return;

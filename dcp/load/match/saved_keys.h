@@ -1,4 +1,6 @@
-// The keys of a catalog, as a load sees them after its prefix and renames.
+// The keys of a catalog as a load sees them, after its `prefix` and `rename`, and their lookup by
+// path or by dotted name. SavedSubtree, exports, Diff and dcp/run/foreign_resume.cc find entries
+// through SavedKeys.
 #pragma once
 
 #include <functional>
@@ -12,44 +14,53 @@
 
 namespace shardkeep {
 
-// Not thread-safe.
+// Entries are identified by their positions in the catalog. Not thread-safe.
 class SavedKeys {
  public:
   using Renames = std::vector<std::pair<std::string, std::string>>;
 
+  // What Match returns for a path that no entry matches, and for a path whose dotted name fits
+  // several entries or is shared with another wanted path.
   static constexpr int kAbsent = -1;
   static constexpr int kAmbiguous = -2;
 
-  // Refuses a prefix that selects nothing, and renames that give two keys one path. `skip`, which
-  // may be null, hides keys by their new paths.
+  // Returns the keys of `catalog`, which must outlive the result. Refuses a prefix that selects
+  // nothing, and renames that give two keys one path. `skip`, which may be null, is given each path
+  // after renaming, and returns whether to hide the key.
   static absl::StatusOr<SavedKeys> Make(const Catalog& catalog, const std::string& prefix = "",
                                         const Renames& rename = {},
                                         const std::function<bool(const Path&)>& skip = nullptr);
 
-  // The saved names of the renames that match no key.
+  // Returns the saved name of each rename that matches no key.
   const std::vector<std::string>& idle_renames() const { return idle_renames_; }
 
-  // The catalog's notes under their new paths, without those that are hidden.
+  // Returns the catalog's notes under their renamed paths, without the hidden ones.
   const std::vector<Note>& notes() const { return notes_; }
-  // Those at and under the dotted name of a path, with what remains of their paths.
+  // Returns the notes at and under the dotted name of `path`, with their paths relative to it.
   std::vector<Note> NotesUnder(const Path& path) const;
 
-  // Null for an entry that is hidden, or outside the prefix.
+  // Returns the path of an entry after the prefix and renames. Returns null if the entry is hidden,
+  // lies outside the prefix, or has lost its place to a renamed key.
   const Path* PathOf(int entry) const { return paths_[entry]; }
 
-  // Whether some saved path starts with these very keys.
+  // Returns whether some saved path starts with exactly the keys of `path`. Dotted names are not
+  // compared.
   bool HasNode(const Path& path) const { return tree_.Find(path) != PathTree::kNone; }
 
-  // The entry for each wanted path: the one with that very path, or else, of the entries and paths
-  // that are left, the one with its dotted name. A path that leads to a saved subtree has none.
+  // Returns, for each wanted path, its entry, kAbsent or kAmbiguous. Equal paths are paired first.
+  // The remaining paths and entries are then paired by dotted name, so that {"a", "b"} finds
+  // {"a.b"}. A path that leads to a saved subtree gets kAbsent.
   std::vector<int> Match(const std::vector<const Path*>& wanted);
 
+  // An entry of a subtree, with its path relative to the root of that subtree.
   struct Below {
     int entry = 0;
     Path rest;
   };
-  // The entries at and under a path or, if no saved path starts that way, under its dotted name.
+  // Returns the entries at and under `path`. If no saved path starts with those keys, looks under
+  // the dotted name of `path` instead.
   std::vector<Below> Subtree(const Path& path);
+  // Returns the entries at and under a dotted name, in the catalog's order.
   std::vector<Below> SubtreeNamed(const std::string& name);
 
  private:
@@ -59,16 +70,17 @@ class SavedKeys {
   absl::Status Rename(const FormatQuirks& quirks, const std::string& prefix, const Renames& rename);
   void TakeNotes(const Catalog& catalog, const std::string& prefix, const Renames& rename,
                  const std::function<bool(const Path&)>& skip);
-  // The first of names_ that is not before `name`.
+  // Returns the first item of `names_` that does not sort before `name`.
   std::vector<Named>::const_iterator Seek(const std::string& name);
 
+  // For each entry, what PathOf returns.
   std::vector<const Path*> paths_;
-  // The paths that differ from the catalog's.
+  // Owns the paths that `paths_` points to if there is a prefix or a rename.
   std::vector<Path> changed_;
   std::vector<std::string> idle_renames_;
   std::vector<Note> notes_;
   PathTree tree_;
-  // Sorted. Made when first needed.
+  // The dotted name and the entry of each visible key, sorted. Seek fills the list on first use.
   std::vector<Named> names_;
 };
 

@@ -11,7 +11,7 @@
 namespace shardkeep {
 namespace {
 
-// The node at `path`, with the maps, lists and tuples on the way made if they are not there.
+// Returns the node at `path`, and makes the maps, lists and tuples on the way that are not there.
 State& Descend(State& root, const Path& path) {
   State* node = &root;
   for (const Key& key : path) {
@@ -36,6 +36,8 @@ absl::Status CheckIsTree(const std::vector<SavedKeys::Below>& entries) {
   return status.ok() ? status : absl::FailedPreconditionError(status.message());
 }
 
+// Returns the entries under the dotted `names`, or all entries if `names` is empty, with their
+// paths from the root.
 absl::StatusOr<std::vector<SavedKeys::Below>> Select(SavedKeys& saved,
                                                      const std::vector<std::string>& names) {
   if (names.empty()) return saved.Subtree({});
@@ -77,7 +79,7 @@ absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& nam
   into = Map();
   SK_ASSIGN_OR_RETURN(SavedSubtree subtree, SavedSubtree::OfSource(context, "", {}));
   SK_ASSIGN_OR_RETURN(const auto entries, Select(subtree.keys(), names));
-  // Growing a step at a time would move thousands of large requests again and again.
+  // Without a reserve, the vector would move thousands of large requests again and again.
   context.plan.requests.reserve(entries.size() * std::min(subtree.catalog().world_size, 8));
   if (!entries.empty()) SK_RETURN_IF_ERROR(subtree.Grow(entries, into));
   return context.JudgeBorrowed();

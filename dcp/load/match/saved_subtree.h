@@ -1,4 +1,8 @@
-// The saved leaves that one state tree is loaded from: a whole checkpoint, or one rank's PerRank.
+// The saved leaves that one state tree is loaded from: all of the load's source, or one rank's copy
+// of a PerRank. The matcher takes entries from a SavedSubtree, and Read and Gather call GrowWhole.
+//
+// To "grow" a node is to plan to build it from saved entries, with newly allocated tensors, where
+// the caller's state has no tensors to fill.
 #pragma once
 
 #include <set>
@@ -13,38 +17,48 @@
 
 namespace shardkeep {
 
-// What the parts of one rank's load share.
+// What Loader, the matcher and the SavedSubtrees of one rank's load share.
 struct LoadContext {
   const LoadSource& source;
   const Backend& backend;
   int rank = 0;
   int world_size = 1;
-  // For Read and Gather: sharded tensors may be made whole, and a PerRank gets every saved value.
+  // Whether the call is a Read or a Gather. Sharded tensors may then be grown whole, and a PerRank
+  // gets every saved value.
   bool reading = false;
   OnDiffering on_differing = OnDiffering::kError;
   KeyRules rules;
   LoadPlan plan;
   MatchReport matches;
-  // Keys whose copies differ, and of which this rank gets another rank's.
+  // The quoted keys whose saved copies differ, and for which this rank gets the lowest rank's copy
+  // because it has none of its own.
   std::vector<std::string> borrowed;
-  // Those of them that are not interchangeable.
+  // The keys in `borrowed` whose copies are not interchangeable (see IsInterchangeable).
   std::vector<std::string> unmarked;
-  // As Loader::unfilled.
+  // The leaves that the load leaves wholly or partly unfilled. Loader::unfilled returns this set.
   std::set<std::string> unfilled;
 
-  // Refuses the unmarked keys unless `on_differing` allows them, and warns of the borrowed ones.
+  // Returns an error if there are `unmarked` keys and `on_differing` is kError. Otherwise adds a
+  // warning to `matches` if there are `borrowed` keys.
   absl::Status JudgeBorrowed();
 };
 
+// A catalog with its keys, and this rank's mark for each entry. The LoadContext must outlive it.
 class SavedSubtree {
  public:
+  // Returns the whole of the load's source, with `prefix`, `rename` and the key rules applied. Adds
+  // a warning for each rename that matches no key.
   static absl::StatusOr<SavedSubtree> OfSource(LoadContext& context, const std::string& prefix,
                                                const SavedKeys::Renames& rename);
-  // Reads the catalog of the subtree. The rules for keys apply if it is for a PerRank at `path`.
+  // Returns the subtree of `holder`, a copy of a per-rank entry, and may read storage for its
+  // catalog. `path` is the path of the PerRank that is loaded. If it is null, `parts` and `drop`
+  // hide nothing.
   static absl::StatusOr<SavedSubtree> OfPerRank(LoadContext& context, const LeafRef& holder,
                                                 const Path* path = nullptr);
 
-  // The same for entries of the origin that were not saved per rank, with the copies of `rank`.
+  // Returns a subtree of `entries`, which were not saved per rank but are loaded into a PerRank.
+  // Uses the copies of `rank`, or the first copy where that rank has none. `path` means what it
+  // means for OfPerRank.
   static absl::StatusOr<SavedSubtree> OfPlain(LoadContext& context,
                                               const std::vector<SavedKeys::Below>& entries,
                                               int rank, const Path* path);
@@ -52,34 +66,40 @@ class SavedSubtree {
   LoadContext& context() const { return context_; }
   const Catalog& catalog() const { return catalog_; }
   SavedKeys& keys() { return keys_; }
-  // As in Findings.
+  // Returns this rank's mark for each entry: a byte of the bits in match_report.h, such as kUsed.
   std::string& marks() { return marks_; }
 
-  // The copy of an entry that this rank loads, whole or `into` a tensor. Marks the entry as used.
+  // Returns the copy of `entry` that this rank loads, and marks the entry as used and taken. `into`
+  // is the tensor leaf that will be filled, or null if the entry is loaded whole.
   absl::StatusOr<LeafRef> Take(int entry, const Leaf* into = nullptr);
-  // Plans to read a plain value.
+  // Takes the plain value `entry`, and plans to read it into `into`.
   absl::Status TakeValue(int entry, State& into);
 
-  // Whether `object` is the root, and the entry is of a part that another trainer or a Checkpointer
-  // has saved beside it.
+  // Returns whether the stateful object at the path `object` is the root of the state, and `entry`
+  // was saved beside that object and not in it: in another trainer's side part, or among a
+  // Checkpointer's assets or extras.
   bool IsBesideRoot(const Path& object, int entry) const;
 
-  // Whether the same ranks are loading, and only others than this one had the entry.
+  // Returns whether the load has the world size of the save, and only other ranks than this one had
+  // `entry`. Always false for a Read or a Gather, and within a PerRank.
   bool IsOfOthers(int entry) const;
-  // Those of the entries for which that is not so.
+  // Returns `entries` without those for which IsOfOthers is true.
   std::vector<SavedKeys::Below> Own(std::vector<SavedKeys::Below> entries) const;
 
-  // A value that is telling, now. It does not mark the entry.
+  // Returns at once the param-group value `entry` (see IsParamGroups), without marking the entry.
   absl::StatusOr<State> Tell(int entry) const;
 
-  // Whether Grow would take an entry.
+  // Returns whether Grow, without `gather`, accepts `entry`. Except in a Read or a Gather, Grow
+  // refuses a tensor that was saved sharded, and a per-rank value of another world size.
   bool CanGrow(int entry) const { return CheckGrowable(catalog_.entries[entry]).ok(); }
-  // Plans to make `into` the tree of these entries, with new tensors. `into` must stay in place.
-  // With `gather`, it also takes tensors that were saved sharded.
+  // Plans to make `into` the tree of `entries`, which must not be empty, with newly allocated
+  // tensors. `into` must stay in place until the plan has been carried out. With `gather`, tensors
+  // that were saved sharded are accepted too, and made whole.
   absl::Status Grow(const std::vector<SavedKeys::Below>& entries, State& into, bool gather = false);
-  // Plans to make `into` a copy of a per-rank entry.
+  // Plans to make `into` the tree that copy `copy` of a per-rank entry holds.
   static absl::Status GrowCopy(LoadContext& context, int entry, int copy, State& into);
-  // Plans to put every copy of a per-rank entry in `all`, by key.
+  // Plans to put the copies of a per-rank entry in `all`, by key. Of copies with equal keys, the
+  // first is taken.
   static absl::Status GrowAll(LoadContext& context, int entry, Map& all);
 
  private:
@@ -93,6 +113,7 @@ class SavedSubtree {
 
   static absl::StatusOr<SavedSubtree> OfSubtree(LoadContext& context, const Catalog& sub_catalog,
                                                 std::vector<LeafRef> stored, const Path* path);
+  // Returns the copy of `saved` that this rank may load as its own, or -1 if there is none.
   absl::StatusOr<int> OwnCopyFor(const Entry& saved, const Leaf* into) const;
   absl::Status CheckGrowable(const Entry& saved) const;
   absl::Status GrowTensor(int entry, State& into);
@@ -101,15 +122,16 @@ class SavedSubtree {
   LoadContext& context_;
   const Catalog& catalog_;
   SavedKeys keys_;
-  // For a subtree, by entry.
+  // Within a PerRank, where the data of each entry is stored. Empty for the whole source.
   std::vector<LeafRef> stored_;
   std::string marks_;
-  // The new tensors by entry, so that tied ones come back tied.
+  // The tensors that Grow has allocated, by the entry that stores their data, so that tied tensors
+  // come back tied.
   absl::flat_hash_map<int, State::Tensor> grown_;
 };
 
-// Plans to make `into` the tree of the keys under these dotted names, or of all keys if there are
-// none, with whole tensors.
+// Plans to make `into` the tree of the keys under the dotted `names`, or of all keys if `names` is
+// empty, with whole tensors. Fails if nothing is saved under one of the names.
 absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& names, State& into);
 
 }  // namespace shardkeep

@@ -7,7 +7,9 @@
 namespace shardkeep {
 namespace {
 
-// One checkpoint may have state_dicts with notes beside tensors whose versions are unknown.
+// Returns the version to assume for a module among `entries` that has no note. The answer depends
+// on the entries, because one checkpoint may have state_dicts with notes beside tensors whose
+// versions are unknown.
 Saved::Versions VersionsOf(const Catalog& catalog, const std::vector<SavedKeys::Below>& entries) {
   absl::flat_hash_set<std::string> noted;
   for (const Note& note : catalog.notes) {

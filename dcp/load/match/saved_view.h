@@ -1,4 +1,5 @@
-// What the binder shows a stateful object of a checkpoint, when it asks the object to prepare.
+// Builds the Saved that a stateful object is shown in Stateful::Prepare. PrepareState in matcher.cc
+// calls SavedFor for each object.
 #pragma once
 
 #include <functional>
@@ -8,8 +9,9 @@
 
 namespace shardkeep {
 
-// For the object at `path`. `inside` and `skip` are as in FlatState::Context. The result refers to
-// all the arguments.
+// Returns what `subtree` holds for the object at `path`. `inside` is the path of the enclosing
+// PerRank, or null. `skip`, which may be null, says which paths the load leaves out. The result
+// refers to all the arguments, which must outlive it.
 Saved SavedFor(SavedSubtree& subtree, const Path* inside, const Path& path,
                const std::function<bool(const Path&)>& skip);
 

@@ -21,14 +21,15 @@ bool HoldsWantedTensor(const State& node) {
   return IsWantedTensor(node) || AnyChild(node, HoldsWantedTensor);
 }
 
-// Whether the load goes through a node key by key.
+// Returns whether a load goes through `node` key by key, instead of treating it as one leaf.
 bool IsOpenContainer(const State& node) {
   if (const Map* map = node.As<Map>()) return !map->empty();
   return node.items() != nullptr && !node.is_plain();
 }
 
-// Follows a saved path from `start`, which is at `path`, to the container that lacks its next key.
-// Leaves the rest of the path in `rest`. Null if the path leads into a leaf or an object.
+// Follows the saved path `rest` from `start`, which is at `path`, and returns the container that
+// lacks the next key. Leaves the keys that were not followed in `rest`. Returns null if the path
+// leads into a leaf or an object, or if the state has all of its keys.
 const State* FindLastContainer(const SavedKeys& keys, const State& start, Path path, Path& rest) {
   const State* node = &start;
   while (!rest.empty()) {
@@ -51,6 +52,8 @@ const State* FindLastContainer(const SavedKeys& keys, const State& start, Path p
   return nullptr;
 }
 
+// Search groups the unused entries by the container and the key that they would be added under.
+// Sort then decides which groups are spares and which are intruders.
 class ContainerSearch {
  public:
   explicit ContainerSearch(SavedSubtree& subtree) : subtree_(subtree) {}
@@ -96,11 +99,12 @@ class ContainerSearch {
 
  private:
   struct Traits {
+    // Whether the container takes everything that was saved in it.
     bool takes_all = false;
-    // Among its own children.
+    // Whether a direct child is a plain value, and whether one is a tensor.
     bool has_value = false;
     bool has_tensor = false;
-    // At any depth, outside objects.
+    // Whether there is a tensor at any depth, outside stateful objects.
     bool holds_tensor = false;
   };
 

@@ -1,4 +1,5 @@
-// One stored copy of a leaf, and the requests that read it.
+// A reference to one stored copy of a leaf, which makes the requests that read it. The matcher,
+// exports, Diff, Verify and cli/listing.cc get at saved data through LeafRefs.
 #pragma once
 
 #include <cstddef>
@@ -11,37 +12,46 @@
 
 namespace shardkeep {
 
+// A LeafRef owns nothing: the checkpoint and the catalogs must outlive it.
 struct LeafRef {
-  // Null if this rank cannot read the data. Then only the functions that make requests work.
+  // The checkpoint that has the data, or null if this rank cannot read the data itself. Locate,
+  // ReadSubtree and ReadValues must not be called if it is null.
   CheckpointReader* checkpoint = nullptr;
   const Catalog* catalog = nullptr;
-  // The entry of the catalog, and which of its copies.
+  // The position of the entry in `catalog`, and the number of the entry's copy.
   int entry = 0;
   int copy = 0;
-  // As in Record.
+  // 0 for the entry itself, or k + 1 for the data of leaf k of a per-rank entry's subtree.
   int part = 0;
-  // The catalog entry, or for a part, the entry of the subtree's catalog.
+  // The description of the leaf: an entry of `catalog` or, if `part` is not 0, of the subtree's
+  // catalog.
   const Entry* leaf = nullptr;
 
   static LeafRef Of(CheckpointReader& checkpoint, int entry, int copy);
 
-  // For a per-rank entry: the catalog of this copy's subtree, and one of its leaves.
+  // For a per-rank entry: reads and checks the catalog of this copy's subtree, on this thread.
   absl::StatusOr<Catalog> ReadSubtree() const;
+  // For a per-rank entry: returns a reference to a leaf of `subtree`, the catalog of this copy.
   LeafRef Inside(const Catalog& subtree, int leaf_number) const;
 
-  // For anything but a tensor entry: its one run of bytes.
+  // Returns where the leaf's one run of bytes lies. Not for a tensor entry of `catalog`, which may
+  // have several pieces.
   absl::StatusOr<Extent> Locate() const;
-  // Adds the request that fills `bytes`.
+  // Adds to `requests` the request that fills `bytes` with the leaf's encoding. `bytes` must stay
+  // in place until the request is filled.
   absl::Status RequestBytes(std::string& bytes, std::vector<ReadRequest>& requests) const;
-  // For a plain value: what those bytes mean.
+  // For a plain value: decodes the `bytes` that RequestBytes asked for. An error names the key.
   absl::StatusOr<State> Decode(std::string_view bytes) const;
 
-  // For a tensor: adds the requests that fill `into`.
+  // For a tensor: adds to `requests` the requests that fill `into`. `shared` says whether other
+  // ranks are likely to read the same bytes.
   absl::Status Request(const Region& into, bool shared, std::vector<ReadRequest>& requests) const;
-  // Adds the requests that put these `elements` of `box`, in row-major order, at `out`.
+  // For a tensor: adds the requests that put a range of the elements of `box`, numbered in
+  // row-major order, contiguously at `out` as `dtype`.
   absl::Status RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
                                std::vector<ReadRequest>& requests) const;
 
+  // Returns whether both references lead to the same stored bytes, as those of tied tensors do.
   bool IsSameData(const LeafRef& other) const;
 
  private:
@@ -50,7 +60,7 @@ struct LeafRef {
   absl::Status Blame(const absl::Status& damage) const;
 };
 
-// Reads plain values of one checkpoint, on this thread.
+// Reads and decodes plain values, on this thread. All of `values` must be of one checkpoint.
 absl::StatusOr<std::vector<State>> ReadValues(const std::vector<LeafRef>& values);
 
 }  // namespace shardkeep

@@ -9,13 +9,13 @@
 namespace shardkeep {
 namespace {
 
-// From the first byte of a region to its last.
+// Returns the range of addresses from the first byte of a region to its last.
 Range AddressesOf(const Region& region) {
   const auto start = reinterpret_cast<int64_t>(region.data);
   return {start, start + Reach(region.box.shape, region.strides) * SizeOf(region.dtype)};
 }
 
-// Whether the elements of a box have the same addresses in two regions.
+// Returns whether the elements of `box` have the same addresses and dtype in two regions.
 bool Coincide(const Box& box, const Region& a, const Region& b) {
   for (size_t d = 0; d < box.shape.size(); ++d) {
     if (box.shape[d] > 1 && a.strides[d] != b.strides[d]) return false;
@@ -23,7 +23,7 @@ bool Coincide(const Box& box, const Region& a, const Region& b) {
   return a.dtype == b.dtype && a.At(box.offset) == b.At(box.offset);
 }
 
-// Sorted, with those that overlap joined.
+// Returns `ranges` sorted, with those that overlap or touch joined.
 std::vector<Range> Joined(std::vector<Range> ranges) {
   std::ranges::sort(ranges, {}, &Range::start);
   std::vector<Range> joined;
@@ -78,7 +78,7 @@ absl::Status LiveState::DescribeFull(Subtrees& subtrees) {
   for (int e = 0; e < std::ssize(catalog_.entries); ++e) {
     if (IsParamGroups(catalog_.entries[e])) subtrees[{e, 0}] = captured_->bytes(e);
     if (catalog_.entries[e].kind != EntryKind::kPerRank) continue;
-    // Keys that can be ranks are taken for the ranks that had the values.
+    // If every key is a valid rank, each value counts as written by the rank of its key.
     const auto& all = captured_->subtrees(e);
     const bool ranks = all.begin()->first >= 0 && all.rbegin()->first < operation_.size();
     Copies copies;
@@ -164,7 +164,8 @@ absl::Status LiveState::SettleOverlaps(std::vector<ReadRequest>& requests) const
 
 absl::StatusOr<Routes> LiveState::Route(Operation& operation,
                                         std::span<const ReadRequest> requests) {
-  // A rank that has a declared replica of what it wants need not ask the one that would write it.
+  // A rank that has a declared replica of what it wants serves itself, instead of asking the rank
+  // that would write the piece.
   const auto has_replica = [&](const ReadRequest& request) {
     const Entry& entry = catalog().entries[request.entry];
     const Layout& layout = entry.copies->layouts[0];
@@ -186,7 +187,7 @@ absl::StatusOr<Routes> LiveState::Route(Operation& operation,
 absl::StatusOr<std::vector<Batch>> LiveState::Accept(std::span<Order> orders) {
   regions_.clear();
   regions_.reserve(orders.size());
-  // Everything is at hand, so it is all one batch.
+  // All the data is in memory already, so the orders form one batch.
   std::vector<Batch> batches(1);
   for (auto& [request, unsized] : orders) {
     if (unsized) {

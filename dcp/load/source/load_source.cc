@@ -10,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-// Fills a SubtreeList, in which equal texts stand once.
+// Builds a SubtreeList, in which equal texts are stored once.
 struct SubtreeListBuilder {
   void Add(int entry, int copy, const std::string& text, bool damaged) {
     const auto [number, added] = numbers.Add({text, damaged});
@@ -27,6 +27,7 @@ struct SubtreeListBuilder {
   Interner<std::pair<std::string, bool>> numbers;
 };
 
+// Returns whether an entry has an item in Subtrees.
 bool IsSharedAhead(const Entry& entry) {
   return entry.kind == EntryKind::kPerRank || IsParamGroups(entry);
 }

@@ -1,4 +1,6 @@
-// What a load takes its data from, as far as planning needs to know it.
+// The load's source, as far as planning needs to know it: the catalog, the catalogs of per-rank
+// subtrees, and the param-group values. load.cc, convert.cc and LiveState make a LoadSource, and
+// the matcher and exports plan from it.
 #pragma once
 
 #include <map>
@@ -12,33 +14,40 @@
 
 namespace shardkeep {
 
-// Whether an entry is a plain value that tells an object how to lay its state out: the groups of a
-// torch optimizer, whose `param_names` say which parameter each position stands for.
+// Returns whether an entry is a "param-group value": a plain value under the key `param_groups` or
+// `param_names`. A torch optimizer needs these values before it can lay out its state, because they
+// say which parameter each position stands for.
 bool IsParamGroups(const Entry& entry);
 
-// By entry and copy: the encoded catalogs of per-rank entries' subtrees, and the encoded values
-// that are telling. One that is damaged fails only a load that needs it.
+// The data besides the catalog that planning may need, by entry and copy: the encoded catalog of
+// each per-rank subtree, and each encoded param-group value. A damaged item holds its error, and
+// fails only a load that needs the item.
 using Subtrees = std::map<std::pair<int, int>, absl::StatusOr<std::string>>;
 
+// A LoadSource refers to its checkpoint or catalog, which must outlive it.
 class LoadSource {
  public:
-  // A checkpoint that this rank can read.
+  // Makes the source for a checkpoint that this rank can read.
   explicit LoadSource(CheckpointReader& checkpoint)
       : catalog_(&checkpoint.catalog()), checkpoint_(&checkpoint) {}
 
-  // Collective. Data that only some ranks have: each passes the subtrees that it knows.
+  // Collective. Returns a "remote" source, whose data only some ranks have and which arrives in an
+  // exchange. Each rank passes in `known` the items that it has, and every rank gets them all.
   static absl::StatusOr<LoadSource> Remote(Operation& operation, const Catalog& catalog,
                                            const Subtrees& known);
 
   const Catalog& catalog() const { return *catalog_; }
-  // Null if it is remote. Requests then have names and no extents.
+  // Returns the checkpoint, or null for a remote source, whose requests name their data and have no
+  // extents.
   CheckpointReader* checkpoint() const { return checkpoint_; }
 
   LeafRef At(int entry, int copy) const {
     return {checkpoint_, catalog_, entry, copy, 0, &catalog_->entries[entry]};
   }
+  // Returns the catalog of the subtree of `holder`, which is a copy of a per-rank entry.
   absl::StatusOr<Catalog> SubtreeOf(const LeafRef& holder) const;
-  // A value that is telling. None if it lies within a per-rank entry of a remote origin.
+  // Returns a param-group value at once, and reads it on this thread if the source is a checkpoint.
+  // Returns None for a value within a per-rank entry of a remote source.
   absl::StatusOr<State> Tell(const LeafRef& value) const;
 
  private:
@@ -46,16 +55,19 @@ class LoadSource {
 
   const Catalog* catalog_;
   CheckpointReader* checkpoint_ = nullptr;
-  // Most ranks have subtrees of the same structure, so each is kept once.
+  // For a remote source, the distinct items of all ranks' Subtrees. Most ranks have subtrees of the
+  // same structure, so each item is kept once.
   std::vector<absl::StatusOr<std::string>> distinct_;
+  // The position in `distinct_` of each item, by entry and copy.
   std::map<std::pair<int, int>, int64_t> subtrees_;
 };
 
-// Collective. Gives every rank the catalog that rank 0 passes; the others pass null. On rank 0 the
-// result is empty, since it has its own.
+// Collective. Sends rank 0's `catalog` to the other ranks, whose own argument is ignored and may be
+// null. Returns the catalog on those ranks, and an empty one on rank 0, which has its own.
 absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalog);
 
-// Reads all the subtrees and telling values of a checkpoint.
+// Reads all the per-rank catalogs and param-group values of a checkpoint, on the worker threads.
+// Damage is recorded in the result, and any other error is returned.
 absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers);
 
 }  // namespace shardkeep

@@ -48,8 +48,8 @@ absl::StatusOr<uint64_t> HashFiles(CheckpointReader& checkpoint, Workers& worker
 // Opens one location on the ranks, and makes sure that they have the same checkpoint.
 class Opening {
  public:
-  // Files that are not the very same on all ranks are compared whole only in the `last_attempt`.
-  // Until then they are more likely being replaced than copies on each node.
+  // If the ranks have not opened the very same files, the files are compared whole only in the
+  // `last_attempt`. Until then, a replacement under way is likelier than a copy on each node.
   Opening(Operation& operation, const ReadingCall& reading, const Location& location,
           bool last_attempt)
       : operation_(operation),
@@ -99,7 +99,8 @@ class Opening {
         own, [&](const auto& seen) { return Judge(seen, may_look_again); });
   }
 
-  // Callers start afresh on NotFound, so that is the answer only if no rank sees a checkpoint.
+  // Decides on rank 0, from what each rank has `seen`, what the ranks do next. Callers start afresh
+  // on NotFound, so that error is returned only if no rank sees a checkpoint.
   absl::StatusOr<SightingVerdict> Judge(const std::vector<Sighting>& seen,
                                         bool may_look_again) const {
     const Viewers viewers = reading_.viewers;
@@ -134,7 +135,8 @@ class Opening {
     return verdict;
   }
 
-  // One rank reads each copy of the files.
+  // Collective. Checks that all copies of the files have the same contents. One rank hashes each
+  // copy.
   absl::Status CompareWhole(const SightingVerdict& verdict) {
     uint64_t hash = 0;
     if (std::ranges::binary_search(verdict.readers(), operation_.rank())) {
@@ -186,7 +188,7 @@ absl::Status ReadingCall::Run(
     const std::shared_ptr<Communicator>& comm, const RunOptions& options,
     absl::FunctionRef<absl::Status(Operation&, Checkpoints&)> body) const {
   SK_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> ranks, OrDefault(comm));
-  // Its failure is for the next save to report.
+  // If the last background save has failed, the next save reports that, and this call does not.
   SK_RETURN_IF_ERROR(AwaitLastSave(*ranks));
   Checkpoints checkpoints;
   int attempts = 0;
@@ -216,7 +218,8 @@ absl::Status ReadingCall::Run(
   absl::Status status = absl::AbortedError("");
   while (absl::IsAborted(status) && attempts++ < kAttempts) {
     status = Operation::Run(ranks, options, attempt);
-    // A conversion that started over would fence its rival in turn.
+    // A conversion that has lost its destination to another job must not start over, because it
+    // would undo that job's write in turn.
     if (HasTag(status, kRivalTag)) break;
   }
   return status;

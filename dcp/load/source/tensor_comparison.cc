@@ -10,10 +10,10 @@
 namespace shardkeep {
 namespace {
 
-// Each side has half of a buffer.
+// The first tensors of a batch go into one half of a buffer, and the second tensors into the other.
 constexpr int64_t kSideSize = kBufferSize / 2;
 
-// Elements of one comparison, and their place in each half.
+// A range of the elements of one comparison, and the bytes that they take in each half of a buffer.
 struct Slab {
   size_t comparison = 0;
   Range elements;
@@ -53,7 +53,8 @@ absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vec
   return absl::OkStatus();
 }
 
-// Both sides of a batch are in the buffer.
+// Compares the halves of `buffer`, which hold both sides of `batch`, and lowers the positions in
+// `differences` where it finds earlier ones.
 void Compare(const std::vector<Slab>& batch, const Buffer& buffer, std::mutex& mutex,
              std::vector<int64_t>& differences) {
   for (const auto& [comparison, elements, bytes] : batch) {

@@ -1,4 +1,5 @@
-// Comparing stored tensors bit for bit, in bounded memory.
+// Compares stored tensors bit for bit, in bounded memory. Diff compares two checkpoints this way,
+// and Loader checks that keys which are one tensor in the state were saved with equal contents.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,8 @@
 
 namespace shardkeep {
 
-// A box of two tensors of one dtype. In a list, all firsts are of one checkpoint, as are all
-// seconds.
+// A box to compare in two tensors of one dtype. In a list of comparisons, every `first` must be of
+// one checkpoint, and every `second` must be of one checkpoint.
 struct Comparison {
   LeafRef first;
   LeafRef second;
@@ -21,16 +22,19 @@ struct Comparison {
 
 inline constexpr int64_t kNoDifference = INT64_MAX;
 
-// For each comparison, the row-major position in its box of the first element that differs. Does
-// share `share` of the work, of `shares`; the smallest answer of all shares is the true one.
+// Returns, for each comparison, the row-major position in its box of the first element that
+// differs, or kNoDifference. The work is divided into `shares` parts, of which the call does only
+// number `share`. The true position is the smallest that any share returns.
 absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
                                                       Workers& workers, int share = 0,
                                                       int shares = 1);
 
-// Fills requests, together with the other ranks.
+// A collective function that fills this rank's requests.
 using Fetch = absl::FunctionRef<absl::Status(std::span<ReadRequest>)>;
 
-// Collective. The same for data that this rank cannot read. Each rank has comparisons of its own.
+// Collective. Returns the position of the first difference of each comparison, or kNoDifference,
+// with the data coming from `fetch` instead of this rank's own reads. Each rank passes comparisons
+// of its own.
 absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
                                                       Operation& operation, Fetch fetch);
 
