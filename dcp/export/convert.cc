@@ -1,4 +1,5 @@
-// Convert.
+// Defines Convert, which dcp/export.h declares for users, the Checkpointer, the Python binding and
+// the command line. A conversion is an export whose source is a checkpoint's files.
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/export/exporter.h"
 #include "shardkeep/dcp/load/source/open_checkpoints.h"
@@ -7,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Each rank reads what it writes, a buffer at a time.
+// The Feed of a conversion: each rank reads what it writes, a buffer at a time.
 class FileFeed final : public Feed {
  public:
   FileFeed(Operation& operation, CheckpointReader& checkpoint, const Location& location)
@@ -17,7 +18,8 @@ class FileFeed final : public Feed {
     return operation_.Work([&] { return ReadHere(checkpoint_, requests); });
   }
 
-  // The publication reports a failure at once, so the question must be asked here.
+  // CommitRounds tells all ranks of a failure at once, so whether the source was replaced must be
+  // checked here.
   absl::Status Fill(std::vector<ReadRequest> requests) override {
     return ExplainDamage(checkpoint_, location_, ReadHere(checkpoint_, requests, &caster()));
   }

@@ -11,11 +11,12 @@
 namespace shardkeep {
 namespace {
 
-// Enough that the rounds of an exchange cost little.
+// The most buffers that a rank fills in one exchange: enough that the exchange's rounds cost
+// little.
 constexpr int64_t kLargestWave = 16;
 
-// The ranks go in waves: each gets the next few buffers of its files in an exchange, and writes
-// them.
+// The Feed of an export from live state. The ranks go in waves: in each wave a rank gets the next
+// few buffers of its files in an exchange, and then writes them.
 class LiveFeed final : public Feed {
  public:
   LiveFeed(Operation& operation, LiveState& state) : operation_(operation), state_(state) {}

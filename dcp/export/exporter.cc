@@ -75,7 +75,8 @@ class Exporter {
     return absl::OkStatus();
   }
 
-  // This process writes on behalf of some ranks of the catalog.
+  // Plans this process's shard files. The catalog may be for another world size than the job's, so
+  // process p of n writes for the catalog's ranks p, p + n, p + 2n and so on.
   absl::Status PlanShards(std::vector<FilePlan>& shards) {
     const Catalog& catalog = selection_.catalog;
     std::vector<std::pair<int, size_t>> ends;
@@ -113,7 +114,8 @@ class Exporter {
         {.catalog = EncodeCatalog(selection_.catalog), .run = source_.checkpoint()->summary().run});
   }
 
-  // Collective. Only rank 0 gets them.
+  // Collective. Returns on rank 0 the encoding of each plain value in `wanted`, and an empty string
+  // for each other leaf. Returns an empty list on the other ranks.
   absl::StatusOr<std::vector<std::string>> FetchValues(const std::vector<LeafRef>& wanted) {
     const auto values = std::make_shared<std::vector<std::string>>(leads() ? wanted.size() : 0);
     const absl::Cleanup retain = [&] { operation_.RetainIfAbandoned(values); };
@@ -133,8 +135,9 @@ class Exporter {
     return source_.checkpoint() != nullptr && source_.checkpoint()->summary().format == "hf";
   }
 
-  // Those of the options win over those of the origin, and these over those that are replaced.
-  // Ranks other than 0 get only those that decide the layout.
+  // Collective. Returns the assets of a Hugging Face folder. Where names collide, the assets in the
+  // options win over the source's, and the source's win over those already at the destination.
+  // Ranks other than 0 get only the assets that decide the layout.
   absl::StatusOr<Assets> GatherAssets(Arrival arrival) {
     std::vector<LeafRef> saved;
     for (int e = 0; e < std::ssize(source_.catalog().entries); ++e) {
@@ -266,7 +269,8 @@ class Exporter {
       [this](std::span<const Fragment> some, Reuse /*reuse*/) { return Fill(some); },
       source_.checkpoint() != nullptr};
   Selection selection_;
-  // For our own format: this process's records, and where each comes from.
+  // For the native format: the records that this process writes, and where the data of each comes
+  // from.
   std::vector<Record> records_;
   std::vector<LeafRef> origins_;
   SaveReport report_;

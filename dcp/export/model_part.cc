@@ -18,9 +18,11 @@ class Finder {
     }
   }
 
+  // Returns the dotted name of the model at or under `node`, which is at `path`.
   absl::StatusOr<std::string> Find(int node, Path path) const {
     PathTree::Children parts;
-    // Tensors beside the parts, and whether one looks like a parameter rather than a statistic.
+    // Whether weights lie directly under the node, and whether one of them looks like a parameter
+    // rather than a statistic.
     bool has_loose = false;
     bool has_parameter = false;
     bool has_optimizer = false;
@@ -38,7 +40,8 @@ class Finder {
       }
     }
     if (parts.empty() && !has_optimizer) return Dotted(path);
-    // A model that is nested as its modules are.
+    // A node with a model's name is the model, and its parts are its submodules, unless it holds an
+    // optimizer or only wraps the model.
     if (!path.empty() && IsModelName(Text(node)) && !has_optimizer &&
         std::ranges::none_of(parts, [&](int part) {
           return Text(part) == "state_dict" || Text(part) == "module";
@@ -68,7 +71,8 @@ class Finder {
     return name.starts_with("model") || name == "module" || name == "state_dict" || name == "net";
   }
 
-  // Counters and generator states are not.
+  // Returns whether an entry looks like a weight: a floating-point or complex vector, or any tensor
+  // of more dimensions. Counters and generator states do not.
   bool IsWeight(int leaf) const {
     const Entry& entry = catalog_.entries[leaf];
     return entry.kind == EntryKind::kTensor && !entry.shape.empty() &&

@@ -1,4 +1,5 @@
-// Finding the model in a training state.
+// Finds the model in a training state. Selection::Of calls FindModelPart for an export to a Hugging
+// Face folder that was given no prefix.
 #pragma once
 
 #include <string>
@@ -8,8 +9,9 @@
 
 namespace shardkeep {
 
-// The dotted name of the one part that has weights and is no optimizer, or "" if the weights lie at
-// the top. If there are several, the error lists them.
+// Returns the dotted name of the one subtree that has weights and is not an optimizer, such as
+// "model", or "" if the weights lie at the top level. If the choice is not obvious, returns
+// InvalidArgument with a list of the candidates.
 absl::StatusOr<std::string> FindModelPart(const Catalog& catalog);
 
 }  // namespace shardkeep

@@ -13,10 +13,11 @@
 namespace shardkeep {
 namespace {
 
-// How many models an AveragedModel has seen.
+// The key under which a torch AveragedModel counts the models that it has averaged.
 constexpr char kAveragedCount[] = "n_averaged";
 
-// Takes the model out of a wrapper that keeps it under `attribute`, if all tensors lie there.
+// Takes the model out of a wrapper that keeps it under `attribute`, if all tensors lie there, and
+// drops kAveragedCount. Returns whether it did.
 bool TakeOutOfWrapper(Selection& selection, const char* attribute) {
   std::vector<Entry> entries;
   std::vector<LeafRef> origins;
@@ -51,8 +52,8 @@ std::vector<std::string> TensorNamesIn(const Catalog& catalog) {
   return names;
 }
 
-// Without an adapter's recipe, only an adapter that already has peft's published names can be
-// written. Returns whether the tensors are such an adapter.
+// Returns whether the tensors are a peft adapter that already has its published names. Without an
+// adapter's recipe no other adapter can be written, so other peft names are an error.
 absl::StatusOr<bool> JudgePeftNames(const Catalog& catalog, bool has_adapter_config,
                                     bool was_published) {
   const std::vector<std::string> names = TensorNamesIn(catalog);
@@ -79,6 +80,7 @@ absl::StatusOr<bool> JudgePeftNames(const Catalog& catalog, bool has_adapter_con
       "Give the peft model as `assets` to write its adapter, or merge the adapter first"));
 }
 
+// Replaces the entries of a selection with the published tensors of a recipe.
 class RecipeFollower {
  public:
   RecipeFollower(const Recipe& recipe, Selection& selection)
@@ -162,17 +164,20 @@ class RecipeFollower {
 
   const Recipe& recipe_;
   Selection& selection_;
-  // These two are about the entries that the selection had.
+  // About the selection's original entries: whether each has been used, and the position of each
+  // tensor by dotted name.
   std::vector<bool> used_;
   absl::flat_hash_map<std::string, int> numbers_;
-  // The rest is what it gets.
+  // What Run puts into the selection in place of the original entries, origins and excerpts.
   std::vector<Entry> entries_;
   std::vector<LeafRef> origins_;
   absl::flat_hash_map<int, std::vector<Excerpt>> excerpts_;
+  // The position in `entries_` of each tensor that is published whole and untied, by its name.
   absl::flat_hash_map<std::string, int> written_;
 };
 
-// from_pretrained gives random values to what a folder lacks, and only logs that.
+// Refuses a catalog that lacks a tensor which the recipe requires. from_pretrained gives random
+// values to what a folder lacks, and only logs that.
 absl::Status RefuseIncomplete(const Recipe& recipe, const Catalog& catalog) {
   const std::vector<std::string> names = TensorNamesIn(catalog);
   absl::flat_hash_set<std::string> found(names.begin(), names.end());

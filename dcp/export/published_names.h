@@ -1,4 +1,5 @@
-// Giving a model's tensors the names and the layout that transformers and peft publish.
+// Gives a model's tensors their "published" names and shapes: those under which transformers and
+// peft save them. exporter.cc calls UsePublishedNames for an export to a Hugging Face folder.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,9 +8,13 @@
 
 namespace shardkeep {
 
-// Follows the recipe among the assets of `contents`, if there is one, and takes it out of them.
-// Refuses a selection from which the stock loader would make weights anew. `was_published` says
-// that the origin is itself a Hugging Face folder.
+// Rewrites `selection` to have the published tensors. Strips wrapper prefixes such as "module." if
+// the assets have a config or the model is an AveragedModel. Follows the Recipe among
+// `contents.assets`, if there is one, and removes it from the assets. Also sets
+// `contents.is_adapter` and `contents.loader_makes_ties`.
+//
+// Refuses a selection with which from_pretrained would give random values to some weights.
+// `was_published` says whether the source is itself a Hugging Face folder.
 absl::Status UsePublishedNames(const ExportOptions& options, bool was_published,
                                Selection& selection, Contents& contents);
 

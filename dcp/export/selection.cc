@@ -17,7 +17,7 @@
 namespace shardkeep {
 namespace {
 
-// In the order of Format.
+// The names of the formats, in the order of the enum Format.
 constexpr std::array<std::string_view, 5> kFormats = {"native", "safetensors", "hf", "torch",
                                                       "dcp"};
 
@@ -90,7 +90,9 @@ class Selector {
     return absl::OkStatus();
   }
 
-  // Returns, as its side parts, those that the format has no place for unless the caller asks.
+  // Decides which of the source's side parts are written. Returns quirks whose `side_parts` are the
+  // parts to leave out, because the format has no place for them and the caller has not asked for
+  // them.
   absl::StatusOr<FormatQuirks> ChooseSideParts(const std::string& prefix, bool takes_values) {
     const FormatQuirks& quirks = source_.catalog().quirks;
     const ExportOptions& options = rules_.options;
@@ -102,7 +104,7 @@ class Selector {
     std::ranges::copy(quirks.left_out, std::back_inserter(out_.warnings));
     std::vector<std::string> names;
     for (const std::string& part : quirks.side_parts) {
-      // A Trainer's arguments are an object that only our own format can stand in for.
+      // A Trainer's arguments are an opaque object, which only the native format can hold.
       const bool fits = takes_values ? rules_.format == Format::kNative || part != "training_args"
                                      : options.prefix.has_value();
       (fits ? out_.catalog.quirks : unfit).side_parts.push_back(part);
@@ -130,6 +132,7 @@ class Selector {
     return absl::OkStatus();
   }
 
+  // Adds the per-rank entry `e` as a map from each key to that key's subtree.
   absl::Status TakeEachKey(int e, const Entry& holder) {
     std::set<int64_t> taken;
     for (int copy = 0; copy < std::ssize(holder.copies->keys); ++copy) {
@@ -159,7 +162,7 @@ class Selector {
     const auto [first, added] = first_of_.try_emplace(
         {source_.catalog().StoredAs(stored.entry), stored.copy, stored.part}, entries.size());
     entry.tied_to = added ? -1 : first->second;
-    // A narrow type cannot count steps.
+    // A step counter keeps its dtype, because a narrow float cannot count far.
     const bool is_counter = entry.shape.empty() && ("." + Dotted(entry.path)).ends_with(".step");
     if (!added) {
       entry.dtype = entries[first->second].dtype;
@@ -175,7 +178,8 @@ class Selector {
   Selection out_;
   // The quoted names of the entries whose copies differ and are not interchangeable.
   std::vector<std::string> unmarked_;
-  // By the entry, copy and part that have the data.
+  // The first selected entry that has some stored data, by the source's entry, copy and part. Later
+  // entries with the same data are tied to that one.
   absl::flat_hash_map<std::tuple<int, int, int>, int> first_of_;
 };
 
@@ -259,7 +263,7 @@ absl::Status Selection::RequestElements(int entry, const Box& box, Range element
     for (const Excerpt& excerpt : found->second) {
       const std::optional<Box> common = Intersect(run, excerpt.box);
       if (!common) continue;
-      // The same memory, as a box of the origin's tensor.
+      // Describe the target memory as a box of the source tensor.
       const Dims ones(excerpt.start.size(), 1);
       Region into{Box{excerpt.start, ones}, packed.At(common->offset), dtype, ones};
       for (size_t d = 0; d < excerpt.dims.size(); ++d) {
