@@ -1,4 +1,6 @@
-// Diff.
+// Defines Diff, which dcp/tools.h declares for users, the Python binding and the command line.
+// Every rank compares the structure and the plain values of the two checkpoints, and the ranks
+// share out the tensors.
 #include <algorithm>
 #include <array>
 #include <deque>
@@ -17,7 +19,8 @@ namespace {
 
 using Payloads = std::vector<std::string>;
 
-// The catalog of a checkpoint, or of one copy of a per-rank entry.
+// One side of a comparison: the catalog of a checkpoint or, if `holder` is set, the catalog of that
+// copy of a per-rank entry.
 struct Side {
   CheckpointReader* checkpoint = nullptr;
   const Catalog* catalog = nullptr;
@@ -38,7 +41,8 @@ Dims PositionOf(int64_t element, const Dims& shape) {
 
 using Atoms = std::map<std::string, const State*>;
 
-// Tools differ in how far they take a plain value apart, and this goes further than any.
+// Splits a plain value into its innermost items, and adds them to `atoms` by dotted name. Tools
+// differ in how far they take a plain value apart, and this function goes further than any.
 void TakeApart(const std::string& name, const State& value, Atoms& atoms) {
   const auto* typed = value.As<Typed>();
   const bool has_pairs = typed != nullptr && typed->parts.size() == 1 &&
@@ -64,7 +68,8 @@ void TakeApart(const std::string& name, const State& value, Atoms& atoms) {
 
 class Differ {
  public:
-  // Compares the structure, and lists the contents that are to be compared.
+  // Compares the structure of two sides, and lists the values and tensors that CompareValues and
+  // CompareTensors are to compare. `base` is the name that the sides' keys lie under.
   absl::Status Pair(const Side& first, const Side& second, const std::string& base) {
     const auto name = [&](const Entry& entry) {
       return absl::StrCat(base, base.empty() || entry.path.empty() ? "" : ".", Dotted(entry.path));
@@ -101,6 +106,7 @@ class Differ {
     return ExcuseCuts();
   }
 
+  // Collective. Compares the listed tensors, and returns the finished report.
   absl::StatusOr<DiffReport> CompareTensors(Operation& operation) {
     std::vector<int64_t> mine;
     SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
@@ -140,7 +146,8 @@ class Differ {
     report_.differences.push_back({key, which == 0 ? "only in the first" : "only in the second"});
   }
 
-  // A value that one side has whole and the other in parts is no difference.
+  // Removes the differences that arise only because one side stores a plain value whole and the
+  // other in parts.
   absl::Status ExcuseCuts() {
     if (alone_[0].values.empty() || alone_[1].values.empty()) return absl::OkStatus();
     std::vector<Difference>& differences = report_.differences;
@@ -224,7 +231,7 @@ class Differ {
   std::vector<LeafRef> first_values_;
   std::vector<LeafRef> second_values_;
   Payloads value_keys_;
-  // For each side: the plain values that only it has, and where that is noted.
+  // The plain values that only one side has, and the position of each in `report_.differences`.
   struct Alone {
     std::vector<LeafRef> values;
     std::vector<size_t> differences;

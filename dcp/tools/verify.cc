@@ -1,4 +1,6 @@
-// Verify.
+// Defines Verify, which dcp/tools.h declares for users, a resume, the Python binding and the
+// command line. The ranks share out a checkpoint's files, read all of their data, and collect the
+// damage that they find.
 #include <algorithm>
 
 #include "shardkeep/base/status.h"
@@ -33,7 +35,8 @@ absl::Status CheckValues(CheckpointReader& checkpoint, int file,
   return ReadValues(values).status();
 }
 
-// Reads share `share` of the file's data, of `shares`. The first share also checks the structure.
+// Divides the file's data into `shares` parts, and reads and checks part number `share`. Share 0
+// also checks the file's plain values and per-rank subtrees.
 absl::Status CheckFile(CheckpointReader& checkpoint, int file, int share, int shares,
                        Workers& workers) {
   SK_ASSIGN_OR_RETURN(const std::vector<Record> records, checkpoint.Audit(file));
