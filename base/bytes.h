@@ -1,4 +1,5 @@
-// Small conversions between bytes, strings and numbers.
+// Small conversions between bytes, strings and numbers. The file formats and stores in storage/ use
+// them, as do dcp/pipeline/, dcp/state/ and the socket code in dcp/comm/.
 #pragma once
 
 #include <bit>
@@ -21,18 +22,20 @@ inline std::span<std::byte> AsWritableBytes(std::string& text) {
   return std::as_writable_bytes(std::span(text));
 }
 
+// Appends `number` to `out` as 8 little-endian bytes.
 inline void AppendFixed64(uint64_t number, std::string& out) {
   out.resize(out.size() + sizeof number);
   std::memcpy(out.data() + out.size() - sizeof number, &number, sizeof number);
 }
 
-// The number in the first 8 of `bytes`.
+// Returns the little-endian number at the start of `bytes`, which must have at least 8 bytes.
 inline uint64_t Fixed64(std::string_view bytes) {
   uint64_t number = 0;
   std::memcpy(&number, bytes.data(), sizeof number);
   return number;
 }
 
+// RoundDown and RoundUp round to a multiple of `unit`. `number` must not be negative.
 inline int64_t RoundDown(int64_t number, int64_t unit) { return number / unit * unit; }
 inline int64_t RoundUp(int64_t number, int64_t unit) { return RoundDown(number + unit - 1, unit); }
 

@@ -17,7 +17,7 @@ uint64_t Checksum(std::span<const std::byte> data) {
 }
 
 uint32_t Crc32(uint32_t before, std::span<const std::byte> data) {
-  // libdeflate takes a null pointer for a request to start over.
+  // Empty data may have a null pointer, which libdeflate would take as a request to start over.
   return data.empty() ? before : libdeflate_crc32(before, data.data(), data.size());
 }
 

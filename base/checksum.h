@@ -1,4 +1,5 @@
-// Checksums.
+// Checksums of bytes. storage/ uses them to detect damaged files, and dcp/ to compare data between
+// ranks without sending the data.
 #pragma once
 
 #include <cstddef>
@@ -8,14 +9,17 @@
 
 namespace shardkeep {
 
-// That of every structure of our own format: XXH3, 64 bits.
+// Returns the 64-bit XXH3 hash of `data`, which is the checksum of every structure of the native
+// format.
 uint64_t Checksum(std::span<const std::byte> data);
 
 inline uint64_t Checksum(std::string_view text) { return Checksum(std::as_bytes(std::span(text))); }
 
-// That of zip files, continued from `before`, which is 0 at the start.
+// Returns the CRC-32 that zip files use. `before` is the CRC of the bytes that precede `data`, or 0
+// if there are none.
 uint32_t Crc32(uint32_t before, std::span<const std::byte> data);
-// The CRC of two runs, one after the other.
+// Returns the CRC-32 of two runs of bytes, one after the other, given the CRC of each and the size
+// of the second.
 uint32_t JoinCrcs(uint32_t first, uint32_t second, int64_t second_size);
 
 }  // namespace shardkeep

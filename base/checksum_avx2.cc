@@ -1,5 +1,6 @@
 // XXH3 compiled for AVX2, which packaged builds of xxHash are not. This file must include nothing
-// with inline functions of external linkage: the linker could pick their AVX2 versions for all.
+// with inline functions of external linkage: the linker could pick their AVX2 versions for the
+// whole program.
 #include "shardkeep/base/checksum_avx2.h"
 
 #define XXH_INLINE_ALL

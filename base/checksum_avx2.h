@@ -1,4 +1,5 @@
-// XXH3 for processors that have AVX2.
+// XXH3 for processors that have AVX2. Only Checksum in checksum.cc calls it, after checking the
+// processor.
 #pragma once
 
 #include <cstddef>

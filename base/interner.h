@@ -1,4 +1,5 @@
-// Numbering distinct values in the order of their first appearance.
+// Interner numbers distinct values from 0, in the order of their first appearance. planner/ uses it
+// to encode each mesh and layout once, and Operation and LoadSource to group equal payloads.
 #pragma once
 
 #include <utility>
@@ -10,7 +11,7 @@ namespace shardkeep {
 template <typename T>
 class Interner {
  public:
-  // The number of `value`, and whether it is new.
+  // Returns the number of `value`, and true if this call is the first to add the value.
   std::pair<int, bool> Add(const T& value) {
     const auto [found, added] = numbers_.try_emplace(value, static_cast<int>(numbers_.size()));
     return {found->second, added};

@@ -25,7 +25,7 @@ absl::Status InParallel(int64_t count, int threads, absl::FunctionRef<absl::Stat
   };
   {
     std::vector<std::jthread> helpers;
-    // If the system gives no more threads, those that there are do all the tasks.
+    // If the system refuses to start another thread, the threads that exist do all the tasks.
     Guarded([&] {
       for (int64_t t = 1; t < std::min<int64_t>(count, threads); ++t) helpers.emplace_back(work);
       return absl::OkStatus();

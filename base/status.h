@@ -1,4 +1,5 @@
-// Helpers for passing absl::Status upwards.
+// Macros and functions that pass an absl::Status up to the caller, add context to it, and turn
+// exceptions into statuses. Every layer, from planner/ to the command line, uses them.
 #pragma once
 
 #include <string>
@@ -23,6 +24,9 @@
   target = *std::move(holder)
 // NOLINTEND(bugprone-macro-parentheses)
 
+// SK_RETURN_IF_ERROR returns from the enclosing function if a Status is an error.
+// SK_ASSIGN_OR_RETURN does so for a StatusOr, and otherwise moves its value to `target`, which may
+// be a declaration. SK_ASSIGN_OR_RETURN is several statements, so it needs braces under an `if`.
 #define SK_RETURN_IF_ERROR(expression) \
   SK_RETURN_IF_ERROR_VIA(SK_CONCAT(sk_status_, __COUNTER__), expression)
 #define SK_ASSIGN_OR_RETURN(target, expression) \
@@ -30,26 +34,29 @@
 
 namespace shardkeep {
 
-// The same error, with "context: " before its message. OK stays OK.
+// Returns `status` with "context: " before its message. The code and tags are kept, and OK stays
+// OK.
 absl::Status Within(const std::string& context, const absl::Status& status);
 
 // Returns the error with a tag, by which code can recognise its cause without reading its message.
-// Tags survive Within, and the way from one rank to the others.
+// Tags are kept by Within, and when one rank's error is sent to the other ranks.
 absl::Status Tagged(absl::Status status, const std::string& tag);
 bool HasTag(const absl::Status& status, const std::string& tag);
 std::vector<std::string> TagsOf(const absl::Status& status);
 
-// The same message under the code for damaged data. OK stays OK.
+// Returns a DataLoss error, the code for damaged data, with the message of `status`. OK stays OK.
 absl::Status AsDamage(const absl::Status& status);
 
-// OK in place of NotFound.
+// Returns OK if `status` is NotFound, and otherwise `status`.
 inline absl::Status IgnoreAbsence(const absl::Status& status) {
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
-// Runs `body`, turning an exception into an error.
+// Runs `body` and returns its status. An exception becomes an error: ResourceExhausted for a lack
+// of memory or threads, and otherwise Unknown.
 absl::Status Guarded(absl::FunctionRef<absl::Status()> body);
 
+// Runs `body` and returns its value or error. An exception becomes an error, as in Guarded.
 template <typename T>
 absl::StatusOr<T> GuardedOr(absl::FunctionRef<absl::StatusOr<T>()> body) {
   absl::StatusOr<T> result;

@@ -10,11 +10,12 @@ namespace shardkeep {
 namespace {
 
 struct Character {
-  // 0 if it is invalid.
+  // The number of bytes of the character, or 0 if they are not valid UTF-8.
   size_t length = 0;
   uint32_t code = 0;
 };
 
+// Decodes the UTF-8 character at the start of `text`, which must not be empty.
 Character FirstCharacter(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   if (lead < 0x80) return {1, lead};
@@ -32,7 +33,8 @@ Character FirstCharacter(std::string_view text) {
   return {length, code};
 }
 
-// The length of the character that starts `text`, or 0 if it is invalid or unsafe to print.
+// Returns the length of the character that starts `text`, or 0 if the character is invalid or
+// unsafe to print.
 size_t SafeCharacterLength(std::string_view text) {
   const auto [length, code] = FirstCharacter(text);
   const bool controls = code < 0x20 || (code >= 0x7f && code < 0xa0);
