@@ -17,18 +17,24 @@ namespace {
 using proto::Envelope;
 using std::chrono::milliseconds;
 
+// The longest sleep between two polls, and the interval between checks of the deadlines.
 constexpr milliseconds kTick(10);
-// Short enough for a peer whose deadline is far shorter than this rank's.
+// The longest time between heartbeats. Short enough for a peer whose deadline is far shorter than
+// this rank's.
 constexpr milliseconds kLongestHeartbeat(1000);
-// A failure is small enough to leave at once, unless its receiver is dead.
+// How long Flush waits when the receiver may not be listening. A failure's message is small enough
+// to leave at once, unless its receiver is dead.
 constexpr milliseconds kLastFlush(500);
+// How long the ranks that have joined get to answer after Communicator::Insist.
 constexpr milliseconds kRollCall(1000);
-// Rank 0 sends each answer to every rank, and the large ones are lists that repeat themselves.
+// The smallest payload that is compressed. Compression pays because rank 0 sends each answer to
+// every rank, and the large answers are repetitive lists.
 constexpr int64_t kLeastCompressed = 4 << 10;
-// With few ranks, that would take longer than it saves.
+// The smallest job that compresses. With fewer ranks, compressing takes longer than it saves.
 constexpr int kLeastCompressingRanks = 16;
 
-// In milliseconds, so that a deadline of milliseconds::max() does not overflow.
+// Returns the time from `then` to `now`. The unit is milliseconds, so that comparing the result
+// with a deadline of milliseconds::max() does not overflow.
 milliseconds Between(Channel::Clock::time_point then, Channel::Clock::time_point now) {
   return std::chrono::duration_cast<milliseconds>(now - then);
 }
@@ -156,13 +162,14 @@ void Channel::NoteProgress() {
   progressed_ = true;
 }
 
-// News takes a heartbeat to reach rank 0, and another to leave it. The third is for slack.
+// News of progress takes one heartbeat to reach rank 0, and another to reach the other ranks. A
+// third heartbeat is subtracted for slack.
 milliseconds Channel::Standstill() const {
   return Between(last_progress_, Clock::now()) - 3 * kLongestHeartbeat;
 }
 
 absl::Status Channel::Exchange() {
-  // Taken before polling, so that a pause of this process is not blamed on a peer.
+  // The time is read before polling, so that a pause of this process is not blamed on a peer.
   const Clock::time_point now = Clock::now();
   while (true) {
     SK_ASSIGN_OR_RETURN(std::optional<Communicator::Message> message, comm_.Poll());
@@ -243,8 +250,9 @@ absl::Status Channel::GoAway() {
 }
 
 void Channel::Flush() {
-  // A communicator may need every rank to join before it can send, so rank 0's verdict waits for
-  // them. Once there is a verdict, rank 0 takes in nothing more.
+  // A communicator may need every rank to join before it can send, so rank 0 waits for late ranks
+  // in order to deliver its verdict. The wait is short if nobody may be listening: after a missed
+  // deadline, and on other ranks after any verdict, since rank 0 then takes in nothing more.
   const bool unheeded = absl::IsDeadlineExceeded(verdict_) || (!is_root() && !verdict_.ok());
   const milliseconds limit = unheeded     ? kLastFlush
                              : heard_any_ ? timeouts_.silent

@@ -1,3 +1,5 @@
+// The parts of dcp/communicator.h that all kinds of communicator share, and the choice of the
+// default communicator for a call whose option `comm` is null.
 #include "shardkeep/dcp/communicator.h"
 
 #include <cstdlib>

@@ -1,4 +1,5 @@
-// Breaking off a thread's waits, as for Ctrl-C.
+// Lets an event such as Ctrl-C end a thread's waits. The Python binding opens an InterruptScope
+// around its calls into the engine, and Channel and PendingSave check it while they wait.
 #pragma once
 
 #include <chrono>
@@ -8,9 +9,12 @@
 
 namespace shardkeep {
 
-// While one lives, its thread asks `interrupted` now and then whenever it waits for other ranks,
-// for workers or for a background save. After a yes, those waits end as if a deadline had passed. A
-// null function hides the scopes around it.
+// While a scope lives, the thread that made it calls `interrupted` now and then whenever it waits
+// for other ranks, for workers or for a background save. Once `interrupted` has returned true,
+// those waits end as if a deadline had passed.
+//
+// Scopes nest, and only the innermost counts. A scope with a null function therefore keeps the
+// thread from being interrupted.
 class InterruptScope {
  public:
   explicit InterruptScope(std::function<bool()> interrupted);
@@ -18,11 +22,12 @@ class InterruptScope {
   InterruptScope& operator=(const InterruptScope&) = delete;
   ~InterruptScope();
 
-  // DeadlineExceeded if this thread has been interrupted.
+  // Returns DeadlineExceeded if this thread has been interrupted, and otherwise OK.
   static absl::Status Check();
-  // Whether it can be.
+  // Returns whether this thread can be interrupted: its innermost scope has a function.
   static bool IsActive();
 
+  // The shortest time between two calls of a scope's function.
   static constexpr std::chrono::milliseconds kInterval{50};
 
  private:

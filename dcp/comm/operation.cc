@@ -65,7 +65,7 @@ absl::Status Operation::Perform(absl::FunctionRef<absl::Status(Operation&)> body
 
 absl::Status Operation::Aftermath(absl::FunctionRef<absl::Status(Operation&)> body) {
   RunOptions quiet{.timeouts = options_.timeouts};
-  // Every rank was there a moment ago.
+  // Every rank was in the failed call a moment ago, so none needs the long deadline for joining.
   quiet.timeouts.absent = quiet.timeouts.silent;
   return Operation(comm_, quiet).Perform(body);
 }
@@ -93,7 +93,7 @@ absl::StatusOr<std::string> Operation::RoundOfBytes(
     answer = decide(payloads);
     return absl::OkStatus();
   }));
-  // What `decide` finds is about the job, so it is not put down to rank 0.
+  // An error from `decide` is about the whole job, so its message gets no "rank 0: " prefix.
   if (!answer.ok()) return channel_.Fail(answer.status());
   SK_RETURN_IF_ERROR(channel_.Send(*answer));
   return answer;
@@ -177,7 +177,7 @@ absl::StatusOr<int64_t> Operation::AgreeOnGreatest(std::string call, const Named
     for (int r = 1; r < size(); ++r) {
       const auto [ours, theirs] = std::ranges::mismatch(own.values(), all[r].values());
       if (ours == own.values().end() && theirs == all[r].values().end()) continue;
-      // Lists of different lengths are those of different calls.
+      // If the lists of terms differ in length, the ranks are making different calls.
       const bool same_length = own.values_size() == all[r].values_size();
       const int at = same_length ? static_cast<int>(ours - own.values().begin()) : 0;
       return absl::InvalidArgumentError(absl::StrCat(
@@ -233,7 +233,7 @@ void Operation::Warn(const std::vector<std::string>& warnings) const {
 }
 
 void Warn(const RunOptions& options, const std::string& warning) {
-  // The outcome is settled, so a handler that throws only loses its turn.
+  // The call's outcome is already settled, so a handler that throws must not change it.
   const auto handle = [&] {
     options.on_warning(warning);
     return absl::OkStatus();

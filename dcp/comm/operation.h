@@ -1,4 +1,10 @@
-// One collective call: rounds through rank 0, work in between, and one outcome on every rank.
+// Operation: one rank's view of a collective call. A call consists of rounds through rank 0, with
+// local work in between, and has one outcome on every rank. Saves, loads, exchanges, exports, the
+// tools and the Checkpointer all run inside Operation::Run.
+//
+// The functions that run rounds, from Round to AgreeOnGreatest, are collective: every rank must
+// call the same ones in the same order, on the thread that called Run. When a rank fails, the job
+// settles on one error for all ranks, which is called the verdict.
 #pragma once
 
 #include <map>
@@ -21,12 +27,14 @@ namespace shardkeep {
 class Operation {
  public:
   using Step = absl::FunctionRef<absl::Status()>;
-  // Makes the answer of a round from the ranks' payloads. It runs on rank 0, inside Work.
+  // A function that makes the answer of a round from the ranks' payloads. It runs on rank 0, on the
+  // thread that Work starts.
   template <typename Answer, typename Payloads>
   using Decide = std::type_identity_t<absl::FunctionRef<absl::StatusOr<Answer>(const Payloads&)>>;
 
-  // Runs `body`, whose last act must be a round. An error or exception on any rank becomes the
-  // result on all. A null `comm` is the default one.
+  // Collective. Runs `body` as one operation. An error or exception on any rank becomes the result
+  // on all ranks. The last act of `body` must be a round, or the other ranks could miss a late
+  // error. A null `comm` means Communicator::Default(). Fails if another call is using `comm`.
   static absl::Status Run(std::shared_ptr<Communicator> comm, const RunOptions& options,
                           absl::FunctionRef<absl::Status(Operation&)> body);
 
@@ -54,6 +62,7 @@ class Operation {
     return answer;
   }
   // Runs a round for large payloads: of the ranks whose payloads are equal, only one sends its own.
+  // Costs one more round, in which the ranks send hashes.
   template <typename Answer, typename Payload>
   absl::StatusOr<Answer> DistinctRound(Payload own, Decide<Answer, Grouped<Payload>> decide) {
     std::string bytes = EncodePayload(std::move(own));
@@ -84,51 +93,58 @@ class Operation {
                               })
         .status();
   }
-  // Runs `step` on rank 0 once every rank is here, and gives every rank its status.
+  // Runs `step` on rank 0 once every rank has called OnRank0, and returns its status on every rank.
   absl::Status OnRank0(Step step);
-  // Every rank gets the items of all ranks, in rank order.
+  // Returns, on every rank, the items of all ranks in rank order.
   absl::StatusOr<std::vector<std::string>> Collect(const std::vector<std::string>& items);
-  // Every rank gets the greatest of the ranks' numbers at each position. Lists may differ in
-  // length.
+  // Returns, on every rank, the greatest of the ranks' numbers at each position. The lists may
+  // differ in length: {1, 5} and {3} give {3, 5}.
   absl::StatusOr<std::vector<int64_t>> Greatest(const std::vector<int64_t>& numbers);
-  // Sends letters straight to other ranks. Takes serialized payloads by the rank that they are for,
-  // and returns the payloads for this rank by their sender. Only a communicator of sockets passes
-  // letters through rank 0.
+  // Deliver sends letters: payloads that go straight from one rank to another. It takes serialized
+  // payloads by the rank that they are for, and returns the payloads for this rank by their sender.
+  // Only a communicator of sockets passes letters through rank 0.
   using Letters = std::map<int, std::string>;
   absl::StatusOr<Letters> Deliver(Letters letters);
   absl::Status Barrier();
-  // Fails unless all ranks make the same call with the same terms: pairs of a name and a value.
+  // Returns InvalidArgument unless all ranks pass the same `call` and the same `terms`, which are
+  // the names and values of the call's arguments. The error names a term that differs.
   absl::Status Agree(std::string call, const NamedValues& terms);
-  // The same, and in the same round every rank gets the greatest of the ranks' numbers.
+  // Checks the call and its terms as Agree does, and in the same round returns the greatest of the
+  // ranks' numbers.
   absl::StatusOr<int64_t> AgreeOnGreatest(std::string call, const NamedValues& terms,
                                           int64_t number);
 
-  // Runs anything that may be slow on another thread, while this one keeps up the heartbeats. If
-  // the job fails meanwhile, the workers are cancelled. Never returns before `step` has.
+  // Runs `step`, which may be slow, on another thread, while the calling thread keeps up the
+  // heartbeats. If the job fails meanwhile, cancels the workers and returns the verdict. Never
+  // returns before `step` has. Not collective.
   absl::Status Work(Step step);
-  // For a loop that does as Work does: keeps up the heartbeats, reports progress, and returns the
-  // verdict if there is one. `busy` says that the workers have work that needs no other rank.
+  // Sends heartbeats and reports progress, for a caller that waits in a loop of its own instead of
+  // in Work. Returns the verdict if there is one. `busy` says that the workers have work that needs
+  // no other rank; if such work stalls for `timeouts.stalled`, returns DeadlineExceeded.
   absl::Status Watch(bool busy);
-  // Whether no rank has got work done for longer than the deadline.
+  // Returns whether no rank has got work done for longer than `timeouts.stalled`.
   bool IsAtStandstill() const { return channel_.Standstill() > options_.timeouts.stalled; }
-  // Runs the caller's own code on this thread.
+  // Runs `step`, which calls the user's code, on the calling thread. No heartbeats are sent
+  // meanwhile, so the other ranks allow this rank `timeouts.absent` instead of `timeouts.silent`.
   absl::Status Away(Step step);
 
-  // Makes a failure of this rank the job's without waiting for `body` to return. Returns the
-  // verdict.
+  // Reports this rank's `failure` to the job at once, without waiting for the body of Run to
+  // return, and cancels the workers. Returns the verdict, which may be another rank's failure.
   absl::Status Fail(const absl::Status& failure);
 
-  // After a verdict other than DeadlineExceeded: runs `body` as another operation, to clean up. The
-  // ranks agree on which rounds came before a verdict, so all can get here together.
+  // Collective. Runs `body` as another operation, to clean up after a verdict other than
+  // DeadlineExceeded. The ranks agree on which rounds came before a verdict, so all of them can
+  // make this call together.
   absl::Status Aftermath(absl::FunctionRef<absl::Status(Operation&)> body);
 
   // Notes that a transport was aborted, and may still touch the memory of this call.
   void Abandon() { abandoned_ = true; }
   bool abandoned() const { return abandoned_; }
-  // Keeps memory for good in that case.
+  // If Abandon was called, keeps `owner` alive for as long as the communicator, so that the aborted
+  // transport cannot touch freed memory.
   void RetainIfAbandoned(std::shared_ptr<const void> owner);
 
-  // Hands warnings to the caller's handler, on rank 0.
+  // Passes each warning to RunOptions::on_warning on rank 0. Does nothing on other ranks.
   void Warn(const std::vector<std::string>& warnings) const;
 
  private:
@@ -138,10 +154,11 @@ class Operation {
 
   absl::StatusOr<std::string> RoundOfBytes(
       std::string own, absl::FunctionRef<absl::StatusOr<std::string>(Strings&)> decide);
-  // Returns the lowest rank of each group of ranks with equal payloads, and clears `own` on the
-  // other ranks. On rank 0 it also gives each rank's group.
+  // Runs a round that groups the ranks by payload. Returns the lowest rank of each group, and
+  // clears `own` on all other ranks. On rank 0 it also fills `group_of` with each rank's group.
   absl::StatusOr<std::vector<int64_t>> ChooseSenders(std::string& own, std::vector<int>& group_of);
 
+  // Runs `body`, turns its error into the verdict, and flushes the channel.
   absl::Status Perform(absl::FunctionRef<absl::Status(Operation&)> body);
 
   Communicator& comm_;
@@ -149,12 +166,14 @@ class Operation {
   Channel channel_;
   Workers workers_;
   bool abandoned_ = false;
-  // The workers' count when it was last seen to change, or when they last had nothing to do.
+  // The last value of Workers::ticks that Watch saw, and when that count last changed or the
+  // workers last had nothing to do.
   int64_t ticks_ = 0;
   Channel::Clock::time_point moved_ = Channel::Clock::now();
 };
 
-// Hands a warning to the caller's handler.
+// Passes a warning to `options.on_warning`. Prints it to stderr if there is no handler, or if the
+// handler throws.
 void Warn(const RunOptions& options, const std::string& warning);
 
 }  // namespace shardkeep

@@ -22,7 +22,8 @@ std::string EncodePayload(const Message& message) {
   return message.SerializeAsString();
 }
 
-// Each overload may move from `bytes`, and returns DataLoss if they are no such payload.
+// Parses `bytes` into `out`. Each overload may move from `bytes`, and returns DataLoss if they
+// cannot be parsed as that type.
 absl::Status DecodePayload(std::string& bytes, std::string& out);
 absl::Status DecodePayload(std::string& bytes, std::vector<std::string>& out);
 absl::Status DecodePayload(std::string& bytes, std::vector<int64_t>& out);

@@ -1,4 +1,6 @@
-// What a communicator remembers between calls.
+// Session: what the engine keeps on a communicator from one call to the next, such as cached plans
+// and background saves. Channel, Operation, dcp/save/, dcp/exchange/ and LiveState reach it through
+// Communicator::session().
 #pragma once
 
 #include <atomic>
@@ -15,7 +17,8 @@ struct Background;
 class PendingSave;
 struct SavePlan;
 
-// A pointer that is also used outside of operations, and so perhaps by two threads.
+// A shared_ptr behind a mutex, for pointers that are also used outside of operations, and so
+// perhaps by two threads at once.
 template <typename T>
 class SharedSlot {
  public:
@@ -34,23 +37,29 @@ class SharedSlot {
 };
 
 struct Session {
+  // Whether an operation is running. A communicator serves one call at a time.
   std::atomic<bool> busy = false;
-  // Calls are numbered, so that a late message of one is not taken for a message of the next.
+  // The number of the latest operation. Calls are numbered so that a late message of one is not
+  // taken for a message of the next.
   uint64_t operations = 0;
-  // Messages of calls that this rank has not begun.
+  // Messages that have arrived for calls that this rank has not begun yet.
   std::vector<Communicator::Message> early;
-  // Of the last save, and of the last state that was gathered or resharded.
+  // The cached plans of the last save, and of the last state that was gathered, resharded or
+  // exported. Null until there has been one.
   std::shared_ptr<SavePlan> save_plan;
   std::shared_ptr<SavePlan> live_plan;
 
-  // Null until the first background save, and until one has begun since the last other save.
+  // The sockets and memory that background saves reuse. Null until the first background save.
   SharedSlot<Background> background;
+  // The latest save on this communicator, if it is a background save. Null otherwise.
   SharedSlot<PendingSave> last_save;
   // The last background save that no Checkpointer made. Each Checkpointer has a slot of its own.
   SharedSlot<PendingSave> last_plain_save;
 
-  // Between the ranks' GPUs. Null until it is needed or borrowed, and after it has failed.
+  // The transport between the ranks' GPUs. Null until an exchange needs it or BorrowNccl supplies
+  // it, and again after it has failed.
   std::unique_ptr<Transport> device_transport;
+  // Whether `device_transport` uses the NCCL communicator that the caller gave to BorrowNccl.
   bool borrowed_transport = false;
 
   // The owners of memory that an aborted transport may still touch.

@@ -1,3 +1,5 @@
+// Implements MpiCommunicator of dcp/comm/mpi.h, for Communicator::Default and the Python binding.
+// Messages travel by non-blocking MPI calls on a duplicate of the caller's communicator.
 #include "shardkeep/dcp/comm/mpi.h"
 
 #include <algorithm>
@@ -20,7 +22,8 @@ constexpr microseconds kShortestNap(20);
 constexpr microseconds kLongestNap(1000);
 
 constexpr int kMessageTag = 0;
-// The greatest tag that every MPI has. It is used on the caller's communicator, after Insist.
+// The tag of messages on the caller's own communicator, which is used after Insist. No greater tag
+// is sure to exist in every MPI.
 constexpr int kDetourTag = 32767;
 
 absl::StatusOr<bool> IsDone(MPI_Request& request) {
@@ -90,9 +93,11 @@ class MpiRanks final : public Communicator {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
-  // Whether messages can travel. Duplicating needs every rank, but does not block. If a rank is
-  // overdue, the others talk on the parent to name it. They keep to that if it comes after all,
-  // since messages on two communicators would lose their order.
+  // Advances the duplication of the caller's communicator, and returns whether messages can travel.
+  // Duplicating needs every rank, but does not block. If a rank is overdue, the others take a
+  // detour: they talk on the caller's communicator, so that the error can name that rank. They keep
+  // to the detour even if the rank comes after all, since messages on two communicators would lose
+  // their order.
   absl::StatusOr<bool> Connect() {
     if (connected_) return true;
     if (!duplicating_) {
@@ -141,21 +146,25 @@ class MpiRanks final : public Communicator {
     }
   }
 
+  // The caller's communicator, and Shardkeep's duplicate of it.
   MPI_Comm parent_;
   MPI_Comm comm_ = MPI_COMM_NULL;
   std::optional<MPI_Request> duplicating_;
   bool connected_ = false;
+  // Whether messages travel on `parent_` instead of `comm_` (see Connect).
   bool detour_ = false;
   bool insisted_ = false;
   MpiTransport transport_;
+  // The messages that MPI has not been given yet, and those that it is sending or receiving.
   std::list<Outgoing> waiting_;
   std::list<Outgoing> sending_;
   std::list<Incoming> receiving_;
   microseconds nap_ = kShortestNap;
 };
 
-// The objects are found through an attribute of their MPI communicator, and are never destroyed:
-// freeing the duplicate is collective, and MPI may still be using their buffers.
+// Owns every Communicator that MpiCommunicator has made. Each is found through an attribute of its
+// MPI communicator. None is ever destroyed: freeing the duplicate is collective, and MPI may still
+// be using its buffers.
 struct Registry {
   std::mutex mutex;
   int attribute = MPI_KEYVAL_INVALID;

@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Messages about the call have the tag 0.
+// The tag of tensors' bytes. The communicator's own messages have the tag 0.
 constexpr int kTag = 1;
 
 int Post(const Transfer& transfer, MPI_Comm comm, MPI_Request* request) {

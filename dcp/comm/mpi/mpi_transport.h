@@ -1,4 +1,5 @@
-// Tensors in host memory, over MPI.
+// The Transport that moves tensors in host memory over MPI. The communicator in mpi_communicator.cc
+// owns one, and exchanges use it through Communicator::transport().
 #pragma once
 
 #include <mpi.h>
@@ -12,7 +13,7 @@ namespace shardkeep {
 
 class MpiTransport final : public Transport {
  public:
-  // Until it is attached, and once it is aborted, it refuses to start anything.
+  // Sets the MPI communicator to use. Start fails before Attach is called, and after Abort.
   void Attach(MPI_Comm comm) { comm_ = comm; }
 
   absl::Status Start(std::vector<Transfer> group) override;
@@ -26,10 +27,11 @@ class MpiTransport final : public Transport {
   };
 
   MPI_Comm comm_ = MPI_COMM_NULL;
+  // The unfinished groups, oldest first.
   std::deque<Group> groups_;
 };
 
-// An MPI return code as a status.
+// Returns OK for MPI_SUCCESS, and otherwise Unavailable with MPI's text for `code`.
 absl::Status CheckMpi(int code);
 
 }  // namespace shardkeep

@@ -43,7 +43,8 @@ sockaddr_storage ToSockaddr(const Address& address) {
   return stored;
 }
 
-// Each with port 0.
+// Returns this host's addresses on `interface`, or on all interfaces if it is empty, each with port
+// 0. Loopback addresses are returned only if there are no others.
 absl::StatusOr<std::vector<Address>> OwnAddresses(const std::string& interface) {
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) return SocketFailure("list the network interfaces");
@@ -68,7 +69,8 @@ absl::StatusOr<std::vector<Address>> OwnAddresses(const std::string& interface) 
                                                  Quoted(interface), ". Set ", kInterfaceVariable));
 }
 
-// Rank 0 needs a descriptor for each rank, and the usual limit is 1,024.
+// Raises the limit on open files for a large job. Rank 0 needs a descriptor for each rank, and the
+// usual limit is 1,024.
 void MakeRoomForDescriptors(int ranks) {
   rlimit limit{};
   const rlim_t wanted = ranks + kSpareDescriptors;
@@ -77,7 +79,8 @@ void MakeRoomForDescriptors(int ranks) {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// Only speed and long pauses depend on these, and a Unix socket has no use for them.
+// Makes TCP send at once and keep an idle connection alive. Errors are ignored: only speed and long
+// pauses depend on these options, and a Unix socket has no use for them.
 void Tune(const Socket& socket) {
   const int on = 1;
   ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
@@ -122,7 +125,7 @@ Reception::Reception(int size)
 absl::Status Reception::Listen(bool other_hosts) {
   const char* variable = std::getenv(kInterfaceVariable);
   const std::string interface = variable == nullptr ? "" : variable;
-  // Binding a Unix socket to nothing gives it a new name that is in no folder.
+  // Binding a Unix socket to an empty address gives it a unique abstract name, which is no file.
   if (listeners_.empty() && interface.empty()) {
     SK_RETURN_IF_ERROR(ListenAt({AddressOf(sa_family_t{AF_UNIX})}));
   }
@@ -133,7 +136,7 @@ absl::Status Reception::Listen(bool other_hosts) {
   return absl::OkStatus();
 }
 
-// One that works is enough.
+// Listens at each of `addresses`, and fails only if none of them works.
 absl::Status Reception::ListenAt(const std::vector<Address>& addresses) {
   const size_t before = listeners_.size();
   absl::Status failure;

@@ -1,8 +1,11 @@
-// How a rank's socket finds rank 0's. Nothing here blocks.
+// The handshake by which each rank connects a socket to rank 0. ConnectSockets and
+// RendezvousCommunicator drive it by polling; nothing here blocks.
 //
-// Rank 0 greets each connection with one secret, and a rank answers with another and its number. So
-// a rank that reaches a stranger, as it may at a private address that many hosts have, gives
-// nothing away, and a stranger that reaches rank 0 is dropped.
+// Rank 0 makes an invitation, which holds its addresses and two secrets, and the caller takes it to
+// the other ranks. Rank 0 greets each connection with the first secret, and a rank answers with the
+// second and its rank number. So a rank that reaches an unrelated process, as it may at a private
+// address that many hosts have, gives nothing away, and an unrelated process that reaches rank 0 is
+// dropped.
 #pragma once
 
 #include <list>
@@ -14,7 +17,8 @@
 
 namespace shardkeep {
 
-// The same for processes that share Unix sockets, or empty if that is not known.
+// Returns a text that is equal for processes that can reach each other's Unix sockets: those with
+// one kernel and one network namespace. Empty if that cannot be found out.
 std::string HostIdentity();
 
 // A connection whose other end has yet to prove itself.
@@ -22,21 +26,27 @@ struct Stranger {
   Socket socket;
   std::string heard;
 
-  // Reads up to `size` bytes in all. Closes the socket if the connection has failed.
+  // Appends what has arrived to `heard`, and returns whether `heard` has reached `size` bytes.
+  // Never reads beyond that. Closes the socket if the connection has ended or failed.
   bool HasSaid(size_t size);
 };
 
-// Rank 0's side.
+// Rank 0's side of the handshake, which listens and admits each other rank once.
 class Reception {
  public:
+  // `size` is the number of ranks in the job.
   explicit Reception(int size);
 
-  // Listens on a Unix socket, and if there are `other_hosts` on the network interfaces too. If
-  // $SHARDKEEP_SOCKET_IFNAME names an interface, it listens there alone. May be called again.
+  // Listens on a Unix socket and, if `other_hosts` is true, on the network interfaces too. If
+  // $SHARDKEEP_SOCKET_IFNAME names an interface, listens there alone. May be called again, to add
+  // the network interfaces later.
   absl::Status Listen(bool other_hosts);
+  // Returns a serialized proto::Invitation for Guest::Invited, with the addresses listened on so
+  // far.
   std::string Invitation() const;
 
-  // The ranks that have got through since the last call.
+  // Accepts connections, and returns the links of the ranks that have completed the handshake since
+  // the last call.
   absl::StatusOr<std::vector<Link>> Admit();
 
  private:
@@ -51,17 +61,23 @@ class Reception {
   std::list<Stranger> strangers_;
 };
 
-// Another rank's side. It tries all addresses at once, since some may lead nowhere.
+// The handshake's side on a rank other than 0. A Guest tries all of rank 0's addresses at once,
+// since some may lead nowhere.
 class Guest {
  public:
+  // Starts to connect, as rank `rank`, to the addresses in the result of Reception::Invitation.
   static absl::StatusOr<Guest> Invited(std::string encoded_invitation, int rank);
 
-  // The link to rank 0 once it is made, and nothing until then.
+  // Advances the handshake. Returns the link to rank 0 when it is made, and an empty list until
+  // then.
   std::vector<Link> Knock();
 
+  // Returns whether this rank needs the network, because it may not reach rank 0's Unix socket.
   bool on_other_host() const { return on_other_host_; }
-  // Whether every address has failed.
+  // Returns whether no connection is left to wait for. Before Knock has returned a link, that means
+  // that every address has failed.
   bool exhausted() const { return strangers_.empty(); }
+  // Returns the error for a rank that cannot reach rank 0.
   static absl::Status Unreachable();
 
  private:

@@ -1,4 +1,5 @@
-// A descriptor of the kind that a socket has.
+// An owned file descriptor, and helpers for the errors of socket calls. The handshake and the
+// socket communicator in this folder use them.
 #pragma once
 
 #include <unistd.h>
@@ -12,6 +13,7 @@
 
 namespace shardkeep {
 
+// Owns the descriptor of a socket or an epoll instance, and closes it when destroyed.
 class Socket {
  public:
   Socket() = default;
@@ -32,18 +34,20 @@ class Socket {
   int number_ = -1;
 };
 
-// A connection to a rank.
+// A connection to the rank `peer`, whose handshake is complete.
 struct Link {
   int peer = 0;
   Socket socket;
 };
 
-// For the call that has just failed.
+// Returns an Unavailable error for the system call that has just set errno. `action` is a verb,
+// such as "listen".
 inline absl::Status SocketFailure(const char* action) {
   const std::string cause = std::generic_category().message(errno);
   return absl::UnavailableError(std::string("cannot ") + action + " between the ranks: " + cause);
 }
 
+// Returns whether the system call that has just failed only needs to be tried again later.
 inline bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace shardkeep

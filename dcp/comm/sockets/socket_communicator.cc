@@ -1,4 +1,5 @@
-// SocketCommunicator. A message is a Header, and then its bytes.
+// Implements SocketCommunicator of sockets.h, for ConnectSockets and RendezvousCommunicator. On a
+// socket, each message is a Header followed by the message's bytes.
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -15,8 +16,10 @@ namespace shardkeep {
 namespace {
 
 struct Header {
+  // The number of bytes that follow the header.
   uint64_t length = 0;
-  // On the way to rank 0, whom the message is for. On the way from there, whom it is from.
+  // In a message to rank 0, the rank that it is for. In a message from rank 0, the rank that first
+  // sent it.
   uint64_t party = 0;
 };
 constexpr size_t kHeaderSize = sizeof(Header);
@@ -50,7 +53,8 @@ class SocketRanks final : public Communicator {
         SK_RETURN_IF_ERROR(Pull(static_cast<int>(event.data.u32)));
       }
     }
-    // What a rank said before it went still counts, and the others still get their last answer.
+    // A lost connection is reported last: the messages that arrived before the loss still count,
+    // and the other ranks still get their last answer.
     if (arrived_.empty() && !lost_.ok() && std::ranges::none_of(lines_, &Line::watching_room)) {
       return lost_;
     }
@@ -76,12 +80,14 @@ class SocketRanks final : public Communicator {
     Header header;
     std::shared_ptr<const std::string> body;
   };
+  // The connection to one peer, with its unsent messages and partly received bytes.
   struct Line {
     Socket socket;
     bool lost = false;
     std::deque<Outgoing> outgoing;
-    // How much has left of the first message, with its header.
+    // How many bytes of the first outgoing message have been sent, counting its header.
     size_t sent = 0;
+    // Whether the socket is full, so that epoll watches for room to write.
     bool watching_room = false;
     std::string incoming;
   };
@@ -94,6 +100,7 @@ class SocketRanks final : public Communicator {
     return absl::OkStatus();
   }
 
+  // Takes over the links that the linker has made since the last call.
   absl::Status Extend() {
     if (unlinked_ == 0) return absl::OkStatus();
     SK_ASSIGN_OR_RETURN(std::vector<Link> made, linker_());
@@ -122,6 +129,7 @@ class SocketRanks final : public Communicator {
     line.sent = 0;
   }
 
+  // Sends as much of the peer's outgoing messages as the socket takes without blocking.
   absl::Status Push(int peer) {
     Line& line = lines_[peer];
     while (!line.outgoing.empty()) {
@@ -135,7 +143,7 @@ class SocketRanks final : public Communicator {
       const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
       const ssize_t count = ::sendmsg(line.socket.get(), &message, MSG_NOSIGNAL);
       if (count < 0) {
-        // Pull reports a lost rank, once it has read that rank's last words.
+        // Pull reports a lost rank, once it has read that rank's last messages.
         if (!WouldBlock()) DropOutgoing(line);
         break;
       }
@@ -150,6 +158,8 @@ class SocketRanks final : public Communicator {
     return Watch(peer, EPOLL_CTL_MOD, full ? EPOLLIN | EPOLLOUT : EPOLLIN);
   }
 
+  // Reads what has arrived from `peer`. Queues each whole message for Poll or, on rank 0, forwards
+  // it if it is for another rank.
   absl::Status Pull(int peer) {
     Line& line = lines_[peer];
     ssize_t count = 0;
@@ -181,13 +191,16 @@ class SocketRanks final : public Communicator {
 
   Linker linker_;
   std::unique_ptr<Transport> transport_;
+  // The epoll instance that watches all lines.
   Socket events_;
-  // By peer.
+  // The connections, indexed by the peer's rank.
   std::vector<Line> lines_;
+  // How many links the linker has yet to make.
   int unlinked_;
   int64_t unsent_ = 0;
   std::deque<Message> arrived_;
   std::array<char, 64 << 10> chunk_{};
+  // The error for the first connection that was lost, or OK.
   absl::Status lost_;
 };
 

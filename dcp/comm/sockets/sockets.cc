@@ -1,4 +1,4 @@
-// ConnectSockets.
+// Implements ConnectSockets. SocketCommunicator is in socket_communicator.cc.
 #include "shardkeep/dcp/comm/sockets/sockets.h"
 
 #include <algorithm>
@@ -14,7 +14,8 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kNap(1);
 
-// A rank that cannot get through says so, which cancels this.
+// Waits on rank 0 until every other rank has connected. There is no deadline here: a rank that
+// cannot connect fails the operation, which cancels the wait.
 absl::Status AdmitAll(Operation& operation, Reception& reception, std::vector<Link>& links) {
   while (std::ssize(links) < operation.size() - 1) {
     if (operation.workers().cancelled()) return Cancelled();
@@ -25,6 +26,7 @@ absl::Status AdmitAll(Operation& operation, Reception& reception, std::vector<Li
   return absl::OkStatus();
 }
 
+// Connects a rank other than 0 to rank 0, and sets `links` to that one link.
 absl::Status Join(Operation& operation, const std::string& invitation, std::vector<Link>& links) {
   SK_ASSIGN_OR_RETURN(Guest guest, Guest::Invited(invitation, operation.rank()));
   const auto start = Channel::Clock::now();

@@ -1,4 +1,6 @@
-// A second way between the ranks, which any thread may use, whatever the first allows.
+// Communicators over sockets. Any thread may use one, whatever the job's own communicator allows,
+// so background saves (dcp/save/save_async.cc) make one with ConnectSockets. RendezvousCommunicator
+// builds on SocketCommunicator too.
 #pragma once
 
 #include <functional>
@@ -11,17 +13,20 @@
 
 namespace shardkeep {
 
-// Collective, and ends with a round. The result carries no tensors.
+// Collective, and ends with a round. Returns a second communicator for the ranks of `operation`.
+// The result carries messages, but no tensors.
 //
-// Ranks on one host use a Unix socket. Otherwise rank 0 listens on its network interfaces, or on
-// the one that $SHARDKEEP_SOCKET_IFNAME names, until every rank has shown a secret of this job.
+// If all ranks are on one host they use a Unix socket. Otherwise rank 0 listens on its network
+// interfaces, or on the one that $SHARDKEEP_SOCKET_IFNAME names, until every rank has shown a
+// secret of this job.
 absl::StatusOr<std::shared_ptr<Communicator>> ConnectSockets(Operation& operation);
 
-// Returns the links that have been made since it was last called, without blocking.
+// A function that returns the links that have been made since it was last called, without blocking.
 using Linker = std::function<absl::StatusOr<std::vector<Link>>()>;
 
-// Each rank has a link to rank 0, which passes on what the others send to each other. `linker` is
-// called during collective calls until all are there. `transport` may be null.
+// Returns a communicator in which each rank has a link to rank 0, and rank 0 passes on what the
+// others send to each other. Not collective: `linker` is called during later collective calls,
+// until all links are made. `transport` moves tensors, and may be null.
 absl::StatusOr<std::shared_ptr<Communicator>> SocketCommunicator(
     int rank, int size, Linker linker, std::unique_ptr<Transport> transport);
 

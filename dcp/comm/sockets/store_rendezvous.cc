@@ -1,5 +1,6 @@
-// Rank 0 posts its invitation with a pulse that changes every second. A rank that cannot get in
-// tells from that whether rank 0 is out of reach, or the invitation is an earlier job's.
+// Rank 0 posts its invitation with a pulse, a count that rises every second. For a rank that cannot
+// connect, a rising pulse means that rank 0 is alive but out of reach. A pulse that stands still
+// means that an earlier job left the invitation, so the rank waits for another.
 #include "shardkeep/dcp/comm/sockets/store_rendezvous.h"
 
 #include "shardkeep/base/checksum.h"
@@ -15,13 +16,16 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr char kInvitationKey[] = "shardkeep/invitation";
-// Its value is the invitation that a rank on another host has seen.
+// A rank on another host sets this key to the invitation that it has seen. Rank 0 then listens on
+// the network too.
 constexpr char kOtherHostKey[] = "shardkeep/other_host";
 constexpr std::chrono::seconds kPulse(1);
-// For a rank whose connections have all failed, and for one that has had no answer.
+// After how many pulses a rank gives up: if its connections have all failed, and if some are still
+// unanswered.
 constexpr int kPulsesIfRefused = 3;
 constexpr int kPulsesIfIgnored = 60;
 
+// Rank 0's Linker, which posts the invitation and admits the other ranks.
 class Inviter {
  public:
   Inviter(int size, std::unique_ptr<RendezvousStore> store)
@@ -46,6 +50,7 @@ class Inviter {
   Clock::time_point posted_at_;
 };
 
+// The Linker of a rank other than 0, which reads the invitation and connects to rank 0.
 class Invitee {
  public:
   Invitee(int rank, std::unique_ptr<RendezvousStore> store)
@@ -56,7 +61,7 @@ class Invitee {
     if (!posted) return std::vector<Link>();
     proto::Notice notice;
     SK_RETURN_IF_ERROR(DecodePayload(*posted, notice));
-    // Only a release from before Notice had these fields posts one without them.
+    // A notice without an invitation comes from an older release of Shardkeep.
     if (notice.invitation().empty()) return CheckRelease(rank_, 0, "");
     const bool is_new = std::exchange(invitation_, notice.invitation()) != notice.invitation();
     const bool pulsed = std::exchange(pulse_, notice.pulse()) != notice.pulse();
@@ -77,6 +82,7 @@ class Invitee {
   std::unique_ptr<RendezvousStore> store_;
   std::string invitation_;
   uint64_t pulse_ = 0;
+  // How many pulses this rank has seen since the invitation last changed.
   int pulses_ = 0;
   Guest guest_;
 };

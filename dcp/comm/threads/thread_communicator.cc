@@ -1,4 +1,5 @@
-// Communicator::Threads.
+// Implements Communicator::Threads, whose ranks are threads of one process and exchange messages
+// through mailboxes in memory. Communicator::Single and the tests use it.
 #include <algorithm>
 #include <condition_variable>
 #include <deque>

@@ -11,17 +11,20 @@
 namespace shardkeep {
 namespace {
 
-// Bytes on offer to one rank, and the count of transfers that their group has left.
+// Bytes that a sender has made available to one rank. `left` counts the offers of the sender's
+// group that have not been copied yet.
 struct Offer {
   std::span<const std::byte> bytes;
   std::shared_ptr<std::atomic<int>> left;
 };
 
+// What the transports of all ranks share.
 struct Hub {
-  // Held shared while copying, so that a rank can wait for all copies before it withdraws.
+  // Each copy holds this lock shared, so that Abort can wait for all copies before it withdraws the
+  // rank's offers.
   std::shared_mutex copying;
   std::mutex mutex;
-  // By sender and receiver.
+  // The offers that have not been taken, oldest first, by sender and receiver. Guarded by `mutex`.
   std::map<std::pair<int, int>, std::deque<Offer>> offers;
 };
 
@@ -85,6 +88,7 @@ class ThreadTransport final : public Transport {
     std::shared_ptr<std::atomic<int>> left = std::make_shared<std::atomic<int>>(0);
   };
 
+  // Removes and returns the oldest offer from rank `from`. Its `left` is null if there is none.
   Offer Take(int from) {
     const std::scoped_lock lock(hub_->mutex);
     std::deque<Offer>& queue = hub_->offers[{from, rank_}];

@@ -1,4 +1,5 @@
-// Tensors in host memory, between ranks that are threads.
+// The Transport that moves tensors in host memory between ranks that are threads of one process.
+// Communicator::Threads gives one to each rank.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,8 @@
 
 namespace shardkeep {
 
-// One for each rank. A receiver copies straight out of the sender's memory.
+// Returns the transports of `size` ranks, in rank order. A receiver copies straight out of the
+// sender's memory.
 std::vector<std::unique_ptr<Transport>> MakeThreadTransports(int size);
 
 }  // namespace shardkeep
