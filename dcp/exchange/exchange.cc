@@ -69,7 +69,8 @@ class Pipeline {
   // The buffers that the transport may touch in one step.
   struct Memory {
     std::shared_ptr<const Buffer> batch;
-    // For incoming and for outgoing messages.
+    // The staging buffers and the bytes used of each: index 0 for incoming messages, and 1 for
+    // outgoing ones.
     std::array<std::optional<Buffer>, 2> staging;
     std::array<int64_t, 2> used = {0, 0};
   };
@@ -89,7 +90,9 @@ class Pipeline {
     return driver_.Open();
   }
 
-  // Allocating or pinning may wait for a GPU, and so for a transfer that waits for this rank.
+  // Allocates into `stock` the buffers that the exchange will need, so that they are in the pools
+  // before any transfer starts. Allocating or pinning later could wait for a GPU, and so for a
+  // transfer that waits for this rank.
   absl::Status FillPools(std::vector<Buffer>& stock) {
     const int most = workers_.ThreadsFor(buffers_);
     const int64_t threads = std::min<int64_t>(most, std::ssize(schedule_.steps));
@@ -101,14 +104,15 @@ class Pipeline {
     return threads == 0 ? absl::OkStatus() : driver_.ReserveScratch();
   }
 
-  // Runs work that needs no other rank, and that therefore has a deadline.
+  // Runs work that needs no other rank, and to which `timeouts.stalled` therefore applies.
   absl::Status Busy(absl::FunctionRef<absl::Status()> work) {
     ++busy_;
     const absl::Cleanup done = [&] { --busy_; };
     return work();
   }
 
-  // Other threads may be waiting for a task, so its failure is made known at once.
+  // Runs numbered tasks on the workers. A task's failure closes the driver at once, because other
+  // threads may be waiting for that task.
   absl::Status ForEach(int64_t count, absl::FunctionRef<absl::Status(int64_t)> task) {
     const auto report = [&](absl::FunctionRef<absl::Status()> work) {
       absl::Status status = Guarded(work);
@@ -121,6 +125,7 @@ class Pipeline {
     });
   }
 
+  // Reads this rank's batches into `read_ahead_`.
   void ReadAll() {
     ForEach(batches_, [&](int64_t number) {
       const auto batch = static_cast<int>(number);
@@ -131,9 +136,10 @@ class Pipeline {
         read_ahead_.Put(batch, std::move(buffer));
         return absl::OkStatus();
       });
-    }).IgnoreError();  // The courier has it.
+    }).IgnoreError();  // ForEach has passed any error to the driver.
   }
 
+  // Runs all of this rank's steps, and then closes the driver with the outcome.
   void MoveAll() {
     driver_.Close(ForEach(std::ssize(schedule_.steps), [&](int64_t number) {
       const Step& step = schedule_.steps[number];
@@ -144,6 +150,7 @@ class Pipeline {
     }));
   }
 
+  // Runs one step: packs its outgoing messages, waits for its transfers, and unpacks what came in.
   absl::Status Move(const Step& step) {
     const auto memory = std::make_shared<Memory>();
     if (batches_ > 0 && step.batch >= 0) {
@@ -177,7 +184,8 @@ class Pipeline {
     });
   }
 
-  // Where an item's elements are, or where they go, in their order.
+  // Returns the regions that an item's elements come from (if `outgoing`) or go to, in the order of
+  // the elements.
   Runs RunsOf(const Item& item, bool outgoing, const Memory& memory) const {
     const auto locate = [&](const Box& box) {
       if (!outgoing) return requests_[item.request].into.Part(box);
@@ -191,7 +199,8 @@ class Pipeline {
     return runs;
   }
 
-  // The memory of a message's elements if the transport can use it as it is; otherwise null.
+  // Returns the address of a message's elements if the transport can use them where they are.
+  // Returns null if they must pass through a staging buffer.
   std::byte* InPlace(const Message& message, const Memory& memory) const {
     const Item& item = message.items[0];
     if (message.items.size() > 1) return nullptr;
@@ -206,6 +215,7 @@ class Pipeline {
     return runs[0].data;
   }
 
+  // Returns room for a message in one of the step's staging buffers.
   absl::StatusOr<std::byte*> Stage(const Message& message, Memory& memory) const {
     const int side = message.outgoing ? 1 : 0;
     std::optional<Buffer>& buffer = memory.staging[side];
@@ -220,7 +230,7 @@ class Pipeline {
     return copier.CheckCasts(request.key, request.into.dtype);
   }
 
-  // Fills an outgoing message, or empties an incoming one.
+  // Packs the items of an outgoing message into `data`, or unpacks an incoming message from `data`.
   absl::Status Copy(const Message& message, std::byte* data, const Memory& memory,
                     Copier& copier) const {
     for (const Item& item : message.items) {
@@ -236,6 +246,7 @@ class Pipeline {
     return absl::OkStatus();
   }
 
+  // Copies the items that this rank serves to itself.
   absl::Status CopyOwn(const Step& step, const Memory& memory) const {
     Copier copier(caster_);
     for (const Item& item : step.own) {
@@ -253,15 +264,18 @@ class Pipeline {
   std::span<const ReadRequest> requests_;
   const Caster* caster_;
   const Schedule& schedule_;
-  // The GPU whose memory the transport moves, and one that buffers are pinned for.
+  // `wire_` is the GPU whose memory the transport moves, or null for host memory. `device_` is the
+  // GPU that host buffers are pinned for, or null.
   Device* wire_;
   Device* device_;
-  // How many this rank reads.
+  // How many batches this rank reads. 0 if the supply is in memory.
   int batches_;
-  // For each thread that takes steps: two for messages, one for a copier, and one on the shelf.
+  // How many buffers each thread that takes steps counts for: two for messages, one for a Copier if
+  // there is a GPU, and one in `read_ahead_` if batches are read.
   int buffers_;
   TransportDriver driver_;
   ReadAhead read_ahead_;
+  // How many threads are inside Busy.
   std::atomic<int> busy_ = 0;
 };
 

@@ -1,4 +1,6 @@
-// Filling the ranks' requests from what other ranks read or hold, in bounded memory.
+// The exchange, which fills each rank's requests from what the ranks read or hold, in bounded
+// memory. Loader calls it for loads that do not read directly, dcp/load/transfer.cc for a gather,
+// and dcp/export/export.cc for the export of a live state.
 #pragma once
 
 #include <span>
@@ -9,9 +11,12 @@
 
 namespace shardkeep {
 
-// Collective. `before_writing` is called on every rank or on none, before the first region changes.
-// After an error from then on, the regions may hold anything; see also
-// Operation::RetainIfAbandoned.
+// Collective. Fills the regions of this rank's `requests` from the ranks' supplies, and serves the
+// other ranks from `supply`. `caster` converts dtypes, and may be null if no request needs that.
+//
+// `before_writing` is called on every rank or on none, before the first region changes. After an
+// error from then on, the regions may hold anything. An aborted transport may even go on using
+// them, so the caller must pass their owner to Operation::RetainIfAbandoned.
 absl::Status Exchange(Operation& operation, Supply& supply, std::span<ReadRequest> requests,
                       const Caster* caster, absl::FunctionRef<void()> before_writing);
 

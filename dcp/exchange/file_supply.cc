@@ -13,7 +13,8 @@
 namespace shardkeep {
 namespace {
 
-// How many elements of `wanted` come before this element of `piece`, in row-major order.
+// Returns how many elements of `wanted` come before element number `element` of `piece`, in
+// row-major order.
 int64_t WantedBefore(const Box& piece, const Box& wanted, int64_t element) {
   if (piece == wanted) return element;
   int64_t slice = piece.Volume();
@@ -30,6 +31,7 @@ int64_t WantedBefore(const Box& piece, const Box& wanted, int64_t element) {
   return count;
 }
 
+// Returns the wanted elements that lie in `segment`, numbered in row-major order of the wanted box.
 Range WantedIn(const Segment& segment) {
   const ReadRequest& request = *segment.request;
   const auto before = [&](int64_t offset) {
@@ -39,7 +41,8 @@ Range WantedIn(const Segment& segment) {
   return {before(segment.bytes.start), before(segment.bytes.stop)};
 }
 
-// Joins the portions of an order that continue each other, as the rows of a column do.
+// Joins the portions of an order that continue each other, as the rows of a column do, and drops
+// empty portions.
 void Tidy(Batch& batch) {
   std::ranges::stable_sort(batch, {}, &Portion::order);
   Batch joined;

@@ -1,4 +1,5 @@
-// The batches that a rank has read and not yet given away.
+// Holds the batches that a rank has read from files and not yet sent. In exchange.cc, the threads
+// that read put batches in, and the threads that run steps take them out.
 #pragma once
 
 #include <condition_variable>
@@ -11,28 +12,33 @@
 
 namespace shardkeep {
 
-// Lets reading run ahead of sending, by so many batches. Thread-safe.
+// Lets reading run ahead of sending by at most `capacity` batches. Thread-safe.
 class ReadAhead {
  public:
   ReadAhead(const Schedule& schedule, int capacity);
 
-  // Waits until a batch may be read. False once it is closed.
+  // Waits until there is room to read `batch`. Returns false once Close has been called.
   bool AwaitRoom(int batch);
+  // Stores the buffer into which `batch` was read, or drops it if no step needs the batch.
   void Put(int batch, Buffer buffer);
 
-  // Once for each step that needs the batch. Waits for it. Null once it is closed.
+  // Waits until `batch` has been read, and returns its buffer. Returns null once Close has been
+  // called. Call once for each step that needs the batch.
   std::shared_ptr<const Buffer> Take(int batch);
-  // After that step.
+  // Records that one step is done with `batch`. After the last such step the buffer is given up.
   void Release(int batch);
 
+  // Ends all waits in AwaitRoom and Take, after a failure.
   void Close();
 
  private:
   struct Slot {
     std::shared_ptr<const Buffer> buffer;
+    // How many steps have yet to release the batch.
     int users = 0;
   };
 
+  // Advances `oldest_` past the batches that no step needs any more.
   void SkipUnused();
 
   int capacity_;

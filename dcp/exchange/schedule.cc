@@ -15,12 +15,14 @@ namespace {
 using Letters = Operation::Letters;
 using Numbers = std::vector<int64_t>;
 
-// An item of this size travels alone, so that it can go from tensor to tensor without a copy.
+// An item of at least this size travels alone, so that it can go from tensor to tensor without a
+// copy.
 constexpr int64_t kLargeItem = 128 << 10;
-// In place of a taker: every rank but the one that serves.
+// The taker of a broadcast, which stands for every rank but the one that serves.
 constexpr int kEveryone = -1;
 
-// `order` is only scratch space, which saves allocations when there are many requests.
+// Returns `request` as a serialized proto::Order. `order` is only scratch space, which saves
+// allocations when there are many requests.
 std::string EncodeOrder(const ReadRequest& request, proto::Order& order) {
   order.Clear();
   order.set_entry(request.entry);
@@ -49,7 +51,7 @@ Order OrderFrom(const proto::Order& order) {
           order.unsized()};
 }
 
-// What one rank gives one taker in one round.
+// The items that one serving rank gives one taker in one round. At most one buffer of bytes.
 struct Parcel {
   int64_t round = 0;
   int server = 0;
@@ -59,7 +61,7 @@ struct Parcel {
   std::vector<Item> items;
 };
 
-// The serving side of one rank.
+// The serving side of one rank, which merges the orders that it gets and cuts them into parcels.
 class Server {
  public:
   Server(int rank, int ranks, std::vector<Order>& orders)
@@ -90,6 +92,8 @@ class Server {
     return absl::OkStatus();
   }
 
+  // Cuts the batches into parcels, and lists them in the takers' manifests. Each batch starts a new
+  // round.
   void Divide(const std::vector<Batch>& batches) {
     for (size_t o = 0; o < orders_.size(); ++o) {
       if (!orders_[o].unsized) continue;
@@ -105,6 +109,7 @@ class Server {
     }
   }
 
+  // Returns a serialized proto::Manifest for each taker, which says what this rank will send it.
   Letters Manifests() const {
     Letters letters;
     for (const auto& [taker, manifest] : manifests_) letters[taker] = EncodePayload(manifest);
@@ -112,7 +117,7 @@ class Server {
   }
 
   std::vector<Parcel> parcels;
-  // By round: the bytes of the largest parcel that leaves this rank.
+  // For each round, the bytes of the largest parcel that this rank sends to other ranks.
   Numbers largest;
 
  private:
@@ -122,9 +127,11 @@ class Server {
   };
   using Takers = absl::InlinedVector<Taker, 2>;
 
+  // Adds a portion to the parcels of all its takers. A portion that every other rank wants is
+  // broadcast, unless it has only one taker.
   void Give(const Portion& portion) {
     const Takers& takers = takers_[portion.order];
-    // They are ordered by rank. One rank may take an order twice, for two of its tensors.
+    // The takers are ordered by rank. One rank may take an order twice, for two of its tensors.
     const auto is_first_of_other_rank = [&](size_t i) {
       return takers[i].rank != rank_ && (i == 0 || takers[i - 1].rank != takers[i].rank);
     };
@@ -139,6 +146,8 @@ class Server {
     }
   }
 
+  // Adds a portion to the parcels for `addressee`, a rank or kEveryone, splitting it where a parcel
+  // is full.
   void Add(Portion portion, int addressee, const Takers& takers) {
     const int64_t size = SizeOf(orders_[portion.order].request.dtype);
     for (Range rest = portion.elements; rest.size() > 0; rest.start = portion.elements.stop) {
@@ -160,7 +169,8 @@ class Server {
     }
   }
 
-  // The addressee's latest parcel of this batch, or a new one if that has no room for an element.
+  // Returns the addressee's latest parcel of this batch, or a new parcel if there is none with
+  // `room` bytes free.
   Parcel& ParcelFor(int addressee, int64_t room) {
     const auto [found, added] = open_.try_emplace(addressee, parcels.size());
     if (!added && parcels[found->second].bytes + room <= kBufferSize) return parcels[found->second];
@@ -173,15 +183,19 @@ class Server {
   int rank_;
   int ranks_;
   std::vector<Order>& orders_;
+  // The takers of each order.
   std::vector<Takers> takers_;
+  // The batch that Divide is at, its first round, and the position in `parcels` of each addressee's
+  // latest parcel of that batch.
   int batch_ = 0;
   int64_t first_round_ = 0;
   absl::flat_hash_map<int, size_t> open_;
-  // By taker.
+  // The manifest for each taker, by rank.
   std::map<int, proto::Manifest> manifests_;
 };
 
-// Adds the parcels that this rank gets from `server`.
+// Parses the manifest in `letter`. Adds the parcels that this rank gets from `server`, and sizes
+// the requests for plain values.
 absl::Status ReadManifest(int rank, int server, std::string& letter,
                           std::span<ReadRequest> requests, std::vector<Parcel>& parcels) {
   proto::Manifest manifest;
@@ -202,8 +216,12 @@ absl::Status ReadManifest(int rank, int server, std::string& letter,
   return absl::OkStatus();
 }
 
-// In a round come the broadcasts, by root, then the sends, by how far round the ring of ranks they
-// go, and last a rank's copies to itself. A step has as many of them as always fit in a buffer.
+// Returns the number of the step in which a parcel travels. `largest` is the size of the largest
+// parcel of that round in the whole job.
+//
+// Within a round the broadcasts come first, by root; then the sends, by how far round the ring of
+// ranks they go; and last a rank's copies to itself. A step covers as many roots or distances as
+// parcels of size `largest` fit in a buffer.
 int64_t StepOf(const Parcel& parcel, int ranks, int64_t largest) {
   const int64_t width = kBufferSize / std::max<int64_t>(largest, 1);
   const int distance = (parcel.taker - parcel.server + ranks) % ranks;
@@ -213,7 +231,8 @@ int64_t StepOf(const Parcel& parcel, int ranks, int64_t largest) {
   return parcel.round * 2 * ranks + place;
 }
 
-// Both ends of a parcel divide it in the same way.
+// Divides a parcel into messages: one for each large item, and one for all the small ones. The
+// sender and the receiver both call this function, and so agree on the messages.
 void AddMessages(Parcel& parcel, int rank, std::vector<Message>& messages) {
   Message blank{.outgoing = parcel.server == rank};
   blank.kind = parcel.taker == kEveryone ? Transfer::Kind::kBroadcast

@@ -1,10 +1,14 @@
-// What one rank sends, receives and copies in an exchange, and in which order.
+// What one rank sends, receives and copies in an exchange, and in which order. Exchange makes the
+// Schedule, and runs it with a ReadAhead and a TransportDriver.
 //
-// Each rank sends its requests to the ranks that serve them. Those cut what was ordered into
-// rounds, with at most a buffer for each taker in a round, and tell the takers. A round is divided
-// into steps, so that no rank sends or receives more than a buffer in one. Steps have numbers that
-// are the same on every rank, and ranks take them in order: the lowest unfinished step of the job
-// is then the next on every rank that has a part in it, so there is no deadlock.
+// Each rank (a taker) sends its requests to the ranks that serve them. Each serving rank cuts what
+// was ordered into rounds, with at most one buffer for each taker in a round, and tells the takers.
+// These rounds are rounds of transfers, and not those of an Operation.
+//
+// A round is divided into steps, so that no rank sends or receives more than a buffer in one step.
+// Steps have numbers that are the same on every rank, and ranks take them in order. The lowest
+// unfinished step of the job is then the next on every rank that has a part in it, so there is no
+// deadlock.
 #pragma once
 
 #include <cstdint>
@@ -17,39 +21,46 @@
 
 namespace shardkeep {
 
+// A run of elements that goes from a serving rank to one request of a taker.
 struct Item {
-  // On the rank that receives it, only `elements` means anything.
+  // Which elements the item holds. On the receiving rank, only `portion.elements` is set.
   Portion portion;
-  // The number of the request that it is for, on the rank that takes it.
+  // The position of the item's request in the taker's list of requests.
   int request = 0;
   int64_t bytes = 0;
 };
 
-// One large item, or a bucket of small ones.
+// One send, receive or broadcast. It holds one large item, or several small ones packed together.
 struct Message {
   Transfer::Kind kind = Transfer::Kind::kReceive;
+  // The rank to send to or receive from. For a broadcast, the root.
   int peer = 0;
+  // Whether this rank is the sender, or the root of the broadcast.
   bool outgoing = false;
   int64_t bytes = 0;
   std::vector<Item> items;
 };
 
-// It has messages, or else items that this rank gives to itself.
+// This rank's part in one step of the job. A step has either `messages` or `own` items, which the
+// rank copies to itself.
 struct Step {
   int64_t number = 0;
-  // This rank's batch that it needs, or -1.
+  // The batch of this rank's supply that the step takes its data from, or -1 if it only receives.
   int batch = -1;
   std::vector<Message> messages;
   std::vector<Item> own;
 };
 
 struct Schedule {
-  // Collective. Sizes the requests that are for plain values.
+  // Collective. Returns this rank's schedule. Also calls WantBytes on each request for a plain
+  // value, whose size only the serving rank knows.
   static absl::StatusOr<Schedule> Make(Operation& operation, Supply& supply,
                                        std::span<ReadRequest> requests);
 
+  // The orders that this rank serves, and the number of batches that its supply divided them into.
   std::vector<Order> orders;
   int batches = 0;
+  // The steps in which this rank has a part, by increasing number.
   std::vector<Step> steps;
 };
 

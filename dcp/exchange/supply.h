@@ -1,4 +1,6 @@
-// What the ranks have to give in an exchange: files that they read, or tensors that they hold.
+// Supply: the data that a rank serves in an exchange. FileSupply serves files that the rank reads,
+// and LiveState (dcp/load/source/live_state.h) serves tensors that it holds. Schedule::Make and
+// Exchange call this interface.
 #pragma once
 
 #include <cstddef>
@@ -14,48 +16,53 @@ namespace shardkeep {
 
 class Operation;
 
-// A request of one or more ranks, as the rank that serves it sees it: its region has only a box,
-// which lies in the piece.
+// A request of one or more ranks, as the serving rank sees it. `request.into` has no memory, only
+// the wanted box, which lies inside the piece.
 struct Order {
   ReadRequest request;
-  // Whether it is for a plain value, of a size that the supply has to find out.
+  // Whether the order is for a plain value, whose size the supply has to find out.
   bool unsized = false;
 };
 
-// Some of the elements that an order wants, numbered in row-major order of the wanted box.
+// A run of the elements that an order wants, numbered in row-major order of the wanted box.
 struct Portion {
+  // The position of the order in the list that Supply::Accept was given.
   int order = 0;
   Range elements;
-  // For files: the offset in the batch's buffer at which the whole piece would start.
+  // For files: the offset in the batch's buffer at which the whole piece would start. Negative if
+  // the piece starts far enough before the bytes that the batch holds.
   int64_t origin = 0;
 };
 
-// The portions that become available together.
+// The portions that become available together. For files, those that are read into one buffer.
 using Batch = std::vector<Portion>;
 
-// For each serving rank, the numbers of the requests that it has a part of, in increasing order.
+// For each serving rank, the positions of the requests that it serves all or part of, in increasing
+// order.
 using Routes = std::map<int, std::vector<int>>;
 
 class Supply {
  public:
   virtual ~Supply() = default;
 
-  // Collective.
+  // Collective. Returns which ranks serve each of this rank's `requests`.
   virtual absl::StatusOr<Routes> Route(Operation& operation,
                                        std::span<const ReadRequest> requests) = 0;
 
-  // Takes this rank's orders, sizes those that need it, and divides its part of them into batches.
-  // What follows is about these orders, and is called from several threads at once.
+  // Takes the orders that this rank is to serve, and sizes the unsized ones. Returns this rank's
+  // part of the orders, divided into batches. Read and Find then refer to these orders and batches,
+  // and are called from several threads at once.
   virtual absl::StatusOr<std::vector<Batch>> Accept(std::span<Order> orders) = 0;
 
-  // Whether a batch must first be read into a buffer.
+  // Returns whether each batch must be read into a buffer with Read before Find can be used.
   virtual bool reads() const { return false; }
   virtual absl::Status Read(int /*batch*/, std::byte* /*buffer*/) { return absl::OkStatus(); }
 
-  // Where a box of a portion's elements is.
+  // Returns the memory that holds `box`, which is a box of the elements of `portion`. `buffer` is
+  // the one that Read filled for the portion's batch, or null if the supply does not read.
   virtual Region Find(const Portion& portion, const Box& box, std::byte* buffer) const = 0;
 
-  // A GPU that this rank has tensors on, or null.
+  // Returns a GPU that holds some of the supply's tensors, or null if there is none.
   virtual Device* device() const { return nullptr; }
 };
 

@@ -16,6 +16,7 @@ namespace {
 using proto::TransportChoice;
 using proto::TransportOffer;
 
+// Chooses the transport on rank 0, from every rank's offer. `device` is rank 0's GPU, or null.
 absl::StatusOr<TransportChoice> Decide(const std::vector<TransportOffer>& offers, Device* device) {
   TransportChoice choice;
   std::set<std::string> gpus;

@@ -14,10 +14,12 @@ namespace {
 using Clock = Channel::Clock;
 using std::chrono::microseconds;
 
-// A transport cannot say when it wants to be polled, and some move data only while they are. So it
-// is polled without a break for about as long as a step takes, and ever more seldom after that.
+// A transport cannot say when it wants to be polled, and some move data only while they are polled.
+// So after a group starts or finishes, the driver polls without a break for kEagerness, about as
+// long as a step takes. Then it sleeps ever longer between polls, up to kLongestBusyWait.
 constexpr microseconds kEagerness(2000);
 constexpr microseconds kLongestBusyWait(1000);
+// How often Serve calls Operation::Watch, and how long it sleeps while no group is under way.
 constexpr microseconds kLookInterval(5000);
 
 }  // namespace
@@ -185,7 +187,7 @@ absl::Status TransportDriver::Drain(Operation& aftermath) {
 bool TransportDriver::Recover(const absl::Status& verdict) {
   Close(verdict);
   const auto drain = [&](Operation& aftermath) { return Drain(aftermath); };
-  // The verdict is what the caller gets, however this ends.
+  // An error of the clean-up is dropped: the caller gets the verdict in any case.
   if (!absl::IsDeadlineExceeded(verdict) && operation_.Aftermath(drain).ok()) return true;
   if (!transport_.Abort()) operation_.Abandon();
   operation_.RetainIfAbandoned(scratch_);
