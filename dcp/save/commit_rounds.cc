@@ -83,7 +83,8 @@ absl::Status CommitRounds::Finish(Index index, FileWriter& writer, Operation::St
     SK_RETURN_IF_ERROR(write());
     return ListFiles(writer.Created(), index);
   });
-  // Rank 0 commits only after every rank has entered the round. One that has not may remove files.
+  // Rank 0 commits only after every rank has entered the round of Commit. So a rank that failed
+  // before that round may remove its files, and a rank that entered it must leave them.
   const bool promised = status.ok();
   if (promised) status = Commit(index, report);
   if (!status.ok()) {

@@ -21,7 +21,8 @@ int64_t RoomFor(const Leaf& leaf) {
   return bytes;
 }
 
-// The addresses of the parameters and the state of the optimizers among these.
+// Returns the addresses of the tensors that an optimizer's step changes: the parameters and the
+// state of every optimizer in `states`.
 absl::StatusOr<absl::flat_hash_set<const std::byte*>> FindStepped(
     const std::vector<FlatState*>& states) {
   absl::flat_hash_set<const std::byte*> stepped;
@@ -31,7 +32,7 @@ absl::StatusOr<absl::flat_hash_set<const std::byte*>> FindStepped(
       if (parameters.empty()) continue;
       for (const State::Tensor& parameter : parameters) {
         if (parameter == nullptr) continue;
-        // One that cannot be read is not among the leaves.
+        // A parameter that cannot be opened is not among the leaves, so it can be skipped.
         if (const auto view = parameter->Open(Access::kRead); view.ok()) stepped.insert(view->data);
       }
       for (int64_t i = opened.leaves.start; i < opened.leaves.stop; ++i) {
@@ -64,7 +65,7 @@ absl::StatusOr<DeferredCopy> DeferredCopy::Make(CapturedState& captured) {
     }
   }
   if (others.empty()) return deferred_copy;
-  // Copies from a GPU are for Shardkeep's own threads.
+  // Only Shardkeep's own threads may copy from a GPU, so such a copy runs on a thread of its own.
   const auto where = captured.device() == nullptr ? std::launch::deferred : std::launch::async;
   const auto copy = [&] {
     return deferred_copy.CopySmallest(std::move(others), captured.device());

@@ -16,7 +16,8 @@
 
 namespace shardkeep {
 
-// The saves that are under way, or have failed without this rank being told.
+// The saves of this process that are under way, or have failed without this rank being told. At
+// exit, the registry waits for them and prints those failures.
 class PendingSave::Registry {
  public:
   static Registry& Get() {
@@ -30,18 +31,19 @@ class PendingSave::Registry {
     saves_.insert(std::move(save));
   }
 
-  // Whether it was there.
+  // Removes `save`, and returns whether it was in the registry.
   bool Remove(const std::shared_ptr<PendingSave>& save) {
     const std::scoped_lock lock(mutex_);
     return saves_.erase(save) > 0;
   }
 
-  // Returns those that it has waited for.
+  // Waits for every registered save, and returns the saves whose wait succeeded.
   std::vector<std::shared_ptr<PendingSave>> AwaitAll() {
     std::vector<std::shared_ptr<PendingSave>> done;
     // A forked child has none of the threads, and perhaps a locked mutex.
     if (process_ != ::getpid()) return done;
-    // One may start another as it ends.
+    // A save may start another PendingSave as it ends, so the set is searched again after each
+    // wait.
     std::set<std::shared_ptr<PendingSave>> seen;
     while (const std::shared_ptr<PendingSave> save = AnyBut(seen)) {
       seen.insert(save);
@@ -71,7 +73,7 @@ class PendingSave::Registry {
       std::fputs(absl::StrCat("shardkeep: error: ", failure.message(), "\n").c_str(), stderr);
     }
     if (!failed) return;
-    // There is no other way to change the exit status from here.
+    // _Exit is the only way to change the exit status from an atexit handler.
     std::fflush(nullptr);
     std::_Exit(EXIT_FAILURE);
   }
@@ -149,7 +151,7 @@ absl::Status PendingSave::Await(Stage stage) {
 
 absl::Status PendingSave::ConfirmStaged() {
   SK_RETURN_IF_ERROR(Await(Stage::kStaged));
-  // It owns tensors, which are let go of after the lock.
+  // The check owns tensors. It is declared before the lock so that they are freed after unlocking.
   std::function<absl::Status()> check;
   const std::scoped_lock lock(mutex_);
   check.swap(check_);
@@ -188,7 +190,7 @@ absl::Status AwaitLastSave(Communicator& comm) {
   return last->Await(PendingSave::Stage::kDone);
 }
 
-// What the check finds fails the save, and so reaches the caller that way.
+// An error of the check also fails the save, and reaches the caller as the save's result.
 void SaveHandle::WaitStaged() const { save_->ConfirmStaged().IgnoreError(); }
 
 bool SaveHandle::Done() const { return save_->HasReached(PendingSave::Stage::kDone); }

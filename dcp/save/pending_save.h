@@ -1,4 +1,6 @@
-// What a background save shares with the threads that wait for it.
+// PendingSave: the progress and result of a background save, shared between its thread and the
+// threads that wait for it. SaveBehind creates one, and SaveHandle, the Checkpointer and later
+// calls on the communicator wait for it.
 #pragma once
 
 #include <sys/types.h>
@@ -16,59 +18,74 @@
 
 namespace shardkeep {
 
-// Thread-safe. A normal exit waits for every one that was started. The pruning that follows a save
-// is one too.
+// Thread-safe, and must be owned by a shared_ptr. A normal exit of the process waits for every
+// PendingSave that was started, and reports any failure that no call has returned. The Checkpointer
+// also runs the pruning after a save as a PendingSave.
 class PendingSave : public std::enable_shared_from_this<PendingSave> {
  public:
+  // How far a save has got. A save passes the stages in this order, and may skip some.
   enum class Stage : uint8_t {
     kStarted,
-    // The call may return.
+    // The call that started the save may return.
     kReleased,
     // The caller's tensors are no longer read.
     kStaged,
     kDone,
   };
 
-  // What a background thread ends with.
+  // The outcome of a save.
   struct Ending {
     absl::StatusOr<SaveReport> result;
-    // Whether the call that started the save returns its error.
+    // Whether the call that started the save returns the error itself, so that no later call does.
     bool told = false;
   };
 
-  // Waits for all of this process, as its exit will. It stops early if the thread is interrupted.
+  // Waits for every PendingSave of this process, as the exit of the process will. Stops early if
+  // the calling thread is interrupted.
   static void AwaitAll();
 
-  // `check` says whether tensors that were to stay as they are have done so. It may be null.
+  // `check` returns an error if a tensor that a deferred save still had to read has changed. It may
+  // be null.
   explicit PendingSave(std::function<absl::Status()> check);
 
-  // One of these is called, once. `body` is destroyed before anyone learns that it is done.
+  // Call either Start or End, once. Start runs `body` on a new thread and ends the save with its
+  // result; `body` is destroyed before any waiter learns that the save is done. End records the
+  // outcome of a save that ran without a thread of its own.
   void Start(std::function<Ending()> body);
   void End(Ending ending);
 
-  // Whether this is a forked child of the process that started it.
+  // Returns whether the calling process is a forked child of the one that started the save.
   bool is_inherited() const;
 
+  // Advances the save to `stage`, unless it is further already, and wakes the waiters.
   void Reach(Stage stage);
+  // Returns whether the save has reached `stage`. Always true in a forked child.
   bool HasReached(Stage stage);
-  // An error where waiting would never end: in a forked child, and on the save's own thread. Also
-  // if this thread is interrupted.
+  // Waits until the save has reached `stage`. OK does not mean that the save succeeded. Returns an
+  // error if the calling thread is interrupted, and where the wait would never end: in a forked
+  // child, and on the save's own thread.
   absl::Status Await(Stage stage);
 
-  // Says that the call which started the save has been interrupted.
+  // Records that the call which started the save has been interrupted.
   void Interrupt() { interrupted_ = true; }
   bool interrupted() const { return interrupted_; }
 
-  // Waits for kStaged. The first call runs the check, and every call returns what that found.
+  // Waits for kStaged, and returns the result of the constructor's `check`. Only the first call
+  // runs the check, and later calls return the same result.
   absl::Status ConfirmStaged();
 
-  // The rest is for a save that is done.
+  // The functions from here on are for a save that is done.
+  //
+  // Returns the save's result, without counting a failure as reported to this rank.
   absl::StatusOr<SaveReport> result();
+  // Returns the save's result, and counts a failure as reported to this rank.
   absl::StatusOr<SaveReport> TakeResult();
-  // The error as a later call reports it. OK if the starting call returned it.
+  // Returns the save's error, worded for a later call to report. OK if the save succeeded, or if
+  // the call that started it returned the error.
   absl::Status failure();
-  // The same, unless this rank has been told.
+  // Returns failure() and counts it as reported, or returns OK if it has been reported already.
   absl::Status TakeUntoldFailure();
+  // Returns whether the call that started the save is the one to return its error (Ending::told).
   bool failed_in_call();
 
  private:
@@ -85,7 +102,8 @@ class PendingSave : public std::enable_shared_from_this<PendingSave> {
   Ending ending_;
 };
 
-// Waits for the communicator's last background save, whatever its outcome.
+// Waits for the communicator's last background save, if there is one. Returns an error only if the
+// wait fails, and not if the save does.
 absl::Status AwaitLastSave(Communicator& comm);
 
 }  // namespace shardkeep

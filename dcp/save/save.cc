@@ -9,6 +9,7 @@
 namespace shardkeep {
 namespace {
 
+// Adds to `report` the keys whose copies differ between ranks, and a warning about them.
 void ReportDiffering(const SavePlan& plan, SaveReport& report) {
   if (plan.differing.empty()) return;
   for (const Entry& entry : plan.catalog.entries) {
@@ -18,8 +19,10 @@ void ReportDiffering(const SavePlan& plan, SaveReport& report) {
                             ". Every copy is saved, and the same ranks get their own back");
 }
 
-// The ranks have the same outcome of the last save, but may differ in whether they have asked for
-// it. If one has not, all must fail, or they would go different ways.
+// Waits for the last background save, empties `slot`, and returns the error of the save in it if
+// this call must report that. The ranks have the same outcome of that save, but may differ in
+// whether they have asked for it. If one rank has not, all must fail, or some would start the next
+// save without the others.
 absl::Status SettleLastSave(const SaveOptions& options, SharedSlot<PendingSave>& slot) {
   SK_RETURN_IF_ERROR(AwaitLastSave(*options.comm));
   const std::shared_ptr<PendingSave> last = slot.Get();
@@ -27,7 +30,7 @@ absl::Status SettleLastSave(const SaveOptions& options, SharedSlot<PendingSave>&
   slot.Set(nullptr);
   if (last == nullptr || last->is_inherited() || last->failure().ok()) return absl::OkStatus();
   bool untold = !last->TakeUntoldFailure().ok();
-  // A rank may be lost, so there is no asking.
+  // After a missed deadline a rank may be lost, so the ranks cannot ask each other.
   if (absl::IsDeadlineExceeded(last->failure())) return last->failure();
   SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
     SK_ASSIGN_OR_RETURN(const int64_t any, operation.AgreeOnGreatest("a save after one that failed",

@@ -1,4 +1,5 @@
-// What Save, SaveAsync and a Checkpointer have in common.
+// The steps that Save, SaveAsync and Checkpointer::Save have in common. Each of them makes a
+// SaveCall, and passes it to SaveNow (a blocking save) or SaveBehind (a background save).
 #pragma once
 
 #include <functional>
@@ -13,49 +14,60 @@
 
 namespace shardkeep {
 
+// The arguments of one save, with what has been found out before its operation starts.
 struct SaveCall {
-  // Collective. Waits for the communicator's last save. An error is that of the save in `slot`, of
-  // which some rank had not been told. A null `slot` is the one for saves without a Checkpointer.
+  // Collective. Waits for the communicator's last background save, and returns the SaveCall of a
+  // new save. If the save in `slot` failed and some rank has not been told yet, or it missed a
+  // deadline, returns that save's error instead. A null `slot` means the session's slot for saves
+  // without a Checkpointer.
   static absl::StatusOr<SaveCall> Begin(SaveOptions options,
                                         std::unique_ptr<Destination> destination,
                                         SharedSlot<PendingSave>* slot = nullptr);
 
-  // With a communicator.
+  // The caller's options. Begin fills in `comm` if it was null.
   SaveOptions options;
   std::unique_ptr<Destination> destination;
   Timeline timeline;
-  // Where a background save is left for its owner's next call.
+  // Where SaveBehind puts the PendingSave, so that its owner's next save can report a failure.
   SharedSlot<PendingSave>* slot = nullptr;
-  // An error of this rank's so far, which the save will make every rank's.
+  // An error that this rank has found so far, such as a bad option. The save raises it inside its
+  // operation, so that every rank gets it.
   absl::Status trouble;
-  // What the ranks must agree on, besides the destination and the options.
+  // Further arguments that all ranks must agree on, besides the destination and the options.
   NamedValues terms;
 };
 
-// Collective.
+// Collective. Saves `state`, and returns once the checkpoint is committed or the save has failed.
 absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state);
 
-// Runs on the background thread when a save has ended, with a communicator that it may use. An
-// error, which must be the same on every rank, becomes the result of a save that had succeeded.
+// A function that runs on the background thread when a save has ended, with the save's result and a
+// communicator that it may use. If it returns an error, which must be the same on every rank, that
+// error becomes the save's result. If the background save cannot even start, the function runs on
+// the caller's thread, and its error is ignored.
 using Epilogue = std::function<absl::Status(const std::shared_ptr<Communicator>&,
                                             const absl::StatusOr<SaveReport>&)>;
 
-// Collective. As SaveAsync.
+// Collective. Starts a background save of `state`, and returns as soon as SaveAsync may (see
+// dcp/async.h). `epilogue` may be null.
 absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,
                                                         Epilogue epilogue = nullptr);
 
-// Waits for the communicator's background save, and frees the memory that is kept for the next.
+// Waits for the communicator's background save, and frees the SnapshotMemory that is kept for the
+// next one.
 absl::Status FreeSnapshot(Communicator& comm);
 
 // A save that the ranks have agreed on, and that has not touched the destination yet.
 struct PlannedSave {
-  // Collective, and ends with a round. `name` is the call's.
+  // Collective, and ends with a round. Checks that the ranks agree on the arguments, plans the
+  // save, and checks the destination. `name` is the name of the call, such as "Save". Adds the
+  // entries whose copies differ to `report`.
   static absl::StatusOr<PlannedSave> Make(Operation& operation, const std::string& name,
                                           SaveCall& call, const CapturedState& captured,
                                           SaveReport& report);
 
   CommitRounds commit;
   Index index;
+  // The records that this rank writes, and the shard files that they are divided into.
   std::unique_ptr<CapturedState::Output> output;
   std::vector<FilePlan> files;
 };

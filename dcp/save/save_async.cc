@@ -1,5 +1,6 @@
-// SaveAsync. The caller's thread captures the state, and one operation on a thread of its own does
-// all the rest, letting the caller go as early as it can.
+// Implements background saves: SaveAsync and FinishSaves of dcp/async.h, and SaveBehind, which the
+// Checkpointer calls too. The caller's thread captures the state. One operation on a thread of its
+// own does all the rest, and lets the call return as early as it can.
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -15,11 +16,13 @@
 
 namespace shardkeep {
 
-// What one background save leaves for the next.
+// What one background save leaves in the Session for the next: a communicator of sockets, and the
+// staging buffers.
 struct Background {
   std::shared_ptr<Communicator> comm;
   SnapshotMemory memory;
-  // A forked child has neither the memory nor any right to the sockets.
+  // The process that made this object. A forked child must make its own, since it has neither the
+  // memory nor any right to the sockets.
   pid_t process = ::getpid();
 };
 
@@ -27,6 +30,7 @@ namespace {
 
 using Stage = PendingSave::Stage;
 
+// How much the save's thread lowers its priority once the call may return.
 constexpr int kNiceness = 10;
 
 // Keeps the caller's tensors alive for as long as they are needed.
@@ -46,6 +50,7 @@ absl::Status Capture(const SaveOptions& options, HeldState& held) {
   return absl::OkStatus();
 }
 
+// Returns the communicator's Background. The first call is collective, and connects the sockets.
 absl::StatusOr<std::shared_ptr<Background>> BackgroundOf(const SaveOptions& options) {
   Session& session = options.comm->session();
   if (auto known = session.background.Get(); known && known->process == ::getpid()) return known;
@@ -59,7 +64,7 @@ absl::StatusOr<std::shared_ptr<Background>> BackgroundOf(const SaveOptions& opti
   return background;
 }
 
-// Everything of it runs on the background thread.
+// One background save, from the plan to the commit. Its functions all run on the background thread.
 class BackgroundSave {
  public:
   BackgroundSave(SaveCall call, std::shared_ptr<HeldState> held,
@@ -72,7 +77,8 @@ class BackgroundSave {
 
   PendingSave::Ending Run() {
     if (pending_.HasReached(Stage::kReleased)) Reach(Stage::kReleased);
-    // Once every rank is there, an interrupted caller waits for the copy, and the save goes on.
+    // An interrupt of the caller ends the save only until the ranks have planned it. After that,
+    // the interrupted caller waits for the copy, and the save goes on.
     const InterruptScope scope([&] { return !planned_ && pending_.interrupted(); });
     const absl::Status status =
         Operation::Run(background_->comm, call_.options.run,
@@ -82,7 +88,7 @@ class BackgroundSave {
     if (!status.ok()) ending.result = status;
     if (!ending.told) Reach(Stage::kStaged);
     if (!status.ok() && !ending.told && background_->comm->rank() == 0) {
-      // The caller may not ask for a long time.
+      // Warn at once, because the caller may not ask for the result for a long time.
       Warn(call_.options.run, absl::StrCat("a save in the background failed: ", status.message()));
     }
     const absl::Status after =
@@ -96,7 +102,8 @@ class BackgroundSave {
     call_.timeline.Unblock();
     pending_.Reach(stage);
     if (!std::exchange(yielded_, true)) {
-      // On Linux this is for the one thread, and those that it starts. Training comes first.
+      // Lower the priority, so that training comes first. On Linux, setpriority affects only this
+      // thread and the threads that it starts.
       const auto self = static_cast<id_t>(::gettid());
       ::setpriority(PRIO_PROCESS, self, ::getpriority(PRIO_PROCESS, self) + kNiceness);
     }
@@ -145,8 +152,8 @@ class BackgroundSave {
       Reach(Stage::kStaged);
       SK_RETURN_IF_ERROR(write(staging.Held()));
       call_.timeline.Enter("commit");
-      // As late as can be, unless WaitStaged has done it: a tensor's version rises only after the
-      // operation that changes it.
+      // Check for changed tensors as late as possible, unless WaitStaged has checked already: a
+      // tensor's version rises only after the operation that changes it.
       return pending_.ConfirmStaged();
     };
     return planned.commit.Finish(std::move(planned.index), writer, write_all, report_);
@@ -158,8 +165,10 @@ class BackgroundSave {
   PendingSave& pending_;
   Epilogue epilogue_;
   SaveReport report_;
-  // The ranks agree on this, and so on whether an error is the call's.
+  // Whether the save has been planned. The ranks agree on this flag, and so on whether the call
+  // that started the save returns an error.
   bool planned_ = false;
+  // Whether the thread has lowered its priority.
   bool yielded_ = false;
 };
 
@@ -183,7 +192,7 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State sta
     call.timeline.Unblock();
     pending->Reach(Stage::kReleased);
   }
-  // A save must not keep alive the communicator that keeps it.
+  // The communicator's session holds the save, so the save must not hold the communicator.
   const std::shared_ptr<Communicator> comm = std::move(call.options.comm);
   SharedSlot<PendingSave>& slot = *call.slot;
   pending->Start([save = std::make_shared<BackgroundSave>(

@@ -10,6 +10,7 @@
 namespace shardkeep {
 namespace {
 
+// The rounds of one call of AgreeOnPlan.
 class Negotiation {
  public:
   Negotiation(Operation& operation, const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan)
@@ -24,7 +25,8 @@ class Negotiation {
   }
 
  private:
-  // The cached plan if every rank can use it; otherwise a new one, with no copies differing.
+  // Keeps the cached plan if every rank can use it. Otherwise makes a new plan, which assumes that
+  // no copies differ.
   absl::Status FindPlan(Description description) {
     const bool usable = plan_ != nullptr && plan_->id != 0 &&
                         plan_->description.common == description.common &&
@@ -62,6 +64,7 @@ class Negotiation {
         [&] { return plan_->Adopt(std::move(catalog), specs_, operation_.rank()); });
   }
 
+  // Returns the hashes of this rank's copies of the entries that several ranks hold.
   absl::StatusOr<proto::Fingerprints> HashContested(const CapturedState& captured) {
     std::vector<int64_t> held = plan_->contested;
     std::erase_if(held, [&](int64_t entry) { return plan_->leaf_of_entry[entry] < 0; });
@@ -84,7 +87,8 @@ class Negotiation {
     return message;
   }
 
-  // Changes the plan if other entries differ than it expects.
+  // Compares the ranks' copies of the contested entries. Replaces the catalog if the entries that
+  // differ are not those that the plan expects.
   absl::Status CompareReplicas(const CapturedState& captured) {
     const auto compare =
         [&](const Grouped<proto::Fingerprints>& all) -> absl::StatusOr<std::string> {

@@ -1,4 +1,5 @@
-// Copying what a rank writes into memory of Shardkeep's, so that the caller's tensors are free.
+// Staging copies the bytes that a rank will write into Shardkeep's own buffers, so that the caller
+// may change its tensors while the files are written. Background saves (save_async.cc) use it.
 #pragma once
 
 #include <cstdint>
@@ -10,31 +11,40 @@
 
 namespace shardkeep {
 
-// Kept from one save to the next, since new memory takes several times as long to fill.
+// The staging buffers of a communicator. They are kept from one save to the next, since freshly
+// allocated memory takes several times as long to fill.
 struct SnapshotMemory {
+  // A buffer is allocated when it is first needed, and is nullopt until then.
   std::vector<std::optional<Buffer>> buffers;
+  // Whether the buffers are pinned for a GPU.
   bool pinned = false;
 };
 
-// Each buffer becomes 4 MiB of a shard file, and is written as it is.
+// Assigns buffers to the tasks of a FileWriter, and fills them. Each buffer becomes 4 MiB of a
+// shard file, and is written as it is.
 class Staging {
  public:
-  // The tasks of a writer. Urgent ones have a record that the caller waits for.
+  // Some of the writer's tasks, by number. The urgent group has the tasks with a record that must
+  // be read before the save's call returns, and the deferred group has the rest.
   struct Group {
-    // Those that get a buffer, and those that the limit leaves none for.
+    // `held` are the tasks that get a buffer. `excess` are those that the memory limit leaves no
+    // buffer for, which must be written straight from the caller's tensors.
     std::vector<int64_t> held;
     std::vector<int64_t> excess;
   };
 
+  // Divides the writer's tasks into the two groups, and copies nothing yet. The buffers take at
+  // most `limit` bytes, and go to urgent tasks first. `device` is a GPU to pin them for, or null.
+  // `writer` and `memory` must outlive this object.
   Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
           std::optional<int64_t> limit, Device* device, SnapshotMemory& memory);
 
   const Group& urgent() const { return urgent_; }
   const Group& deferred() const { return deferred_; }
-  // Those of both, in order.
+  // Returns the held tasks of both groups, in increasing order.
   std::vector<int64_t> Held() const;
 
-  // Fills the buffers of one of the two.
+  // Fills the buffers of the held tasks of `group`, which must be urgent() or deferred().
   absl::Status Copy(const Group& group, Workers& workers);
 
  private:
