@@ -1,3 +1,6 @@
+// Implements the Checkpointer of dcp/checkpointer.h, which training loops and the Python binding
+// call. It joins the saves of dcp/save/, the resume of this folder and the run folders of
+// storage/run/.
 #include "shardkeep/dcp/checkpointer.h"
 
 #include <set>
@@ -35,7 +38,8 @@ absl::Status CheckIsRunFolder(const Location& root) {
 
 absl::Status AddPart(const char* key, Map part, State& whole);
 
-// An object that is a whole state, and that is saved with one more part beside its own keys.
+// Wraps a stateful object that is the whole state, so that it is saved with one more top-level key
+// beside its own.
 class ObjectWithPart final : public Stateful {
  public:
   ObjectWithPart(State::Object object, const char* key, Map part)
@@ -56,13 +60,15 @@ class ObjectWithPart final : public Stateful {
   Map part_;
 };
 
+// Adds `part` to the state `whole` under the top-level `key`, unless `part` is empty. Returns an
+// error if the state has that key already.
 absl::Status AddPart(const char* key, Map part, State& whole) {
   if (part.empty()) return absl::OkStatus();
   if (const auto* object = whole.As<State::Object>(); object != nullptr && *object != nullptr) {
     whole = std::make_shared<ObjectWithPart>(*object, key, std::move(part));
     return absl::OkStatus();
   }
-  // The save refuses any other state that is no map.
+  // A state that is neither an object nor a map is left for the save to refuse.
   if (whole.As<Map>() == nullptr) return absl::OkStatus();
   if (whole.Find({key}) != nullptr) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -85,7 +91,7 @@ class Checkpointer::Impl {
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
-  // The threads of its saves refer to it.
+  // Waits for the last save and the pruning, whose threads refer to this object.
   ~Impl() {
     const InterruptScope none(nullptr);
     if (last_ != nullptr) last_->Await(PendingSave::Stage::kDone).IgnoreError();
@@ -235,10 +241,12 @@ class Checkpointer::Impl {
   }
 
  private:
+  // Collective. Runs `body` as an operation on the Checkpointer's communicator.
   absl::Status Together(absl::FunctionRef<absl::Status(Operation&)> body) {
     return Operation::Run(options_.comm, log_.run(), body);
   }
 
+  // Returns the trigger, or an error if the Checkpointer is closed.
   absl::StatusOr<SaveTrigger*> IfOpen() {
     if (!trigger_) return absl::InvalidArgumentError("the Checkpointer is closed");
     return &*trigger_;
@@ -249,7 +257,8 @@ class Checkpointer::Impl {
     if (callback) log_.Notify(name, [&] { callback(arguments...); });
   }
 
-  // Makes `whole` the state and what the callbacks add to it.
+  // Calls the callbacks that precede a save, and sets `whole` to `state` with the callbacks' extras
+  // and the assets added.
   absl::Status Compose(const State& state, const Label& label, State& whole) const {
     const Callbacks& callbacks = options_.callbacks;
     if (callbacks.on_save_start) {
@@ -269,7 +278,9 @@ class Checkpointer::Impl {
     return AddPart(kAssetsKey, std::move(assets), whole);
   }
 
-  // An export of a history that this job does not replace keeps its name.
+  // Returns the name for the export of `step`. If the run has checkpoints from that step on that
+  // this job does not replace, an existing export may be theirs and must stay. The name then gets
+  // the first free suffix, such as "-2".
   absl::StatusOr<std::string> ExportName(int64_t step) const {
     for (int number = 1;; ++number) {
       const Location path = ExportPath(step, number > 1 ? absl::StrCat("-", number) : "");
@@ -288,7 +299,8 @@ class Checkpointer::Impl {
     return folder_.root() / absl::StrFormat("export-%09d%s%s", step, suffix, extension);
   }
 
-  // The checkpoint is the run's newest, and so is not pruned meanwhile.
+  // Collective. Exports the checkpoint of `step` that was just saved at `path`. That checkpoint is
+  // the run's newest, and so is not pruned meanwhile.
   absl::Status ExportSaved(int64_t step, const std::string& path,
                            const std::shared_ptr<Communicator>& comm) {
     ExportOptions options = export_options_;
@@ -314,7 +326,8 @@ class Checkpointer::Impl {
     return Within(absl::StrCat("step ", step, " is saved, but its export failed"), report.status());
   }
 
-  // On the thread that the save ended on.
+  // Logs and traces a save that has ended, calls `on_committed` or `on_failed`, and starts the
+  // pruning after a success. Runs on the thread that the save ended on.
   void Conclude(const Label& label, const std::shared_ptr<Communicator>& comm,
                 const absl::StatusOr<SaveReport>& result) {
     if (!result.ok()) {
@@ -333,7 +346,8 @@ class Checkpointer::Impl {
     if (comm->rank() == 0) StartPruning();
   }
 
-  // On a thread of its own, so that a slow removal does not hold up the next save.
+  // Removes the checkpoints that the retention rules do not keep. The work runs on a thread of its
+  // own, after any earlier pruning, so that a slow removal does not hold up the next save.
   void StartPruning() {
     const auto pruning = std::make_shared<PendingSave>(nullptr);
     pruning->Start([this, before = pruning_.Get()] {
@@ -359,15 +373,18 @@ class Checkpointer::Impl {
   const CheckpointerOptions options_;
   ExportOptions export_options_ = options_.export_rules;
   RunLog log_{options_};
-  // The path as it was given. Links in it are followed once, and may differ between machines.
+  // The run's path as it was given, on which the ranks must agree. `folder_` has the path with its
+  // links followed, once, which may differ between machines.
   const absl::StatusOr<std::string> spelling_;
   RunFolder folder_;
   Lineage lineage_{folder_, options_.start_over};
-  // Empty once it is closed.
+  // The trigger of IsDue. Empty once the Checkpointer is closed.
   std::optional<SaveTrigger> trigger_;
+  // The save of the last SaveHandle that Save returned, or null.
   std::shared_ptr<PendingSave> last_;
-  // The last save, until the next has asked for its outcome.
+  // The last background save, until the next save has asked for its outcome.
   SharedSlot<PendingSave> unsettled_;
+  // The latest pruning, or null. Set on rank 0 only.
   SharedSlot<PendingSave> pruning_;
 };
 

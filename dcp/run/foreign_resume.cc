@@ -10,7 +10,8 @@ namespace {
 
 using Words = std::initializer_list<const char*>;
 
-// The first that is saved counts.
+// The usual names of each kind of part. If a checkpoint has several names of one list, the earliest
+// in the list is taken.
 constexpr Words kModel = {"model", "state_dict", "model_state_dict",          "model_state",
                           "net",   "module",     "pytorch_model_fsdp_0.model"};
 constexpr Words kOptimizer = {"optimizer",
@@ -29,7 +30,7 @@ constexpr Words kEma = {"ema", "model_ema", "ema_model", "state_dict_ema", "ema_
 constexpr Words kScaler = {"scaler", "grad_scaler", "scaler_state_dict"};
 constexpr Words kGenerators = {"random_states", "rng", "rng_state", "rng_states"};
 constexpr std::array kKinds = {kModel, kOptimizer, kScheduler, kEma, kScaler, kGenerators};
-// Where each generator is a part of its own.
+// The names of single random generators, for checkpoints in which each is a part of its own.
 constexpr Words kGenerator = {"torch_rng_state", "cuda_rng_state",   "numpy_rng_state",
                               "np_rng_state",    "python_rng_state", "random_rng_state"};
 // Other parts that trainers save beside a model's keys.
@@ -46,7 +47,8 @@ bool HasModelAtRoot(const CheckpointReader::Summary& summary, bool has_part) {
     });
   };
   if (is_under(kModel)) return false;
-  // A transformers model has a submodule named "model", so that name proves nothing here.
+  // A transformers model has a submodule named "model", so saved keys such as "model.norm.weight"
+  // do not prove that there is a part of that name.
   if (!catalog.quirks.side_parts.empty() || is_under({"train_state"})) return true;
   // A head beside the keys "model.*" shows that "model" is such a submodule.
   const bool has_head = std::ranges::any_of(catalog.entries, [&](const Entry& entry) {
@@ -59,7 +61,8 @@ bool HasModelAtRoot(const CheckpointReader::Summary& summary, bool has_part) {
          });
 }
 
-// Puts all but the usual other parts under `model`.
+// Adds renames that put every saved key under `model`, except the usual other parts, such as an
+// optimizer, which keep their names.
 void AddRootRenames(const Catalog& catalog, const std::string& model, SavedKeys::Renames& renames) {
   std::set<std::string> kept;
   for (const Entry& entry : catalog.entries) {

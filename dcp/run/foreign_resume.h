@@ -1,4 +1,6 @@
-// Finds a state's parts in a checkpoint that no Checkpointer saved, for a resume to rename them.
+// Finds a state's parts (its top-level keys, such as "model" and "optimizer") in a checkpoint that
+// no Checkpointer saved, where they may have other names. resume.cc uses the result to rename the
+// saved keys.
 #pragma once
 
 #include <set>
@@ -9,11 +11,13 @@
 
 namespace shardkeep {
 
-// Whether MatchParts needs to know that a part of this name is wanted.
+// Returns whether trainers commonly use `name` for a part, such as "model" or "lr_scheduler". Only
+// such names need to be passed to MatchParts.
 bool IsUsualPart(const std::string& name);
 
-// For those of the `wanted` parts that were saved under another usual name, such as "state_dict"
-// for "model", and for a model whose weights were saved at the root.
+// Returns the renames, as pairs of a saved and a wanted name, for the `wanted` parts that were
+// saved under another usual name: {"state_dict", "model"}, for example. A model whose weights were
+// saved at the root gets {"", "model"}.
 SavedKeys::Renames MatchParts(const CheckpointReader::Summary& summary,
                               const std::set<std::string>& wanted);
 

@@ -20,7 +20,8 @@
 namespace shardkeep {
 namespace {
 
-// What the options of the initial load take of a state's objects.
+// Finds out which of a state's stateful objects the load of the `initial` checkpoint takes. The
+// answer decides whether training goes on from that checkpoint's step by default.
 struct Taken {
   using Skip = std::function<bool(const Path&)>;
 
@@ -42,17 +43,19 @@ struct Taken {
     }
   }
 
+  // Whether the load takes a scheduler, and whether it skips any whole object.
   bool scheduler = false;
   bool drops_object = false;
 };
 
-// Whether a load by these options may leave a tensor of the state as it is.
+// Returns whether a load with these options may leave a tensor of the state unfilled.
 bool MaySkipTensors(const LoadOptions& options) {
   const std::vector<Policy> policies = PoliciesOf(options);
   return policies[0] == Policy::kReport || policies[2] == Policy::kReport ||
          !options.resize.empty();
 }
 
+// One call of ResumeRun on one rank. A resume is several operations, one after another.
 class Resumption {
   using Names = std::vector<std::string>;
 
@@ -71,7 +74,8 @@ class Resumption {
     return Operation::Run(context_.options.comm, context_.log.run(), body);
   }
 
-  // Every rank gets what rank 0's `make` returns.
+  // Collective. Runs `make` on rank 0, in an operation of its own, and returns its result on every
+  // rank.
   template <typename Answer>
   absl::StatusOr<Answer> Ask(absl::FunctionRef<absl::StatusOr<Answer>()> make) const {
     absl::StatusOr<Answer> answer;
@@ -113,6 +117,8 @@ class Resumption {
     });
   }
 
+  // Collective. Calls `on_load_start`, checks that the ranks agree on the options, and gathers what
+  // the later steps need to know of all ranks' states.
   absl::Status Begin(Operation& operation) {
     if (const auto& on_start = context_.options.callbacks.on_load_start) {
       SK_RETURN_IF_ERROR(
@@ -151,7 +157,7 @@ class Resumption {
     return absl::OkStatus();
   }
 
-  // Collective. The names that any rank has.
+  // Collective. Returns the union of the ranks' `names`.
   static absl::StatusOr<std::set<std::string>> Unite(Operation& operation, const Names& names) {
     const auto join = [](const Grouped<Names>& lists) {
       Names joined;
@@ -163,6 +169,7 @@ class Resumption {
     return std::set(all.begin(), all.end());
   }
 
+  // Collective. Fills the parts of the state that `on_load_start` has supplied.
   absl::Status LoadSupplied() {
     if (supplied_names_.empty()) return absl::OkStatus();
     const LoadOptions options{.parts = {supplied_names_.begin(), supplied_names_.end()},
@@ -175,6 +182,8 @@ class Resumption {
     return absl::FailedPreconditionError("the state has no " + Quoted(report.unexpected[0]));
   }
 
+  // Collective. Tries the checkpoints that rank 0's search chooses, until one loads or none is
+  // left. Sets `result_.source` to kRun if one loads.
   absl::Status TryRun() {
     absl::Status failure;
     const auto choose = [&]() -> absl::StatusOr<proto::ResumeChoice> {
@@ -196,7 +205,8 @@ class Resumption {
           MemberOf(choice.is_own() ? root : options_.from_run.value_or(root), choice.name());
       failure = choice.is_foreign() ? TakeOver(chosen, options_.load, true)
                                     : LoadOwn(chosen, choice.is_marked_damaged());
-      // The others are what a checkpoint gives that is pruned meanwhile.
+      // DataLoss means damage. The other three codes can come from a checkpoint that is pruned
+      // during the load.
     } while (absl::IsDataLoss(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure) ||
              absl::IsUnavailable(failure));
     SK_RETURN_IF_ERROR(failure);
@@ -204,7 +214,9 @@ class Resumption {
     return absl::OkStatus();
   }
 
-  // A checkpoint that is marked as damaged must not spoil tensors that an older one leaves alone.
+  // Collective. Loads a checkpoint that a Checkpointer saved. One that `is_marked` as damaged may
+  // be verified first, so that a failed load cannot spoil tensors which the load of an older
+  // checkpoint would leave alone.
   absl::Status LoadOwn(const Location& location, bool is_marked) {
     if (is_marked && MaySkipTensors(options_.load) && options_.load.mode != LoadMode::kRank0) {
       SK_ASSIGN_OR_RETURN(const VerifyReport report,
@@ -215,7 +227,9 @@ class Resumption {
     return Load(location, options_.load);
   }
 
-  // Loads what may be another tool's checkpoint. Unless it is `of_run`, the path may be a run's.
+  // Collective. Loads what may be another tool's checkpoint, renaming its parts to those of the
+  // state. `of_run` says that the search chose `location` from a run. Without it, `location` may
+  // itself be a run folder, whose newest checkpoint is loaded.
   absl::Status TakeOver(const Location& location, LoadOptions options, bool of_run) {
     const auto survey = [&]() -> absl::StatusOr<proto::ForeignLoad> {
       using enum IfRun;
@@ -241,7 +255,8 @@ class Resumption {
     return Load(answer.member().empty() ? location : location.At(answer.member()), options);
   }
 
-  // After a load: gives every rank the label of what was loaded, and rank 0's warnings.
+  // Collective, after a successful load. Returns the label of the loaded checkpoint, and adds rank
+  // 0's warnings to every rank's report.
   absl::StatusOr<Label> Conclude() {
     const auto conclude = [&] {
       const Progress& progress = attempts_.progress.progress;
@@ -270,6 +285,8 @@ class Resumption {
     return TryLoad(state, location, options, attempts_);
   }
 
+  // Collective. Loads the state, without the parts that `on_load_start` has supplied. Then loads
+  // the saved extras, if there are any and a rank has `on_state_read`.
   absl::Status Load(const Location& location, LoadOptions options) {
     options.drop.insert(options.drop.end(), supplied_names_.begin(), supplied_names_.end());
     SK_ASSIGN_OR_RETURN(result_.report, LoadInto(state_, location, options));
@@ -295,12 +312,14 @@ class Resumption {
   const ResumeOptions& options_;
   ResumeSearch search_;
   ResumeResult result_;
-  // The usual ones among the top-level keys of all ranks' states.
+  // The top-level keys of all ranks' states for which IsUsualPart is true.
   std::set<std::string> parts_;
+  // The extras that `on_state_captured` saved, for `on_state_read`.
   Map extras_;
-  // By `on_load_start`: this rank's parts, and the names of all ranks'.
+  // The parts that `on_load_start` has supplied on this rank, and the names of those on all ranks.
   Map supplied_;
   std::set<std::string> supplied_names_;
+  // The default of `initial_step`: whether to go on from the step of the `initial` checkpoint.
   bool initial_goes_on_ = false;
   bool wants_extras_ = false;
   LoadAttempts attempts_{.chosen = true};

@@ -1,4 +1,4 @@
-// Finding the checkpoint that a job starts from, and loading it.
+// Finds the checkpoint that a job starts from, and loads it. Checkpointer::Resume calls ResumeRun.
 #pragma once
 
 #include "shardkeep/dcp/checkpointer.h"
@@ -14,7 +14,8 @@ struct RunContext {
   Lineage& lineage;
 };
 
-// Collective. As Checkpointer::Resume.
+// Collective. Loads into `state` a checkpoint of the run, of `from_run` or `initial`, by the rules
+// that dcp/checkpointer.h gives for Checkpointer::Resume. Returns what was loaded, if anything.
 absl::StatusOr<ResumeResult> ResumeRun(const RunContext& context, State& state,
                                        const ResumeOptions& options);
 

@@ -25,7 +25,8 @@ absl::StatusOr<std::optional<CheckpointInfo>> ResumeSearch::NewestIn(const RunSu
   bool has_native = false;
   for (const CheckpointInfo& info : survey.native()) {
     has_native |= info.condition != Condition::kUnfinished;
-    // Without its index, there is no telling whether it was the newest.
+    // A checkpoint whose index cannot be read has no sequence number and may have been the newest,
+    // so it gets a warning.
     if (info.condition == Condition::kDamaged && info.sequence == 0 &&
         !tried_[is_own].contains(info.name) &&
         info.label.step == options_.step.value_or(info.label.step)) {
@@ -33,7 +34,8 @@ absl::StatusOr<std::optional<CheckpointInfo>> ResumeSearch::NewestIn(const RunSu
     }
   }
   auto newest = survey.Newest(options_.step, tried_[is_own]);
-  // A file without a number that the caller gives as `initial` is what the run begins from.
+  // If the folder's newest checkpoint is the file that the caller gave as `initial`, and its name
+  // shows no progress, the run begins from that file instead of resuming it.
   if (is_own && options_.initial && !options_.step && newest.ok()) {
     const std::string name = newest->value_or(CheckpointInfo()).name;
     if (!name.empty() && !has_native && !ProgressIn(name) && !IsCalledLast(name) &&
@@ -42,7 +44,8 @@ absl::StatusOr<std::optional<CheckpointInfo>> ResumeSearch::NewestIn(const RunSu
     }
   }
   if (has_native || options_.step || (newest.ok() && newest->has_value())) return newest;
-  // The caller knows of the other tool's files that cannot be resumed, and has said what to do.
+  // With `start_over`, or a starting point inside the folder, the caller has said what to do about
+  // another tool's files that cannot be resumed. Those files are then no error.
   const bool starts_over = context_.options.start_over && !survey.HasReadableForeign();
   if (is_own && (starts_over || StartsFromInside())) return std::nullopt;
   if (newest.ok()) SK_RETURN_IF_ERROR(survey.RefuseLookalikes());
@@ -79,8 +82,9 @@ absl::StatusOr<std::optional<ResumeSearch::Choice>> ResumeSearch::Next() {
 
 absl::Status ResumeSearch::Failed(const absl::Status& failure) {
   const auto& [is_own, info] = current_;
-  // Another trainer's run has no marks of damage, and so no falling back. NotFound would tell the
-  // caller to start afresh.
+  // Another trainer's run has no marks of damage, so a resume does not fall back to an older
+  // checkpoint of it. NotFound becomes Aborted, since NotFound would tell the caller to start
+  // afresh.
   if (info.sequence == 0)
     return absl::IsNotFound(failure) ? absl::AbortedError(failure.message()) : failure;
   const absl::StatusOr<CheckpointInfo> now = FolderOf(is_own).Examine(info.name);

@@ -1,4 +1,5 @@
 // Rank 0's side of a resume: which checkpoint to try next, and what a failed attempt means.
+// resume.cc calls Next, loads the choice on all ranks, and reports back with Failed or Succeeded.
 #pragma once
 
 #include <map>
@@ -14,39 +15,51 @@ namespace shardkeep {
 class ResumeSearch {
  public:
   struct Choice {
-    // Otherwise it is in `from_run`.
+    // Whether the checkpoint is in the job's own run folder, and not in `from_run`.
     bool is_own = true;
     CheckpointInfo info;
   };
 
+  // Both arguments must outlive the search.
   ResumeSearch(const RunContext& context, const ResumeOptions& options);
 
-  // Nothing if there is no run to resume. The folders are surveyed anew each time, since another
-  // job may be pruning.
+  // Returns the next checkpoint to try, or nullopt if there is no run to resume. Returns an error
+  // if every checkpoint has been tried in vain, or none has the wanted step. Each call lists the
+  // folders again, since another job may be pruning.
   absl::StatusOr<std::optional<Choice>> Next();
-  // After the load of the last choice has failed. OK if there is a reason to try another.
+  // Records that the load of the last choice has failed, and marks a damaged checkpoint of the
+  // job's own run. Returns OK if another checkpoint should be tried, because this one is damaged or
+  // has been removed. Otherwise returns the error that ends the resume.
   absl::Status Failed(const absl::Status& failure);
-  // After that load has succeeded: makes the choice the job's parent.
+  // Records that the load of the last choice has succeeded. Makes that checkpoint the job's parent
+  // in the Lineage, and clears its mark of damage, if it has one.
   void Succeeded();
 
+  // Passes a warning to the log, and keeps it for warnings().
   void Warn(std::string warning);
   const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
+  // Returns the newest untried checkpoint of `survey` that the options allow, or nullopt.
   absl::StatusOr<std::optional<CheckpointInfo>> NewestIn(const RunSurvey& survey, bool is_own);
-  // Whether the caller has named something in the job's own folder to start from.
+  // Returns whether `initial` or `from_run` lies inside the job's own run folder.
   bool StartsFromInside() const;
   RunFolder& FolderOf(bool is_own);
+  // Records a damaged checkpoint as tried, and warns of it.
   void PassOver(bool is_own, const CheckpointInfo& info, const std::string& damage);
+  // Sets or clears the mark of damage on the last choice, unless it is in `from_run`.
   void Mark(bool damaged);
 
   const RunContext& context_;
   const ResumeOptions& options_;
+  // The folder of `from_run`.
   RunFolder other_;
   std::optional<RunSurvey> own_survey_;
-  // Names, by whether they are in the job's own folder.
+  // The names of the checkpoints not to try again: under true those of the job's own folder, and
+  // under false those of `from_run`.
   std::map<bool, std::set<std::string>> tried_;
   Choice current_;
+  // What was wrong with each damaged checkpoint that was passed over.
   std::vector<std::string> damage_;
   std::vector<std::string> warnings_;
 };

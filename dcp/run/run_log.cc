@@ -14,8 +14,8 @@
 namespace shardkeep {
 namespace {
 
-// The trace is an array in the Trace Event Format, with an event on each line. It is valid JSON
-// between additions, each of which overwrites the end.
+// The trace is a JSON array in the Trace Event Format, with an event on each line. Each addition
+// overwrites kTraceEnd and writes it again, so the file is valid JSON between additions.
 constexpr std::string_view kTraceStart =
     R"([{"name":"process_name","ph":"M","pid":1,"args":{"name":"Shardkeep"}})";
 constexpr std::string_view kTraceEnd = "\n]\n";
@@ -25,8 +25,8 @@ int64_t Microseconds(const Phase& phase) {
       .count();
 }
 
-// Each rank is a track. A call's wait is left out, since it overlaps the call before. The names are
-// Shardkeep's own, and need no escaping.
+// Returns one rank's trace events for a call. Each rank is a track. The phase "wait" is left out,
+// since it overlaps the call before. The names are Shardkeep's own, and need no escaping.
 std::string EventsOf(int rank, const std::string& title, const Timing& timing) {
   std::span<const Phase> phases = timing.phases;
   if (phases.size() > 1 && phases[0].name == "wait") phases = phases.subspan(1);
@@ -93,7 +93,7 @@ absl::Status RunLog::AddToTrace(const std::string& events) {
   const std::filesystem::path path = options_.trace_file;
   std::error_code ignored;
   if (path.has_parent_path()) std::filesystem::create_directories(path.parent_path(), ignored);
-  // Makes it if it is absent.
+  // Opening for appending creates the file if it is absent.
   std::ofstream(path, std::ios::app).flush();
   std::fstream file(path, std::ios::in | std::ios::out | std::ios::ate | std::ios::binary);
   const int64_t size = file.tellg();

@@ -1,4 +1,5 @@
-// Deciding, for all ranks alike, whether a step is to be saved.
+// Decides whether a step is to be saved, with the same answer on every rank. Checkpointer::IsDue
+// asks the SaveTrigger.
 #pragma once
 
 #include <chrono>
@@ -12,14 +13,18 @@ namespace shardkeep {
 
 class SaveTrigger {
  public:
-  // Checks `when`, and starts to catch its signals.
+  // Returns a trigger for `when`, or InvalidArgument. The trigger catches the signals of `when` for
+  // as long as it lives.
   static absl::StatusOr<SaveTrigger> Make(const When& when);
 
-  // Collective if there is a clock or a signal to compare at this step.
+  // Returns the reason to save at `step`, or Due::kNo. Collective if `when` has `every_seconds` or
+  // signals and `step` is a multiple of `check_steps`: clocks and signals differ between ranks, so
+  // one rank's reason then counts for all.
   absl::StatusOr<Due> Check(int64_t step, const std::shared_ptr<Communicator>& comm,
                             const RunOptions& run);
 
-  // Notes that a step has been saved or resumed just now.
+  // Records that `step` has just been saved or resumed. Restarts the clock of `every_seconds`, and
+  // keeps `every_steps` from asking for that step again.
   void Reset(int64_t step);
 
  private:

@@ -14,6 +14,8 @@
 namespace shardkeep {
 namespace {
 
+// The state of one signal: how often it has arrived, the process that catches it, how many catchers
+// it has, and the handler to restore.
 struct Slot {
   std::atomic<uint64_t> count = 0;
   std::atomic<pid_t> process = 0;
@@ -33,7 +35,8 @@ void NoteSignal(int signal) {
   }
 }
 
-// Returning from a handler of the others would only repeat the fault.
+// Returns whether `signal` is a valid number and reports no fault. Returning from the handler of a
+// fault, such as SIGSEGV, would only repeat the fault.
 bool IsCatchable(int signal) {
   return signal > 0 && signal < NSIG && signal != SIGSEGV && signal != SIGBUS && signal != SIGFPE &&
          signal != SIGILL;

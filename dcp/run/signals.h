@@ -1,4 +1,5 @@
-// Catching the signals that announce a pre-emption.
+// Catches the signals that announce a pre-emption. SaveTrigger owns a SignalCatcher, and asks it
+// whether a signal has come.
 #pragma once
 
 #include <cstdint>
@@ -9,22 +10,25 @@
 
 namespace shardkeep {
 
-// Several may catch one signal. The handler that was there before comes back when the last goes.
+// Catches signals for as long as it lives. Several catchers may catch one signal, and each sees it.
+// The signal's earlier handler is restored when the last of them is destroyed.
 class SignalCatcher {
  public:
+  // Starts to catch `signals`. Returns InvalidArgument if one of them cannot be caught.
   static absl::StatusOr<std::unique_ptr<SignalCatcher>> Make(const std::vector<int>& signals);
 
   SignalCatcher(const SignalCatcher&) = delete;
   SignalCatcher& operator=(const SignalCatcher&) = delete;
   ~SignalCatcher();
 
-  // Whether one has come since the last call.
+  // Returns whether one of the signals has arrived since the last call of Take, or since Make.
   bool Take();
 
  private:
   SignalCatcher() = default;
 
   std::vector<int> signals_;
+  // The sum of the process's counts of `signals_` when the catcher last looked.
   uint64_t seen_ = 0;
 };
 
