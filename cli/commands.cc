@@ -54,7 +54,7 @@ absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments&
   }
   const Listing listing = Listing::Of(*checkpoint);
   std::cout << (arguments.json ? ListingAsJson(listing) : ListingAsTree(listing, location.path()));
-  SK_RETURN_IF_ERROR(listing.trouble);
+  SK_RETURN_IF_ERROR(listing.local_error);
   return kFine;
 }
 

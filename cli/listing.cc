@@ -116,11 +116,11 @@ Listing Listing::Of(CheckpointReader& checkpoint) {
     if (entries[e].kind != EntryKind::kValue) continue;
     const LeafRef stored = LeafRef::Of(checkpoint, e, 0);
     const absl::StatusOr<Extent> extent = stored.Locate();
-    listing.trouble.Update(extent.status());
+    listing.local_error.Update(extent.status());
     if (extent.ok() && extent->size <= kLargestShownValue) small.push_back(stored);
   }
   absl::StatusOr<std::vector<State>> values = ReadValues(small);
-  listing.trouble.Update(values.status());
+  listing.local_error.Update(values.status());
   for (size_t i = 0; values.ok() && i < small.size(); ++i) {
     listing.values[small[i].entry] = std::move((*values)[i]);
   }

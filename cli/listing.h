@@ -23,7 +23,7 @@ struct Listing {
   // entry, and a value that is too large or could not be read.
   std::vector<std::optional<State>> values;
   // The first error in reading the values, or OK. The rest of the listing can still be printed.
-  absl::Status trouble;
+  absl::Status local_error;
 };
 
 // Returns a summary in one line, such as "checkpoint of 4 ranks, 120 tensors (1.2 GiB) and 3 values

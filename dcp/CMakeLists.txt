@@ -25,16 +25,14 @@ shardkeep_library(engine
   PUBLIC shardkeep_storage
   PRIVATE shardkeep_proto absl::cleanup)
 shardkeep_expose_headers(shardkeep_engine)
-# Ranks compare this text, so that two builds whose messages differ never take each other's word.
-set(schemas ${PROJECT_SOURCE_DIR}/proto/control.proto ${PROJECT_SOURCE_DIR}/proto/calls.proto)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schemas})
-set(release ${PROJECT_VERSION}+)
-foreach(schema IN LISTS schemas)
-  file(SHA1 ${schema} hash)
-  string(SUBSTRING ${hash} 0 4 hash)
-  string(APPEND release ${hash})
-endforeach()
-set_source_files_properties(comm/channel.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_RELEASE="${release}")
+# Ranks compare the version and a hash of the messages' schemas, and refuse a rank that differs.
+file(STRINGS ../proto/control.proto control REGEX "^ *[a-zA-Z]")
+file(STRINGS ../proto/calls.proto calls REGEX "^ *[a-zA-Z]")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../proto/control.proto ../proto/calls.proto)
+string(SHA1 hash "${control}${calls}")
+string(SUBSTRING ${hash} 0 8 hash)
+set_source_files_properties(comm/channel.cc PROPERTIES
+  COMPILE_DEFINITIONS SHARDKEEP_RELEASE="${PROJECT_VERSION}+${hash}")
 # So that its loops are vectorised.
 set_source_files_properties(pipeline/float_caster.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 

@@ -39,7 +39,7 @@ struct LeafSpec {
   std::optional<int64_t> key;
 };
 
-// One rank's description, as two serialized messages of proto/control.proto.
+// One rank's description, as two serialized messages of proto/calls.proto.
 struct Description {
   // The part that has the same bytes on all ranks with the same keys and mesh layouts, so that only
   // one of those ranks needs to send it.

@@ -168,7 +168,7 @@ milliseconds Channel::Standstill() const {
   return Between(last_progress_, Clock::now()) - 3 * kLongestHeartbeat;
 }
 
-absl::Status Channel::Exchange() {
+absl::Status Channel::PollOnce() {
   // The time is read before polling, so that a pause of this process is not blamed on a peer.
   const Clock::time_point now = Clock::now();
   while (true) {
@@ -190,7 +190,7 @@ absl::Status Channel::Exchange() {
 
 absl::Status Channel::Pump() {
   if (!verdict_.ok()) return verdict_;
-  if (const absl::Status status = Exchange(); !status.ok()) Conclude(status, true);
+  if (const absl::Status status = PollOnce(); !status.ok()) Conclude(status, true);
   return verdict_;
 }
 
@@ -276,7 +276,7 @@ absl::Status Channel::Fail(const absl::Status& failure) {
   absl::Status status = Post(Envelope::FAILURE, std::string(failure.message()), failure);
   while (status.ok() && verdict_.ok()) {
     comm_.Wait(kTick);
-    status = Exchange();
+    status = PollOnce();
   }
   Conclude(failure, false);
   return verdict_;

@@ -75,7 +75,7 @@ class Channel {
   // in the session.
   absl::Status Accept(Communicator::Message message);
   // Does the work of Pump, but returns this rank's own error without making it the verdict.
-  absl::Status Exchange();
+  absl::Status PollOnce();
   absl::Status CheckDeadlines(Clock::time_point now);
   // Sets the verdict, unless there is one already.
   void Conclude(const absl::Status& verdict, bool tell_peers);

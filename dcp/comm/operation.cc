@@ -63,7 +63,7 @@ absl::Status Operation::Perform(absl::FunctionRef<absl::Status(Operation&)> body
   return status;
 }
 
-absl::Status Operation::Aftermath(absl::FunctionRef<absl::Status(Operation&)> body) {
+absl::Status Operation::RunCleanup(absl::FunctionRef<absl::Status(Operation&)> body) {
   RunOptions quiet{.timeouts = options_.timeouts};
   // Every rank was in the failed call a moment ago, so none needs the long deadline for joining.
   quiet.timeouts.absent = quiet.timeouts.silent;

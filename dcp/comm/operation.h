@@ -135,7 +135,7 @@ class Operation {
   // Collective. Runs `body` as another operation, to clean up after a verdict other than
   // DeadlineExceeded. The ranks agree on which rounds came before a verdict, so all of them can
   // make this call together.
-  absl::Status Aftermath(absl::FunctionRef<absl::Status(Operation&)> body);
+  absl::Status RunCleanup(absl::FunctionRef<absl::Status(Operation&)> body);
 
   // Notes that a transport was aborted, and may still touch the memory of this call.
   void Abandon() { abandoned_ = true; }

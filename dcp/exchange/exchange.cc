@@ -36,8 +36,8 @@ class Pipeline {
         requests_(requests),
         caster_(caster),
         schedule_(schedule),
-        wire_(transport.device()),
-        device_(wire_ != nullptr ? wire_ : device),
+        transport_device_(transport.device()),
+        device_(transport_device_ != nullptr ? transport_device_ : device),
         batches_(supply.reads() ? schedule.batches : 0),
         buffers_(2 + (device_ != nullptr ? 1 : 0) + (batches_ > 0 ? 1 : 0)),
         driver_(operation, transport, schedule.steps),
@@ -60,7 +60,7 @@ class Pipeline {
     // The threads are joined last, since one may be waiting for a GPU that waits for the transport.
     absl::Status verdict = operation_.Fail(status);
     read_ahead_.Close();
-    if (!driver_.Recover(verdict) && wire_ != nullptr)
+    if (!driver_.Recover(verdict) && transport_device_ != nullptr)
       operation_.session().device_transport.reset();
     return verdict;
   }
@@ -77,12 +77,12 @@ class Pipeline {
   using Runs = absl::InlinedVector<Region, 1>;
 
   absl::Status Open() {
-    if (wire_ != nullptr) {
+    if (transport_device_ != nullptr) {
       std::vector<Buffer> stock;
       SK_RETURN_IF_ERROR(operation_.Work([&] {
         SK_RETURN_IF_ERROR(FillPools(stock));
         // The transport may use the caller's tensors, and has a stream of its own.
-        return wire_->Finish();
+        return transport_device_->Finish();
       }));
       // Once one rank starts to connect, all must.
       SK_RETURN_IF_ERROR(operation_.Barrier());
@@ -98,7 +98,8 @@ class Pipeline {
     const int64_t threads = std::min<int64_t>(most, std::ssize(schedule_.steps));
     const int64_t pinned = threads + std::min(most, batches_);
     for (int64_t i = 0; i < pinned + 2 * threads; ++i) {
-      SK_ASSIGN_OR_RETURN(Buffer buffer, i < pinned ? Buffer::For(wire_) : Buffer::On(wire_));
+      SK_ASSIGN_OR_RETURN(Buffer buffer, i < pinned ? Buffer::For(transport_device_)
+                                                    : Buffer::On(transport_device_));
       stock.push_back(std::move(buffer));
     }
     return threads == 0 ? absl::OkStatus() : driver_.ReserveScratch();
@@ -205,7 +206,7 @@ class Pipeline {
     const Item& item = message.items[0];
     if (message.items.size() > 1) return nullptr;
     const Runs runs = RunsOf(item, message.outgoing, memory);
-    if (runs[0].device != wire_) return nullptr;
+    if (runs[0].device != transport_device_) return nullptr;
     if (!message.outgoing && runs[0].dtype != requests_[item.request].dtype) return nullptr;
     const std::byte* next = runs[0].data;
     for (const Region& run : runs) {
@@ -220,7 +221,8 @@ class Pipeline {
     const int side = message.outgoing ? 1 : 0;
     std::optional<Buffer>& buffer = memory.staging[side];
     if (!buffer) {
-      SK_ASSIGN_OR_RETURN(buffer, wire_ != nullptr ? Buffer::On(wire_) : Buffer::For(device_));
+      SK_ASSIGN_OR_RETURN(buffer, transport_device_ != nullptr ? Buffer::On(transport_device_)
+                                                               : Buffer::For(device_));
     }
     return buffer->data() + std::exchange(memory.used[side], memory.used[side] + message.bytes);
   }
@@ -236,7 +238,7 @@ class Pipeline {
     for (const Item& item : message.items) {
       for (const Region& run : RunsOf(item, message.outgoing, memory)) {
         const DType dtype = message.outgoing ? run.dtype : requests_[item.request].dtype;
-        const Region staged = Region::InBuffer(run.box, data, dtype, wire_);
+        const Region staged = Region::InBuffer(run.box, data, dtype, transport_device_);
         SK_RETURN_IF_ERROR(message.outgoing ? copier.Copy(run.box, run, staged)
                                             : copier.Copy(run.box, staged, run));
         data += staged.bytes();
@@ -264,9 +266,9 @@ class Pipeline {
   std::span<const ReadRequest> requests_;
   const Caster* caster_;
   const Schedule& schedule_;
-  // `wire_` is the GPU whose memory the transport moves, or null for host memory. `device_` is the
-  // GPU that host buffers are pinned for, or null.
-  Device* wire_;
+  // `transport_device_` is the GPU whose memory the transport moves, or null for host memory.
+  // `device_` is the GPU that host buffers are pinned for, or null.
+  Device* transport_device_;
   Device* device_;
   // How many batches this rank reads. 0 if the supply is in memory.
   int batches_;

@@ -35,7 +35,7 @@ TransportDriver::TransportDriver(Operation& operation, Transport& transport,
 absl::Status TransportDriver::Carry(const Step& step, std::vector<Transfer> transfers,
                                     std::shared_ptr<const void> memory) {
   std::unique_lock lock(mutex_);
-  const auto mine = std::ranges::lower_bound(consignments_, &step, {}, &Consignment::step);
+  const auto mine = std::ranges::lower_bound(consignments_, &step, {}, &PendingStep::step);
   const size_t turn = mine - consignments_.begin();
   mine->transfers = std::move(transfers);
   mine->memory = std::move(memory);
@@ -155,11 +155,11 @@ absl::Status TransportDriver::Serve(absl::FunctionRef<bool()> busy) {
   return absl::OkStatus();
 }
 
-absl::Status TransportDriver::Drain(Operation& aftermath) {
+absl::Status TransportDriver::Drain(Operation& cleanup) {
   if (broken_) return absl::UnavailableError("the transport has failed");
-  std::vector<int64_t> reached(aftermath.rank() + 1, -1);
+  std::vector<int64_t> reached(cleanup.rank() + 1, -1);
   if (started_ > 0) reached.back() = consignments_[started_ - 1].step->number;
-  SK_ASSIGN_OR_RETURN(reached, aftermath.Greatest(reached));
+  SK_ASSIGN_OR_RETURN(reached, cleanup.Greatest(reached));
   const int64_t furthest = std::ranges::max(reached);
 
   std::vector<Buffer>& scratch = *scratch_;
@@ -178,17 +178,17 @@ absl::Status TransportDriver::Drain(Operation& aftermath) {
     }
     if (group.empty()) continue;
     SK_RETURN_IF_ERROR(Start(std::move(group)));
-    SK_RETURN_IF_ERROR(Await(aftermath));
+    SK_RETURN_IF_ERROR(Await(cleanup));
   }
-  SK_RETURN_IF_ERROR(Await(aftermath));
-  return aftermath.Barrier();
+  SK_RETURN_IF_ERROR(Await(cleanup));
+  return cleanup.Barrier();
 }
 
 bool TransportDriver::Recover(const absl::Status& verdict) {
   Close(verdict);
-  const auto drain = [&](Operation& aftermath) { return Drain(aftermath); };
+  const auto drain = [&](Operation& cleanup) { return Drain(cleanup); };
   // An error of the clean-up is dropped: the caller gets the verdict in any case.
-  if (!absl::IsDeadlineExceeded(verdict) && operation_.Aftermath(drain).ok()) return true;
+  if (!absl::IsDeadlineExceeded(verdict) && operation_.RunCleanup(drain).ok()) return true;
   if (!transport_.Abort()) operation_.Abandon();
   operation_.RetainIfAbandoned(scratch_);
   const std::scoped_lock lock(mutex_);

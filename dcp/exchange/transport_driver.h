@@ -51,7 +51,7 @@ class TransportDriver {
 
  private:
   // A step that has messages. `transfers` and `memory` are set when a worker calls Carry.
-  struct Consignment {
+  struct PendingStep {
     const Step* step = nullptr;
     std::optional<std::vector<Transfer>> transfers;
     std::shared_ptr<const void> memory;
@@ -66,7 +66,7 @@ class TransportDriver {
   absl::Status Await(Operation& operation);
   // Collective. Finds out which step each rank has reached, starts this rank's end of every
   // transfer that another rank has started, and waits for all of them.
-  absl::Status Drain(Operation& aftermath);
+  absl::Status Drain(Operation& cleanup);
   // Returns `failure` with a prefix that names the peers of the oldest step that is under way.
   absl::Status Blame(const absl::Status& failure) const;
   // Returns the error for a job in which no rank makes progress.
@@ -92,7 +92,7 @@ class TransportDriver {
   std::condition_variable for_workers_;
   std::condition_variable for_caller_;
   // The steps that have messages, in order, and how many of them have finished.
-  std::vector<Consignment> consignments_;
+  std::vector<PendingStep> consignments_;
   size_t finished_ = 0;
   // Whether Carry or Close has been called since Pause last looked.
   bool news_ = false;

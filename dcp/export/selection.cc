@@ -45,7 +45,7 @@ class Selector {
     const Catalog& offered = source_.catalog();
     SK_ASSIGN_OR_RETURN(const SavedKeys keys, SavedKeys::Make(offered, prefix, options.rename,
                                                               key_rules.Skipper(nullptr)));
-    SK_RETURN_IF_ERROR(key_rules.JudgeIdle(key_rules.used(), out_.warnings));
+    SK_RETURN_IF_ERROR(key_rules.CheckUnmatchedRules(key_rules.used(), out_.warnings));
     // A model that is published under the wrong names loads with random weights.
     if (!keys.idle_renames().empty()) {
       return absl::InvalidArgumentError("`rename` has " + Quoted(keys.idle_renames()[0]) +

@@ -87,13 +87,13 @@ struct Attempt {
   absl::Status Plan(Operation& operation, Loader& loader, CheckpointReader* checkpoint) {
     SK_ASSIGN_OR_RETURN(report, loader.Plan(&state, Quoted(location.path())));
     for (const std::string& tensor : loader.unfilled()) {
-      if (!attempts.modified || attempts.spared.contains(tensor)) continue;
+      if (!attempts.modified || attempts.never_filled.contains(tensor)) continue;
       return absl::FailedPreconditionError(absl::StrCat(
           Quoted(location.path()), " does not fill ", tensor,
           ", which may hold bytes of a checkpoint that was damaged or replaced while it was read. "
           "Make the state anew, and load again"));
     }
-    attempts.spared = loader.unfilled();
+    attempts.never_filled = loader.unfilled();
     if (!attempts.wants_progress || operation.rank() != 0) return absl::OkStatus();
     return operation.Work([&]() -> absl::Status {
       SK_ASSIGN_OR_RETURN(attempts.progress, ProgressOf(*checkpoint));
@@ -153,7 +153,7 @@ absl::StatusOr<LoadReport> Load(State& state, const Location& location,
                                 const LoadOptions& options) {
   LoadAttempts attempts;
   absl::StatusOr<LoadReport> report = TryLoad(state, location, options, attempts);
-  return report.ok() ? report : Outcome(report.status(), {}, attempts.modified);
+  return report.ok() ? report : LoadResult(report.status(), {}, attempts.modified);
 }
 
 absl::StatusOr<State> Read(const Location& location, const ReadOptions& options) {

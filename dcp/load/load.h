@@ -24,11 +24,11 @@ struct LoadAttempts {
   // This rank's tensors that no attempt so far has filled, named as in Loader::unfilled. Once the
   // state is modified, an attempt is refused if it would leave any other tensor unfilled, because
   // that tensor may hold bytes from a failed attempt.
-  std::set<std::string> spared;
+  std::set<std::string> never_filled;
 };
 
 // Collective. Loads the checkpoint at `location` into `state` as Load does, and updates `attempts`.
-// An error does not say whether the state was modified: the caller adds that with Outcome.
+// An error does not say whether the state was modified: the caller adds that with LoadResult.
 absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
                                    const LoadOptions& options, LoadAttempts& attempts);
 

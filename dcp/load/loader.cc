@@ -201,7 +201,7 @@ absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
   const auto judge = [&](const Grouped<std::string>& ranks) -> absl::StatusOr<std::string> {
     MatchReport all;
     for (const std::string& encoded : ranks.distinct) SK_RETURN_IF_ERROR(all.Merge(encoded));
-    SK_RETURN_IF_ERROR(context_->rules.JudgeIdle(all.used_rules, all.report.warnings));
+    SK_RETURN_IF_ERROR(context_->rules.CheckUnmatchedRules(all.used_rules, all.report.warnings));
     distinct_bytes_ = UsedBytes(subtree.catalog(), all.marks);
     const bool takes_any =
         !options_.overrides.empty() ||
@@ -318,7 +318,8 @@ NamedValues TermsOf(const LoadOptions& options) {
           {"`on_differing`", options.on_differing == OnDiffering::kError ? "error" : "first"}};
 }
 
-absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified) {
+absl::StatusOr<LoadReport> LoadResult(const absl::Status& status, LoadReport report,
+                                      bool modified) {
   if (status.ok()) return report;
   if (!modified) return status;
   // Callers take NotFound to mean that they may start afresh, which is wrong once the state has

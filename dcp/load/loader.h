@@ -93,6 +93,6 @@ NamedValues TermsOf(const LoadOptions& options);
 // Returns the result of a call that used a Loader: `report` if `status` is OK, and otherwise the
 // error. If the state was `modified`, the error says so in its message and to StateModified, and
 // NotFound becomes Aborted.
-absl::StatusOr<LoadReport> Outcome(const absl::Status& status, LoadReport report, bool modified);
+absl::StatusOr<LoadReport> LoadResult(const absl::Status& status, LoadReport report, bool modified);
 
 }  // namespace shardkeep

@@ -37,7 +37,7 @@ absl::StatusOr<LoadReport> LoadLive(State* state, const std::string& call, const
     return loader.Finish(report);
   };
   const absl::Status status = Operation::Run(options.comm, options.run, body);
-  return Outcome(status, std::move(report), modified);
+  return LoadResult(status, std::move(report), modified);
 }
 
 }  // namespace

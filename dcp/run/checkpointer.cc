@@ -172,7 +172,7 @@ class Checkpointer::Impl {
                                         InRun(lineage_, *spelling_, label, pinned), &unsettled_));
     call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
-    call.trouble.Update(Guarded([&] { return Compose(state, label, whole); }));
+    call.local_error.Update(Guarded([&] { return Compose(state, label, whole); }));
     auto epilogue = [this, label, exported](const std::shared_ptr<Communicator>& comm,
                                             const absl::StatusOr<SaveReport>& result) {
       Conclude(label, comm, result);
@@ -180,7 +180,7 @@ class Checkpointer::Impl {
                                      : absl::OkStatus();
     };
     if (options_.background) {
-      SK_ASSIGN_OR_RETURN(last_, SaveBehind(std::move(call), std::move(whole), epilogue));
+      SK_ASSIGN_OR_RETURN(last_, SaveInBackground(std::move(call), std::move(whole), epilogue));
       trigger->Reset(label.step);
     } else {
       absl::StatusOr<SaveReport> result = SaveNow(std::move(call), whole);

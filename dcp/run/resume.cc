@@ -65,7 +65,7 @@ class Resumption {
 
   absl::StatusOr<ResumeResult> Run() {
     const absl::Status status = Steps();
-    SK_RETURN_IF_ERROR(Outcome(status, {}, attempts_.modified).status());
+    SK_RETURN_IF_ERROR(LoadResult(status, {}, attempts_.modified).status());
     return std::move(result_);
   }
 

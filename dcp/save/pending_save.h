@@ -1,6 +1,6 @@
 // PendingSave: the progress and result of a background save, shared between its thread and the
-// threads that wait for it. SaveBehind creates one, and SaveHandle, the Checkpointer and later
-// calls on the communicator wait for it.
+// threads that wait for it. SaveInBackground creates one, and SaveHandle, the Checkpointer and
+// later calls on the communicator wait for it.
 #pragma once
 
 #include <sys/types.h>

@@ -52,10 +52,10 @@ absl::StatusOr<SaveCall> SaveCall::Begin(SaveOptions options,
   SK_RETURN_IF_ERROR(SettleLastSave(call.options, *call.slot));
   call.timeline.Enter("capture");
   if (call.options.max_file_size < 1) {
-    call.trouble = absl::InvalidArgumentError("`max_file_size` must be positive");
+    call.local_error = absl::InvalidArgumentError("`max_file_size` must be positive");
   }
   if (call.options.snapshot_memory.value_or(0) < 0) {
-    call.trouble = absl::InvalidArgumentError("`snapshot_memory` must not be negative");
+    call.local_error = absl::InvalidArgumentError("`snapshot_memory` must not be negative");
   }
   return call;
 }
@@ -85,7 +85,7 @@ absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::s
 absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
   SaveReport report;
   const auto save = [&](Operation& operation) -> absl::Status {
-    SK_RETURN_IF_ERROR(call.trouble);
+    SK_RETURN_IF_ERROR(call.local_error);
     SK_ASSIGN_OR_RETURN(const CapturedState captured,
                         CapturedState::Take(state, operation.rank(), operation.size()));
     SK_ASSIGN_OR_RETURN(PlannedSave planned,
@@ -111,7 +111,7 @@ absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
         SaveCall call,
         SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
     if (options.deferred || options.snapshot_memory) {
-      call.trouble =
+      call.local_error =
           absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");
     }
     return SaveNow(std::move(call), state);

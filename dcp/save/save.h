@@ -1,5 +1,5 @@
 // The steps that Save, SaveAsync and Checkpointer::Save have in common. Each of them makes a
-// SaveCall, and passes it to SaveNow (a blocking save) or SaveBehind (a background save).
+// SaveCall, and passes it to SaveNow (a blocking save) or SaveInBackground (a background save).
 #pragma once
 
 #include <functional>
@@ -28,11 +28,12 @@ struct SaveCall {
   SaveOptions options;
   std::unique_ptr<Destination> destination;
   Timeline timeline;
-  // Where SaveBehind puts the PendingSave, so that its owner's next save can report a failure.
+  // Where SaveInBackground puts the PendingSave, so that its owner's next save can report a
+  // failure.
   SharedSlot<PendingSave>* slot = nullptr;
   // An error that this rank has found so far, such as a bad option. The save raises it inside its
   // operation, so that every rank gets it.
-  absl::Status trouble;
+  absl::Status local_error;
   // Further arguments that all ranks must agree on, besides the destination and the options.
   NamedValues terms;
 };
@@ -49,8 +50,8 @@ using Epilogue = std::function<absl::Status(const std::shared_ptr<Communicator>&
 
 // Collective. Starts a background save of `state`, and returns as soon as SaveAsync may (see
 // dcp/async.h). `epilogue` may be null.
-absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,
-                                                        Epilogue epilogue = nullptr);
+absl::StatusOr<std::shared_ptr<PendingSave>> SaveInBackground(SaveCall call, State state,
+                                                              Epilogue epilogue = nullptr);
 
 // Waits for the communicator's background save, and frees the SnapshotMemory that is kept for the
 // next one.

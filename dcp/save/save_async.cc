@@ -1,6 +1,6 @@
-// Implements background saves: SaveAsync and FinishSaves of dcp/async.h, and SaveBehind, which the
-// Checkpointer calls too. The caller's thread captures the state. One operation on a thread of its
-// own does all the rest, and lets the call return as early as it can.
+// Implements background saves: SaveAsync and FinishSaves of dcp/async.h, and SaveInBackground,
+// which the Checkpointer calls too. The caller's thread captures the state. One operation on a
+// thread of its own does all the rest, and lets the call return as early as it can.
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -111,7 +111,7 @@ class BackgroundSave {
   }
 
   absl::Status Save(Operation& operation) {
-    SK_RETURN_IF_ERROR(call_.trouble);
+    SK_RETURN_IF_ERROR(call_.local_error);
     const std::optional<CapturedState>& captured = held_->captured;
     if (!captured) return absl::InternalError("the state was not captured");
     const bool deferred = call_.options.deferred;
@@ -174,15 +174,16 @@ class BackgroundSave {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<PendingSave>> SaveBehind(SaveCall call, State state,
-                                                        Epilogue epilogue) {
+absl::StatusOr<std::shared_ptr<PendingSave>> SaveInBackground(SaveCall call, State state,
+                                                              Epilogue epilogue) {
   absl::StatusOr<std::shared_ptr<Background>> background = BackgroundOf(call.options);
   if (!background.ok()) {
     if (epilogue) epilogue(call.options.comm, background.status()).IgnoreError();
     return background.status();
   }
   auto held = std::make_shared<HeldState>(HeldState{std::move(state)});
-  if (call.trouble.ok()) call.trouble = Guarded([&] { return Capture(call.options, *held); });
+  if (call.local_error.ok())
+    call.local_error = Guarded([&] { return Capture(call.options, *held); });
 
   std::function<absl::Status()> check;
   const DeferredCopy* deferred = held->deferred ? &*held->deferred : nullptr;
@@ -216,7 +217,7 @@ absl::StatusOr<SaveHandle> SaveAsync(const State& state, const Location& locatio
     SK_ASSIGN_OR_RETURN(
         SaveCall call,
         SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
-    SK_ASSIGN_OR_RETURN(auto pending, SaveBehind(std::move(call), state));
+    SK_ASSIGN_OR_RETURN(auto pending, SaveInBackground(std::move(call), state));
     return SaveHandle(std::move(pending));
   });
 }

@@ -103,7 +103,7 @@ class Differ {
     for (size_t i = 0; i < firsts.size(); ++i) {
       if (firsts[i] != seconds[i]) Note(value_keys_[i], Brief(firsts[i]), Brief(seconds[i]));
     }
-    return ExcuseCuts();
+    return DropSplitValueDifferences();
   }
 
   // Collective. Compares the listed tensors, and returns the finished report.
@@ -148,7 +148,7 @@ class Differ {
 
   // Removes the differences that arise only because one side stores a plain value whole and the
   // other in parts.
-  absl::Status ExcuseCuts() {
+  absl::Status DropSplitValueDifferences() {
     if (alone_[0].values.empty() || alone_[1].values.empty()) return absl::OkStatus();
     std::vector<Difference>& differences = report_.differences;
     std::array<std::vector<State>, 2> values;
@@ -252,7 +252,9 @@ absl::StatusOr<DiffReport> Diff(const Location& first, const Location& second,
       return differ.CompareValues();
     }));
     SK_ASSIGN_OR_RETURN(report, differ.CompareTensors(operation));
-    return absl::OkStatus();
+    for (const auto& checkpoint : both)
+      SK_RETURN_IF_ERROR(ConfirmReads(operation, *checkpoint, true));
+    return operation.Barrier();
   };
   SK_RETURN_IF_ERROR((ReadingCall{"Diff", {first, second}}.Run(options.comm, options.run, diff)));
   return report;

@@ -94,8 +94,8 @@ bool Say(const Socket& socket, const std::string& words) {
 
 std::string NewSecret() { return IdText(RandomId()) + IdText(RandomId()); }
 
-void DropClosed(std::list<Stranger>& strangers) {
-  strangers.remove_if([](const Stranger& stranger) { return !stranger.socket.is_open(); });
+void DropClosed(std::list<UnverifiedSocket>& strangers) {
+  strangers.remove_if([](const UnverifiedSocket& stranger) { return !stranger.socket.is_open(); });
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ std::string HostIdentity() {
   return boot.empty() || error ? "" : boot + network;
 }
 
-bool Stranger::HasSaid(size_t size) {
+bool UnverifiedSocket::HasSaid(size_t size) {
   std::string more(size - heard.size(), '\0');
   const ssize_t count = ::recv(socket.get(), more.data(), more.size(), 0);
   if (count > 0) heard.append(more, 0, count);
@@ -116,13 +116,13 @@ bool Stranger::HasSaid(size_t size) {
   return heard.size() == size;
 }
 
-Reception::Reception(int size)
+HandshakeServer::HandshakeServer(int size)
     : admitted_(size, false), greeting_(NewSecret()), password_(NewSecret()) {
   admitted_[0] = true;
   MakeRoomForDescriptors(size);
 }
 
-absl::Status Reception::Listen(bool other_hosts) {
+absl::Status HandshakeServer::Listen(bool other_hosts) {
   const char* variable = std::getenv(kInterfaceVariable);
   const std::string interface = variable == nullptr ? "" : variable;
   // Binding a Unix socket to an empty address gives it a unique abstract name, which is no file.
@@ -137,7 +137,7 @@ absl::Status Reception::Listen(bool other_hosts) {
 }
 
 // Listens at each of `addresses`, and fails only if none of them works.
-absl::Status Reception::ListenAt(const std::vector<Address>& addresses) {
+absl::Status HandshakeServer::ListenAt(const std::vector<Address>& addresses) {
   const size_t before = listeners_.size();
   absl::Status failure;
   for (const Address& address : addresses) {
@@ -157,7 +157,7 @@ absl::Status Reception::ListenAt(const std::vector<Address>& addresses) {
   return listeners_.size() > before ? absl::OkStatus() : failure;
 }
 
-std::string Reception::Invitation() const {
+std::string HandshakeServer::Invitation() const {
   proto::Invitation invitation;
   invitation.set_greeting(greeting_);
   invitation.set_password(password_);
@@ -166,7 +166,7 @@ std::string Reception::Invitation() const {
   return EncodePayload(invitation);
 }
 
-absl::StatusOr<std::vector<Link>> Reception::Admit() {
+absl::StatusOr<std::vector<Link>> HandshakeServer::Admit() {
   for (const Socket& listener : listeners_) {
     while (true) {
       Socket socket(::accept4(listener.get(), nullptr, nullptr, kSocketFlags));
@@ -177,7 +177,7 @@ absl::StatusOr<std::vector<Link>> Reception::Admit() {
     if (!WouldBlock() && errno != ECONNABORTED) return SocketFailure("accept");
   }
   std::vector<Link> links;
-  for (Stranger& stranger : strangers_) {
+  for (UnverifiedSocket& stranger : strangers_) {
     if (!stranger.HasSaid(password_.size() + sizeof(uint64_t))) continue;
     Socket socket = std::move(stranger.socket);
     const uint64_t rank = Fixed64(stranger.heard.substr(password_.size()));
@@ -191,30 +191,30 @@ absl::StatusOr<std::vector<Link>> Reception::Admit() {
   return links;
 }
 
-absl::StatusOr<Guest> Guest::Invited(std::string encoded_invitation, int rank) {
+absl::StatusOr<HandshakeClient> HandshakeClient::Invited(std::string encoded_invitation, int rank) {
   proto::Invitation invitation;
   SK_RETURN_IF_ERROR(DecodePayload(encoded_invitation, invitation));
-  Guest guest;
-  guest.greeting_ = invitation.greeting();
-  guest.answer_ = invitation.password();
-  AppendFixed64(rank, guest.answer_);
-  guest.on_other_host_ = invitation.host().empty() || invitation.host() != HostIdentity();
+  HandshakeClient client;
+  client.greeting_ = invitation.greeting();
+  client.answer_ = invitation.password();
+  AppendFixed64(rank, client.answer_);
+  client.on_other_host_ = invitation.host().empty() || invitation.host() != HostIdentity();
   for (const Address& address : invitation.addresses()) {
     const sockaddr_storage stored = ToSockaddr(address);
-    if (stored.ss_family == AF_UNIX && guest.on_other_host_) continue;
+    if (stored.ss_family == AF_UNIX && client.on_other_host_) continue;
     Socket socket(::socket(stored.ss_family, SOCK_STREAM | kSocketFlags, 0));
     if (!socket.is_open() && errno != EAFNOSUPPORT) return SocketFailure("make a socket");
     if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&stored), address.size()) == 0 ||
         errno == EINPROGRESS) {
-      guest.strangers_.push_back({std::move(socket)});
+      client.strangers_.push_back({std::move(socket)});
     }
   }
-  return guest;
+  return client;
 }
 
-std::vector<Link> Guest::Knock() {
+std::vector<Link> HandshakeClient::Knock() {
   std::vector<Link> links;
-  for (Stranger& stranger : strangers_) {
+  for (UnverifiedSocket& stranger : strangers_) {
     if (!links.empty() || !stranger.HasSaid(greeting_.size())) continue;
     Socket socket = std::move(stranger.socket);
     Tune(socket);
@@ -225,7 +225,7 @@ std::vector<Link> Guest::Knock() {
   return links;
 }
 
-absl::Status Guest::Unreachable() {
+absl::Status HandshakeClient::Unreachable() {
   return absl::UnavailableError(absl::StrCat("none of rank 0's addresses can be reached. Set ",
                                              kInterfaceVariable,
                                              " to an interface that all ranks can reach"));

@@ -22,7 +22,7 @@ namespace shardkeep {
 std::string HostIdentity();
 
 // A connection whose other end has yet to prove itself.
-struct Stranger {
+struct UnverifiedSocket {
   Socket socket;
   std::string heard;
 
@@ -32,17 +32,17 @@ struct Stranger {
 };
 
 // Rank 0's side of the handshake, which listens and admits each other rank once.
-class Reception {
+class HandshakeServer {
  public:
   // `size` is the number of ranks in the job.
-  explicit Reception(int size);
+  explicit HandshakeServer(int size);
 
   // Listens on a Unix socket and, if `other_hosts` is true, on the network interfaces too. If
   // $SHARDKEEP_SOCKET_IFNAME names an interface, listens there alone. May be called again, to add
   // the network interfaces later.
   absl::Status Listen(bool other_hosts);
-  // Returns a serialized proto::Invitation for Guest::Invited, with the addresses listened on so
-  // far.
+  // Returns a serialized proto::Invitation for HandshakeClient::Invited, with the addresses
+  // listened on so far.
   std::string Invitation() const;
 
   // Accepts connections, and returns the links of the ranks that have completed the handshake since
@@ -58,15 +58,16 @@ class Reception {
   std::vector<std::string> addresses_;
   bool on_network_ = false;
   std::vector<Socket> listeners_;
-  std::list<Stranger> strangers_;
+  std::list<UnverifiedSocket> strangers_;
 };
 
-// The handshake's side on a rank other than 0. A Guest tries all of rank 0's addresses at once,
-// since some may lead nowhere.
-class Guest {
+// The handshake's side on a rank other than 0. A HandshakeClient tries all of rank 0's addresses at
+// once, since some may lead nowhere.
+class HandshakeClient {
  public:
-  // Starts to connect, as rank `rank`, to the addresses in the result of Reception::Invitation.
-  static absl::StatusOr<Guest> Invited(std::string encoded_invitation, int rank);
+  // Starts to connect, as rank `rank`, to the addresses in the result of
+  // HandshakeServer::Invitation.
+  static absl::StatusOr<HandshakeClient> Invited(std::string encoded_invitation, int rank);
 
   // Advances the handshake. Returns the link to rank 0 when it is made, and an empty list until
   // then.
@@ -84,7 +85,7 @@ class Guest {
   std::string greeting_;
   std::string answer_;
   bool on_other_host_ = false;
-  std::list<Stranger> strangers_;
+  std::list<UnverifiedSocket> strangers_;
 };
 
 }  // namespace shardkeep

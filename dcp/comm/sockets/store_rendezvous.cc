@@ -29,22 +29,22 @@ constexpr int kPulsesIfIgnored = 60;
 class Inviter {
  public:
   Inviter(int size, std::unique_ptr<RendezvousStore> store)
-      : reception_(size), store_(std::move(store)) {}
+      : server_(size), store_(std::move(store)) {}
 
   absl::StatusOr<std::vector<Link>> Advance() {
-    SK_RETURN_IF_ERROR(reception_.Listen(store_->Find(kOtherHostKey) == posted_.invitation()));
-    if (std::string invitation = reception_.Invitation();
+    SK_RETURN_IF_ERROR(server_.Listen(store_->Find(kOtherHostKey) == posted_.invitation()));
+    if (std::string invitation = server_.Invitation();
         invitation != posted_.invitation() || Clock::now() - posted_at_ >= kPulse) {
       posted_.set_invitation(std::move(invitation));
       posted_.set_pulse(posted_.pulse() + 1);
       posted_at_ = Clock::now();
       store_->Set(kInvitationKey, EncodePayload(posted_));
     }
-    return reception_.Admit();
+    return server_.Admit();
   }
 
  private:
-  Reception reception_;
+  HandshakeServer server_;
   std::unique_ptr<RendezvousStore> store_;
   proto::Notice posted_;
   Clock::time_point posted_at_;
@@ -66,13 +66,13 @@ class Invitee {
     const bool is_new = std::exchange(invitation_, notice.invitation()) != notice.invitation();
     const bool pulsed = std::exchange(pulse_, notice.pulse()) != notice.pulse();
     if (is_new) {
-      SK_ASSIGN_OR_RETURN(guest_, Guest::Invited(invitation_, rank_));
+      SK_ASSIGN_OR_RETURN(client_, HandshakeClient::Invited(invitation_, rank_));
     }
     pulses_ = is_new ? 0 : pulses_ + (pulsed ? 1 : 0);
-    if ((is_new || pulsed) && guest_.on_other_host()) store_->Set(kOtherHostKey, invitation_);
-    std::vector<Link> links = guest_.Knock();
-    if (links.empty() && pulses_ >= (guest_.exhausted() ? kPulsesIfRefused : kPulsesIfIgnored)) {
-      return Guest::Unreachable();
+    if ((is_new || pulsed) && client_.on_other_host()) store_->Set(kOtherHostKey, invitation_);
+    std::vector<Link> links = client_.Knock();
+    if (links.empty() && pulses_ >= (client_.exhausted() ? kPulsesIfRefused : kPulsesIfIgnored)) {
+      return HandshakeClient::Unreachable();
     }
     return links;
   }
@@ -84,7 +84,7 @@ class Invitee {
   uint64_t pulse_ = 0;
   // How many pulses this rank has seen since the invitation last changed.
   int pulses_ = 0;
-  Guest guest_;
+  HandshakeClient client_;
 };
 
 template <typename Side>

@@ -106,8 +106,8 @@ bool KeyRules::ForgivesMismatch() const {
   return options_ != nullptr && PoliciesOf(*options_)[2] == Policy::kReport;
 }
 
-absl::Status KeyRules::JudgeIdle(const std::string& used,
-                                 std::vector<std::string>& warnings) const {
+absl::Status KeyRules::CheckUnmatchedRules(const std::string& used,
+                                           std::vector<std::string>& warnings) const {
   for (size_t i = 0; i < rules_.size(); ++i) {
     if (used.at(i) != 0) continue;
     const std::string text = Quoted(rules_[i].text);

@@ -48,7 +48,8 @@ class KeyRules {
   // Deals with the rules that matched no key: returns an error for an item of `parts` or
   // `overrides`, and adds to `warnings` for a pattern of `drop` or `resize`. `used` is the bitwise
   // OR of every rank's used().
-  absl::Status JudgeIdle(const std::string& used, std::vector<std::string>& warnings) const;
+  absl::Status CheckUnmatchedRules(const std::string& used,
+                                   std::vector<std::string>& warnings) const;
 
  private:
   enum class Kind : uint8_t { kPart, kDrop, kResize, kOverride };
