@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep import _composites, _tensors, _values
 from shardkeep._classes import Classes
+from shardkeep._composites import compose, is_packed, parts_of, refill
 from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
 from shardkeep._fsdp import Member, Stepped
 from shardkeep._kinds import dotted, is_dtensor, is_stateful, leaves, loaded, type_name
@@ -26,6 +26,8 @@ from shardkeep._schedulers import SchedulerAdapter
 from shardkeep._stand_ins import StandIns
 from shardkeep._statefuls import StateDictAdapter, StatefulAdapter, TorchdataAdapter
 from shardkeep._subclasses import SubclassAdapter, place_of
+from shardkeep._tensors import from_sharded_tensor, is_sharded_tensor, placing, unwrap
+from shardkeep._values import Values
 from shardkeep._versions import is_versioned
 from shardkeep._wrappers import unwrapped
 
@@ -51,7 +53,7 @@ class Call:
 
         self.classes = Classes()
         rank = f"rank {self.communicator.rank} of {self.communicator.size}"
-        self.values = _values.Values(allow_pickle, self.classes, rank)
+        self.values = Values(allow_pickle, self.classes, rank)
         self.stand_ins = StandIns(options.pop("device", None) if loads else None)
         self.after_load: list[Callable[[], None]] = []
         # By the id of each optimizer that an adapter has loaded, whether it has got its rates.
@@ -105,14 +107,14 @@ class Call:
         """What to make of an object that is not built in. None for a plain value."""
         if loads:
             self.values.meet(value)
-        if _tensors.is_sharded_tensor(value):
-            value = _tensors.from_sharded_tensor(value)
+        if is_sharded_tensor(value):
+            value = from_sharded_tensor(value)
         if isinstance(value, Sharded):
-            if (local := _tensors.unwrap(value.local)) is None:
+            if (local := unwrap(value.local)) is None:
                 raise UnsupportedError(f"`Sharded` cannot hold a {type_name(value.local)}")
             return "tensor", local, value._owner, value._sharding
-        if isinstance(value, torch.Tensor) and not _composites.is_packed(value):
-            if is_dtensor(value) or (local := _tensors.unwrap(value)) is None:
+        if isinstance(value, torch.Tensor) and not is_packed(value):
+            if is_dtensor(value) or (local := unwrap(value)) is None:
                 return "object", SubclassAdapter(self, value, place_of(self, value))
             return "tensor", local, value, None
         if type(value) is dict and not name:
@@ -125,23 +127,23 @@ class Call:
         # A root that is loaded into chooses among the saved keys, as any dict does.
         if is_versioned(value) and (name or not loads):
             return "object", StateDictAdapter(self, value)
-        entries = _composites.parts_of(value, loads)
+        entries = parts_of(value, loads)
         return None if entries is None else ("map", entries)
 
     def compose(self, entries: dict[Any, Any]) -> Any:
-        return _composites.compose(entries, self.classes)
+        return compose(entries, self.classes)
 
     def refill(self, old: Any, new: Any) -> Any:
-        return _composites.refill(old, new)
+        return refill(old, new)
 
     def dtensor_type(self) -> Any:
         return loaded("torch.distributed.tensor", "DTensor")
 
     def placing(self, spec: Any) -> core.Placing:
-        return _tensors.placing(spec, self._ranks)
+        return placing(spec, self._ranks)
 
     def unwrap(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return _tensors.unwrap(tensor)
+        return unwrap(tensor)
 
     def open_per_rank(self, own: PerRank) -> tuple[Any, int | None, int, Any]:
         if own.on_resize not in _ON_RESIZE:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from typing_extensions import Self, Unpack
 
-from shardkeep import _workers
 from shardkeep._api import SaveHandle
 from shardkeep._call import calling
 from shardkeep._deferred import hold_steps
@@ -17,6 +16,7 @@ from shardkeep._native import core
 from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
+from shardkeep._workers import release, shield
 
 # In the order of Due.
 _DUE: tuple[Literal["steps", "seconds", "signal"] | None, ...] = (
@@ -135,7 +135,7 @@ class Checkpointer:
             self._ranks = ranks_of(given.pop("group", None))
         with calling(None, given, self._ranks) as call:
             self._run = core.Checkpointer(call, given)
-        _workers.shield(self, signals)
+        shield(self, signals)
 
     def resume(
         self,
@@ -208,7 +208,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """As `wait`, and then frees the snapshot and stops catching signals."""
-        _workers.release(self)
+        release(self)
         with in_engine():
             self._run.close()
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from shardkeep import _classes, _subclasses
+from shardkeep._classes import FAMILIES, Classes, adopt, attributes_of, family_of, name_of
 from shardkeep._errors import CorruptError, Error, UnsupportedError
 from shardkeep._kinds import is_config
+from shardkeep._subclasses import KIND, whole_from
 from shardkeep._templates import has_layout
 from shardkeep._values import CLASS_KEY, Composite, Unrestorable
 
@@ -110,21 +111,21 @@ def parts_of(value: Any, loads: bool) -> Any:
         return entries
     if is_packed(value):
         return None if loads else _packed_parts(value)
-    family = _classes.family_of(value)
+    family = family_of(value)
     if family not in ("dataclass", "namedtuple") or isinstance(value, Composite | Unrestorable):
         return None
-    parts = _classes.attributes_of(value)
-    return parts if loads else parts | {CLASS_KEY: Composite(family, _classes.name_of(type(value)))}
+    parts = attributes_of(value)
+    return parts if loads else parts | {CLASS_KEY: Composite(family, name_of(type(value)))}
 
 
-def compose(entries: dict[Any, Any], classes: _classes.Classes) -> Any:
+def compose(entries: dict[Any, Any], classes: Classes) -> Any:
     """The object that a saved map stands for, or the map if the program lacks its class."""
     tag = entries.get(CLASS_KEY)
     if not isinstance(tag, Composite):
         return entries
     parts = {key: part for key, part in entries.items() if key != CLASS_KEY}
     try:
-        if tag.kind in _classes.FAMILIES:
+        if tag.kind in FAMILIES:
             return classes.make(tag.kind, tag.name, parts)
         if tag.kind == "deque":
             return collections.deque((parts[i] for i in range(len(parts))), tag.details)
@@ -134,8 +135,8 @@ def compose(entries: dict[Any, Any], classes: _classes.Classes) -> Any:
             return _sparse(tag, parts)
         if tag.kind == "quantized":
             return _quantized(tag, parts)
-        if tag.kind == _subclasses.KIND:
-            whole = _subclasses.whole_from(tag, parts, classes)
+        if tag.kind == KIND:
+            whole = whole_from(tag, parts, classes)
             return entries if whole is None else whole
     except Error:
         raise
@@ -157,7 +158,7 @@ def refill(old: Any, new: Any) -> Any:
     if own is not None and own is new:
         return old
     if type(old) is dict or not isinstance(own, MutableMapping) or type(new) is not dict:
-        return _classes.adopt(old, new)
+        return adopt(old, new)
     own.clear()
     for key, value in new.items():
         own[key] = value

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep import _subclasses
 from shardkeep._composites import numbered
 from shardkeep._errors import MismatchError
 from shardkeep._kinds import dotted, is_dtensor, is_stateful, leaves, local_of
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Note
+from shardkeep._subclasses import TOPIC, empty_from
 from shardkeep._templates import Keys, Outline
 from shardkeep._values import CLASS_KEY, Composite, Unrestorable, dtype_named
 
@@ -119,11 +119,11 @@ class Layouts:
             return self._tensor(node.tensor, live, path, like, is_own)
         if not node.children:
             return BLANK
-        tag = self._notes.get((dotted(*path), _subclasses.TOPIC))
+        tag = self._notes.get((dotted(*path), TOPIC))
         if isinstance(tag, Composite) and CLASS_KEY in node.children:
             parts = {key: child.tensor for key, child in node.children.items() if key != CLASS_KEY}
             try:
-                return _subclasses.empty_from(self._call, tag, parts, like)
+                return empty_from(self._call, tag, parts, like)
             except MismatchError as error:
                 raise MismatchError(f"{dotted(*path)!r}: {error}") from None
         own = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else live

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep import _versions
 from shardkeep._errors import MismatchError
 from shardkeep._hooks import edits_on_load, judges_on_load, overrides
 from shardkeep._kinds import is_dtensor, local_of
@@ -28,6 +27,7 @@ from shardkeep._pretrained import translate
 from shardkeep._stand_ins import version_of
 from shardkeep._templates import EXTRA_STATE, Follower
 from shardkeep._values import dtype_named
+from shardkeep._versions import saved_metadata
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -71,7 +71,7 @@ class ModuleLoad:
 
     def _find_own_code(self, saved: core.Saved, live: Mapping[str, Any]) -> None:
         model = self._model
-        theirs = _versions.saved_metadata(saved, self._paths)
+        theirs = saved_metadata(saved, self._paths)
         self._metadata = OrderedDict(live)
         if theirs is not None:
             self._metadata |= {path: theirs[name] for name, path in self._paths.items()}

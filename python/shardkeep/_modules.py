@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
-from shardkeep import _versions
 from shardkeep._errors import ArgumentError
 from shardkeep._kinds import dotted
 from shardkeep._models import Model
 from shardkeep._module_loads import ModuleLoad
 from shardkeep._native import core
 from shardkeep._objects import Adapter
+from shardkeep._versions import notes_of
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -50,7 +50,7 @@ class ModelAdapter(Adapter):
             _merge(whole, own | model.flattened)
             # A wrapper comes before the module that it shares a plain name with.
             metadata |= {model.plain(k): v for k, v in getattr(raw, "_metadata", {}).items()}
-        self.remarks.notes = _versions.notes_of(metadata) if metadata else []
+        self.remarks.notes = notes_of(metadata) if metadata else []
         self._name_buffers()
         return whole
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep import _relatives
 from shardkeep._errors import MismatchError
 from shardkeep._fsdp import Member, Stepped
 from shardkeep._kinds import SCALARS, leaves, local_of
@@ -14,6 +13,7 @@ from shardkeep._moments import Moments, SavedTable, is_stock
 from shardkeep._native import core
 from shardkeep._objects import BLANK
 from shardkeep._packed import MAIN, Packed, assemble, parameters_of, root_of
+from shardkeep._relatives import TOPIC, check_fields, check_settings, is_known_relative
 from shardkeep._templates import Keys, Outline
 from shardkeep._torch_layout import TorchLayout
 from shardkeep._wrappers import groups_of
@@ -74,25 +74,23 @@ class OptimizerLoad:
         inner, names = optimizer.inner, optimizer.names()
         own = set(names)
         known = [
-            _relatives.is_known_relative(str(kind), type(inner), self._call.classes)
+            is_known_relative(str(kind), type(inner), self._call.classes)
             for path, topic, kind in saved.notes()
-            if topic == _relatives.TOPIC and path[:1] == ("settings",) and path[-1] in own
+            if topic == TOPIC and path[:1] == ("settings",) and path[-1] in own
         ]
         if not names or (known and all(known)):
             return
         if self._torch_layout is not None:
-            _relatives.check_settings(optimizer.optimizer, self._torch_layout.settings, ())
+            check_settings(optimizer.optimizer, self._torch_layout.settings, ())
         else:
             settings = {str(steps[0]) for steps, _ in saved.leaves("settings", names[0]) if steps}
             group = groups_of(optimizer.optimizer)[0]
             left_out = [key for key in group if saved.leaves_out("settings", names[0], key)]
-            _relatives.check_settings(optimizer.optimizer, settings, left_out)
+            check_settings(optimizer.optimizer, settings, left_out)
         members = (member for _, members in optimizer.groups() for member in members)
         key = next((k for m in members for k in self._keys_of(m) if table.fields.get(k)), None)
         if key is not None and is_stock(inner):
-            _relatives.check_fields(
-                inner, table.fields[key], lambda f: saved.leaves_out(MAIN, key, f)
-            )
+            check_fields(inner, table.fields[key], lambda f: saved.leaves_out(MAIN, key, f))
 
     def _keys_of(self, member: Member) -> Sequence[Any]:
         """DCP makes a string of a position."""

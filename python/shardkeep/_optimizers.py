@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep import _relatives
 from shardkeep._classes import name_of
 from shardkeep._deferred import can_hold
 from shardkeep._errors import ArgumentError
@@ -27,6 +26,7 @@ from shardkeep._native import core
 from shardkeep._objects import Adapter
 from shardkeep._optimizer_loads import OptimizerLoad
 from shardkeep._packed import Packed, assemble, parameters_of, root_of, settings_of
+from shardkeep._relatives import TOPIC
 from shardkeep._templates import has_layout
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class OptimizerAdapter(Adapter):
                 for key, stepped in optimizer.parameters(table).items():
                     own |= capture_state(stepped, entries.get(key), root_of(table), notes, stock)
             for name in optimizer.names()[:1]:
-                notes.append((("settings", name), _relatives.TOPIC, name_of(type(optimizer.inner))))
+                notes.append((("settings", name), TOPIC, name_of(type(optimizer.inner))))
 
         def copied(group: Any) -> dict[str, Any]:
             """A scheduler may change a tensor among them while a deferred save is under way."""

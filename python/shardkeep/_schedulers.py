@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep import _relatives
 from shardkeep._classes import name_of
 from shardkeep._errors import MismatchError
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Adapter
+from shardkeep._relatives import TOPIC, another_kind, is_known_relative
 from shardkeep._templates import Follower, has_layout
 from shardkeep._wrappers import groups_of, unwrapped
 
@@ -51,7 +51,7 @@ class SchedulerAdapter(Adapter):
 
     def capture(self) -> Any:
         names = [name_of(kind) for kind in _classes_in(self._scheduler)]
-        self.remarks.notes = [((), _relatives.TOPIC, names)]
+        self.remarks.notes = [((), TOPIC, names)]
         return self._scheduler.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
@@ -68,24 +68,22 @@ class SchedulerAdapter(Adapter):
     def _check_kind(self, saved: core.Saved) -> None:
         own = _classes_in(self._scheduler)
         # Ranks may have saved different kinds under one key, and then each gets its own back.
-        noted = [
-            names for at, topic, names in saved.notes() if not at and topic == _relatives.TOPIC
-        ]
+        noted = [names for at, topic, names in saved.notes() if not at and topic == TOPIC]
         if [name_of(kind) for kind in own] in noted:
             return
         for names in noted[:1]:
             known = [
-                _relatives.is_known_relative(str(name), kind, self._call.classes)
+                is_known_relative(str(name), kind, self._call.classes)
                 for name, kind in zip(names, own, strict=False)
             ]
             if len(names) != len(own):
-                raise _relatives.another_kind(f"it has {len(names) - 1} schedulers", own[0])
+                raise another_kind(f"it has {len(names) - 1} schedulers", own[0])
             if all(known):
                 return
         theirs = _settings(str(steps[0]).partition(".")[0] for steps, _ in saved.leaves() if steps)
         ours = _settings(self._scheduler.state_dict())
         if theirs - ours and any(not saved.leaves_out(name) for name in ours - theirs):
-            raise _relatives.another_kind(f"it has {sorted(theirs - ours)}", own[0])
+            raise another_kind(f"it has {sorted(theirs - ours)}", own[0])
 
     def restore(self, loaded: Any) -> None:
         if loaded is BLANK:

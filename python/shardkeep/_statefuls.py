@@ -3,12 +3,12 @@
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
-from shardkeep import _versions
 from shardkeep._errors import MismatchError
 from shardkeep._kinds import loaded
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Adapter
 from shardkeep._templates import EXTRA_STATE, Follower
+from shardkeep._versions import notes_of, saved_metadata
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -78,11 +78,11 @@ class StateDictAdapter(Adapter):
         self._metadata: dict[str, Any] | None = None
 
     def capture(self) -> Any:
-        self.remarks.notes = _versions.notes_of(self._state_dict._metadata)
+        self.remarks.notes = notes_of(self._state_dict._metadata)
         return dict(self._state_dict)
 
     def prepare(self, saved: core.Saved) -> Any:
-        self._metadata = _versions.saved_metadata(saved, self._state_dict._metadata)
+        self._metadata = saved_metadata(saved, self._state_dict._metadata)
         return {
             key: Follower(self._call, saved, self.remarks, key).template(value)
             if str(key).endswith(EXTRA_STATE) and saved.has(key)

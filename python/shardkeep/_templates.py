@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardkeep import _versions
 from shardkeep._classes import attributes_of, copy_with, family_of
 from shardkeep._kinds import SCALARS, is_config, is_dtensor, is_stateful, leaves
 from shardkeep._native import core
 from shardkeep._objects import BLANK, Remarks
 from shardkeep._parts import PerRank, Sharded
 from shardkeep._values import CLASS_KEY, dtype_named
-from shardkeep._versions import is_versioned
+from shardkeep._versions import attach, is_versioned
 
 if TYPE_CHECKING:
     from shardkeep._call import Call
@@ -92,7 +91,7 @@ class Follower:
 
     def handed(self, loaded: Any) -> Any:
         """The loaded template, as load_state_dict is to get it."""
-        return _versions.attach(self._as_saved(self._outline, loaded), self._notes)
+        return attach(self._as_saved(self._outline, loaded), self._notes)
 
     def _as_saved(self, node: Outline | None, value: Any) -> Any:
         if type(value) is torch.Tensor:

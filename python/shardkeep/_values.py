@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep import _classes, _configs
+from shardkeep._classes import FAMILIES, Classes, from_pickled, take_apart
+from shardkeep._configs import config_from, container_of, resolver_calls
 from shardkeep._errors import ArgumentError, CorruptError, Error, MismatchError, UnsupportedError
 from shardkeep._kinds import is_config, is_dtensor, is_instance, loaded, type_name
 
@@ -203,17 +204,17 @@ def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
     if isinstance(value, torch.Tensor):
         raise _Unfit("a tensor in a container of this kind")
     if is_config(value):
-        return _OMEGACONF, [_configs.container_of(value)]
-    if own := _classes.take_apart(value):
+        return _OMEGACONF, [container_of(value)]
+    if own := take_apart(value):
         return own
     raise _Unfit(f"a value of type {type_name(value)}")
 
 
-def _make(name: str, parts: Sequence[Any], classes: _classes.Classes) -> Any:
+def _make(name: str, parts: Sequence[Any], classes: Classes) -> Any:
     if name == _OPAQUE and len(parts) > 1:
         kind = classes.find_pickled(parts[0])
-        return Opaque(parts[0]) if kind is None else _classes.from_pickled(kind, *parts[1:])
-    if name in _classes.FAMILIES:
+        return Opaque(parts[0]) if kind is None else from_pickled(kind, *parts[1:])
+    if name in FAMILIES:
         return classes.make(name, *parts)
     if name not in _MAKERS:
         raise UnsupportedError(f"it is of the type {name!r}, which this release does not know")
@@ -232,7 +233,7 @@ class _Pickler(pickle.Pickler):
 class Values:
     """Encodes and decodes the values of one call."""
 
-    def __init__(self, allow_pickle: bool, classes: _classes.Classes, rank: str) -> None:
+    def __init__(self, allow_pickle: bool, classes: Classes, rank: str) -> None:
         """`rank` names this rank and the size of its job."""
         self._allow_pickle = allow_pickle
         self._classes = classes
@@ -243,7 +244,7 @@ class Values:
         """Notes what a template has, which a saved value may then have too."""
         self._classes.meet(value)
         if is_config(value) and value._get_parent() is None:
-            self._trusted_calls |= _configs.resolver_calls(_configs.container_of(value))
+            self._trusted_calls |= resolver_calls(container_of(value))
 
     def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
         try:
@@ -286,11 +287,11 @@ class Values:
         try:
             if name == _OMEGACONF:
                 trusted = None if self._allow_pickle else self._trusted_calls
-                return _configs.config_from(parts[0], trusted)
+                return config_from(parts[0], trusted)
             return _make(name, parts, self._classes)
         except Error:
             raise
         except Exception as error:
-            if name == _OPAQUE or name in _classes.FAMILIES:
+            if name == _OPAQUE or name in FAMILIES:
                 raise MismatchError(f"it does not fit the program's class: {error!r}") from error
             raise CorruptError(f"it is no valid {name}: {error!r}") from error
