@@ -10,15 +10,19 @@ add_subdirectory(binding)
 
 file(CONFIGURE OUTPUT ${package}/_build.py CONTENT
      "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${PYTHON_TORCH_VERSION}\"\n")
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep
      shardkeep/*.py shardkeep/*.pyi shardkeep/py.typed)
 foreach(name IN LISTS sources)
+  cmake_path(GET name PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep/${name} ${package}/${name} SYMBOLIC)
+  if(SKBUILD)
+    install(FILES shardkeep/${name} DESTINATION shardkeep/${folder} COMPONENT wheel)
+  endif()
 endforeach()
 
 if(SKBUILD)
-  list(TRANSFORM sources PREPEND shardkeep/)
-  install(FILES ${sources} ${package}/_build.py DESTINATION shardkeep COMPONENT wheel)
+  install(FILES ${package}/_build.py DESTINATION shardkeep COMPONENT wheel)
   install(TARGETS shardkeep_python DESTINATION shardkeep COMPONENT wheel)
   install(TARGETS shardkeep_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
 endif()

@@ -33,11 +33,9 @@ from shardkeep._errors import (
     TimeoutError,
     UnsupportedError,
 )
-from shardkeep._loaders import ResumableLoader
-from shardkeep._native import VERSION as __version__
+from shardkeep._extension import VERSION as __version__
 from shardkeep._notices import CheckpointWarning
 from shardkeep._options import ExportRules, LoadRules
-from shardkeep._parts import ModelState, OptimizerState, PerRank, RngState, Sharded
 from shardkeep._ranks import ALONE
 from shardkeep._reports import (
     CheckpointInfo,
@@ -51,9 +49,11 @@ from shardkeep._reports import (
     Timing,
     VerifyReport,
 )
+from shardkeep._resumable_loader import ResumableLoader
+from shardkeep._state.markers import ModelState, OptimizerState, PerRank, RngState, Sharded
 from shardkeep._stores import Location, S3Store
 from shardkeep._tools import diff, list_checkpoints, prune, verify
-from shardkeep._values import Opaque
+from shardkeep._values.codec import Opaque
 
 __all__ = [
     "ALONE",

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from typing_extensions import Unpack
 
 from shardkeep._assets import configs_in
-from shardkeep._call import calling
-from shardkeep._deferred import hold_steps
+from shardkeep._deferred_saves import hold_steps
+from shardkeep._dispatch import calling
 from shardkeep._errors import in_engine
-from shardkeep._native import core
+from shardkeep._extension import core
 from shardkeep._options import (
     BackgroundOptions,
     ConvertOptions,

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from shardkeep._conversions import is_transformer
 from shardkeep._errors import ArgumentError
-from shardkeep._kinds import leaves, type_name
-from shardkeep._parts import ModelState
-from shardkeep._peft import is_peft
-from shardkeep._recipe import Published, files_of
+from shardkeep._huggingface.conversion_tables import is_transformer
+from shardkeep._huggingface.export_recipe import Published, files_of
+from shardkeep._huggingface.peft_names import is_peft
+from shardkeep._introspection import leaves, type_name
+from shardkeep._models.frameworks import unwrapped
+from shardkeep._state.markers import ModelState
 from shardkeep._stores import Location
-from shardkeep._wrappers import unwrapped
 
 _FSDP1 = "_fsdp_wrapped_module"
 _WRAPPERS = ("module", "_orig_mod", _FSDP1)

@@ -8,15 +8,15 @@ from typing import Any, Literal
 from typing_extensions import Self, Unpack
 
 from shardkeep._api import SaveHandle
-from shardkeep._call import calling
-from shardkeep._deferred import hold_steps
+from shardkeep._deferred_saves import hold_steps
+from shardkeep._dispatch import calling
 from shardkeep._errors import ArgumentError, Error, in_engine
-from shardkeep._kinds import type_name
-from shardkeep._native import core
+from shardkeep._extension import core
+from shardkeep._introspection import type_name
+from shardkeep._loader_workers import release, shield
 from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
-from shardkeep._workers import release, shield
 
 # In the order of Due.
 _DUE: tuple[Literal["steps", "seconds", "signal"] | None, ...] = (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardkeep._call import Call
+from shardkeep._dispatch import Call
 from shardkeep._reports import (
     CheckpointInfo,
     DiffReport,

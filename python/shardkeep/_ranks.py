@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._kinds import is_instance
-from shardkeep._native import core
+from shardkeep._extension import core
+from shardkeep._introspection import is_instance
 
 _GLOO_CONNECT_TIMEOUT = datetime.timedelta(minutes=10)
 

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._kinds import is_instance, type_name
-from shardkeep._native import core
+from shardkeep._extension import core
+from shardkeep._introspection import is_instance, type_name
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,6 @@ def resolve(path: Any) -> tuple[bytes, Any]:
     # Only the engine syncs local files.
     if is_instance(store, "fsspec.implementations.local", "LocalFileSystem"):
         return os.fsencode(store._strip_protocol(os.fsdecode(url))), None
-    from shardkeep._fsspec import Files
+    from shardkeep._fsspec_store import Files
 
     return url, Files(store)

@@ -2,8 +2,8 @@
 
 from typing_extensions import Unpack
 
-from shardkeep._call import calling
-from shardkeep._native import core
+from shardkeep._dispatch import calling
+from shardkeep._extension import core
 from shardkeep._options import CollectiveOptions, Path
 from shardkeep._ranks import ALONE, ranks_of
 from shardkeep._reports import CheckpointInfo, DiffReport, VerifyReport

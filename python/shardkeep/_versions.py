@@ -4,8 +4,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardkeep._native import core
-from shardkeep._objects import Note
+from shardkeep._extension import core
+from shardkeep._state.adapter import Note
 
 _TOPIC = "module"
 _FIRST = {"version": 1}

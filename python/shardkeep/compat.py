@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 import shardkeep as sk
-from shardkeep._kinds import is_instance, loaded, type_name
+from shardkeep._introspection import is_instance, loaded, type_name
 from shardkeep._options import Path
 
 __all__ = ["async_save", "load", "save"]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import optim
 
 import shardkeep as sk
-from shardkeep._kinds import leaves
+from shardkeep._introspection import leaves
 
 KINDS = {
     kind.__name__: kind

@@ -1,0 +1,103 @@
+"""Lets load_state_dict put a whole value where its own copy would fail, or would do nothing.
+
+That is in a DTensor, in a tensor on the meta device, and in a flat parameter of FSDP1.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from shardkeep._errors import MismatchError
+from shardkeep._introspection import is_dtensor
+from shardkeep._models.fsdp1 import Member
+from shardkeep._models.model import Model
+from shardkeep._state.materializer import StandIns
+
+
+def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
+    """The engine's two rules for casts, which it cannot apply to what a hook has handed on."""
+    if value.dtype == target.dtype or not (
+        value.is_floating_point() and target.is_floating_point()
+    ):
+        return
+    if value.element_size() == 1 and (scale := next((k for k in spare if "scale" in k), None)):
+        raise MismatchError(
+            f"{key!r} is saved as {value.dtype} with the scale {scale!r}, which the module has no "
+            "place for, so a cast would give wrong values"
+        )
+    local, largest = value.to_local() if is_dtensor(value) else value, torch.finfo(value.dtype).max
+    if local.is_meta or torch.finfo(target.dtype).max >= largest or target.element_size() == 1:
+        return
+    if (local.to(target.dtype).isinf() & (local.abs() < largest)).any():
+        raise MismatchError(f"{key!r} has a number that is too large for {target.dtype}")
+
+
+def _place(module: nn.Module, stand_ins: StandIns, values: Any, prefix: str, *_: Any) -> None:
+    targets = dict([*module._parameters.items(), *module._buffers.items()])
+    names = (key.removeprefix(prefix) for key in values if key.startswith(prefix))
+    spare = [prefix + name for name in names if "." not in name and name not in targets]
+    for name, target in targets.items():
+        value = values.get(prefix + name)
+        if target is None or is_lazy(target) or not isinstance(value, torch.Tensor):
+            continue
+        _check_cast(prefix + name, value, target, spare)
+        if is_dtensor(target) and not is_dtensor(value) and value.shape == target.shape:
+            # Every rank has the whole value, so nothing is sent.
+            value = values[prefix + name] = import_module(
+                "torch.distributed.tensor"
+            ).distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        if target.is_meta and not value.is_meta and value.shape == target.shape:
+            stand_ins.take_now(target, value)
+
+
+def _place_flat(
+    module: nn.Module,
+    name: str,
+    member: Member,
+    shard: torch.Tensor,
+    values: Any,
+    prefix: str,
+    _metadata: Any,
+    _strict: bool,
+    missing: list[str],
+    _unexpected: list[str],
+    errors: list[str],
+) -> None:
+    key = prefix + name
+    value = values.pop(key, None)
+    if value is None:
+        missing.append(key)
+    elif list(value.shape) != list(member.shape):
+        errors.append(f"size mismatch for {key}: {list(value.shape)} into {list(member.shape)}")
+    else:
+        _check_cast(key, value, shard, [])
+        member.part_of(shard).local.copy_(member.elements_of(value))
+    if module._parameters.get(name) is not None:
+        values[key] = module._parameters[name]
+
+
+@contextmanager
+def placing_hooks(model: Model, prefixes: tuple[str, ...], stand_ins: StandIns) -> Iterator[None]:
+    """For the modules under these prefixes. The hooks run after all the program's own."""
+    modules = {
+        name: module
+        for path, module in model.modules
+        if (name := model.prefix_of(path)).startswith(prefixes)
+    }
+    hooks = [(module, partial(_place, module, stand_ins)) for module in modules.values()]
+    for stepped in model.units.stepped() if modules else ():
+        for member, full in ((m, name) for m in stepped.members for name in m.names):
+            name = full.rpartition(".")[2]
+            if (module := modules.get(full.removesuffix(name))) is not None:
+                hooks.append((module, partial(_place_flat, module, name, member, stepped.shard)))
+    with ExitStack() as stack:
+        for module, hook in hooks:
+            # A scripted module refuses its own method, and yet runs such hooks.
+            stack.enter_context(nn.Module._register_load_state_dict_pre_hook(module, hook))
+        yield

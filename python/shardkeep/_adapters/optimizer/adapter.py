@@ -1,0 +1,127 @@
+"""Optimizers, in the layout that the C++ adapter has too:
+
+    {"state": {name: {"step": ..., "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
+
+docs/format.md has the other keys, which wrappers and third-party optimizers need.
+
+Settings are kept for each parameter, so that ranks may hold different parameters, and a load may
+have them grouped differently. A load also takes torch's own layout, which has "param_groups", and
+names parameters or goes by their positions.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._adapters.class_checks import TOPIC
+from shardkeep._adapters.optimizer.load import OptimizerLoad
+from shardkeep._adapters.optimizer.parameter_state import capture_state, is_stock
+from shardkeep._adapters.optimizer.placements import noted
+from shardkeep._adapters.optimizer.tables import (
+    Packed,
+    assemble,
+    parameters_of,
+    root_of,
+    settings_of,
+)
+from shardkeep._adapters.templates import has_layout
+from shardkeep._deferred_saves import can_hold
+from shardkeep._errors import ArgumentError
+from shardkeep._extension import core
+from shardkeep._introspection import type_name
+from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._state.adapter import Adapter
+from shardkeep._values.user_classes import name_of
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+
+def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    """Those whose names its own go by. A mixed-precision wrapper steps copies of the model's."""
+    own = parameters_of(optimizer)
+    halves, masters = (getattr(optimizer, f"fp{bits}_params", ()) for bits in (16, 32))
+    if not isinstance(halves, list) or len(halves) != len(masters):
+        return own
+    of_master = dict(zip(map(id, masters), halves, strict=True))
+    return [of_master.get(id(parameter), parameter) for parameter in own]
+
+
+class OptimizerAdapter(Adapter):
+    def __init__(
+        self, call: "Call", optimizers: Sequence[Any], find: Callable[[], Mapping[int, Stepped]]
+    ) -> None:
+        """`find` gives the model's parameters by their ids."""
+        super().__init__()
+        self._call = call
+        self._given = optimizers
+        self._find = find
+        self._stepped: dict[int, Stepped] = {}
+        self._optimizers: list[Packed] = []
+
+    def _open(self) -> None:
+        known = self._find()
+        for optimizer in self._given:
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                raise ArgumentError(f"{type_name(optimizer)} is no optimizer")
+            pairs = zip(parameters_of(optimizer), named_parameters_of(optimizer), strict=True)
+            for i, (parameter, named) in enumerate(pairs):
+                if (own := known.get(id(named))) is None:
+                    raise ArgumentError(
+                        f"parameter {i} of the optimizer is in no model here, and so has no name. "
+                        "Put the model in the state, or use OptimizerState(model, optimizer)"
+                    )
+                is_own = named is parameter
+                self._stepped[id(parameter)] = own if is_own else replace(own, parameter=parameter)
+        self._optimizers = [Packed(optimizer, self._stepped) for optimizer in self._given]
+
+    def capture(self) -> Any:
+        self._open()
+        notes = self.remarks.notes = []
+        tables: dict[str, dict[str, Any]] = {}
+        for optimizer in self._optimizers:
+            stock = is_stock(optimizer.inner)
+            for table in optimizer.tables:
+                own, entries = tables.setdefault(table, {}), optimizer.entries(table)
+                for key, stepped in optimizer.parameters(table).items():
+                    own |= capture_state(stepped, entries.get(key), root_of(table), notes, stock)
+            for name in optimizer.names()[:1]:
+                notes.append((("settings", name), TOPIC, name_of(type(optimizer.inner))))
+
+        def copied(group: Any) -> dict[str, Any]:
+            """A scheduler may change a tensor among them while a deferred save is under way."""
+            own = settings_of(group)
+            return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in own.items()}
+
+        def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
+            own, names = copied(group), [name for member in members for name in member.names]
+            if not has_layout(own):
+                return dict.fromkeys(names, own)
+            return {name: noted(own, None, ("settings", name), notes) for name in names}
+
+        shared = [
+            noted(o.shared(), None, ("shared", i), notes) for i, o in enumerate(self._optimizers)
+        ]
+        return assemble(self._optimizers, tables, settings_for, copied, shared)
+
+    def prepare(self, saved: core.Saved) -> Any:
+        self._open()
+        self._load = OptimizerLoad(self._call, self._optimizers, self._stepped, saved)
+        return self._load.template(saved)
+
+    def restore(self, loaded: Any) -> None:
+        self._call.stand_ins.commit()
+        self._load.restore(loaded)
+
+    def stepped_parameters(self) -> list[Any]:
+        if not all(map(can_hold, self._given)):
+            return []
+        self._call.deferred_optimizers += self._given
+        return [
+            member.part_of(own.parameter if own.shard is None else own.shard)
+            for own in self._stepped.values()
+            for member in own.members
+            if not torch.nn.parameter.is_lazy(own.parameter)
+        ]

@@ -1,0 +1,219 @@
+"""The part of some optimizers in a load, from Shardkeep's layout or from torch's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._adapters.class_checks import TOPIC, check_fields, check_settings, is_known_relative
+from shardkeep._adapters.optimizer.parameter_state import Moments, SavedTable, is_stock
+from shardkeep._adapters.optimizer.placements import Layouts
+from shardkeep._adapters.optimizer.tables import MAIN, Packed, assemble, parameters_of, root_of
+from shardkeep._adapters.optimizer.torch_layout import TorchLayout
+from shardkeep._adapters.templates import Keys, Outline
+from shardkeep._errors import MismatchError
+from shardkeep._extension import core
+from shardkeep._introspection import SCALARS, leaves, local_of
+from shardkeep._models.frameworks import groups_of
+from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._state.adapter import BLANK
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+
+def _is_simple(values: Iterable[Any]) -> bool:
+    return all(type(v) in SCALARS or (type(v) is tuple and _is_simple(v)) for v in values)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if _is_simple(first.values()) and _is_simple(second.values()) and first == second:
+        return True
+
+    def comparable(settings: Any) -> dict[str, Any]:
+        own = {k: local_of(v) for k, v in leaves(settings)}
+        return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in own.items()}
+
+    return repr(sorted(comparable(first).items())) == repr(sorted(comparable(second).items()))
+
+
+def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
+    names = [name for member in members for name in member.names if name in settings]
+    for name in names[1:]:
+        if settings[name] is not settings[names[0]] and not _same(
+            settings[names[0]], settings[name]
+        ):
+            raise MismatchError(
+                f"{names[0]!r} and {name!r} share a group, but were saved with the settings "
+                f"{settings[names[0]]} and {settings[name]}"
+            )
+    return settings[names[0]] if names else {}
+
+
+class OptimizerLoad:
+    def __init__(
+        self,
+        call: "Call",
+        optimizers: Sequence[Packed],
+        stepped: Mapping[int, Stepped],
+        saved: core.Saved,
+    ) -> None:
+        self._call = call
+        self._optimizers = optimizers
+        self._layouts = Layouts(call, saved)
+        self._torch_layout = None
+        if saved.has("param_groups"):
+            self._torch_layout = TorchLayout(saved, [own.optimizer for own in optimizers], stepped)
+        # For each optimizer, by table and by the parameter's key there.
+        self._moments: list[dict[str, dict[Any, Moments]]] = []
+        # In torch's layout, the keys that belong to no parameter, each with those within "state".
+        self._shared_keys: dict[str, list[Any]] | None = None
+
+    def _check_kind(self, saved: core.Saved, optimizer: Packed, table: SavedTable) -> None:
+        """Refuses the state of another algorithm."""
+        inner, names = optimizer.inner, optimizer.names()
+        own = set(names)
+        known = [
+            is_known_relative(str(kind), type(inner), self._call.classes)
+            for path, topic, kind in saved.notes()
+            if topic == TOPIC and path[:1] == ("settings",) and path[-1] in own
+        ]
+        if not names or (known and all(known)):
+            return
+        if self._torch_layout is not None:
+            check_settings(optimizer.optimizer, self._torch_layout.settings, ())
+        else:
+            settings = {str(steps[0]) for steps, _ in saved.leaves("settings", names[0]) if steps}
+            group = groups_of(optimizer.optimizer)[0]
+            left_out = [key for key in group if saved.leaves_out("settings", names[0], key)]
+            check_settings(optimizer.optimizer, settings, left_out)
+        members = (member for _, members in optimizer.groups() for member in members)
+        key = next((k for m in members for k in self._keys_of(m) if table.fields.get(k)), None)
+        if key is not None and is_stock(inner):
+            check_fields(inner, table.fields[key], lambda f: saved.leaves_out(MAIN, key, f))
+
+    def _keys_of(self, member: Member) -> Sequence[Any]:
+        """DCP makes a string of a position."""
+        layout = self._torch_layout
+        position = None if layout is None else layout.positions.get(member.names[0])
+        return member.names if position is None else (position, str(position))
+
+    def _prepare_tables(self, saved: core.Saved) -> dict[str, dict[Any, Any]]:
+        tensors = saved.tensors()
+        main = SavedTable(saved, tensors, root_of(MAIN))
+        if self._torch_layout is not None and any(str(key).isdigit() for key in main.fields):
+            self._torch_layout.number_parameters()
+        others = dict.fromkeys(str(steps[0]) for steps, _ in saved.leaves("tables") if steps)
+        found = {MAIN: main} | {name: SavedTable(saved, tensors, root_of(name)) for name in others}
+        templates: dict[str, dict[Any, Any]] = {name: {} for name in found}
+        for optimizer in self._optimizers:
+            self._check_kind(saved, optimizer, main)
+            if optimizer.loads_in_its_own_way:
+                optimizer.tables += [name for name in others if name not in optimizer.tables]
+            self._moments.append({})
+            for name in optimizer.tables:
+                table, entries = (
+                    found.get(name) or SavedTable(saved, (), root_of(name)),
+                    optimizer.entries(name),
+                )
+                own = self._moments[-1][name] = {}
+                for key, stepped in optimizer.parameters(name).items():
+                    keys = [self._keys_of(member) for member in stepped.members]
+                    own[key] = Moments(
+                        stepped, keys, entries.get(key), table, self._call, self._layouts, optimizer
+                    )
+                    templates.setdefault(name, {}).update(own[key].template)
+        return templates
+
+    def _shared_template(self, saved: core.Saved, optimizer: Packed, root: Keys) -> dict[Any, Any]:
+        live, like = optimizer.shared(), next(iter(parameters_of(optimizer.inner)), torch.empty(0))
+        node = Outline.of(saved, *root) or Outline()
+        if not root:
+            # The rest of torch's layout has been asked for, or is of no use to this optimizer.
+            state = node.children.get(MAIN, Outline()).children if self._by_position() else {}
+            loose = {key: child for key, child in state.items() if not str(key).isdigit()}
+            node.children = {
+                k: child for k, child in node.children.items() if k in live and k != MAIN
+            }
+            node.children |= {MAIN: Outline(children=loose)} if loose else {}
+        with torch.inference_mode(False):
+            own = self._layouts.template(node, live, root, like, is_own=False)
+        absent = {k: v for k, v in live.items() if k != MAIN and k not in node.children}
+        return absent | (own if isinstance(own, dict) else {})
+
+    def _by_position(self) -> bool:
+        return self._torch_layout is not None and bool(self._torch_layout.positions)
+
+    def template(self, saved: core.Saved) -> Any:
+        tables = self._prepare_tables(saved)
+        # An export in torch's layout keeps this one of our keys.
+        if self._torch_layout is not None and saved.has("shared"):
+            ours = {i: own for i, own in enumerate(self._shared_templates(saved)) if own}
+            whole = {MAIN: tables[MAIN], "shared": ours}
+            return {key: part for key, part in whole.items() if part} | {"param_groups": BLANK}
+        if self._torch_layout is not None:
+            shared = self._shared_template(saved, self._optimizers[0], ())
+            self._shared_keys = {
+                key: list(own) if key == MAIN else [] for key, own in shared.items()
+            }
+            state = shared.pop(MAIN, {}) | tables[MAIN]
+            return shared | {"param_groups": BLANK} | ({MAIN: state} if state else {})
+        has_placements = any(self._layouts.holders("settings"))
+
+        def blank_for(name: str, group: Any) -> Any:
+            node = Outline.of(saved, "settings", name) if has_placements else None
+            if node is None:
+                return BLANK
+            return self._layouts.template(node, None, ("settings", name), group["params"][0], False)
+
+        def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
+            """A tied parameter needs to have been saved under only one of its names."""
+            names = []
+            for own in (member.names for member in members):
+                names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
+            return {name: blank_for(name, group) for name in names}
+
+        return assemble(
+            self._optimizers, tables, settings_for, lambda _: BLANK, self._shared_templates(saved)
+        )
+
+    def _shared_templates(self, saved: core.Saved) -> list[dict[Any, Any]]:
+        return [
+            self._shared_template(saved, optimizer, ("shared", i))
+            for i, optimizer in enumerate(self._optimizers)
+        ]
+
+    def _loaded_shared(self, loaded: Any, i: int) -> Any:
+        if self._shared_keys is None:
+            return self._layouts.finished(loaded.get("shared", {}).get(i, {}))
+        own = {
+            key: {k: loaded[MAIN][k] for k in loose} if key == MAIN else loaded[key]
+            for key, loose in (self._shared_keys.items() if i == 0 else ())
+        }
+        return self._layouts.finished(own)
+
+    def restore(self, loaded: Any) -> None:
+        # A load may be told to leave out the settings, or some of them.
+        settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
+        if any(self._layouts.holders("settings")):
+            settings = self._layouts.finished(settings)
+        if self._torch_layout is not None and loaded["param_groups"] is not BLANK:
+            settings = self._torch_layout.spread(loaded["param_groups"])
+        empty = ({} if own is BLANK else own for own in loaded.get("empty_groups", {}).values())
+        for i, (optimizer, moments) in enumerate(zip(self._optimizers, self._moments, strict=True)):
+            groups = [
+                _group_settings(members, settings) if members else next(empty, {})
+                for _, members in optimizer.groups()
+            ]
+            tables: dict[str, dict[Any, Any]] = {}
+            with torch.inference_mode(False):
+                for name, by_key in moments.items():
+                    table = (
+                        loaded.get(MAIN, {})
+                        if name == MAIN
+                        else loaded.get("tables", {}).get(name, {})
+                    )
+                    entries = {key: own.restored(table, settings) for key, own in by_key.items()}
+                    tables[name] = {key: own for key, own in entries.items() if own is not None}
+                optimizer.restore(tables, groups, self._loaded_shared(loaded, i))
+            self._call.has_rates[id(optimizer.optimizer)] = any("lr" in group for group in groups)

@@ -1,0 +1,247 @@
+"""What an optimizer keeps for one parameter: tensors that are sharded like it, and the rest."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from shardkeep._adapters.optimizer.placements import Layouts, noted
+from shardkeep._adapters.optimizer.tables import Packed
+from shardkeep._adapters.templates import Keys, Outline
+from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._extension import core
+from shardkeep._introspection import is_dtensor, local_of
+from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._state.adapter import BLANK, Note
+from shardkeep._values.codec import dtype_named
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+Fields = dict[Any, Any]
+# The counts of torch's optimizers. For a scalar parameter they look like its moments.
+_COUNTS = ("step", "mu_product", "eta", "mu")
+# The state of torch's optimizers that has its parameter's shape.
+_ELEMENTWISE = frozenset(
+    (
+        *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
+        *("momentum_buffer", "prev", "square_avg", "step_size", "sum", "variance"),
+    )
+)
+# The field that holds a table's entry which is no dict.
+_ONLY_FIELD = "__value__"
+
+
+def _is_held(stepped: Stepped) -> bool:
+    """FSDP1 does not step a parameter of which this rank has no part, so its count would lag."""
+    return stepped.shard is None or stepped.shard.numel() > 0
+
+
+def is_stock(optimizer: Any) -> bool:
+    """Of torch's own it is known what they keep. LBFGS keeps all under its first parameter."""
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def _fields_of(entry: Any) -> Fields:
+    if entry is None or isinstance(entry, Mapping):
+        return dict(entry or {})
+    return {_ONLY_FIELD: entry}
+
+
+def capture_state(
+    stepped: Stepped, entry: Any, root: Keys, notes: list[Note], is_stock: bool
+) -> dict[str, Fields]:
+    """Under every name of the model's parameters. That of a tied one is still stored once."""
+    fields = _fields_of(entry)
+    if not _is_held(stepped) or not (fields or (entry is not None and not is_stock)):
+        return {}
+    if stepped.shard is None:
+        names, like = stepped.members[0].names, stepped.parameter
+        if (
+            is_stock
+            and all(type(value) is torch.Tensor for value in fields.values())
+            and not is_dtensor(like)
+        ):
+            return dict.fromkeys(names, fields)
+        return {name: noted(fields, like, (*root, name), notes) for name in names}
+    flat = {f for f, value in fields.items() if isinstance(value, torch.Tensor) and value.dim() > 0}
+    for field in flat:
+        if fields[field].shape != stepped.shard.shape:
+            raise UnsupportedError(f"under FSDP1, {field!r} must have the shape of its parameter")
+    state: dict[str, Fields] = {}
+    for member in stepped.members:
+        own = {f: member.part_of(v) if f in flat else v for f, v in fields.items()}
+        state |= dict.fromkeys(member.names, own)
+    return state
+
+
+def _dense_like(like: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros for a parameter that is made of several tensors."""
+    if not is_dtensor(like):
+        return torch.zeros(like.shape, dtype=dtype, device=device)
+    local = torch.zeros(like._local_tensor.shape, dtype=dtype, device=device)
+    dense: torch.Tensor = type(like).from_local(
+        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return dense
+
+
+class SavedTable:
+    """The tensors that were saved in one table, which lies at `root`."""
+
+    def __init__(self, saved: core.Saved, tensors: Sequence[core.SavedTensor], root: Keys) -> None:
+        self.saved = saved
+        self.root = root
+        #: By parameter and field, with None for a field whose tensors lie deeper.
+        self.fields: defaultdict[Any, dict[Any, core.SavedTensor | None]] = defaultdict(dict)
+        depth, prefix = len(root), ".".join(root) + "."
+        for tensor in tensors:
+            if len(path := tensor.path) > depth + 1 and path[:depth] == root:
+                self.fields[path[depth]][path[depth + 1]] = (
+                    tensor if len(path) == depth + 2 else None
+                )
+            elif len(path) <= depth and tensor.name.startswith(prefix):
+                # A flat format has only dotted names.
+                name, _, field = tensor.name.removeprefix(prefix).rpartition(".")
+                self.fields[name][field] = tensor
+
+
+class Moments:
+    """One parameter's part in a load."""
+
+    def __init__(
+        self,
+        stepped: Stepped,
+        keys: Sequence[Sequence[Any]],
+        live: Any,
+        table: SavedTable,
+        call: "Call",
+        layouts: Layouts,
+        packed: Packed,
+    ) -> None:
+        """`keys` has, for each member, those that its state may have been saved under."""
+        self._stepped = stepped
+        self._keys = keys
+        self._live = _fields_of(live)
+        self._table = table
+        self._call = call
+        self._layouts = layouts
+        self._like = stepped.parameter if stepped.shard is None else stepped.shard
+        self._is_stock = is_stock(packed.inner)
+        self._casts = self._is_stock and not packed.sees_saved_state
+        self._kept = {
+            f: v
+            for f, v in self._live.items()
+            if table.saved.leaves_out(*table.root, keys[0][0], f)
+        }
+        self._made: Fields = {}
+        self._fits = True
+        self.template: dict[Any, Fields] = {}
+        if _is_held(stepped):
+            found = [
+                (member, key, table.fields[key])
+                for member, own in zip(stepped.members, keys, strict=True)
+                for key in own
+                if key in table.fields
+            ]
+            with torch.inference_mode(False):
+                self._prepare(found)
+
+    def _prepare(
+        self, found: Sequence[tuple[Member, Any, Mapping[Any, core.SavedTensor | None]]]
+    ) -> None:
+        elementwise = [
+            (member, field, tensor)
+            for member, key, fields in found
+            for field, tensor in fields.items()
+            if tensor is not None and self._is_elementwise(key, field, tensor, member.shape)
+        ]
+        # State that cannot be loaded whole is still asked for, to be reported, but is not used.
+        self._fits = all(tensor.fits(member.shape) for member, _, tensor in elementwise)
+        whole = len({id(member) for member, _, _ in found}) == len(self._keys)
+        for _, field, tensor in elementwise:
+            if field not in self._made:
+                self._made[field] = self._like_parameter(field, tensor, whole)
+        for member, key, fields in found:
+            self.template[key] = {
+                f: member.part_of(self._made[f]) if f in self._made else self._other(key, f, tensor)
+                for f, tensor in fields.items()
+            }
+
+    def _is_elementwise(
+        self, key: Any, field: Any, saved: core.SavedTensor, shape: Sequence[int]
+    ) -> bool:
+        if is_lazy(self._like) or (not saved.shape and (len(shape) > 0 or field in _COUNTS)):
+            return False
+        if self._stepped.shard is not None:
+            return True
+        if not saved.may_resize and self._layouts.has_note((*self._table.root, key, field)):
+            return False
+        return saved.fits(shape) or (self._is_stock and field in _ELEMENTWISE)
+
+    def _like_parameter(self, field: Any, saved: core.SavedTensor, whole: bool) -> torch.Tensor:
+        live, like = self._live.get(field), self._like
+        dtype = dtype_named(saved.dtype)
+        if self._casts and dtype.is_floating_point and like.is_floating_point():
+            dtype = like.dtype
+        # Padding, and what was not saved, start from zero.
+        partly = saved.may_resize or not whole
+        if self._fits and not partly and self._is_usable(live, dtype):
+            return live
+        device = self._call.stand_ins.device_of(like)
+        local = local_of(like)
+        if self._call.unwrap(local) is None:
+            return _dense_like(like, dtype, device)
+        make = torch.zeros_like if partly or self._stepped.shard is not None else torch.empty_like
+        return make(like.detach(), dtype=dtype, device=device)
+
+    def _is_usable(self, live: Any, dtype: torch.dtype) -> bool:
+        if not isinstance(live, torch.Tensor) or live.is_meta or live.layout != torch.strided:
+            return False
+        local = local_of(live)
+        is_alike = (live.shape, live.dtype) == (self._like.shape, dtype)
+        return is_alike and self._call.unwrap(local) is not None
+
+    def _other(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
+        if len(self._keys) > 1 or not self._fits or is_lazy(self._like):
+            return BLANK
+        if self.template:
+            # Under the other name of a tied parameter.
+            first = next(iter(self.template.values()))
+            if isinstance(first.get(field), torch.Tensor):
+                return first[field]
+        path = (*self._table.root, key, field)
+        node = Outline(saved) if saved is not None else Outline.of(self._table.saved, *path)
+        live = None if self.template else self._live.get(field)
+        return self._layouts.template(node or Outline(), live, path, self._like, is_own=True)
+
+    def restored(self, state: Mapping[Any, Fields], settings: Mapping[str, Any]) -> Any:
+        """The entry that the parameter is to have, or None, from the loaded table."""
+        has_settings = any(n in settings for member in self._stepped.members for n in member.names)
+        fields = self._restored_fields(state, has_settings)
+        if not fields:
+            return next((state[k] for own in self._keys for k in own if state.get(k) == {}), None)
+        return fields.get(_ONLY_FIELD, fields)
+
+    def _restored_fields(self, state: Mapping[Any, Fields], has_settings: bool) -> Fields:
+        found = [key for own in self._keys for key in own if state.get(key)]
+        # What was saved without state loses its own. What was not saved at all keeps it.
+        if not self._fits or not (found or has_settings):
+            return self._live
+        if not found or not _is_held(self._stepped):
+            return self._kept
+        fields: Fields = self._layouts.finished(dict(state[found[0]])) | self._made
+        for field, value in fields.items():
+            # The members of a flat parameter are saved with one count, and must not load with one.
+            if type(value) is torch.Tensor and value.dim() == 0:
+                fields[field] = value if value is self._live.get(field) else value.clone()
+        for key in found[1:]:
+            if "step" in fields and float(state[key].get("step", -1)) != float(fields["step"]):
+                raise MismatchError(
+                    f"{found[0]!r} and {key!r} were saved at different steps, and are now tied, "
+                    "or flattened by FSDP1 without use_orig_params=True"
+                )
+        return self._kept | fields

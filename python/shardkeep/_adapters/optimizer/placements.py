@@ -1,0 +1,201 @@
+"""How the tensors in an optimizer's state lie on the ranks, for a load into a fresh optimizer.
+
+A tensor of its parameter's shape lies like the parameter, and any other is whole. Where that is not
+so, the save leaves a note with the placements.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._adapters.templates import Keys, Outline
+from shardkeep._adapters.tensor_subclass import TOPIC, empty_from
+from shardkeep._errors import MismatchError
+from shardkeep._extension import core
+from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, local_of
+from shardkeep._state.adapter import BLANK, Note
+from shardkeep._state.composites import numbered
+from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable, dtype_named
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+_TOPIC = "placements"
+# The order of a tensor's dimensions in memory decides how a matrix product with it is rounded.
+_ORDER = "dimension order"
+
+
+def is_reduced(saved: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether it is the parameter's shape but for ones, as with Adafactor's rows and columns."""
+    return len(saved) == len(shape) and all(s in (1, n) for s, n in zip(saved, shape, strict=True))
+
+
+def _described(placement: Any) -> Any:
+    if placement.is_partial():
+        return ["partial", placement.reduce_op, getattr(placement, "norm_type", None)]
+    if placement.is_replicate():
+        return ["replicate"]
+    return ["shard", placement.dim, getattr(placement, "split_factor", None)]
+
+
+def _placement(kind: str, first: Any = None, second: Any = None) -> Any:
+    kinds = import_module("torch.distributed.tensor.placement_types")
+    if kind == "shard":
+        return (
+            kinds.Shard(first)
+            if second is None
+            else kinds._StridedShard(first, split_factor=second)
+        )
+    if kind != "partial":
+        return kinds.Replicate()
+    norms = import_module("torch.distributed.tensor._ops._math_ops")
+    return kinds.Partial(first) if second is None else norms._NormPartial(norm_type=second)
+
+
+def _is_summand(tensor: Any) -> bool:
+    """Whether each rank has a term of a sum, or the like, which is then saved as its own copy."""
+    placements = tensor.placements
+    return any(p.is_partial() for p in placements) and not any(
+        hasattr(p, "dim") for p in placements
+    )
+
+
+def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """One like it whose dimensions lie in this order. Its contents are not kept."""
+    if order is None:
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+
+
+def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
+    """The value to save, having added the notes for it. `like` is its parameter, or None."""
+    if isinstance(value, torch.Generator) or (not torch.is_tensor(value) and is_stateful(value)):
+        return Unrestorable(value)
+    parts = numbered(value)
+    if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(parts)):
+        value = parts
+    if type(value) is dict:
+        return {key: noted(item, like, (*path, key), notes) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(noted(item, like, (*path, i), notes) for i, item in enumerate(value))
+    local = local_of(value)
+    if type(local) is torch.Tensor and local.layout == torch.strided and not local.is_contiguous():
+        order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
+        notes.append((path, _ORDER, order))
+    if is_dtensor(value):
+        if not is_dtensor(like) or (value.shape, value.placements) != (like.shape, like.placements):
+            description = [list(value.device_mesh.shape), list(map(_described, value.placements))]
+            notes.append((path, _TOPIC, description))
+        return value._local_tensor if _is_summand(value) else value
+    if isinstance(value, torch.Tensor) and is_dtensor(like) and is_reduced(value.shape, like.shape):
+        notes.append((path, _TOPIC, None))
+    return value
+
+
+class Layouts:
+    """Makes the tensors that an optimizer's saved state is loaded into."""
+
+    def __init__(self, call: "Call", saved: core.Saved) -> None:
+        self._call = call
+        self._notes = {(dotted(*path), topic): value for path, topic, value in saved.notes()}
+        # By the id of a template's tensor, the DTensor whose local tensor it is.
+        self._summands: dict[int, Any] = {}
+
+    def has_note(self, path: Keys) -> bool:
+        """Whether the tensor there does not simply lie like its parameter."""
+        name = dotted(*path) if self._notes else ""
+        return (name, _TOPIC) in self._notes or (name, _ORDER) in self._notes
+
+    def holders(self, root: str) -> Iterator[str]:
+        """The dotted paths under `root` that have placements."""
+        return (at for at, topic in self._notes if topic == _TOPIC and at.startswith(f"{root}."))
+
+    def template(self, node: Outline, live: Any, path: Keys, like: Any, is_own: bool) -> Any:
+        """With the saved structure. `like` is a parameter: if `is_own`, the one that it is for."""
+        if node.tensor is not None:
+            return self._tensor(node.tensor, live, path, like, is_own)
+        if not node.children:
+            return BLANK
+        tag = self._notes.get((dotted(*path), TOPIC))
+        if isinstance(tag, Composite) and CLASS_KEY in node.children:
+            parts = {key: child.tensor for key, child in node.children.items() if key != CLASS_KEY}
+            try:
+                return empty_from(self._call, tag, parts, like)
+            except MismatchError as error:
+                raise MismatchError(f"{dotted(*path)!r}: {error}") from None
+        own = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else live
+        own = own if isinstance(own, Mapping) else {}
+        items = {
+            key: self.template(child, own.get(key), (*path, key), like, is_own)
+            for key, child in node.children.items()
+        }
+        return node.kind(items[i] for i in range(len(items))) if node.is_sequence() else items
+
+    def _placements(self, shape: list[int], path: Keys, like: Any, is_own: bool) -> Any:
+        """None for a plain tensor."""
+        if (dotted(*path), _TOPIC) in self._notes:
+            description = self._notes[dotted(*path), _TOPIC]
+            mesh, own = description or ([], [])
+            now = list(like.device_mesh.shape) if is_dtensor(like) else []
+            if any(each[0] == "partial" for each in own) and mesh != now:
+                raise MismatchError(
+                    f"{dotted(*path)!r} has a partial value for each rank of a mesh of {mesh}, so "
+                    "only the same ranks can load it"
+                )
+            if description is None or not now:
+                return None
+            if len(mesh) == len(now):
+                return [_placement(*each) for each in own]
+            if shape != list(like.shape) and not is_reduced(shape, like.shape):
+                return [_placement("replicate")] * len(now)
+        elif not (is_own and is_dtensor(like) and is_reduced(shape, like.shape)):
+            return None
+        return [
+            _placement("replicate")
+            if hasattr(p, "dim") and shape[p.dim] != like.shape[p.dim]
+            else p
+            for p in like.placements
+        ]
+
+    def _tensor(
+        self, saved: core.SavedTensor, live: Any, path: Keys, like: Any, is_own: bool
+    ) -> torch.Tensor:
+        shape, dtype = saved.shape, dtype_named(saved.dtype)
+        placements = self._placements(shape, path, like, is_own)
+        is_tensor = isinstance(live, torch.Tensor) and not live.is_meta
+        order = self._notes.get((dotted(*path), _ORDER))
+        if placements is None:
+            fits = type(live) is torch.Tensor and (list(live.shape), live.dtype) == (shape, dtype)
+            fits = fits and is_tensor and live.layout == torch.strided and live.is_contiguous()
+            if fits and order is None:
+                return live
+            # As with torch's counts, a scalar is on the CPU unless load_state_dict moves it.
+            device = self._call.stand_ins.device_of(like) if shape else "cpu"
+            device = live.device if is_tensor else device
+            return _in_order(torch.empty(shape, dtype=dtype, device=device), order)
+        tensors = import_module("torch.distributed.tensor")
+        whole = [_placement("replicate") if p.is_partial() else p for p in placements]
+        made = tensors.zeros(shape, dtype=dtype, device_mesh=like.device_mesh, placements=whole)
+        if order is not None:
+            strides = _in_order(torch.empty(shape, device="meta"), order).stride()
+            local = _in_order(made._local_tensor, order)
+            made = tensors.DTensor.from_local(
+                local, like.device_mesh, whole, shape=made.shape, stride=strides
+            )
+        if whole == placements:
+            return made
+        local = made._local_tensor
+        self._summands[id(local)] = tensors.DTensor.from_local(local, like.device_mesh, placements)
+        return local
+
+    def finished(self, value: Any) -> Any:
+        """A loaded template, as the optimizer is to be handed it."""
+        if type(value) is dict:
+            own = {key: self.finished(item) for key, item in value.items() if item is not BLANK}
+            return self._call.compose(own) if CLASS_KEY in own else own
+        if type(value) in (list, tuple):
+            return type(value)(map(self.finished, value))
+        return self._summands.get(id(value), value)

@@ -1,0 +1,202 @@
+"""An optimizer's own state_dict, taken apart into what belongs to parameters and the rest."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardkeep._errors import UnsupportedError
+from shardkeep._introspection import is_instance
+from shardkeep._models.custom_code import has_hooks, overrides
+from shardkeep._models.frameworks import groups_of
+from shardkeep._models.fsdp1 import Member, Stepped
+
+# The table with the state of the optimizer itself, or of the one that a wrapper has within.
+MAIN = "state"
+_NOT_SETTINGS = ("params", "param_names")
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
+
+
+def root_of(table: str) -> tuple[str, ...]:
+    """The path of a table in a checkpoint."""
+    return (MAIN,) if table == MAIN else ("tables", table)
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+
+
+def _uncast(ours: Any, theirs: Any) -> Any:
+    """load_state_dict casts tensors to their parameter's dtype and device, and mangles the rest."""
+    if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+        if theirs.is_meta:
+            return ours
+        return theirs if theirs.dtype == ours.dtype else ours.to(theirs.device)
+    if type(ours) is not type(theirs):
+        return theirs
+    if isinstance(ours, dict):
+        return {
+            k: _uncast(ours[k], v) if k in ours and k != "step" else v for k, v in theirs.items()
+        }
+    if type(ours) in (list, tuple, deque) and len(ours) == len(theirs):
+        items = map(_uncast, ours, theirs)
+        return deque(items, ours.maxlen) if type(ours) is deque else type(ours)(items)
+    return ours if isinstance(ours, str) else theirs
+
+
+def _is_by_place(value: Any) -> bool:
+    """Whether it is a dict whose keys are the numbers of a group and of a parameter in that."""
+    return (
+        isinstance(value, dict)
+        and bool(value)
+        and all(type(key) is tuple and list(map(type, key)) == [int, int] for key in value)
+    )
+
+
+class Packed:
+    """A table has an entry for each parameter. Wrappers have more than one, under these names:
+
+    "state", in torch's layout, at the top or else in the first nested state_dict;
+    "KEY/state", in another nested state_dict;
+    "KEY", for a dict by (group, index).
+    """
+
+    def __init__(self, optimizer: Any, stepped: Mapping[int, Stepped]) -> None:
+        self.optimizer = optimizer
+        # What has the state. That of ZeRO has only the parameters that this rank steps.
+        self.inner = optimizer
+        if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+            if optimizer._overlap_with_ddp:
+                raise UnsupportedError("ZeRO with overlap_with_ddp is not supported")
+            self.inner = optimizer.optim
+        self._stepped = stepped
+        self._whole = dict(self.inner.state_dict())
+        self._nested = [key for key, value in self._whole.items() if self._is_layout(value)]
+        is_top = self._is_layout(self._whole)
+        # The key of the nested state_dict that has the main table.
+        self._main_key = self._nested.pop(0) if self._nested and not is_top else None
+        self._main = self._whole[self._main_key] if self._main_key is not None else self._whole
+        self.has_main = is_top or self._main_key is not None
+        self.tables = [MAIN] * self.has_main + [f"{key}/{MAIN}" for key in self._nested]
+        self.tables += [key for key, value in self._whole.items() if _is_by_place(value)]
+        self.sees_saved_state = overrides(self.inner, "load_state_dict") or has_hooks(
+            self.inner, "_optimizer_load_state_dict_pre_hooks"
+        )
+        self.loads_in_its_own_way = self.sees_saved_state or has_hooks(
+            self.inner, "_optimizer_load_state_dict_post_hooks"
+        )
+
+    def _is_layout(self, value: Any) -> bool:
+        if not isinstance(value, Mapping) or not {MAIN, "param_groups"} <= value.keys():
+            return False
+        sizes = [len(group["params"]) for group in groups_of(self.inner)]
+        return [len(group["params"]) for group in value["param_groups"]] == sizes
+
+    def _layout_of(self, table: str) -> Any:
+        if table == MAIN:
+            return self._main
+        key = table.removesuffix(f"/{MAIN}")
+        return self._whole[key] if key in self._nested else None
+
+    def parameters(self, table: str) -> dict[Any, Stepped]:
+        """By their keys in a table."""
+        layout = self._layout_of(table)
+        return {
+            (g, i) if layout is None else layout["param_groups"][g]["params"][i]: self._stepped[
+                id(p)
+            ]
+            for g, group in enumerate(groups_of(self.inner))
+            for i, p in enumerate(group["params"])
+        }
+
+    def entries(self, table: str) -> Mapping[Any, Any]:
+        layout = self._layout_of(table)
+        return self._whole.get(table) or {} if layout is None else layout[MAIN]
+
+    def groups(self) -> Iterator[tuple[dict[str, Any], list[Member]]]:
+        for group in groups_of(self.optimizer) if self.has_main else ():
+            yield group, [m for p in group["params"] for m in self._stepped[id(p)].members]
+
+    def names(self) -> list[str]:
+        return [n for _, members in self.groups() for member in members for n in member.names]
+
+    def _rest_of(self, table: str, *without: str) -> dict[str, Any]:
+        layout, own = self._layout_of(table), self.parameters(table)
+        rest = {key: value for key, value in layout.items() if key not in (MAIN, *without)}
+        loose = {key: value for key, value in layout[MAIN].items() if key not in own}
+        return rest | ({MAIN: loose} if loose else {})
+
+    def shared(self) -> dict[str, Any]:
+        """The state that belongs to no parameter."""
+        rest = dict(self._whole)
+        if self._main_key is not None:
+            del rest[self._main_key]
+            if own := self._rest_of(MAIN, "param_groups"):
+                rest[self._main_key] = own
+        elif self.has_main:
+            rest = self._rest_of(MAIN, "param_groups")
+        rest |= {key: self._rest_of(f"{key}/{MAIN}") for key in self._nested}
+        return {key: value for key, value in rest.items() if key == MAIN or key not in self.tables}
+
+    def _state_dict(self, tables: Mapping[str, Any], groups: Any, shared: Any) -> dict[str, Any]:
+        whole = dict(shared)
+        for table, entries in tables.items():
+            if self._layout_of(table) is None:
+                whole[table] = entries
+                continue
+            key = self._main_key if table == MAIN else table.removesuffix(f"/{MAIN}")
+            layout = whole if key is None else whole.setdefault(key, {})
+            layout[MAIN] = {**layout.get(MAIN, {}), **entries}
+            if table == MAIN:
+                layout["param_groups"] = groups
+        return whole
+
+    def restore(self, tables: Mapping[str, Any], settings: Sequence[Any], shared: Any) -> None:
+        before = [settings_of(group) for group, _ in self.groups()]
+        packed = self._main["param_groups"] if self.has_main else []
+        groups = [own | old | new for own, old, new in zip(packed, before, settings, strict=True)]
+        self.inner.load_state_dict(self._state_dict(tables, groups, shared))
+        for (group, _), old, new in zip(self.groups(), before, settings, strict=True):
+            if self.inner is not self.optimizer:
+                group.update(new)
+            for key, value in old.items():
+                # The trainer, or a CUDA graph, may hold on to it.
+                if type(value) is torch.Tensor and value.numel() == 1 and key in group:
+                    group[key] = value.fill_(float(group[key]))
+        if self.loads_in_its_own_way:
+            self._keep_off_meta(tables)
+            return
+        for key, stepped in self.parameters(MAIN).items():
+            if key in tables[MAIN] and stepped.parameter in self.inner.state:
+                theirs = self.inner.state[stepped.parameter]
+                self.inner.state[stepped.parameter] = _uncast(tables[MAIN][key], theirs)
+
+    def _keep_off_meta(self, tables: Mapping[str, Any]) -> None:
+        """load_state_dict moves the state to a parameter that the load has left without memory."""
+        for key, stepped in self.parameters(MAIN).items() if self.has_main else ():
+            if stepped.parameter.is_meta and key in tables[MAIN]:
+                self.inner.state[stepped.parameter] = tables[MAIN][key]
+
+
+def assemble(
+    optimizers: Sequence[Packed],
+    tables: Mapping[str, Any],
+    settings_for: Callable[[Any, Sequence[Member]], dict[str, Any]],
+    empty_group: Callable[[Any], Any],
+    shared: Sequence[Any],
+) -> dict[str, Any]:
+    """The tree that a checkpoint has for these optimizers."""
+    groups = [group for optimizer in optimizers for group in optimizer.groups()]
+    whole = {
+        MAIN: tables.get(MAIN),
+        "settings": {k: v for group in groups for k, v in settings_for(*group).items()},
+        "empty_groups": dict(enumerate(empty_group(g) for g, members in groups if not members)),
+        "shared": {i: own for i, own in enumerate(shared) if own},
+        "tables": {name: own for name, own in tables.items() if own and name != MAIN},
+    }
+    # An empty one would be a blank, to be filled with what other ranks saved.
+    return {key: part for key, part in whole.items() if part}

@@ -1,0 +1,122 @@
+"""Learning-rate schedulers."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._adapters.class_checks import TOPIC, another_kind, is_known_relative
+from shardkeep._adapters.templates import Follower, has_layout
+from shardkeep._errors import MismatchError
+from shardkeep._extension import core
+from shardkeep._models.frameworks import groups_of, unwrapped
+from shardkeep._state.adapter import BLANK, Adapter
+from shardkeep._values.user_classes import name_of
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+
+def _classes_in(scheduler: Any) -> list[type]:
+    """Its own, and those of the schedulers that it runs in turn or together."""
+    inner = getattr(scheduler, "_schedulers", ())
+    return [type(scheduler), *(kind for each in inner for kind in _classes_in(each))]
+
+
+def _settings(names: Any) -> set[str]:
+    return {str(name) for name in names if not str(name).startswith("_")} - {"verbose"}
+
+
+def _with_counters(loaded: Any, live: Any) -> Any:
+    """DCP saves the milestones of a scheduler as a dict with strings for keys."""
+    if isinstance(live, Counter) and type(loaded) is dict:
+        return Counter({int(step): count for step, count in loaded.items()})
+    if type(live) is dict and type(loaded) is dict:
+        return {key: _with_counters(value, live.get(key)) for key, value in loaded.items()}
+    if type(live) is list and type(loaded) is list and len(live) == len(loaded):
+        return [_with_counters(*pair) for pair in zip(loaded, live, strict=True)]
+    return loaded
+
+
+class SchedulerAdapter(Adapter):
+    """Takes what was saved and keeps the rest, since a C++ scheduler saves only two values."""
+
+    is_scheduler = True
+
+    def __init__(self, call: "Call", scheduler: Any) -> None:
+        super().__init__()
+        self._call = call
+        self._scheduler = scheduler
+
+    def capture(self) -> Any:
+        names = [name_of(kind) for kind in _classes_in(self._scheduler)]
+        self.remarks.notes = [((), TOPIC, names)]
+        return self._scheduler.state_dict()
+
+    def prepare(self, saved: core.Saved) -> Any:
+        self._check_kind(saved)
+        # An optimizer's load_state_dict replaces this list.
+        optimizer = unwrapped(getattr(self._scheduler, "optimizer", None))
+        self._groups = None if optimizer is None else groups_of(optimizer)
+        live = self._scheduler.state_dict()
+        if not has_layout(live):
+            return BLANK
+        # It holds live objects, such as the scheduler that follows a warm-up.
+        return Follower(self._call, saved, self.remarks).template(live)
+
+    def _check_kind(self, saved: core.Saved) -> None:
+        own = _classes_in(self._scheduler)
+        # Ranks may have saved different kinds under one key, and then each gets its own back.
+        noted = [names for at, topic, names in saved.notes() if not at and topic == TOPIC]
+        if [name_of(kind) for kind in own] in noted:
+            return
+        for names in noted[:1]:
+            known = [
+                is_known_relative(str(name), kind, self._call.classes)
+                for name, kind in zip(names, own, strict=False)
+            ]
+            if len(names) != len(own):
+                raise another_kind(f"it has {len(names) - 1} schedulers", own[0])
+            if all(known):
+                return
+        theirs = _settings(str(steps[0]).partition(".")[0] for steps, _ in saved.leaves() if steps)
+        ours = _settings(self._scheduler.state_dict())
+        if theirs - ours and any(not saved.leaves_out(name) for name in ours - theirs):
+            raise another_kind(f"it has {sorted(theirs - ours)}", own[0])
+
+    def restore(self, loaded: Any) -> None:
+        if loaded is BLANK:
+            return
+        if not isinstance(loaded, Mapping):
+            raise MismatchError("what was saved is not the state of a scheduler")
+        live = self._scheduler.state_dict()
+        self._scheduler.load_state_dict({**live, **_with_counters(loaded, live)})
+        if "_last_lr" in loaded and self._groups is not None:
+            self._call.after_load.append(lambda: self._set_rates(loaded["_last_lr"]))
+
+    def _set_rates(self, rates: Sequence[Any]) -> None:
+        """Many schedulers work each rate out from the one that the optimizer has."""
+        optimizer = unwrapped(self._scheduler.optimizer)
+        groups = groups_of(optimizer)
+        # A group may have been added since the scheduler's last step.
+        if len(rates) > len(groups):
+            raise MismatchError(
+                f"the scheduler was saved with {len(rates)} parameter groups, and its optimizer "
+                f"has {len(groups)}"
+            )
+        if self._call.has_rates.get(id(optimizer), groups is not self._groups):
+            for key, own in ("lr", rates), ("initial_lr", getattr(self._scheduler, "base_lrs", [])):
+                ours = [float(rate) for rate in own]
+                theirs = [float(group.get(key, -1)) for group in groups]
+                if ours != theirs and sorted(ours) == sorted(theirs):
+                    raise MismatchError(
+                        "a scheduler goes by the order of its optimizer's groups, and they were "
+                        "saved in another"
+                    )
+            return
+        for group, rate in zip(groups, rates, strict=False):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(float(rate))
+            else:
+                group["lr"] = float(rate)

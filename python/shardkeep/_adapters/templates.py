@@ -1,0 +1,208 @@
+"""Templates that follow what was saved, for objects that are handed it through load_state_dict."""
+
+import collections
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._extension import core
+from shardkeep._introspection import SCALARS, is_config, is_dtensor, is_stateful, leaves
+from shardkeep._state.adapter import BLANK, Remarks
+from shardkeep._state.markers import PerRank, Sharded
+from shardkeep._values.codec import CLASS_KEY, dtype_named
+from shardkeep._values.user_classes import attributes_of, copy_with, family_of
+from shardkeep._versions import attach, is_versioned
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+Keys = tuple[Any, ...]
+EXTRA_STATE = "_extra_state"
+# An object is handed a copy of a tensor of up to so many bytes, and may clear its own first.
+_SMALL = 1 << 16
+
+
+@dataclass
+class Outline:
+    """A saved subtree without its data. A plain value has neither a tensor nor children."""
+
+    tensor: core.SavedTensor | None = None
+    children: dict[Any, "Outline"] = field(default_factory=dict)
+    kind: type = dict
+
+    @classmethod
+    def of(cls, saved: core.Saved, *path: Any, only_own: bool = False) -> "Outline | None":
+        root = None
+        for steps, tensor in saved.leaves(*path, only_own=only_own):
+            node = root = root or cls()
+            for step in steps:
+                if isinstance(step, tuple):
+                    step, node.kind = step[0], tuple if step[1] else list
+                if step not in node.children:
+                    node.children[step] = cls()
+                node = node.children[step]
+            node.tensor = tensor
+        return root
+
+    def child(self, key: Any) -> "Outline | None":
+        """DCP makes a string of any key."""
+        return self.children.get(key) or self.children.get(str(key))
+
+    def is_sequence(self) -> bool:
+        return self.kind is not dict and self.children.keys() == set(range(len(self.children)))
+
+
+def has_layout(value: Any) -> bool:
+    """Whether it holds a shard or a live object, which no checkpoint can make anew."""
+    return any(
+        is_dtensor(leaf)
+        or isinstance(leaf, Sharded | PerRank | torch.Generator)
+        or is_stateful(leaf)
+        for _, leaf in leaves(value)
+        if type(leaf) is not torch.Tensor and type(leaf) not in SCALARS
+    )
+
+
+class Follower:
+    """Makes a template from an object's state_dict, so that the object gets what torch.load gives.
+
+    Tensors that are as they were saved stay, and are filled in place. Containers are copies, since
+    load_state_dict may clear the object's own before it reads what it was given.
+    """
+
+    def __init__(self, call: "Call", saved: core.Saved, remarks: Remarks, *root: str) -> None:
+        """`root` is the name of a module's extra state, which is to be exactly what was saved."""
+        self._call = call
+        self._saved = saved
+        self._remarks = remarks
+        self._root = root
+        self._exact = bool(root)
+        self._outline = Outline.of(saved, *root, only_own=True)
+        self._notes = [] if root else saved.notes()
+        # The ids of the object's own tensors that are in the template.
+        self._kept: set[int] = set()
+        remarks.takes_only_own = True
+
+    def template(self, live: Any) -> Any:
+        return self._follow(self._outline, live, self._root)
+
+    def handed(self, loaded: Any) -> Any:
+        """The loaded template, as load_state_dict is to get it."""
+        return attach(self._as_saved(self._outline, loaded), self._notes)
+
+    def _as_saved(self, node: Outline | None, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            is_small = id(value) in self._kept and value.nbytes <= _SMALL
+            return value.clone() if is_small and not value.requires_grad else value
+        if node is None or not node.children or is_versioned(value):
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(self._as_saved(node.child(i), item) for i, item in enumerate(value))
+        if not isinstance(value, dict) or is_stateful(value):
+            return value
+        places = {str(key): place for place, key in enumerate(node.children)}
+        for key in sorted(value, key=lambda key: places.get(str(key), len(places))):
+            value[key] = self._as_saved(node.child(key), value.pop(key))
+        if type(state := value.get("state")) is dict and "param_groups" in value:
+            # DCP makes strings of an optimizer's positions, and torch would then ignore its state.
+            listed = [key for _, key in leaves(value["param_groups"]) if type(key) is int]
+            positions = {str(key): key for key in listed}
+            value["state"] = {positions.get(key, key): own for key, own in state.items()}
+        return value
+
+    def _follow(self, node: Outline | None, live: Any, path: Keys) -> Any:
+        if type(live) is not torch.Tensor and is_stateful(live):
+            return live
+        if isinstance(live, Mapping) and not is_config(live):
+            return self._mapping(node, live, path)
+        if type(live) in (list, tuple):
+            return self._sequence(node, live, path)
+        if isinstance(live, torch.Tensor):
+            return live if node is None else self._tensor(node, live)
+        if family_of(live) not in ("dataclass", "namedtuple"):
+            return live
+        fields = {
+            name: self._follow(child, value, (*path, name))
+            for name, value in attributes_of(live).items()
+            if node is not None and (child := node.child(name)) is not None
+        }
+        return copy_with(live, fields)
+
+    def _mapping(self, node: Outline | None, live: Any, path: Keys) -> Any:
+        own = copy.copy(live) if isinstance(live, dict) else dict(live)
+        if is_versioned(live):
+            return own
+        children = {} if node is None else node.children
+        if node is not None and not has_layout(live):
+            if node.kind is not dict or CLASS_KEY in children:
+                return BLANK
+            if not children:
+                return BLANK if type(live) is dict or _holds_tensors(live) else own
+        for key, value in live.items():
+            child = None if node is None else node.child(key)
+            if child is None and children and self._may_lack(path, key, value):
+                del own[key]
+            else:
+                own[key] = self._follow(child, value, (*path, key))
+        # Below the root, an empty mapping takes all that was saved in its place.
+        if own or not path:
+            known = {str(key) for key in live}
+            self._remarks.spare += [(*path, key) for key in children if str(key) not in known]
+        return own
+
+    def _may_lack(self, path: Keys, key: Any, value: Any) -> bool:
+        """Whether a key that was not saved is taken away. A named tensor is missing instead."""
+        is_content = bool(path) and (type(key) is int or not _holds_tensors(value))
+        return (self._exact or is_content) and self._is_unsaved(*path, key)
+
+    def _is_unsaved(self, *path: Any) -> bool:
+        return not self._saved.has(*path) and not self._saved.leaves_out(*path)
+
+    def _sequence(self, node: Outline | None, live: Any, path: Keys) -> Any:
+        if node is None or not _holds_tensors(live):
+            return type(live)(self._follow(None, item, (*path, i)) for i, item in enumerate(live))
+        if not has_layout(live) and (not node.children or (node.kind is dict and self._exact)):
+            return BLANK
+        if not node.children:
+            return live
+        count = len(node.children) if node.is_sequence() else len(live)
+        while count < len(live) and self._saved.leaves_out(*path, count):
+            count += 1
+        items = [*live[:count], *[None] * (count - len(live))]
+        items = [self._follow(node.child(i), item, (*path, i)) for i, item in enumerate(items)]
+        return (node.kind if node.is_sequence() else type(live))(items)
+
+    def _tensor(self, node: Outline, live: Any) -> Any:
+        saved = node.tensor
+        if saved is None:
+            is_composite = CLASS_KEY in node.children and hasattr(live, "__tensor_flatten__")
+            return live if is_composite or is_dtensor(live) else BLANK
+        if isinstance(live, torch.nn.Parameter) or not (
+            type(live) is torch.Tensor or is_dtensor(live)
+        ):
+            return live
+        dtype = dtype_named(saved.dtype)
+        if live.layout != torch.strided or live.is_quantized:
+            return BLANK
+        device = self._call.stand_ins.device_of(live)
+        with torch.inference_mode(False):
+            if not saved.fits(live.shape):
+                if is_dtensor(live) or (self._saved.forgives_mismatch and not self._exact):
+                    return live
+                return torch.empty(saved.shape, dtype=dtype, device=device)
+            if live.is_meta:
+                return torch.zeros_like(live, dtype=dtype, device=device)
+            is_expanded = 0 in live.stride() and live.numel() > 1
+            if live.dtype != dtype or is_expanded or id(live) in self._kept:
+                return live.detach().to(dtype, copy=True).contiguous()
+        self._kept.add(id(live))
+        return live
+
+
+def _holds_tensors(value: Any) -> bool:
+    return has_layout(value) or any(
+        isinstance(leaf, torch.Tensor | collections.deque) for _, leaf in leaves(value)
+    )

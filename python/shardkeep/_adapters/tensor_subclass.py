@@ -1,0 +1,209 @@
+"""Tensor subclasses that are made of several tensors, such as a weight with its scales.
+
+The parts come from `__tensor_flatten__`. Within a DTensor, a part that is cut where the tensor is
+cut is saved as a shard, and so loads on other ranks. Any other part is a copy, and where the ranks'
+copies differ, only the same ranks can load them.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._errors import MismatchError
+from shardkeep._extension import core
+from shardkeep._introspection import is_dtensor, local_of
+from shardkeep._state.adapter import Adapter
+from shardkeep._state.markers import Sharded
+from shardkeep._values.codec import CLASS_KEY, Composite, dtype_named
+from shardkeep._values.user_classes import Classes, name_of
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+KIND = "tensor"
+TOPIC = "class"
+# The names of flat parts that have a few elements for each block of the flattened tensor. Shapes
+# alone cannot tell those from a table of a fixed size.
+_PER_BLOCK = re.compile("scale|zero|codes|data|absmax")
+
+
+@dataclass(frozen=True)
+class Place:
+    """The box that this rank holds of a tensor of `shape`."""
+
+    shape: Sequence[int]
+    offset: Sequence[int]
+    size: Sequence[int]
+
+    def _is_flat(self) -> bool:
+        return list(self.size[1:]) == list(self.shape[1:])
+
+    def _flattened(self) -> "Place":
+        row = math.prod(self.shape[1:])
+        return Place([self.shape[0] * row], [self.offset[0] * row], [self.size[0] * row])
+
+    def _scaled(self, ratios: Sequence[tuple[int, int]]) -> "Place | None":
+        """None unless the box, and the tensor, end between two elements of the part."""
+        scaled = []
+        for numbers in self.shape, self.offset, self.size:
+            pairs = [divmod(n * up, down) for n, (up, down) in zip(numbers, ratios, strict=True)]
+            if any(rest for _, rest in pairs):
+                return None
+            scaled.append([number for number, _ in pairs])
+        return Place(*scaled)
+
+    def of_live(self, name: str, local: Sequence[int]) -> "Place | None":
+        """The place of a part of which this rank has that much. None for a copy."""
+        if len(local) == 1 and len(self.shape) != 1 and self._is_flat():
+            if local[0] == self.size[0]:
+                return Place(self.shape[:1], self.offset[:1], local)
+            return self._flattened().of_live(name, local)
+        if len(local) != len(self.shape):
+            return None
+        if len(local) == 1 and local[0] != self.size[0] and not _PER_BLOCK.search(name):
+            return None
+        ratios = []
+        for own, size, whole in zip(local, self.size, self.shape, strict=True):
+            if own == 1 < size < whole and len(local) > 1:
+                # Perhaps one scale for all.
+                return None
+            ratios.append((1, 1) if own == size else (own, max(size, 1)))
+        return self._scaled(ratios)
+
+    def of_saved(self, shape: Sequence[int]) -> "Place | None":
+        """The place of a part that was saved in shards. None if this box splits an element."""
+        if len(shape) != len(self.shape):
+            return self._flattened().of_saved(shape) if self._is_flat() else None
+        return self._scaled(
+            [(n, max(whole, 1)) for n, whole in zip(shape, self.shape, strict=True)]
+        )
+
+
+def place_of(call: "Call", tensor: Any) -> Place | None:
+    """None for a tensor that is whole here, and for a shard in several boxes."""
+    if not is_dtensor(tensor) or not any(hasattr(p, "dim") for p in tensor.placements):
+        return None
+    shape, size = list(tensor.shape), list(tensor._local_tensor.shape)
+    boxes = call.placing(tensor._spec).boxes(shape, size, [0] * len(size))
+    if len(boxes) > 1:
+        return None
+    return Place(shape, boxes[0][0] if boxes else [0] * len(shape), size)
+
+
+def _mapped(context: Any, old: Any, new: Any) -> Any:
+    """A context may have the shape of the local tensor, which differs between ranks."""
+    if isinstance(context, torch.Size):
+        return torch.Size(new) if list(context) == list(old) else context
+    if type(context) is dict:
+        return {key: _mapped(value, old, new) for key, value in context.items()}
+    if type(context) in (list, tuple):
+        return type(context)(_mapped(value, old, new) for value in context)
+    return context
+
+
+def _unflatten(kind: Any, parts: Mapping[str, Any], context: Any, shape: Sequence[int]) -> Any:
+    strides = torch.empty(shape, device="meta").stride()
+    return kind.__tensor_unflatten__(dict(parts), context, torch.Size(shape), strides)
+
+
+def _class_of(tag: Composite, classes: Classes) -> Any:
+    kind = classes.find(tag.name)
+    is_fit = kind and issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
+    return kind if is_fit else None
+
+
+def whole_from(tag: Composite, parts: Mapping[str, Any], classes: Classes) -> Any:
+    """None if the program lacks its class, or if the parts are those of a sharded tensor."""
+    kind = _class_of(tag, classes)
+    if kind is None or tag.details["sharded"] is not None:
+        return None
+    return _unflatten(kind, parts, tag.details["context"], tag.details["shape"])
+
+
+def empty_from(
+    call: "Call", tag: Composite, saved: Mapping[Any, core.SavedTensor | None], like: Any
+) -> Any:
+    """A tensor of the saved class and parts, on the device and the ranks of `like`."""
+    kind = _class_of(tag, call.classes)
+    if kind is None:
+        raise MismatchError(f"it was saved as a {tag.name!r}, which the program has not imported")
+    shape = tag.details["shape"]
+    place = place_of(call, like) if list(like.shape) == shape else None
+    device = call.stand_ins.device_of(like)
+    parts = {}
+    for name, tensor in saved.items():
+        if tensor is None:
+            raise MismatchError(f"its part {name!r} is made of parts too, and it has no such value")
+        size: Sequence[int] = tensor.shape
+        if place is not None and name in (tag.details["sharded"] or ()):
+            own = place.of_saved(tensor.shape)
+            if own is None:
+                raise MismatchError(
+                    f"its part {name!r} has an element for each block, and a shard of "
+                    f"{list(place.size)} at {list(place.offset)} would split a block. Resume on "
+                    "ranks whose shards are whole blocks"
+                )
+            size = own.size
+        parts[name] = torch.empty(size, dtype=dtype_named(tensor.dtype), device=device)
+    local_shape = shape if place is None else place.size
+    local = _unflatten(
+        kind, parts, _mapped(tag.details["context"], shape, local_shape), local_shape
+    )
+    if not is_dtensor(like) or list(like.shape) != shape:
+        return local
+    return type(like).from_local(
+        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+class SubclassAdapter(Adapter):
+    """A load fills the parts in place."""
+
+    def __init__(self, call: "Call", tensor: Any, place: Place | None) -> None:
+        super().__init__()
+        self._tensor = tensor
+        self._local = local = local_of(tensor)
+        names, context = local.__tensor_flatten__()
+        self._parts: dict[str, Any] = {}
+        sharded = []
+        for name in names:
+            part = self._parts[name] = getattr(local, name)
+            own = None if place is None else place.of_live(name, part.shape)
+            if call.unwrap(part) is None:
+                self._parts[name] = SubclassAdapter(call, part, own)
+            elif own is not None:
+                self._parts[name] = Sharded(part, own.shape, own.offset)
+            if own is not None:
+                sharded.append(name)
+        shape = list(tensor.shape if place is None else place.shape)
+        details = {
+            "shape": shape,
+            "context": _mapped(context, local.shape, shape),
+            "sharded": sharded if place is not None or local.shape != tensor.shape else None,
+        }
+        self._tag = Composite(KIND, name_of(type(local)), details)
+        self._probe = call.unwrap(getattr(local, names[0])) if names else None
+
+    def capture(self) -> Any:
+        self.remarks.notes = [((), TOPIC, self._tag)]
+        return self._parts | {CLASS_KEY: self._tag}
+
+    def prepare(self, saved: core.Saved) -> Any:
+        tag = next((tag for at, topic, tag in saved.notes() if not at and topic == TOPIC), None)
+        name = self._tag.name.rpartition(":")[2]
+        if isinstance(tag, Composite) and tag.name.rpartition(":")[2] != name:
+            raise MismatchError(f"it was saved as a {tag.name!r}, and is a {self._tag.name!r}")
+        if any(not path and tensor for path, tensor in saved.leaves()):
+            raise MismatchError(
+                f"it was saved as a plain tensor, and is a {name}. Load it before it is quantized"
+            )
+        self._version = None if self._probe is None else self._probe._version
+        return dict(self._parts)
+
+    def restore(self, loaded: Any) -> None:
+        if self._probe is None or self._probe._version != self._version:
+            torch.autograd.graph.increment_version(self._local)

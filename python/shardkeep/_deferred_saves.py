@@ -1,0 +1,35 @@
+"""Holding an optimizer's next step back until a deferred save has copied what it changes."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from shardkeep._errors import in_engine
+from shardkeep._extension import core
+
+
+def can_hold(optimizer: Any) -> bool:
+    """A wrapper such as Lookahead has no hooks, or changes parameters outside of any step."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and not hasattr(
+        optimizer, "base_optimizer"
+    )
+
+
+# The saves that the next step of each optimizer waits for. One that is here has the hook.
+_unstaged: weakref.WeakKeyDictionary[Any, list[core.SaveHandle]] = weakref.WeakKeyDictionary()
+
+
+def _wait_staged(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    saves = _unstaged.get(optimizer, [])
+    while saves:
+        with in_engine():
+            saves[-1].wait_staged()
+        saves.pop()
+
+
+def hold_steps(optimizers: Sequence[Any], save: core.SaveHandle) -> None:
+    """Makes the next step of each optimizer wait until a deferred save has its copy."""
+    for optimizer in optimizers:
+        if optimizer not in _unstaged:
+            optimizer.register_step_pre_hook(_wait_staged)
+        _unstaged.setdefault(optimizer, []).append(save)

@@ -1,0 +1,207 @@
+"""One call: what the extension asks about the objects in its states, and what those share."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep._adapters.module.adapter import ModelAdapter
+from shardkeep._adapters.optimizer.adapter import OptimizerAdapter, named_parameters_of
+from shardkeep._adapters.scheduler import SchedulerAdapter
+from shardkeep._adapters.stateful import StateDictAdapter, StatefulAdapter, TorchdataAdapter
+from shardkeep._adapters.tensor_subclass import SubclassAdapter, place_of
+from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
+from shardkeep._extension import core
+from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, loaded, type_name
+from shardkeep._models.frameworks import unwrapped
+from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._models.model import Model, is_stage, module_of
+from shardkeep._notices import warn
+from shardkeep._ranks import Ranks, ranks_of
+from shardkeep._state.adapter import Adapter, GeneratorAdapter
+from shardkeep._state.composites import compose, is_packed, parts_of, refill
+from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
+from shardkeep._state.materializer import StandIns
+from shardkeep._state.tensors import from_sharded_tensor, is_sharded_tensor, placing, unwrap
+from shardkeep._values.codec import Values
+from shardkeep._values.user_classes import Classes
+from shardkeep._versions import is_versioned
+
+# In the order of OnResize.
+_ON_RESIZE = ("error", "skip", "all", "keep")
+_SHOWN_NAMES = 5
+
+
+class Call:
+    def __init__(self, ranks: Ranks, state: object, options: dict[str, Any], loads: bool) -> None:
+        """Takes those of the options that the extension does not know."""
+        self.communicator = ranks.communicator
+        self._ranks = ranks
+        self._state = state
+        allow_pickle = options.pop("allow_pickle", False) is True
+        # For shardkeep.compat: an optimizer without a model has its own state_dict saved.
+        self._by_position = options.pop("_by_position", False)
+        self._models: dict[int, Model] = {}
+        # Those of the state that an optimizer is in, by dotted name.
+        self._named: list[tuple[str, list[Model]]] = []
+        # What the names within each PerRank start with.
+        self._per_rank: tuple[str, ...] = ()
+
+        self.classes = Classes()
+        rank = f"rank {self.communicator.rank} of {self.communicator.size}"
+        self.values = Values(allow_pickle, self.classes, rank)
+        self.stand_ins = StandIns(options.pop("device", None) if loads else None)
+        self.after_load: list[Callable[[], None]] = []
+        # By the id of each optimizer that an adapter has loaded, whether it has got its rates.
+        self.has_rates: dict[int, bool] = {}
+        self.deferred_optimizers: list[Any] = []
+        self.unfilled: list[str] = []
+
+    def _models_of(self, parts: Sequence[Any]) -> list[Model]:
+        modules = [module_of(part) for part in parts]
+        for module in modules:
+            if id(module) not in self._models:
+                self._models[id(module)] = Model(module)
+        return [self._models[id(module)] for module in modules]
+
+    def _has_model(self, optimizer: Any) -> bool:
+        modules = [value for _, value in leaves(self._state) if isinstance(value, nn.Module)]
+        known = _stepped_in(self._models_of(modules))
+        return all(id(parameter) in known for parameter in named_parameters_of(optimizer))
+
+    def _adapter(self, value: Any, name: str) -> Adapter | None:
+        if isinstance(value, Adapter):
+            return value
+        value = unwrapped(value)
+        if isinstance(value, nn.Module | ModelState) or is_stage(value):
+            models = self._models_of(value._parts if isinstance(value, ModelState) else [value])
+            self._named.append((name, models))
+            return ModelAdapter(self, name, models)
+        if isinstance(value, OptimizerState):
+            models = self._models_of(value._model._parts)
+            optimizers = [unwrapped(optimizer) for optimizer in value._optimizers]
+            return OptimizerAdapter(self, optimizers, lambda: _stepped_in(models))
+        if isinstance(value, torch.optim.Optimizer):
+            named, state = self._named, self._state
+            # A container of optimizers, such as torchtitan's, has a state_dict of its own kind.
+            is_container = isinstance(getattr(value, "optimizers", None), list)
+            if is_container or (self._by_position and not self._has_model(value)):
+                return StatefulAdapter(self, value)
+            return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            return SchedulerAdapter(self, value)
+        if isinstance(value, torch.Generator):
+            return GeneratorAdapter(value)
+        if TorchdataAdapter.takes(value):
+            is_own = f"{name}.".startswith(self._per_rank)
+            return TorchdataAdapter(value, None if is_own else self.communicator.size)
+        return StatefulAdapter(self, value) if is_stateful(value) else None
+
+    # The rest is for the extension.
+
+    def live(self, value: Any, name: str, loads: bool) -> tuple[Any, ...] | None:
+        """What to make of an object that is not built in. None for a plain value."""
+        if loads:
+            self.values.meet(value)
+        if is_sharded_tensor(value):
+            value = from_sharded_tensor(value)
+        if isinstance(value, Sharded):
+            if (local := unwrap(value.local)) is None:
+                raise UnsupportedError(f"`Sharded` cannot hold a {type_name(value.local)}")
+            return "tensor", local, value._owner, value._sharding
+        if isinstance(value, torch.Tensor) and not is_packed(value):
+            if is_dtensor(value) or (local := unwrap(value)) is None:
+                return "object", SubclassAdapter(self, value, place_of(self, value))
+            return "tensor", local, value, None
+        if type(value) is dict and not name:
+            return None
+        if isinstance(value, PerRank):
+            self._per_rank += (f"{name}.",)
+            return ("per_rank",)
+        if adapter := self._adapter(value, name):
+            return "object", adapter
+        # A root that is loaded into chooses among the saved keys, as any dict does.
+        if is_versioned(value) and (name or not loads):
+            return "object", StateDictAdapter(self, value)
+        entries = parts_of(value, loads)
+        return None if entries is None else ("map", entries)
+
+    def compose(self, entries: dict[Any, Any]) -> Any:
+        return compose(entries, self.classes)
+
+    def refill(self, old: Any, new: Any) -> Any:
+        return refill(old, new)
+
+    def dtensor_type(self) -> Any:
+        return loaded("torch.distributed.tensor", "DTensor")
+
+    def placing(self, spec: Any) -> core.Placing:
+        return placing(spec, self._ranks)
+
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return unwrap(tensor)
+
+    def open_per_rank(self, own: PerRank) -> tuple[Any, int | None, int, Any]:
+        if own.on_resize not in _ON_RESIZE:
+            raise ArgumentError(f"`on_resize` must be one of {_ON_RESIZE}, not {own.on_resize!r}")
+        key = None if own.key is None else operator.index(own.key)
+        return own.value, key, _ON_RESIZE.index(own.on_resize), own.all
+
+    def new_per_rank(self, value: Any, key: int | None, values: dict[int, Any] | None) -> PerRank:
+        own = PerRank(value, key)
+        own.all = values
+        return own
+
+    def end_source(self) -> None:
+        """The objects from here on are those of the state that is loaded into."""
+        self._named = []
+
+    def finish_load(self) -> None:
+        while self.after_load:
+            self.after_load.pop(0)()
+
+
+def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:
+    return {key: stepped for model in reversed(models) for key, stepped in model.stepped.items()}
+
+
+def _find(
+    optimizer: Any, named: Sequence[tuple[str, list[Model]]], state: object
+) -> Mapping[int, Stepped]:
+    """The names in the largest model that has all its parameters, or else those in the state."""
+    wanted = {id(parameter) for parameter in named_parameters_of(optimizer)}
+    # So that the order of the state's keys does not matter.
+    candidates = [(name, _stepped_in(models)) for name, models in named]
+    candidates.sort(key=lambda candidate: (-len(candidate[1]), candidate[0]))
+    for _, stepped in candidates:
+        if wanted <= stepped.keys():
+            return stepped
+    found = {
+        id(value): Stepped(value, [Member([name], value.shape)])
+        for name, value in leaves(state)
+        if id(value) in wanted
+    }
+    for name, stepped in reversed(candidates):
+        for key, own in stepped.items():
+            members = [replace(m, names=[dotted(name, n) for n in m.names]) for m in own.members]
+            found[key] = replace(own, members=members)
+    return found
+
+
+@contextmanager
+def calling(
+    state: object, options: dict[str, Any], ranks: Ranks | None = None, *, loads: bool = False
+) -> Iterator[Call]:
+    with in_engine():
+        call = Call(ranks or ranks_of(options.pop("group", None)), state, options, loads)
+        yield call
+    if call.unfilled:
+        more = len(call.unfilled) - _SHOWN_NAMES
+        warn(
+            f"the checkpoint does not fill {', '.join(map(repr, call.unfilled[:_SHOWN_NAMES]))}"
+            f"{f' and {more} more' if more > 0 else ''}, which still have no memory"
+        )

@@ -1,0 +1,129 @@
+"""transformers' conversions between the tensors that it publishes and those of a live model.
+
+The tables and the operations are the installed library's own, which are run on traced tensors.
+"""
+
+import copy
+import importlib
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from shardkeep._errors import UnsupportedError
+from shardkeep._huggingface.tracing import Traced
+from shardkeep._introspection import is_instance, loaded
+from shardkeep._models.plain_names import PlainNames
+
+Shapes = Mapping[str, Sequence[int]]
+
+_LOADING = "transformers.core_model_loading"
+
+
+def is_transformer(value: object) -> bool:
+    return is_instance(value, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def has_tables() -> bool:
+    """transformers has them from version 5, and imports them with its models."""
+    return loaded(_LOADING, "rename_source_key") is not None
+
+
+def own_class(module: nn.Module) -> Any:
+    """fully_shard and its like give a module a class of their own making."""
+    kind = type(module)
+    while kind.__bases__[0].__module__.startswith("torch.distributed.") and kind.__bases__[1:]:
+        kind = kind.__bases__[1]
+    return kind
+
+
+@dataclass
+class Converted:
+    """What from_pretrained makes of some tensors."""
+
+    # By live name.
+    tensors: dict[str, Traced] = field(default_factory=dict)
+    # The names of those that it has no use for and does not report.
+    ignored: list[str] = field(default_factory=list)
+    # The rows of the table that have matched.
+    rows: list[Any] = field(default_factory=list)
+
+
+class Outline:
+    """A model as the tables must see it: without wrappers, and with shapes for tensors."""
+
+    def __init__(self, model: Any, shapes: Shapes) -> None:
+        self.config = model.config
+        self._model = model
+        self._shapes = shapes
+        self._loading: Any = importlib.import_module(_LOADING)
+        self._mapping: Any = importlib.import_module("transformers.conversion_mapping")
+
+    def named_modules(self) -> Iterator[tuple[str, Any]]:
+        """For transformers, which looks a table up by the class and the config of each model."""
+        modules = list(self._model.named_modules())
+        plain = PlainNames(modules)
+        for name, module in modules:
+            if is_transformer(module):
+                shell = object.__new__(own_class(module))
+                vars(shell).update(vars(module))
+                yield plain(name), shell
+
+    def get_parameter(self, name: str) -> Traced:
+        """For transformers."""
+        return Traced.named(name, self._shapes[name])
+
+    def published(self, rows: list[Any] | None) -> dict[str, Traced]:
+        """What save_pretrained writes after a load that used these rows, or else by default."""
+        self._weight_conversions = rows
+        live = {name: self.get_parameter(name) for name in self._shapes}
+        return dict(self._loading.revert_weight_conversion(self, live))
+
+    def converted(self, saved: Mapping[str, Traced]) -> Converted:
+        loading, shapes = self._loading, self._shapes
+        table = self._mapping.get_model_conversion_mapping(self)
+        renamings = [row for row in table if isinstance(row, loading.WeightRenaming)]
+        converters = [row for row in table if isinstance(row, loading.WeightConverter)]
+        by_pattern = {pattern: row for row in converters for pattern in row.source_patterns}
+        prefix = self._model.base_model_prefix
+
+        result = Converted()
+        groups: dict[str, Any] = {}
+        unused: dict[str, str] = {}
+        for name in sorted(saved, key=loading.dot_natural_key):
+            live, pattern = loading.rename_source_key(name, renamings, converters, prefix, shapes)
+            if live not in shapes and name in shapes:
+                live, pattern = name, None
+            if live not in shapes:
+                unused[name] = live
+            elif pattern is not None:
+                if live not in groups:
+                    groups[live] = copy.deepcopy(by_pattern[pattern])
+                groups[live].add_tensor(live, name, pattern, saved[name])
+            elif live == name or live not in result.tensors:
+                result.tensors[live] = saved[name]
+        for live, group in groups.items():
+            for name, tensor in self._convert(live, group).items():
+                if name in shapes:
+                    result.tensors.setdefault(name, tensor)
+
+        report = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set(unused.values()))
+        self._model._adjust_missing_and_unexpected_keys(report)
+        result.ignored = [
+            name for name, live in unused.items() if live not in report.unexpected_keys
+        ]
+        result.rows = [row for row in table if row.was_used()]
+        return result
+
+    def _convert(self, live: str, group: Any) -> dict[str, Traced]:
+        first = min(group.layer_targets[live])
+        try:
+            made = group.convert(live, model=self, config=self.config)
+        except Exception as error:
+            raise UnsupportedError(
+                f"transformers makes {live!r} from {first!r} by {group.operations}, which cannot "
+                f"be done by moving boxes: {error}"
+            ) from error
+        return {name: got[0] if isinstance(got, list) else got for name, got in made.items()}

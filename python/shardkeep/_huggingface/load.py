@@ -1,0 +1,178 @@
+"""Loading what transformers or peft has published, into a live model that has other names."""
+
+import functools
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._extension import core
+from shardkeep._huggingface.conversion_tables import Outline, has_tables, is_transformer
+from shardkeep._huggingface.load_targets import Held, no_target, target_for
+from shardkeep._huggingface.peft_names import adapter_names, is_peft
+from shardkeep._huggingface.tracing import Cut, Traced
+from shardkeep._introspection import loaded
+from shardkeep._state.markers import Sharded
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+    from shardkeep._models.model import Model
+
+
+@dataclass
+class Translation:
+    # By saved name, what to fill.
+    template: dict[str, Any] = field(default_factory=dict)
+    # The live names that leave the template.
+    covered: set[str] = field(default_factory=set)
+
+
+class _Translator:
+    """For one transformers or peft model, whose names in the template start with `prefix`."""
+
+    def __init__(
+        self,
+        call: "Call",
+        prefix: str,
+        template: dict[str, Any],
+        saved: core.Saved,
+        out: Translation,
+    ) -> None:
+        self._call = call
+        self._prefix = prefix
+        self._view = saved
+        self._out = out
+        self._live = {
+            name.removeprefix(prefix): value
+            for name, value in template.items()
+            if name.startswith(prefix) and isinstance(value, torch.Tensor | Sharded)
+        }
+        self._saved = {
+            name.removeprefix(prefix): tensor
+            for tensor in saved.tensors()
+            if (name := tensor.name).startswith(prefix)
+        }
+        self._shapes = {name: value.shape for name, value in self._live.items()}
+
+    def _put(self, name: str, target: Any) -> None:
+        self._out.template[self._prefix + name] = target
+
+    def _cover(self, live: str) -> None:
+        self._out.covered.add(self._prefix + live)
+
+    def _skip(self, name: str) -> None:
+        tensor = self._saved[name]
+        self._put(name, no_target(tensor.shape, tensor.dtype) if tensor.shape else None)
+
+    def _is_wanted(self, live: str) -> bool:
+        """The options of a load may drop or override a tensor by its live name."""
+        name = self._prefix + live
+        return not self._view.leaves_out(name) and (live in self._saved or not self._view.has(name))
+
+    def _rename(self, name: str, live: str) -> None:
+        if self._is_wanted(live):
+            self._put(name, self._live[live])
+            self._cover(live)
+        else:
+            self._skip(name)
+
+    def add_adapter(self, module: Any) -> None:
+        if self._saved.keys() <= self._live.keys() or self._live.keys() <= self._saved.keys():
+            return
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                needed = adapter_names(module, self._shapes, embeddings=False)
+                known = adapter_names(module, self._shapes, embeddings=True)
+        except UnsupportedError:
+            return
+        found = {name: live for name, live in known.items() if name in self._saved}
+        if all(name == live for name, live in found.items()):
+            return
+        for name, live in found.items():
+            self._rename(name, live)
+        # The base model is no part of an adapter's folder.
+        for live in self._live.keys() - needed.values() - self._saved.keys():
+            if self._is_wanted(live):
+                self._cover(live)
+
+    def add_model(self, module: Any) -> None:
+        live, saved = self._live, self._saved
+        present = {id(value) for name, value in live.items() if name in saved}
+        absent = [name for name, value in live.items() if id(value) not in present]
+        for name in set(absent).intersection(module._keys_to_ignore_on_save or ()):
+            if saved and self._is_wanted(name):
+                self._cover(name)
+        foreign = {name: Traced.named(name, tensor.shape) for name, tensor in saved.items()}
+        # Under live names, a tensor of the live shape is not converted again.
+        if has_live_names := not absent or saved.keys() <= live.keys():
+            foreign = {n: t for n, t in foreign.items() if self._shapes.get(n) != t.shape}
+        if not foreign:
+            return
+
+        converted = Outline(module, self._shapes).converted(foreign)
+        cuts: dict[str, list[tuple[Held, Cut]]] = defaultdict(list)
+        for name, tensor in converted.tensors.items():
+            source = tensor.cuts[0].source
+            if has_live_names and name in saved and name not in foreign:
+                continue
+            if tensor.is_all_of(source, saved[source].shape):
+                if source != name:
+                    self._rename(source, name)
+            elif not self._is_wanted(name):
+                for cut in tensor.cuts:
+                    cuts.setdefault(cut.source, [])
+            elif self._fits(name, tensor):
+                held = Held(self._call, self._prefix + name, live[name])
+                for cut in tensor.cuts:
+                    cuts[cut.source].append((held, cut))
+                self._cover(name)
+        for name in converted.ignored:
+            self._skip(name)
+        for name, own in cuts.items():
+            if own:
+                self._put(name, target_for(saved[name].shape, own))
+            else:
+                self._skip(name)
+        if not has_live_names and not converted.tensors.keys() <= saved.keys():
+            # As from_pretrained does, so that the model is published under the names it came with.
+            remember = functools.partial(setattr, module, "_weight_conversions", converted.rows)
+            self._call.after_load.append(remember)
+
+    def _fits(self, name: str, tensor: Traced) -> bool:
+        # The engine reports a tensor that is saved under its live name.
+        if (
+            tensor.shape == self._shapes[name]
+            or self._view.forgives_mismatch
+            or name in self._saved
+        ):
+            return bool(tensor.shape == self._shapes[name])
+        raise MismatchError(
+            f"{self._prefix + name!r} has the shape {list(self._shapes[name])}, but the saved "
+            f"tensors that make it, such as {tensor.cuts[0].source!r}, give {list(tensor.shape)}"
+        )
+
+
+def translate(
+    call: "Call", model: "Model", template: dict[str, Any], saved: core.Saved
+) -> Translation | None:
+    """What to load in place of some of `template`. None if the saved names need no translation."""
+    if not (has_tables() or loaded("peft", "PeftModel")):
+        return None
+    out = Translation()
+    prefixes: tuple[str, ...] = ()
+    for path, module in model.modules:
+        if not (is_transformer(module) or is_peft(module)):
+            continue
+        prefix = model.prefix_of(path)
+        if prefix.startswith(prefixes):
+            continue
+        prefixes += (prefix,)
+        if is_peft(module):
+            _Translator(call, prefix, template, saved, out).add_adapter(module)
+        elif has_tables():
+            _Translator(call, prefix, template, saved, out).add_model(module)
+    return out if out.template or out.covered else None

@@ -1,0 +1,124 @@
+"""The memory into which a saved tensor is loaded, where live tensors are cut from it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from shardkeep._errors import UnsupportedError
+from shardkeep._huggingface.tracing import Cut, Dims
+from shardkeep._introspection import is_dtensor
+from shardkeep._state.adapter import Adapter
+from shardkeep._state.markers import Sharded
+
+if TYPE_CHECKING:
+    from shardkeep._dispatch import Call
+
+
+class _Piece(NamedTuple):
+    """Live memory, as the box of a saved tensor at `offset`."""
+
+    offset: Dims
+    view: torch.Tensor
+
+    def span(self, dim: int) -> tuple[int, int]:
+        return self.offset[dim], self.offset[dim] + self.view.shape[dim]
+
+
+class Held:
+    """The boxes that this rank holds of a live tensor."""
+
+    def __init__(self, call: "Call", name: str, value: Any) -> None:
+        self.is_whole = not (is_dtensor(value) or isinstance(value, Sharded))
+        self.owner = value._owner if isinstance(value, Sharded) else value
+        outer = (
+            value.local if isinstance(value, Sharded) else getattr(value, "_local_tensor", value)
+        )
+        local = call.unwrap(outer)
+        if local is None:
+            raise UnsupportedError(
+                f"{name!r} is made of several tensors, so it cannot be put together from the "
+                "published ones. Load the model before it is quantized"
+            )
+        self.local = local.detach()
+        shape, strides = list(local.shape), list(local.stride())
+        if isinstance(value, Sharded):
+            self._boxes = value._sharding.boxes(shape, strides)
+        elif is_dtensor(value):
+            self._boxes = call.placing(value._spec).boxes(list(value.shape), shape, strides)
+        else:
+            self._boxes = [([0] * len(shape), shape, 0, strides)]
+
+    def pieces(self, cut: Cut) -> list[_Piece]:
+        pieces = []
+        for offset, shape, start, strides in self._boxes:
+            if part := cut.within(offset, shape):
+                steps = zip(part.at, offset, strides, strict=True)
+                first = self.local.storage_offset() + start + sum((a - b) * s for a, b, s in steps)
+                view = self.local.as_strided(
+                    part.along_source(part.size), part.along_source(strides), first
+                )
+                pieces.append(_Piece(part.start, view))
+        return pieces
+
+
+class _Staged(Adapter):
+    """Several pieces of one saved tensor, which the engine loads into one buffer."""
+
+    def __init__(self, shape: Sequence[int], pieces: list[_Piece], holders: list[Held]) -> None:
+        super().__init__()
+        self._shape = shape
+        self._pieces = pieces
+        self._holders = holders
+
+    def capture(self) -> Any:
+        shape, pieces, like = self._shape, self._pieces, self._holders[0].local
+        dims = range(len(shape))
+        cut = [d for d in dims if any(piece.view.shape[d] != shape[d] for piece in pieces)]
+        spans = sorted(piece.span(cut[0]) for piece in pieces) if len(cut) == 1 else []
+        if spans and all(a[1] <= b[0] for a, b in itertools.pairwise(spans)):
+            sizes = [piece.view.shape[cut[0]] for piece in pieces]
+            buffer = torch.cat([piece.view for piece in pieces], cut[0])
+            self._parts = list(buffer.split(sizes, cut[0]))
+            target = Sharded.ranges(buffer, shape, cut[0], [p.span(cut[0]) for p in pieces])
+        else:
+            low = [min((piece.span(d)[0] for piece in pieces), default=0) for d in dims]
+            high = [max((piece.span(d)[1] for piece in pieces), default=0) for d in dims]
+            buffer = like.new_empty([b - a for a, b in zip(low, high, strict=True)])
+            self._parts = [
+                buffer[tuple(slice(*(n - low[d] for n in piece.span(d))) for d in dims)]
+                for piece in pieces
+            ]
+            target = Sharded(buffer, shape, low)
+        self._buffer, self._version = buffer, buffer._version
+        return target
+
+    def restore(self, loaded: Any) -> None:
+        if self._buffer._version == self._version:
+            return
+        for piece, part in zip(self._pieces, self._parts, strict=True):
+            piece.view.copy_(part)
+        # A rank whose shard is empty has been filled too.
+        torch.autograd.graph.increment_version([held.local for held in self._holders])
+
+
+def target_for(shape: Sequence[int], cuts: Sequence[tuple[Held, Cut]]) -> Any:
+    """What stands in a template for the saved tensor of this shape."""
+    pieces = [piece for held, cut in cuts for piece in held.pieces(cut)]
+    if len(cuts) > 1 or len(pieces) > 1:
+        return _Staged(shape, pieces, [held for held, _ in cuts])
+    held = cuts[0][0]
+    nothing = (0,) * len(shape)
+    offset, view = pieces[0] if pieces else (nothing, held.local.as_strided(nothing, nothing))
+    if held.is_whole and view.shape == tuple(shape):
+        return view
+    target = Sharded(view, shape, offset)
+    target._owner = held.owner
+    return target
+
+
+def no_target(shape: Sequence[int], dtype: str) -> Sharded:
+    """What takes a saved tensor and reads none of it."""
+    nothing = [0] * len(shape)
+    return Sharded(torch.empty(nothing, dtype=getattr(torch, dtype), device="cpu"), shape, nothing)

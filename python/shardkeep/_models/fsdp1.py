@@ -1,0 +1,213 @@
+"""FSDP1, whose parameters are ranges of flat tensors.
+
+They are saved and loaded where they lie. Its own state dicts would gather each one first.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep._errors import ArgumentError, UnsupportedError
+from shardkeep._introspection import dotted, is_dtensor, is_instance, loaded
+from shardkeep._models.custom_code import is_neutral
+from shardkeep._models.plain_names import PlainNames
+from shardkeep._state.markers import Sharded
+
+FLAT_PARAMETER = "_flat_param"
+_INNER = "_fsdp_wrapped_module."
+
+
+def _hide_wrapper(_module: nn.Module, values: Any, prefix: str, _metadata: Any) -> None:
+    import_module("torch.distributed.utils")._replace_by_prefix(values, prefix + _INNER, prefix)
+
+
+def _show_wrapper(values: Any, prefix: str, *_: Any) -> None:
+    import_module("torch.distributed.utils")._replace_by_prefix(values, prefix, prefix + _INNER)
+
+
+def _put_whole(name: str, whole: Any, _module: nn.Module, values: Any, prefix: str, _: Any) -> None:
+    values[prefix + name] = whole
+
+
+# What stands in for a wrapper's own hook in each table.
+_HOOKS = {
+    "_state_dict_pre_hooks": None,
+    "_state_dict_hooks": _hide_wrapper,
+    "_load_state_dict_pre_hooks": _show_wrapper,
+    "_load_state_dict_post_hooks": None,
+}
+
+
+@dataclass(frozen=True)
+class Member:
+    """One of the model's parameters, as this rank holds it in a tensor that an optimizer steps."""
+
+    #: More than one if it is tied.
+    names: list[str]
+    shape: Sequence[int]
+    #: Its elements in the stepped tensor, if that is flat, and which of its own is the first.
+    elements: slice | None = None
+    start: int = 0
+    count: int = 0
+    #: Under tensor parallel, the offset and shape of the box that was flattened.
+    within: tuple[Sequence[int], Sequence[int]] | None = None
+
+    def part_of(self, tensor: torch.Tensor) -> Any:
+        """Its part of the stepped tensor, or of one like that."""
+        if self.elements is None:
+            return tensor
+        local = tensor.detach().view(-1)[self.elements]
+        return Sharded.flat(local, self.shape, self.start, self.within)
+
+    def elements_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """Those of the parameter's elements that `elements` has."""
+        if is_dtensor(whole):
+            whole = whole.to_local()
+        elif self.within is not None:
+            whole = whole[tuple(slice(at, at + n) for at, n in zip(*self.within, strict=True))]
+        return whole.detach().reshape(-1)[self.start :][: self.count]
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """A tensor that an optimizer may have been given."""
+
+    parameter: torch.Tensor
+    members: list[Member]
+    #: For a flat one: its elements on this rank. FSDP may be showing others in `parameter`.
+    shard: torch.Tensor | None = None
+
+
+def _under_tensor_parallel(member: Member, spec: Any) -> Member:
+    """FSDP1 has flattened the local tensor of a DTensor with this DTensorSpec."""
+    if not hasattr(spec, "placements"):
+        raise UnsupportedError(f"FSDP1 has flattened {member.names[0]!r}, which is no DTensor")
+    utilities = import_module("torch.distributed.tensor._utils")
+    size, offset = utilities.compute_local_shape_and_global_offset(
+        spec.shape, spec.mesh, spec.placements
+    )
+    return replace(member, shape=spec.shape, within=(offset, size))
+
+
+class Units:
+    """The FSDP1 wrappers of a model. There may be none."""
+
+    def __init__(self, modules: Sequence[tuple[str, nn.Module]], plain: PlainNames) -> None:
+        self._wrappers = {
+            id(module): module
+            for _, module in modules
+            if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+        }
+        self._handles = [(w, w._handle) for w in self._wrappers.values() if w._handle is not None]
+        self._paths: defaultdict[int, list[str]] = defaultdict(list)
+        for name, module in modules if self._handles else ():
+            self._paths[id(module)].append(plain(name))
+        if loaded("torch.distributed.fsdp", "FullyShardedDataParallel") is not None:
+            self._refuse_strays(modules)
+        for _, handle in self._handles:
+            # As before a forward pass, a parameter whose `data` was replaced is written back.
+            if handle._use_orig_params and handle._writeback_orig_params():
+                handle._use_sharded_views()
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers)
+
+    def _refuse_strays(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
+        """A module from within a wrapper lacks its parameters, or shows only shards of them."""
+        wrapped = tuple(
+            f"{name}." if name else "" for name, m in modules if id(m) in self._wrappers
+        )
+        for name, module in modules:
+            if f"{name}.".startswith(wrapped):
+                continue
+            has_views = vars(module).get("_fsdp_use_orig_params") is False and any(
+                isinstance(value, torch.Tensor) for value in vars(module).values()
+            )
+            if has_views or any(hasattr(p, "_fsdp_flattened") for p in module._parameters.values()):
+                raise ArgumentError(
+                    "FSDP1 keeps this module's parameters in a wrapper around it. Pass that wrapper"
+                )
+
+    def stepped(self) -> Iterator[Stepped]:
+        for _, handle in self._handles:
+            flat = handle.flat_param
+            shard = (flat._local_shard if hasattr(flat, "_local_shard") else flat).detach()
+            members = [self._member(flat, i) for i in range(flat._num_params)]
+            if flat._params is None:
+                yield Stepped(flat, members, shard)
+                continue
+            for parameter, member in zip(flat._params, members, strict=True):
+                own = shard[member.elements]
+                whole = replace(member, elements=slice(None))
+                shown = own if handle.uses_sharded_strategy else own.view(parameter.shape)
+                yield Stepped(parameter, [whole], shown)
+
+    def _member(self, flat: Any, i: int) -> Member:
+        info, place = flat._param_infos[i], flat._shard_param_infos[i]
+        holders = [info] + [
+            tie
+            for tie in flat._shared_param_infos
+            if tie.prim_module is info.module and tie.prim_param_name == info.param_name
+        ]
+        names = [dotted(path, h.param_name) for h in holders for path in self._paths[id(h.module)]]
+        if not flat._contiguities[i]:
+            raise UnsupportedError(f"{names[0]!r} is not contiguous, and FSDP1 has flattened it")
+        member = Member(names, flat._shapes[i], slice(0, 0))
+        if (spec := flat._param_extensions[i]) is not None:
+            member = _under_tensor_parallel(member, spec)
+        if not place.in_shard:
+            return member
+        first, count = place.offset_in_shard, place.numel_in_shard
+        elements = slice(first, first + count)
+        return replace(member, elements=elements, start=place.intra_param_start_idx, count=count)
+
+    @contextmanager
+    def as_modules(self, gathered: tuple[str, ...]) -> Iterator[None]:
+        """Makes state_dict and load_state_dict treat the wrappers as ordinary modules.
+
+        The program's own hooks stay. state_dict has the parameters under `gathered` whole.
+        """
+        with ExitStack() as stack:
+            for module, name, whole in self._gather(gathered):
+                hook = stack.enter_context(
+                    module._register_state_dict_hook(partial(_put_whole, name, whole))
+                )
+                module._state_dict_hooks.move_to_end(hook.id, last=False)
+            for wrapper in self._wrappers.values():
+                for table, stand_in in _HOOKS.items():
+                    hooks = getattr(wrapper, table)
+                    stack.callback(setattr, wrapper, table, hooks)
+                    own = {key: stand_in if is_neutral(h) else h for key, h in hooks.items()}
+                    setattr(wrapper, table, OrderedDict((k, h) for k, h in own.items() if h))
+            yield
+
+    def _gather(self, prefixes: tuple[str, ...]) -> list[tuple[Any, str, torch.Tensor]]:
+        found = []
+        for wrapper, handle in self._handles if prefixes else ():
+            flat = handle.flat_param
+            wanted = [
+                (info.module, info.param_name)
+                for info in (*flat._param_infos, *flat._shared_param_infos)
+                for path in self._paths[id(info.module)]
+                if dotted(path, info.param_name).startswith(prefixes)
+            ]
+            if wanted:
+                with wrapper.summon_full_params(wrapper, recurse=False, writeback=False):
+                    found += [(m, name, getattr(m, name).detach().clone()) for m, name in wanted]
+        return found
+
+    def drop_gathered(self) -> None:
+        """After a forward pass, FSDP may keep whole parameters, and would not gather them again."""
+        for wrapper, handle in self._handles:
+            gathered = hasattr(handle.flat_param, "_full_param_padded")
+            if gathered and handle.uses_sharded_strategy and not handle.needs_unshard():
+                import_module("torch.distributed.fsdp._runtime_utils")._reshard(
+                    wrapper, handle, True
+                )

@@ -1,0 +1,186 @@
+"""A data loader's position, in a form that does not depend on the number of ranks.
+
+DistributedSampler deals one order out to the ranks, a sample each in turn. Ranks that have had
+equally many batches have therefore had a prefix of that order, and its length is the position.
+"""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from shardkeep._errors import ArgumentError, MismatchError, UnsupportedError
+from shardkeep._introspection import is_instance, loaded, type_name
+
+_TORCHDATA = "torchdata.stateful_dataloader"
+_SAME_RANKS = "torchdata's StatefulDataLoader, in a PerRank, resumes it on the same ranks"
+
+
+class ResumableLoader:
+    """A DataLoader with a DistributedSampler, whose position loads on any number of ranks.
+
+    Iterate over this object in place of the loader, and put it in the state. An iteration gives
+    the rest of the current epoch, and the next epoch begins when it ends.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._sampler = _sampler_of(loader)
+        self._seeded_by = loader.generator
+        self._share = _Share()
+        self._loader = _drawing_from(self._share, loader)
+        batches = loader.batch_sampler
+        self._batch_size: int = 1 if batches is None else batches.batch_size
+        self._batches = len(loader)
+        # The samples of that epoch's order that the ranks together have had.
+        self._epoch, self._consumed = self.epoch, 0
+        self._just_loaded = False
+        # The iteration whose prefetched batches follow on from the position.
+        self._leader: object = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next iteration. It is the sampler's, whose `set_epoch` moves it."""
+        return int(self._sampler.epoch)
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch."""
+        return self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        leader = object()
+        # A load, or another iteration, may move the position between two batches.
+        while self._leader is not leader:
+            self._deal()
+            self._leader = leader
+            for batch in self._loader:
+                step = self._batch_size * self._sampler.num_replicas
+                self._consumed = min(self._consumed + step, len(self._sampler.dataset))
+                yield batch
+                if self._leader is not leader:
+                    break
+        self._sampler.set_epoch(max(self.epoch, self._epoch + 1))
+        self._epoch, self._consumed = self.epoch, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        # A tensor, because a load on other ranks refuses one that differed between the ranks.
+        return {"position": torch.tensor(self._position(), device="cpu"), "order": self._order()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        epoch, consumed = state["position"].tolist()
+        if consumed > 0 and state["order"] != self._order():
+            raise MismatchError(
+                f"the loader was saved within an epoch of the order {state['order']}, and its "
+                f"order is now {self._order()}, so samples would be repeated and skipped"
+            )
+        self._sampler.set_epoch(epoch)
+        self._epoch, self._consumed = epoch, consumed
+        self._just_loaded = True
+        self._leader = None
+
+    def _position(self) -> tuple[int, int]:
+        return self.epoch, self._consumed if self.epoch == self._epoch else 0
+
+    def _order(self) -> dict[str, Any]:
+        sampler = self._sampler
+        seed = int(sampler.seed) if sampler.shuffle else None
+        return {"samples": len(sampler.dataset), "seed": seed}
+
+    def _deal(self) -> None:
+        """Gives this rank its share of what the epoch has left."""
+        if self._just_loaded and self.epoch < self._epoch:
+            raise ArgumentError(
+                f"the loader has resumed in epoch {self._epoch}, and `set_epoch` has put its "
+                f"sampler back to epoch {self.epoch}. Start the loop at the loader's `epoch`"
+            )
+        self._just_loaded = False
+        self._epoch, self._consumed = self._position()
+        sampler, ranks = self._sampler, self._sampler.num_replicas
+        whole = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+        whole.set_epoch(self._epoch)
+        order = list(whole)
+        left = len(order) - self._consumed
+        each = left // ranks if sampler.drop_last else -(-left // ranks)
+        first = self._consumed + sampler.rank
+        self._share.indices = [order[(first + i * ranks) % len(order)] for i in range(each)]
+        # The workers' seed. A DataLoader draws it from torch's default generator, and after a
+        # resume within an epoch that would be a draw which the uninterrupted job never made.
+        seed = (self._seeded_by or torch).initial_seed()
+        self._loader.generator.manual_seed(
+            random.Random(f"{seed} {self._epoch} {first}").getrandbits(63)
+        )
+
+
+class _Share:
+    """A sampler whose indices can be replaced, since a DataLoader keeps its sampler for good."""
+
+    def __init__(self) -> None:
+        self.indices: list[int] = []
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+def _drawing_from(share: _Share, loader: Any) -> Any:
+    """A copy of the loader with that sampler, and with no iteration under way."""
+    twin, batches = copy.copy(loader), loader.batch_sampler
+    if batches is not None:
+        batches = type(batches)(share, batches.batch_size, batches.drop_last)
+    vars(twin).update(
+        sampler=share,
+        batch_sampler=batches,
+        generator=torch.Generator(torch.get_default_device()),
+        _iterator=None,
+    )
+    if is_instance(loader, _TORCHDATA, "StatefulDataLoader"):
+        twin.load_state_dict({})
+        twin.next_iter_state = None
+    return twin
+
+
+def _iterates_as(value: object, *kinds: Any) -> bool:
+    """Whether its class has the `__iter__` of one of these, of which any may be None."""
+    own = getattr(type(value), "__iter__", None)
+    return any(kind is not None and own is kind.__iter__ for kind in kinds)
+
+
+def _sampler_of(loader: Any) -> Any:
+    """Refuses a loader of which the ranks do not take a prefix of one order."""
+    if not isinstance(loader, DataLoader):
+        raise ArgumentError(f"a ResumableLoader needs a DataLoader, not a {type_name(loader)}")
+    if isinstance(loader.dataset, IterableDataset):
+        raise UnsupportedError(
+            f"an iterable dataset has no position that other ranks could take over. {_SAME_RANKS}"
+        )
+    if is_instance(loader, _TORCHDATA, "StatefulDataLoader") and hasattr(
+        loader.dataset, "state_dict"
+    ):
+        raise UnsupportedError(
+            f"the dataset has a state on each rank, which others cannot take over. {_SAME_RANKS}"
+        )
+    if loader.num_workers > 0 and not getattr(loader, "in_order", True):
+        raise UnsupportedError("with `in_order=False`, a count of batches does not say which came")
+    samplers = f"{_TORCHDATA}.sampler"
+    batches = loader.batch_sampler
+    if batches is not None and type(batches) not in (
+        BatchSampler,
+        loaded(samplers, "BatchSampler"),
+    ):
+        raise UnsupportedError(
+            f"a {type_name(batches)} makes batches in its own way. {_SAME_RANKS}"
+        )
+    sampler = loader.sampler if batches is None else batches.sampler
+    if not _iterates_as(
+        sampler, DistributedSampler, loaded(samplers, "StatefulDistributedSampler")
+    ):
+        raise UnsupportedError(
+            f"a ResumableLoader needs the order of a DistributedSampler, not that of a "
+            f"{type_name(sampler)}. A process that is alone passes "
+            "`DistributedSampler(dataset, num_replicas=1, rank=0)`"
+        )
+    return sampler

@@ -1,0 +1,172 @@
+"""Objects that hold tensors and are no dict, list or tuple. Each is saved as the map of its parts.
+
+Where a mapping would not do in its place, the map also has a `Composite` under `CLASS_KEY`.
+"""
+
+import argparse
+import collections
+import types
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from shardkeep._adapters.templates import has_layout
+from shardkeep._adapters.tensor_subclass import KIND, whole_from
+from shardkeep._errors import CorruptError, Error, UnsupportedError
+from shardkeep._introspection import is_config
+from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable
+from shardkeep._values.user_classes import (
+    FAMILIES,
+    Classes,
+    adopt,
+    attributes_of,
+    family_of,
+    name_of,
+)
+
+_COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
+_COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
+_SPARSE = {
+    "torch.sparse_coo": (torch.sparse_coo, ("_indices", "_values")),
+    "torch.sparse_csr": (torch.sparse_csr, _COMPRESSED_ROWS),
+    "torch.sparse_bsr": (torch.sparse_bsr, _COMPRESSED_ROWS),
+    "torch.sparse_csc": (torch.sparse_csc, _COMPRESSED_COLUMNS),
+    "torch.sparse_bsc": (torch.sparse_bsc, _COMPRESSED_COLUMNS),
+}
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
+
+
+def is_packed(value: object) -> bool:
+    """Whether it is a sparse or a quantized tensor, whose parts a load cannot fill in place."""
+    return isinstance(value, torch.Tensor) and (value.is_quantized or str(value.layout) in _SPARSE)
+
+
+def _packed_parts(tensor: torch.Tensor) -> dict[Any, Any]:
+    tensor, shape = tensor.detach(), list(tensor.shape)
+    if not tensor.is_quantized:
+        layout = str(tensor.layout)
+        parts = {name.lstrip("_"): getattr(tensor, name)() for name in _SPARSE[layout][1]}
+        coalesced = tensor.is_sparse and tensor.is_coalesced()
+        return parts | {CLASS_KEY: Composite("sparse", layout, [shape, coalesced])}
+    if tensor.dtype not in _QUANTIZED:
+        raise UnsupportedError(f"a quantized tensor of {tensor.dtype} is not supported")
+    if tensor.qscheme() == torch.per_tensor_affine:
+        parts, details = {}, [tensor.q_scale(), tensor.q_zero_point()]
+    else:
+        parts = {
+            "scales": tensor.q_per_channel_scales(),
+            "zero_points": tensor.q_per_channel_zero_points(),
+        }
+        details = [tensor.q_per_channel_axis()]
+    tag = Composite("quantized", str(tensor.dtype), details)
+    return {"integers": tensor.int_repr(), **parts, CLASS_KEY: tag}
+
+
+def _sparse(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
+    layout, names = _SPARSE[tag.name]
+    shape, coalesced = tag.details
+    given = [parts[name.lstrip("_")] for name in names]
+    # An index out of range would be a write out of bounds later.
+    if layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(
+            given[0], given[1], shape, is_coalesced=coalesced, check_invariants=True
+        )
+    return torch.sparse_compressed_tensor(
+        given[0], given[1], given[2], shape, layout=layout, check_invariants=True
+    )
+
+
+def _quantized(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
+    if "scales" not in parts:
+        return torch._make_per_tensor_quantized_tensor(parts["integers"], *tag.details)
+    return torch._make_per_channel_quantized_tensor(
+        parts["integers"], parts["scales"], parts["zero_points"], *tag.details
+    )
+
+
+def _own_entries(value: object) -> Any:
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    return value if isinstance(value, Mapping) and not is_config(value) else None
+
+
+def numbered(value: Any) -> dict[Any, Any] | None:
+    """The parts of a deque, or of a dict with other keys than strings and integers."""
+    if type(value) is collections.deque:
+        return dict(enumerate(value)) | {CLASS_KEY: Composite("deque", "", value.maxlen)}
+    if type(value) is dict and not all(type(key) in (str, int) for key in value):
+        return dict(enumerate(value.values())) | {CLASS_KEY: Composite("dict", "", list(value))}
+    return None
+
+
+def parts_of(value: Any, loads: bool) -> Any:
+    """The mapping with the parts of a value that may hold tensors, or None.
+
+    A template's has no class, since the value may have been saved as a dict.
+    """
+    if type(value) in (dict, collections.deque):
+        # A load replaces it, since the saved one may have other items.
+        parts = None if loads else numbered(value)
+        if has_layout(parts):
+            raise UnsupportedError(
+                "a load could not find the shards or the objects in it. Put them in a list, or in "
+                "a dict whose keys are strings or integers"
+            )
+        return parts
+    if (entries := _own_entries(value)) is not None:
+        return entries
+    if is_packed(value):
+        return None if loads else _packed_parts(value)
+    family = family_of(value)
+    if family not in ("dataclass", "namedtuple") or isinstance(value, Composite | Unrestorable):
+        return None
+    parts = attributes_of(value)
+    return parts if loads else parts | {CLASS_KEY: Composite(family, name_of(type(value)))}
+
+
+def compose(entries: dict[Any, Any], classes: Classes) -> Any:
+    """The object that a saved map stands for, or the map if the program lacks its class."""
+    tag = entries.get(CLASS_KEY)
+    if not isinstance(tag, Composite):
+        return entries
+    parts = {key: part for key, part in entries.items() if key != CLASS_KEY}
+    try:
+        if tag.kind in FAMILIES:
+            return classes.make(tag.kind, tag.name, parts)
+        if tag.kind == "deque":
+            return collections.deque((parts[i] for i in range(len(parts))), tag.details)
+        if tag.kind == "dict":
+            return {key: parts[i] for i, key in enumerate(tag.details)}
+        if tag.kind == "sparse":
+            return _sparse(tag, parts)
+        if tag.kind == "quantized":
+            return _quantized(tag, parts)
+        if tag.kind == KIND:
+            whole = whole_from(tag, parts, classes)
+            return entries if whole is None else whole
+    except Error:
+        raise
+    except Exception as error:
+        raise CorruptError(f"its parts make no {tag.name or tag.kind!r}: {error!r}") from error
+    raise UnsupportedError(f"it is of the kind {tag.kind!r}, which this release does not know")
+
+
+def refill(old: Any, new: Any) -> Any:
+    """What takes the place of `old` in a template, where `new` was saved."""
+    if is_packed(old) and is_packed(new) and (old.layout, old.dtype) == (new.layout, new.dtype):
+        if old.shape != new.shape:
+            return new.to(old.device)
+        with torch.no_grad():
+            if not old.is_quantized:
+                old.resize_as_sparse_(new)
+            return old.copy_(new)
+    own = _own_entries(old)
+    if own is not None and own is new:
+        return old
+    if type(old) is dict or not isinstance(own, MutableMapping) or type(new) is not dict:
+        return adopt(old, new)
+    own.clear()
+    for key, value in new.items():
+        own[key] = value
+    return old
