@@ -8,6 +8,7 @@
 A collective call is made by every rank, in the same order, and succeeds or fails on all of them.
 """
 
+from shardkeep._adapters.generators import RngState
 from shardkeep._api import (
     SaveHandle,
     async_save,
@@ -50,7 +51,7 @@ from shardkeep._reports import (
     VerifyReport,
 )
 from shardkeep._resumable_loader import ResumableLoader
-from shardkeep._state.markers import ModelState, OptimizerState, PerRank, RngState, Sharded
+from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
 from shardkeep._stores import Location, S3Store
 from shardkeep._tools import diff, list_checkpoints, prune, verify
 from shardkeep._values.codec import Opaque

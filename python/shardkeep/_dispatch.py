@@ -9,24 +9,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardkeep._adapters.generators import GeneratorAdapter
 from shardkeep._adapters.module.adapter import ModelAdapter
 from shardkeep._adapters.optimizer.adapter import OptimizerAdapter, named_parameters_of
 from shardkeep._adapters.scheduler import SchedulerAdapter
-from shardkeep._adapters.stateful import StateDictAdapter, StatefulAdapter, TorchdataAdapter
+from shardkeep._adapters.sharded_tensor import from_sharded_tensor, is_sharded_tensor
+from shardkeep._adapters.state_dict import StateDictAdapter
+from shardkeep._adapters.stateful import StatefulAdapter
 from shardkeep._adapters.tensor_subclass import SubclassAdapter, place_of
+from shardkeep._adapters.torchdata_loader import TorchdataAdapter
 from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
 from shardkeep._extension import core
 from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, loaded, type_name
 from shardkeep._models.frameworks import unwrapped
-from shardkeep._models.fsdp1 import Member, Stepped
 from shardkeep._models.model import Model, is_stage, module_of
+from shardkeep._models.parameters import Member, Stepped
 from shardkeep._notices import warn
 from shardkeep._ranks import Ranks, ranks_of
-from shardkeep._state.adapter import Adapter, GeneratorAdapter
+from shardkeep._state.adapter import Adapter
 from shardkeep._state.composites import compose, is_packed, parts_of, refill
 from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
 from shardkeep._state.materializer import StandIns
-from shardkeep._state.tensors import from_sharded_tensor, is_sharded_tensor, placing, unwrap
+from shardkeep._state.tensors import placing, unwrap
 from shardkeep._values.codec import Values
 from shardkeep._values.user_classes import Classes
 from shardkeep._versions import is_versioned

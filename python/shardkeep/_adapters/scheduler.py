@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardkeep._adapters.class_checks import TOPIC, another_kind, is_known_relative
-from shardkeep._adapters.templates import Follower, has_layout
+from shardkeep._adapters.templates import Follower
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._models.frameworks import groups_of, unwrapped
 from shardkeep._state.adapter import BLANK, Adapter
+from shardkeep._state.markers import has_layout
 from shardkeep._values.user_classes import name_of
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardkeep._extension import core
-from shardkeep._introspection import SCALARS, is_config, is_dtensor, is_stateful, leaves
+from shardkeep._introspection import is_config, is_dtensor, is_stateful, leaves
 from shardkeep._state.adapter import BLANK, Remarks
-from shardkeep._state.markers import PerRank, Sharded
+from shardkeep._state.markers import has_layout
 from shardkeep._values.codec import CLASS_KEY, dtype_named
 from shardkeep._values.user_classes import attributes_of, copy_with, family_of
 from shardkeep._versions import attach, is_versioned
@@ -53,17 +53,6 @@ class Outline:
 
     def is_sequence(self) -> bool:
         return self.kind is not dict and self.children.keys() == set(range(len(self.children)))
-
-
-def has_layout(value: Any) -> bool:
-    """Whether it holds a shard or a live object, which no checkpoint can make anew."""
-    return any(
-        is_dtensor(leaf)
-        or isinstance(leaf, Sharded | PerRank | torch.Generator)
-        or is_stateful(leaf)
-        for _, leaf in leaves(value)
-        if type(leaf) is not torch.Tensor and type(leaf) not in SCALARS
-    )
 
 
 class Follower:

@@ -17,14 +17,14 @@ from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
 from shardkeep._state.adapter import Adapter
+from shardkeep._state.composites import KIND, class_of, unflatten
 from shardkeep._state.markers import Sharded
 from shardkeep._values.codec import CLASS_KEY, Composite, dtype_named
-from shardkeep._values.user_classes import Classes, name_of
+from shardkeep._values.user_classes import name_of
 
 if TYPE_CHECKING:
     from shardkeep._dispatch import Call
 
-KIND = "tensor"
 TOPIC = "class"
 # The names of flat parts that have a few elements for each block of the flattened tensor. Shapes
 # alone cannot tell those from a table of a fixed size.
@@ -105,30 +105,11 @@ def _mapped(context: Any, old: Any, new: Any) -> Any:
     return context
 
 
-def _unflatten(kind: Any, parts: Mapping[str, Any], context: Any, shape: Sequence[int]) -> Any:
-    strides = torch.empty(shape, device="meta").stride()
-    return kind.__tensor_unflatten__(dict(parts), context, torch.Size(shape), strides)
-
-
-def _class_of(tag: Composite, classes: Classes) -> Any:
-    kind = classes.find(tag.name)
-    is_fit = kind and issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
-    return kind if is_fit else None
-
-
-def whole_from(tag: Composite, parts: Mapping[str, Any], classes: Classes) -> Any:
-    """None if the program lacks its class, or if the parts are those of a sharded tensor."""
-    kind = _class_of(tag, classes)
-    if kind is None or tag.details["sharded"] is not None:
-        return None
-    return _unflatten(kind, parts, tag.details["context"], tag.details["shape"])
-
-
 def empty_from(
     call: "Call", tag: Composite, saved: Mapping[Any, core.SavedTensor | None], like: Any
 ) -> Any:
     """A tensor of the saved class and parts, on the device and the ranks of `like`."""
-    kind = _class_of(tag, call.classes)
+    kind = class_of(tag, call.classes)
     if kind is None:
         raise MismatchError(f"it was saved as a {tag.name!r}, which the program has not imported")
     shape = tag.details["shape"]
@@ -150,9 +131,7 @@ def empty_from(
             size = own.size
         parts[name] = torch.empty(size, dtype=dtype_named(tensor.dtype), device=device)
     local_shape = shape if place is None else place.size
-    local = _unflatten(
-        kind, parts, _mapped(tag.details["context"], shape, local_shape), local_shape
-    )
+    local = unflatten(kind, parts, _mapped(tag.details["context"], shape, local_shape), local_shape)
     if not is_dtensor(like) or list(like.shape) != shape:
         return local
     return type(like).from_local(

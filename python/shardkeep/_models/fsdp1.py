@@ -6,7 +6,7 @@ They are saved and loaded where they lie. Its own state dicts would gather each 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._introspection import dotted, is_dtensor, is_instance, loaded
+from shardkeep._introspection import dotted, is_instance, loaded
 from shardkeep._models.custom_code import is_neutral
+from shardkeep._models.parameters import Member, Stepped
 from shardkeep._models.plain_names import PlainNames
-from shardkeep._state.markers import Sharded
 
 FLAT_PARAMETER = "_flat_param"
 _INNER = "_fsdp_wrapped_module."
@@ -43,46 +43,6 @@ _HOOKS = {
     "_load_state_dict_pre_hooks": _show_wrapper,
     "_load_state_dict_post_hooks": None,
 }
-
-
-@dataclass(frozen=True)
-class Member:
-    """One of the model's parameters, as this rank holds it in a tensor that an optimizer steps."""
-
-    #: More than one if it is tied.
-    names: list[str]
-    shape: Sequence[int]
-    #: Its elements in the stepped tensor, if that is flat, and which of its own is the first.
-    elements: slice | None = None
-    start: int = 0
-    count: int = 0
-    #: Under tensor parallel, the offset and shape of the box that was flattened.
-    within: tuple[Sequence[int], Sequence[int]] | None = None
-
-    def part_of(self, tensor: torch.Tensor) -> Any:
-        """Its part of the stepped tensor, or of one like that."""
-        if self.elements is None:
-            return tensor
-        local = tensor.detach().view(-1)[self.elements]
-        return Sharded.flat(local, self.shape, self.start, self.within)
-
-    def elements_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """Those of the parameter's elements that `elements` has."""
-        if is_dtensor(whole):
-            whole = whole.to_local()
-        elif self.within is not None:
-            whole = whole[tuple(slice(at, at + n) for at, n in zip(*self.within, strict=True))]
-        return whole.detach().reshape(-1)[self.start :][: self.count]
-
-
-@dataclass(frozen=True)
-class Stepped:
-    """A tensor that an optimizer may have been given."""
-
-    parameter: torch.Tensor
-    members: list[Member]
-    #: For a flat one: its elements on this rank. FSDP may be showing others in `parameter`.
-    shard: torch.Tensor | None = None
 
 
 def _under_tensor_parallel(member: Member, spec: Any) -> Member:

@@ -13,7 +13,8 @@ from shardkeep._errors import ArgumentError
 from shardkeep._introspection import dotted, is_instance, type_name
 from shardkeep._models.custom_code import edits_on_save, overrides
 from shardkeep._models.frameworks import unwrapped
-from shardkeep._models.fsdp1 import FLAT_PARAMETER, Member, Stepped, Units
+from shardkeep._models.fsdp1 import FLAT_PARAMETER, Units
+from shardkeep._models.parameters import Member, Stepped
 from shardkeep._models.plain_names import PlainNames
 from shardkeep._state.markers import Sharded
 

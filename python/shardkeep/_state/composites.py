@@ -6,15 +6,14 @@ Where a mapping would not do in its place, the map also has a `Composite` under 
 import argparse
 import collections
 import types
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
-from shardkeep._adapters.templates import has_layout
-from shardkeep._adapters.tensor_subclass import KIND, whole_from
 from shardkeep._errors import CorruptError, Error, UnsupportedError
 from shardkeep._introspection import is_config
+from shardkeep._state.markers import has_layout
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable
 from shardkeep._values.user_classes import (
     FAMILIES,
@@ -34,6 +33,7 @@ _SPARSE = {
     "torch.sparse_csc": (torch.sparse_csc, _COMPRESSED_COLUMNS),
     "torch.sparse_bsc": (torch.sparse_bsc, _COMPRESSED_COLUMNS),
 }
+KIND = "tensor"
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
 
 
@@ -170,3 +170,22 @@ def refill(old: Any, new: Any) -> Any:
     for key, value in new.items():
         own[key] = value
     return old
+
+
+def unflatten(kind: Any, parts: Mapping[str, Any], context: Any, shape: Sequence[int]) -> Any:
+    strides = torch.empty(shape, device="meta").stride()
+    return kind.__tensor_unflatten__(dict(parts), context, torch.Size(shape), strides)
+
+
+def class_of(tag: Composite, classes: Classes) -> Any:
+    kind = classes.find(tag.name)
+    is_fit = kind and issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
+    return kind if is_fit else None
+
+
+def whole_from(tag: Composite, parts: Mapping[str, Any], classes: Classes) -> Any:
+    """None if the program lacks its class, or if the parts are those of a sharded tensor."""
+    kind = class_of(tag, classes)
+    if kind is None or tag.details["sharded"] is not None:
+        return None
+    return unflatten(kind, parts, tag.details["context"], tag.details["shape"])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from shardkeep._extension import core
-from shardkeep._state.adapter import DefaultGenerators
+from shardkeep._introspection import SCALARS, is_dtensor, is_stateful, leaves
 
 
 class PerRank:
@@ -95,11 +95,12 @@ class OptimizerState:
         self._optimizers = _several(optimizer)
 
 
-class RngState(PerRank):
-    """This rank's generators: torch's on the CPU and the current GPU, NumPy's and `random`'s.
-
-    On another world size, ranks that existed get theirs, and new ranks keep their own seed.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(DefaultGenerators(), on_resize="keep")
+def has_layout(value: Any) -> bool:
+    """Whether it holds a shard or a live object, which no checkpoint can make anew."""
+    return any(
+        is_dtensor(leaf)
+        or isinstance(leaf, Sharded | PerRank | torch.Generator)
+        or is_stateful(leaf)
+        for _, leaf in leaves(value)
+        if type(leaf) is not torch.Tensor and type(leaf) not in SCALARS
+    )

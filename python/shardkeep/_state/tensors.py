@@ -1,7 +1,6 @@
 """torch's distributed tensors and tensor subclasses."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from shardkeep._errors import ArgumentError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._introspection import is_instance
 from shardkeep._ranks import Ranks
-from shardkeep._state.adapter import Adapter
-from shardkeep._state.markers import Sharded
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -73,41 +70,3 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
         in_job = [ranks.of_global[member] for member in members]
         return core.Placing(own.shape, in_job, names, axes, rank, True)
     return core.Placing(own.shape, members, names, axes, dist.get_rank(), False)
-
-
-def is_sharded_tensor(value: object) -> bool:
-    return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
-
-
-class JoinedShards(Adapter):
-    """Several shards of a ShardedTensor on one rank, which the engine takes as one copy."""
-
-    def __init__(self, shape: Sequence[int], shards: Sequence[Any]) -> None:
-        super().__init__()
-        self._shape = shape
-        self._tensors = [shard.tensor for shard in shards]
-        boxes = [(shard.metadata.shard_offsets, shard.metadata.shard_sizes) for shard in shards]
-        cut = {d for _, sizes in boxes for d, size in enumerate(sizes) if size != shape[d]}
-        if len(cut) != 1:
-            raise UnsupportedError("a rank may hold several shards only if one dimension is cut")
-        self._dim = dim = cut.pop()
-        self._ranges = [(offsets[dim], offsets[dim] + sizes[dim]) for offsets, sizes in boxes]
-
-    def capture(self) -> Any:
-        joined = torch.cat([tensor.detach() for tensor in self._tensors], self._dim)
-        return Sharded.ranges(joined, self._shape, self._dim, self._ranges)
-
-    def restore(self, loaded: Any) -> None:
-        pieces = loaded.local.split([stop - start for start, stop in self._ranges], self._dim)
-        for tensor, piece in zip(self._tensors, pieces, strict=True):
-            tensor.detach().copy_(piece)
-
-
-def from_sharded_tensor(tensor: Any) -> Sharded | JoinedShards:
-    shape, shards = tensor.size(), tensor.local_shards()
-    if len(shards) > 1:
-        return JoinedShards(shape, shards)
-    if shards:
-        return Sharded(shards[0].tensor, shape, shards[0].metadata.shard_offsets)
-    nothing = [0] * len(shape)
-    return Sharded(torch.empty(nothing, dtype=tensor.dtype, device="cpu"), shape, nothing)

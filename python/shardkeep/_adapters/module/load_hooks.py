@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._errors import MismatchError
 from shardkeep._introspection import is_dtensor
-from shardkeep._models.fsdp1 import Member
 from shardkeep._models.model import Model
+from shardkeep._models.parameters import Member
 from shardkeep._state.materializer import StandIns
 
 

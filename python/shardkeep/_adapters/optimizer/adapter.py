@@ -26,13 +26,13 @@ from shardkeep._adapters.optimizer.tables import (
     root_of,
     settings_of,
 )
-from shardkeep._adapters.templates import has_layout
 from shardkeep._deferred_saves import can_hold
 from shardkeep._errors import ArgumentError
 from shardkeep._extension import core
 from shardkeep._introspection import type_name
-from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._models.parameters import Member, Stepped
 from shardkeep._state.adapter import Adapter
+from shardkeep._state.markers import has_layout
 from shardkeep._values.user_classes import name_of
 
 if TYPE_CHECKING:

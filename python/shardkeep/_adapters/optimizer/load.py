@@ -15,7 +15,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import SCALARS, leaves, local_of
 from shardkeep._models.frameworks import groups_of
-from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._models.parameters import Member, Stepped
 from shardkeep._state.adapter import BLANK
 
 if TYPE_CHECKING:

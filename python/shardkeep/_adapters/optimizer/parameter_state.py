@@ -13,7 +13,7 @@ from shardkeep._adapters.templates import Keys, Outline
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
-from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._models.parameters import Member, Stepped
 from shardkeep._state.adapter import BLANK, Note
 from shardkeep._values.codec import dtype_named
 

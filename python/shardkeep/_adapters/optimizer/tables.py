@@ -10,7 +10,7 @@ from shardkeep._errors import UnsupportedError
 from shardkeep._introspection import is_instance
 from shardkeep._models.custom_code import has_hooks, overrides
 from shardkeep._models.frameworks import groups_of
-from shardkeep._models.fsdp1 import Member, Stepped
+from shardkeep._models.parameters import Member, Stepped
 
 # The table with the state of the optimizer itself, or of the one that a wrapper has within.
 MAIN = "state"

@@ -7,7 +7,7 @@ from shardkeep._adapters.optimizer.tables import settings_of
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._models.frameworks import groups_of
-from shardkeep._models.fsdp1 import Stepped
+from shardkeep._models.parameters import Stepped
 from shardkeep._models.plain_names import without_wrappers
 
 _GROUPS = "param_groups"
