@@ -1,7 +1,7 @@
 """One call: what the extension asks about the objects in its states, and what those share."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,6 @@ from shardkeep._adapters.stateful import StatefulAdapter
 from shardkeep._adapters.tensor_subclass import SubclassAdapter, place_of
 from shardkeep._adapters.torchdata_loader import TorchdataAdapter
 from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
-from shardkeep._extension import core
 from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, loaded, type_name
 from shardkeep._models.frameworks import unwrapped
 from shardkeep._models.model import Model, is_stage, module_of
@@ -28,11 +27,10 @@ from shardkeep._notices import warn
 from shardkeep._ranks import Ranks, ranks_of
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.composites import compose, is_packed, parts_of, refill
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
-from shardkeep._state.materializer import StandIns
-from shardkeep._state.tensors import placing, unwrap
+from shardkeep._state.tensors import unwrap
 from shardkeep._values.codec import Values
-from shardkeep._values.user_classes import Classes
 from shardkeep._versions import is_versioned
 
 # In the order of OnResize.
@@ -40,11 +38,11 @@ _ON_RESIZE = ("error", "skip", "all", "keep")
 _SHOWN_NAMES = 5
 
 
-class Call:
+class Call(CallContext):
     def __init__(self, ranks: Ranks, state: object, options: dict[str, Any], loads: bool) -> None:
         """Takes those of the options that the extension does not know."""
+        super().__init__(ranks, options.pop("device", None) if loads else None)
         self.communicator = ranks.communicator
-        self._ranks = ranks
         self._state = state
         allow_pickle = options.pop("allow_pickle", False) is True
         # For shardkeep.compat: an optimizer without a model has its own state_dict saved.
@@ -55,15 +53,8 @@ class Call:
         # What the names within each PerRank start with.
         self._per_rank: tuple[str, ...] = ()
 
-        self.classes = Classes()
         rank = f"rank {self.communicator.rank} of {self.communicator.size}"
         self.values = Values(allow_pickle, self.classes, rank)
-        self.stand_ins = StandIns(options.pop("device", None) if loads else None)
-        self.after_load: list[Callable[[], None]] = []
-        # By the id of each optimizer that an adapter has loaded, whether it has got its rates.
-        self.has_rates: dict[int, bool] = {}
-        self.deferred_optimizers: list[Any] = []
-        self.unfilled: list[str] = []
 
     def _models_of(self, parts: Sequence[Any]) -> list[Model]:
         modules = [module_of(part) for part in parts]
@@ -119,7 +110,7 @@ class Call:
             return "tensor", local, value._owner, value._sharding
         if isinstance(value, torch.Tensor) and not is_packed(value):
             if is_dtensor(value) or (local := unwrap(value)) is None:
-                return "object", SubclassAdapter(self, value, place_of(self, value))
+                return "object", SubclassAdapter(value, place_of(self, value))
             return "tensor", local, value, None
         if type(value) is dict and not name:
             return None
@@ -142,9 +133,6 @@ class Call:
 
     def dtensor_type(self) -> Any:
         return loaded("torch.distributed.tensor", "DTensor")
-
-    def placing(self, spec: Any) -> core.Placing:
-        return placing(spec, self._ranks)
 
     def unwrap(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return unwrap(tensor)

@@ -23,7 +23,7 @@ if str(torch.__version__) != _build.TORCH_VERSION:
     )
 
 if TYPE_CHECKING:
-    from shardkeep import _core as core
+    import shardkeep._core as core
 else:
     try:
         core = import_module("shardkeep._core")

@@ -13,7 +13,7 @@ class CheckpointWarning(UserWarning):
 def warn(message: str) -> None:
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__package__") == "shardkeep":
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("shardkeep."):
         frame, level = frame.f_back, level + 1
     try:
         warnings.warn(message, CheckpointWarning, stacklevel=level if frame else 1)

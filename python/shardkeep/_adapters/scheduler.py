@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,11 +12,9 @@ from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._models.frameworks import groups_of, unwrapped
 from shardkeep._state.adapter import BLANK, Adapter
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import has_layout
 from shardkeep._values.user_classes import name_of
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 
 def _classes_in(scheduler: Any) -> list[type]:
@@ -45,7 +43,7 @@ class SchedulerAdapter(Adapter):
 
     is_scheduler = True
 
-    def __init__(self, call: "Call", scheduler: Any) -> None:
+    def __init__(self, call: CallContext, scheduler: Any) -> None:
         super().__init__()
         self._call = call
         self._scheduler = scheduler

@@ -1,21 +1,19 @@
 """The state_dict of a module by itself."""
 
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep._adapters.templates import EXTRA_STATE, Follower
 from shardkeep._extension import core
 from shardkeep._state.adapter import Adapter
+from shardkeep._state.context import CallContext
 from shardkeep._versions import notes_of, saved_metadata
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 
 class StateDictAdapter(Adapter):
     """A load leaves in it the versions that the modules had, for load_state_dict to go by."""
 
-    def __init__(self, call: "Call", state_dict: Any) -> None:
+    def __init__(self, call: CallContext, state_dict: Any) -> None:
         super().__init__()
         self._call = call
         self._state_dict = state_dict

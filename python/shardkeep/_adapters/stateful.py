@@ -1,17 +1,15 @@
 """Objects with state_dict and load_state_dict, and the state_dict of a module by itself."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep._adapters.templates import Follower
 from shardkeep._extension import core
 from shardkeep._state.adapter import Adapter
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
+from shardkeep._state.context import CallContext
 
 
 class StatefulAdapter(Adapter):
-    def __init__(self, call: "Call", stateful: Any) -> None:
+    def __init__(self, call: CallContext, stateful: Any) -> None:
         super().__init__()
         self._call = call
         self._stateful = stateful

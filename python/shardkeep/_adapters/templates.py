@@ -4,20 +4,18 @@ import collections
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from shardkeep._extension import core
 from shardkeep._introspection import is_config, is_dtensor, is_stateful, leaves
 from shardkeep._state.adapter import BLANK, Remarks
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import has_layout
 from shardkeep._values.codec import CLASS_KEY, dtype_named
 from shardkeep._values.user_classes import attributes_of, copy_with, family_of
 from shardkeep._versions import attach, is_versioned
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 Keys = tuple[Any, ...]
 EXTRA_STATE = "_extra_state"
@@ -62,7 +60,7 @@ class Follower:
     load_state_dict may clear the object's own before it reads what it was given.
     """
 
-    def __init__(self, call: "Call", saved: core.Saved, remarks: Remarks, *root: str) -> None:
+    def __init__(self, call: CallContext, saved: core.Saved, remarks: Remarks, *root: str) -> None:
         """`root` is the name of a module's extra state, which is to be exactly what was saved."""
         self._call = call
         self._saved = saved

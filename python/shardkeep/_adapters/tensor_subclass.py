@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,12 +18,11 @@ from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.composites import KIND, class_of, unflatten
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
+from shardkeep._state.tensors import unwrap
 from shardkeep._values.codec import CLASS_KEY, Composite, dtype_named
 from shardkeep._values.user_classes import name_of
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 TOPIC = "class"
 # The names of flat parts that have a few elements for each block of the flattened tensor. Shapes
@@ -83,7 +82,7 @@ class Place:
         )
 
 
-def place_of(call: "Call", tensor: Any) -> Place | None:
+def place_of(call: CallContext, tensor: Any) -> Place | None:
     """None for a tensor that is whole here, and for a shard in several boxes."""
     if not is_dtensor(tensor) or not any(hasattr(p, "dim") for p in tensor.placements):
         return None
@@ -106,7 +105,7 @@ def _mapped(context: Any, old: Any, new: Any) -> Any:
 
 
 def empty_from(
-    call: "Call", tag: Composite, saved: Mapping[Any, core.SavedTensor | None], like: Any
+    call: CallContext, tag: Composite, saved: Mapping[Any, core.SavedTensor | None], like: Any
 ) -> Any:
     """A tensor of the saved class and parts, on the device and the ranks of `like`."""
     kind = class_of(tag, call.classes)
@@ -142,7 +141,7 @@ def empty_from(
 class SubclassAdapter(Adapter):
     """A load fills the parts in place."""
 
-    def __init__(self, call: "Call", tensor: Any, place: Place | None) -> None:
+    def __init__(self, tensor: Any, place: Place | None) -> None:
         super().__init__()
         self._tensor = tensor
         self._local = local = local_of(tensor)
@@ -152,8 +151,8 @@ class SubclassAdapter(Adapter):
         for name in names:
             part = self._parts[name] = getattr(local, name)
             own = None if place is None else place.of_live(name, part.shape)
-            if call.unwrap(part) is None:
-                self._parts[name] = SubclassAdapter(call, part, own)
+            if unwrap(part) is None:
+                self._parts[name] = SubclassAdapter(part, own)
             elif own is not None:
                 self._parts[name] = Sharded(part, own.shape, own.offset)
             if own is not None:
@@ -165,7 +164,7 @@ class SubclassAdapter(Adapter):
             "sharded": sharded if place is not None or local.shape != tensor.shape else None,
         }
         self._tag = Composite(KIND, name_of(type(local)), details)
-        self._probe = call.unwrap(getattr(local, names[0])) if names else None
+        self._probe = unwrap(getattr(local, names[0])) if names else None
 
     def capture(self) -> Any:
         self.remarks.notes = [((), TOPIC, self._tag)]

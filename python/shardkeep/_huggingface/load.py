@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,11 +15,9 @@ from shardkeep._huggingface.load_targets import Held, no_target, target_for
 from shardkeep._huggingface.peft_names import adapter_names, is_peft
 from shardkeep._huggingface.tracing import Cut, Traced
 from shardkeep._introspection import loaded
+from shardkeep._models.model import Model
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
-    from shardkeep._models.model import Model
 
 
 @dataclass
@@ -35,7 +33,7 @@ class _Translator:
 
     def __init__(
         self,
-        call: "Call",
+        call: CallContext,
         prefix: str,
         template: dict[str, Any],
         saved: core.Saved,
@@ -157,7 +155,7 @@ class _Translator:
 
 
 def translate(
-    call: "Call", model: "Model", template: dict[str, Any], saved: core.Saved
+    call: CallContext, model: Model, template: dict[str, Any], saved: core.Saved
 ) -> Translation | None:
     """What to load in place of some of `template`. None if the saved names need no translation."""
     if not (has_tables() or loaded("peft", "PeftModel")):

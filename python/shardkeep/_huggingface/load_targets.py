@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,10 +10,9 @@ from shardkeep._errors import UnsupportedError
 from shardkeep._huggingface.tracing import Cut, Dims
 from shardkeep._introspection import is_dtensor
 from shardkeep._state.adapter import Adapter
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
+from shardkeep._state.tensors import unwrap
 
 
 class _Piece(NamedTuple):
@@ -29,13 +28,13 @@ class _Piece(NamedTuple):
 class Held:
     """The boxes that this rank holds of a live tensor."""
 
-    def __init__(self, call: "Call", name: str, value: Any) -> None:
+    def __init__(self, call: CallContext, name: str, value: Any) -> None:
         self.is_whole = not (is_dtensor(value) or isinstance(value, Sharded))
         self.owner = value._owner if isinstance(value, Sharded) else value
         outer = (
             value.local if isinstance(value, Sharded) else getattr(value, "_local_tensor", value)
         )
-        local = call.unwrap(outer)
+        local = unwrap(outer)
         if local is None:
             raise UnsupportedError(
                 f"{name!r} is made of several tensors, so it cannot be put together from the "

@@ -1,7 +1,7 @@
 """Modules in a state: one model, or several parts of one."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn.parameter import is_lazy
 
@@ -11,10 +11,8 @@ from shardkeep._extension import core
 from shardkeep._introspection import dotted
 from shardkeep._models.model import Model
 from shardkeep._state.adapter import Adapter
+from shardkeep._state.context import CallContext
 from shardkeep._versions import notes_of
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 
 def _merge(whole: dict[str, Any], part: dict[str, Any]) -> None:
@@ -26,7 +24,7 @@ def _merge(whole: dict[str, Any], part: dict[str, Any]) -> None:
 
 
 class ModelAdapter(Adapter):
-    def __init__(self, call: "Call", name: str, models: Sequence[Model]) -> None:
+    def __init__(self, call: CallContext, name: str, models: Sequence[Model]) -> None:
         super().__init__()
         self._call = call
         self._name = name

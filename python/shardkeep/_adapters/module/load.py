@@ -9,7 +9,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -24,17 +24,18 @@ from shardkeep._models.custom_code import edits_on_load, judges_on_load, overrid
 from shardkeep._models.model import Model
 from shardkeep._models.plain_names import key_prefix
 from shardkeep._state.adapter import BLANK, Remarks
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
 from shardkeep._state.materializer import version_of
+from shardkeep._state.tensors import unwrap
 from shardkeep._values.codec import dtype_named
 from shardkeep._versions import saved_metadata
 
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
-
 
 class ModuleLoad:
-    def __init__(self, call: "Call", model: Model, saved: core.Saved, remarks: Remarks) -> None:
+    def __init__(
+        self, call: CallContext, model: Model, saved: core.Saved, remarks: Remarks
+    ) -> None:
         self._call = call
         self._model = model
         self._remarks = remarks
@@ -131,7 +132,7 @@ class ModuleLoad:
         if not issubclass(type(own), torch.Tensor | Sharded) or tensor.may_resize:
             return None
         local = local_of(own)
-        if isinstance(local, torch.Tensor) and self._call.unwrap(local) is not local:
+        if isinstance(local, torch.Tensor) and unwrap(local) is not local:
             return None
         fits, dtype = tensor.fits(own.shape), dtype_named(tensor.dtype)
         if not fits and saved.forgives_mismatch and not is_lazy(own):

@@ -11,7 +11,7 @@ names parameters or goes by their positions.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -32,11 +32,9 @@ from shardkeep._extension import core
 from shardkeep._introspection import type_name
 from shardkeep._models.parameters import Member, Stepped
 from shardkeep._state.adapter import Adapter
+from shardkeep._state.context import CallContext
 from shardkeep._state.markers import has_layout
 from shardkeep._values.user_classes import name_of
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 
 def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -51,7 +49,10 @@ def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 class OptimizerAdapter(Adapter):
     def __init__(
-        self, call: "Call", optimizers: Sequence[Any], find: Callable[[], Mapping[int, Stepped]]
+        self,
+        call: CallContext,
+        optimizers: Sequence[Any],
+        find: Callable[[], Mapping[int, Stepped]],
     ) -> None:
         """`find` gives the model's parameters by their ids."""
         super().__init__()

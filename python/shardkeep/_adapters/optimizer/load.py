@@ -1,7 +1,7 @@
 """The part of some optimizers in a load, from Shardkeep's layout or from torch's."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,9 +17,7 @@ from shardkeep._introspection import SCALARS, leaves, local_of
 from shardkeep._models.frameworks import groups_of
 from shardkeep._models.parameters import Member, Stepped
 from shardkeep._state.adapter import BLANK
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
+from shardkeep._state.context import CallContext
 
 
 def _is_simple(values: Iterable[Any]) -> bool:
@@ -53,7 +51,7 @@ def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> A
 class OptimizerLoad:
     def __init__(
         self,
-        call: "Call",
+        call: CallContext,
         optimizers: Sequence[Packed],
         stepped: Mapping[int, Stepped],
         saved: core.Saved,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -15,10 +15,9 @@ from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
 from shardkeep._models.parameters import Member, Stepped
 from shardkeep._state.adapter import BLANK, Note
+from shardkeep._state.context import CallContext
+from shardkeep._state.tensors import unwrap
 from shardkeep._values.codec import dtype_named
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 Fields = dict[Any, Any]
 # The counts of torch's optimizers. For a scalar parameter they look like its moments.
@@ -118,7 +117,7 @@ class Moments:
         keys: Sequence[Sequence[Any]],
         live: Any,
         table: SavedTable,
-        call: "Call",
+        call: CallContext,
         layouts: Layouts,
         packed: Packed,
     ) -> None:
@@ -193,7 +192,7 @@ class Moments:
             return live
         device = self._call.stand_ins.device_of(like)
         local = local_of(like)
-        if self._call.unwrap(local) is None:
+        if unwrap(local) is None:
             return _dense_like(like, dtype, device)
         make = torch.zeros_like if partly or self._stepped.shard is not None else torch.empty_like
         return make(like.detach(), dtype=dtype, device=device)
@@ -203,7 +202,7 @@ class Moments:
             return False
         local = local_of(live)
         is_alike = (live.shape, live.dtype) == (self._like.shape, dtype)
-        return is_alike and self._call.unwrap(local) is not None
+        return is_alike and unwrap(local) is not None
 
     def _other(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
         if len(self._keys) > 1 or not self._fits or is_lazy(self._like):

@@ -7,7 +7,7 @@ so, the save leaves a note with the placements.
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,11 +17,9 @@ from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, local_of
 from shardkeep._state.adapter import BLANK, Note
-from shardkeep._state.composites import numbered
+from shardkeep._state.composites import compose, numbered
+from shardkeep._state.context import CallContext
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable, dtype_named
-
-if TYPE_CHECKING:
-    from shardkeep._dispatch import Call
 
 _TOPIC = "placements"
 # The order of a tensor's dimensions in memory decides how a matrix product with it is rounded.
@@ -98,7 +96,7 @@ def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
 class Layouts:
     """Makes the tensors that an optimizer's saved state is loaded into."""
 
-    def __init__(self, call: "Call", saved: core.Saved) -> None:
+    def __init__(self, call: CallContext, saved: core.Saved) -> None:
         self._call = call
         self._notes = {(dotted(*path), topic): value for path, topic, value in saved.notes()}
         # By the id of a template's tensor, the DTensor whose local tensor it is.
@@ -195,7 +193,7 @@ class Layouts:
         """A loaded template, as the optimizer is to be handed it."""
         if type(value) is dict:
             own = {key: self.finished(item) for key, item in value.items() if item is not BLANK}
-            return self._call.compose(own) if CLASS_KEY in own else own
+            return compose(own, self._call.classes) if CLASS_KEY in own else own
         if type(value) in (list, tuple):
             return type(value)(map(self.finished, value))
         return self._summands.get(id(value), value)
