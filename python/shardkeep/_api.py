@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from shardkeep._assets import configs_in
 from shardkeep._deferred_saves import hold_steps
-from shardkeep._dispatch import calling
+from shardkeep._dispatch import open_call
 from shardkeep._errors import in_engine
 from shardkeep._extension import core
 from shardkeep._options import (
@@ -55,7 +55,7 @@ def save(
     the new checkpoint, whole.
     """
     given = dict(options, path=path, overwrite=overwrite)
-    with calling(state, given) as call:
+    with open_call(state, given) as call:
         return core.save(call, state, given)
 
 
@@ -68,7 +68,7 @@ def async_save(
     next step waits for that. A failure that not every rank has asked for fails the next save.
     """
     given = dict(options, path=path, overwrite=overwrite)
-    with calling(state, given) as call:
+    with open_call(state, given) as call:
         started = core.async_save(call, state, given)
         hold_steps(call.deferred_optimizers, started)
         return SaveHandle(started)
@@ -87,7 +87,7 @@ def load(state: Any, path: Path, **options: Unpack[LoadOptions]) -> LoadReport:
     `state` is as it was unless the error's `state_modified` says otherwise.
     """
     given = dict(options, path=path)
-    with calling(state, given, loads=True) as call:
+    with open_call(state, given, loads=True) as call:
         return core.load(call, state, given)
 
 
@@ -96,7 +96,7 @@ def read(
 ) -> dict[Any, Any]:
     """Not collective. The saved tree, or what lies under these dotted names, with whole tensors."""
     given = dict(options, path=path, keys=keys)
-    with calling(None, given, ranks_of(ALONE)) as call:
+    with open_call(None, given, ranks_of(ALONE)) as call:
         return core.read(call, given)
 
 
@@ -115,7 +115,7 @@ def export(
     """
     given = dict(options, path=path, format=format, overwrite=overwrite)
     given["_configs"] = lambda: configs_in(state, given.get("prefix"))
-    with calling(state, given) as call:
+    with open_call(state, given) as call:
         return core.export(call, state, given)
 
 
@@ -129,26 +129,26 @@ def convert(
 ) -> SaveReport:
     """Collective. As `export`, from any checkpoint. The format is by default Shardkeep's own."""
     given = dict(options, src=src, dst=dst, format=format, overwrite=overwrite)
-    with calling(None, given) as call:
+    with open_call(None, given) as call:
         return core.convert(call, given)
 
 
 def gather(state: Any, **options: Unpack[GatherOptions]) -> dict[Any, Any] | None:
     """Collective. On rank 0, the whole job's state as `read` would return it. Elsewhere, None."""
     given = dict(options)
-    with calling(state, given) as call:
+    with open_call(state, given) as call:
         return core.gather(call, state, given)
 
 
 def scatter(state: Any, full: Any, **options: Unpack[LoadOptions]) -> LoadReport:
     """Collective. Loads rank 0's `full`, which has whole tensors, into every rank's `state`."""
     given = dict(options)
-    with calling(state, given, loads=True) as call:
+    with open_call(state, given, loads=True) as call:
         return core.scatter(call, state, full if call.communicator.rank == 0 else None, given)
 
 
 def reshard(state: Any, source: Any, **options: Unpack[LoadOptions]) -> LoadReport:
     """Collective. Loads the ranks' `source` into their `state`, in memory. Either may be None."""
     given = dict(options)
-    with calling(state, given, loads=True) as call:
+    with open_call(state, given, loads=True) as call:
         return core.reshard(call, state, source, given)

@@ -9,10 +9,10 @@ from torch import nn
 
 from shardkeep._errors import ArgumentError
 from shardkeep._huggingface.conversion_tables import is_transformer
-from shardkeep._huggingface.export_recipe import Published, files_of
+from shardkeep._huggingface.export_recipe import PublishedModel, asset_files
 from shardkeep._huggingface.peft_names import is_peft
 from shardkeep._introspection import leaves, type_name
-from shardkeep._models.frameworks import unwrapped
+from shardkeep._models.frameworks import strip_framework
 from shardkeep._state.markers import ModelState
 from shardkeep._stores import Location
 
@@ -20,11 +20,13 @@ _FSDP1 = "_fsdp_wrapped_module"
 _WRAPPERS = ("module", "_orig_mod", _FSDP1)
 
 
-def _transformer(value: Any) -> Published | None:
+def _transformer(value: Any) -> PublishedModel | None:
     """The transformers or peft model that `value` is or wraps, or None."""
-    value = unwrapped(value._parts[0] if isinstance(value, ModelState) and value._parts else value)
+    value = strip_framework(
+        value._parts[0] if isinstance(value, ModelState) and value._parts else value
+    )
     if is_transformer(value) or is_peft(value):
-        return Published(value, value)
+        return PublishedModel(value, value)
     children = value._modules if isinstance(value, nn.Module) else {}
     name = next((name for name in _WRAPPERS if name in children), None)
     found = None if name is None else _transformer(children[name])
@@ -39,11 +41,11 @@ def configs_in(state: Any, prefix: object) -> dict[str, str]:
     if isinstance(prefix, str) and (prefix := prefix.removesuffix(".")):
         for name in prefix, prefix.removesuffix("module").removesuffix("."):
             if name in models:
-                return files_of(models[name])
+                return asset_files(models[name])
         # A part of a model is not what its config describes.
         if any(not name or prefix.startswith(f"{name}.") for name in models):
             return {}
-    return files_of(*models.values()) if len(models) == 1 else {}
+    return asset_files(*models.values()) if len(models) == 1 else {}
 
 
 def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes], None]) -> None:
@@ -51,7 +53,7 @@ def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes]
     if isinstance(source, str | bytes | os.PathLike | Location):
         read(source)
     elif (model := _transformer(source)) is not None:
-        collect(files_of(model), read, add)
+        collect(asset_files(model), read, add)
     elif hasattr(source, "save_pretrained"):
         with tempfile.TemporaryDirectory() as folder:
             source.save_pretrained(folder)

@@ -9,11 +9,11 @@ from typing_extensions import Self, Unpack
 
 from shardkeep._api import SaveHandle
 from shardkeep._deferred_saves import hold_steps
-from shardkeep._dispatch import calling
+from shardkeep._dispatch import open_call
 from shardkeep._errors import ArgumentError, Error, in_engine
 from shardkeep._extension import core
 from shardkeep._introspection import type_name
-from shardkeep._loader_workers import release, shield
+from shardkeep._loader_workers import release_workers, shield_workers
 from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
@@ -133,9 +133,9 @@ class Checkpointer:
         self._allow_pickle = given.get("allow_pickle", False)
         with in_engine():
             self._ranks = ranks_of(given.pop("group", None))
-        with calling(None, given, self._ranks) as call:
+        with open_call(None, given, self._ranks) as call:
             self._run = core.Checkpointer(call, given)
-        shield(self, signals)
+        shield_workers(self, signals)
 
     def resume(
         self,
@@ -162,7 +162,7 @@ class Checkpointer:
             initial_rules=initial_rules,
             initial_step=initial_step,
         )
-        with calling(state, given, self._ranks, loads=True) as call:
+        with open_call(state, given, self._ranks, loads=True) as call:
             return self._run.resume(call, state, given)
 
     def is_due(self, step: int) -> Literal["steps", "seconds", "signal"] | None:
@@ -191,7 +191,7 @@ class Checkpointer:
             "exported": exported,
             "allow_pickle": self._allow_pickle,
         }
-        with calling(state, given, self._ranks) as call:
+        with open_call(state, given, self._ranks) as call:
             started = self._run.save(call, state, given)
             hold_steps(call.deferred_optimizers, started)
             return SaveHandle(started)
@@ -208,7 +208,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """As `wait`, and then frees the snapshot and stops catching signals."""
-        release(self)
+        release_workers(self)
         with in_engine():
             self._run.close()
 

@@ -16,21 +16,21 @@ from shardkeep._adapters.scheduler import SchedulerAdapter
 from shardkeep._adapters.sharded_tensor import from_sharded_tensor, is_sharded_tensor
 from shardkeep._adapters.state_dict import StateDictAdapter
 from shardkeep._adapters.stateful import StatefulAdapter
-from shardkeep._adapters.tensor_subclass import SubclassAdapter, place_of
+from shardkeep._adapters.tensor_subclass import SubclassAdapter, shard_box_of
 from shardkeep._adapters.torchdata_loader import TorchdataAdapter
 from shardkeep._errors import ArgumentError, UnsupportedError, in_engine
-from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, loaded, type_name
-from shardkeep._models.frameworks import unwrapped
+from shardkeep._introspection import dotted, if_imported, is_dtensor, is_stateful, leaves, type_name
+from shardkeep._models.frameworks import strip_framework
 from shardkeep._models.model import Model, is_stage, module_of
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._notices import warn
 from shardkeep._ranks import Ranks, ranks_of
 from shardkeep._state.adapter import Adapter
-from shardkeep._state.composites import compose, is_packed, parts_of, refill
+from shardkeep._state.composites import compose, is_sparse_or_quantized, parts_of, refill
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
 from shardkeep._state.tensors import unwrap
-from shardkeep._values.codec import Values
+from shardkeep._values.codec import ValueCodec
 from shardkeep._versions import is_versioned
 
 # In the order of OnResize.
@@ -54,7 +54,7 @@ class Call(CallContext):
         self._per_rank: tuple[str, ...] = ()
 
         rank = f"rank {self.communicator.rank} of {self.communicator.size}"
-        self.values = Values(allow_pickle, self.classes, rank)
+        self.values = ValueCodec(allow_pickle, self.classes, rank)
 
     def _models_of(self, parts: Sequence[Any]) -> list[Model]:
         modules = [module_of(part) for part in parts]
@@ -71,14 +71,14 @@ class Call(CallContext):
     def _adapter(self, value: Any, name: str) -> Adapter | None:
         if isinstance(value, Adapter):
             return value
-        value = unwrapped(value)
+        value = strip_framework(value)
         if isinstance(value, nn.Module | ModelState) or is_stage(value):
             models = self._models_of(value._parts if isinstance(value, ModelState) else [value])
             self._named.append((name, models))
             return ModelAdapter(self, name, models)
         if isinstance(value, OptimizerState):
             models = self._models_of(value._model._parts)
-            optimizers = [unwrapped(optimizer) for optimizer in value._optimizers]
+            optimizers = [strip_framework(optimizer) for optimizer in value._optimizers]
             return OptimizerAdapter(self, optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
@@ -86,7 +86,7 @@ class Call(CallContext):
             is_container = isinstance(getattr(value, "optimizers", None), list)
             if is_container or (self._by_position and not self._has_model(value)):
                 return StatefulAdapter(self, value)
-            return OptimizerAdapter(self, [value], lambda: _find(value, named, state))
+            return OptimizerAdapter(self, [value], lambda: _find_names(value, named, state))
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return SchedulerAdapter(self, value)
         if isinstance(value, torch.Generator):
@@ -108,9 +108,9 @@ class Call(CallContext):
             if (local := unwrap(value.local)) is None:
                 raise UnsupportedError(f"`Sharded` cannot hold a {type_name(value.local)}")
             return "tensor", local, value._owner, value._sharding
-        if isinstance(value, torch.Tensor) and not is_packed(value):
+        if isinstance(value, torch.Tensor) and not is_sparse_or_quantized(value):
             if is_dtensor(value) or (local := unwrap(value)) is None:
-                return "object", SubclassAdapter(value, place_of(self, value))
+                return "object", SubclassAdapter(value, shard_box_of(self, value))
             return "tensor", local, value, None
         if type(value) is dict and not name:
             return None
@@ -132,7 +132,7 @@ class Call(CallContext):
         return refill(old, new)
 
     def dtensor_type(self) -> Any:
-        return loaded("torch.distributed.tensor", "DTensor")
+        return if_imported("torch.distributed.tensor", "DTensor")
 
     def unwrap(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return unwrap(tensor)
@@ -157,13 +157,13 @@ class Call(CallContext):
             self.after_load.pop(0)()
 
 
-def _stepped_in(models: Sequence[Model]) -> dict[int, Stepped]:
+def _stepped_in(models: Sequence[Model]) -> dict[int, SteppedTensor]:
     return {key: stepped for model in reversed(models) for key, stepped in model.stepped.items()}
 
 
-def _find(
+def _find_names(
     optimizer: Any, named: Sequence[tuple[str, list[Model]]], state: object
-) -> Mapping[int, Stepped]:
+) -> Mapping[int, SteppedTensor]:
     """The names in the largest model that has all its parameters, or else those in the state."""
     wanted = {id(parameter) for parameter in named_parameters_of(optimizer)}
     # So that the order of the state's keys does not matter.
@@ -173,7 +173,7 @@ def _find(
         if wanted <= stepped.keys():
             return stepped
     found = {
-        id(value): Stepped(value, [Member([name], value.shape)])
+        id(value): SteppedTensor(value, [Member([name], value.shape)])
         for name, value in leaves(state)
         if id(value) in wanted
     }
@@ -185,7 +185,7 @@ def _find(
 
 
 @contextmanager
-def calling(
+def open_call(
     state: object, options: dict[str, Any], ranks: Ranks | None = None, *, loads: bool = False
 ) -> Iterator[Call]:
     with in_engine():

@@ -71,12 +71,12 @@ def from_status(code: int, message: str, state_modified: bool) -> Error:
 
 
 @dataclass
-class _Noted:
+class _Raised:
     cause: BaseException | None = None
     interruption: BaseException | None = None
 
 
-_noted: ContextVar[_Noted | None] = ContextVar("noted", default=None)
+_noted: ContextVar[_Raised | None] = ContextVar("noted", default=None)
 
 
 def note_interruption(error: BaseException) -> None:
@@ -99,7 +99,7 @@ def note(error: BaseException) -> tuple[int, str]:
 @contextmanager
 def in_engine() -> Iterator[None]:
     """Goes around each call of the extension."""
-    noted = _Noted()
+    noted = _Raised()
     token = _noted.set(noted)
     try:
         yield

@@ -46,7 +46,7 @@ def _means_absent(error: BaseException) -> bool:
 
 
 @contextmanager
-def _doing(action: str, path: str, *, may_be_absent: bool = False) -> Iterator[None]:
+def _as_storage_error(action: str, path: str, *, may_be_absent: bool = False) -> Iterator[None]:
     try:
         yield
     except Error:
@@ -57,18 +57,18 @@ def _doing(action: str, path: str, *, may_be_absent: bool = False) -> Iterator[N
         raise StorageError(f"cannot {action} {path!r}: {type(error).__name__}: {error}") from error
 
 
-class Output:
-    def __init__(self, files: "Files", path: str, file: Any) -> None:
+class FsspecUpload:
+    def __init__(self, files: "FsspecStore", path: str, file: Any) -> None:
         self._files = files
         self._path = path
         self._file = file
 
     def write(self, data: bytes) -> None:
-        with _doing("write", self._path):
+        with _as_storage_error("write", self._path):
             self._file.write(data)
 
     def finish(self) -> None:
-        with _doing("write", self._path):
+        with _as_storage_error("write", self._path):
             self._file.close()
 
     def abort(self) -> None:
@@ -81,7 +81,7 @@ class Output:
             self._files.remove(self._path)
 
 
-class Files:
+class FsspecStore:
     """Called from many threads. Nothing is taken from a cache, since other ranks write too."""
 
     def __init__(self, fs: Any) -> None:
@@ -102,7 +102,7 @@ class Files:
 
     def peek(self, path: str) -> tuple[int, str]:
         """The size of a file, and its version if that is known and needed."""
-        with _doing("look up", path, may_be_absent=True):
+        with _as_storage_error("look up", path, may_be_absent=True):
             self._fs.invalidate_cache()
             info = self._fs.info(path, **self._afresh)
             if info["type"] == "directory":
@@ -112,7 +112,7 @@ class Files:
             return int(info["size"]), next((str(info[name]) for name in names if name in info), "")
 
     def read(self, path: str, version: str, start: int, stop: int) -> bytes:
-        with _doing("read", path, may_be_absent=True):
+        with _as_storage_error("read", path, may_be_absent=True):
             data = bytes(self._fs.cat_file(path, start=start, end=stop))
             # The drivers have no conditional read in common.
             if version and self.peek(path)[1] != version:
@@ -123,7 +123,7 @@ class Files:
 
     def names(self, folder: str) -> list[str]:
         """An empty folder has the one name ""."""
-        with _doing("list", folder):
+        with _as_storage_error("list", folder):
             self._fs.invalidate_cache()
             try:
                 entries = self._fs.ls(folder, detail=True, **self._afresh)
@@ -139,7 +139,7 @@ class Files:
             return ["", *(path.rpartition("/")[2] for path in paths if path != own)]
 
     def put(self, path: str, data: bytes, replace: bool) -> None:
-        with _doing("write", path):
+        with _as_storage_error("write", path):
             if replace and data and self._renames:
                 draft = f"{path}.{secrets.token_hex(8)}"
                 self._making_folders(path, lambda: self._fs.pipe_file(draft, data))
@@ -157,13 +157,15 @@ class Files:
             except (TypeError, NotImplementedError):
                 self._fs.pipe_file(path, data)
 
-    def create(self, path: str) -> Output:
-        with _doing("create", path):
-            return Output(self, path, self._making_folders(path, lambda: self._fs.open(path, "wb")))
+    def create(self, path: str) -> FsspecUpload:
+        with _as_storage_error("create", path):
+            return FsspecUpload(
+                self, path, self._making_folders(path, lambda: self._fs.open(path, "wb"))
+            )
 
     def copy(self, source: str, target: str) -> None:
         """The source may be gone afterwards."""
-        with _doing("copy", source, may_be_absent=True):
+        with _as_storage_error("copy", source, may_be_absent=True):
             if self._renames:
                 self._fs.mv(source, target)
                 return
@@ -178,12 +180,12 @@ class Files:
             raise OSError(f"the copy ended as {copy.status}: {copy.status_description}")
 
     def remove(self, path: str) -> None:
-        with _doing("remove", path), suppress(FileNotFoundError):
+        with _as_storage_error("remove", path), suppress(FileNotFoundError):
             self._fs.rm_file(path)
 
     def remove_folder(self, folder: str) -> None:
         if self.has_folders and self.names(folder) == [""]:
-            with _doing("remove", folder), suppress(FileNotFoundError):
+            with _as_storage_error("remove", folder), suppress(FileNotFoundError):
                 self._fs.rmdir(folder)
 
     def _check_bucket(self, path: str) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 SCALARS = frozenset((type(None), bool, int, float, str))
 
 
-def loaded(module: str, name: str) -> Any:
+def if_imported(module: str, name: str) -> Any:
     """An attribute of a module, or None if that has not been imported."""
     return getattr(sys.modules.get(module), name, None)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    kind = loaded(module, name)
+    kind = if_imported(module, name)
     return kind is not None and isinstance(value, kind)
 
 

@@ -27,7 +27,7 @@ _REAP_TIMEOUT_S = 5
 _caught: weakref.WeakKeyDictionary[object, _Signals] = weakref.WeakKeyDictionary()
 
 
-def shield(owner: object, signals: Iterable[int] | int | None) -> None:
+def shield_workers(owner: object, signals: Iterable[int] | int | None) -> None:
     """Covers the workers that run now, and those that start until `owner` is released or gone."""
     if not isinstance(signals, Iterable):
         signals = [] if signals is None else [signals]
@@ -44,11 +44,11 @@ def shield(owner: object, signals: Iterable[int] | int | None) -> None:
             _shield_running(found, numbers)
 
 
-def release(owner: object) -> None:
+def release_workers(owner: object) -> None:
     _caught.pop(owner, None)
 
 
-class _OnArrival:
+class _CallWhenUnpickled:
     """Makes a call in the process that unpickles it."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -62,7 +62,7 @@ def _shield_running(iterator: Any, signals: _Signals) -> None:
     if getattr(iterator, "_shutdown", True):
         return
     for worker, tasks in zip(iterator._workers, iterator._index_queues, strict=False):
-        tasks.put(_OnArrival(_withstand_between_tasks, signals))
+        tasks.put(_CallWhenUnpickled(_withstand_between_tasks, signals))
         _keep_terminable(worker, signals)
 
 
@@ -90,7 +90,9 @@ def _wrap_start() -> None:
             if is_worker:
                 process._target = functools.partial(_work, process._target, signals, mask)
             else:
-                process._signal_mask = _OnArrival(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+                process._signal_mask = _CallWhenUnpickled(
+                    signal.pthread_sigmask, signal.SIG_SETMASK, mask
+                )
             start(process)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

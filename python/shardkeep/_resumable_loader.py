@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from shardkeep._errors import ArgumentError, MismatchError, UnsupportedError
-from shardkeep._introspection import is_instance, loaded, type_name
+from shardkeep._introspection import if_imported, is_instance, type_name
 
 _TORCHDATA = "torchdata.stateful_dataloader"
 _SAME_RANKS = "torchdata's StatefulDataLoader, in a PerRank, resumes it on the same ranks"
@@ -29,8 +29,8 @@ class ResumableLoader:
     def __init__(self, loader: Any) -> None:
         self._sampler = _sampler_of(loader)
         self._seeded_by = loader.generator
-        self._share = _Share()
-        self._loader = _drawing_from(self._share, loader)
+        self._share = _ListSampler()
+        self._loader = _with_sampler(self._share, loader)
         batches = loader.batch_sampler
         self._batch_size: int = 1 if batches is None else batches.batch_size
         self._batches = len(loader)
@@ -38,7 +38,7 @@ class ResumableLoader:
         self._epoch, self._consumed = self.epoch, 0
         self._just_loaded = False
         # The iteration whose prefetched batches follow on from the position.
-        self._leader: object = None
+        self._iteration: object = None
 
     @property
     def epoch(self) -> int:
@@ -50,16 +50,16 @@ class ResumableLoader:
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
-        leader = object()
+        iteration = object()
         # A load, or another iteration, may move the position between two batches.
-        while self._leader is not leader:
-            self._deal()
-            self._leader = leader
+        while self._iteration is not iteration:
+            self._assign_samples()
+            self._iteration = iteration
             for batch in self._loader:
                 step = self._batch_size * self._sampler.num_replicas
                 self._consumed = min(self._consumed + step, len(self._sampler.dataset))
                 yield batch
-                if self._leader is not leader:
+                if self._iteration is not iteration:
                     break
         self._sampler.set_epoch(max(self.epoch, self._epoch + 1))
         self._epoch, self._consumed = self.epoch, 0
@@ -78,7 +78,7 @@ class ResumableLoader:
         self._sampler.set_epoch(epoch)
         self._epoch, self._consumed = epoch, consumed
         self._just_loaded = True
-        self._leader = None
+        self._iteration = None
 
     def _position(self) -> tuple[int, int]:
         return self.epoch, self._consumed if self.epoch == self._epoch else 0
@@ -88,7 +88,7 @@ class ResumableLoader:
         seed = int(sampler.seed) if sampler.shuffle else None
         return {"samples": len(sampler.dataset), "seed": seed}
 
-    def _deal(self) -> None:
+    def _assign_samples(self) -> None:
         """Gives this rank its share of what the epoch has left."""
         if self._just_loaded and self.epoch < self._epoch:
             raise ArgumentError(
@@ -113,7 +113,7 @@ class ResumableLoader:
         )
 
 
-class _Share:
+class _ListSampler:
     """A sampler whose indices can be replaced, since a DataLoader keeps its sampler for good."""
 
     def __init__(self) -> None:
@@ -126,7 +126,7 @@ class _Share:
         return len(self.indices)
 
 
-def _drawing_from(share: _Share, loader: Any) -> Any:
+def _with_sampler(share: _ListSampler, loader: Any) -> Any:
     """A copy of the loader with that sampler, and with no iteration under way."""
     twin, batches = copy.copy(loader), loader.batch_sampler
     if batches is not None:
@@ -169,14 +169,14 @@ def _sampler_of(loader: Any) -> Any:
     batches = loader.batch_sampler
     if batches is not None and type(batches) not in (
         BatchSampler,
-        loaded(samplers, "BatchSampler"),
+        if_imported(samplers, "BatchSampler"),
     ):
         raise UnsupportedError(
             f"a {type_name(batches)} makes batches in its own way. {_SAME_RANKS}"
         )
     sampler = loader.sampler if batches is None else batches.sampler
     if not _iterates_as(
-        sampler, DistributedSampler, loaded(samplers, "StatefulDistributedSampler")
+        sampler, DistributedSampler, if_imported(samplers, "StatefulDistributedSampler")
     ):
         raise UnsupportedError(
             f"a ResumableLoader needs the order of a DistributedSampler, not that of a "

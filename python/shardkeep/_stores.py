@@ -73,6 +73,6 @@ def resolve(path: Any) -> tuple[bytes, Any]:
     # Only the engine syncs local files.
     if is_instance(store, "fsspec.implementations.local", "LocalFileSystem"):
         return os.fsencode(store._strip_protocol(os.fsdecode(url))), None
-    from shardkeep._fsspec_store import Files
+    from shardkeep._fsspec_store import FsspecStore
 
-    return url, Files(store)
+    return url, FsspecStore(store)

@@ -2,7 +2,7 @@
 
 from typing_extensions import Unpack
 
-from shardkeep._dispatch import calling
+from shardkeep._dispatch import open_call
 from shardkeep._extension import core
 from shardkeep._options import CollectiveOptions, Path
 from shardkeep._ranks import ALONE, ranks_of
@@ -12,21 +12,21 @@ from shardkeep._reports import CheckpointInfo, DiffReport, VerifyReport
 def verify(path: Path, **options: Unpack[CollectiveOptions]) -> VerifyReport:
     """Collective. Reads every byte, and checks every checksum. A damaged index raises."""
     given = dict(options, path=path)
-    with calling(None, given) as call:
+    with open_call(None, given) as call:
         return core.verify(call, given)
 
 
 def diff(first: Path, second: Path, **options: Unpack[CollectiveOptions]) -> DiffReport:
     """Collective. Compares keys, types, shapes and bits, whatever the formats and layouts."""
     given = dict(options, first=first, second=second)
-    with calling(None, given) as call:
+    with open_call(None, given) as call:
         return core.diff(call, given)
 
 
 def list_checkpoints(root: Path) -> list[CheckpointInfo]:
     """Not collective. Those of a run folder, other trainers' too, oldest first."""
     given = {"root": root}
-    with calling(None, given, ranks_of(ALONE)) as call:
+    with open_call(None, given, ranks_of(ALONE)) as call:
         return core.list_checkpoints(call, given)
 
 
@@ -56,5 +56,5 @@ def prune(
         "unfinished": unfinished,
         "dry_run": dry_run,
     }
-    with calling(None, given, ranks_of(ALONE)) as call:
+    with open_call(None, given, ranks_of(ALONE)) as call:
         return core.prune(call, given)

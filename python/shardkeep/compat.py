@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 import shardkeep as sk
-from shardkeep._introspection import is_instance, loaded, type_name
+from shardkeep._introspection import if_imported, is_instance, type_name
 from shardkeep._options import Path
 
 __all__ = ["async_save", "load", "save"]
@@ -37,7 +37,7 @@ def _refuse(argument: str, reason: str) -> sk.Error:
 
 def _check_stock(argument: str, value: Any, *kinds: str) -> None:
     """A subclass may do anything, and none of its methods would be called."""
-    if value is not None and type(value) not in [loaded(_DCP, kind) for kind in kinds]:
+    if value is not None and type(value) not in [if_imported(_DCP, kind) for kind in kinds]:
         raise _refuse(argument, f"it is a {type_name(value)}, and not a {' or '.join(kinds)}")
 
 
@@ -103,18 +103,18 @@ class _Upload(Future[sk.SaveReport]):
         except sk.Error as error:
             self.set_exception(error)
 
-    def _asking(self, ask: Callable[[float | None], Any], timeout: float | None) -> Any:
+    def _mark_failure_seen(self, ask: Callable[[float | None], Any], timeout: float | None) -> Any:
         if super().exception(timeout) is not None:
             with contextlib.suppress(sk.Error):
                 self._handle.result()
         return ask(0)
 
     def result(self, timeout: float | None = None) -> sk.SaveReport:
-        report: sk.SaveReport = self._asking(super().result, timeout)
+        report: sk.SaveReport = self._mark_failure_seen(super().result, timeout)
         return report
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error: BaseException | None = self._asking(super().exception, timeout)
+        error: BaseException | None = self._mark_failure_seen(super().exception, timeout)
         return error
 
 
@@ -135,7 +135,9 @@ def async_save(
 
     Either way the state has been copied when it returns.
     """
-    stock = [loaded(f"{_DCP}.staging", kind) for kind in ("DefaultStager", "BlockingAsyncStager")]
+    stock = [
+        if_imported(f"{_DCP}.staging", kind) for kind in ("DefaultStager", "BlockingAsyncStager")
+    ]
     if async_stager is not None and type(async_stager) not in stock:
         raise _refuse("async_stager", f"it is a {type_name(async_stager)}, and not a DefaultStager")
     upload = _Upload(

@@ -8,7 +8,7 @@ import torch
 
 from shardkeep._errors import MismatchError
 from shardkeep._models.frameworks import groups_of
-from shardkeep._values.user_classes import Classes
+from shardkeep._values.user_classes import KnownClasses
 
 TOPIC = "class"
 # What the classes of one algorithm differ in, as with Adam, FusedAdam and AdamW8bit.
@@ -23,7 +23,7 @@ def _algorithms(names: Iterable[str]) -> set[str]:
     return {_VARIANT.sub("", re.split("[:.]", name)[-1].lower()) for name in names} - _GENERAL
 
 
-def is_known_relative(saved: str, live: type, classes: Classes) -> bool:
+def is_same_algorithm(saved: str, live: type, classes: KnownClasses) -> bool:
     """Raises if it is known to be none. False if the program lacks the saved class."""
     theirs = classes.find(saved)
     lineage = [saved] if theirs is None else [kind.__name__ for kind in theirs.__mro__]
@@ -33,10 +33,10 @@ def is_known_relative(saved: str, live: type, classes: Classes) -> bool:
         return True
     if theirs is None:
         return False
-    raise another_kind(f"it was saved by a {re.split('[:.]', saved)[-1]}", live)
+    raise wrong_class_error(f"it was saved by a {re.split('[:.]', saved)[-1]}", live)
 
 
-def another_kind(evidence: str, live: type) -> MismatchError:
+def wrong_class_error(evidence: str, live: type) -> MismatchError:
     return MismatchError(
         f"{evidence}, and is of no use to a {live.__name__}. To start this one afresh, leave it "
         "out of the state or name it in `drop`"
@@ -56,7 +56,7 @@ def check_settings(optimizer: Any, saved: Collection[str], left_out: Collection[
     foreign = sorted(set(saved) - set(group) - set(_ADDED))
     if lacking and foreign:
         evidence = f"it has the settings {foreign} in place of {lacking}"
-        raise another_kind(evidence, type(optimizer))
+        raise wrong_class_error(evidence, type(optimizer))
 
 
 def check_fields(
@@ -73,4 +73,4 @@ def check_fields(
     # Adafactor keeps other state for a vector.
     needed = set() if "row_var" in twin.state[probe] else set(twin.state[probe]) - {"step"}
     if lacking := sorted(field for field in needed - set(saved) if not is_left_out(field)):
-        raise another_kind(f"it has no {lacking}", type(optimizer))
+        raise wrong_class_error(f"it has no {lacking}", type(optimizer))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from shardkeep._adapters.class_checks import TOPIC, another_kind, is_known_relative
-from shardkeep._adapters.templates import Follower
+from shardkeep._adapters.class_checks import TOPIC, is_same_algorithm, wrong_class_error
+from shardkeep._adapters.templates import TemplateBuilder
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
-from shardkeep._models.frameworks import groups_of, unwrapped
+from shardkeep._models.frameworks import groups_of, strip_framework
 from shardkeep._state.adapter import BLANK, Adapter
 from shardkeep._state.context import CallContext
-from shardkeep._state.markers import has_layout
+from shardkeep._state.markers import holds_live_parts
 from shardkeep._values.user_classes import name_of
 
 
@@ -56,13 +56,13 @@ class SchedulerAdapter(Adapter):
     def prepare(self, saved: core.Saved) -> Any:
         self._check_kind(saved)
         # An optimizer's load_state_dict replaces this list.
-        optimizer = unwrapped(getattr(self._scheduler, "optimizer", None))
+        optimizer = strip_framework(getattr(self._scheduler, "optimizer", None))
         self._groups = None if optimizer is None else groups_of(optimizer)
         live = self._scheduler.state_dict()
-        if not has_layout(live):
+        if not holds_live_parts(live):
             return BLANK
         # It holds live objects, such as the scheduler that follows a warm-up.
-        return Follower(self._call, saved, self.remarks).template(live)
+        return TemplateBuilder(self._call, saved, self.remarks).template(live)
 
     def _check_kind(self, saved: core.Saved) -> None:
         own = _classes_in(self._scheduler)
@@ -72,17 +72,17 @@ class SchedulerAdapter(Adapter):
             return
         for names in noted[:1]:
             known = [
-                is_known_relative(str(name), kind, self._call.classes)
+                is_same_algorithm(str(name), kind, self._call.classes)
                 for name, kind in zip(names, own, strict=False)
             ]
             if len(names) != len(own):
-                raise another_kind(f"it has {len(names) - 1} schedulers", own[0])
+                raise wrong_class_error(f"it has {len(names) - 1} schedulers", own[0])
             if all(known):
                 return
         theirs = _settings(str(steps[0]).partition(".")[0] for steps, _ in saved.leaves() if steps)
         ours = _settings(self._scheduler.state_dict())
         if theirs - ours and any(not saved.leaves_out(name) for name in ours - theirs):
-            raise another_kind(f"it has {sorted(theirs - ours)}", own[0])
+            raise wrong_class_error(f"it has {sorted(theirs - ours)}", own[0])
 
     def restore(self, loaded: Any) -> None:
         if loaded is BLANK:
@@ -96,7 +96,7 @@ class SchedulerAdapter(Adapter):
 
     def _set_rates(self, rates: Sequence[Any]) -> None:
         """Many schedulers work each rate out from the one that the optimizer has."""
-        optimizer = unwrapped(self._scheduler.optimizer)
+        optimizer = strip_framework(self._scheduler.optimizer)
         groups = groups_of(optimizer)
         # A group may have been added since the scheduler's last step.
         if len(rates) > len(groups):

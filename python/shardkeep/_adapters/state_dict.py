@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from shardkeep._adapters.templates import EXTRA_STATE, Follower
+from shardkeep._adapters.templates import EXTRA_STATE, TemplateBuilder
 from shardkeep._extension import core
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.context import CallContext
@@ -26,7 +26,7 @@ class StateDictAdapter(Adapter):
     def prepare(self, saved: core.Saved) -> Any:
         self._metadata = saved_metadata(saved, self._state_dict._metadata)
         return {
-            key: Follower(self._call, saved, self.remarks, key).template(value)
+            key: TemplateBuilder(self._call, saved, self.remarks, key).template(value)
             if str(key).endswith(EXTRA_STATE) and saved.has(key)
             else value
             for key, value in self._state_dict.items()

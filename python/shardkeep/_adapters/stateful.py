@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardkeep._adapters.templates import Follower
+from shardkeep._adapters.templates import TemplateBuilder
 from shardkeep._extension import core
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.context import CallContext
@@ -18,9 +18,9 @@ class StatefulAdapter(Adapter):
         return self._stateful.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
-        self._follower = Follower(self._call, saved, self.remarks)
-        return self._follower.template(self._stateful.state_dict())
+        self._builder = TemplateBuilder(self._call, saved, self.remarks)
+        return self._builder.template(self._stateful.state_dict())
 
     def restore(self, loaded: Any) -> None:
-        self._call.stand_ins.commit()
-        self._stateful.load_state_dict(self._follower.handed(loaded))
+        self._call.materializer.commit()
+        self._stateful.load_state_dict(self._builder.as_torch_load(loaded))

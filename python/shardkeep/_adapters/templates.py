@@ -12,7 +12,7 @@ from shardkeep._extension import core
 from shardkeep._introspection import is_config, is_dtensor, is_stateful, leaves
 from shardkeep._state.adapter import BLANK, Remarks
 from shardkeep._state.context import CallContext
-from shardkeep._state.markers import has_layout
+from shardkeep._state.markers import holds_live_parts
 from shardkeep._values.codec import CLASS_KEY, dtype_named
 from shardkeep._values.user_classes import attributes_of, copy_with, family_of
 from shardkeep._versions import attach, is_versioned
@@ -24,15 +24,15 @@ _SMALL = 1 << 16
 
 
 @dataclass
-class Outline:
+class SavedNode:
     """A saved subtree without its data. A plain value has neither a tensor nor children."""
 
     tensor: core.SavedTensor | None = None
-    children: dict[Any, "Outline"] = field(default_factory=dict)
+    children: dict[Any, "SavedNode"] = field(default_factory=dict)
     kind: type = dict
 
     @classmethod
-    def of(cls, saved: core.Saved, *path: Any, only_own: bool = False) -> "Outline | None":
+    def of(cls, saved: core.Saved, *path: Any, only_own: bool = False) -> "SavedNode | None":
         root = None
         for steps, tensor in saved.leaves(*path, only_own=only_own):
             node = root = root or cls()
@@ -45,7 +45,7 @@ class Outline:
             node.tensor = tensor
         return root
 
-    def child(self, key: Any) -> "Outline | None":
+    def child(self, key: Any) -> "SavedNode | None":
         """DCP makes a string of any key."""
         return self.children.get(key) or self.children.get(str(key))
 
@@ -53,7 +53,7 @@ class Outline:
         return self.kind is not dict and self.children.keys() == set(range(len(self.children)))
 
 
-class Follower:
+class TemplateBuilder:
     """Makes a template from an object's state_dict, so that the object gets what torch.load gives.
 
     Tensors that are as they were saved stay, and are filled in place. Containers are copies, since
@@ -67,7 +67,7 @@ class Follower:
         self._remarks = remarks
         self._root = root
         self._exact = bool(root)
-        self._outline = Outline.of(saved, *root, only_own=True)
+        self._outline = SavedNode.of(saved, *root, only_own=True)
         self._notes = [] if root else saved.notes()
         # The ids of the object's own tensors that are in the template.
         self._kept: set[int] = set()
@@ -76,11 +76,11 @@ class Follower:
     def template(self, live: Any) -> Any:
         return self._follow(self._outline, live, self._root)
 
-    def handed(self, loaded: Any) -> Any:
+    def as_torch_load(self, loaded: Any) -> Any:
         """The loaded template, as load_state_dict is to get it."""
         return attach(self._as_saved(self._outline, loaded), self._notes)
 
-    def _as_saved(self, node: Outline | None, value: Any) -> Any:
+    def _as_saved(self, node: SavedNode | None, value: Any) -> Any:
         if type(value) is torch.Tensor:
             is_small = id(value) in self._kept and value.nbytes <= _SMALL
             return value.clone() if is_small and not value.requires_grad else value
@@ -100,7 +100,7 @@ class Follower:
             value["state"] = {positions.get(key, key): own for key, own in state.items()}
         return value
 
-    def _follow(self, node: Outline | None, live: Any, path: Keys) -> Any:
+    def _follow(self, node: SavedNode | None, live: Any, path: Keys) -> Any:
         if type(live) is not torch.Tensor and is_stateful(live):
             return live
         if isinstance(live, Mapping) and not is_config(live):
@@ -118,12 +118,12 @@ class Follower:
         }
         return copy_with(live, fields)
 
-    def _mapping(self, node: Outline | None, live: Any, path: Keys) -> Any:
+    def _mapping(self, node: SavedNode | None, live: Any, path: Keys) -> Any:
         own = copy.copy(live) if isinstance(live, dict) else dict(live)
         if is_versioned(live):
             return own
         children = {} if node is None else node.children
-        if node is not None and not has_layout(live):
+        if node is not None and not holds_live_parts(live):
             if node.kind is not dict or CLASS_KEY in children:
                 return BLANK
             if not children:
@@ -148,10 +148,12 @@ class Follower:
     def _is_unsaved(self, *path: Any) -> bool:
         return not self._saved.has(*path) and not self._saved.leaves_out(*path)
 
-    def _sequence(self, node: Outline | None, live: Any, path: Keys) -> Any:
+    def _sequence(self, node: SavedNode | None, live: Any, path: Keys) -> Any:
         if node is None or not _holds_tensors(live):
             return type(live)(self._follow(None, item, (*path, i)) for i, item in enumerate(live))
-        if not has_layout(live) and (not node.children or (node.kind is dict and self._exact)):
+        if not holds_live_parts(live) and (
+            not node.children or (node.kind is dict and self._exact)
+        ):
             return BLANK
         if not node.children:
             return live
@@ -162,7 +164,7 @@ class Follower:
         items = [self._follow(node.child(i), item, (*path, i)) for i, item in enumerate(items)]
         return (node.kind if node.is_sequence() else type(live))(items)
 
-    def _tensor(self, node: Outline, live: Any) -> Any:
+    def _tensor(self, node: SavedNode, live: Any) -> Any:
         saved = node.tensor
         if saved is None:
             is_composite = CLASS_KEY in node.children and hasattr(live, "__tensor_flatten__")
@@ -174,7 +176,7 @@ class Follower:
         dtype = dtype_named(saved.dtype)
         if live.layout != torch.strided or live.is_quantized:
             return BLANK
-        device = self._call.stand_ins.device_of(live)
+        device = self._call.materializer.device_of(live)
         with torch.inference_mode(False):
             if not saved.fits(live.shape):
                 if is_dtensor(live) or (self._saved.forgives_mismatch and not self._exact):
@@ -190,6 +192,6 @@ class Follower:
 
 
 def _holds_tensors(value: Any) -> bool:
-    return has_layout(value) or any(
+    return holds_live_parts(value) or any(
         isinstance(leaf, torch.Tensor | collections.deque) for _, leaf in leaves(value)
     )

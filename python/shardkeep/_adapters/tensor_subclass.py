@@ -17,7 +17,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
 from shardkeep._state.adapter import Adapter
-from shardkeep._state.composites import KIND, class_of, unflatten
+from shardkeep._state.composites import SUBCLASS_KIND, tensor_class_of, unflatten
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
 from shardkeep._state.tensors import unwrap
@@ -31,7 +31,7 @@ _PER_BLOCK = re.compile("scale|zero|codes|data|absmax")
 
 
 @dataclass(frozen=True)
-class Place:
+class ShardBox:
     """The box that this rank holds of a tensor of `shape`."""
 
     shape: Sequence[int]
@@ -41,11 +41,11 @@ class Place:
     def _is_flat(self) -> bool:
         return list(self.size[1:]) == list(self.shape[1:])
 
-    def _flattened(self) -> "Place":
+    def _flattened(self) -> "ShardBox":
         row = math.prod(self.shape[1:])
-        return Place([self.shape[0] * row], [self.offset[0] * row], [self.size[0] * row])
+        return ShardBox([self.shape[0] * row], [self.offset[0] * row], [self.size[0] * row])
 
-    def _scaled(self, ratios: Sequence[tuple[int, int]]) -> "Place | None":
+    def _scaled(self, ratios: Sequence[tuple[int, int]]) -> "ShardBox | None":
         """None unless the box, and the tensor, end between two elements of the part."""
         scaled = []
         for numbers in self.shape, self.offset, self.size:
@@ -53,13 +53,13 @@ class Place:
             if any(rest for _, rest in pairs):
                 return None
             scaled.append([number for number, _ in pairs])
-        return Place(*scaled)
+        return ShardBox(*scaled)
 
-    def of_live(self, name: str, local: Sequence[int]) -> "Place | None":
+    def of_live(self, name: str, local: Sequence[int]) -> "ShardBox | None":
         """The place of a part of which this rank has that much. None for a copy."""
         if len(local) == 1 and len(self.shape) != 1 and self._is_flat():
             if local[0] == self.size[0]:
-                return Place(self.shape[:1], self.offset[:1], local)
+                return ShardBox(self.shape[:1], self.offset[:1], local)
             return self._flattened().of_live(name, local)
         if len(local) != len(self.shape):
             return None
@@ -73,7 +73,7 @@ class Place:
             ratios.append((1, 1) if own == size else (own, max(size, 1)))
         return self._scaled(ratios)
 
-    def of_saved(self, shape: Sequence[int]) -> "Place | None":
+    def of_saved(self, shape: Sequence[int]) -> "ShardBox | None":
         """The place of a part that was saved in shards. None if this box splits an element."""
         if len(shape) != len(self.shape):
             return self._flattened().of_saved(shape) if self._is_flat() else None
@@ -82,7 +82,7 @@ class Place:
         )
 
 
-def place_of(call: CallContext, tensor: Any) -> Place | None:
+def shard_box_of(call: CallContext, tensor: Any) -> ShardBox | None:
     """None for a tensor that is whole here, and for a shard in several boxes."""
     if not is_dtensor(tensor) or not any(hasattr(p, "dim") for p in tensor.placements):
         return None
@@ -90,30 +90,30 @@ def place_of(call: CallContext, tensor: Any) -> Place | None:
     boxes = call.placing(tensor._spec).boxes(shape, size, [0] * len(size))
     if len(boxes) > 1:
         return None
-    return Place(shape, boxes[0][0] if boxes else [0] * len(shape), size)
+    return ShardBox(shape, boxes[0][0] if boxes else [0] * len(shape), size)
 
 
-def _mapped(context: Any, old: Any, new: Any) -> Any:
+def _with_shape(context: Any, old: Any, new: Any) -> Any:
     """A context may have the shape of the local tensor, which differs between ranks."""
     if isinstance(context, torch.Size):
         return torch.Size(new) if list(context) == list(old) else context
     if type(context) is dict:
-        return {key: _mapped(value, old, new) for key, value in context.items()}
+        return {key: _with_shape(value, old, new) for key, value in context.items()}
     if type(context) in (list, tuple):
-        return type(context)(_mapped(value, old, new) for value in context)
+        return type(context)(_with_shape(value, old, new) for value in context)
     return context
 
 
-def empty_from(
+def empty_subclass(
     call: CallContext, tag: Composite, saved: Mapping[Any, core.SavedTensor | None], like: Any
 ) -> Any:
     """A tensor of the saved class and parts, on the device and the ranks of `like`."""
-    kind = class_of(tag, call.classes)
+    kind = tensor_class_of(tag, call.classes)
     if kind is None:
         raise MismatchError(f"it was saved as a {tag.name!r}, which the program has not imported")
     shape = tag.details["shape"]
-    place = place_of(call, like) if list(like.shape) == shape else None
-    device = call.stand_ins.device_of(like)
+    place = shard_box_of(call, like) if list(like.shape) == shape else None
+    device = call.materializer.device_of(like)
     parts = {}
     for name, tensor in saved.items():
         if tensor is None:
@@ -130,7 +130,9 @@ def empty_from(
             size = own.size
         parts[name] = torch.empty(size, dtype=dtype_named(tensor.dtype), device=device)
     local_shape = shape if place is None else place.size
-    local = unflatten(kind, parts, _mapped(tag.details["context"], shape, local_shape), local_shape)
+    local = unflatten(
+        kind, parts, _with_shape(tag.details["context"], shape, local_shape), local_shape
+    )
     if not is_dtensor(like) or list(like.shape) != shape:
         return local
     return type(like).from_local(
@@ -141,7 +143,7 @@ def empty_from(
 class SubclassAdapter(Adapter):
     """A load fills the parts in place."""
 
-    def __init__(self, tensor: Any, place: Place | None) -> None:
+    def __init__(self, tensor: Any, place: ShardBox | None) -> None:
         super().__init__()
         self._tensor = tensor
         self._local = local = local_of(tensor)
@@ -160,10 +162,10 @@ class SubclassAdapter(Adapter):
         shape = list(tensor.shape if place is None else place.shape)
         details = {
             "shape": shape,
-            "context": _mapped(context, local.shape, shape),
+            "context": _with_shape(context, local.shape, shape),
             "sharded": sharded if place is not None or local.shape != tensor.shape else None,
         }
-        self._tag = Composite(KIND, name_of(type(local)), details)
+        self._tag = Composite(SUBCLASS_KIND, name_of(type(local)), details)
         self._probe = unwrap(getattr(local, names[0])) if names else None
 
     def capture(self) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
-from shardkeep._introspection import loaded
+from shardkeep._introspection import if_imported
 from shardkeep._state.adapter import BLANK, Adapter
 
 _RANKS = "ranks"
@@ -22,7 +22,7 @@ class TorchdataAdapter(Adapter):
     @staticmethod
     def takes(value: object) -> bool:
         """A subclass with a state_dict of its own may know better."""
-        kind = loaded("torchdata.stateful_dataloader", "StatefulDataLoader")
+        kind = if_imported("torchdata.stateful_dataloader", "StatefulDataLoader")
         return kind is not None and getattr(type(value), "state_dict", None) is kind.state_dict
 
     def capture(self) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 from torch import nn
 
 from shardkeep._errors import UnsupportedError
-from shardkeep._huggingface.tracing import Traced
-from shardkeep._introspection import is_instance, loaded
+from shardkeep._huggingface.tracing import TracedTensor
+from shardkeep._introspection import if_imported, is_instance
 from shardkeep._models.plain_names import PlainNames
 
 Shapes = Mapping[str, Sequence[int]]
@@ -28,7 +28,7 @@ def is_transformer(value: object) -> bool:
 
 def has_tables() -> bool:
     """transformers has them from version 5, and imports them with its models."""
-    return loaded(_LOADING, "rename_source_key") is not None
+    return if_imported(_LOADING, "rename_source_key") is not None
 
 
 def own_class(module: nn.Module) -> Any:
@@ -44,14 +44,14 @@ class Converted:
     """What from_pretrained makes of some tensors."""
 
     # By live name.
-    tensors: dict[str, Traced] = field(default_factory=dict)
+    tensors: dict[str, TracedTensor] = field(default_factory=dict)
     # The names of those that it has no use for and does not report.
     ignored: list[str] = field(default_factory=list)
     # The rows of the table that have matched.
     rows: list[Any] = field(default_factory=list)
 
 
-class Outline:
+class ModelOutline:
     """A model as the tables must see it: without wrappers, and with shapes for tensors."""
 
     def __init__(self, model: Any, shapes: Shapes) -> None:
@@ -71,17 +71,17 @@ class Outline:
                 vars(shell).update(vars(module))
                 yield plain(name), shell
 
-    def get_parameter(self, name: str) -> Traced:
+    def get_parameter(self, name: str) -> TracedTensor:
         """For transformers."""
-        return Traced.named(name, self._shapes[name])
+        return TracedTensor.named(name, self._shapes[name])
 
-    def published(self, rows: list[Any] | None) -> dict[str, Traced]:
+    def published(self, rows: list[Any] | None) -> dict[str, TracedTensor]:
         """What save_pretrained writes after a load that used these rows, or else by default."""
         self._weight_conversions = rows
         live = {name: self.get_parameter(name) for name in self._shapes}
         return dict(self._loading.revert_weight_conversion(self, live))
 
-    def converted(self, saved: Mapping[str, Traced]) -> Converted:
+    def converted(self, saved: Mapping[str, TracedTensor]) -> Converted:
         loading, shapes = self._loading, self._shapes
         table = self._mapping.get_model_conversion_mapping(self)
         renamings = [row for row in table if isinstance(row, loading.WeightRenaming)]
@@ -117,7 +117,7 @@ class Outline:
         result.rows = [row for row in table if row.was_used()]
         return result
 
-    def _convert(self, live: str, group: Any) -> dict[str, Traced]:
+    def _convert(self, live: str, group: Any) -> dict[str, TracedTensor]:
         first = min(group.layer_targets[live])
         try:
             made = group.convert(live, model=self, config=self.config)

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from shardkeep._errors import UnsupportedError
-from shardkeep._huggingface.conversion_tables import Outline, Shapes, has_tables, own_class
+from shardkeep._huggingface.conversion_tables import ModelOutline, Shapes, has_tables, own_class
 from shardkeep._huggingface.peft_names import ADAPTER_CONFIG, adapter_config, adapter_names, is_peft
-from shardkeep._huggingface.tracing import Traced
+from shardkeep._huggingface.tracing import TracedTensor
 from shardkeep._models.model import Model
 
 _RECIPE = "shardkeep_recipe.json"
 
 
-class Published(NamedTuple):
+class PublishedModel(NamedTuple):
     model: Any
     #: What has the model's parameters: itself, or the FSDP1 wrapper around it.
     holder: Any
@@ -45,7 +45,7 @@ def _configs_of(model: Any) -> dict[str, str]:
     return files
 
 
-def _twin_of(model: Any) -> Any:
+def _meta_copy_of(model: Any) -> Any:
     """What from_pretrained builds, without memory. A pipeline stage has only a part of that.
 
     None for a class that needs more than its config.
@@ -57,7 +57,7 @@ def _twin_of(model: Any) -> Any:
         return None
 
 
-def _published(model: Any, outline: Outline, shapes: Shapes) -> dict[str, Traced]:
+def _published(model: Any, outline: ModelOutline, shapes: Shapes) -> dict[str, TracedTensor]:
     """save_pretrained's tensors, or failing that any from which from_pretrained gets all back."""
     reason = ""
     choices: list[Any] = [getattr(model, "_weight_conversions", None), None, []]
@@ -75,7 +75,7 @@ def _published(model: Any, outline: Outline, shapes: Shapes) -> dict[str, Traced
     raise UnsupportedError(f"the model cannot be written for from_pretrained: {reason}")
 
 
-def _entry(name: str, tensor: Traced, shapes: Shapes) -> dict[str, Any]:
+def _entry(name: str, tensor: TracedTensor, shapes: Shapes) -> dict[str, Any]:
     source = tensor.cuts[0].source
     if tensor.is_all_of(source, shapes[source]):
         return {"name": name, "source": source}
@@ -87,7 +87,7 @@ def _model_entries(model: Any, holder: Any) -> list[dict[str, Any]]:
     shapes = _shapes_of(Model(holder))
     needed: set[str] = set()
     ties: Mapping[str, str] = {}
-    if (twin := _twin_of(model)) is not None:
+    if (twin := _meta_copy_of(model)) is not None:
         described = _shapes_of(Model(twin))
         shapes = described | shapes
         ties = getattr(twin, "all_tied_weights_keys", {})
@@ -97,7 +97,7 @@ def _model_entries(model: Any, holder: Any) -> list[dict[str, Any]]:
         if getattr(model.config, "quantization_config", None):
             needed = set()
 
-    published = _published(model, Outline(twin or model, shapes), shapes)
+    published = _published(model, ModelOutline(twin or model, shapes), shapes)
     entries = [_entry(name, tensor, shapes) for name, tensor in published.items()]
     names = {entry["source"]: entry["name"] for entry in entries if "source" in entry}
     for entry, tensor in zip(entries, published.values(), strict=True):
@@ -124,7 +124,7 @@ def _adapter_entries(module: Any, holder: Any) -> list[dict[str, Any]]:
     return [{"name": name, "source": source} for name, source in names.items()]
 
 
-def files_of(published: Published) -> dict[str, str]:
+def asset_files(published: PublishedModel) -> dict[str, str]:
     model, holder = published
     files = {} if is_peft(model) else _configs_of(model)
     recipe: dict[str, Any] = {"version": 1, "config": files.get("config.json", ""), "tensors": []}

@@ -10,11 +10,11 @@ import torch
 
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
-from shardkeep._huggingface.conversion_tables import Outline, has_tables, is_transformer
-from shardkeep._huggingface.load_targets import Held, no_target, target_for
+from shardkeep._huggingface.conversion_tables import ModelOutline, has_tables, is_transformer
+from shardkeep._huggingface.load_targets import LocalBoxes, no_target, target_for
 from shardkeep._huggingface.peft_names import adapter_names, is_peft
-from shardkeep._huggingface.tracing import Cut, Traced
-from shardkeep._introspection import loaded
+from shardkeep._huggingface.tracing import Cut, TracedTensor
+from shardkeep._introspection import if_imported
 from shardkeep._models.model import Model
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
@@ -104,15 +104,15 @@ class _Translator:
         for name in set(absent).intersection(module._keys_to_ignore_on_save or ()):
             if saved and self._is_wanted(name):
                 self._cover(name)
-        foreign = {name: Traced.named(name, tensor.shape) for name, tensor in saved.items()}
+        foreign = {name: TracedTensor.named(name, tensor.shape) for name, tensor in saved.items()}
         # Under live names, a tensor of the live shape is not converted again.
         if has_live_names := not absent or saved.keys() <= live.keys():
             foreign = {n: t for n, t in foreign.items() if self._shapes.get(n) != t.shape}
         if not foreign:
             return
 
-        converted = Outline(module, self._shapes).converted(foreign)
-        cuts: dict[str, list[tuple[Held, Cut]]] = defaultdict(list)
+        converted = ModelOutline(module, self._shapes).converted(foreign)
+        cuts: dict[str, list[tuple[LocalBoxes, Cut]]] = defaultdict(list)
         for name, tensor in converted.tensors.items():
             source = tensor.cuts[0].source
             if has_live_names and name in saved and name not in foreign:
@@ -124,7 +124,7 @@ class _Translator:
                 for cut in tensor.cuts:
                     cuts.setdefault(cut.source, [])
             elif self._fits(name, tensor):
-                held = Held(self._call, self._prefix + name, live[name])
+                held = LocalBoxes(self._call, self._prefix + name, live[name])
                 for cut in tensor.cuts:
                     cuts[cut.source].append((held, cut))
                 self._cover(name)
@@ -140,7 +140,7 @@ class _Translator:
             remember = functools.partial(setattr, module, "_weight_conversions", converted.rows)
             self._call.after_load.append(remember)
 
-    def _fits(self, name: str, tensor: Traced) -> bool:
+    def _fits(self, name: str, tensor: TracedTensor) -> bool:
         # The engine reports a tensor that is saved under its live name.
         if (
             tensor.shape == self._shapes[name]
@@ -158,7 +158,7 @@ def translate(
     call: CallContext, model: Model, template: dict[str, Any], saved: core.Saved
 ) -> Translation | None:
     """What to load in place of some of `template`. None if the saved names need no translation."""
-    if not (has_tables() or loaded("peft", "PeftModel")):
+    if not (has_tables() or if_imported("peft", "PeftModel")):
         return None
     out = Translation()
     prefixes: tuple[str, ...] = ()

@@ -25,7 +25,7 @@ class _Piece(NamedTuple):
         return self.offset[dim], self.offset[dim] + self.view.shape[dim]
 
 
-class Held:
+class LocalBoxes:
     """The boxes that this rank holds of a live tensor."""
 
     def __init__(self, call: CallContext, name: str, value: Any) -> None:
@@ -62,10 +62,12 @@ class Held:
         return pieces
 
 
-class _Staged(Adapter):
+class _JoinedPieces(Adapter):
     """Several pieces of one saved tensor, which the engine loads into one buffer."""
 
-    def __init__(self, shape: Sequence[int], pieces: list[_Piece], holders: list[Held]) -> None:
+    def __init__(
+        self, shape: Sequence[int], pieces: list[_Piece], holders: list[LocalBoxes]
+    ) -> None:
         super().__init__()
         self._shape = shape
         self._pieces = pieces
@@ -102,11 +104,11 @@ class _Staged(Adapter):
         torch.autograd.graph.increment_version([held.local for held in self._holders])
 
 
-def target_for(shape: Sequence[int], cuts: Sequence[tuple[Held, Cut]]) -> Any:
+def target_for(shape: Sequence[int], cuts: Sequence[tuple[LocalBoxes, Cut]]) -> Any:
     """What stands in a template for the saved tensor of this shape."""
     pieces = [piece for held, cut in cuts for piece in held.pieces(cut)]
     if len(cuts) > 1 or len(pieces) > 1:
-        return _Staged(shape, pieces, [held for held, _ in cuts])
+        return _JoinedPieces(shape, pieces, [held for held, _ in cuts])
     held = cuts[0][0]
     nothing = (0,) * len(shape)
     offset, view = pieces[0] if pieces else (nothing, held.local.as_strided(nothing, nothing))

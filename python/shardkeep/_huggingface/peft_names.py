@@ -8,7 +8,7 @@ from typing import Any
 
 from shardkeep._errors import UnsupportedError
 from shardkeep._huggingface.conversion_tables import Shapes, is_transformer, own_class
-from shardkeep._huggingface.tracing import Traced
+from shardkeep._huggingface.tracing import TracedTensor
 from shardkeep._introspection import is_instance
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -50,7 +50,7 @@ def adapter_names(model: Any, shapes: Shapes, embeddings: bool | str = "auto") -
     adapter = _active(model)
     if model.peft_config[adapter].is_prompt_learning:
         return _prompt_names(adapter, shapes)
-    live = {name: Traced.named(name, shape) for name, shape in shapes.items()}
+    live = {name: TracedTensor.named(name, shape) for name, shape in shapes.items()}
     try:
         published = importlib.import_module("peft").get_peft_model_state_dict(
             model, state_dict=live, adapter_name=adapter, save_embedding_layers=embeddings
@@ -63,7 +63,7 @@ def adapter_names(model: Any, shapes: Shapes, embeddings: bool | str = "auto") -
     prefix = "" if _is_wrapper(model) else "base_model.model."
     names = {}
     for name, tensor in published.items():
-        source = tensor.cuts[0].source if isinstance(tensor, Traced) else None
+        source = tensor.cuts[0].source if isinstance(tensor, TracedTensor) else None
         if source is None or not tensor.is_all_of(source, shapes[source]):
             raise UnsupportedError(f"peft computes {name!r}. Use the model's own methods")
         names[prefix + name] = source

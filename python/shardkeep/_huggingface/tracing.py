@@ -40,18 +40,18 @@ class Cut(NamedTuple):
         return tuple(known.get(dim, 1) for dim in range(len(self.start)))
 
 
-def _with(numbers: Sequence[int], dim: int, number: int) -> Dims:
+def _replaced(numbers: Sequence[int], dim: int, number: int) -> Dims:
     return (*numbers[:dim], number, *numbers[dim + 1 :])
 
 
-class Traced:
+class TracedTensor:
     def __init__(self, shape: Sequence[int], cuts: list[Cut]) -> None:
         self.shape = torch.Size(shape)
         self.ndim = len(shape)
         self.cuts = cuts
 
     @classmethod
-    def named(cls, name: str, shape: Sequence[int]) -> "Traced":
+    def named(cls, name: str, shape: Sequence[int]) -> "TracedTensor":
         zeros = (0,) * len(shape)
         return cls(shape, [Cut(name, zeros, zeros, tuple(shape), tuple(range(len(shape))))])
 
@@ -67,7 +67,7 @@ class Traced:
     def _index(self, dim: int) -> int:
         return range(self.ndim)[dim]
 
-    def _arranged(self, order: Sequence[int]) -> "Traced":
+    def _arranged(self, order: Sequence[int]) -> "TracedTensor":
         """With these dimensions, where -1 makes a new one. Those left out have the extent 1."""
 
         def pick(numbers: Sequence[int], new: int) -> Dims:
@@ -77,10 +77,10 @@ class Traced:
             Cut(cut.source, cut.start, pick(cut.at, 0), pick(cut.size, 1), pick(cut.dims, -1))
             for cut in self.cuts
         ]
-        return Traced(pick(self.shape, 1), cuts)
+        return TracedTensor(pick(self.shape, 1), cuts)
 
     def _shifted(self, dim: int, by: int) -> list[Cut]:
-        return [cut._replace(at=_with(cut.at, dim, cut.at[dim] + by)) for cut in self.cuts]
+        return [cut._replace(at=_replaced(cut.at, dim, cut.at[dim] + by)) for cut in self.cuts]
 
     # The rest means what it does in torch.
 
@@ -93,54 +93,54 @@ class Traced:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
-    def contiguous(self) -> "Traced":
+    def contiguous(self) -> "TracedTensor":
         return self
 
     clone = detach = contiguous
 
-    def transpose(self, dim0: int, dim1: int) -> "Traced":
+    def transpose(self, dim0: int, dim1: int) -> "TracedTensor":
         order = list(range(self.ndim))
         order[dim0], order[dim1] = order[dim1], order[dim0]
         return self._arranged(order)
 
-    def squeeze(self, dim: int | None = None) -> "Traced":
+    def squeeze(self, dim: int | None = None) -> "TracedTensor":
         chosen = range(self.ndim) if dim is None else [self._index(dim)]
         return self._arranged([d for d, n in enumerate(self.shape) if n != 1 or d not in chosen])
 
-    def unsqueeze(self, dim: int) -> "Traced":
+    def unsqueeze(self, dim: int) -> "TracedTensor":
         order = list(range(self.ndim))
         order.insert(range(self.ndim + 1)[dim], -1)
         return self._arranged(order)
 
-    def narrow(self, dim: int, start: int, length: int) -> "Traced":
+    def narrow(self, dim: int, start: int, length: int) -> "TracedTensor":
         dim = self._index(dim)
-        shape = _with(self.shape, dim, length)
+        shape = _replaced(self.shape, dim, length)
         moved = (cut.within((0,) * self.ndim, shape) for cut in self._shifted(dim, -start))
-        return Traced(shape, [cut for cut in moved if cut])
+        return TracedTensor(shape, [cut for cut in moved if cut])
 
-    def chunk(self, chunks: int, dim: int = 0) -> list["Traced"]:
+    def chunk(self, chunks: int, dim: int = 0) -> list["TracedTensor"]:
         extent = self.shape[dim]
         step = -(-extent // chunks)
         return [self.narrow(dim, at, min(step, extent - at)) for at in range(0, extent, step)]
 
-    def unbind(self, dim: int = 0) -> list["Traced"]:
+    def unbind(self, dim: int = 0) -> list["TracedTensor"]:
         return [part.squeeze(dim) for part in self.chunk(self.shape[dim], dim)]
 
     @staticmethod
-    def cat(tensors: Sequence["Traced"], dim: int = 0) -> "Traced":
+    def cat(tensors: Sequence["TracedTensor"], dim: int = 0) -> "TracedTensor":
         first = tensors[0]
         dim = first._index(dim)
         cuts: list[Cut] = []
         extent = 0
         for tensor in tensors:
-            if tensor.ndim != first.ndim or _with(tensor.shape, dim, 0) != _with(
+            if tensor.ndim != first.ndim or _replaced(tensor.shape, dim, 0) != _replaced(
                 first.shape, dim, 0
             ):
                 raise ValueError(f"{list(first.shape)} and {list(tensor.shape)} cannot be joined")
             cuts += tensor._shifted(dim, extent)
             extent += tensor.shape[dim]
-        return Traced(_with(first.shape, dim, extent), cuts)
+        return TracedTensor(_replaced(first.shape, dim, extent), cuts)
 
     @staticmethod
-    def stack(tensors: Sequence["Traced"], dim: int = 0) -> "Traced":
-        return Traced.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    def stack(tensors: Sequence["TracedTensor"], dim: int = 0) -> "TracedTensor":
+        return TracedTensor.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)

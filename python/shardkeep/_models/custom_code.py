@@ -11,7 +11,7 @@ _NEUTRAL = tuple(
 )
 
 
-def is_neutral(function: Any) -> bool:
+def is_torch_code(function: Any) -> bool:
     function = getattr(function, "hook", function)
     function = getattr(function, "func", function)
     return str(getattr(function, "__module__", "")).startswith(_NEUTRAL)
@@ -19,12 +19,12 @@ def is_neutral(function: Any) -> bool:
 
 def overrides(owner: Any, method: str) -> bool:
     """In the object's class, or by a patch on the object itself."""
-    return method in vars(owner) or not is_neutral(getattr(type(owner), method))
+    return method in vars(owner) or not is_torch_code(getattr(type(owner), method))
 
 
 def has_hooks(owner: Any, *tables: str) -> bool:
     hooks = (hook for table in tables for hook in getattr(owner, table, {}).values())
-    return not all(map(is_neutral, hooks))
+    return not all(map(is_torch_code, hooks))
 
 
 def edits_on_save(module: nn.Module) -> bool:
@@ -45,7 +45,7 @@ def edits_on_load(module: Any, version: Any) -> bool:
     return version != module._version or overrides(module, "_load_from_state_dict")
 
 
-def judges_on_load(module: nn.Module) -> bool:
+def checks_keys_on_load(module: nn.Module) -> bool:
     """Whether code may forgive a key that is missing or unexpected."""
     hooks = module._load_state_dict_post_hooks
     return bool(hooks) and has_hooks(module, "_load_state_dict_post_hooks")

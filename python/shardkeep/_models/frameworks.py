@@ -21,8 +21,8 @@ def groups_of(optimizer: Any) -> list[dict[str, Any]]:
     return groups
 
 
-def unwrapped(value: Any) -> Any:
+def strip_framework(value: Any) -> Any:
     for kind in type(value).__mro__:
         if kind.__name__ in _INNER and not isinstance(value, type):
-            return unwrapped(getattr(value, _INNER[kind.__name__]))
+            return strip_framework(getattr(value, _INNER[kind.__name__]))
     return value

@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._introspection import dotted, is_instance, loaded
-from shardkeep._models.custom_code import is_neutral
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._introspection import dotted, if_imported, is_instance
+from shardkeep._models.custom_code import is_torch_code
+from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._models.plain_names import PlainNames
 
 FLAT_PARAMETER = "_flat_param"
@@ -56,7 +56,7 @@ def _under_tensor_parallel(member: Member, spec: Any) -> Member:
     return replace(member, shape=spec.shape, within=(offset, size))
 
 
-class Units:
+class Fsdp1Wrappers:
     """The FSDP1 wrappers of a model. There may be none."""
 
     def __init__(self, modules: Sequence[tuple[str, nn.Module]], plain: PlainNames) -> None:
@@ -69,8 +69,8 @@ class Units:
         self._paths: defaultdict[int, list[str]] = defaultdict(list)
         for name, module in modules if self._handles else ():
             self._paths[id(module)].append(plain(name))
-        if loaded("torch.distributed.fsdp", "FullyShardedDataParallel") is not None:
-            self._refuse_strays(modules)
+        if if_imported("torch.distributed.fsdp", "FullyShardedDataParallel") is not None:
+            self._refuse_inner_modules(modules)
         for _, handle in self._handles:
             # As before a forward pass, a parameter whose `data` was replaced is written back.
             if handle._use_orig_params and handle._writeback_orig_params():
@@ -79,7 +79,7 @@ class Units:
     def __bool__(self) -> bool:
         return bool(self._wrappers)
 
-    def _refuse_strays(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
+    def _refuse_inner_modules(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
         """A module from within a wrapper lacks its parameters, or shows only shards of them."""
         wrapped = tuple(
             f"{name}." if name else "" for name, m in modules if id(m) in self._wrappers
@@ -95,19 +95,19 @@ class Units:
                     "FSDP1 keeps this module's parameters in a wrapper around it. Pass that wrapper"
                 )
 
-    def stepped(self) -> Iterator[Stepped]:
+    def stepped(self) -> Iterator[SteppedTensor]:
         for _, handle in self._handles:
             flat = handle.flat_param
             shard = (flat._local_shard if hasattr(flat, "_local_shard") else flat).detach()
             members = [self._member(flat, i) for i in range(flat._num_params)]
             if flat._params is None:
-                yield Stepped(flat, members, shard)
+                yield SteppedTensor(flat, members, shard)
                 continue
             for parameter, member in zip(flat._params, members, strict=True):
                 own = shard[member.elements]
                 whole = replace(member, elements=slice(None))
                 shown = own if handle.uses_sharded_strategy else own.view(parameter.shape)
-                yield Stepped(parameter, [whole], shown)
+                yield SteppedTensor(parameter, [whole], shown)
 
     def _member(self, flat: Any, i: int) -> Member:
         info, place = flat._param_infos[i], flat._shard_param_infos[i]
@@ -144,7 +144,7 @@ class Units:
                 for table, stand_in in _HOOKS.items():
                     hooks = getattr(wrapper, table)
                     stack.callback(setattr, wrapper, table, hooks)
-                    own = {key: stand_in if is_neutral(h) else h for key, h in hooks.items()}
+                    own = {key: stand_in if is_torch_code(h) else h for key, h in hooks.items()}
                     setattr(wrapper, table, OrderedDict((k, h) for k, h in own.items() if h))
             yield
 

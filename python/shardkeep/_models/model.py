@@ -12,9 +12,9 @@ from torch.nn.parameter import is_lazy
 from shardkeep._errors import ArgumentError
 from shardkeep._introspection import dotted, is_instance, type_name
 from shardkeep._models.custom_code import edits_on_save, overrides
-from shardkeep._models.frameworks import unwrapped
-from shardkeep._models.fsdp1 import FLAT_PARAMETER, Units
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._models.frameworks import strip_framework
+from shardkeep._models.fsdp1 import FLAT_PARAMETER, Fsdp1Wrappers
+from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._models.plain_names import PlainNames
 from shardkeep._state.markers import Sharded
 
@@ -24,7 +24,7 @@ def is_stage(value: object) -> bool:
 
 
 def module_of(part: Any) -> nn.Module:
-    module = unwrapped(part.submod if is_stage(part) else part)
+    module = strip_framework(part.submod if is_stage(part) else part)
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"a model must be a module or a pipeline stage, not {type_name(part)}")
     # A wrapper's load_state_dict would pass over that of the module within.
@@ -45,7 +45,7 @@ class Model:
         self.module = module
         self.modules = list(module.named_modules(remove_duplicate=False))
         self.plain = PlainNames(self.modules)
-        self.units = Units(self.modules, self.plain)
+        self.fsdp1 = Fsdp1Wrappers(self.modules, self.plain)
 
     def prefix_of(self, path: str) -> str:
         """What the plain names within the module at this path start with."""
@@ -53,13 +53,13 @@ class Model:
 
     def state_dict(self) -> dict[str, Any]:
         """The module's own, but without `flattened`."""
-        with self.units.as_modules(self._gathered):
+        with self.fsdp1.as_modules(self._gathered):
             # The program's own code may not expect tensors that need a gradient.
             if any(edits_on_save(module) for _, module in self.modules):
                 raw: dict[str, Any] = self.module.state_dict()
             else:
                 raw = self.module.state_dict(keep_vars=True)
-        if self.units:
+        if self.fsdp1:
             for key in list(raw):
                 if key.endswith(FLAT_PARAMETER) or self.plain(key) in self.flattened:
                     del raw[key]
@@ -68,14 +68,14 @@ class Model:
     @cached_property
     def _gathered(self) -> tuple[str, ...]:
         """The prefixes under which the program's own code must see FSDP1's parameters whole."""
-        modules = self.modules if self.units else ()
+        modules = self.modules if self.fsdp1 else ()
         return tuple(self.prefix_of(path) for path, module in modules if edits_on_save(module))
 
     @cached_property
     def flattened(self) -> dict[str, Sharded]:
         """The parameters that FSDP1 has flattened, as they lie on this rank."""
         parts: dict[str, Sharded] = {}
-        for stepped in self.units.stepped():
+        for stepped in self.fsdp1.stepped():
             for member in stepped.members:
                 part = member.part_of(stepped.shard)
                 part._owner = stepped.parameter
@@ -93,18 +93,18 @@ class Model:
                     yield dotted(plain, name), module, tensor
 
     @cached_property
-    def stepped(self) -> dict[int, Stepped]:
+    def stepped(self) -> dict[int, SteppedTensor]:
         """By the id of the parameter."""
         for _, module in self.modules:
             # After a forward pass, it may be showing gathered copies.
             if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
                 module.reshard()
-        flat = {id(stepped.parameter): stepped for stepped in self.units.stepped()}
-        found: dict[int, Stepped] = {}
+        flat = {id(stepped.parameter): stepped for stepped in self.fsdp1.stepped()}
+        found: dict[int, SteppedTensor] = {}
         for name, _, tensor in self.tensors():
             if id(tensor) in found:
                 found[id(tensor)].members[0].names.append(name)
             elif id(tensor) not in flat:
                 shape = () if is_lazy(tensor) else tensor.shape
-                found[id(tensor)] = Stepped(tensor, [Member([name], shape)])
+                found[id(tensor)] = SteppedTensor(tensor, [Member([name], shape)])
         return found | flat

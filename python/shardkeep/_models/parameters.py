@@ -41,7 +41,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Stepped:
+class SteppedTensor:
     """A tensor that an optimizer may have been given."""
 
     parameter: torch.Tensor

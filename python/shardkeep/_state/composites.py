@@ -13,11 +13,11 @@ import torch
 
 from shardkeep._errors import CorruptError, Error, UnsupportedError
 from shardkeep._introspection import is_config
-from shardkeep._state.markers import has_layout
+from shardkeep._state.markers import holds_live_parts
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable
 from shardkeep._values.user_classes import (
     FAMILIES,
-    Classes,
+    KnownClasses,
     adopt,
     attributes_of,
     family_of,
@@ -33,16 +33,16 @@ _SPARSE = {
     "torch.sparse_csc": (torch.sparse_csc, _COMPRESSED_COLUMNS),
     "torch.sparse_bsc": (torch.sparse_bsc, _COMPRESSED_COLUMNS),
 }
-KIND = "tensor"
+SUBCLASS_KIND = "tensor"
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
 
 
-def is_packed(value: object) -> bool:
+def is_sparse_or_quantized(value: object) -> bool:
     """Whether it is a sparse or a quantized tensor, whose parts a load cannot fill in place."""
     return isinstance(value, torch.Tensor) and (value.is_quantized or str(value.layout) in _SPARSE)
 
 
-def _packed_parts(tensor: torch.Tensor) -> dict[Any, Any]:
+def _tensor_parts(tensor: torch.Tensor) -> dict[Any, Any]:
     tensor, shape = tensor.detach(), list(tensor.shape)
     if not tensor.is_quantized:
         layout = str(tensor.layout)
@@ -91,7 +91,7 @@ def _own_entries(value: object) -> Any:
     return value if isinstance(value, Mapping) and not is_config(value) else None
 
 
-def numbered(value: Any) -> dict[Any, Any] | None:
+def numbered_parts(value: Any) -> dict[Any, Any] | None:
     """The parts of a deque, or of a dict with other keys than strings and integers."""
     if type(value) is collections.deque:
         return dict(enumerate(value)) | {CLASS_KEY: Composite("deque", "", value.maxlen)}
@@ -107,8 +107,8 @@ def parts_of(value: Any, loads: bool) -> Any:
     """
     if type(value) in (dict, collections.deque):
         # A load replaces it, since the saved one may have other items.
-        parts = None if loads else numbered(value)
-        if has_layout(parts):
+        parts = None if loads else numbered_parts(value)
+        if holds_live_parts(parts):
             raise UnsupportedError(
                 "a load could not find the shards or the objects in it. Put them in a list, or in "
                 "a dict whose keys are strings or integers"
@@ -116,8 +116,8 @@ def parts_of(value: Any, loads: bool) -> Any:
         return parts
     if (entries := _own_entries(value)) is not None:
         return entries
-    if is_packed(value):
-        return None if loads else _packed_parts(value)
+    if is_sparse_or_quantized(value):
+        return None if loads else _tensor_parts(value)
     family = family_of(value)
     if family not in ("dataclass", "namedtuple") or isinstance(value, Composite | Unrestorable):
         return None
@@ -125,7 +125,7 @@ def parts_of(value: Any, loads: bool) -> Any:
     return parts if loads else parts | {CLASS_KEY: Composite(family, name_of(type(value)))}
 
 
-def compose(entries: dict[Any, Any], classes: Classes) -> Any:
+def compose(entries: dict[Any, Any], classes: KnownClasses) -> Any:
     """The object that a saved map stands for, or the map if the program lacks its class."""
     tag = entries.get(CLASS_KEY)
     if not isinstance(tag, Composite):
@@ -142,8 +142,8 @@ def compose(entries: dict[Any, Any], classes: Classes) -> Any:
             return _sparse(tag, parts)
         if tag.kind == "quantized":
             return _quantized(tag, parts)
-        if tag.kind == KIND:
-            whole = whole_from(tag, parts, classes)
+        if tag.kind == SUBCLASS_KIND:
+            whole = join_subclass(tag, parts, classes)
             return entries if whole is None else whole
     except Error:
         raise
@@ -154,7 +154,11 @@ def compose(entries: dict[Any, Any], classes: Classes) -> Any:
 
 def refill(old: Any, new: Any) -> Any:
     """What takes the place of `old` in a template, where `new` was saved."""
-    if is_packed(old) and is_packed(new) and (old.layout, old.dtype) == (new.layout, new.dtype):
+    if (
+        is_sparse_or_quantized(old)
+        and is_sparse_or_quantized(new)
+        and (old.layout, old.dtype) == (new.layout, new.dtype)
+    ):
         if old.shape != new.shape:
             return new.to(old.device)
         with torch.no_grad():
@@ -177,15 +181,15 @@ def unflatten(kind: Any, parts: Mapping[str, Any], context: Any, shape: Sequence
     return kind.__tensor_unflatten__(dict(parts), context, torch.Size(shape), strides)
 
 
-def class_of(tag: Composite, classes: Classes) -> Any:
+def tensor_class_of(tag: Composite, classes: KnownClasses) -> Any:
     kind = classes.find(tag.name)
     is_fit = kind and issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
     return kind if is_fit else None
 
 
-def whole_from(tag: Composite, parts: Mapping[str, Any], classes: Classes) -> Any:
+def join_subclass(tag: Composite, parts: Mapping[str, Any], classes: KnownClasses) -> Any:
     """None if the program lacks its class, or if the parts are those of a sharded tensor."""
-    kind = class_of(tag, classes)
+    kind = tensor_class_of(tag, classes)
     if kind is None or tag.details["sharded"] is not None:
         return None
     return unflatten(kind, parts, tag.details["context"], tag.details["shape"])

@@ -5,16 +5,16 @@ from typing import Any
 
 from shardkeep._extension import core
 from shardkeep._ranks import Ranks
-from shardkeep._state.materializer import StandIns
+from shardkeep._state.materializer import Materializer
 from shardkeep._state.tensors import placing
-from shardkeep._values.user_classes import Classes
+from shardkeep._values.user_classes import KnownClasses
 
 
 class CallContext:
     def __init__(self, ranks: Ranks, device: Any) -> None:
         self._ranks = ranks
-        self.classes = Classes()
-        self.stand_ins = StandIns(device)
+        self.classes = KnownClasses()
+        self.materializer = Materializer(device)
         self.after_load: list[Callable[[], None]] = []
         # By the id of each optimizer that an adapter has loaded, whether it has got its rates.
         self.has_rates: dict[int, bool] = {}

@@ -73,7 +73,7 @@ class Sharded:
         return f"Sharded(local={list(self.local.shape)}, shape={list(self.shape)})"
 
 
-def _several(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -81,7 +81,7 @@ class ModelState:
     """Several modules or pipeline stages as one model. They must have that model's names."""
 
     def __init__(self, parts: Any) -> None:
-        self._parts = _several(parts)
+        self._parts = _as_list(parts)
 
 
 class OptimizerState:
@@ -92,10 +92,10 @@ class OptimizerState:
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self._model = model if isinstance(model, ModelState) else ModelState(model)
-        self._optimizers = _several(optimizer)
+        self._optimizers = _as_list(optimizer)
 
 
-def has_layout(value: Any) -> bool:
+def holds_live_parts(value: Any) -> bool:
     """Whether it holds a shard or a live object, which no checkpoint can make anew."""
     return any(
         is_dtensor(leaf)

@@ -38,7 +38,7 @@ class _StandIn:
             torch._C._swap_tensor_impl(target, new)
 
 
-class StandIns:
+class Materializer:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._waiting: dict[int, _StandIn] = {}
@@ -80,7 +80,7 @@ class StandIns:
                     stand_in.commit()
                 self._committed.add(key)
 
-    def take_now(self, target: torch.Tensor, value: torch.Tensor) -> None:
+    def fill_now(self, target: torch.Tensor, value: torch.Tensor) -> None:
         """Gives a tensor on the meta device memory, and this value."""
         with torch.inference_mode(False), torch.no_grad():
             own = torch.empty_like(target, device=self.device_of(target))

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import torch
 
 from shardkeep._errors import ArgumentError, CorruptError, Error, MismatchError, UnsupportedError
-from shardkeep._introspection import is_config, is_dtensor, is_instance, loaded, type_name
+from shardkeep._introspection import if_imported, is_config, is_dtensor, is_instance, type_name
 from shardkeep._values.omegaconf_configs import config_from, container_of, resolver_calls
-from shardkeep._values.user_classes import FAMILIES, Classes, from_pickled, take_apart
+from shardkeep._values.user_classes import FAMILIES, KnownClasses, from_pickled, take_apart
 
 _PICKLE = "pickle"
 _OPAQUE = "opaque"
@@ -59,7 +59,7 @@ class Unrestorable:
     value: Any
 
 
-class _Unfit(Exception):
+class _CannotEncode(Exception):
     """The value is of a known type, and yet cannot be taken apart."""
 
 
@@ -83,7 +83,7 @@ def _defaultdict_parts(mapping: Any) -> list[Any]:
     for name, factory in _FACTORIES.items():
         if mapping.default_factory is factory:
             return [name, *_pairs(mapping)]
-    raise _Unfit(f"a defaultdict of {mapping.default_factory!r}")
+    raise _CannotEncode(f"a defaultdict of {mapping.default_factory!r}")
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -95,7 +95,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 def _numpy_parts(value: Any) -> list[Any]:
     if value.dtype.hasobject:
-        raise _Unfit(f"a NumPy array of dtype {value.dtype}")
+        raise _CannotEncode(f"a NumPy array of dtype {value.dtype}")
     description = import_module("numpy.lib.format").dtype_to_descr(value.dtype)
     # The extension takes a memoryview for bytes, and reads a large one where it is.
     in_place = value.ndim > 0 and value.nbytes > 0 and value.flags.c_contiguous
@@ -122,7 +122,7 @@ def _time_parts(moment: Any) -> list[Any]:
     if isinstance(zone, zoneinfo.ZoneInfo) and zone.key is not None:
         return [moment.replace(tzinfo=None).isoformat(), moment.fold, zone.key]
     if zone is not None and moment.utcoffset() is None:
-        raise _Unfit(f"a time in the zone {zone!r}")
+        raise _CannotEncode(f"a time in the zone {zone!r}")
     return [moment.isoformat(), moment.fold, None]
 
 
@@ -194,23 +194,23 @@ _MAKERS: dict[str, Callable[..., Any]] = {codec.name: codec.make for codec in _C
 
 def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
     if isinstance(value, Unrestorable):
-        raise _Unfit(f"in an optimizer, a {type_name(value.value)}")
+        raise _CannotEncode(f"in an optimizer, a {type_name(value.value)}")
     if codec := _BY_KIND.get(type(value)):
         return codec.name, codec.parts(value)
-    if type(value) is loaded("numpy", "ndarray"):
+    if type(value) is if_imported("numpy", "ndarray"):
         return "numpy.ndarray", _numpy_parts(value)
     if is_instance(value, "numpy", "generic"):
         return "numpy.scalar", _numpy_parts(value)
     if isinstance(value, torch.Tensor):
-        raise _Unfit("a tensor in a container of this kind")
+        raise _CannotEncode("a tensor in a container of this kind")
     if is_config(value):
         return _OMEGACONF, [container_of(value)]
     if own := take_apart(value):
         return own
-    raise _Unfit(f"a value of type {type_name(value)}")
+    raise _CannotEncode(f"a value of type {type_name(value)}")
 
 
-def _make(name: str, parts: Sequence[Any], classes: Classes) -> Any:
+def _make(name: str, parts: Sequence[Any], classes: KnownClasses) -> Any:
     if name == _OPAQUE and len(parts) > 1:
         kind = classes.find_pickled(parts[0])
         return Opaque(parts[0]) if kind is None else from_pickled(kind, *parts[1:])
@@ -230,10 +230,10 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class Values:
+class ValueCodec:
     """Encodes and decodes the values of one call."""
 
-    def __init__(self, allow_pickle: bool, classes: Classes, rank: str) -> None:
+    def __init__(self, allow_pickle: bool, classes: KnownClasses, rank: str) -> None:
         """`rank` names this rank and the size of its job."""
         self._allow_pickle = allow_pickle
         self._classes = classes
@@ -249,7 +249,7 @@ class Values:
     def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
         try:
             return _take_apart(value)
-        except _Unfit as unfit:
+        except _CannotEncode as unfit:
             if not self._allow_pickle:
                 methods = "give it state_dict and load_state_dict, "
                 raise ArgumentError(

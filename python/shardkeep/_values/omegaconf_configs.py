@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from shardkeep._errors import ArgumentError
-from shardkeep._introspection import leaves, loaded
+from shardkeep._introspection import if_imported, leaves
 
 # An interpolation that calls a resolver other than OmegaConf's and Hydra's own.
 _CALLS_RESOLVER = re.compile(r"\$\{(?!\s*(oc\.\w+|hydra|now)\s*:)(\$\{[^:]*|[^:}])*:")
@@ -29,7 +29,7 @@ def config_from(container: Any, trusted: set[str] | None) -> Any:
 
     `trusted` has the resolver calls that the program's own configs make. None trusts any.
     """
-    configs = loaded("omegaconf", "OmegaConf")
+    configs = if_imported("omegaconf", "OmegaConf")
     if configs is None or not isinstance(container, dict | list):
         return container
     if trusted is not None and (calls := resolver_calls(container) - trusted):

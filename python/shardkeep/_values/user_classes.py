@@ -142,13 +142,13 @@ _MAKERS: dict[str, Any] = {
 FAMILIES = _MAKERS.keys()
 
 
-def _stand_in(family: str, parts: Sequence[Any]) -> Any:
+def _plain_substitute(family: str, parts: Sequence[Any]) -> Any:
     if family == "namedtuple":
         return tuple(parts[0].values())
     return parts[1] if family == "enum" else parts[0]
 
 
-class Classes:
+class KnownClasses:
     """The classes that one call may make instances of."""
 
     def __init__(self) -> None:
@@ -171,7 +171,7 @@ class Classes:
     def make(self, family: str, name: str, *parts: Any) -> Any:
         kind = self.find(name)
         if kind is None or _family_of(kind) != family:
-            return _stand_in(family, parts)
+            return _plain_substitute(family, parts)
         return _MAKERS[family](kind, *parts)
 
     def find_pickled(self, dotted: str) -> Any:

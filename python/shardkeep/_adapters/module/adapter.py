@@ -63,7 +63,7 @@ class ModelAdapter(Adapter):
         return whole
 
     def restore(self, loaded: Any) -> None:
-        self._call.stand_ins.commit()
+        self._call.materializer.commit()
         for load in self._loads:
             load.restore(loaded)
         self._call.unfilled += [

@@ -15,12 +15,12 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from shardkeep._adapters.module.load_hooks import placing_hooks
-from shardkeep._adapters.templates import EXTRA_STATE, Follower
+from shardkeep._adapters.templates import EXTRA_STATE, TemplateBuilder
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._huggingface.load import translate
 from shardkeep._introspection import is_dtensor, local_of
-from shardkeep._models.custom_code import edits_on_load, judges_on_load, overrides
+from shardkeep._models.custom_code import checks_keys_on_load, edits_on_load, overrides
 from shardkeep._models.model import Model
 from shardkeep._models.plain_names import key_prefix
 from shardkeep._state.adapter import BLANK, Remarks
@@ -53,7 +53,7 @@ class ModuleLoad:
         # The names that load_state_dict is to find missing, or else to forgive.
         self._omitted: set[str] = set()
         self._spare: list[Any] = []
-        self._followers: dict[str, Follower] = {}
+        self._builders: dict[str, TemplateBuilder] = {}
 
         self.template = {
             name: self._in_place(name, value)
@@ -81,7 +81,7 @@ class ModuleLoad:
         for path, module in model.modules:
             if edits_on_load(module, self._metadata.get(path, {}).get("version")):
                 edited.append(model.prefix_of(path))
-            elif judges_on_load(module):
+            elif checks_keys_on_load(module):
                 judged.append(model.prefix_of(path))
         self._edited = tuple(edited)
         self._judged = (*edited, *judged)
@@ -100,7 +100,7 @@ class ModuleLoad:
         if shape is None and not tensor.is_meta:
             return value
         self._stood_in[name] = tensor
-        return self._call.stand_ins.add(tensor, shape, zeros=bool(saved and saved.may_resize))
+        return self._call.materializer.add(tensor, shape, zeros=bool(saved and saved.may_resize))
 
     def _follow(self, name: str, saved: core.Saved) -> None:
         is_extra, is_judged = name.endswith(EXTRA_STATE), name.startswith(self._judged)
@@ -115,8 +115,8 @@ class ModuleLoad:
                 self._stood_in.pop(name, None)
                 del self.template[name]
         elif is_extra:
-            self._followers[name] = Follower(self._call, saved, self._remarks, name)
-            self.template[name] = self._followers[name].template(self._own[name])
+            self._builders[name] = TemplateBuilder(self._call, saved, self._remarks, name)
+            self.template[name] = self._builders[name].template(self._own[name])
         elif self._is_edited(name) and name in self._saved:
             fresh = self._new_tensor(self.template[name], self._saved[name], saved)
             if fresh is not None:
@@ -167,16 +167,16 @@ class ModuleLoad:
     def _loaded_value(self, name: str, loaded: Mapping[str, Any]) -> Any:
         if name in self._stood_in:
             target = self._stood_in[name]
-            return target if self._call.stand_ins.was_filled(target) else BLANK
+            return target if self._call.materializer.was_filled(target) else BLANK
         if name in self._covered or name in self._translated:
             return self._own[name]
         value = loaded.get(name, BLANK)
         if name in self._fresh and version_of(value) == self._fresh[name]:
             return BLANK
-        return self._followers[name].handed(value) if name in self._followers else value
+        return self._builders[name].as_torch_load(value) if name in self._builders else value
 
     def restore(self, loaded: Mapping[str, Any]) -> None:
-        self._model.units.drop_gathered()
+        self._model.fsdp1.drop_gathered()
         values = {name: self._loaded_value(name, loaded) for name in self._own}
         values |= {key: loaded[key] for key in self._spare if key in loaded}
         values = {n: v for n, v in values.items() if not (v is BLANK or isinstance(v, Sharded))}
@@ -208,8 +208,8 @@ class ModuleLoad:
         parameters = inspect.signature(module.load_state_dict).parameters.values()
         has_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
         with ExitStack() as stack:
-            stack.enter_context(self._model.units.as_modules(()))
-            stack.enter_context(placing_hooks(self._model, placed, self._call.stand_ins))
+            stack.enter_context(self._model.fsdp1.as_modules(()))
+            stack.enter_context(placing_hooks(self._model, placed, self._call.materializer))
             # An override may not return what its base class has found.
             stack.enter_context(
                 torch.nn.Module.register_load_state_dict_post_hook(

@@ -17,7 +17,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._introspection import is_dtensor
 from shardkeep._models.model import Model
 from shardkeep._models.parameters import Member
-from shardkeep._state.materializer import StandIns
+from shardkeep._state.materializer import Materializer
 
 
 def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
@@ -38,7 +38,9 @@ def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
         raise MismatchError(f"{key!r} has a number that is too large for {target.dtype}")
 
 
-def _place(module: nn.Module, stand_ins: StandIns, values: Any, prefix: str, *_: Any) -> None:
+def _place(
+    module: nn.Module, materializer: Materializer, values: Any, prefix: str, *_: Any
+) -> None:
     targets = dict([*module._parameters.items(), *module._buffers.items()])
     names = (key.removeprefix(prefix) for key in values if key.startswith(prefix))
     spare = [prefix + name for name in names if "." not in name and name not in targets]
@@ -53,7 +55,7 @@ def _place(module: nn.Module, stand_ins: StandIns, values: Any, prefix: str, *_:
                 "torch.distributed.tensor"
             ).distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
         if target.is_meta and not value.is_meta and value.shape == target.shape:
-            stand_ins.take_now(target, value)
+            materializer.fill_now(target, value)
 
 
 def _place_flat(
@@ -83,15 +85,17 @@ def _place_flat(
 
 
 @contextmanager
-def placing_hooks(model: Model, prefixes: tuple[str, ...], stand_ins: StandIns) -> Iterator[None]:
+def placing_hooks(
+    model: Model, prefixes: tuple[str, ...], materializer: Materializer
+) -> Iterator[None]:
     """For the modules under these prefixes. The hooks run after all the program's own."""
     modules = {
         name: module
         for path, module in model.modules
         if (name := model.prefix_of(path)).startswith(prefixes)
     }
-    hooks = [(module, partial(_place, module, stand_ins)) for module in modules.values()]
-    for stepped in model.units.stepped() if modules else ():
+    hooks = [(module, partial(_place, module, materializer)) for module in modules.values()]
+    for stepped in model.fsdp1.stepped() if modules else ():
         for member, full in ((m, name) for m in stepped.members for name in m.names):
             name = full.rpartition(".")[2]
             if (module := modules.get(full.removesuffix(name))) is not None:

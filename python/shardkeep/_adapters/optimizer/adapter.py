@@ -18,10 +18,10 @@ import torch
 from shardkeep._adapters.class_checks import TOPIC
 from shardkeep._adapters.optimizer.load import OptimizerLoad
 from shardkeep._adapters.optimizer.parameter_state import capture_state, is_stock
-from shardkeep._adapters.optimizer.placements import noted
+from shardkeep._adapters.optimizer.placements import note_layouts
 from shardkeep._adapters.optimizer.tables import (
-    Packed,
-    assemble,
+    OptimizerTables,
+    checkpoint_tree,
     parameters_of,
     root_of,
     settings_of,
@@ -30,10 +30,10 @@ from shardkeep._deferred_saves import can_hold
 from shardkeep._errors import ArgumentError
 from shardkeep._extension import core
 from shardkeep._introspection import type_name
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.context import CallContext
-from shardkeep._state.markers import has_layout
+from shardkeep._state.markers import holds_live_parts
 from shardkeep._values.user_classes import name_of
 
 
@@ -52,18 +52,18 @@ class OptimizerAdapter(Adapter):
         self,
         call: CallContext,
         optimizers: Sequence[Any],
-        find: Callable[[], Mapping[int, Stepped]],
+        find: Callable[[], Mapping[int, SteppedTensor]],
     ) -> None:
         """`find` gives the model's parameters by their ids."""
         super().__init__()
         self._call = call
         self._given = optimizers
-        self._find = find
-        self._stepped: dict[int, Stepped] = {}
-        self._optimizers: list[Packed] = []
+        self._find_names = find
+        self._stepped: dict[int, SteppedTensor] = {}
+        self._optimizers: list[OptimizerTables] = []
 
-    def _open(self) -> None:
-        known = self._find()
+    def _name_parameters(self) -> None:
+        known = self._find_names()
         for optimizer in self._given:
             if not isinstance(optimizer, torch.optim.Optimizer):
                 raise ArgumentError(f"{type_name(optimizer)} is no optimizer")
@@ -76,10 +76,10 @@ class OptimizerAdapter(Adapter):
                     )
                 is_own = named is parameter
                 self._stepped[id(parameter)] = own if is_own else replace(own, parameter=parameter)
-        self._optimizers = [Packed(optimizer, self._stepped) for optimizer in self._given]
+        self._optimizers = [OptimizerTables(optimizer, self._stepped) for optimizer in self._given]
 
     def capture(self) -> Any:
-        self._open()
+        self._name_parameters()
         notes = self.remarks.notes = []
         tables: dict[str, dict[str, Any]] = {}
         for optimizer in self._optimizers:
@@ -98,22 +98,23 @@ class OptimizerAdapter(Adapter):
 
         def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
             own, names = copied(group), [name for member in members for name in member.names]
-            if not has_layout(own):
+            if not holds_live_parts(own):
                 return dict.fromkeys(names, own)
-            return {name: noted(own, None, ("settings", name), notes) for name in names}
+            return {name: note_layouts(own, None, ("settings", name), notes) for name in names}
 
         shared = [
-            noted(o.shared(), None, ("shared", i), notes) for i, o in enumerate(self._optimizers)
+            note_layouts(o.shared(), None, ("shared", i), notes)
+            for i, o in enumerate(self._optimizers)
         ]
-        return assemble(self._optimizers, tables, settings_for, copied, shared)
+        return checkpoint_tree(self._optimizers, tables, settings_for, copied, shared)
 
     def prepare(self, saved: core.Saved) -> Any:
-        self._open()
+        self._name_parameters()
         self._load = OptimizerLoad(self._call, self._optimizers, self._stepped, saved)
         return self._load.template(saved)
 
     def restore(self, loaded: Any) -> None:
-        self._call.stand_ins.commit()
+        self._call.materializer.commit()
         self._load.restore(loaded)
 
     def stepped_parameters(self) -> list[Any]:

@@ -5,17 +5,23 @@ from typing import Any
 
 import torch
 
-from shardkeep._adapters.class_checks import TOPIC, check_fields, check_settings, is_known_relative
-from shardkeep._adapters.optimizer.parameter_state import Moments, SavedTable, is_stock
-from shardkeep._adapters.optimizer.placements import Layouts
-from shardkeep._adapters.optimizer.tables import MAIN, Packed, assemble, parameters_of, root_of
+from shardkeep._adapters.class_checks import TOPIC, check_fields, check_settings, is_same_algorithm
+from shardkeep._adapters.optimizer.parameter_state import ParameterLoad, SavedTable, is_stock
+from shardkeep._adapters.optimizer.placements import SavedLayouts
+from shardkeep._adapters.optimizer.tables import (
+    MAIN,
+    OptimizerTables,
+    checkpoint_tree,
+    parameters_of,
+    root_of,
+)
 from shardkeep._adapters.optimizer.torch_layout import TorchLayout
-from shardkeep._adapters.templates import Keys, Outline
+from shardkeep._adapters.templates import Keys, SavedNode
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import SCALARS, leaves, local_of
 from shardkeep._models.frameworks import groups_of
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._state.adapter import BLANK
 from shardkeep._state.context import CallContext
 
@@ -24,7 +30,7 @@ def _is_simple(values: Iterable[Any]) -> bool:
     return all(type(v) in SCALARS or (type(v) is tuple and _is_simple(v)) for v in values)
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same_settings(first: Any, second: Any) -> bool:
     if _is_simple(first.values()) and _is_simple(second.values()) and first == second:
         return True
 
@@ -38,7 +44,7 @@ def _same(first: Any, second: Any) -> bool:
 def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
     names = [name for member in members for name in member.names if name in settings]
     for name in names[1:]:
-        if settings[name] is not settings[names[0]] and not _same(
+        if settings[name] is not settings[names[0]] and not _same_settings(
             settings[names[0]], settings[name]
         ):
             raise MismatchError(
@@ -52,27 +58,27 @@ class OptimizerLoad:
     def __init__(
         self,
         call: CallContext,
-        optimizers: Sequence[Packed],
-        stepped: Mapping[int, Stepped],
+        optimizers: Sequence[OptimizerTables],
+        stepped: Mapping[int, SteppedTensor],
         saved: core.Saved,
     ) -> None:
         self._call = call
         self._optimizers = optimizers
-        self._layouts = Layouts(call, saved)
+        self._layouts = SavedLayouts(call, saved)
         self._torch_layout = None
         if saved.has("param_groups"):
             self._torch_layout = TorchLayout(saved, [own.optimizer for own in optimizers], stepped)
         # For each optimizer, by table and by the parameter's key there.
-        self._moments: list[dict[str, dict[Any, Moments]]] = []
+        self._moments: list[dict[str, dict[Any, ParameterLoad]]] = []
         # In torch's layout, the keys that belong to no parameter, each with those within "state".
         self._shared_keys: dict[str, list[Any]] | None = None
 
-    def _check_kind(self, saved: core.Saved, optimizer: Packed, table: SavedTable) -> None:
+    def _check_kind(self, saved: core.Saved, optimizer: OptimizerTables, table: SavedTable) -> None:
         """Refuses the state of another algorithm."""
         inner, names = optimizer.inner, optimizer.names()
         own = set(names)
         known = [
-            is_known_relative(str(kind), type(inner), self._call.classes)
+            is_same_algorithm(str(kind), type(inner), self._call.classes)
             for path, topic, kind in saved.notes()
             if topic == TOPIC and path[:1] == ("settings",) and path[-1] in own
         ]
@@ -117,23 +123,25 @@ class OptimizerLoad:
                 own = self._moments[-1][name] = {}
                 for key, stepped in optimizer.parameters(name).items():
                     keys = [self._keys_of(member) for member in stepped.members]
-                    own[key] = Moments(
+                    own[key] = ParameterLoad(
                         stepped, keys, entries.get(key), table, self._call, self._layouts, optimizer
                     )
                     templates.setdefault(name, {}).update(own[key].template)
         return templates
 
-    def _shared_template(self, saved: core.Saved, optimizer: Packed, root: Keys) -> dict[Any, Any]:
+    def _shared_template(
+        self, saved: core.Saved, optimizer: OptimizerTables, root: Keys
+    ) -> dict[Any, Any]:
         live, like = optimizer.shared(), next(iter(parameters_of(optimizer.inner)), torch.empty(0))
-        node = Outline.of(saved, *root) or Outline()
+        node = SavedNode.of(saved, *root) or SavedNode()
         if not root:
             # The rest of torch's layout has been asked for, or is of no use to this optimizer.
-            state = node.children.get(MAIN, Outline()).children if self._by_position() else {}
+            state = node.children.get(MAIN, SavedNode()).children if self._by_position() else {}
             loose = {key: child for key, child in state.items() if not str(key).isdigit()}
             node.children = {
                 k: child for k, child in node.children.items() if k in live and k != MAIN
             }
-            node.children |= {MAIN: Outline(children=loose)} if loose else {}
+            node.children |= {MAIN: SavedNode(children=loose)} if loose else {}
         with torch.inference_mode(False):
             own = self._layouts.template(node, live, root, like, is_own=False)
         absent = {k: v for k, v in live.items() if k != MAIN and k not in node.children}
@@ -159,7 +167,7 @@ class OptimizerLoad:
         has_placements = any(self._layouts.holders("settings"))
 
         def blank_for(name: str, group: Any) -> Any:
-            node = Outline.of(saved, "settings", name) if has_placements else None
+            node = SavedNode.of(saved, "settings", name) if has_placements else None
             if node is None:
                 return BLANK
             return self._layouts.template(node, None, ("settings", name), group["params"][0], False)
@@ -171,7 +179,7 @@ class OptimizerLoad:
                 names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
             return {name: blank_for(name, group) for name in names}
 
-        return assemble(
+        return checkpoint_tree(
             self._optimizers, tables, settings_for, lambda _: BLANK, self._shared_templates(saved)
         )
 
@@ -183,20 +191,20 @@ class OptimizerLoad:
 
     def _loaded_shared(self, loaded: Any, i: int) -> Any:
         if self._shared_keys is None:
-            return self._layouts.finished(loaded.get("shared", {}).get(i, {}))
+            return self._layouts.for_optimizer(loaded.get("shared", {}).get(i, {}))
         own = {
             key: {k: loaded[MAIN][k] for k in loose} if key == MAIN else loaded[key]
             for key, loose in (self._shared_keys.items() if i == 0 else ())
         }
-        return self._layouts.finished(own)
+        return self._layouts.for_optimizer(own)
 
     def restore(self, loaded: Any) -> None:
         # A load may be told to leave out the settings, or some of them.
         settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
         if any(self._layouts.holders("settings")):
-            settings = self._layouts.finished(settings)
+            settings = self._layouts.for_optimizer(settings)
         if self._torch_layout is not None and loaded["param_groups"] is not BLANK:
-            settings = self._torch_layout.spread(loaded["param_groups"])
+            settings = self._torch_layout.settings_by_name(loaded["param_groups"])
         empty = ({} if own is BLANK else own for own in loaded.get("empty_groups", {}).values())
         for i, (optimizer, moments) in enumerate(zip(self._optimizers, self._moments, strict=True)):
             groups = [

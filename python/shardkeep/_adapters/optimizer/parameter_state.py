@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep._adapters.optimizer.placements import Layouts, noted
-from shardkeep._adapters.optimizer.tables import Packed
-from shardkeep._adapters.templates import Keys, Outline
+from shardkeep._adapters.optimizer.placements import SavedLayouts, note_layouts
+from shardkeep._adapters.optimizer.tables import OptimizerTables
+from shardkeep._adapters.templates import Keys, SavedNode
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._state.adapter import BLANK, Note
 from shardkeep._state.context import CallContext
 from shardkeep._state.tensors import unwrap
@@ -33,7 +33,7 @@ _ELEMENTWISE = frozenset(
 _ONLY_FIELD = "__value__"
 
 
-def _is_held(stepped: Stepped) -> bool:
+def _is_held(stepped: SteppedTensor) -> bool:
     """FSDP1 does not step a parameter of which this rank has no part, so its count would lag."""
     return stepped.shard is None or stepped.shard.numel() > 0
 
@@ -51,7 +51,7 @@ def _fields_of(entry: Any) -> Fields:
 
 
 def capture_state(
-    stepped: Stepped, entry: Any, root: Keys, notes: list[Note], is_stock: bool
+    stepped: SteppedTensor, entry: Any, root: Keys, notes: list[Note], is_stock: bool
 ) -> dict[str, Fields]:
     """Under every name of the model's parameters. That of a tied one is still stored once."""
     fields = _fields_of(entry)
@@ -65,7 +65,7 @@ def capture_state(
             and not is_dtensor(like)
         ):
             return dict.fromkeys(names, fields)
-        return {name: noted(fields, like, (*root, name), notes) for name in names}
+        return {name: note_layouts(fields, like, (*root, name), notes) for name in names}
     flat = {f for f, value in fields.items() if isinstance(value, torch.Tensor) and value.dim() > 0}
     for field in flat:
         if fields[field].shape != stepped.shard.shape:
@@ -108,18 +108,18 @@ class SavedTable:
                 self.fields[name][field] = tensor
 
 
-class Moments:
+class ParameterLoad:
     """One parameter's part in a load."""
 
     def __init__(
         self,
-        stepped: Stepped,
+        stepped: SteppedTensor,
         keys: Sequence[Sequence[Any]],
         live: Any,
         table: SavedTable,
         call: CallContext,
-        layouts: Layouts,
-        packed: Packed,
+        layouts: SavedLayouts,
+        optimizer: OptimizerTables,
     ) -> None:
         """`keys` has, for each member, those that its state may have been saved under."""
         self._stepped = stepped
@@ -129,8 +129,8 @@ class Moments:
         self._call = call
         self._layouts = layouts
         self._like = stepped.parameter if stepped.shard is None else stepped.shard
-        self._is_stock = is_stock(packed.inner)
-        self._casts = self._is_stock and not packed.sees_saved_state
+        self._is_stock = is_stock(optimizer.inner)
+        self._casts = self._is_stock and not optimizer.sees_saved_state
         self._kept = {
             f: v
             for f, v in self._live.items()
@@ -166,7 +166,9 @@ class Moments:
                 self._made[field] = self._like_parameter(field, tensor, whole)
         for member, key, fields in found:
             self.template[key] = {
-                f: member.part_of(self._made[f]) if f in self._made else self._other(key, f, tensor)
+                f: member.part_of(self._made[f])
+                if f in self._made
+                else self._field_template(key, f, tensor)
                 for f, tensor in fields.items()
             }
 
@@ -190,7 +192,7 @@ class Moments:
         partly = saved.may_resize or not whole
         if self._fits and not partly and self._is_usable(live, dtype):
             return live
-        device = self._call.stand_ins.device_of(like)
+        device = self._call.materializer.device_of(like)
         local = local_of(like)
         if unwrap(local) is None:
             return _dense_like(like, dtype, device)
@@ -204,7 +206,7 @@ class Moments:
         is_alike = (live.shape, live.dtype) == (self._like.shape, dtype)
         return is_alike and unwrap(local) is not None
 
-    def _other(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
+    def _field_template(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
         if len(self._keys) > 1 or not self._fits or is_lazy(self._like):
             return BLANK
         if self.template:
@@ -213,9 +215,9 @@ class Moments:
             if isinstance(first.get(field), torch.Tensor):
                 return first[field]
         path = (*self._table.root, key, field)
-        node = Outline(saved) if saved is not None else Outline.of(self._table.saved, *path)
+        node = SavedNode(saved) if saved is not None else SavedNode.of(self._table.saved, *path)
         live = None if self.template else self._live.get(field)
-        return self._layouts.template(node or Outline(), live, path, self._like, is_own=True)
+        return self._layouts.template(node or SavedNode(), live, path, self._like, is_own=True)
 
     def restored(self, state: Mapping[Any, Fields], settings: Mapping[str, Any]) -> Any:
         """The entry that the parameter is to have, or None, from the loaded table."""
@@ -232,7 +234,7 @@ class Moments:
             return self._live
         if not found or not _is_held(self._stepped):
             return self._kept
-        fields: Fields = self._layouts.finished(dict(state[found[0]])) | self._made
+        fields: Fields = self._layouts.for_optimizer(dict(state[found[0]])) | self._made
         for field, value in fields.items():
             # The members of a flat parameter are saved with one count, and must not load with one.
             if type(value) is torch.Tensor and value.dim() == 0:

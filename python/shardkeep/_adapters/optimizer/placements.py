@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from shardkeep._adapters.templates import Keys, Outline
-from shardkeep._adapters.tensor_subclass import TOPIC, empty_from
+from shardkeep._adapters.templates import Keys, SavedNode
+from shardkeep._adapters.tensor_subclass import TOPIC, empty_subclass
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, local_of
 from shardkeep._state.adapter import BLANK, Note
-from shardkeep._state.composites import compose, numbered
+from shardkeep._state.composites import compose, numbered_parts
 from shardkeep._state.context import CallContext
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable, dtype_named
 
@@ -53,7 +53,7 @@ def _placement(kind: str, first: Any = None, second: Any = None) -> Any:
     return kinds.Partial(first) if second is None else norms._NormPartial(norm_type=second)
 
 
-def _is_summand(tensor: Any) -> bool:
+def _is_partial_only(tensor: Any) -> bool:
     """Whether each rank has a term of a sum, or the like, which is then saved as its own copy."""
     placements = tensor.placements
     return any(p.is_partial() for p in placements) and not any(
@@ -68,17 +68,19 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
-def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
+def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
     """The value to save, having added the notes for it. `like` is its parameter, or None."""
     if isinstance(value, torch.Generator) or (not torch.is_tensor(value) and is_stateful(value)):
         return Unrestorable(value)
-    parts = numbered(value)
+    parts = numbered_parts(value)
     if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(parts)):
         value = parts
     if type(value) is dict:
-        return {key: noted(item, like, (*path, key), notes) for key, item in value.items()}
+        return {key: note_layouts(item, like, (*path, key), notes) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(noted(item, like, (*path, i), notes) for i, item in enumerate(value))
+        return type(value)(
+            note_layouts(item, like, (*path, i), notes) for i, item in enumerate(value)
+        )
     local = local_of(value)
     if type(local) is torch.Tensor and local.layout == torch.strided and not local.is_contiguous():
         order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
@@ -87,13 +89,13 @@ def noted(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
         if not is_dtensor(like) or (value.shape, value.placements) != (like.shape, like.placements):
             description = [list(value.device_mesh.shape), list(map(_described, value.placements))]
             notes.append((path, _TOPIC, description))
-        return value._local_tensor if _is_summand(value) else value
+        return value._local_tensor if _is_partial_only(value) else value
     if isinstance(value, torch.Tensor) and is_dtensor(like) and is_reduced(value.shape, like.shape):
         notes.append((path, _TOPIC, None))
     return value
 
 
-class Layouts:
+class SavedLayouts:
     """Makes the tensors that an optimizer's saved state is loaded into."""
 
     def __init__(self, call: CallContext, saved: core.Saved) -> None:
@@ -111,7 +113,7 @@ class Layouts:
         """The dotted paths under `root` that have placements."""
         return (at for at, topic in self._notes if topic == _TOPIC and at.startswith(f"{root}."))
 
-    def template(self, node: Outline, live: Any, path: Keys, like: Any, is_own: bool) -> Any:
+    def template(self, node: SavedNode, live: Any, path: Keys, like: Any, is_own: bool) -> Any:
         """With the saved structure. `like` is a parameter: if `is_own`, the one that it is for."""
         if node.tensor is not None:
             return self._tensor(node.tensor, live, path, like, is_own)
@@ -121,7 +123,7 @@ class Layouts:
         if isinstance(tag, Composite) and CLASS_KEY in node.children:
             parts = {key: child.tensor for key, child in node.children.items() if key != CLASS_KEY}
             try:
-                return empty_from(self._call, tag, parts, like)
+                return empty_subclass(self._call, tag, parts, like)
             except MismatchError as error:
                 raise MismatchError(f"{dotted(*path)!r}: {error}") from None
         own = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else live
@@ -171,7 +173,7 @@ class Layouts:
             if fits and order is None:
                 return live
             # As with torch's counts, a scalar is on the CPU unless load_state_dict moves it.
-            device = self._call.stand_ins.device_of(like) if shape else "cpu"
+            device = self._call.materializer.device_of(like) if shape else "cpu"
             device = live.device if is_tensor else device
             return _in_order(torch.empty(shape, dtype=dtype, device=device), order)
         tensors = import_module("torch.distributed.tensor")
@@ -189,11 +191,13 @@ class Layouts:
         self._summands[id(local)] = tensors.DTensor.from_local(local, like.device_mesh, placements)
         return local
 
-    def finished(self, value: Any) -> Any:
+    def for_optimizer(self, value: Any) -> Any:
         """A loaded template, as the optimizer is to be handed it."""
         if type(value) is dict:
-            own = {key: self.finished(item) for key, item in value.items() if item is not BLANK}
+            own = {
+                key: self.for_optimizer(item) for key, item in value.items() if item is not BLANK
+            }
             return compose(own, self._call.classes) if CLASS_KEY in own else own
         if type(value) in (list, tuple):
-            return type(value)(map(self.finished, value))
+            return type(value)(map(self.for_optimizer, value))
         return self._summands.get(id(value), value)

@@ -10,7 +10,7 @@ from shardkeep._errors import UnsupportedError
 from shardkeep._introspection import is_instance
 from shardkeep._models.custom_code import has_hooks, overrides
 from shardkeep._models.frameworks import groups_of
-from shardkeep._models.parameters import Member, Stepped
+from shardkeep._models.parameters import Member, SteppedTensor
 
 # The table with the state of the optimizer itself, or of the one that a wrapper has within.
 MAIN = "state"
@@ -30,7 +30,7 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
-def _uncast(ours: Any, theirs: Any) -> Any:
+def _undo_casts(ours: Any, theirs: Any) -> Any:
     """load_state_dict casts tensors to their parameter's dtype and device, and mangles the rest."""
     if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
         if theirs.is_meta:
@@ -40,15 +40,16 @@ def _uncast(ours: Any, theirs: Any) -> Any:
         return theirs
     if isinstance(ours, dict):
         return {
-            k: _uncast(ours[k], v) if k in ours and k != "step" else v for k, v in theirs.items()
+            k: _undo_casts(ours[k], v) if k in ours and k != "step" else v
+            for k, v in theirs.items()
         }
     if type(ours) in (list, tuple, deque) and len(ours) == len(theirs):
-        items = map(_uncast, ours, theirs)
+        items = map(_undo_casts, ours, theirs)
         return deque(items, ours.maxlen) if type(ours) is deque else type(ours)(items)
     return ours if isinstance(ours, str) else theirs
 
 
-def _is_by_place(value: Any) -> bool:
+def _is_keyed_by_index(value: Any) -> bool:
     """Whether it is a dict whose keys are the numbers of a group and of a parameter in that."""
     return (
         isinstance(value, dict)
@@ -57,7 +58,7 @@ def _is_by_place(value: Any) -> bool:
     )
 
 
-class Packed:
+class OptimizerTables:
     """A table has an entry for each parameter. Wrappers have more than one, under these names:
 
     "state", in torch's layout, at the top or else in the first nested state_dict;
@@ -65,7 +66,7 @@ class Packed:
     "KEY", for a dict by (group, index).
     """
 
-    def __init__(self, optimizer: Any, stepped: Mapping[int, Stepped]) -> None:
+    def __init__(self, optimizer: Any, stepped: Mapping[int, SteppedTensor]) -> None:
         self.optimizer = optimizer
         # What has the state. That of ZeRO has only the parameters that this rank steps.
         self.inner = optimizer
@@ -82,7 +83,7 @@ class Packed:
         self._main = self._whole[self._main_key] if self._main_key is not None else self._whole
         self.has_main = is_top or self._main_key is not None
         self.tables = [MAIN] * self.has_main + [f"{key}/{MAIN}" for key in self._nested]
-        self.tables += [key for key, value in self._whole.items() if _is_by_place(value)]
+        self.tables += [key for key, value in self._whole.items() if _is_keyed_by_index(value)]
         self.sees_saved_state = overrides(self.inner, "load_state_dict") or has_hooks(
             self.inner, "_optimizer_load_state_dict_pre_hooks"
         )
@@ -102,7 +103,7 @@ class Packed:
         key = table.removesuffix(f"/{MAIN}")
         return self._whole[key] if key in self._nested else None
 
-    def parameters(self, table: str) -> dict[Any, Stepped]:
+    def parameters(self, table: str) -> dict[Any, SteppedTensor]:
         """By their keys in a table."""
         layout = self._layout_of(table)
         return {
@@ -173,7 +174,7 @@ class Packed:
         for key, stepped in self.parameters(MAIN).items():
             if key in tables[MAIN] and stepped.parameter in self.inner.state:
                 theirs = self.inner.state[stepped.parameter]
-                self.inner.state[stepped.parameter] = _uncast(tables[MAIN][key], theirs)
+                self.inner.state[stepped.parameter] = _undo_casts(tables[MAIN][key], theirs)
 
     def _keep_off_meta(self, tables: Mapping[str, Any]) -> None:
         """load_state_dict moves the state to a parameter that the load has left without memory."""
@@ -182,8 +183,8 @@ class Packed:
                 self.inner.state[stepped.parameter] = tables[MAIN][key]
 
 
-def assemble(
-    optimizers: Sequence[Packed],
+def checkpoint_tree(
+    optimizers: Sequence[OptimizerTables],
     tables: Mapping[str, Any],
     settings_for: Callable[[Any, Sequence[Member]], dict[str, Any]],
     empty_group: Callable[[Any], Any],

@@ -7,7 +7,7 @@ from shardkeep._adapters.optimizer.tables import settings_of
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._models.frameworks import groups_of
-from shardkeep._models.parameters import Stepped
+from shardkeep._models.parameters import SteppedTensor
 from shardkeep._models.plain_names import without_wrappers
 
 _GROUPS = "param_groups"
@@ -17,7 +17,7 @@ class TorchLayout:
     """Its parameters go by name where it has names, and otherwise by position."""
 
     def __init__(
-        self, saved: core.Saved, optimizers: Sequence[Any], stepped: Mapping[int, Stepped]
+        self, saved: core.Saved, optimizers: Sequence[Any], stepped: Mapping[int, SteppedTensor]
     ) -> None:
         groups = [group for optimizer in optimizers for group in groups_of(optimizer)]
         self._stepped = [stepped[id(p)] for group in groups for p in group["params"]]
@@ -86,7 +86,7 @@ class TorchLayout:
                 f"it was saved by position, with {count} parameters, and has {len(self._stepped)}"
             )
 
-    def spread(self, groups: Any) -> dict[str, Any]:
+    def settings_by_name(self, groups: Any) -> dict[str, Any]:
         """The settings by name, from the loaded `param_groups`."""
         settings: dict[Any, Any] = {}
         for key, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
