@@ -13,33 +13,28 @@ from shardkeep._huggingface.export_recipe import PublishedModel, asset_files
 from shardkeep._huggingface.peft_names import is_peft
 from shardkeep._introspection import leaves, type_name
 from shardkeep._models.frameworks import strip_framework
+from shardkeep._models.plain_names import COMPILE_CHILD, DDP_CHILD, FSDP1_CHILD
 from shardkeep._state.markers import ModelState
 from shardkeep._stores import Location
-
-_FSDP1 = "_fsdp_wrapped_module"
-_WRAPPERS = ("module", "_orig_mod", _FSDP1)
 
 
 def _transformer(value: Any) -> PublishedModel | None:
     """The transformers or peft model that `value` is or wraps, or None."""
-    value = strip_framework(
-        value._parts[0] if isinstance(value, ModelState) and value._parts else value
-    )
+    is_parts = isinstance(value, ModelState) and value._parts
+    value = strip_framework(value._parts[0] if is_parts else value)
     if is_transformer(value) or is_peft(value):
         return PublishedModel(value, value)
     children = value._modules if isinstance(value, nn.Module) else {}
-    name = next((name for name in _WRAPPERS if name in children), None)
+    name = next((n for n in (DDP_CHILD, COMPILE_CHILD, FSDP1_CHILD) if n in children), None)
     found = None if name is None else _transformer(children[name])
-    return found._replace(holder=value) if found and name == _FSDP1 else found
+    return found._replace(holder=value) if found and name == FSDP1_CHILD else found
 
 
 def configs_in(state: Any, prefix: object) -> dict[str, str]:
     """Those of the transformers model at `prefix`, or else of the state's only one."""
-    models = {
-        name: model for name, value in leaves(state) if (model := _transformer(value)) is not None
-    }
+    models = {name: model for name, value in leaves(state) if (model := _transformer(value))}
     if isinstance(prefix, str) and (prefix := prefix.removesuffix(".")):
-        for name in prefix, prefix.removesuffix("module").removesuffix("."):
+        for name in prefix, prefix.removesuffix(DDP_CHILD).removesuffix("."):
             if name in models:
                 return asset_files(models[name])
         # A part of a model is not what its config describes.

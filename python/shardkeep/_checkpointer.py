@@ -18,13 +18,9 @@ from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, 
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
 
+_Due = Literal["steps", "seconds", "signal"] | None
 # In the order of Due.
-_DUE: tuple[Literal["steps", "seconds", "signal"] | None, ...] = (
-    None,
-    "steps",
-    "seconds",
-    "signal",
-)
+_DUE: tuple[_Due, ...] = (None, "steps", "seconds", "signal")
 # Destroying one waits for its save, and the garbage collector may run on that save's own threads.
 _orphans: list[core.Checkpointer] = []
 
@@ -165,7 +161,7 @@ class Checkpointer:
         with open_call(state, given, self._ranks, loads=True) as call:
             return self._run.resume(call, state, given)
 
-    def is_due(self, step: int) -> Literal["steps", "seconds", "signal"] | None:
+    def is_due(self, step: int) -> _Due:
         """Collective. Why this step should be saved, if it should. All ranks get one answer."""
         with in_engine():
             return _DUE[self._run.is_due(step)]

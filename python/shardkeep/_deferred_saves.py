@@ -10,9 +10,8 @@ from shardkeep._extension import core
 
 def can_hold(optimizer: Any) -> bool:
     """A wrapper such as Lookahead has no hooks, or changes parameters outside of any step."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer) and not hasattr(
-        optimizer, "base_optimizer"
-    )
+    has_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
+    return has_hooks and not hasattr(optimizer, "base_optimizer")
 
 
 # The saves that the next step of each optimizer waits for. One that is here has the hook.

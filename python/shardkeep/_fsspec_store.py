@@ -93,10 +93,8 @@ class FsspecStore:
         # These write a file in place, and rename one in a single step.
         self._renames = bool(self._protocols & {"file", "sftp"})
         # Another thread's listing may enter the cache right after it has been emptied.
-        takes_refresh = (
-            "refresh" in inspect.signature(getattr(inner, "_info", inner.info)).parameters
-        )
-        self._afresh = {"refresh": True} if takes_refresh else {}
+        keywords = inspect.signature(getattr(inner, "_info", inner.info)).parameters
+        self._afresh = {"refresh": True} if "refresh" in keywords else {}
         # Those that have been looked for.
         self._buckets: set[str] = set()
 
@@ -159,9 +157,8 @@ class FsspecStore:
 
     def create(self, path: str) -> FsspecUpload:
         with _as_storage_error("create", path):
-            return FsspecUpload(
-                self, path, self._making_folders(path, lambda: self._fs.open(path, "wb"))
-            )
+            file = self._making_folders(path, lambda: self._fs.open(path, "wb"))
+            return FsspecUpload(self, path, file)
 
     def copy(self, source: str, target: str) -> None:
         """The source may be gone afterwards."""

@@ -48,7 +48,7 @@ def release_workers(owner: object) -> None:
     _caught.pop(owner, None)
 
 
-class _CallWhenUnpickled:
+class _OnUnpickle:
     """Makes a call in the process that unpickles it."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -62,7 +62,7 @@ def _shield_running(iterator: Any, signals: _Signals) -> None:
     if getattr(iterator, "_shutdown", True):
         return
     for worker, tasks in zip(iterator._workers, iterator._index_queues, strict=False):
-        tasks.put(_CallWhenUnpickled(_withstand_between_tasks, signals))
+        tasks.put(_OnUnpickle(_withstand_between_tasks, signals))
         _keep_terminable(worker, signals)
 
 
@@ -90,9 +90,8 @@ def _wrap_start() -> None:
             if is_worker:
                 process._target = functools.partial(_work, process._target, signals, mask)
             else:
-                process._signal_mask = _CallWhenUnpickled(
-                    signal.pthread_sigmask, signal.SIG_SETMASK, mask
-                )
+                restore = (signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+                process._signal_mask = _OnUnpickle(*restore)
             start(process)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -108,9 +108,8 @@ class ResumableLoader:
         # The workers' seed. A DataLoader draws it from torch's default generator, and after a
         # resume within an epoch that would be a draw which the uninterrupted job never made.
         seed = (self._seeded_by or torch).initial_seed()
-        self._loader.generator.manual_seed(
-            random.Random(f"{seed} {self._epoch} {first}").getrandbits(63)
-        )
+        mixed = random.Random(f"{seed} {self._epoch} {first}").getrandbits(63)
+        self._loader.generator.manual_seed(mixed)
 
 
 class _ListSampler:
@@ -157,9 +156,8 @@ def _sampler_of(loader: Any) -> Any:
         raise UnsupportedError(
             f"an iterable dataset has no position that other ranks could take over. {_SAME_RANKS}"
         )
-    if is_instance(loader, _TORCHDATA, "StatefulDataLoader") and hasattr(
-        loader.dataset, "state_dict"
-    ):
+    is_torchdata = is_instance(loader, _TORCHDATA, "StatefulDataLoader")
+    if is_torchdata and hasattr(loader.dataset, "state_dict"):
         raise UnsupportedError(
             f"the dataset has a state on each rank, which others cannot take over. {_SAME_RANKS}"
         )
@@ -167,17 +165,14 @@ def _sampler_of(loader: Any) -> Any:
         raise UnsupportedError("with `in_order=False`, a count of batches does not say which came")
     samplers = f"{_TORCHDATA}.sampler"
     batches = loader.batch_sampler
-    if batches is not None and type(batches) not in (
-        BatchSampler,
-        if_imported(samplers, "BatchSampler"),
-    ):
+    known_batchers = (BatchSampler, if_imported(samplers, "BatchSampler"))
+    if batches is not None and type(batches) not in known_batchers:
         raise UnsupportedError(
             f"a {type_name(batches)} makes batches in its own way. {_SAME_RANKS}"
         )
     sampler = loader.sampler if batches is None else batches.sampler
-    if not _iterates_as(
-        sampler, DistributedSampler, if_imported(samplers, "StatefulDistributedSampler")
-    ):
+    stateful = if_imported(samplers, "StatefulDistributedSampler")
+    if not _iterates_as(sampler, DistributedSampler, stateful):
         raise UnsupportedError(
             f"a ResumableLoader needs the order of a DistributedSampler, not that of a "
             f"{type_name(sampler)}. A process that is alone passes "

@@ -28,9 +28,7 @@ def notes_of(metadata: Mapping[str, Any]) -> list[Note]:
 
 def saved_metadata(saved: core.Saved, names: Iterable[str]) -> dict[str, Any] | None:
     """For the modules of these names. None if the checkpoint's format leaves that open."""
-    noted = {
-        ".".join(map(str, path)): entry for path, topic, entry in saved.notes() if topic == _TOPIC
-    }
+    noted = {".".join(map(str, at)): entry for at, topic, entry in saved.notes() if topic == _TOPIC}
     if not noted and saved.versions == "unknown":
         return None
     rest = _FIRST if noted or saved.versions == "first" else {}

@@ -10,7 +10,6 @@ from shardkeep._errors import MismatchError
 from shardkeep._models.frameworks import groups_of
 from shardkeep._values.user_classes import KnownClasses
 
-TOPIC = "class"
 # What the classes of one algorithm differ in, as with Adam, FusedAdam and AdamW8bit.
 _VARIANT = re.compile(r"_|fused|paged|cpu|deepspeed|distributed|(?<=adam)w|\d+bit|fp\d+")
 # What any two have in common.
@@ -50,18 +49,15 @@ def _is_number(value: Any) -> bool:
 def check_settings(optimizer: Any, saved: Collection[str], left_out: Collection[str]) -> None:
     """Raises if each of the two has a setting that the other lacks. A newer release only adds."""
     group = groups_of(optimizer)[0]
-    lacking = [
-        k for k, v in group.items() if _is_number(v) and k not in (*saved, *left_out, *_ADDED)
-    ]
+    excused = (*saved, *left_out, *_ADDED)
+    lacking = [key for key, value in group.items() if _is_number(value) and key not in excused]
     foreign = sorted(set(saved) - set(group) - set(_ADDED))
     if lacking and foreign:
         evidence = f"it has the settings {foreign} in place of {lacking}"
         raise wrong_class_error(evidence, type(optimizer))
 
 
-def check_fields(
-    optimizer: Any, saved: Collection[Any], is_left_out: Callable[[str], bool]
-) -> None:
+def check_fields(optimizer: Any, saved: Collection[Any], left_out: Callable[[str], bool]) -> None:
     """For one of torch's own, which needs at least the state that it makes by default."""
     kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim"))
     with torch.inference_mode(False), torch.device("cpu"):
@@ -72,5 +68,5 @@ def check_fields(
         twin.step()
     # Adafactor keeps other state for a vector.
     needed = set() if "row_var" in twin.state[probe] else set(twin.state[probe]) - {"step"}
-    if lacking := sorted(field for field in needed - set(saved) if not is_left_out(field)):
+    if lacking := sorted(field for field in needed - set(saved) if not left_out(field)):
         raise wrong_class_error(f"it has no {lacking}", type(optimizer))

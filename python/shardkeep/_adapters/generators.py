@@ -51,9 +51,8 @@ class DefaultGenerators(Adapter):
         if not isinstance(cpu, torch.Tensor):
             raise MismatchError("it has no state of torch's generator")
         torch.set_rng_state(cpu)
-        if python := find(
-            "random", "python", "python_rng_state", "random_rng_state", "random_state"
-        ):
+        python = find("random", "python", "python_rng_state", "random_rng_state", "random_state")
+        if python:
             random.setstate(python)
         numpy = find("numpy", "numpy_rng_state", "np_rng_state", "numpy_random_seed")
         if numpy is not None and "numpy" in sys.modules:

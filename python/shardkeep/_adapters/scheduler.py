@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shardkeep._adapters.class_checks import TOPIC, is_same_algorithm, wrong_class_error
+from shardkeep._adapters.class_checks import is_same_algorithm, wrong_class_error
 from shardkeep._adapters.templates import TemplateBuilder
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._models.frameworks import groups_of, strip_framework
-from shardkeep._state.adapter import BLANK, Adapter
+from shardkeep._state.adapter import BLANK, CLASS_TOPIC, Adapter
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import holds_live_parts
 from shardkeep._values.user_classes import name_of
@@ -50,7 +50,7 @@ class SchedulerAdapter(Adapter):
 
     def capture(self) -> Any:
         names = [name_of(kind) for kind in _classes_in(self._scheduler)]
-        self.remarks.notes = [((), TOPIC, names)]
+        self.remarks.notes = [((), CLASS_TOPIC, names)]
         return self._scheduler.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
@@ -67,7 +67,7 @@ class SchedulerAdapter(Adapter):
     def _check_kind(self, saved: core.Saved) -> None:
         own = _classes_in(self._scheduler)
         # Ranks may have saved different kinds under one key, and then each gets its own back.
-        noted = [names for at, topic, names in saved.notes() if not at and topic == TOPIC]
+        noted = [names for at, topic, names in saved.notes() if not at and topic == CLASS_TOPIC]
         if [name_of(kind) for kind in own] in noted:
             return
         for names in noted[:1]:

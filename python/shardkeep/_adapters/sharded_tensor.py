@@ -9,6 +9,7 @@ from shardkeep._errors import UnsupportedError
 from shardkeep._introspection import is_instance
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.markers import Sharded
+from shardkeep._state.tensors import empty_shard
 
 
 def is_sharded_tensor(value: object) -> bool:
@@ -45,5 +46,4 @@ def from_sharded_tensor(tensor: Any) -> Sharded | JoinedShards:
         return JoinedShards(shape, shards)
     if shards:
         return Sharded(shards[0].tensor, shape, shards[0].metadata.shard_offsets)
-    nothing = [0] * len(shape)
-    return Sharded(torch.empty(nothing, dtype=tensor.dtype, device="cpu"), shape, nothing)
+    return empty_shard(shape, tensor.dtype)

@@ -151,9 +151,8 @@ class TemplateBuilder:
     def _sequence(self, node: SavedNode | None, live: Any, path: Keys) -> Any:
         if node is None or not _holds_tensors(live):
             return type(live)(self._follow(None, item, (*path, i)) for i, item in enumerate(live))
-        if not holds_live_parts(live) and (
-            not node.children or (node.kind is dict and self._exact)
-        ):
+        is_replaced = not node.children or (node.kind is dict and self._exact)
+        if is_replaced and not holds_live_parts(live):
             return BLANK
         if not node.children:
             return live
@@ -169,9 +168,8 @@ class TemplateBuilder:
         if saved is None:
             is_composite = CLASS_KEY in node.children and hasattr(live, "__tensor_flatten__")
             return live if is_composite or is_dtensor(live) else BLANK
-        if isinstance(live, torch.nn.Parameter) or not (
-            type(live) is torch.Tensor or is_dtensor(live)
-        ):
+        is_ordinary = type(live) is torch.Tensor or is_dtensor(live)
+        if isinstance(live, torch.nn.Parameter) or not is_ordinary:
             return live
         dtype = dtype_named(saved.dtype)
         if live.layout != torch.strided or live.is_quantized:

@@ -16,15 +16,14 @@ import torch
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import is_dtensor, local_of
-from shardkeep._state.adapter import Adapter
+from shardkeep._state.adapter import CLASS_TOPIC, Adapter
 from shardkeep._state.composites import SUBCLASS_KIND, tensor_class_of, unflatten
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
-from shardkeep._state.tensors import unwrap
+from shardkeep._state.tensors import dtensor_like, unwrap
 from shardkeep._values.codec import CLASS_KEY, Composite, dtype_named
 from shardkeep._values.user_classes import name_of
 
-TOPIC = "class"
 # The names of flat parts that have a few elements for each block of the flattened tensor. Shapes
 # alone cannot tell those from a table of a fixed size.
 _PER_BLOCK = re.compile("scale|zero|codes|data|absmax")
@@ -77,9 +76,7 @@ class ShardBox:
         """The place of a part that was saved in shards. None if this box splits an element."""
         if len(shape) != len(self.shape):
             return self._flattened().of_saved(shape) if self._is_flat() else None
-        return self._scaled(
-            [(n, max(whole, 1)) for n, whole in zip(shape, self.shape, strict=True)]
-        )
+        return self._scaled([(n, max(own, 1)) for n, own in zip(shape, self.shape, strict=True)])
 
 
 def shard_box_of(call: CallContext, tensor: Any) -> ShardBox | None:
@@ -130,14 +127,9 @@ def empty_subclass(
             size = own.size
         parts[name] = torch.empty(size, dtype=dtype_named(tensor.dtype), device=device)
     local_shape = shape if place is None else place.size
-    local = unflatten(
-        kind, parts, _with_shape(tag.details["context"], shape, local_shape), local_shape
-    )
-    if not is_dtensor(like) or list(like.shape) != shape:
-        return local
-    return type(like).from_local(
-        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+    context = _with_shape(tag.details["context"], shape, local_shape)
+    local = unflatten(kind, parts, context, local_shape)
+    return dtensor_like(like, local) if is_dtensor(like) and list(like.shape) == shape else local
 
 
 class SubclassAdapter(Adapter):
@@ -145,7 +137,6 @@ class SubclassAdapter(Adapter):
 
     def __init__(self, tensor: Any, place: ShardBox | None) -> None:
         super().__init__()
-        self._tensor = tensor
         self._local = local = local_of(tensor)
         names, context = local.__tensor_flatten__()
         self._parts: dict[str, Any] = {}
@@ -169,11 +160,13 @@ class SubclassAdapter(Adapter):
         self._probe = unwrap(getattr(local, names[0])) if names else None
 
     def capture(self) -> Any:
-        self.remarks.notes = [((), TOPIC, self._tag)]
+        self.remarks.notes = [((), CLASS_TOPIC, self._tag)]
         return self._parts | {CLASS_KEY: self._tag}
 
     def prepare(self, saved: core.Saved) -> Any:
-        tag = next((tag for at, topic, tag in saved.notes() if not at and topic == TOPIC), None)
+        tag = next(
+            (tag for at, topic, tag in saved.notes() if not at and topic == CLASS_TOPIC), None
+        )
         name = self._tag.name.rpartition(":")[2]
         if isinstance(tag, Composite) and tag.name.rpartition(":")[2] != name:
             raise MismatchError(f"it was saved as a {tag.name!r}, and is a {self._tag.name!r}")

@@ -111,9 +111,7 @@ class ModelOutline:
 
         report = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set(unused.values()))
         self._model._adjust_missing_and_unexpected_keys(report)
-        result.ignored = [
-            name for name, live in unused.items() if live not in report.unexpected_keys
-        ]
+        result.ignored = [n for n, live in unused.items() if live not in report.unexpected_keys]
         result.rows = [row for row in table if row.was_used()]
         return result
 

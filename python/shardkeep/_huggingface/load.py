@@ -11,13 +11,14 @@ import torch
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._huggingface.conversion_tables import ModelOutline, has_tables, is_transformer
-from shardkeep._huggingface.load_targets import LocalBoxes, no_target, target_for
+from shardkeep._huggingface.load_targets import LocalBoxes, target_for
 from shardkeep._huggingface.peft_names import adapter_names, is_peft
 from shardkeep._huggingface.tracing import Cut, TracedTensor
 from shardkeep._introspection import if_imported
 from shardkeep._models.model import Model
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
+from shardkeep._state.tensors import empty_shard
 
 
 @dataclass
@@ -48,11 +49,8 @@ class _Translator:
             for name, value in template.items()
             if name.startswith(prefix) and isinstance(value, torch.Tensor | Sharded)
         }
-        self._saved = {
-            name.removeprefix(prefix): tensor
-            for tensor in saved.tensors()
-            if (name := tensor.name).startswith(prefix)
-        }
+        tensors = (tensor for tensor in saved.tensors() if tensor.name.startswith(prefix))
+        self._saved = {tensor.name.removeprefix(prefix): tensor for tensor in tensors}
         self._shapes = {name: value.shape for name, value in self._live.items()}
 
     def _put(self, name: str, target: Any) -> None:
@@ -62,8 +60,8 @@ class _Translator:
         self._out.covered.add(self._prefix + live)
 
     def _skip(self, name: str) -> None:
-        tensor = self._saved[name]
-        self._put(name, no_target(tensor.shape, tensor.dtype) if tensor.shape else None)
+        shape, dtype = self._saved[name].shape, self._saved[name].dtype
+        self._put(name, empty_shard(shape, getattr(torch, dtype)) if shape else None)
 
     def _is_wanted(self, live: str) -> bool:
         """The options of a load may drop or override a tensor by its live name."""
@@ -142,12 +140,9 @@ class _Translator:
 
     def _fits(self, name: str, tensor: TracedTensor) -> bool:
         # The engine reports a tensor that is saved under its live name.
-        if (
-            tensor.shape == self._shapes[name]
-            or self._view.forgives_mismatch
-            or name in self._saved
-        ):
-            return bool(tensor.shape == self._shapes[name])
+        fits = bool(tensor.shape == self._shapes[name])
+        if fits or self._view.forgives_mismatch or name in self._saved:
+            return fits
         raise MismatchError(
             f"{self._prefix + name!r} has the shape {list(self._shapes[name])}, but the saved "
             f"tensors that make it, such as {tensor.cuts[0].source!r}, give {list(tensor.shape)}"

@@ -8,7 +8,7 @@ import torch
 
 from shardkeep._errors import UnsupportedError
 from shardkeep._huggingface.tracing import Cut, Dims
-from shardkeep._introspection import is_dtensor
+from shardkeep._introspection import is_dtensor, local_of
 from shardkeep._state.adapter import Adapter
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import Sharded
@@ -31,10 +31,7 @@ class LocalBoxes:
     def __init__(self, call: CallContext, name: str, value: Any) -> None:
         self.is_whole = not (is_dtensor(value) or isinstance(value, Sharded))
         self.owner = value._owner if isinstance(value, Sharded) else value
-        outer = (
-            value.local if isinstance(value, Sharded) else getattr(value, "_local_tensor", value)
-        )
-        local = unwrap(outer)
+        local = unwrap(value.local if isinstance(value, Sharded) else local_of(value))
         if local is None:
             raise UnsupportedError(
                 f"{name!r} is made of several tensors, so it cannot be put together from the "
@@ -55,26 +52,22 @@ class LocalBoxes:
             if part := cut.within(offset, shape):
                 steps = zip(part.at, offset, strides, strict=True)
                 first = self.local.storage_offset() + start + sum((a - b) * s for a, b, s in steps)
-                view = self.local.as_strided(
-                    part.along_source(part.size), part.along_source(strides), first
-                )
-                pieces.append(_Piece(part.start, view))
+                size, stride = part.along_source(part.size), part.along_source(strides)
+                pieces.append(_Piece(part.start, self.local.as_strided(size, stride, first)))
         return pieces
 
 
 class _JoinedPieces(Adapter):
     """Several pieces of one saved tensor, which the engine loads into one buffer."""
 
-    def __init__(
-        self, shape: Sequence[int], pieces: list[_Piece], holders: list[LocalBoxes]
-    ) -> None:
+    def __init__(self, shape: Sequence[int], pieces: list[_Piece], live: list[LocalBoxes]) -> None:
         super().__init__()
         self._shape = shape
         self._pieces = pieces
-        self._holders = holders
+        self._live = live
 
     def capture(self) -> Any:
-        shape, pieces, like = self._shape, self._pieces, self._holders[0].local
+        shape, pieces, like = self._shape, self._pieces, self._live[0].local
         dims = range(len(shape))
         cut = [d for d in dims if any(piece.view.shape[d] != shape[d] for piece in pieces)]
         spans = sorted(piece.span(cut[0]) for piece in pieces) if len(cut) == 1 else []
@@ -101,7 +94,7 @@ class _JoinedPieces(Adapter):
         for piece, part in zip(self._pieces, self._parts, strict=True):
             piece.view.copy_(part)
         # A rank whose shard is empty has been filled too.
-        torch.autograd.graph.increment_version([held.local for held in self._holders])
+        torch.autograd.graph.increment_version([held.local for held in self._live])
 
 
 def target_for(shape: Sequence[int], cuts: Sequence[tuple[LocalBoxes, Cut]]) -> Any:
@@ -117,9 +110,3 @@ def target_for(shape: Sequence[int], cuts: Sequence[tuple[LocalBoxes, Cut]]) -> 
     target = Sharded(view, shape, offset)
     target._owner = held.owner
     return target
-
-
-def no_target(shape: Sequence[int], dtype: str) -> Sharded:
-    """What takes a saved tensor and reads none of it."""
-    nothing = [0] * len(shape)
-    return Sharded(torch.empty(nothing, dtype=getattr(torch, dtype), device="cpu"), shape, nothing)

@@ -20,9 +20,8 @@ def _is_wrapper(value: object) -> bool:
 
 def is_peft(value: Any) -> bool:
     """A PeftModel, or a transformers model that has been given an adapter by its own methods."""
-    return _is_wrapper(value) or (
-        is_transformer(value) and getattr(value, "_hf_peft_config_loaded", False)
-    )
+    has_adapter = is_transformer(value) and getattr(value, "_hf_peft_config_loaded", False)
+    return _is_wrapper(value) or has_adapter
 
 
 def _active(model: Any) -> str:

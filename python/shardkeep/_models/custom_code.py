@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 # What these run on a save or a load is known to leave each tensor as it is, under its plain name.
-_NEUTRAL = tuple(
+_TORCH_PACKAGES = tuple(
     f"torch.{package}."
     for package in ("nn.modules", "nn.parallel", "distributed", "_dynamo", "jit", "optim")
 )
@@ -14,7 +14,7 @@ _NEUTRAL = tuple(
 def is_torch_code(function: Any) -> bool:
     function = getattr(function, "hook", function)
     function = getattr(function, "func", function)
-    return str(getattr(function, "__module__", "")).startswith(_NEUTRAL)
+    return str(getattr(function, "__module__", "")).startswith(_TORCH_PACKAGES)
 
 
 def overrides(owner: Any, method: str) -> bool:
@@ -28,11 +28,8 @@ def has_hooks(owner: Any, *tables: str) -> bool:
 
 
 def edits_on_save(module: nn.Module) -> bool:
-    return (
-        has_hooks(module, "_state_dict_hooks")
-        or overrides(module, "state_dict")
-        or overrides(module, "_save_to_state_dict")
-    )
+    is_overridden = overrides(module, "state_dict") or overrides(module, "_save_to_state_dict")
+    return is_overridden or has_hooks(module, "_state_dict_hooks")
 
 
 def edits_on_load(module: Any, version: Any) -> bool:

@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._introspection import dotted, if_imported, is_instance
+from shardkeep._introspection import dotted, if_imported
 from shardkeep._models.custom_code import is_torch_code
 from shardkeep._models.parameters import Member, SteppedTensor
-from shardkeep._models.plain_names import PlainNames
+from shardkeep._models.plain_names import FSDP1_CHILD, PlainNames
 
 FLAT_PARAMETER = "_flat_param"
-_INNER = "_fsdp_wrapped_module."
+_INNER = f"{FSDP1_CHILD}."
 
 
 def _hide_wrapper(_module: nn.Module, values: Any, prefix: str, _metadata: Any) -> None:
@@ -60,16 +60,13 @@ class Fsdp1Wrappers:
     """The FSDP1 wrappers of a model. There may be none."""
 
     def __init__(self, modules: Sequence[tuple[str, nn.Module]], plain: PlainNames) -> None:
-        self._wrappers = {
-            id(module): module
-            for _, module in modules
-            if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
-        }
+        kind = if_imported("torch.distributed.fsdp", "FullyShardedDataParallel")
+        self._wrappers = {id(m): m for _, m in modules if kind and isinstance(m, kind)}
         self._handles = [(w, w._handle) for w in self._wrappers.values() if w._handle is not None]
         self._paths: defaultdict[int, list[str]] = defaultdict(list)
         for name, module in modules if self._handles else ():
             self._paths[id(module)].append(plain(name))
-        if if_imported("torch.distributed.fsdp", "FullyShardedDataParallel") is not None:
+        if kind is not None:
             self._refuse_inner_modules(modules)
         for _, handle in self._handles:
             # As before a forward pass, a parameter whose `data` was replaced is written back.
@@ -81,9 +78,7 @@ class Fsdp1Wrappers:
 
     def _refuse_inner_modules(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
         """A module from within a wrapper lacks its parameters, or shows only shards of them."""
-        wrapped = tuple(
-            f"{name}." if name else "" for name, m in modules if id(m) in self._wrappers
-        )
+        wrapped = tuple(f"{n}." if n else "" for n, m in modules if id(m) in self._wrappers)
         for name, module in modules:
             if f"{name}.".startswith(wrapped):
                 continue
@@ -136,9 +131,8 @@ class Fsdp1Wrappers:
         """
         with ExitStack() as stack:
             for module, name, whole in self._gather(gathered):
-                hook = stack.enter_context(
-                    module._register_state_dict_hook(partial(_put_whole, name, whole))
-                )
+                hook = module._register_state_dict_hook(partial(_put_whole, name, whole))
+                stack.enter_context(hook)
                 module._state_dict_hooks.move_to_end(hook.id, last=False)
             for wrapper in self._wrappers.values():
                 for table, stand_in in _HOOKS.items():
@@ -168,6 +162,5 @@ class Fsdp1Wrappers:
         for wrapper, handle in self._handles:
             gathered = hasattr(handle.flat_param, "_full_param_padded")
             if gathered and handle.uses_sharded_strategy and not handle.needs_unshard():
-                import_module("torch.distributed.fsdp._runtime_utils")._reshard(
-                    wrapper, handle, True
-                )
+                runtime = import_module("torch.distributed.fsdp._runtime_utils")
+                runtime._reshard(wrapper, handle, True)

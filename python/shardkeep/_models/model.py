@@ -1,6 +1,5 @@
 """A module as one call sees it: its tensors under the plain model's names."""
 
-import itertools
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from shardkeep._models.custom_code import edits_on_save, overrides
 from shardkeep._models.frameworks import strip_framework
 from shardkeep._models.fsdp1 import FLAT_PARAMETER, Fsdp1Wrappers
 from shardkeep._models.parameters import Member, SteppedTensor
-from shardkeep._models.plain_names import PlainNames
+from shardkeep._models.plain_names import COMPILE_CHILD, DATA_PARALLEL, DDP_CHILD, PlainNames
 from shardkeep._state.markers import Sharded
 
 
@@ -35,9 +34,9 @@ def module_of(part: Any) -> nn.Module:
 
 
 def _wrapped_name(module: Any) -> str | None:
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    if isinstance(module, DATA_PARALLEL):
+        return DDP_CHILD
+    return COMPILE_CHILD if COMPILE_CHILD in module._modules else None
 
 
 class Model:
@@ -86,9 +85,7 @@ class Model:
         """Every parameter and buffer, saved or not, with its plain name and its module."""
         for path, module in self.modules:
             plain = self.plain(path)
-            for name, tensor in itertools.chain(
-                module._parameters.items(), module._buffers.items()
-            ):
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
                     yield dotted(plain, name), module, tensor
 

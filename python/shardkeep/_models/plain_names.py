@@ -4,14 +4,19 @@ from collections.abc import Sequence
 
 from torch import nn
 
-# The attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
-_WRAPPED = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+# The attributes under which wrappers keep the module that they wrap.
+DDP_CHILD = "module"
+COMPILE_CHILD = "_orig_mod"
+FSDP1_CHILD = "_fsdp_wrapped_module"
+# FSDP1 and activation checkpointing take their own attribute out of the keys of a state_dict.
+_HIDDEN = frozenset((FSDP1_CHILD, "_checkpoint_wrapped_module"))
+_WRAPPED = _HIDDEN | {COMPILE_CHILD}
+DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def key_prefix(path: str) -> str:
     """What the keys of the module at a path start with. Two wrappers hide their own steps."""
-    hidden = _WRAPPED - {"_orig_mod"}
-    return "".join(f"{step}." for step in path.split(".") if step and step not in hidden)
+    return "".join(f"{step}." for step in path.split(".") if step and step not in _HIDDEN)
 
 
 def _steps(name: str) -> tuple[str, ...]:
@@ -20,19 +25,16 @@ def _steps(name: str) -> tuple[str, ...]:
 
 def without_wrappers(name: str) -> str:
     """For a name from a file, where a leading `module` is taken for DDP's."""
-    return ".".join(_steps(name)).removeprefix("module.")
+    return ".".join(_steps(name)).removeprefix(f"{DDP_CHILD}.")
 
 
 class PlainNames:
     def __init__(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
         # Any module may have a child named `module`, so these are known by their types.
-        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-        self._wrapped = {
-            (*_steps(name), "module") for name, m in modules if isinstance(m, wrappers)
-        }
+        self._inner = {(*_steps(n), DDP_CHILD) for n, m in modules if isinstance(m, DATA_PARALLEL)}
 
     def __call__(self, name: str) -> str:
         steps = _steps(name)
-        if not self._wrapped:
+        if not self._inner:
             return ".".join(steps)
-        return ".".join(s for i, s in enumerate(steps) if steps[: i + 1] not in self._wrapped)
+        return ".".join(s for i, s in enumerate(steps) if steps[: i + 1] not in self._inner)

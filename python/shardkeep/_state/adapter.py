@@ -7,6 +7,8 @@ from shardkeep._extension import core
 
 # A path from the object, a topic, and a plain value.
 Note = tuple[tuple[Any, ...], str, Any]
+# The topic of the note that names an object's class.
+CLASS_TOPIC = "class"
 
 
 class _Blank:

@@ -14,15 +14,8 @@ import torch
 from shardkeep._errors import CorruptError, Error, UnsupportedError
 from shardkeep._introspection import is_config
 from shardkeep._state.markers import holds_live_parts
+from shardkeep._values import user_classes
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable
-from shardkeep._values.user_classes import (
-    FAMILIES,
-    KnownClasses,
-    adopt,
-    attributes_of,
-    family_of,
-    name_of,
-)
 
 _COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
 _COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
@@ -118,21 +111,25 @@ def parts_of(value: Any, loads: bool) -> Any:
         return entries
     if is_sparse_or_quantized(value):
         return None if loads else _tensor_parts(value)
-    family = family_of(value)
+    family = user_classes.family_of(value)
     if family not in ("dataclass", "namedtuple") or isinstance(value, Composite | Unrestorable):
         return None
-    parts = attributes_of(value)
-    return parts if loads else parts | {CLASS_KEY: Composite(family, name_of(type(value)))}
+    parts = user_classes.attributes_of(value)
+    return (
+        parts
+        if loads
+        else parts | {CLASS_KEY: Composite(family, user_classes.name_of(type(value)))}
+    )
 
 
-def compose(entries: dict[Any, Any], classes: KnownClasses) -> Any:
+def compose(entries: dict[Any, Any], classes: user_classes.KnownClasses) -> Any:
     """The object that a saved map stands for, or the map if the program lacks its class."""
     tag = entries.get(CLASS_KEY)
     if not isinstance(tag, Composite):
         return entries
     parts = {key: part for key, part in entries.items() if key != CLASS_KEY}
     try:
-        if tag.kind in FAMILIES:
+        if tag.kind in user_classes.FAMILIES:
             return classes.make(tag.kind, tag.name, parts)
         if tag.kind == "deque":
             return collections.deque((parts[i] for i in range(len(parts))), tag.details)
@@ -154,11 +151,8 @@ def compose(entries: dict[Any, Any], classes: KnownClasses) -> Any:
 
 def refill(old: Any, new: Any) -> Any:
     """What takes the place of `old` in a template, where `new` was saved."""
-    if (
-        is_sparse_or_quantized(old)
-        and is_sparse_or_quantized(new)
-        and (old.layout, old.dtype) == (new.layout, new.dtype)
-    ):
+    are_packed = is_sparse_or_quantized(old) and is_sparse_or_quantized(new)
+    if are_packed and (old.layout, old.dtype) == (new.layout, new.dtype):
         if old.shape != new.shape:
             return new.to(old.device)
         with torch.no_grad():
@@ -169,7 +163,7 @@ def refill(old: Any, new: Any) -> Any:
     if own is not None and own is new:
         return old
     if type(old) is dict or not isinstance(own, MutableMapping) or type(new) is not dict:
-        return adopt(old, new)
+        return user_classes.adopt(old, new)
     own.clear()
     for key, value in new.items():
         own[key] = value
@@ -181,13 +175,15 @@ def unflatten(kind: Any, parts: Mapping[str, Any], context: Any, shape: Sequence
     return kind.__tensor_unflatten__(dict(parts), context, torch.Size(shape), strides)
 
 
-def tensor_class_of(tag: Composite, classes: KnownClasses) -> Any:
+def tensor_class_of(tag: Composite, classes: user_classes.KnownClasses) -> Any:
     kind = classes.find(tag.name)
     is_fit = kind and issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
     return kind if is_fit else None
 
 
-def join_subclass(tag: Composite, parts: Mapping[str, Any], classes: KnownClasses) -> Any:
+def join_subclass(
+    tag: Composite, parts: Mapping[str, Any], classes: user_classes.KnownClasses
+) -> Any:
     """None if the program lacks its class, or if the parts are those of a sharded tensor."""
     kind = tensor_class_of(tag, classes)
     if kind is None or tag.details["sharded"] is not None:

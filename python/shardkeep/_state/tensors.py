@@ -1,6 +1,7 @@
 """torch's distributed tensors and tensor subclasses."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from shardkeep._errors import ArgumentError, UnsupportedError
 from shardkeep._extension import core
 from shardkeep._introspection import is_instance
 from shardkeep._ranks import Ranks
+from shardkeep._state.markers import Sharded
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -70,3 +72,13 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
         in_job = [ranks.of_global[member] for member in members]
         return core.Placing(own.shape, in_job, names, axes, rank, True)
     return core.Placing(own.shape, members, names, axes, dist.get_rank(), False)
+
+
+def empty_shard(shape: Sequence[int], dtype: torch.dtype) -> Sharded:
+    nothing = [0] * len(shape)
+    return Sharded(torch.empty(nothing, dtype=dtype, device="cpu"), shape, nothing)
+
+
+def dtensor_like(like: Any, local: torch.Tensor) -> Any:
+    mesh, placements = like.device_mesh, like.placements
+    return type(like).from_local(local, mesh, placements, shape=like.shape, stride=like.stride())

@@ -19,9 +19,8 @@ def container_of(config: Any) -> Any:
 
 def resolver_calls(container: Any) -> set[str]:
     """The texts in it that would run the program's own code when they are read."""
-    return {
-        text for _, text in leaves(container) if type(text) is str and _CALLS_RESOLVER.search(text)
-    }
+    texts = (leaf for _, leaf in leaves(container) if type(leaf) is str)
+    return set(filter(_CALLS_RESOLVER.search, texts))
 
 
 def config_from(container: Any, trusted: set[str] | None) -> Any:

@@ -147,11 +147,8 @@ class ModuleLoad:
         if not self._judged:
             return
         keys = dict.fromkeys(steps[0] for steps, _ in saved.leaves() if steps)
-        self._spare = [
-            key
-            for key in keys
-            if isinstance(key, str) and key not in wanted and key.startswith(self._judged)
-        ]
+        unwanted = (key for key in keys if isinstance(key, str) and key not in wanted)
+        self._spare = [key for key in unwanted if key.startswith(self._judged)]
         self._remarks.spare += [(key,) for key in self._spare]
         self._remarks.gathers_spare = True
 
@@ -207,19 +204,15 @@ class ModuleLoad:
         placed = tuple({*self._edited, *tied})
         parameters = inspect.signature(module.load_state_dict).parameters.values()
         has_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+        lenient = {"strict": False} if has_strict else {}
         with ExitStack() as stack:
             stack.enter_context(self._model.fsdp1.as_modules(()))
             stack.enter_context(placing_hooks(self._model, placed, self._call.materializer))
             # An override may not return what its base class has found.
-            stack.enter_context(
-                torch.nn.Module.register_load_state_dict_post_hook(
-                    module, lambda _, keys: verdicts.append(keys)
-                )
-            )
+            register = torch.nn.Module.register_load_state_dict_post_hook
+            stack.enter_context(register(module, lambda _, keys: verdicts.append(keys)))
             try:
-                result = module.load_state_dict(
-                    state_dict, **{"strict": False} if has_strict else {}
-                )
+                result = module.load_state_dict(state_dict, **lenient)
             except RuntimeError as error:
                 if not str(error).startswith("Error(s) in loading state_dict"):
                     raise

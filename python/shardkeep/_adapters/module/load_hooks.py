@@ -22,9 +22,8 @@ from shardkeep._state.materializer import Materializer
 
 def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
     """The engine's two rules for casts, which it cannot apply to what a hook has handed on."""
-    if value.dtype == target.dtype or not (
-        value.is_floating_point() and target.is_floating_point()
-    ):
+    are_floats = value.is_floating_point() and target.is_floating_point()
+    if value.dtype == target.dtype or not are_floats:
         return
     if value.element_size() == 1 and (scale := next((k for k in spare if "scale" in k), None)):
         raise MismatchError(
@@ -51,9 +50,9 @@ def _place(
         _check_cast(prefix + name, value, target, spare)
         if is_dtensor(target) and not is_dtensor(value) and value.shape == target.shape:
             # Every rank has the whole value, so nothing is sent.
-            value = values[prefix + name] = import_module(
-                "torch.distributed.tensor"
-            ).distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+            distribute = import_module("torch.distributed.tensor").distribute_tensor
+            value = distribute(value, target.device_mesh, target.placements, src_data_rank=None)
+            values[prefix + name] = value
         if target.is_meta and not value.is_meta and value.shape == target.shape:
             materializer.fill_now(target, value)
 
@@ -89,11 +88,8 @@ def placing_hooks(
     model: Model, prefixes: tuple[str, ...], materializer: Materializer
 ) -> Iterator[None]:
     """For the modules under these prefixes. The hooks run after all the program's own."""
-    modules = {
-        name: module
-        for path, module in model.modules
-        if (name := model.prefix_of(path)).startswith(prefixes)
-    }
+    named = ((model.prefix_of(path), module) for path, module in model.modules)
+    modules = {name: module for name, module in named if name.startswith(prefixes)}
     hooks = [(module, partial(_place, module, materializer)) for module in modules.values()]
     for stepped in model.fsdp1.stepped() if modules else ():
         for member, full in ((m, name) for m in stepped.members for name in m.names):

@@ -15,15 +15,14 @@ from typing import Any
 
 import torch
 
-from shardkeep._adapters.class_checks import TOPIC
 from shardkeep._adapters.optimizer.load import OptimizerLoad
 from shardkeep._adapters.optimizer.parameter_state import capture_state, is_stock
 from shardkeep._adapters.optimizer.placements import note_layouts
 from shardkeep._adapters.optimizer.tables import (
-    OptimizerTables,
-    checkpoint_tree,
+    Tables,
     parameters_of,
     root_of,
+    saved_tree,
     settings_of,
 )
 from shardkeep._deferred_saves import can_hold
@@ -31,7 +30,7 @@ from shardkeep._errors import ArgumentError
 from shardkeep._extension import core
 from shardkeep._introspection import type_name
 from shardkeep._models.parameters import Member, SteppedTensor
-from shardkeep._state.adapter import Adapter
+from shardkeep._state.adapter import CLASS_TOPIC, Adapter
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import holds_live_parts
 from shardkeep._values.user_classes import name_of
@@ -60,7 +59,7 @@ class OptimizerAdapter(Adapter):
         self._given = optimizers
         self._find_names = find
         self._stepped: dict[int, SteppedTensor] = {}
-        self._optimizers: list[OptimizerTables] = []
+        self._optimizers: list[Tables] = []
 
     def _name_parameters(self) -> None:
         known = self._find_names()
@@ -76,7 +75,7 @@ class OptimizerAdapter(Adapter):
                     )
                 is_own = named is parameter
                 self._stepped[id(parameter)] = own if is_own else replace(own, parameter=parameter)
-        self._optimizers = [OptimizerTables(optimizer, self._stepped) for optimizer in self._given]
+        self._optimizers = [Tables(optimizer, self._stepped) for optimizer in self._given]
 
     def capture(self) -> Any:
         self._name_parameters()
@@ -89,7 +88,7 @@ class OptimizerAdapter(Adapter):
                 for key, stepped in optimizer.parameters(table).items():
                     own |= capture_state(stepped, entries.get(key), root_of(table), notes, stock)
             for name in optimizer.names()[:1]:
-                notes.append((("settings", name), TOPIC, name_of(type(optimizer.inner))))
+                notes.append((("settings", name), CLASS_TOPIC, name_of(type(optimizer.inner))))
 
         def copied(group: Any) -> dict[str, Any]:
             """A scheduler may change a tensor among them while a deferred save is under way."""
@@ -106,7 +105,7 @@ class OptimizerAdapter(Adapter):
             note_layouts(o.shared(), None, ("shared", i), notes)
             for i, o in enumerate(self._optimizers)
         ]
-        return checkpoint_tree(self._optimizers, tables, settings_for, copied, shared)
+        return saved_tree(self._optimizers, tables, settings_for, copied, shared)
 
     def prepare(self, saved: core.Saved) -> Any:
         self._name_parameters()

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from shardkeep._adapters.class_checks import TOPIC, check_fields, check_settings, is_same_algorithm
+from shardkeep._adapters.class_checks import check_fields, check_settings, is_same_algorithm
 from shardkeep._adapters.optimizer.parameter_state import ParameterLoad, SavedTable, is_stock
 from shardkeep._adapters.optimizer.placements import SavedLayouts
 from shardkeep._adapters.optimizer.tables import (
     MAIN,
-    OptimizerTables,
-    checkpoint_tree,
+    Tables,
     parameters_of,
     root_of,
+    saved_tree,
 )
 from shardkeep._adapters.optimizer.torch_layout import TorchLayout
 from shardkeep._adapters.templates import Keys, SavedNode
@@ -22,7 +22,7 @@ from shardkeep._extension import core
 from shardkeep._introspection import SCALARS, leaves, local_of
 from shardkeep._models.frameworks import groups_of
 from shardkeep._models.parameters import Member, SteppedTensor
-from shardkeep._state.adapter import BLANK
+from shardkeep._state.adapter import BLANK, CLASS_TOPIC
 from shardkeep._state.context import CallContext
 
 
@@ -58,7 +58,7 @@ class OptimizerLoad:
     def __init__(
         self,
         call: CallContext,
-        optimizers: Sequence[OptimizerTables],
+        optimizers: Sequence[Tables],
         stepped: Mapping[int, SteppedTensor],
         saved: core.Saved,
     ) -> None:
@@ -73,14 +73,14 @@ class OptimizerLoad:
         # In torch's layout, the keys that belong to no parameter, each with those within "state".
         self._shared_keys: dict[str, list[Any]] | None = None
 
-    def _check_kind(self, saved: core.Saved, optimizer: OptimizerTables, table: SavedTable) -> None:
+    def _check_kind(self, saved: core.Saved, optimizer: Tables, table: SavedTable) -> None:
         """Refuses the state of another algorithm."""
         inner, names = optimizer.inner, optimizer.names()
         own = set(names)
         known = [
             is_same_algorithm(str(kind), type(inner), self._call.classes)
             for path, topic, kind in saved.notes()
-            if topic == TOPIC and path[:1] == ("settings",) and path[-1] in own
+            if topic == CLASS_TOPIC and path[:1] == ("settings",) and path[-1] in own
         ]
         if not names or (known and all(known)):
             return
@@ -116,10 +116,8 @@ class OptimizerLoad:
                 optimizer.tables += [name for name in others if name not in optimizer.tables]
             self._moments.append({})
             for name in optimizer.tables:
-                table, entries = (
-                    found.get(name) or SavedTable(saved, (), root_of(name)),
-                    optimizer.entries(name),
-                )
+                table = found.get(name) or SavedTable(saved, (), root_of(name))
+                entries = optimizer.entries(name)
                 own = self._moments[-1][name] = {}
                 for key, stepped in optimizer.parameters(name).items():
                     keys = [self._keys_of(member) for member in stepped.members]
@@ -129,18 +127,14 @@ class OptimizerLoad:
                     templates.setdefault(name, {}).update(own[key].template)
         return templates
 
-    def _shared_template(
-        self, saved: core.Saved, optimizer: OptimizerTables, root: Keys
-    ) -> dict[Any, Any]:
+    def _shared_template(self, saved: core.Saved, optimizer: Tables, root: Keys) -> dict[Any, Any]:
         live, like = optimizer.shared(), next(iter(parameters_of(optimizer.inner)), torch.empty(0))
         node = SavedNode.of(saved, *root) or SavedNode()
         if not root:
             # The rest of torch's layout has been asked for, or is of no use to this optimizer.
             state = node.children.get(MAIN, SavedNode()).children if self._by_position() else {}
             loose = {key: child for key, child in state.items() if not str(key).isdigit()}
-            node.children = {
-                k: child for k, child in node.children.items() if k in live and k != MAIN
-            }
+            node.children = {k: v for k, v in node.children.items() if k in live and k != MAIN}
             node.children |= {MAIN: SavedNode(children=loose)} if loose else {}
         with torch.inference_mode(False):
             own = self._layouts.template(node, live, root, like, is_own=False)
@@ -159,12 +153,10 @@ class OptimizerLoad:
             return {key: part for key, part in whole.items() if part} | {"param_groups": BLANK}
         if self._torch_layout is not None:
             shared = self._shared_template(saved, self._optimizers[0], ())
-            self._shared_keys = {
-                key: list(own) if key == MAIN else [] for key, own in shared.items()
-            }
+            self._shared_keys = {k: list(own) if k == MAIN else [] for k, own in shared.items()}
             state = shared.pop(MAIN, {}) | tables[MAIN]
             return shared | {"param_groups": BLANK} | ({MAIN: state} if state else {})
-        has_placements = any(self._layouts.holders("settings"))
+        has_placements = self._layouts.has_placements("settings")
 
         def blank_for(name: str, group: Any) -> Any:
             node = SavedNode.of(saved, "settings", name) if has_placements else None
@@ -179,7 +171,7 @@ class OptimizerLoad:
                 names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
             return {name: blank_for(name, group) for name in names}
 
-        return checkpoint_tree(
+        return saved_tree(
             self._optimizers, tables, settings_for, lambda _: BLANK, self._shared_templates(saved)
         )
 
@@ -201,7 +193,7 @@ class OptimizerLoad:
     def restore(self, loaded: Any) -> None:
         # A load may be told to leave out the settings, or some of them.
         settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
-        if any(self._layouts.holders("settings")):
+        if self._layouts.has_placements("settings"):
             settings = self._layouts.for_optimizer(settings)
         if self._torch_layout is not None and loaded["param_groups"] is not BLANK:
             settings = self._torch_layout.settings_by_name(loaded["param_groups"])
@@ -214,11 +206,7 @@ class OptimizerLoad:
             tables: dict[str, dict[Any, Any]] = {}
             with torch.inference_mode(False):
                 for name, by_key in moments.items():
-                    table = (
-                        loaded.get(MAIN, {})
-                        if name == MAIN
-                        else loaded.get("tables", {}).get(name, {})
-                    )
+                    table = (loaded if name == MAIN else loaded.get("tables", {})).get(name, {})
                     entries = {key: own.restored(table, settings) for key, own in by_key.items()}
                     tables[name] = {key: own for key, own in entries.items() if own is not None}
                 optimizer.restore(tables, groups, self._loaded_shared(loaded, i))

@@ -8,7 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from shardkeep._adapters.optimizer.placements import SavedLayouts, note_layouts
-from shardkeep._adapters.optimizer.tables import OptimizerTables
+from shardkeep._adapters.optimizer.tables import Tables
 from shardkeep._adapters.templates import Keys, SavedNode
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
@@ -16,7 +16,7 @@ from shardkeep._introspection import is_dtensor, local_of
 from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._state.adapter import BLANK, Note
 from shardkeep._state.context import CallContext
-from shardkeep._state.tensors import unwrap
+from shardkeep._state.tensors import dtensor_like, unwrap
 from shardkeep._values.codec import dtype_named
 
 Fields = dict[Any, Any]
@@ -59,11 +59,8 @@ def capture_state(
         return {}
     if stepped.shard is None:
         names, like = stepped.members[0].names, stepped.parameter
-        if (
-            is_stock
-            and all(type(value) is torch.Tensor for value in fields.values())
-            and not is_dtensor(like)
-        ):
+        is_plain = is_stock and all(type(value) is torch.Tensor for value in fields.values())
+        if is_plain and not is_dtensor(like):
             return dict.fromkeys(names, fields)
         return {name: note_layouts(fields, like, (*root, name), notes) for name in names}
     flat = {f for f, value in fields.items() if isinstance(value, torch.Tensor) and value.dim() > 0}
@@ -77,17 +74,6 @@ def capture_state(
     return state
 
 
-def _dense_like(like: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeros for a parameter that is made of several tensors."""
-    if not is_dtensor(like):
-        return torch.zeros(like.shape, dtype=dtype, device=device)
-    local = torch.zeros(like._local_tensor.shape, dtype=dtype, device=device)
-    dense: torch.Tensor = type(like).from_local(
-        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
-    return dense
-
-
 class SavedTable:
     """The tensors that were saved in one table, which lies at `root`."""
 
@@ -99,9 +85,8 @@ class SavedTable:
         depth, prefix = len(root), ".".join(root) + "."
         for tensor in tensors:
             if len(path := tensor.path) > depth + 1 and path[:depth] == root:
-                self.fields[path[depth]][path[depth + 1]] = (
-                    tensor if len(path) == depth + 2 else None
-                )
+                name, field, *deeper = path[depth:]
+                self.fields[name][field] = None if deeper else tensor
             elif len(path) <= depth and tensor.name.startswith(prefix):
                 # A flat format has only dotted names.
                 name, _, field = tensor.name.removeprefix(prefix).rpartition(".")
@@ -119,7 +104,7 @@ class ParameterLoad:
         table: SavedTable,
         call: CallContext,
         layouts: SavedLayouts,
-        optimizer: OptimizerTables,
+        optimizer: Tables,
     ) -> None:
         """`keys` has, for each member, those that its state may have been saved under."""
         self._stepped = stepped
@@ -131,11 +116,8 @@ class ParameterLoad:
         self._like = stepped.parameter if stepped.shard is None else stepped.shard
         self._is_stock = is_stock(optimizer.inner)
         self._casts = self._is_stock and not optimizer.sees_saved_state
-        self._kept = {
-            f: v
-            for f, v in self._live.items()
-            if table.saved.leaves_out(*table.root, keys[0][0], f)
-        }
+        path = (*table.root, keys[0][0])
+        self._kept = {f: v for f, v in self._live.items() if table.saved.leaves_out(*path, f)}
         self._made: Fields = {}
         self._fits = True
         self.template: dict[Any, Fields] = {}
@@ -166,10 +148,8 @@ class ParameterLoad:
                 self._made[field] = self._like_parameter(field, tensor, whole)
         for member, key, fields in found:
             self.template[key] = {
-                f: member.part_of(self._made[f])
-                if f in self._made
-                else self._field_template(key, f, tensor)
-                for f, tensor in fields.items()
+                f: member.part_of(self._made[f]) if f in self._made else self._other(key, f, t)
+                for f, t in fields.items()
             }
 
     def _is_elementwise(
@@ -195,7 +175,8 @@ class ParameterLoad:
         device = self._call.materializer.device_of(like)
         local = local_of(like)
         if unwrap(local) is None:
-            return _dense_like(like, dtype, device)
+            dense = torch.zeros(local.shape, dtype=dtype, device=device)
+            return dtensor_like(like, dense) if is_dtensor(like) else dense
         make = torch.zeros_like if partly or self._stepped.shard is not None else torch.empty_like
         return make(like.detach(), dtype=dtype, device=device)
 
@@ -206,7 +187,7 @@ class ParameterLoad:
         is_alike = (live.shape, live.dtype) == (self._like.shape, dtype)
         return is_alike and unwrap(local) is not None
 
-    def _field_template(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
+    def _other(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
         if len(self._keys) > 1 or not self._fits or is_lazy(self._like):
             return BLANK
         if self.template:

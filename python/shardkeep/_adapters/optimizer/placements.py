@@ -5,18 +5,18 @@ so, the save leaves a note with the placements.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from shardkeep._adapters.templates import Keys, SavedNode
-from shardkeep._adapters.tensor_subclass import TOPIC, empty_subclass
+from shardkeep._adapters.tensor_subclass import empty_subclass
 from shardkeep._errors import MismatchError
 from shardkeep._extension import core
 from shardkeep._introspection import dotted, is_dtensor, is_stateful, leaves, local_of
-from shardkeep._state.adapter import BLANK, Note
+from shardkeep._state.adapter import BLANK, CLASS_TOPIC, Note
 from shardkeep._state.composites import compose, numbered_parts
 from shardkeep._state.context import CallContext
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable, dtype_named
@@ -42,11 +42,8 @@ def _described(placement: Any) -> Any:
 def _placement(kind: str, first: Any = None, second: Any = None) -> Any:
     kinds = import_module("torch.distributed.tensor.placement_types")
     if kind == "shard":
-        return (
-            kinds.Shard(first)
-            if second is None
-            else kinds._StridedShard(first, split_factor=second)
-        )
+        strided = kinds._StridedShard
+        return kinds.Shard(first) if second is None else strided(first, split_factor=second)
     if kind != "partial":
         return kinds.Replicate()
     norms = import_module("torch.distributed.tensor._ops._math_ops")
@@ -55,10 +52,8 @@ def _placement(kind: str, first: Any = None, second: Any = None) -> Any:
 
 def _is_partial_only(tensor: Any) -> bool:
     """Whether each rank has a term of a sum, or the like, which is then saved as its own copy."""
-    placements = tensor.placements
-    return any(p.is_partial() for p in placements) and not any(
-        hasattr(p, "dim") for p in placements
-    )
+    is_sharded = any(hasattr(p, "dim") for p in tensor.placements)
+    return not is_sharded and any(p.is_partial() for p in tensor.placements)
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
@@ -78,9 +73,7 @@ def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
     if type(value) is dict:
         return {key: note_layouts(item, like, (*path, key), notes) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(
-            note_layouts(item, like, (*path, i), notes) for i, item in enumerate(value)
-        )
+        return type(value)(note_layouts(v, like, (*path, i), notes) for i, v in enumerate(value))
     local = local_of(value)
     if type(local) is torch.Tensor and local.layout == torch.strided and not local.is_contiguous():
         order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
@@ -109,9 +102,8 @@ class SavedLayouts:
         name = dotted(*path) if self._notes else ""
         return (name, _TOPIC) in self._notes or (name, _ORDER) in self._notes
 
-    def holders(self, root: str) -> Iterator[str]:
-        """The dotted paths under `root` that have placements."""
-        return (at for at, topic in self._notes if topic == _TOPIC and at.startswith(f"{root}."))
+    def has_placements(self, root: str) -> bool:
+        return any(topic == _TOPIC and at.startswith(f"{root}.") for at, topic in self._notes)
 
     def template(self, node: SavedNode, live: Any, path: Keys, like: Any, is_own: bool) -> Any:
         """With the saved structure. `like` is a parameter: if `is_own`, the one that it is for."""
@@ -119,7 +111,7 @@ class SavedLayouts:
             return self._tensor(node.tensor, live, path, like, is_own)
         if not node.children:
             return BLANK
-        tag = self._notes.get((dotted(*path), TOPIC))
+        tag = self._notes.get((dotted(*path), CLASS_TOPIC))
         if isinstance(tag, Composite) and CLASS_KEY in node.children:
             parts = {key: child.tensor for key, child in node.children.items() if key != CLASS_KEY}
             try:
@@ -194,9 +186,7 @@ class SavedLayouts:
     def for_optimizer(self, value: Any) -> Any:
         """A loaded template, as the optimizer is to be handed it."""
         if type(value) is dict:
-            own = {
-                key: self.for_optimizer(item) for key, item in value.items() if item is not BLANK
-            }
+            own = {key: self.for_optimizer(v) for key, v in value.items() if v is not BLANK}
             return compose(own, self._call.classes) if CLASS_KEY in own else own
         if type(value) in (list, tuple):
             return type(value)(map(self.for_optimizer, value))

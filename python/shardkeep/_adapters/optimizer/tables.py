@@ -51,14 +51,11 @@ def _undo_casts(ours: Any, theirs: Any) -> Any:
 
 def _is_keyed_by_index(value: Any) -> bool:
     """Whether it is a dict whose keys are the numbers of a group and of a parameter in that."""
-    return (
-        isinstance(value, dict)
-        and bool(value)
-        and all(type(key) is tuple and list(map(type, key)) == [int, int] for key in value)
-    )
+    keys = value if isinstance(value, dict) else ()
+    return bool(keys) and all(type(k) is tuple and list(map(type, k)) == [int, int] for k in keys)
 
 
-class OptimizerTables:
+class Tables:
     """A table has an entry for each parameter. Wrappers have more than one, under these names:
 
     "state", in torch's layout, at the top or else in the first nested state_dict;
@@ -183,8 +180,8 @@ class OptimizerTables:
                 self.inner.state[stepped.parameter] = tables[MAIN][key]
 
 
-def checkpoint_tree(
-    optimizers: Sequence[OptimizerTables],
+def saved_tree(
+    optimizers: Sequence[Tables],
     tables: Mapping[str, Any],
     settings_for: Callable[[Any, Sequence[Member]], dict[str, Any]],
     empty_group: Callable[[Any], Any],

@@ -56,9 +56,8 @@ class TorchLayout:
             next((saved[n] for n in map(without_wrappers, names) if n in saved), None)
             for names in candidates
         ]
-        if len(saved) < len(self._saved_names) or all(
-            at in (None, i) for i, at in enumerate(found)
-        ):
+        has_repeats = len(saved) < len(self._saved_names)
+        if has_repeats or all(at in (None, i) for i, at in enumerate(found)):
             return None
         for names, at in zip(candidates, found, strict=True):
             if at is None:
@@ -73,18 +72,15 @@ class TorchLayout:
                 "it was saved by position, which FSDP1 keeps only with use_orig_params=True"
             )
         order = self._by_name()
-        if order is None and self._count is not None:
-            self._check_count(self._count)
+        if order is None and self._count not in (None, len(self._stepped)):
+            raise MismatchError(
+                f"it was saved by position, with {self._count} parameters, and has "
+                f"{len(self._stepped)}"
+            )
         self.positions = {
             stepped.members[0].names[0]: i if order is None else order[i]
             for i, stepped in enumerate(self._stepped)
         }
-
-    def _check_count(self, count: int) -> None:
-        if count != len(self._stepped):
-            raise MismatchError(
-                f"it was saved by position, with {count} parameters, and has {len(self._stepped)}"
-            )
 
     def settings_by_name(self, groups: Any) -> dict[str, Any]:
         """The settings by name, from the loaded `param_groups`."""
