@@ -1,4 +1,8 @@
-"""A run's checkpoints: when to save, what to keep, and where to resume."""
+"""The public Checkpointer and its callbacks: when to save, what to keep, and where to resume.
+
+The rules are the engine's (dcp/checkpointer.h). This module passes the arguments on, and keeps data
+loaders' workers alive through the signals that a Checkpointer catches.
+"""
 
 import signal
 import threading
@@ -14,68 +18,176 @@ from shardkeep._errors import ArgumentError, Error, in_engine
 from shardkeep._extension import core
 from shardkeep._introspection import type_name
 from shardkeep._loader_workers import release_workers, shield_workers
-from shardkeep._options import BackgroundOptions, ExportRules, LoadRules, Path, ResumeOptions
+from shardkeep._options import (
+    BackgroundOptions,
+    ExportRules,
+    LoadRules,
+    Path,
+    ResumeOptions,
+    RetentionKeywords,
+    documents,
+)
 from shardkeep._ranks import ranks_of
 from shardkeep._reports import CheckpointInfo, Label, ResumeResult, SaveReport
 
 _Due = Literal["steps", "seconds", "signal"] | None
-# In the order of Due.
+# What `is_due` returns, indexed by the engine's enum Due.
 _DUE: tuple[_Due, ...] = (None, "steps", "seconds", "signal")
-# Destroying one waits for its save, and the garbage collector may run on that save's own threads.
+# The engine objects of Checkpointers that were garbage-collected on another thread than their own.
+# Destroying an engine object waits for its save, which would deadlock on that save's thread. So
+# they stay here until the next Checkpointer is made.
 _orphans: list[core.Checkpointer] = []
 
 
 def preemption_signal() -> signal.Signals:
-    """What the launcher passes on in time for a save: SIGTERM under torchrun, else SIGUSR1."""
+    """The signal that the launcher passes on to its ranks in time for a save.
+
+    That is SIGTERM under torchrun, and otherwise SIGUSR1. Use it as `Checkpointer(root,
+    signals=[preemption_signal()])`.
+    """
     return signal.Signals(core.preemption_signal())
 
 
 class Callbacks:
-    """Override those that you want. Each is called on every rank."""
+    """Methods that a Checkpointer calls around its saves and resumes, on every rank.
+
+    Subclass this, override the methods that you want, and pass an instance as `callbacks`.
+
+    A save calls:
+        on_save_start(label)
+        on_state_captured(label, state, extras)
+        on_save_returned(label)
+        on_committed(label, report) or on_failed(label, error), perhaps before on_save_returned
+
+    A resume calls:
+        on_load_start()
+        on_state_read(state, extras), unless the run starts afresh
+        on_load_end(result)
+    """
 
     def on_save_start(self, label: Label) -> None:
-        """An exception fails the save."""
+        """Called before the state is captured. An exception fails the save on all ranks.
+
+        Args:
+            label: The step, epoch, tag and metrics that were given to `save`.
+        """
 
     def on_state_captured(self, label: Label, state: Any, extras: dict[str, Any]) -> None:
-        """What it puts in `extras` is saved too. An exception fails the save."""
+        """Called once the state is captured. An exception fails the save on all ranks.
+
+        Args:
+            label: The step, epoch, tag and metrics that were given to `save`.
+            state: The state that was given to `save`.
+            extras: An empty dict. Plain values and whole tensors that you put in it are saved too,
+                and `on_state_read` gets them back.
+        """
 
     def on_save_returned(self, label: Label) -> None:
-        """An exception becomes a warning."""
+        """Called as `save` returns, perhaps before the commit. An exception becomes a warning.
+
+        Args:
+            label: The step, epoch, tag and metrics that were given to `save`.
+        """
 
     def on_committed(self, label: Label, report: SaveReport) -> None:
-        """Runs on the save's thread, and must not call the Checkpointer."""
+        """Called when the checkpoint is durable. An exception becomes a warning.
+
+        A background save calls this on its own thread, so do not call the Checkpointer here. The
+        next save waits for this method, so hand slow work to a thread of your own.
+
+        Args:
+            label: The step, epoch, tag and metrics that were given to `save`.
+            report: The save's report, whose `path` is the new checkpoint.
+        """
 
     def on_failed(self, label: Label, error: Error) -> None:
-        """Runs on the save's thread, and must not call the Checkpointer."""
+        """Called when a save has failed. An exception becomes a warning.
+
+        A background save calls this on its own thread, so do not call the Checkpointer here.
+
+        Args:
+            label: The step, epoch, tag and metrics that were given to `save`.
+            error: Why the save failed.
+        """
 
     def on_load_start(self) -> Mapping[str, Any] | None:
-        """May return state by dotted names, as `overrides` has. An exception fails the resume."""
+        """Called as `resume` begins. An exception fails the resume on all ranks.
+
+        Returns:
+            None, or a dict from dotted names to whole tensors or plain values. These are loaded in
+                place of the saved ones, and also when the run starts afresh.
+        """
 
     def on_state_read(self, state: Any, extras: dict[str, Any]) -> None:
-        """After a load, with the saved `extras`. An exception fails the resume."""
+        """Called after a checkpoint is loaded. An exception fails the resume on all ranks.
+
+        Args:
+            state: The state that was given to `resume`, now filled.
+            extras: What `on_state_captured` added to that checkpoint.
+        """
 
     def on_load_end(self, result: ResumeResult) -> None:
-        """An exception becomes a warning."""
+        """Called as `resume` ends. An exception becomes a warning.
+
+        Args:
+            result: What `resume` is about to return.
+        """
 
 
 def _overridden(callbacks: object) -> dict[str, Any]:
+    """The methods that `callbacks` overrides, by name. The engine calls no others."""
     if callbacks is not None and not isinstance(callbacks, Callbacks):
         raise ArgumentError(f"it must be an instance of Callbacks, not {type_name(callbacks)}")
     names = [name for name in vars(Callbacks) if name.startswith("on_")]
     methods = {name: getattr(callbacks, name, None) for name in names}
-    return {
-        name: method
-        for name, method in methods.items()
-        if getattr(method, "__func__", None) is not getattr(Callbacks, name)
-    }
+    functions = {name: getattr(method, "__func__", None) for name, method in methods.items()}
+    return {name: methods[name] for name in names if functions[name] is not vars(Callbacks)[name]}
 
 
+@documents(RetentionKeywords, BackgroundOptions)
 class Checkpointer:
-    """Saves to a run folder, in the background, and prunes it. Use it from one thread at a time.
+    """Looks after a run folder: resumes, says when to save, saves in the background, and prunes.
 
-    Making one is collective, and changes nothing in the folder. Leaving a `with` block closes it.
-    A job that has not resumed may not save a step below the run's newest, unless `start_over` is
-    set. The run's earlier checkpoints then stay, and retention leaves them alone.
+        with Checkpointer("runs/first", keep_last=3, every_steps=100) as run:
+            for step in range(run.resume(state).step + 1, 1001):
+                train()
+                if run.is_due(step):
+                    run.save(state, step)
+
+    Every rank must make the Checkpointer, and that changes nothing in the folder. Use it from one
+    thread at a time. Leaving a `with` block closes it.
+
+    After each commit, the checkpoints that no `keep_` rule keeps are removed. With no rule, all
+    stay. The newest, the pinned, the damaged, and those outside this job's history always stay.
+
+    Args:
+        root: The run folder, which all ranks must share and which need not exist: a path, a URL or
+            a `Location`.
+        start_over (default False): Let a job that has not resumed save a step below the run's
+            newest, and let `resume` start afresh beside files that it cannot resume from. The
+            earlier checkpoints stay. `resume` still resumes if it can.
+        every_steps (default None): `is_due` asks for a save at each multiple of this step count.
+        every_seconds (default None): `is_due` asks for a save this long after the last one.
+        signals (default ()): Signals to catch until `close`, such as `[preemption_signal()]`.
+            `is_due` asks for a save once any rank has had one. DataLoader workers survive them.
+        check_steps (default 1): The ranks compare clocks and signals at each multiple of this step
+            count, which takes a round of messages.
+        background (default True): With False, `save` returns only after the commit.
+        assets (default None): Config and tokenizer files to keep in each checkpoint, for exports to
+            Hugging Face: a path, an object with `save_pretrained`, a dict from file names to
+            contents, or a list of those. Only rank 0's count.
+        export_every (default None): Also export each save whose step is a multiple of this, into
+            the run folder. Exports are never pruned.
+        export_rules (default None): What to export, and in which format. See ExportRules.
+        callbacks (default None): An instance of a subclass of Callbacks.
+        quiet (default False): Drop the line that rank 0 logs for each save, resume and removal, to
+            the logger "shardkeep" at level INFO. Warnings stay.
+        trace_file (default None): A local file to which rank 0 adds the timings of all ranks, in
+            the JSON that Perfetto opens.
+
+    Raises:
+        ArgumentError: An option is wrong, or the ranks disagree on one.
+        TimeoutError: A rank is absent.
     """
 
     def __init__(
@@ -101,6 +213,7 @@ class Checkpointer:
         trace_file: Path | None = None,
         **options: Unpack[BackgroundOptions],
     ) -> None:
+        """Opens the run folder `root`. The class's docstring explains every argument."""
         if isinstance(signals, Iterator):
             signals = list(signals)
         given = dict(
@@ -133,6 +246,7 @@ class Checkpointer:
             self._run = core.Checkpointer(call, given)
         shield_workers(self, signals)
 
+    @documents(ResumeOptions)
     def resume(
         self,
         state: Any,
@@ -144,11 +258,38 @@ class Checkpointer:
         initial_step: bool | None = None,
         **options: Unpack[ResumeOptions],
     ) -> ResumeResult:
-        """Collective. Loads the run's newest checkpoint, else the initial one, else nothing.
+        """Loads the run's newest checkpoint, if there is one. Every rank must make the call.
 
-        A damaged checkpoint is passed over with a warning. If all are, it raises CorruptError.
-        Of the load options, only `device` and `allow_pickle` apply to `initial`, which has
-        `initial_rules`. After an error, `state` is as it was unless `state_modified` is set.
+        If the run has no checkpoint, this loads `from_run`, else `initial`, else nothing. A damaged
+        checkpoint is passed over with a warning. After an error, `state` is as it was unless the
+        error's `state_modified` is True.
+
+        The keywords at the end apply to the checkpoints of the run and of `from_run`. Only `device`
+        and `allow_pickle` apply to `initial` too.
+
+        Args:
+            state: What to fill in place, as in `load`.
+            step (default None): Load the checkpoint of this step instead of the newest. The next
+                save then gives up the later steps, and retention may remove them.
+            from_run (default None): Another run folder, or one checkpoint, to resume from while
+                this run has no checkpoint. It is only read.
+            initial (default None): What to start from if there is nothing to resume, such as
+                pretrained weights: any path that `load` takes.
+            initial_rules (default None): The load options for `initial`. See LoadRules.
+            initial_step (default None): Whether to count on from the step of `initial` instead of
+                from 0. None means yes if the whole state or a scheduler is taken from it.
+            allow_pickle (default as in the Checkpointer): Unpickle values that were saved with
+                pickle, which can run any code.
+
+        Returns:
+            A ResumeResult. Training goes on at its `step` plus 1.
+
+        Raises:
+            NotFoundError: `step`, `from_run` or `initial` is needed and does not exist.
+            CorruptError: Every checkpoint of the run is damaged.
+            MismatchError: The checkpoint does not fit `state`, or it is in doubt which checkpoint
+                is the newest.
+            Error: Another subclass, as in `load`.
         """
         given = dict(
             {"allow_pickle": self._allow_pickle, **options},
@@ -162,7 +303,19 @@ class Checkpointer:
             return self._run.resume(call, state, given)
 
     def is_due(self, step: int) -> _Due:
-        """Collective. Why this step should be saved, if it should. All ranks get one answer."""
+        """Says whether to save now, and why. Every rank must make the call, once a step.
+
+        Args:
+            step: The step that has just been trained.
+
+        Returns:
+            None, or "steps" for `every_steps`, "seconds" for `every_seconds`, or "signal" for
+                `signals`. All ranks get the same answer. A signal is reported only once: save,
+                close and exit.
+
+        Raises:
+            TimeoutError: A rank is absent.
+        """
         with in_engine():
             return _DUE[self._run.is_due(step)]
 
@@ -177,7 +330,28 @@ class Checkpointer:
         pinned: bool = False,
         exported: bool = False,
     ) -> SaveHandle:
-        """Collective. Adds a checkpoint, as `async_save` does, and afterwards prunes."""
+        """Adds a checkpoint to the run, and afterwards prunes. Every rank must make the call.
+
+        As in `async_save`, the call returns once this rank has copied what it is to write.
+
+        Args:
+            state: What to save, as in `shardkeep.save`.
+            step: The step that has just been trained, which `resume` gives back.
+            epoch (default None): An epoch to record with the checkpoint.
+            tag (default ""): A text to record with the checkpoint.
+            metrics (default None): Numbers to record by name, such as `{"loss": 2.1}`, for
+                `keep_best`. Only rank 0's count.
+            pinned (default False): Keep this checkpoint whatever the retention rules say.
+            exported (default False): Also export this checkpoint, by `export_rules`.
+
+        Returns:
+            A SaveHandle, which you may drop. A failure to write is then raised by the next `save`,
+                `wait` or `close`.
+
+        Raises:
+            ExistsError: The run is beyond `step`, the job has not resumed, and `start_over` is off.
+            Error: Another subclass, as in `async_save`, or the failure of the previous save.
+        """
         given = {
             "step": step,
             "epoch": epoch,
@@ -193,33 +367,63 @@ class Checkpointer:
             return SaveHandle(started)
 
     def wait_staged(self) -> None:
-        """As the last handle's."""
+        """Waits until the last save has copied every tensor, so that the state may change.
+
+        This rank may make the call alone. Only a `deferred` save can still be copying.
+        """
         with in_engine():
             self._run.wait_staged()
 
     def wait(self) -> None:
-        """Not collective. Waits for the save and the pruning, and raises a failure of that save."""
+        """Waits for the save and the pruning that are under way. This rank may make the call alone.
+
+        Raises:
+            Error: The failure of that save, unless this rank has already been told of it.
+        """
         with in_engine():
             self._run.wait()
 
     def close(self) -> None:
-        """As `wait`, and then frees the snapshot and stops catching signals."""
+        """Waits as `wait` does, frees the copy of the state, and stops catching signals.
+
+        This rank may make the call alone. Afterwards `resume`, `is_due` and `save` fail.
+
+        Raises:
+            Error: The failure of the last save, unless this rank has already been told of it.
+        """
         release_workers(self)
         with in_engine():
             self._run.close()
 
     def steps(self) -> list[int]:
-        """Not collective, and does not wait. Those that are committed, in increasing order."""
+        """Returns the steps of the run's committed checkpoints, in increasing order.
+
+        This rank may make the call alone. It does not wait for a save that is under way, and leaves
+        out other trainers' checkpoints.
+        """
         with in_engine():
             return list(self._run.steps())
 
     def checkpoints(self) -> list[CheckpointInfo]:
-        """Not collective, and does not wait. Oldest first."""
+        """Returns a CheckpointInfo for each checkpoint of the run, oldest first.
+
+        This rank may make the call alone. It does not wait for a save that is under way, and leaves
+        out other trainers' checkpoints.
+        """
         with in_engine():
             return self._run.checkpoints()
 
     def pin(self, step: int, *, pinned: bool = True) -> None:
-        """Collective. Keeps the newest checkpoint of a step from being pruned, or lets all go."""
+        """Protects a checkpoint from pruning, or ends that. Every rank must make the call.
+
+        Args:
+            step: The step of the checkpoint.
+            pinned (default True): True pins the newest checkpoint of that step. False unpins all
+                checkpoints of that step.
+
+        Raises:
+            NotFoundError: The run has no checkpoint of that step.
+        """
         with in_engine():
             self._run.pin(step, pinned)
 

@@ -128,14 +128,11 @@ class Call(CallContext):
     def compose(self, entries: dict[Any, Any]) -> Any:
         return compose(entries, self.classes)
 
-    def refill(self, old: Any, new: Any) -> Any:
-        return refill(old, new)
+    refill = staticmethod(refill)
+    unwrap = staticmethod(unwrap)
 
     def dtensor_type(self) -> Any:
         return if_imported("torch.distributed.tensor", "DTensor")
-
-    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return unwrap(tensor)
 
     def open_per_rank(self, own: PerRank) -> tuple[Any, int | None, int, Any]:
         if own.on_resize not in _ON_RESIZE:

@@ -1,4 +1,8 @@
-"""The exceptions, and how one that is raised inside a call comes out of it."""
+"""The public exceptions, and their translation to and from the engine's status codes.
+
+The extension calls `from_status` to raise a failed status. When Python code that it has called
+raises, it calls `note`, so that the failure can reach every rank as a status.
+"""
 
 import builtins
 from collections.abc import Iterator
@@ -8,9 +12,16 @@ from dataclasses import dataclass
 
 
 class Error(Exception):
-    """A failure of a call. That of a collective call is the same on every rank."""
+    """The base class of Shardkeep's errors. A collective call raises the same error on every rank.
 
-    #: Whether a failed load may have changed the state, which must then be loaded again.
+    A plain Error usually stands for an exception from your own object or callback. On the rank that
+    raised that exception, it is the `__cause__`.
+
+    Attributes:
+        state_modified: True if a failed load may have changed the state, which must then be loaded
+            again. False if the state is as it was.
+    """
+
     state_modified: bool = False
 
 
@@ -19,7 +30,7 @@ class NotFoundError(Error, FileNotFoundError):
 
 
 class ExistsError(Error, FileExistsError):
-    """The path holds a checkpoint, and `overwrite` is off."""
+    """The path is taken and `overwrite` is off, or a job that has not resumed saves an old step."""
 
 
 class CorruptError(Error):
@@ -27,7 +38,11 @@ class CorruptError(Error):
 
 
 class MismatchError(Error):
-    """The checkpoint does not match the state, or a tensor changed during a deferred save."""
+    """The checkpoint does not fit the state.
+
+    Also raised when a run's newest checkpoint is in doubt, and when a tensor changes during a
+    deferred save.
+    """
 
 
 class ArgumentError(Error, ValueError, TypeError):
@@ -35,18 +50,18 @@ class ArgumentError(Error, ValueError, TypeError):
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """A kind of file, tensor or wrapper that Shardkeep does not handle."""
+    """Shardkeep does not handle this kind of file, tensor or wrapper."""
 
 
 class StorageError(Error, OSError):
-    """The store or a transport failed, or another job got in the way."""
+    """Storage or the transport between ranks failed, or another job got in the way."""
 
 
 class TimeoutError(Error, builtins.TimeoutError):
     """A rank is absent, dead, stuck or interrupted."""
 
 
-# By absl::StatusCode.
+# The numbers are those of absl::StatusCode. Any other code becomes a plain Error.
 _UNKNOWN = 2
 _CLASSES: dict[int, type[Error]] = {
     3: ArgumentError,
@@ -65,6 +80,7 @@ _CODES = {kind: code for code, kind in _CLASSES.items()}
 
 
 def from_status(code: int, message: str, state_modified: bool) -> Error:
+    """The exception for a failed status of the engine. Called by the extension."""
     error = _CLASSES.get(code, Error)(message)
     error.state_modified = state_modified
     return error
@@ -72,6 +88,12 @@ def from_status(code: int, message: str, state_modified: bool) -> Error:
 
 @dataclass
 class _Raised:
+    """The exceptions that Python code has raised during one call of the extension.
+
+    `cause` is the first ordinary exception. `interruption` is the first that must end the call as
+    it is, such as KeyboardInterrupt.
+    """
+
     cause: BaseException | None = None
     interruption: BaseException | None = None
 
@@ -80,13 +102,16 @@ _noted: ContextVar[_Raised | None] = ContextVar("noted", default=None)
 
 
 def note_interruption(error: BaseException) -> None:
-    """Keeps what a signal handler has raised, for the call to end with."""
+    """Keeps an exception from a signal handler, which `in_engine` raises when the call ends."""
     if (noted := _noted.get()) and noted.interruption is None:
         noted.interruption = error
 
 
 def note(error: BaseException) -> tuple[int, str]:
-    """Keeps what Python code has raised under the engine. Returns the status that stands for it."""
+    """Returns the status code and message for an exception that reached the extension.
+
+    The exception itself is kept, for `in_engine` to raise or to attach as the cause.
+    """
     if isinstance(error, Error):
         return _CODES.get(type(error), _UNKNOWN), str(error)
     if not isinstance(error, Exception):
@@ -98,7 +123,11 @@ def note(error: BaseException) -> tuple[int, str]:
 
 @contextmanager
 def in_engine() -> Iterator[None]:
-    """Goes around each call of the extension."""
+    """Wraps each call of the extension, to bring back the exceptions that `note` has kept.
+
+    The program's own exception becomes the `__cause__` of the Error. An interruption, such as
+    KeyboardInterrupt, is raised in place of the Error.
+    """
     noted = _Raised()
     token = _noted.set(noted)
     try:

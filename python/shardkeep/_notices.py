@@ -1,4 +1,4 @@
-"""Where the engine's warnings and log lines go."""
+"""Turns the engine's warnings and log lines into Python's. The extension calls `warn` and `log`."""
 
 import logging
 import sys
@@ -7,10 +7,15 @@ from types import FrameType
 
 
 class CheckpointWarning(UserWarning):
-    """Something about a call that did succeed, or a failure in the background."""
+    """A warning about a call that succeeded, or about a save that failed in the background.
+
+    If a warnings filter turns it into an error, it is printed instead of raised, so that all ranks
+    stay in step.
+    """
 
 
 def warn(message: str) -> None:
+    """Issues a CheckpointWarning, attributed to the first caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("shardkeep."):
@@ -18,7 +23,8 @@ def warn(message: str) -> None:
     try:
         warnings.warn(message, CheckpointWarning, stacklevel=level if frame else 1)
     except CheckpointWarning:
-        # A filter has made it an error, which would part this rank from the others.
+        # A filter has made the warning an error. Raising it on this rank alone would leave the
+        # other ranks waiting.
         print(f"shardkeep: warning: {message}", file=sys.stderr)
 
 

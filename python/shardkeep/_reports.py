@@ -1,4 +1,8 @@
-"""What calls return. Keys are dotted names. Unless a field says otherwise, ranks agree on it."""
+"""The reports that the public calls return. The extension makes them (python/binding/reports.cc).
+
+Keys are dotted names, such as "model.head.weight". All ranks get the same value in a field, unless
+its description speaks of this rank.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,23 +12,37 @@ Mode = Literal["auto", "direct", "exchange", "rank0"]
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """This rank's times in seconds, which include waiting for the others."""
+    """How long a call took on this rank, in seconds, including waits for the other ranks.
+
+    Attributes:
+        phases: The seconds of each phase. A save has wait, capture, plan, stage (in the background
+            only), write and commit. A load has open, plan, read and apply.
+        seconds: The time from start to end, including work in the background.
+        blocked_seconds: The part of `seconds` for which the caller was blocked.
+        job_bytes: The bytes that all ranks together wrote or read.
+    """
 
     phases: dict[str, float]
     seconds: float
-    #: How much of that the call itself took.
     blocked_seconds: float
-    #: Written or read by all ranks together.
     job_bytes: int
 
     @property
     def bytes_per_second(self) -> float:
+        """The throughput of the whole job: `job_bytes` over `seconds`."""
         return self.job_bytes / self.seconds if self.seconds > 0 else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Label:
-    """What a trainer has said about a checkpoint of a run."""
+    """What a trainer recorded with a checkpoint, in `Checkpointer.save`.
+
+    Attributes:
+        step: The training step.
+        epoch: The epoch, or None if none was given.
+        tag: The text, or "" if none was given.
+        metrics: Rank 0's numbers by name, such as {"loss": 2.1}.
+    """
 
     step: int
     epoch: int | None
@@ -34,38 +52,64 @@ class Label:
 
 @dataclass(frozen=True, kw_only=True)
 class SaveReport:
+    """The result of a save, an export or a conversion.
+
+    Attributes:
+        path: The folder or file that was written.
+        bytes_written: The bytes that this rank wrote.
+        differing: The keys whose copies differ between ranks. A save keeps every copy, and an
+            export the lowest rank's.
+        warnings: The texts of the call's warnings.
+        timing: How long the call took on this rank.
+    """
+
     path: str
-    #: By this rank.
     bytes_written: int
-    #: Keys whose copies differ between ranks. A save keeps all, and an export the lowest rank's.
     differing: list[str]
     warnings: list[str]
     timing: Timing
 
 
 class Mismatch(NamedTuple):
+    """A key that was saved with another dtype, shape or kind than the state has.
+
+    Attributes:
+        key: The dotted name.
+        saved: What the checkpoint has, such as "float32 [4, 8]".
+        wanted: What the state has, in the same form.
+    """
+
     key: str
-    #: Such as "float32 [4, 8]".
     saved: str
     wanted: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadReport:
+    """The result of a load, a scatter or a reshard.
+
+    Attributes:
+        missing: The keys that some rank wants and that were not saved.
+        unexpected: The saved keys that no rank wants.
+        mismatched: The keys that were not loaded, because their shape, kind or dtype does not fit.
+        cast: The tensors that were converted to another floating type.
+        resized: The tensors that were loaded into another shape.
+        unfilled: This rank's parameters and buffers that are still on the meta device, or lazy.
+        bytes_read: The bytes that this rank read from storage.
+        mode: The load mode that was used.
+        label: The checkpoint's Label if a Checkpointer saved it, and otherwise None.
+        warnings: The texts of the call's warnings.
+        timing: How long the call took on this rank.
+    """
+
     missing: list[str]
-    #: Every saved key that no rank wants.
     unexpected: list[str]
     mismatched: list[Mismatch]
-    #: Tensors that were converted to another floating type.
     cast: list[Mismatch]
-    #: Tensors that were loaded into another shape.
     resized: list[Mismatch]
-    #: This rank's parameters and buffers that are still on the meta device, or still lazy.
     unfilled: list[str]
-    #: From storage, by this rank.
     bytes_read: int
     mode: Mode
-    #: If a Checkpointer saved what was loaded.
     label: Label | None
     warnings: list[str]
     timing: Timing
@@ -73,7 +117,16 @@ class LoadReport:
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeResult(Label):
-    """The step is 0 for a run that begins now."""
+    """The result of `Checkpointer.resume`.
+
+    Attributes:
+        step: The last step that was trained, or 0 for a run that begins now.
+        epoch, tag, metrics: The rest of the loaded checkpoint's Label.
+        source: "run" for a checkpoint of the run or of `from_run`, "initial" for `initial`, or
+            "fresh" if no checkpoint was loaded.
+        path: The checkpoint that was loaded, or None.
+        report: The report of the load.
+    """
 
     source: Literal["run", "initial", "fresh"]
     path: str | None
@@ -82,39 +135,72 @@ class ResumeResult(Label):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointInfo(Label):
-    #: The path of its folder or file, from the run folder.
+    """One checkpoint of a run folder.
+
+    Attributes:
+        step, epoch, tag, metrics: The checkpoint's Label.
+        name: The path of its folder or file, relative to the run folder.
+        format: "native", "safetensors", "hf", "torch" or "dcp", or "" if unknown.
+        condition: "committed", "damaged", or "unfinished" for a save that is under way or was
+            interrupted.
+        damage: What is wrong with a damaged checkpoint, and otherwise "".
+        bytes: The checkpoint's size.
+        pinned: Whether the checkpoint is protected from pruning.
+        sequence: A number that rises with each commit, from 1. It is 0 for another trainer's
+            checkpoint, and for one without a sound index.
+        parent: The name of the checkpoint that the job had last resumed from or saved, or None.
+        time: When the checkpoint was committed, in seconds since 1970.
+    """
+
     name: str
-    #: "native", "safetensors", "hf", "torch" or "dcp". Empty if that is not known.
     format: str
     condition: Literal["committed", "damaged", "unfinished"]
     damage: str
     bytes: int
     pinned: bool
-    #: Rises with each commit, from 1. It is 0 for another trainer's checkpoint.
     sequence: int
     parent: str | None
-    #: Of the commit, in seconds since 1970.
     time: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
+    """The result of `verify`.
+
+    Attributes:
+        files: The number of files that were checked.
+        bytes: The number of bytes that were checked.
+        has_checksums: False for a format without checksums, such as safetensors, of which only the
+            structure can be checked.
+        damage: The first fault of each damaged file. Empty if the checkpoint is sound.
+    """
+
     files: int
     bytes: int
-    #: False for a format of which only the structure can be checked.
     has_checksums: bool
-    #: The first fault of each damaged file. Empty if the checkpoint is sound.
     damage: list[str]
 
 
 class Difference(NamedTuple):
+    """One key in which two checkpoints differ.
+
+    Attributes:
+        key: The dotted name.
+        detail: How they differ, such as "only in the first" or "first differs at [0, 3]".
+    """
+
     key: str
-    #: Such as "only in the first".
     detail: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiffReport:
-    #: Keys that both have.
+    """The result of `diff`.
+
+    Attributes:
+        compared: The number of keys that both checkpoints have.
+        differences: A Difference for each key that differs. Empty if the two hold the same.
+    """
+
     compared: int
     differences: list[Difference]

@@ -1,7 +1,8 @@
-"""A data loader's position, in a form that does not depend on the number of ranks.
+"""The public ResumableLoader: a data loader whose position does not depend on the number of ranks.
 
-DistributedSampler deals one order out to the ranks, a sample each in turn. Ranks that have had
-equally many batches have therefore had a prefix of that order, and its length is the position.
+DistributedSampler shuffles the dataset into one order, and deals it out to the ranks, one sample
+each in turn. Ranks that have had equally many batches have together had a prefix of that order. The
+length of that prefix is the position that is saved.
 """
 
 import copy
@@ -20,10 +21,19 @@ _SAME_RANKS = "torchdata's StatefulDataLoader, in a PerRank, resumes it on the s
 
 
 class ResumableLoader:
-    """A DataLoader with a DistributedSampler, whose position loads on any number of ranks.
+    """Wraps a DataLoader so that its position can be saved, and loaded on any number of ranks.
 
-    Iterate over this object in place of the loader, and put it in the state. An iteration gives
-    the rest of the current epoch, and the next epoch begins when it ends.
+    Iterate over this object in place of the loader, and put it in the state. An iteration gives the
+    rest of the current epoch. When it ends, the next epoch begins, so `set_epoch` is not needed.
+
+    Args:
+        loader: A DataLoader over a map-style dataset, with a DistributedSampler. A single process
+            passes `DistributedSampler(dataset, num_replicas=1, rank=0)`.
+
+    Raises:
+        ArgumentError: `loader` is no DataLoader.
+        UnsupportedError: The loader has an iterable dataset, another sampler or batch sampler, or
+            `in_order=False`.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -34,19 +44,20 @@ class ResumableLoader:
         batches = loader.batch_sampler
         self._batch_size: int = 1 if batches is None else batches.batch_size
         self._batches = len(loader)
-        # The samples of that epoch's order that the ranks together have had.
+        # The position: an epoch, and how many samples of its order all ranks together have had.
         self._epoch, self._consumed = self.epoch, 0
         self._just_loaded = False
-        # The iteration whose prefetched batches follow on from the position.
+        # A token of the iteration whose prefetched batches follow on from the position. Any other
+        # iteration must start its loader again.
         self._iteration: object = None
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next iteration. It is the sampler's, whose `set_epoch` moves it."""
+        """The epoch of the next iteration. The sampler's `set_epoch` changes it."""
         return int(self._sampler.epoch)
 
     def __len__(self) -> int:
-        """The batches of a whole epoch."""
+        """The number of batches that this rank gets in a whole epoch."""
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
@@ -65,10 +76,21 @@ class ResumableLoader:
         self._epoch, self._consumed = self.epoch, 0
 
     def state_dict(self) -> dict[str, Any]:
-        # A tensor, because a load on other ranks refuses one that differed between the ranks.
+        """Returns the position and the identity of the sample order. A save calls this for you."""
+        # The position is a tensor, because a load on other ranks refuses a tensor that differed
+        # between the ranks. Of a plain value it would take the lowest rank's.
         return {"position": torch.tensor(self._position(), device="cpu"), "order": self._order()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves to a saved position. A load calls this for you.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The position lies within an epoch, and the dataset's length or the
+                sampler's seed has changed since.
+        """
         epoch, consumed = state["position"].tolist()
         if consumed > 0 and state["order"] != self._order():
             raise MismatchError(
@@ -81,6 +103,7 @@ class ResumableLoader:
         self._iteration = None
 
     def _position(self) -> tuple[int, int]:
+        """The epoch and the samples consumed. After `set_epoch` to another epoch, that is 0."""
         return self.epoch, self._consumed if self.epoch == self._epoch else 0
 
     def _order(self) -> dict[str, Any]:
@@ -89,7 +112,7 @@ class ResumableLoader:
         return {"samples": len(sampler.dataset), "seed": seed}
 
     def _assign_samples(self) -> None:
-        """Gives this rank its share of what the epoch has left."""
+        """Gives this rank's sampler its share of the samples that the epoch has left."""
         if self._just_loaded and self.epoch < self._epoch:
             raise ArgumentError(
                 f"the loader has resumed in epoch {self._epoch}, and `set_epoch` has put its "
@@ -105,15 +128,16 @@ class ResumableLoader:
         each = left // ranks if sampler.drop_last else -(-left // ranks)
         first = self._consumed + sampler.rank
         self._share.indices = [order[(first + i * ranks) % len(order)] for i in range(each)]
-        # The workers' seed. A DataLoader draws it from torch's default generator, and after a
-        # resume within an epoch that would be a draw which the uninterrupted job never made.
+        # Seed the workers from the position. A DataLoader would draw their seed from torch's
+        # default generator. After a resume within an epoch, that would be a draw which the
+        # uninterrupted job never made.
         seed = (self._seeded_by or torch).initial_seed()
         mixed = random.Random(f"{seed} {self._epoch} {first}").getrandbits(63)
         self._loader.generator.manual_seed(mixed)
 
 
 class _ListSampler:
-    """A sampler whose indices can be replaced, since a DataLoader keeps its sampler for good."""
+    """A sampler over a list that can be replaced, since a DataLoader's sampler cannot be."""
 
     def __init__(self) -> None:
         self.indices: list[int] = []
@@ -126,7 +150,7 @@ class _ListSampler:
 
 
 def _with_sampler(share: _ListSampler, loader: Any) -> Any:
-    """A copy of the loader with that sampler, and with no iteration under way."""
+    """A copy of `loader` that takes its indices from `share`, with no iteration under way."""
     twin, batches = copy.copy(loader), loader.batch_sampler
     if batches is not None:
         batches = type(batches)(share, batches.batch_size, batches.drop_last)
@@ -143,13 +167,17 @@ def _with_sampler(share: _ListSampler, loader: Any) -> Any:
 
 
 def _iterates_as(value: object, *kinds: Any) -> bool:
-    """Whether its class has the `__iter__` of one of these, of which any may be None."""
+    """Whether `value`'s class uses the `__iter__` of one of `kinds`. A None among them is
+    skipped.
+    """
     own = getattr(type(value), "__iter__", None)
     return any(kind is not None and own is kind.__iter__ for kind in kinds)
 
 
 def _sampler_of(loader: Any) -> Any:
-    """Refuses a loader of which the ranks do not take a prefix of one order."""
+    """The loader's DistributedSampler. Refuses a loader whose position is not a count of
+    samples.
+    """
     if not isinstance(loader, DataLoader):
         raise ArgumentError(f"a ResumableLoader needs a DataLoader, not a {type_name(loader)}")
     if isinstance(loader.dataset, IterableDataset):

@@ -18,12 +18,8 @@ def is_versioned(value: object) -> bool:
 
 def notes_of(metadata: Mapping[str, Any]) -> list[Note]:
     """`metadata` is by the modules' dotted names. The root's note says that the rest are known."""
-    own = {"": _FIRST} | dict(metadata)
-    return [
-        ((name,) if name else (), _TOPIC, dict(entry))
-        for name, entry in own.items()
-        if not name or entry != _FIRST
-    ]
+    own = {"": _FIRST} | {n: entry for n, entry in metadata.items() if not n or entry != _FIRST}
+    return [((name,) if name else (), _TOPIC, dict(entry)) for name, entry in own.items()]
 
 
 def saved_metadata(saved: core.Saved, names: Iterable[str]) -> dict[str, Any] | None:

@@ -1,10 +1,10 @@
-"""torch.distributed.checkpoint's three calls, with its arguments, on Shardkeep's format.
+"""Drop-in replacements for `save`, `async_save` and `load` of torch.distributed.checkpoint (DCP).
 
     import shardkeep.compat as dcp
 
-An argument that only tunes DCP is accepted and has no effect. One that would change the result in
-a way that Shardkeep cannot is refused by name. Other names, such as `dcp.FileSystemWriter`, are
-torch's own.
+The three calls take DCP's arguments and write Shardkeep's format. An argument that only tunes DCP
+is accepted and has no effect. An argument that would change the result in a way that Shardkeep
+cannot follow raises UnsupportedError. Other names, such as `dcp.FileSystemWriter`, are torch's own.
 """
 
 import contextlib
@@ -16,13 +16,38 @@ from typing import Any
 
 import shardkeep as sk
 from shardkeep._introspection import if_imported, is_instance, type_name
-from shardkeep._options import Path
+from shardkeep._options import Path, documents
 
 __all__ = ["async_save", "load", "save"]
 
 _DCP = "torch.distributed.checkpoint"
-# Those of its own that would write or read its format.
+# DCP's older entry points. They are withheld, because they would use DCP's format unnoticed.
 _NOT_PASSED_ON = ("save_state_dict", "load_state_dict")
+
+
+class _DcpKeywords:
+    """The keywords that all three calls have.
+
+    Keys:
+        checkpoint_id (default None): The checkpoint's folder. None takes the path of the storage
+            writer or reader.
+        process_group (default None): The ranks that make the call. None means all ranks of the job.
+        no_dist (default False): Act as this process alone, whatever `process_group` says.
+        allow_pickle (default False): Pickle values that Shardkeep cannot store otherwise, and
+            unpickle them. DCP always does. Set this only for checkpoints that you trust.
+    """
+
+
+class _DcpSaveKeywords:
+    """The keywords that both saves have.
+
+    Keys:
+        storage_writer (default None): A FileSystemWriter, of which the path and `overwrite` count.
+            Subclasses, `_extensions` and another `serialization_format` are refused.
+        planner (default None): A DefaultSavePlanner, which has no effect. Other planners are
+            refused.
+        use_collectives (default True): False is refused, because the ranks commit together.
+    """
 
 
 def __getattr__(name: str) -> Any:
@@ -36,7 +61,7 @@ def _refuse(argument: str, reason: str) -> sk.Error:
 
 
 def _check_stock(argument: str, value: Any, *kinds: str) -> None:
-    """A subclass may do anything, and none of its methods would be called."""
+    """Refuses all but DCP's own classes. The overrides of a subclass would never be called."""
     if value is not None and type(value) not in [if_imported(_DCP, kind) for kind in kinds]:
         raise _refuse(argument, f"it is a {type_name(value)}, and not a {' or '.join(kinds)}")
 
@@ -50,6 +75,7 @@ def _path(checkpoint_id: Path | None, argument: str, storage: Any) -> Any:
 
 
 def _common(process_group: Any, no_dist: bool, allow_pickle: bool) -> dict[str, Any]:
+    """Translates the arguments that saves and loads share into Shardkeep's keywords."""
     group = sk.ALONE if no_dist else process_group
     return {"group": group, "allow_pickle": allow_pickle, "_by_position": True}
 
@@ -57,6 +83,7 @@ def _common(process_group: Any, no_dist: bool, allow_pickle: bool) -> dict[str, 
 def _save_arguments(
     checkpoint_id: Path | None, writer: Any, planner: Any, use_collectives: bool
 ) -> dict[str, Any]:
+    """Translates a save's arguments, and refuses those that cannot be honoured."""
     _check_stock("storage_writer", writer, "FileSystemWriter")
     _check_stock("planner", planner, "DefaultSavePlanner")
     if not use_collectives:
@@ -69,6 +96,7 @@ def _save_arguments(
     return {"path": path, "overwrite": writer is None or bool(writer.overwrite), "_as_dcp": True}
 
 
+@documents(_DcpSaveKeywords, _DcpKeywords)
 def save(
     state_dict: Any,
     storage_writer: Any = None,
@@ -80,7 +108,21 @@ def save(
     use_collectives: bool = True,
     allow_pickle: bool = False,
 ) -> sk.SaveReport:
-    """Collective. Overwrites, as DCP does, but keeps the old checkpoint until the new is whole."""
+    """Saves a checkpoint in Shardkeep's format. Every rank must make the call.
+
+    Like DCP, this overwrites a checkpoint at the path. Unlike DCP, it keeps the old checkpoint
+    until the new one is whole.
+
+    Args:
+        state_dict: A dict of tensors, plain values and objects with a `state_dict`.
+
+    Returns:
+        A shardkeep.SaveReport.
+
+    Raises:
+        shardkeep.UnsupportedError: An argument cannot be honoured.
+        shardkeep.Error: Another subclass, as in `shardkeep.save`.
+    """
     return sk.save(
         state_dict,
         **_common(process_group, no_dist, allow_pickle),
@@ -89,7 +131,11 @@ def save(
 
 
 class _Upload(Future[sk.SaveReport]):
-    """A failure counts as told only once the caller has asked for it."""
+    """The Future that `async_save` returns, which a thread completes when the save ends.
+
+    That thread only peeks at the result. A failure counts as seen once the program calls `result`
+    or `exception`, and until then it also fails the next save.
+    """
 
     def __init__(self, handle: sk.SaveHandle) -> None:
         super().__init__()
@@ -118,6 +164,7 @@ class _Upload(Future[sk.SaveReport]):
         return error
 
 
+@documents(_DcpSaveKeywords, _DcpKeywords)
 def async_save(
     state_dict: Any,
     *,
@@ -131,9 +178,24 @@ def async_save(
     use_collectives: bool = True,
     allow_pickle: bool = False,
 ) -> Any:
-    """Collective. Returns a Future, or an AsyncSaveResponse for a stager that is asynchronous.
+    """Starts a save in the background. Every rank must make the call.
 
-    Either way the state has been copied when it returns.
+    The state has been copied when the call returns. A checkpoint at the path is overwritten, as in
+    `save`.
+
+    Args:
+        state_dict: A dict of tensors, plain values and objects with a `state_dict`.
+        async_checkpointer_type (default None): Has no effect. The save always runs on threads.
+        async_stager (default None): A DefaultStager or a BlockingAsyncStager, which only decides
+            the type of the result. Other stagers are refused.
+
+    Returns:
+        A Future of the shardkeep.SaveReport. For a DefaultStager with `use_async_staging`, DCP's
+            AsyncSaveResponse, whose `upload_completion` is that Future.
+
+    Raises:
+        shardkeep.UnsupportedError: An argument cannot be honoured.
+        shardkeep.Error: Another subclass, as in `shardkeep.async_save`.
     """
     stock = [
         if_imported(f"{_DCP}.staging", kind) for kind in ("DefaultStager", "BlockingAsyncStager")
@@ -155,6 +217,7 @@ def async_save(
     return import_module(f"{_DCP}.state_dict_saver").AsyncSaveResponse(staged, upload)
 
 
+@documents(_DcpKeywords)
 def load(
     state_dict: Any,
     storage_reader: Any = None,
@@ -165,7 +228,21 @@ def load(
     no_dist: bool = False,
     allow_pickle: bool = False,
 ) -> None:
-    """Collective. In place. As with DCP, saved keys that the state lacks are ignored."""
+    """Loads a checkpoint of Shardkeep or of DCP, in place. Every rank must make the call.
+
+    As with DCP, saved keys that `state_dict` lacks are ignored.
+
+    Args:
+        state_dict: The dict to fill.
+        storage_reader (default None): A FileSystemReader, of which only the path counts. Other
+            readers are refused.
+        planner (default None): A DefaultLoadPlanner. With its `allow_partial_load`, keys that were
+            not saved are no error. Other planners are refused.
+
+    Raises:
+        shardkeep.UnsupportedError: An argument cannot be honoured.
+        shardkeep.Error: Another subclass, as in `shardkeep.load`.
+    """
     _check_stock("storage_reader", storage_reader, "FileSystemReader")
     _check_stock("planner", planner, "DefaultLoadPlanner")
     sk.load(

@@ -1,4 +1,8 @@
-"""Random generators."""
+"""Adapters for random generators: one `torch.Generator`, and the public RngState.
+
+`_dispatch` makes a GeneratorAdapter for each generator in a state. An RngState brings its own
+adapter.
+"""
 
 import random
 import sys
@@ -14,6 +18,8 @@ from shardkeep._state.markers import PerRank
 
 
 class GeneratorAdapter(Adapter):
+    """Saves a `torch.Generator` as the tensor from its `get_state`."""
+
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
         self._generator = generator
@@ -26,7 +32,11 @@ class GeneratorAdapter(Adapter):
 
 
 class DefaultGenerators(Adapter):
-    """All but torch's CPU generator are plain values, which a program or machine may do without."""
+    """Saves the process's global generators: torch's, NumPy's and `random`'s.
+
+    Only the state of torch's CPU generator is a tensor. The others are plain values, so that a job
+    without CUDA or NumPy can load the checkpoint with no missing or unexpected key.
+    """
 
     def capture(self) -> Any:
         state: dict[str, Any] = {"torch_cpu": torch.get_rng_state(), "random": random.getstate()}
@@ -37,7 +47,7 @@ class DefaultGenerators(Adapter):
         return state
 
     def prepare(self, saved: core.Saved) -> Any:
-        """Another trainer's state is taken whole, and searched."""
+        """Asks for the whole saved value if another trainer saved it, under names of its own."""
         ours = saved.has("torch_cpu") or not saved.has()
         return {"torch_cpu": torch.get_rng_state()} if ours else BLANK
 
@@ -47,6 +57,7 @@ class DefaultGenerators(Adapter):
         def find(*names: str) -> Any:
             return next((states[name] for name in names if states.get(name) is not None), None)
 
+        # The first name is Shardkeep's, and the rest are those that other trainers use.
         cpu = find("torch_cpu", "torch", "cpu", "torch_rng_state", "torch_manual_seed")
         if not isinstance(cpu, torch.Tensor):
             raise MismatchError("it has no state of torch's generator")
@@ -63,7 +74,11 @@ class DefaultGenerators(Adapter):
 
 
 def _set_cuda_state(state: Any) -> None:
-    """Ours is bytes, and another trainer's a tensor, or a list of one for each GPU."""
+    """Sets the current GPU's generator.
+
+    Shardkeep saves its state as bytes. Other trainers save a tensor, or a list with a tensor for
+    each GPU.
+    """
     if isinstance(state, list | tuple):
         if torch.cuda.current_device() < len(state):
             torch.cuda.set_rng_state(state[torch.cuda.current_device()])
@@ -74,9 +89,11 @@ def _set_cuda_state(state: Any) -> None:
 
 
 class RngState(PerRank):
-    """This rank's generators: torch's on the CPU and the current GPU, NumPy's and `random`'s.
+    """Stands in a state for this rank's global random generators: `{"rng": RngState()}`.
 
-    On another world size, ranks that existed get theirs, and new ranks keep their own seed.
+    These are torch's generators for the CPU and the current GPU, NumPy's, and `random`'s. In a load
+    on another number of ranks, each rank that existed gets its generators back, and a new rank
+    keeps its own seed.
     """
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ class SchedulerAdapter(Adapter):
         return self._scheduler.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
-        self._check_kind(saved)
+        self._check_class(saved)
         # An optimizer's load_state_dict replaces this list.
         optimizer = strip_framework(getattr(self._scheduler, "optimizer", None))
         self._groups = None if optimizer is None else groups_of(optimizer)
@@ -64,17 +64,15 @@ class SchedulerAdapter(Adapter):
         # It holds live objects, such as the scheduler that follows a warm-up.
         return TemplateBuilder(self._call, saved, self.remarks).template(live)
 
-    def _check_kind(self, saved: core.Saved) -> None:
+    def _check_class(self, saved: core.Saved) -> None:
         own = _classes_in(self._scheduler)
         # Ranks may have saved different kinds under one key, and then each gets its own back.
         noted = [names for at, topic, names in saved.notes() if not at and topic == CLASS_TOPIC]
         if [name_of(kind) for kind in own] in noted:
             return
         for names in noted[:1]:
-            known = [
-                is_same_algorithm(str(name), kind, self._call.classes)
-                for name, kind in zip(names, own, strict=False)
-            ]
+            pairs = zip(names, own, strict=False)
+            known = [is_same_algorithm(str(name), kind, self._call.classes) for name, kind in pairs]
             if len(names) != len(own):
                 raise wrong_class_error(f"it has {len(names) - 1} schedulers", own[0])
             if all(known):

@@ -135,10 +135,10 @@ class Fsdp1Wrappers:
                 stack.enter_context(hook)
                 module._state_dict_hooks.move_to_end(hook.id, last=False)
             for wrapper in self._wrappers.values():
-                for table, stand_in in _HOOKS.items():
+                for table, substitute in _HOOKS.items():
                     hooks = getattr(wrapper, table)
                     stack.callback(setattr, wrapper, table, hooks)
-                    own = {key: stand_in if is_torch_code(h) else h for key, h in hooks.items()}
+                    own = {key: substitute if is_torch_code(h) else h for key, h in hooks.items()}
                     setattr(wrapper, table, OrderedDict((k, h) for k, h in own.items() if h))
             yield
 

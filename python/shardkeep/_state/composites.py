@@ -47,10 +47,8 @@ def _tensor_parts(tensor: torch.Tensor) -> dict[Any, Any]:
     if tensor.qscheme() == torch.per_tensor_affine:
         parts, details = {}, [tensor.q_scale(), tensor.q_zero_point()]
     else:
-        parts = {
-            "scales": tensor.q_per_channel_scales(),
-            "zero_points": tensor.q_per_channel_zero_points(),
-        }
+        scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        parts = {"scales": scales, "zero_points": zero_points}
         details = [tensor.q_per_channel_axis()]
     tag = Composite("quantized", str(tensor.dtype), details)
     return {"integers": tensor.int_repr(), **parts, CLASS_KEY: tag}

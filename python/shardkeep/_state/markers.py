@@ -1,4 +1,7 @@
-"""What a user wraps parts of a state in. None of these does anything until a call is given it."""
+"""The public classes that mark a part of a state as sharded, per rank, or one model's.
+
+They only hold their arguments. `_dispatch` acts on them when a save or a load meets them.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -10,11 +13,23 @@ from shardkeep._introspection import SCALARS, is_dtensor, is_stateful, leaves
 
 
 class PerRank:
-    """State that is each rank's own, such as a data loader. It holds no sharded tensor.
+    """Marks a value that is each rank's own, such as a data loader's state.
 
-    It loads back by `key`, which is the rank unless one is given. `on_resize` says what a load does
-    if the job's keys are not the saved ones: fail, "skip" it, put "all" saved values into `all`, or
-    load it where the key was saved and "keep" it elsewhere.
+    Every rank's value is saved, and a load gives each rank its own back.
+
+    Args:
+        value: Anything that a state may hold, except a sharded tensor. After a load, read it from
+            the attribute `value`.
+        key (default None): The integer under which this rank's value is saved and loaded, such as
+            its data-parallel index. None means the rank.
+        on_resize (default "error"): What a load does if the job's keys are not the saved keys, as
+            on another number of ranks. "error" fails. "skip" leaves `value` as it is. "keep" loads
+            `value` where its key was saved, and leaves it elsewhere. "all" puts every saved value
+            into `all`, for you to share out.
+
+    Attributes:
+        all: Every saved value by key, from `read`, from `gather`, or from a load that applied
+            "all". Otherwise None.
     """
 
     def __init__(
@@ -26,7 +41,6 @@ class PerRank:
         self.value = value
         self.key = key
         self.on_resize = on_resize
-        #: Every saved value by key, from `read`, `gather`, or a load that met "all".
         self.all: dict[int, Any] | None = None
 
     def __repr__(self) -> str:
@@ -34,7 +48,17 @@ class PerRank:
 
 
 class Sharded:
-    """A rank's part of a tensor of `shape`: the box of `local`'s shape that starts at `offset`."""
+    """Marks a tensor as this rank's part of a larger one. A DTensor needs no such mark.
+
+    For example, the rank with rows 4 to 7 of an [8, 3] matrix has `Sharded(rows, (8, 3), (4, 0))`.
+    In a save, the ranks' parts must cover the whole tensor, and may overlap only by being the same
+    box. `Sharded.flat` and `Sharded.ranges` describe parts that are not one box.
+
+    Args:
+        local: This rank's tensor. A load fills it in place, and it stays in the attribute `local`.
+        shape: The shape of the whole tensor.
+        offset: The index in the whole tensor of `local`'s first element.
+    """
 
     def __init__(self, local: torch.Tensor, shape: Sequence[int], offset: Sequence[int]) -> None:
         self._set(local, shape, core.Sharding.at_offset(list(shape), list(offset)))
@@ -47,9 +71,15 @@ class Sharded:
         start: int,
         within: tuple[Sequence[int], Sequence[int]] | None = None,
     ) -> "Sharded":
-        """Consecutive elements, from `start`, of the flattened tensor. Any beyond it are padding.
+        """Marks consecutive elements of a flattened tensor, as FSDP1 and ZeRO hold them.
 
-        `within` is the offset and shape of a box, if that is what was flattened.
+        Args:
+            local: This rank's elements. Any that lie beyond the end of the flattened tensor are
+                padding.
+            shape: The shape of the whole tensor, before flattening.
+            start: The position in the flattened tensor of `local`'s first element.
+            within (default None): The (offset, shape) of a box, if only that box of the whole
+                tensor was flattened, as under tensor parallelism.
         """
         return cls.__new__(cls)._set(local, shape, core.Sharding.flat(list(shape), start, within))
 
@@ -57,7 +87,14 @@ class Sharded:
     def ranges(
         cls, local: torch.Tensor, shape: Sequence[int], dim: int, ranges: Iterable[tuple[int, int]]
     ) -> "Sharded":
-        """These (start, stop) ranges of dimension `dim`, joined in order, as in a fused weight."""
+        """Marks several ranges of one dimension that are joined, as in a fused QKV weight.
+
+        Args:
+            local: This rank's tensor: the ranges, concatenated along `dim`.
+            shape: The shape of the whole tensor.
+            dim: The dimension that is cut.
+            ranges: The (start, stop) of each range in the whole tensor, in the order of `local`.
+        """
         sharding = core.Sharding.ranges(list(shape), dim, list(ranges))
         return cls.__new__(cls)._set(local, shape, sharding)
 
@@ -65,7 +102,8 @@ class Sharded:
         self.local = local
         self.shape = torch.Size(shape)
         self._sharding = sharding
-        # A tensor through which training changes `local`.
+        # The parameter that `local` is a detached view of, if any. Training changes that
+        # parameter's version counter, so the engine watches it too.
         self._owner: torch.Tensor | None = None
         return self
 
@@ -78,16 +116,27 @@ def _as_list(value: Any) -> list[Any]:
 
 
 class ModelState:
-    """Several modules or pipeline stages as one model. They must have that model's names."""
+    """Presents several modules or pipeline stages as one model.
+
+    Args:
+        parts: A module or a pipeline stage, or a list of them. Each must name its layers as the
+            whole model does, such as "layers.7" and not "layers.0" for a later stage.
+    """
 
     def __init__(self, parts: Any) -> None:
         self._parts = _as_list(parts)
 
 
 class OptimizerState:
-    """An optimizer's state, under the names in a model that is not in the same state.
+    """Pairs an optimizer with its model, for a state that does not hold that model.
 
-    Either may be a list, as for a rank's several pipeline stages.
+    An optimizer's state is saved under the names of the model's parameters. A state that holds both
+    objects needs no OptimizerState.
+
+    Args:
+        model: The model, a ModelState, or a list of modules or pipeline stages. Its own weights are
+            not saved.
+        optimizer: The optimizer, or a list of them, such as one for each stage.
     """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
@@ -96,7 +145,11 @@ class OptimizerState:
 
 
 def holds_live_parts(value: Any) -> bool:
-    """Whether it holds a shard or a live object, which no checkpoint can make anew."""
+    """Whether nested containers hold a shard or a live object.
+
+    A load can only fill such a part in place. It cannot make the part anew from the checkpoint, so
+    it must not replace the container.
+    """
     return any(
         is_dtensor(leaf)
         or isinstance(leaf, Sharded | PerRank | torch.Generator)

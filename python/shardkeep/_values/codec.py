@@ -38,7 +38,13 @@ _FACTORIES: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Opaque:
-    """What `read` gives for an object of another tool's pickle that it does not know."""
+    """What `read` returns for a pickled object in another tool's file that it cannot rebuild.
+
+    Rebuilding the object would run its class's code, which Shardkeep never does for such files.
+
+    Attributes:
+        description: What the pickle names, such as the object's class.
+    """
 
     description: str
 

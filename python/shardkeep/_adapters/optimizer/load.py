@@ -73,7 +73,7 @@ class OptimizerLoad:
         # In torch's layout, the keys that belong to no parameter, each with those within "state".
         self._shared_keys: dict[str, list[Any]] | None = None
 
-    def _check_kind(self, saved: core.Saved, optimizer: Tables, table: SavedTable) -> None:
+    def _check_class(self, saved: core.Saved, optimizer: Tables, table: SavedTable) -> None:
         """Refuses the state of another algorithm."""
         inner, names = optimizer.inner, optimizer.names()
         own = set(names)
@@ -111,7 +111,7 @@ class OptimizerLoad:
         found = {MAIN: main} | {name: SavedTable(saved, tensors, root_of(name)) for name in others}
         templates: dict[str, dict[Any, Any]] = {name: {} for name in found}
         for optimizer in self._optimizers:
-            self._check_kind(saved, optimizer, main)
+            self._check_class(saved, optimizer, main)
             if optimizer.loads_in_its_own_way:
                 optimizer.tables += [name for name in others if name not in optimizer.tables]
             self._moments.append({})
@@ -176,10 +176,8 @@ class OptimizerLoad:
         )
 
     def _shared_templates(self, saved: core.Saved) -> list[dict[Any, Any]]:
-        return [
-            self._shared_template(saved, optimizer, ("shared", i))
-            for i, optimizer in enumerate(self._optimizers)
-        ]
+        numbered = enumerate(self._optimizers)
+        return [self._shared_template(saved, own, ("shared", i)) for i, own in numbered]
 
     def _loaded_shared(self, loaded: Any, i: int) -> Any:
         if self._shared_keys is None:

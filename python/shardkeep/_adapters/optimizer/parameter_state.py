@@ -146,10 +146,11 @@ class ParameterLoad:
         for _, field, tensor in elementwise:
             if field not in self._made:
                 self._made[field] = self._like_parameter(field, tensor, whole)
+        made = self._made
         for member, key, fields in found:
             self.template[key] = {
-                f: member.part_of(self._made[f]) if f in self._made else self._other(key, f, t)
-                for f, t in fields.items()
+                f: member.part_of(made[f]) if f in made else self._other_field(key, f, tensor)
+                for f, tensor in fields.items()
             }
 
     def _is_elementwise(
@@ -187,7 +188,7 @@ class ParameterLoad:
         is_alike = (live.shape, live.dtype) == (self._like.shape, dtype)
         return is_alike and unwrap(local) is not None
 
-    def _other(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
+    def _other_field(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
         if len(self._keys) > 1 or not self._fits or is_lazy(self._like):
             return BLANK
         if self.template:

@@ -52,10 +52,8 @@ class TorchLayout:
         candidates = [list(own.members[0].names) for own in self._stepped]
         if len(self._own_names) == len(candidates):
             candidates = [[own, *c] for own, c in zip(self._own_names, candidates, strict=True)]
-        found = [
-            next((saved[n] for n in map(without_wrappers, names) if n in saved), None)
-            for names in candidates
-        ]
+        plain = (map(without_wrappers, names) for names in candidates)
+        found = [next((saved[n] for n in names if n in saved), None) for names in plain]
         has_repeats = len(saved) < len(self._saved_names)
         if has_repeats or all(at in (None, i) for i, at in enumerate(found)):
             return None
