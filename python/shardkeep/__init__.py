@@ -5,7 +5,11 @@
     sk.save({"model": model, "optim": optimizer}, "checkpoint")
     sk.load({"model": model, "optim": optimizer}, "checkpoint")
 
-A collective call is made by every rank, in the same order, and succeeds or fails on all of them.
+A state is a dict of models, optimizers, schedulers, tensors and plain values. A `Checkpointer`
+looks after all the checkpoints of a training run.
+
+Most calls are collective: every rank makes them, in the same order, and they succeed or fail on all
+ranks alike. Each call's help says whether it is collective. Errors are subclasses of `Error`.
 """
 
 from shardkeep._adapters.generators import RngState
@@ -110,7 +114,8 @@ __all__ = [
     "verify",
 ]
 
-# Tracebacks and help() then show the names that users write.
+# Give each public class the module "shardkeep". Tracebacks, help(), pickles and checkpoints then
+# have the name that users write, whichever private module defines the class.
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__

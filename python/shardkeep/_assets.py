@@ -1,4 +1,8 @@
-"""The files that go with a model's weights, such as its config and its tokenizer."""
+"""Collects assets: the files that go with a model's weights, such as its config and tokenizer.
+
+The extension calls `collect` for the option `assets`. `export` calls `configs_in` for the config of
+a model in the state.
+"""
 
 import os
 import tempfile
@@ -31,20 +35,27 @@ def _transformer(value: Any) -> PublishedModel | None:
 
 
 def configs_in(state: Any, prefix: object) -> dict[str, str]:
-    """Those of the transformers model at `prefix`, or else of the state's only one."""
+    """The config files of the transformers or peft model that an export of `state` writes.
+
+    That is the model at `prefix`, or else the state's only such model. Empty if there is none.
+    """
     models = {name: model for name, value in leaves(state) if (model := _transformer(value))}
     if isinstance(prefix, str) and (prefix := prefix.removesuffix(".")):
         for name in prefix, prefix.removesuffix(DDP_CHILD).removesuffix("."):
             if name in models:
                 return asset_files(models[name])
-        # A part of a model is not what its config describes.
+        # The prefix selects only a part of a model, which the model's config does not describe.
         if any(not name or prefix.startswith(f"{name}.") for name in models):
             return {}
     return asset_files(*models.values()) if len(models) == 1 else {}
 
 
 def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes], None]) -> None:
-    """For the extension: `read` takes the assets at a path. Later ones win."""
+    """Hands the files that the option `assets` names to the extension.
+
+    `read(path)` adds the assets in a file or folder, and `add(name, contents)` adds one file. A
+    later file replaces an earlier one of the same name.
+    """
     if isinstance(source, str | bytes | os.PathLike | Location):
         read(source)
     elif (model := _transformer(source)) is not None:

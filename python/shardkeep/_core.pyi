@@ -1,4 +1,8 @@
-"""The extension. Its functions take the call, the states, and a dict of the other arguments."""
+"""Types for the C++ extension, which is built from python/binding. `_extension` imports it.
+
+Most functions take `call`, a `_dispatch.Call` that answers questions about Python objects, then the
+states, and then `given`, a dict of the public call's other arguments.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +18,8 @@ from shardkeep._reports import (
 
 _Given = Mapping[str, object]
 _Dims = Sequence[int]
-# Its offset and shape, and its start and strides in the local tensor.
+# One box that a rank holds: the box's offset and shape in the whole tensor, and then the position
+# of its first element and its strides in the local tensor.
 _HeldBox = tuple[list[int], list[int], int, list[int]]
 
 HAS_MPI: bool
@@ -38,6 +43,7 @@ def torch_communicator(
 ) -> Communicator: ...
 
 class Sharding:
+    """Which part of a whole tensor a local tensor is. `Sharded` holds one."""
     @staticmethod
     def at_offset(shape: _Dims, offset: _Dims, /) -> Sharding: ...
     @staticmethod
@@ -47,6 +53,7 @@ class Sharding:
     def boxes(self, local_shape: _Dims, local_strides: _Dims, /) -> list[_HeldBox]: ...
 
 class Placement:
+    """How a DTensor lies along one axis of its mesh."""
     @staticmethod
     def shard(dim: int, split_factor: int, /) -> Placement: ...
     @staticmethod
@@ -57,6 +64,7 @@ class Placement:
     def partial() -> Placement: ...
 
 class Placing:
+    """A DTensor's mesh and placements, which give a Sharding for any shape."""
     def __init__(
         self,
         shape: _Dims,
@@ -72,6 +80,7 @@ class Placing:
     ) -> list[_HeldBox]: ...
 
 class SavedTensor:
+    """A tensor in the checkpoint, without its data. Its path starts at the adapter's object."""
     @property
     def path(self) -> tuple[str | int, ...]: ...
     @property
@@ -85,26 +94,41 @@ class SavedTensor:
     def fits(self, shape: _Dims, /) -> bool: ...
 
 class Saved:
-    """Valid only during the `prepare` that is given it."""
+    """What the checkpoint holds for one object. Paths start at that object.
+
+    It is valid only during the `Adapter.prepare` that receives it.
+    """
 
     def tensors(self) -> list[SavedTensor]: ...
     def leaves(
         self, *path: str | int, only_own: bool = False
-    ) -> list[tuple[tuple[Any, ...], SavedTensor | None]]: ...
-    def tell(self, *path: str | int) -> list[tuple[tuple[Any, ...], Any]]: ...
-    def notes(self) -> list[tuple[tuple[Any, ...], str, Any]]: ...
+    ) -> list[tuple[tuple[Any, ...], SavedTensor | None]]:
+        """The path and the tensor of each leaf under `path`. A plain value has None for a tensor.
+
+        A step into a list or a tuple is (index, is_tuple). `only_own` leaves out what only other
+        ranks of the same job saved.
+        """
+    def tell(self, *path: str | int) -> list[tuple[tuple[Any, ...], Any]]:
+        """The values under `path` that can be read before the load: torch's `param_groups`."""
+    def notes(self) -> list[tuple[tuple[Any, ...], str, Any]]:
+        """The notes that were saved for the object, each as (path, topic, value)."""
     @property
-    def forgives_mismatch(self) -> bool: ...
+    def forgives_mismatch(self) -> bool:
+        """Whether the load only reports a tensor of another shape, and goes on."""
     @property
-    def versions(self) -> str: ...
-    def has(self, *path: str | int) -> bool: ...
-    def leaves_out(self, *path: str | int) -> bool: ...
+    def versions(self) -> str:
+        """The version of a module that has no note: "first", "none" or "unknown"."""
+    def has(self, *path: str | int) -> bool:
+        """Whether anything is saved at or under `path`, or is given for it in `overrides`."""
+    def leaves_out(self, *path: str | int) -> bool:
+        """Whether an option of the load, such as `drop`, excludes `path`."""
 
 class SaveHandle:
     def wait_staged(self) -> None: ...
     def done(self) -> bool: ...
     def result(self) -> SaveReport: ...
-    def peek(self) -> SaveReport: ...
+    def peek(self) -> SaveReport:
+        """Waits like `result`, but a failure does not count as seen by the program."""
 
 def save(call: object, state: object, given: _Given, /) -> SaveReport: ...
 def async_save(call: object, state: object, given: _Given, /) -> SaveHandle: ...

@@ -1,4 +1,7 @@
-"""Holding an optimizer's next step back until a deferred save has copied what it changes."""
+"""Makes an optimizer's next step wait until a deferred save has copied its tensors.
+
+`async_save` and `Checkpointer.save` call `hold_steps`. The optimizer adapter asks `can_hold` first.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -9,12 +12,15 @@ from shardkeep._extension import core
 
 
 def can_hold(optimizer: Any) -> bool:
-    """A wrapper such as Lookahead has no hooks, or changes parameters outside of any step."""
+    """Whether a hook on `optimizer.step` can keep the parameters from changing.
+
+    A wrapper such as Lookahead has no step hooks, or changes parameters outside of any step.
+    """
     has_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
     return has_hooks and not hasattr(optimizer, "base_optimizer")
 
 
-# The saves that the next step of each optimizer waits for. One that is here has the hook.
+# For each optimizer that has the step hook, the saves that its next step must wait for.
 _unstaged: weakref.WeakKeyDictionary[Any, list[core.SaveHandle]] = weakref.WeakKeyDictionary()
 
 

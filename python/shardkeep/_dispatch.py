@@ -1,4 +1,9 @@
-"""One call: what the extension asks about the objects in its states, and what those share."""
+"""Chooses how each object of a state is saved and loaded. A new adapter is registered here.
+
+Every public call opens a `Call` with `open_call`, and hands it to the extension. The extension
+walks the state, and converts dicts, lists, scalars, tensors and DTensors by itself. For any other
+object it asks `Call.live`, which picks the adapter.
+"""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,24 +38,30 @@ from shardkeep._state.tensors import unwrap
 from shardkeep._values.codec import ValueCodec
 from shardkeep._versions import is_versioned
 
-# In the order of OnResize.
+# The values of PerRank's `on_resize`, in the order of the engine's enum OnResize.
 _ON_RESIZE = ("error", "skip", "all", "keep")
+# How many names the warning about unfilled tensors lists.
 _SHOWN_NAMES = 5
 
 
 class Call(CallContext):
+    """One public call, as the extension sees it (python/binding/converter.h)."""
+
     def __init__(self, ranks: Ranks, state: object, options: dict[str, Any], loads: bool) -> None:
-        """Takes those of the options that the extension does not know."""
+        """Removes from `options` the keywords that only Python acts on, such as `device`."""
         super().__init__(ranks, options.pop("device", None) if loads else None)
         self.communicator = ranks.communicator
         self._state = state
         allow_pickle = options.pop("allow_pickle", False) is True
-        # For shardkeep.compat: an optimizer without a model has its own state_dict saved.
+        # Set by shardkeep.compat. An optimizer whose model is not in the state is then saved as its
+        # own state_dict, by parameter position, instead of being refused.
         self._by_position = options.pop("_by_position", False)
+        # The Model of each module, by the module's id, so that each module is inspected once.
         self._models: dict[int, Model] = {}
-        # Those of the state that an optimizer is in, by dotted name.
+        # The models met so far, with their dotted names in the state. An optimizer looks up the
+        # names of its parameters in these.
         self._named: list[tuple[str, list[Model]]] = []
-        # What the names within each PerRank start with.
+        # The dotted name of each PerRank met so far, with a trailing dot.
         self._per_rank: tuple[str, ...] = ()
 
         rank = f"rank {self.communicator.rank} of {self.communicator.size}"
@@ -64,11 +75,13 @@ class Call(CallContext):
         return [self._models[id(module)] for module in modules]
 
     def _has_model(self, optimizer: Any) -> bool:
+        """Whether the modules in the state have all the parameters of `optimizer`."""
         modules = [value for _, value in leaves(self._state) if isinstance(value, nn.Module)]
         known = _stepped_in(self._models_of(modules))
         return all(id(parameter) in known for parameter in named_parameters_of(optimizer))
 
     def _adapter(self, value: Any, name: str) -> Adapter | None:
+        """The adapter for the live object at the dotted `name`, or None if `value` is not live."""
         if isinstance(value, Adapter):
             return value
         value = strip_framework(value)
@@ -82,7 +95,8 @@ class Call(CallContext):
             return OptimizerAdapter(self, optimizers, lambda: _stepped_in(models))
         if isinstance(value, torch.optim.Optimizer):
             named, state = self._named, self._state
-            # A container of optimizers, such as torchtitan's, has a state_dict of its own kind.
+            # A container of optimizers, such as torchtitan's, has its own layout in its state_dict,
+            # so it is saved like any other stateful object.
             is_container = isinstance(getattr(value, "optimizers", None), list)
             if is_container or (self._by_position and not self._has_model(value)):
                 return StatefulAdapter(self, value)
@@ -96,10 +110,18 @@ class Call(CallContext):
             return TorchdataAdapter(value, None if is_own else self.communicator.size)
         return StatefulAdapter(self, value) if is_stateful(value) else None
 
-    # The rest is for the extension.
+    # The extension calls the methods below.
 
     def live(self, value: Any, name: str, loads: bool) -> tuple[Any, ...] | None:
-        """What to make of an object that is not built in. None for a plain value."""
+        """Tells the extension what to make of an object that it does not know.
+
+        The answer is one of:
+            ("tensor", local, owner, sharding): a tensor or a shard. The last two may be None.
+            ("object", adapter): a live object.
+            ("map", entries): a container, to be walked like a dict.
+            ("per_rank",): a PerRank, which the extension then passes to `open_per_rank`.
+            None: a plain value, which `values` encodes.
+        """
         if loads:
             self.values.meet(value)
         if is_sharded_tensor(value):
@@ -119,13 +141,15 @@ class Call(CallContext):
             return ("per_rank",)
         if adapter := self._adapter(value, name):
             return "object", adapter
-        # A root that is loaded into chooses among the saved keys, as any dict does.
+        # A module's state_dict gets an adapter for its versions, except as the root of a load.
+        # There it selects among the saved keys, as any root dict does.
         if is_versioned(value) and (name or not loads):
             return "object", StateDictAdapter(self, value)
         entries = parts_of(value, loads)
         return None if entries is None else ("map", entries)
 
     def compose(self, entries: dict[Any, Any]) -> Any:
+        """Rebuilds the object, such as a dataclass, that a loaded map of parts stands for."""
         return compose(entries, self.classes)
 
     refill = staticmethod(refill)
@@ -135,35 +159,43 @@ class Call(CallContext):
         return if_imported("torch.distributed.tensor", "DTensor")
 
     def open_per_rank(self, own: PerRank) -> tuple[Any, int | None, int, Any]:
+        """The value, key, OnResize number and `all` of a PerRank."""
         if own.on_resize not in _ON_RESIZE:
             raise ArgumentError(f"`on_resize` must be one of {_ON_RESIZE}, not {own.on_resize!r}")
         key = None if own.key is None else operator.index(own.key)
         return own.value, key, _ON_RESIZE.index(own.on_resize), own.all
 
     def new_per_rank(self, value: Any, key: int | None, values: dict[int, Any] | None) -> PerRank:
+        """Makes the PerRank that `read` or `gather` returns."""
         own = PerRank(value, key)
         own.all = values
         return own
 
     def end_source(self) -> None:
-        """The objects from here on are those of the state that is loaded into."""
+        """Forgets the models of a reshard's or scatter's source, before the target is walked."""
         self._named = []
 
     def finish_load(self) -> None:
+        """Runs the work that adapters have put off until every object is restored."""
         while self.after_load:
             self.after_load.pop(0)()
 
 
 def _stepped_in(models: Sequence[Model]) -> dict[int, SteppedTensor]:
+    """The parameters of all `models`, by id. For a shared parameter, the first model's wins."""
     return {key: stepped for model in reversed(models) for key, stepped in model.stepped.items()}
 
 
 def _find_names(
     optimizer: Any, named: Sequence[tuple[str, list[Model]]], state: object
 ) -> Mapping[int, SteppedTensor]:
-    """The names in the largest model that has all its parameters, or else those in the state."""
+    """Finds the names under which an optimizer's parameters are saved. Returns them by id.
+
+    If a model has all the parameters, the names are those within the largest such model, such as
+    "head.weight". Otherwise they are names in the whole state, such as "critic.head.weight".
+    """
     wanted = {id(parameter) for parameter in named_parameters_of(optimizer)}
-    # So that the order of the state's keys does not matter.
+    # Sort by size and then by name, so that the order of the state's keys does not matter.
     candidates = [(name, _stepped_in(models)) for name, models in named]
     candidates.sort(key=lambda candidate: (-len(candidate[1]), candidate[0]))
     for _, stepped in candidates:
@@ -185,6 +217,10 @@ def _find_names(
 def open_call(
     state: object, options: dict[str, Any], ranks: Ranks | None = None, *, loads: bool = False
 ) -> Iterator[Call]:
+    """Wraps a public call: makes its Call, and afterwards warns of tensors left without memory.
+
+    Without `ranks`, the option `group` chooses them. `loads` says that the call fills `state`.
+    """
     with in_engine():
         call = Call(ranks or ranks_of(options.pop("group", None)), state, options, loads)
         yield call

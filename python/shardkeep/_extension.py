@@ -1,4 +1,7 @@
-"""Loads the extension, after checking that it was built for the torch that is here."""
+"""Imports the C++ extension as `core`, after checking that it was built for the installed torch.
+
+Every module that calls the engine takes `core` from here.
+"""
 
 import atexit
 import threading
@@ -36,7 +39,7 @@ else:
 
 __all__ = ["VERSION", "core"]
 
-# Background saves may need the interpreter, so they end before it does. A process that
-# multiprocessing has forked runs only the second kind of handler.
+# A background save may call into Python, so it must end before the interpreter does. A process that
+# multiprocessing has forked skips atexit's handlers and runs only threading's.
 atexit.register(core.await_all_saves)
 threading._register_atexit(core.await_all_saves)  # type: ignore[attr-defined]

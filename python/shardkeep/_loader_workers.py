@@ -1,7 +1,8 @@
 """Keeps data loaders' workers alive through the signals that a Checkpointer catches.
 
-torchrun and mpirun signal a rank's whole process group. A worker that died of it would make the
-training loop raise before the save. Workers stay in the group, so other signals still reach them.
+torchrun and mpirun signal a rank's whole process group. If a worker died of the signal, the
+training loop would raise before it could save. Workers stay in the group, so other signals still
+reach them. The Checkpointer calls `shield_workers` and `release_workers`.
 """
 
 import atexit
@@ -24,11 +25,15 @@ from torch.utils.data import _utils, dataloader
 _Signals = frozenset[int]
 
 _REAP_TIMEOUT_S = 5
+# The signals that each open Checkpointer catches.
 _caught: weakref.WeakKeyDictionary[object, _Signals] = weakref.WeakKeyDictionary()
 
 
 def shield_workers(owner: object, signals: Iterable[int] | int | None) -> None:
-    """Covers the workers that run now, and those that start until `owner` is released or gone."""
+    """Makes workers survive `signals`: those that run now, and those that start later.
+
+    New workers are covered until `owner` is released or garbage-collected.
+    """
     if not isinstance(signals, Iterable):
         signals = [] if signals is None else [signals]
     if not (numbers := frozenset(map(int, signals))):
@@ -38,18 +43,19 @@ def shield_workers(owner: object, signals: Iterable[int] | int | None) -> None:
     _retire_fork_server(numbers)
     if not multiprocessing.active_children():
         return
-    # torch keeps no list of its loaders.
+    # torch keeps no list of its running loaders, so search all objects for them.
     for found in gc.get_objects():
         if issubclass(type(found), dataloader._BaseDataLoaderIter):
             _shield_running(found, numbers)
 
 
 def release_workers(owner: object) -> None:
+    """Stops shielding new workers from the signals of `owner`."""
     _caught.pop(owner, None)
 
 
 class _OnUnpickle:
-    """Makes a call in the process that unpickles it."""
+    """An object whose unpickling calls `function`, and so runs it in the receiving process."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._call = function, arguments
@@ -59,6 +65,7 @@ class _OnUnpickle:
 
 
 def _shield_running(iterator: Any, signals: _Signals) -> None:
+    """Shields the workers of a running loader, by sending each a call on its task queue."""
     if getattr(iterator, "_shutdown", True):
         return
     for worker, tasks in zip(iterator._workers, iterator._index_queues, strict=False):
@@ -68,13 +75,21 @@ def _shield_running(iterator: Any, signals: _Signals) -> None:
 
 @functools.cache
 def _retire_fork_server(_signals: _Signals) -> None:
-    """Has the next start launch a server with the signals blocked. One that runs keeps running."""
+    """Makes multiprocessing launch a new fork server, which will have the signals blocked.
+
+    The old server keeps running for its children. The cache makes this happen once for each set of
+    signals.
+    """
     forkserver._forkserver._forkserver_pid = None  # type: ignore[attr-defined]
 
 
 @functools.cache
 def _wrap_start() -> None:
-    """The wrapper stays for good, because a fork server keeps the mask that it started with."""
+    """Patches `Process.start`, once, so that each new worker starts shielded.
+
+    The patch is never removed. A fork server keeps the signal mask that it started with, so every
+    later child of that server needs its mask restored.
+    """
     start = BaseProcess.start
 
     @functools.wraps(start)
@@ -84,7 +99,8 @@ def _wrap_start() -> None:
         if not is_worker and not _uses_fork_server(process):
             start(process)
             return
-        # A mask outlasts fork and exec, so it covers a worker until that has its handlers.
+        # A blocked signal stays blocked through fork and exec, which protects the worker until it
+        # has set its own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         try:
             if is_worker:
@@ -102,7 +118,7 @@ def _wrap_start() -> None:
 
 
 def _is_worker(process: Any) -> bool:
-    """Whether it runs the worker loop of torch or of torchdata."""
+    """Whether `process` runs the worker loop of torch's or torchdata's data loader."""
     target: Any = getattr(process, "_target", None)
     is_loop = getattr(target, "__name__", None) == "_worker_loop"
     return is_loop and target.__module__.startswith(("torch.", "torchdata."))
@@ -114,25 +130,31 @@ def _uses_fork_server(process: Any) -> bool:
 
 
 def _keep_terminable(worker: Any, signals: _Signals) -> None:
-    """The loader and the interpreter's exit both end a worker by this method, with SIGTERM."""
+    """Makes `worker.terminate()` kill a worker that now survives SIGTERM.
+
+    The loader's shutdown and the interpreter's exit both rely on that method to end a worker.
+    """
     if signal.SIGTERM in signals:
         worker._popen.terminate = functools.partial(_kill, weakref.proxy(worker._popen))
 
 
 def _kill(popen: Any) -> None:
-    # torch's handler of SIGCHLD raises if it sees a killed worker before that is reaped.
+    # torch's handler of SIGCHLD raises RuntimeError if it sees the killed worker before `wait` has
+    # reaped it.
     with contextlib.suppress(RuntimeError):
         popen.kill()
         popen.wait(_REAP_TIMEOUT_S)
 
 
-# The rest runs in a worker.
+# The functions below run in a worker process.
 
 
 def _work(
     loop: Callable[..., None], signals: _Signals, mask: Iterable[int], *args: Any, **kwargs: Any
 ) -> None:
-    # The loop would set torch's handler of SIGTERM over the one that withstands it.
+    """A new worker's entry point: sets the handlers, unblocks the signals, and runs `loop`."""
+    # The loop would install torch's handler of SIGTERM over the one from `_withstand`. So install
+    # torch's handlers first, and disable the loop's call.
     _utils.signal_handling._set_worker_signal_handlers()
     _utils.signal_handling._set_worker_signal_handlers = lambda: None
     _withstand(signals)
@@ -141,18 +163,22 @@ def _work(
 
 
 def _withstand_between_tasks(signals: _Signals) -> NoReturn:
+    """Shields a running worker. Called as the worker unpickles an item of its task queue."""
     _withstand(signals)
-    # The worker's loop takes this for a wait that has brought no task.
+    # The worker's loop treats queue.Empty as a wait that brought no task, and goes on.
     raise queue.Empty
 
 
 def _withstand(signals: _Signals) -> None:
+    """Makes this worker ignore `signals`, and end when its rank ends."""
     for number in signals:
         if number in (signal.SIGTERM, signal.SIGINT):
-            # A program that the dataset runs would inherit SIG_IGN, and could not be ended.
+            # Use an empty handler and not SIG_IGN. A subprocess of the dataset would inherit
+            # SIG_IGN, and could then not be ended.
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
-            # The interpreter's exit, which is slow with torch, would put the default action back.
+            # While the interpreter exits, which is slow with torch, it puts the default action back
+            # in place of a Python handler. It leaves SIG_IGN alone.
             atexit.register(signal.signal, number, signal.SIG_IGN)
         else:
             signal.signal(number, signal.SIG_IGN)
@@ -161,7 +187,11 @@ def _withstand(signals: _Signals) -> None:
 
 @functools.cache
 def _end_with_rank() -> None:
-    """torch's own watch runs only between tasks, and takes a fork server for the rank."""
+    """Starts a thread that ends this worker as soon as its rank has ended.
+
+    torch's own watchdog checks only between tasks. Under a fork server it also watches the server
+    instead of the rank, so there it is turned off.
+    """
     rank = multiprocessing.parent_process()
     assert rank is not None
     if os.getppid() != rank.pid:

@@ -1,4 +1,7 @@
-"""Which processes a call is between."""
+"""Turns the option `group` into the engine's communicator. Every public call uses `ranks_of`.
+
+The ranks come from torch.distributed, from MPI, or are this process alone.
+"""
 
 import datetime
 import enum
@@ -18,24 +21,33 @@ _GLOO_CONNECT_TIMEOUT = datetime.timedelta(minutes=10)
 
 
 class _Alone(enum.Enum):
+    """The type of `ALONE`. With `group=ALONE`, this process makes a call by itself."""
+
     ALONE = "ALONE"
 
 
-#: As `group`: this process acts by itself, whatever launched it.
+# Pass this as `group` to make a call on this process alone, whatever launched it.
 ALONE = _Alone.ALONE
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """The processes that make a call together."""
+
     communicator: core.Communicator
-    #: The rank here of each of torch.distributed's. Empty if they have nothing to do with those.
+    # Maps a global rank of torch.distributed to the rank in `communicator`. Empty if the
+    # communicator does not come from torch.distributed.
     of_global: dict[int, int] = field(default_factory=dict)
+    # The process that made this object. A forked child must not use its parent's.
     process: int = field(default_factory=os.getpid)
 
 
+# Communicators are reused between calls: one for each process group, and one for each thread that
+# acts alone.
 _of_group: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()
 _of_thread = threading.local()
-# A forked process inherits torch.distributed and MPI, but is none of their ranks.
+# True in a process that was forked from a rank, such as a data loader's worker. It inherits
+# torch.distributed and MPI, but is not one of their ranks.
 _forked_from_rank = False
 
 
@@ -65,6 +77,7 @@ def _alone() -> Ranks:
 
 
 def _of_torch(group: Any) -> Ranks:
+    """The ranks of a process group. They meet through its store, and never use its backend."""
     if group not in _of_group:
         store = dist.distributed_c10d._get_process_group_store(group)
         rank, size = group.rank(), group.size()
@@ -88,6 +101,7 @@ def _of_mpi4py(comm: Any) -> Ranks:
 
 
 def _default() -> Ranks:
+    """The ranks for `group=None`. Refuses to act alone if a launcher started several processes."""
     launched = core.launched_ranks()
     under_mpirun = "TORCHELASTIC_RUN_ID" not in os.environ and any(
         name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
@@ -109,7 +123,7 @@ def _default() -> Ranks:
 
 
 def ranks_of(group: Any) -> Ranks:
-    """Not collective, except that under mpirun it may have to initialise MPI."""
+    """The ranks that `group` stands for. Not collective, unless MPI must first be initialised."""
     if group is ALONE:
         return _alone()
     if _forked_from_rank:

@@ -167,17 +167,13 @@ def _with_sampler(share: _ListSampler, loader: Any) -> Any:
 
 
 def _iterates_as(value: object, *kinds: Any) -> bool:
-    """Whether `value`'s class uses the `__iter__` of one of `kinds`. A None among them is
-    skipped.
-    """
+    """Whether `value`'s class uses the `__iter__` of one of `kinds`, which may include None."""
     own = getattr(type(value), "__iter__", None)
     return any(kind is not None and own is kind.__iter__ for kind in kinds)
 
 
 def _sampler_of(loader: Any) -> Any:
-    """The loader's DistributedSampler. Refuses a loader whose position is not a count of
-    samples.
-    """
+    """The loader's DistributedSampler. Refuses a loader whose position is no sample count."""
     if not isinstance(loader, DataLoader):
         raise ArgumentError(f"a ResumableLoader needs a DataLoader, not a {type_name(loader)}")
     if isinstance(loader.dataset, IterableDataset):

@@ -1,4 +1,9 @@
-"""The `_metadata` of a state_dict, which has each module's version. It is saved as notes."""
+"""Saves and restores `state_dict()._metadata`, which holds the version of each module.
+
+load_state_dict reads those versions to migrate old checkpoints, as BatchNorm does. They are saved
+as notes in the index. The module adapters call `notes_of` and `saved_metadata`, and the extension
+calls `attach` on the result of `read` and `gather`.
+"""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,22 +13,26 @@ from shardkeep._extension import core
 from shardkeep._state.adapter import Note
 
 _TOPIC = "module"
+# The metadata of most modules. It is not saved, except for the root.
 _FIRST = {"version": 1}
 
 
 def is_versioned(value: object) -> bool:
-    """Whether it is the state_dict of a module."""
+    """Whether `value` is the state_dict of a module, with its `_metadata`."""
     return type(value) is OrderedDict and bool(value) and "_metadata" in vars(value)
 
 
 def notes_of(metadata: Mapping[str, Any]) -> list[Note]:
-    """`metadata` is by the modules' dotted names. The root's note says that the rest are known."""
+    """The notes for a state_dict's `_metadata`, which is keyed by the modules' dotted names.
+
+    The root always gets a note. That note tells a load that a module without one has version 1.
+    """
     own = {"": _FIRST} | {n: entry for n, entry in metadata.items() if not n or entry != _FIRST}
     return [((name,) if name else (), _TOPIC, dict(entry)) for name, entry in own.items()]
 
 
 def saved_metadata(saved: core.Saved, names: Iterable[str]) -> dict[str, Any] | None:
-    """For the modules of these names. None if the checkpoint's format leaves that open."""
+    """The saved `_metadata` of the modules called `names`. None if the format does not tell."""
     noted = {".".join(map(str, at)): entry for at, topic, entry in saved.notes() if topic == _TOPIC}
     if not noted and saved.versions == "unknown":
         return None
@@ -32,7 +41,7 @@ def saved_metadata(saved: core.Saved, names: Iterable[str]) -> dict[str, Any] | 
 
 
 def modules_in(keys: Iterable[Any]) -> list[str]:
-    """The names of the modules that these keys of a state_dict lie in."""
+    """The modules that state_dict keys lie in: "a.b.weight" lies in "", "a.b" and "a"."""
     names = {"": None}
     for key in keys:
         name = str(key)
@@ -42,8 +51,13 @@ def modules_in(keys: Iterable[Any]) -> list[str]:
 
 
 def attach(tree: Any, notes: Iterable[Note]) -> Any:
-    """Makes each state_dict of a whole state one that load_state_dict can tell the versions of."""
+    """Gives each module's state_dict within `tree` its saved `_metadata`, and returns the tree.
+
+    Those dicts become OrderedDicts, as torch.load would return them.
+    """
     noted = {path: entry for path, topic, entry in notes if topic == _TOPIC}
+    # A note's path is that of a state_dict, followed by a module's name unless the note is the root
+    # module's. Group the notes by state_dict.
     by_holder: defaultdict[tuple[Any, ...], dict[str, Any]] = defaultdict(dict)
     for path, entry in noted.items():
         if type(_at(tree, path)) is dict:
@@ -64,6 +78,7 @@ def attach(tree: Any, notes: Iterable[Note]) -> Any:
 
 
 def _at(tree: Any, path: Iterable[Any]) -> Any:
+    """The value at `path` in nested containers, or None."""
     for key in path:
         if isinstance(tree, dict):
             tree = tree.get(key)

@@ -1,4 +1,4 @@
-"""Learning-rate schedulers."""
+"""The adapter for learning-rate schedulers, which `_dispatch` makes for each LRScheduler."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,17 +18,18 @@ from shardkeep._values.user_classes import name_of
 
 
 def _classes_in(scheduler: Any) -> list[type]:
-    """Its own, and those of the schedulers that it runs in turn or together."""
+    """The scheduler's class, and those of the schedulers inside it, as in a SequentialLR."""
     inner = getattr(scheduler, "_schedulers", ())
     return [type(scheduler), *(kind for each in inner for kind in _classes_in(each))]
 
 
 def _settings(names: Any) -> set[str]:
+    """The public names among the keys of a scheduler's state, by which its class can be told."""
     return {str(name) for name in names if not str(name).startswith("_")} - {"verbose"}
 
 
 def _with_counters(loaded: Any, live: Any) -> Any:
-    """DCP saves the milestones of a scheduler as a dict with strings for keys."""
+    """Restores Counters, such as MultiStepLR's milestones, which DCP saves with string keys."""
     if isinstance(live, Counter) and type(loaded) is dict:
         return Counter({int(step): count for step, count in loaded.items()})
     if type(live) is dict and type(loaded) is dict:
@@ -39,7 +40,11 @@ def _with_counters(loaded: Any, live: Any) -> Any:
 
 
 class SchedulerAdapter(Adapter):
-    """Takes what was saved and keeps the rest, since a C++ scheduler saves only two values."""
+    """Saves a scheduler's state_dict. A load also gives its optimizer the saved rates.
+
+    Keys that were not saved keep their live values, since a scheduler of the C++ API saves only its
+    step count and its rates.
+    """
 
     is_scheduler = True
 
@@ -55,18 +60,22 @@ class SchedulerAdapter(Adapter):
 
     def prepare(self, saved: core.Saved) -> Any:
         self._check_class(saved)
-        # An optimizer's load_state_dict replaces this list.
+        # Remember the list of groups. An optimizer's load_state_dict replaces that list, which
+        # tells `_set_rates` that the optimizer was loaded too.
         optimizer = strip_framework(getattr(self._scheduler, "optimizer", None))
         self._groups = None if optimizer is None else groups_of(optimizer)
         live = self._scheduler.state_dict()
         if not holds_live_parts(live):
             return BLANK
-        # It holds live objects, such as the scheduler that follows a warm-up.
+        # The state holds live objects, such as the scheduler that follows a warm-up, so it cannot
+        # be replaced whole.
         return TemplateBuilder(self._call, saved, self.remarks).template(live)
 
     def _check_class(self, saved: core.Saved) -> None:
+        """Refuses another kind of scheduler's state, by its saved classes or else by its keys."""
         own = _classes_in(self._scheduler)
-        # Ranks may have saved different kinds under one key, and then each gets its own back.
+        # Ranks may have saved different classes under one key, each with its own note. Each rank
+        # gets its own state back, so one matching note is enough.
         noted = [names for at, topic, names in saved.notes() if not at and topic == CLASS_TOPIC]
         if [name_of(kind) for kind in own] in noted:
             return
@@ -93,10 +102,14 @@ class SchedulerAdapter(Adapter):
             self._call.after_load.append(lambda: self._set_rates(loaded["_last_lr"]))
 
     def _set_rates(self, rates: Sequence[Any]) -> None:
-        """Many schedulers work each rate out from the one that the optimizer has."""
+        """Gives the optimizer the scheduler's last rates, unless it has loaded its own.
+
+        Many schedulers compute the next rate from the optimizer's current one. If the optimizer has
+        loaded its rates, this only checks that its groups are in the saved order.
+        """
         optimizer = strip_framework(self._scheduler.optimizer)
         groups = groups_of(optimizer)
-        # A group may have been added since the scheduler's last step.
+        # Fewer rates than groups is fine: a group may have been added after the last step.
         if len(rates) > len(groups):
             raise MismatchError(
                 f"the scheduler was saved with {len(rates)} parameter groups, and its optimizer "

@@ -1,4 +1,4 @@
-"""torch's ShardedTensor."""
+"""Support for ShardedTensor, torch's older distributed tensor. `_dispatch` converts each one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,10 @@ def is_sharded_tensor(value: object) -> bool:
 
 
 class JoinedShards(Adapter):
-    """Several shards of a ShardedTensor on one rank, which the engine takes as one copy."""
+    """Several shards of a ShardedTensor on one rank, which are saved and loaded through a copy.
+
+    The engine takes one local tensor for each name, so the shards are concatenated.
+    """
 
     def __init__(self, shape: Sequence[int], shards: Sequence[Any]) -> None:
         super().__init__()
@@ -41,6 +44,7 @@ class JoinedShards(Adapter):
 
 
 def from_sharded_tensor(tensor: Any) -> Sharded | JoinedShards:
+    """This rank's shards of a ShardedTensor, in a form that the engine takes."""
     shape, shards = tensor.size(), tensor.local_shards()
     if len(shards) > 1:
         return JoinedShards(shape, shards)

@@ -1,4 +1,7 @@
-"""The state_dict of a module by itself."""
+"""The adapter for the result of `module.state_dict()`, when a state holds that and not the module.
+
+`_dispatch` makes one for each such dict.
+"""
 
 from collections import OrderedDict
 from typing import Any
@@ -11,7 +14,11 @@ from shardkeep._versions import notes_of, saved_metadata
 
 
 class StateDictAdapter(Adapter):
-    """A load leaves in it the versions that the modules had, for load_state_dict to go by."""
+    """Saves the dict with its `_metadata`.
+
+    A load puts the saved `_metadata` into the dict, so that the program's later load_state_dict
+    sees the versions that the modules had.
+    """
 
     def __init__(self, call: CallContext, state_dict: Any) -> None:
         super().__init__()
@@ -25,6 +32,7 @@ class StateDictAdapter(Adapter):
 
     def prepare(self, saved: core.Saved) -> Any:
         self._metadata = saved_metadata(saved, self._state_dict._metadata)
+        # A module's extra state may have any structure, so its template follows what was saved.
         return {
             key: TemplateBuilder(self._call, saved, self.remarks, key).template(value)
             if str(key).endswith(EXTRA_STATE) and saved.has(key)

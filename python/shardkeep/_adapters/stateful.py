@@ -1,4 +1,7 @@
-"""Objects with state_dict and load_state_dict, and the state_dict of a module by itself."""
+"""The adapter for any object with state_dict and load_state_dict, such as a GradScaler.
+
+`_dispatch` uses it when no more specific adapter fits.
+"""
 
 from typing import Any
 
@@ -9,6 +12,8 @@ from shardkeep._state.context import CallContext
 
 
 class StatefulAdapter(Adapter):
+    """Saves `state_dict()`, and hands `load_state_dict` what torch.load would have given it."""
+
     def __init__(self, call: CallContext, stateful: Any) -> None:
         super().__init__()
         self._call = call

@@ -1,4 +1,10 @@
-"""Templates that follow what was saved, for objects that are handed it through load_state_dict."""
+"""Builds templates for objects that receive their state through load_state_dict.
+
+A template is the tree that a load fills. An object's current state_dict will not do as one, since
+the saved state may have more keys, longer lists or other shapes. So the template takes its
+structure from the checkpoint, and reuses live tensors where they fit. The adapters for stateful
+objects, schedulers and modules' extra state use `TemplateBuilder`.
+"""
 
 import collections
 import copy
@@ -18,21 +24,25 @@ from shardkeep._values.user_classes import attributes_of, copy_with, family_of
 from shardkeep._versions import attach, is_versioned
 
 Keys = tuple[Any, ...]
+# How the state_dict key for a module's `get_extra_state` ends.
 EXTRA_STATE = "_extra_state"
-# An object is handed a copy of a tensor of up to so many bytes, and may clear its own first.
+# load_state_dict gets a copy of each live tensor of up to this many bytes, because an object may
+# reset its own tensors before it reads the ones that it is given.
 _SMALL = 1 << 16
 
 
 @dataclass
 class SavedNode:
-    """A saved subtree without its data. A plain value has neither a tensor nor children."""
+    """The structure of a saved subtree, without data. A plain value is an empty node."""
 
     tensor: core.SavedTensor | None = None
     children: dict[Any, "SavedNode"] = field(default_factory=dict)
+    # dict, list or tuple.
     kind: type = dict
 
     @classmethod
     def of(cls, saved: core.Saved, *path: Any, only_own: bool = False) -> "SavedNode | None":
+        """The subtree that was saved at `path`, or None if there is none."""
         root = None
         for steps, tensor in saved.leaves(*path, only_own=only_own):
             node = root = root or cls()
@@ -46,22 +56,27 @@ class SavedNode:
         return root
 
     def child(self, key: Any) -> "SavedNode | None":
-        """DCP makes a string of any key."""
+        """The child at `key`, or at `str(key)`, since DCP saves every key as a string."""
         return self.children.get(key) or self.children.get(str(key))
 
     def is_sequence(self) -> bool:
+        """Whether this is a list or a tuple with all its positions saved."""
         return self.kind is not dict and self.children.keys() == set(range(len(self.children)))
 
 
 class TemplateBuilder:
-    """Makes a template from an object's state_dict, so that the object gets what torch.load gives.
+    """Makes one object's template, so that load_state_dict gets what torch.load would give it.
 
-    Tensors that are as they were saved stay, and are filled in place. Containers are copies, since
-    load_state_dict may clear the object's own before it reads what it was given.
+    A live tensor with the saved shape and dtype stays in the template, and is filled in place.
+    Containers are copied, since load_state_dict may clear the object's own before it reads what it
+    was given.
     """
 
     def __init__(self, call: CallContext, saved: core.Saved, remarks: Remarks, *root: str) -> None:
-        """`root` is the name of a module's extra state, which is to be exactly what was saved."""
+        """`root` is the key of a module's extra state, which must load exactly as it was saved.
+
+        Other objects give no `root`.
+        """
         self._call = call
         self._saved = saved
         self._remarks = remarks
@@ -69,18 +84,20 @@ class TemplateBuilder:
         self._exact = bool(root)
         self._outline = SavedNode.of(saved, *root, only_own=True)
         self._notes = [] if root else saved.notes()
-        # The ids of the object's own tensors that are in the template.
+        # The ids of the object's own tensors that the template reuses.
         self._kept: set[int] = set()
         remarks.takes_only_own = True
 
     def template(self, live: Any) -> Any:
+        """The template for an object whose state_dict is now `live`."""
         return self._follow(self._outline, live, self._root)
 
     def as_torch_load(self, loaded: Any) -> Any:
-        """The loaded template, as load_state_dict is to get it."""
+        """Turns the filled template into the argument for load_state_dict."""
         return attach(self._as_saved(self._outline, loaded), self._notes)
 
     def _as_saved(self, node: SavedNode | None, value: Any) -> Any:
+        """Puts dict keys into their saved order, and copies small live tensors."""
         if type(value) is torch.Tensor:
             is_small = id(value) in self._kept and value.nbytes <= _SMALL
             return value.clone() if is_small and not value.requires_grad else value
@@ -94,13 +111,15 @@ class TemplateBuilder:
         for key in sorted(value, key=lambda key: places.get(str(key), len(places))):
             value[key] = self._as_saved(node.child(key), value.pop(key))
         if type(state := value.get("state")) is dict and "param_groups" in value:
-            # DCP makes strings of an optimizer's positions, and torch would then ignore its state.
+            # DCP saves an optimizer's parameter positions as strings. torch would ignore state
+            # under such keys, so make them integers again.
             listed = [key for _, key in leaves(value["param_groups"]) if type(key) is int]
             positions = {str(key): key for key in listed}
             value["state"] = {positions.get(key, key): own for key, own in state.items()}
         return value
 
     def _follow(self, node: SavedNode | None, live: Any, path: Keys) -> Any:
+        """The template for the value `live` at `path`, where `node` was saved."""
         if type(live) is not torch.Tensor and is_stateful(live):
             return live
         if isinstance(live, Mapping) and not is_config(live):
@@ -134,14 +153,19 @@ class TemplateBuilder:
                 del own[key]
             else:
                 own[key] = self._follow(child, value, (*path, key))
-        # Below the root, an empty mapping takes all that was saved in its place.
+        # Ask for the saved keys that the object lacks. An empty mapping below the root need not
+        # ask, since the load replaces it with all that was saved there.
         if own or not path:
             known = {str(key) for key in live}
             self._remarks.spare += [(*path, key) for key in children if str(key) not in known]
         return own
 
     def _may_lack(self, path: Keys, key: Any, value: Any) -> bool:
-        """Whether a key that was not saved is taken away. A named tensor is missing instead."""
+        """Whether to drop a live key that was not saved, instead of reporting it missing.
+
+        Nested dicts often hold data, such as counts by label, whose keys come and go. A tensor
+        under a string key is more likely a weight, and so is reported.
+        """
         is_content = bool(path) and (type(key) is int or not _holds_tensors(value))
         return (self._exact or is_content) and self._is_unsaved(*path, key)
 
@@ -149,6 +173,7 @@ class TemplateBuilder:
         return not self._saved.has(*path) and not self._saved.leaves_out(*path)
 
     def _sequence(self, node: SavedNode | None, live: Any, path: Keys) -> Any:
+        """The template for a list or a tuple. One with tensors takes the saved length."""
         if node is None or not _holds_tensors(live):
             return type(live)(self._follow(None, item, (*path, i)) for i, item in enumerate(live))
         is_replaced = not node.children or (node.kind is dict and self._exact)
@@ -164,6 +189,11 @@ class TemplateBuilder:
         return (node.kind if node.is_sequence() else type(live))(items)
 
     def _tensor(self, node: SavedNode, live: Any) -> Any:
+        """The template for a live tensor: the tensor itself, a new tensor, or BLANK.
+
+        The live tensor stays if it can be filled in place, or if the engine is to report it as
+        mismatched.
+        """
         saved = node.tensor
         if saved is None:
             is_composite = CLASS_KEY in node.children and hasattr(live, "__tensor_flatten__")
@@ -182,6 +212,8 @@ class TemplateBuilder:
                 return torch.empty(saved.shape, dtype=dtype, device=device)
             if live.is_meta:
                 return torch.zeros_like(live, dtype=dtype, device=device)
+            # Filling in place would be wrong for a tensor whose elements share memory, or that the
+            # template already has under another name.
             is_expanded = 0 in live.stride() and live.numel() > 1
             if live.dtype != dtype or is_expanded or id(live) in self._kept:
                 return live.detach().to(dtype, copy=True).contiguous()

@@ -1,8 +1,9 @@
-"""Tensor subclasses that are made of several tensors, such as a weight with its scales.
+"""The adapter for a tensor subclass that is made of several tensors, such as a weight with scales.
 
-The parts come from `__tensor_flatten__`. Within a DTensor, a part that is cut where the tensor is
-cut is saved as a shard, and so loads on other ranks. Any other part is a copy, and where the ranks'
-copies differ, only the same ranks can load them.
+The parts come from `__tensor_flatten__`. Inside a DTensor, a part that is cut where the tensor is
+cut is saved as a shard, and so loads on other ranks. Any other part is saved as a copy, and if the
+ranks' copies differ, only the same ranks can load them. `_dispatch` makes the adapter, and the
+optimizer adapter calls `empty_subclass` for quantized moments.
 """
 
 import math
@@ -24,20 +25,21 @@ from shardkeep._state.tensors import dtensor_like, unwrap
 from shardkeep._values.codec import CLASS_KEY, Composite, dtype_named
 from shardkeep._values.user_classes import name_of
 
-# The names of flat parts that have a few elements for each block of the flattened tensor. Shapes
-# alone cannot tell those from a table of a fixed size.
+# Matches the names of one-dimensional parts that have a few elements for each block of the
+# flattened tensor. Shapes alone cannot tell such a part from a lookup table of fixed size.
 _PER_BLOCK = re.compile("scale|zero|codes|data|absmax")
 
 
 @dataclass(frozen=True)
 class ShardBox:
-    """The box that this rank holds of a tensor of `shape`."""
+    """The box that this rank holds of a tensor of `shape`: `size` elements from `offset`."""
 
     shape: Sequence[int]
     offset: Sequence[int]
     size: Sequence[int]
 
     def _is_flat(self) -> bool:
+        """Whether the box is whole rows, and so one range of the flattened tensor."""
         return list(self.size[1:]) == list(self.shape[1:])
 
     def _flattened(self) -> "ShardBox":
@@ -45,7 +47,10 @@ class ShardBox:
         return ShardBox([self.shape[0] * row], [self.offset[0] * row], [self.size[0] * row])
 
     def _scaled(self, ratios: Sequence[tuple[int, int]]) -> "ShardBox | None":
-        """None unless the box, and the tensor, end between two elements of the part."""
+        """This box with each dimension multiplied by a ratio (numerator, denominator).
+
+        None if an edge of the box or of the tensor would fall inside an element.
+        """
         scaled = []
         for numbers in self.shape, self.offset, self.size:
             pairs = [divmod(n * up, down) for n, (up, down) in zip(numbers, ratios, strict=True)]
@@ -55,7 +60,11 @@ class ShardBox:
         return ShardBox(*scaled)
 
     def of_live(self, name: str, local: Sequence[int]) -> "ShardBox | None":
-        """The place of a part of which this rank has that much. None for a copy."""
+        """The box of the part `name`, whose shape on this rank is `local`. None if it is a copy.
+
+        For example, if this box is rows 64 to 127 of a weight and the local scales have 2 rows,
+        then those are rows 2 and 3 of the whole scales.
+        """
         if len(local) == 1 and len(self.shape) != 1 and self._is_flat():
             if local[0] == self.size[0]:
                 return ShardBox(self.shape[:1], self.offset[:1], local)
@@ -67,20 +76,23 @@ class ShardBox:
         ratios = []
         for own, size, whole in zip(local, self.size, self.shape, strict=True):
             if own == 1 < size < whole and len(local) > 1:
-                # Perhaps one scale for all.
+                # The part may be one scale for the whole tensor, so treat it as a copy.
                 return None
             ratios.append((1, 1) if own == size else (own, max(size, 1)))
         return self._scaled(ratios)
 
     def of_saved(self, shape: Sequence[int]) -> "ShardBox | None":
-        """The place of a part that was saved in shards. None if this box splits an element."""
+        """This rank's box of a part that was saved in shards, and whose whole shape is `shape`.
+
+        None if this rank's shard would split an element of the part, such as a block's scale.
+        """
         if len(shape) != len(self.shape):
             return self._flattened().of_saved(shape) if self._is_flat() else None
         return self._scaled([(n, max(own, 1)) for n, own in zip(shape, self.shape, strict=True)])
 
 
 def shard_box_of(call: CallContext, tensor: Any) -> ShardBox | None:
-    """None for a tensor that is whole here, and for a shard in several boxes."""
+    """This rank's box of a sharded DTensor. None if it is not sharded, or is several boxes here."""
     if not is_dtensor(tensor) or not any(hasattr(p, "dim") for p in tensor.placements):
         return None
     shape, size = list(tensor.shape), list(tensor._local_tensor.shape)
@@ -91,7 +103,11 @@ def shard_box_of(call: CallContext, tensor: Any) -> ShardBox | None:
 
 
 def _with_shape(context: Any, old: Any, new: Any) -> Any:
-    """A context may have the shape of the local tensor, which differs between ranks."""
+    """Replaces the shape `old` with `new` in a context from `__tensor_flatten__`.
+
+    A context may hold the local tensor's shape. That differs between ranks, so the whole tensor's
+    shape is saved in its place.
+    """
     if isinstance(context, torch.Size):
         return torch.Size(new) if list(context) == list(old) else context
     if type(context) is dict:
@@ -104,7 +120,10 @@ def _with_shape(context: Any, old: Any, new: Any) -> Any:
 def empty_subclass(
     call: CallContext, tag: Composite, saved: Mapping[Any, core.SavedTensor | None], like: Any
 ) -> Any:
-    """A tensor of the saved class and parts, on the device and the ranks of `like`."""
+    """Makes an unfilled tensor of the saved subclass, for an optimizer that has no state yet.
+
+    `saved` describes its parts. It gets the device and the sharding of the parameter `like`.
+    """
     kind = tensor_class_of(tag, call.classes)
     if kind is None:
         raise MismatchError(f"it was saved as a {tag.name!r}, which the program has not imported")
@@ -133,7 +152,7 @@ def empty_subclass(
 
 
 class SubclassAdapter(Adapter):
-    """A load fills the parts in place."""
+    """Saves a tensor subclass as the map of its parts. A load fills the parts in place."""
 
     def __init__(self, tensor: Any, place: ShardBox | None) -> None:
         super().__init__()
@@ -157,6 +176,7 @@ class SubclassAdapter(Adapter):
             "sharded": sharded if place is not None or local.shape != tensor.shape else None,
         }
         self._tag = Composite(SUBCLASS_KIND, name_of(type(local)), details)
+        # One part, whose version counter shows whether a load has filled the tensor.
         self._probe = unwrap(getattr(local, names[0])) if names else None
 
     def capture(self) -> Any:
@@ -178,5 +198,6 @@ class SubclassAdapter(Adapter):
         return dict(self._parts)
 
     def restore(self, loaded: Any) -> None:
+        """Raises the outer tensor's version counter if its parts were filled."""
         if self._probe is None or self._probe._version != self._version:
             torch.autograd.graph.increment_version(self._local)

@@ -1,4 +1,4 @@
-"""torchdata's StatefulDataLoader."""
+"""The adapter for torchdata's StatefulDataLoader, which `_dispatch` makes for each such loader."""
 
 from typing import Any
 
@@ -7,21 +7,25 @@ from shardkeep._extension import core
 from shardkeep._introspection import if_imported
 from shardkeep._state.adapter import BLANK, Adapter
 
+# The topic of the note with the number of ranks that saved the loader.
 _RANKS = "ranks"
 
 
 class TorchdataAdapter(Adapter):
-    """A StatefulDataLoader, whose state counts the batches of one rank of a job of one size."""
+    """Saves the loader's state_dict, and refuses to load it on another number of ranks.
+
+    That state counts one rank's batches, which would mean other samples in a job of another size.
+    """
 
     def __init__(self, loader: Any, ranks: int | None) -> None:
-        """`ranks` is None within a PerRank, which has its own rule for other ranks."""
+        """`ranks` is the job's size. It is None inside a PerRank, whose `on_resize` decides."""
         super().__init__()
         self._loader = loader
         self._ranks = ranks
 
     @staticmethod
     def takes(value: object) -> bool:
-        """A subclass with a state_dict of its own may know better."""
+        """Whether `value` is such a loader. A subclass that overrides state_dict is not taken."""
         kind = if_imported("torchdata.stateful_dataloader", "StatefulDataLoader")
         return kind is not None and getattr(type(value), "state_dict", None) is kind.state_dict
 
@@ -30,7 +34,7 @@ class TorchdataAdapter(Adapter):
         return self._loader.state_dict()
 
     def prepare(self, saved: core.Saved) -> Any:
-        """The fresh loader is not asked for its state, which would start its workers."""
+        """Asks for the saved state whole, since the loader's state_dict would start its workers."""
         for _, topic, ranks in saved.notes():
             if topic == _RANKS and self._ranks not in (None, ranks):
                 raise MismatchError(

@@ -1,6 +1,7 @@
-"""transformers' conversions between the tensors that it publishes and those of a live model.
+"""Runs transformers' conversions between the tensors that it publishes and those of a live model.
 
-The tables and the operations are the installed library's own, which are run on traced tensors.
+transformers 5 has a table of renamings and conversions for each architecture. This module applies
+the installed library's own tables to traced tensors, for `load` and `export_recipe`.
 """
 
 import copy
@@ -27,12 +28,12 @@ def is_transformer(value: object) -> bool:
 
 
 def has_tables() -> bool:
-    """transformers has them from version 5, and imports them with its models."""
+    """Whether the program has imported a model of transformers 5 or later, and so the tables."""
     return if_imported(_LOADING, "rename_source_key") is not None
 
 
 def own_class(module: nn.Module) -> Any:
-    """fully_shard and its like give a module a class of their own making."""
+    """The class that `module` had before fully_shard or the like gave it a generated subclass."""
     kind = type(module)
     while kind.__bases__[0].__module__.startswith("torch.distributed.") and kind.__bases__[1:]:
         kind = kind.__bases__[1]
@@ -41,18 +42,21 @@ def own_class(module: nn.Module) -> Any:
 
 @dataclass
 class Converted:
-    """What from_pretrained makes of some tensors."""
+    """The live tensors that from_pretrained would make of some saved tensors."""
 
-    # By live name.
+    # Each live tensor, by name, traced back to the saved ones.
     tensors: dict[str, TracedTensor] = field(default_factory=dict)
-    # The names of those that it has no use for and does not report.
+    # The saved names that from_pretrained would drop without reporting them.
     ignored: list[str] = field(default_factory=list)
-    # The rows of the table that have matched.
+    # The rows of the conversion table that matched a saved name.
     rows: list[Any] = field(default_factory=list)
 
 
 class ModelOutline:
-    """A model as the tables must see it: without wrappers, and with shapes for tensors."""
+    """Poses as a model to transformers' conversion code: without wrappers, and without data.
+
+    `shapes` has the shape of each live tensor, by plain name.
+    """
 
     def __init__(self, model: Any, shapes: Shapes) -> None:
         self.config = model.config
@@ -62,7 +66,7 @@ class ModelOutline:
         self._mapping: Any = importlib.import_module("transformers.conversion_mapping")
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
-        """For transformers, which looks a table up by the class and the config of each model."""
+        """Called by transformers, which finds a table by each submodel's class and config."""
         modules = list(self._model.named_modules())
         plain = PlainNames(modules)
         for name, module in modules:
@@ -72,16 +76,21 @@ class ModelOutline:
                 yield plain(name), shell
 
     def get_parameter(self, name: str) -> TracedTensor:
-        """For transformers."""
+        """Called by transformers' conversions, which look at a live tensor's shape."""
         return TracedTensor.named(name, self._shapes[name])
 
     def published(self, rows: list[Any] | None) -> dict[str, TracedTensor]:
-        """What save_pretrained writes after a load that used these rows, or else by default."""
+        """The tensors that save_pretrained would write, by published name.
+
+        transformers reverses the `rows` of the table that the model was loaded with. With None it
+        reverses the architecture's whole table.
+        """
         self._weight_conversions = rows
         live = {name: self.get_parameter(name) for name in self._shapes}
         return dict(self._loading.revert_weight_conversion(self, live))
 
     def converted(self, saved: Mapping[str, TracedTensor]) -> Converted:
+        """Converts tensors with published names into live ones, as from_pretrained does."""
         loading, shapes = self._loading, self._shapes
         table = self._mapping.get_model_conversion_mapping(self)
         renamings = [row for row in table if isinstance(row, loading.WeightRenaming)]
@@ -109,6 +118,7 @@ class ModelOutline:
                 if name in shapes:
                     result.tensors.setdefault(name, tensor)
 
+        # Let the model strike out the unexpected keys that it is known to ignore.
         report = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set(unused.values()))
         self._model._adjust_missing_and_unexpected_keys(report)
         result.ignored = [n for n, live in unused.items() if live not in report.unexpected_keys]
@@ -116,6 +126,7 @@ class ModelOutline:
         return result
 
     def _convert(self, live: str, group: Any) -> dict[str, TracedTensor]:
+        """Runs one conversion, such as stacking the experts, on the tensors in `group`."""
         first = min(group.layer_targets[live])
         try:
             made = group.convert(live, model=self, config=self.config)

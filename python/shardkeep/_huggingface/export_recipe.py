@@ -1,7 +1,8 @@
-"""The assets of a transformers or peft model: its configs, and the recipe of its published tensors.
+"""Writes the configs of a transformers or peft model, and the recipe for exporting its tensors.
 
-storage/recipe.h says what a recipe means. Whatever keeps a model from being published goes into
-the recipe as a refusal, so that it fails an export and never a save.
+A recipe is a JSON file that tells the engine how to cut the published tensors from the live ones.
+storage/recipe.h describes it. If a model cannot be published, the reason goes into the recipe, so
+that it fails an export and never a save. `_assets` calls `asset_files`.
 """
 
 import copy
@@ -22,21 +23,25 @@ _RECIPE = "shardkeep_recipe.json"
 
 
 class PublishedModel(NamedTuple):
+    """A transformers or peft model that was found in a state."""
+
     model: Any
-    #: What has the model's parameters: itself, or the FSDP1 wrapper around it.
+    # The module that owns the parameters: `model` itself, or the FSDP1 wrapper around it.
     holder: Any
 
 
 def _shapes_of(model: Model) -> dict[str, torch.Size]:
+    """The whole shape of each tensor in the model's state_dict, by plain name."""
     own = {model.plain(key): value for key, value in model.state_dict().items()}
     tensors = {name: value for name, value in own.items() if isinstance(value, torch.Tensor)}
     return {name: value.shape for name, value in (tensors | model.flattened).items()}
 
 
 def _configs_of(model: Any) -> dict[str, str]:
+    """The texts of config.json and, if the model has one, generation_config.json."""
     config = copy.deepcopy(model.config)
     config.architectures = [own_class(model).__name__]
-    # The export puts the dtype of what it writes in place of this one.
+    # Make sure that the config has a dtype. The export replaces it with the dtype that it writes.
     if not any(vars(config).get(key) for key in ("dtype", "torch_dtype")):
         setattr(config, "dtype" if "dtype" in vars(config) else "torch_dtype", "float32")
     files = {"config.json": config.to_json_string()}
@@ -46,9 +51,10 @@ def _configs_of(model: Any) -> dict[str, str]:
 
 
 def _meta_copy_of(model: Any) -> Any:
-    """What from_pretrained builds, without memory. A pipeline stage has only a part of that.
+    """The model that from_pretrained would build from this config, on the meta device.
 
-    None for a class that needs more than its config.
+    It shows all the tensors even if `model` is only one pipeline stage. None if the class needs
+    more than its config.
     """
     try:
         with torch.device("meta"):
@@ -58,7 +64,11 @@ def _meta_copy_of(model: Any) -> Any:
 
 
 def _published(model: Any, outline: ModelOutline, shapes: Shapes) -> dict[str, TracedTensor]:
-    """save_pretrained's tensors, or failing that any from which from_pretrained gets all back."""
+    """The tensors to publish, such that from_pretrained gets every live tensor back.
+
+    Tries the names that the model was loaded from, then the architecture's default conversions, and
+    then the live names.
+    """
     reason = ""
     choices: list[Any] = [getattr(model, "_weight_conversions", None), None, []]
     for rows in choices:
@@ -76,6 +86,7 @@ def _published(model: Any, outline: ModelOutline, shapes: Shapes) -> dict[str, T
 
 
 def _entry(name: str, tensor: TracedTensor, shapes: Shapes) -> dict[str, Any]:
+    """The recipe's entry for one published tensor: a renaming, or a list of cuts."""
     source = tensor.cuts[0].source
     if tensor.is_all_of(source, shapes[source]):
         return {"name": name, "source": source}
@@ -84,6 +95,10 @@ def _entry(name: str, tensor: TracedTensor, shapes: Shapes) -> dict[str, Any]:
 
 
 def _model_entries(model: Any, holder: Any) -> list[dict[str, Any]]:
+    """The recipe's entries for a transformers model, with tied tensors last.
+
+    An entry is optional unless from_pretrained would give random values without it.
+    """
     shapes = _shapes_of(Model(holder))
     needed: set[str] = set()
     ties: Mapping[str, str] = {}
@@ -93,7 +108,8 @@ def _model_entries(model: Any, holder: Any) -> list[dict[str, Any]]:
         ties = getattr(twin, "all_tied_weights_keys", {})
         spared = twin._keys_to_ignore_on_load_missing or ()
         needed = {name for name in described if not any(re.search(p, name) for p in spared)}
-        # A quantizer replaces modules after the model is built.
+        # A quantizer replaces modules after the model is built, so the copy does not show which
+        # tensors are needed.
         if getattr(model.config, "quantization_config", None):
             needed = set()
 
@@ -109,6 +125,7 @@ def _model_entries(model: Any, holder: Any) -> list[dict[str, Any]]:
 
 
 def _adapter_entries(module: Any, holder: Any) -> list[dict[str, Any]]:
+    """The recipe's entries for a peft adapter. Refuses one that would lose a trained tensor."""
     model = Model(holder)
     shapes = _shapes_of(model)
     names = adapter_names(module, shapes)
@@ -125,6 +142,7 @@ def _adapter_entries(module: Any, holder: Any) -> list[dict[str, Any]]:
 
 
 def asset_files(published: PublishedModel) -> dict[str, str]:
+    """The model's config files and its recipe, as texts by file name."""
     model, holder = published
     files = {} if is_peft(model) else _configs_of(model)
     recipe: dict[str, Any] = {"version": 1, "config": files.get("config.json", ""), "tensors": []}

@@ -1,4 +1,8 @@
-"""Loading what transformers or peft has published, into a live model that has other names."""
+"""Loads tensors that transformers or peft has published into a live model that has other names.
+
+The module adapter calls `translate`, which rewrites the model's template in terms of the saved
+names. The engine then reads each saved tensor into the live memory where it belongs.
+"""
 
 import functools
 import warnings
@@ -23,14 +27,19 @@ from shardkeep._state.tensors import empty_shard
 
 @dataclass
 class Translation:
-    # By saved name, what to fill.
+    """The changes to make to a model's template."""
+
+    # The entries to add: for each saved name, the memory to fill.
     template: dict[str, Any] = field(default_factory=dict)
-    # The live names that leave the template.
+    # The live names to remove, which the new entries fill or which are not to be loaded.
     covered: set[str] = field(default_factory=set)
 
 
 class _Translator:
-    """For one transformers or peft model, whose names in the template start with `prefix`."""
+    """Adds to `out` the translation for one transformers or peft model.
+
+    That model's names in `template` start with `prefix`. The methods take names without the prefix.
+    """
 
     def __init__(
         self,
@@ -60,15 +69,17 @@ class _Translator:
         self._out.covered.add(self._prefix + live)
 
     def _skip(self, name: str) -> None:
+        """Asks for none of a saved tensor, so that the tensor does not count as unexpected."""
         shape, dtype = self._saved[name].shape, self._saved[name].dtype
         self._put(name, empty_shard(shape, getattr(torch, dtype)) if shape else None)
 
     def _is_wanted(self, live: str) -> bool:
-        """The options of a load may drop or override a tensor by its live name."""
+        """Whether to fill a live tensor. The load may have dropped or overridden it by name."""
         name = self._prefix + live
         return not self._view.leaves_out(name) and (live in self._saved or not self._view.has(name))
 
     def _rename(self, name: str, live: str) -> None:
+        """Loads the saved tensor `name` into the live tensor `live`."""
         if self._is_wanted(live):
             self._put(name, self._live[live])
             self._cover(live)
@@ -76,6 +87,7 @@ class _Translator:
             self._skip(name)
 
     def add_adapter(self, module: Any) -> None:
+        """Translates the names of a peft adapter, unless the checkpoint has live names."""
         if self._saved.keys() <= self._live.keys() or self._live.keys() <= self._saved.keys():
             return
         try:
@@ -90,12 +102,13 @@ class _Translator:
             return
         for name, live in found.items():
             self._rename(name, live)
-        # The base model is no part of an adapter's folder.
+        # An adapter's folder lacks the base model, whose tensors must not count as missing.
         for live in self._live.keys() - needed.values() - self._saved.keys():
             if self._is_wanted(live):
                 self._cover(live)
 
     def add_model(self, module: Any) -> None:
+        """Translates the names and shapes of a transformers model, as from_pretrained would."""
         live, saved = self._live, self._saved
         present = {id(value) for name, value in live.items() if name in saved}
         absent = [name for name, value in live.items() if id(value) not in present]
@@ -103,7 +116,7 @@ class _Translator:
             if saved and self._is_wanted(name):
                 self._cover(name)
         foreign = {name: TracedTensor.named(name, tensor.shape) for name, tensor in saved.items()}
-        # Under live names, a tensor of the live shape is not converted again.
+        # If the checkpoint has live names, only a tensor of another shape needs converting.
         if has_live_names := not absent or saved.keys() <= live.keys():
             foreign = {n: t for n, t in foreign.items() if self._shapes.get(n) != t.shape}
         if not foreign:
@@ -134,12 +147,14 @@ class _Translator:
             else:
                 self._skip(name)
         if not has_live_names and not converted.tensors.keys() <= saved.keys():
-            # As from_pretrained does, so that the model is published under the names it came with.
+            # Record the conversions on the model, as from_pretrained does. An export then publishes
+            # the model under the names that it came with.
             remember = functools.partial(setattr, module, "_weight_conversions", converted.rows)
             self._call.after_load.append(remember)
 
     def _fits(self, name: str, tensor: TracedTensor) -> bool:
-        # The engine reports a tensor that is saved under its live name.
+        """Whether a converted tensor has the live shape. Raises if nothing else would report it."""
+        # The engine itself reports the mismatch of a tensor that is saved under its live name.
         fits = bool(tensor.shape == self._shapes[name])
         if fits or self._view.forgives_mismatch or name in self._saved:
             return fits
@@ -152,7 +167,7 @@ class _Translator:
 def translate(
     call: CallContext, model: Model, template: dict[str, Any], saved: core.Saved
 ) -> Translation | None:
-    """What to load in place of some of `template`. None if the saved names need no translation."""
+    """How to change `template` to load published names. None if no change is needed."""
     if not (has_tables() or if_imported("peft", "PeftModel")):
         return None
     out = Translation()
@@ -161,6 +176,7 @@ def translate(
         if not (is_transformer(module) or is_peft(module)):
             continue
         prefix = model.prefix_of(path)
+        # A submodel, such as the LlamaModel in a LlamaForCausalLM, is translated with its parent.
         if prefix.startswith(prefixes):
             continue
         prefixes += (prefix,)

@@ -1,4 +1,8 @@
-"""The memory into which a saved tensor is loaded, where live tensors are cut from it."""
+"""Finds the live memory that a published tensor is loaded into, when the two differ in shape.
+
+One expert's weight, for example, is loaded into a slice of the tensor that stacks all experts, of
+which this rank may hold only a shard. `load` calls `target_for`.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ from shardkeep._state.tensors import unwrap
 
 
 class _Piece(NamedTuple):
-    """Live memory, as the box of a saved tensor at `offset`."""
+    """A view of live memory that receives the box of a saved tensor at `offset`."""
 
     offset: Dims
     view: torch.Tensor
@@ -26,7 +30,7 @@ class _Piece(NamedTuple):
 
 
 class LocalBoxes:
-    """The boxes that this rank holds of a live tensor."""
+    """The boxes of one live tensor that this rank holds, and their memory."""
 
     def __init__(self, call: CallContext, name: str, value: Any) -> None:
         self.is_whole = not (is_dtensor(value) or isinstance(value, Sharded))
@@ -47,6 +51,7 @@ class LocalBoxes:
             self._boxes = [([0] * len(shape), shape, 0, strides)]
 
     def pieces(self, cut: Cut) -> list[_Piece]:
+        """Views of this rank's memory for the parts of `cut` that it holds."""
         pieces = []
         for offset, shape, start, strides in self._boxes:
             if part := cut.within(offset, shape):
@@ -58,7 +63,11 @@ class LocalBoxes:
 
 
 class _JoinedPieces(Adapter):
-    """Several pieces of one saved tensor, which the engine loads into one buffer."""
+    """Loads several pieces of one saved tensor through a buffer.
+
+    A template has only one tensor for each name, so the engine fills the buffer, and `restore`
+    copies each piece to its place.
+    """
 
     def __init__(self, shape: Sequence[int], pieces: list[_Piece], live: list[LocalBoxes]) -> None:
         super().__init__()
@@ -71,6 +80,8 @@ class _JoinedPieces(Adapter):
         dims = range(len(shape))
         cut = [d for d in dims if any(piece.view.shape[d] != shape[d] for piece in pieces)]
         spans = sorted(piece.span(cut[0]) for piece in pieces) if len(cut) == 1 else []
+        # If the pieces are disjoint ranges of one dimension, the buffer is just those ranges.
+        # Otherwise it is the smallest box around all pieces.
         if spans and all(a[1] <= b[0] for a, b in itertools.pairwise(spans)):
             sizes = [piece.view.shape[cut[0]] for piece in pieces]
             buffer = torch.cat([piece.view for piece in pieces], cut[0])
@@ -89,16 +100,20 @@ class _JoinedPieces(Adapter):
         return target
 
     def restore(self, loaded: Any) -> None:
+        # An unchanged version counter means that the load has left the buffer out.
         if self._buffer._version == self._version:
             return
         for piece, part in zip(self._pieces, self._parts, strict=True):
             piece.view.copy_(part)
-        # A rank whose shard is empty has been filled too.
+        # Mark the live tensors as filled, also on a rank whose shard is empty.
         torch.autograd.graph.increment_version([held.local for held in self._live])
 
 
 def target_for(shape: Sequence[int], cuts: Sequence[tuple[LocalBoxes, Cut]]) -> Any:
-    """What stands in a template for the saved tensor of this shape."""
+    """The template's entry for a saved tensor of `shape`.
+
+    `cuts` has each live tensor that takes elements of the saved one, with the cut that it takes.
+    """
     pieces = [piece for held, cut in cuts for piece in held.pieces(cut)]
     if len(cuts) > 1 or len(pieces) > 1:
         return _JoinedPieces(shape, pieces, [held for held, _ in cuts])

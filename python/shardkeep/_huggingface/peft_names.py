@@ -1,4 +1,7 @@
-"""The names and the config under which peft publishes an adapter."""
+"""The tensor names and the config under which peft publishes a fine-tuning adapter, such as LoRA.
+
+In this module "adapter" has peft's meaning. `load` and `export_recipe` call it.
+"""
 
 import copy
 import importlib
@@ -19,12 +22,13 @@ def _is_wrapper(value: object) -> bool:
 
 
 def is_peft(value: Any) -> bool:
-    """A PeftModel, or a transformers model that has been given an adapter by its own methods."""
+    """Whether `value` is a PeftModel, or a transformers model to which an adapter was added."""
     has_adapter = is_transformer(value) and getattr(value, "_hf_peft_config_loaded", False)
     return _is_wrapper(value) or has_adapter
 
 
 def _active(model: Any) -> str:
+    """The name of the model's one active adapter."""
     names = model.active_adapters if _is_wrapper(model) else model.active_adapters()
     if len(names) != 1:
         raise UnsupportedError(f"a folder holds one adapter, and the active ones are {names}")
@@ -32,7 +36,10 @@ def _active(model: Any) -> str:
 
 
 def _prompt_names(adapter: str, shapes: Shapes) -> dict[str, str]:
-    """peft publishes the prompt encoder's output, which is stored only if that is a plain table."""
+    """The names for prompt tuning, where peft publishes the prompt encoder's output.
+
+    That output is a tensor of the model only if the encoder is a plain embedding table.
+    """
     encoder = f"prompt_encoder.{adapter}."
     table = f"{encoder}embedding.weight"
     for name in shapes:
@@ -45,7 +52,10 @@ def _prompt_names(adapter: str, shapes: Shapes) -> dict[str, str]:
 
 
 def adapter_names(model: Any, shapes: Shapes, embeddings: bool | str = "auto") -> dict[str, str]:
-    """The live name for each published one. `embeddings` is peft's `save_embedding_layers`."""
+    """Maps each name that peft would publish to the live tensor's name.
+
+    `embeddings` is passed to peft as `save_embedding_layers`.
+    """
     adapter = _active(model)
     if model.peft_config[adapter].is_prompt_learning:
         return _prompt_names(adapter, shapes)
@@ -70,6 +80,7 @@ def adapter_names(model: Any, shapes: Shapes, embeddings: bool | str = "auto") -
 
 
 def adapter_config(model: Any) -> str:
+    """The text of adapter_config.json, as peft's save_pretrained would write it."""
     config = copy.deepcopy(model.peft_config[_active(model)])
     config.inference_mode = True
     base = model.get_base_model() if _is_wrapper(model) else model

@@ -1,6 +1,7 @@
-"""Stand-ins for tensors, which record where another library's code moves their elements.
+"""Tensors without data, which record where another library's code moves their elements.
 
-They allow only operations that move whole boxes. Any other raises an exception.
+`conversion_tables` and `peft_names` pass them through transformers and peft. They support only
+operations that move whole boxes, such as cat, chunk and transpose. Any other operation raises.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,17 +13,22 @@ Dims = tuple[int, ...]
 
 
 class Cut(NamedTuple):
-    """The box of `size` at `at`, whose elements are those of the tensor `source` from `start`."""
+    """One box of a traced tensor, and where its elements come from.
+
+    The box has the shape `size`, and starts at the index `at` of the traced tensor. Its elements
+    are those of the tensor named `source`, from the index `start`.
+    """
 
     source: str
     start: Dims
     at: Dims
     size: Dims
-    # For each dimension of the box, the source's that runs along it, or -1 if its extent is 1.
+    # For each dimension of the box, the dimension of the source that runs along it. -1 marks a
+    # dimension of size 1 that the source lacks.
     dims: Dims
 
     def within(self, offset: Sequence[int], shape: Sequence[int]) -> "Cut | None":
-        """The part that lies in a box, if any."""
+        """The part of this cut that lies in a box of the traced tensor, or None."""
         at = tuple(map(max, self.at, offset))
         ends = zip(self.at, self.size, offset, shape, at, strict=True)
         size = tuple(min(a + n, b + m) - first for a, n, b, m, first in ends)
@@ -35,16 +41,19 @@ class Cut(NamedTuple):
         return Cut(self.source, tuple(start), at, size, self.dims)
 
     def along_source(self, numbers: Sequence[int]) -> Dims:
-        """The box's extents or strides, for the dimensions of the source."""
+        """Reorders the box's sizes or strides into the order of the source's dimensions."""
         known = dict(zip(self.dims, numbers, strict=True))
         return tuple(known.get(dim, 1) for dim in range(len(self.start)))
 
 
 def _with(numbers: Sequence[int], dim: int, number: int) -> Dims:
+    """A copy of `numbers` with `number` at position `dim`."""
     return (*numbers[:dim], number, *numbers[dim + 1 :])
 
 
 class TracedTensor:
+    """A shape, and the cuts of named source tensors that fill it."""
+
     def __init__(self, shape: Sequence[int], cuts: list[Cut]) -> None:
         self.shape = torch.Size(shape)
         self.ndim = len(shape)
@@ -52,11 +61,12 @@ class TracedTensor:
 
     @classmethod
     def named(cls, name: str, shape: Sequence[int]) -> "TracedTensor":
+        """A traced tensor that is the whole source tensor `name`."""
         zeros = (0,) * len(shape)
         return cls(shape, [Cut(name, zeros, zeros, tuple(shape), tuple(range(len(shape))))])
 
     def is_all_of(self, name: str, shape: Sequence[int]) -> bool:
-        """Whether this is that tensor, with each element in its place."""
+        """Whether this is the source tensor `name` of `shape`, with no element moved."""
         return self.shape == tuple(shape) and all(
             cut.source == name
             and cut.start == cut.at
@@ -68,7 +78,10 @@ class TracedTensor:
         return range(self.ndim)[dim]
 
     def _arranged(self, order: Sequence[int]) -> "TracedTensor":
-        """With these dimensions, where -1 makes a new one. Those left out have the extent 1."""
+        """This tensor with its dimensions in `order`, where -1 adds a dimension of size 1.
+
+        A dimension that `order` leaves out must have size 1.
+        """
 
         def pick(numbers: Sequence[int], new: int) -> Dims:
             return tuple(numbers[dim] if dim >= 0 else new for dim in order)
@@ -82,7 +95,7 @@ class TracedTensor:
     def _shifted(self, dim: int, by: int) -> list[Cut]:
         return [cut._replace(at=_with(cut.at, dim, cut.at[dim] + by)) for cut in self.cuts]
 
-    # The rest means what it does in torch.
+    # The methods below imitate those of torch with the same names.
 
     @classmethod
     def __torch_function__(

@@ -1,6 +1,7 @@
-"""FSDP1, whose parameters are ranges of flat tensors.
+"""Support for FSDP1 (FullyShardedDataParallel), which keeps parameters as ranges of flat tensors.
 
-They are saved and loaded where they lie. Its own state dicts would gather each one first.
+FSDP1's own state dicts would gather each parameter. Shardkeep instead saves and loads the ranges
+where they lie. `Model` uses this module.
 """
 
 from collections import OrderedDict, defaultdict
@@ -25,18 +26,21 @@ _INNER = f"{FSDP1_CHILD}."
 
 
 def _hide_wrapper(_module: nn.Module, values: Any, prefix: str, _metadata: Any) -> None:
+    """A state_dict hook that takes the wrapper's attribute out of the keys."""
     import_module("torch.distributed.utils")._replace_by_prefix(values, prefix + _INNER, prefix)
 
 
 def _show_wrapper(values: Any, prefix: str, *_: Any) -> None:
+    """A load_state_dict pre hook that puts the wrapper's attribute back into the keys."""
     import_module("torch.distributed.utils")._replace_by_prefix(values, prefix, prefix + _INNER)
 
 
 def _put_whole(name: str, whole: Any, _module: nn.Module, values: Any, prefix: str, _: Any) -> None:
+    """A state_dict hook that supplies a gathered parameter."""
     values[prefix + name] = whole
 
 
-# What stands in for a wrapper's own hook in each table.
+# For each hook dict of a wrapper, what `as_modules` puts in place of FSDP1's own hook.
 _HOOKS = {
     "_state_dict_pre_hooks": None,
     "_state_dict_hooks": _hide_wrapper,
@@ -46,7 +50,7 @@ _HOOKS = {
 
 
 def _under_tensor_parallel(member: Member, spec: Any) -> Member:
-    """FSDP1 has flattened the local tensor of a DTensor with this DTensorSpec."""
+    """Corrects a member that FSDP1 made from the local tensor of a DTensor with this `spec`."""
     if not hasattr(spec, "placements"):
         raise UnsupportedError(f"FSDP1 has flattened {member.names[0]!r}, which is no DTensor")
     utilities = import_module("torch.distributed.tensor._utils")
@@ -57,19 +61,21 @@ def _under_tensor_parallel(member: Member, spec: Any) -> Member:
 
 
 class Fsdp1Wrappers:
-    """The FSDP1 wrappers of a model. There may be none."""
+    """The FSDP1 wrappers within one model. False if there are none."""
 
     def __init__(self, modules: Sequence[tuple[str, nn.Module]], plain: PlainNames) -> None:
         kind = if_imported("torch.distributed.fsdp", "FullyShardedDataParallel")
         self._wrappers = {id(m): m for _, m in modules if kind and isinstance(m, kind)}
         self._handles = [(w, w._handle) for w in self._wrappers.values() if w._handle is not None]
+        # The plain names of each module, by the module's id.
         self._paths: defaultdict[int, list[str]] = defaultdict(list)
         for name, module in modules if self._handles else ():
             self._paths[id(module)].append(plain(name))
         if kind is not None:
             self._refuse_inner_modules(modules)
         for _, handle in self._handles:
-            # As before a forward pass, a parameter whose `data` was replaced is written back.
+            # If the program has replaced a parameter's `data`, copy that into the flat tensor, as
+            # FSDP1 does before a forward pass.
             if handle._use_orig_params and handle._writeback_orig_params():
                 handle._use_sharded_views()
 
@@ -77,7 +83,10 @@ class Fsdp1Wrappers:
         return bool(self._wrappers)
 
     def _refuse_inner_modules(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
-        """A module from within a wrapper lacks its parameters, or shows only shards of them."""
+        """Refuses a module that was taken out of its FSDP1 wrapper.
+
+        Such a module lacks its parameters, or shows only this rank's shards of them.
+        """
         wrapped = tuple(f"{n}." if n else "" for n, m in modules if id(m) in self._wrappers)
         for name, module in modules:
             if f"{name}.".startswith(wrapped):
@@ -91,6 +100,7 @@ class Fsdp1Wrappers:
                 )
 
     def stepped(self) -> Iterator[SteppedTensor]:
+        """Yields each flat parameter, or with `use_orig_params` each original parameter."""
         for _, handle in self._handles:
             flat = handle.flat_param
             shard = (flat._local_shard if hasattr(flat, "_local_shard") else flat).detach()
@@ -105,6 +115,7 @@ class Fsdp1Wrappers:
                 yield SteppedTensor(parameter, [whole], shown)
 
     def _member(self, flat: Any, i: int) -> Member:
+        """Describes the `i`th parameter of the flat parameter `flat`."""
         info, place = flat._param_infos[i], flat._shard_param_infos[i]
         holders = [info] + [
             tie
@@ -125,9 +136,10 @@ class Fsdp1Wrappers:
 
     @contextmanager
     def as_modules(self, gathered: tuple[str, ...]) -> Iterator[None]:
-        """Makes state_dict and load_state_dict treat the wrappers as ordinary modules.
+        """Makes state_dict and load_state_dict treat the wrappers as ordinary modules, for a while.
 
-        The program's own hooks stay. state_dict has the parameters under `gathered` whole.
+        FSDP1's hooks are set aside, and the program's own stay. Parameters whose plain names start
+        with a prefix in `gathered` appear whole in state_dict.
         """
         with ExitStack() as stack:
             for module, name, whole in self._gather(gathered):
@@ -143,6 +155,7 @@ class Fsdp1Wrappers:
             yield
 
     def _gather(self, prefixes: tuple[str, ...]) -> list[tuple[Any, str, torch.Tensor]]:
+        """Gathers the parameters under `prefixes`, as (module, name, whole copy). Collective."""
         found = []
         for wrapper, handle in self._handles if prefixes else ():
             flat = handle.flat_param
@@ -158,7 +171,10 @@ class Fsdp1Wrappers:
         return found
 
     def drop_gathered(self) -> None:
-        """After a forward pass, FSDP may keep whole parameters, and would not gather them again."""
+        """Frees the whole parameters that FSDP1 may have kept since a forward pass.
+
+        FSDP1 would otherwise go on using those, and not gather the shards that were just loaded.
+        """
         for wrapper, handle in self._handles:
             gathered = hasattr(handle.flat_param, "_full_param_padded")
             if gathered and handle.uses_sharded_strategy and not handle.needs_unshard():

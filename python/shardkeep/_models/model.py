@@ -1,4 +1,8 @@
-"""A module as one call sees it: its tensors under the plain model's names."""
+"""`Model`, the view of one module that a call works with: its tensors under their plain names.
+
+`_dispatch` makes one for each module in a state. The module adapter takes its state_dict from it,
+and the optimizer adapter the names of parameters.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -19,14 +23,17 @@ from shardkeep._state.markers import Sharded
 
 
 def is_stage(value: object) -> bool:
+    """Whether `value` is a stage of torch.distributed.pipelining."""
     return is_instance(value, "torch.distributed.pipelining.stage", "_PipelineStageBase")
 
 
 def module_of(part: Any) -> nn.Module:
+    """The module to save and load for `part`, which is a module or a pipeline stage."""
     module = strip_framework(part.submod if is_stage(part) else part)
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"a model must be a module or a pipeline stage, not {type_name(part)}")
-    # A wrapper's load_state_dict would pass over that of the module within.
+    # If the wrapped module overrides load_state_dict, use that module. The wrapper's own
+    # load_state_dict would skip the override.
     inner: Any = module
     while name := _wrapped_name(inner):
         inner = getattr(inner, name)
@@ -34,12 +41,15 @@ def module_of(part: Any) -> nn.Module:
 
 
 def _wrapped_name(module: Any) -> str | None:
+    """The attribute that holds the module inside DDP or torch.compile. None for other modules."""
     if isinstance(module, DATA_PARALLEL):
         return DDP_CHILD
     return COMPILE_CHILD if COMPILE_CHILD in module._modules else None
 
 
 class Model:
+    """A module with its wrappers and submodules, inspected once for one call."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.modules = list(module.named_modules(remove_duplicate=False))
@@ -47,13 +57,14 @@ class Model:
         self.fsdp1 = Fsdp1Wrappers(self.modules, self.plain)
 
     def prefix_of(self, path: str) -> str:
-        """What the plain names within the module at this path start with."""
+        """What plain names start with inside the submodule at `path`, such as "layers.0."."""
         return f"{name}." if (name := self.plain(path)) else ""
 
     def state_dict(self) -> dict[str, Any]:
-        """The module's own, but without `flattened`."""
+        """The module's state_dict, without the parameters that are in `flattened`."""
         with self.fsdp1.as_modules(self._gathered):
-            # The program's own code may not expect tensors that need a gradient.
+            # keep_vars gives the parameters themselves and not detached views. But the program's
+            # own hooks may not expect tensors that need a gradient.
             if any(edits_on_save(module) for _, module in self.modules):
                 raw: dict[str, Any] = self.module.state_dict()
             else:
@@ -66,13 +77,13 @@ class Model:
 
     @cached_property
     def _gathered(self) -> tuple[str, ...]:
-        """The prefixes under which the program's own code must see FSDP1's parameters whole."""
+        """The prefixes of submodules whose own state_dict code needs FSDP1's parameters whole."""
         modules = self.modules if self.fsdp1 else ()
         return tuple(self.prefix_of(path) for path, module in modules if edits_on_save(module))
 
     @cached_property
     def flattened(self) -> dict[str, Sharded]:
-        """The parameters that FSDP1 has flattened, as they lie on this rank."""
+        """This rank's shard of each parameter that FSDP1 has flattened, by plain name."""
         parts: dict[str, Sharded] = {}
         for stepped in self.fsdp1.stepped():
             for member in stepped.members:
@@ -82,7 +93,7 @@ class Model:
         return parts
 
     def tensors(self) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
-        """Every parameter and buffer, saved or not, with its plain name and its module."""
+        """Yields (plain name, module, tensor) for each parameter and buffer, saved or not."""
         for path, module in self.modules:
             plain = self.plain(path)
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -91,9 +102,10 @@ class Model:
 
     @cached_property
     def stepped(self) -> dict[int, SteppedTensor]:
-        """By the id of the parameter."""
+        """Every tensor of the model that an optimizer may have been given, by the tensor's id."""
         for _, module in self.modules:
-            # After a forward pass, it may be showing gathered copies.
+            # After a forward pass, an FSDP2 module may hold gathered copies in place of the sharded
+            # parameters that the optimizer knows.
             if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
                 module.reshard()
         flat = {id(stepped.parameter): stepped for stepped in self.fsdp1.stepped()}

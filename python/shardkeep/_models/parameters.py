@@ -1,4 +1,8 @@
-"""The tensors that optimizers step."""
+"""How the tensors that an optimizer steps correspond to the model's named parameters.
+
+Usually a stepped tensor is one parameter. Under FSDP1 it may be a flat tensor that holds ranges of
+several. `Model.stepped` makes these records, and the optimizer adapter saves state by their names.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,27 +16,29 @@ from shardkeep._state.markers import Sharded
 
 @dataclass(frozen=True)
 class Member:
-    """One of the model's parameters, as this rank holds it in a tensor that an optimizer steps."""
+    """One named parameter of the model, as this rank holds it within a SteppedTensor."""
 
-    #: More than one if it is tied.
+    # The parameter's plain names. A tied parameter has several.
     names: list[str]
+    # The shape of the whole parameter.
     shape: Sequence[int]
-    #: Its elements in the stepped tensor, if that is flat, and which of its own is the first.
+    # Under FSDP1, the slice of the stepped tensor that belongs to this parameter. It holds `count`
+    # elements of the flattened parameter, from position `start`.
     elements: slice | None = None
     start: int = 0
     count: int = 0
-    #: Under tensor parallel, the offset and shape of the box that was flattened.
+    # Under FSDP1 with tensor parallelism, the offset and shape of the box that was flattened.
     within: tuple[Sequence[int], Sequence[int]] | None = None
 
     def part_of(self, tensor: torch.Tensor) -> Any:
-        """Its part of the stepped tensor, or of one like that."""
+        """This parameter's part of `tensor`, which is the stepped tensor or a moment of it."""
         if self.elements is None:
             return tensor
         local = tensor.detach().view(-1)[self.elements]
         return Sharded.flat(local, self.shape, self.start, self.within)
 
     def elements_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """Those of the parameter's elements that `elements` has."""
+        """The elements that this rank holds, cut from a value for the whole parameter."""
         if is_dtensor(whole):
             whole = whole.to_local()
         elif self.within is not None:
@@ -42,9 +48,10 @@ class Member:
 
 @dataclass(frozen=True)
 class SteppedTensor:
-    """A tensor that an optimizer may have been given."""
+    """A tensor that an optimizer may have been given, and the named parameters that it holds."""
 
     parameter: torch.Tensor
     members: list[Member]
-    #: For a flat one: its elements on this rank. FSDP may be showing others in `parameter`.
+    # Under FSDP1, this rank's elements. `parameter` cannot be used for those, since FSDP1 may have
+    # pointed it at gathered data.
     shard: torch.Tensor | None = None

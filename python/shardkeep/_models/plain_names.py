@@ -1,4 +1,9 @@
-"""The names that a model's tensors would have without its wrappers."""
+"""Plain names: the names that a model's tensors would have without its wrappers.
+
+Under DDP and torch.compile, "module._orig_mod.head.weight" has the plain name "head.weight".
+Checkpoints use plain names, so that they load under any wrappers. `Model` and the adapters use this
+module.
+"""
 
 from collections.abc import Sequence
 
@@ -15,7 +20,7 @@ DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def key_prefix(path: str) -> str:
-    """What the keys of the module at a path start with. Two wrappers hide their own steps."""
+    """What the state_dict keys start with, for the module at a path from `named_modules`."""
     return "".join(f"{step}." for step in path.split(".") if step and step not in _HIDDEN)
 
 
@@ -24,13 +29,16 @@ def _steps(name: str) -> tuple[str, ...]:
 
 
 def without_wrappers(name: str) -> str:
-    """For a name from a file, where a leading `module` is taken for DDP's."""
+    """The plain form of a name in another tool's file. A leading "module." is taken for DDP's."""
     return ".".join(_steps(name)).removeprefix(f"{DDP_CHILD}.")
 
 
 class PlainNames:
+    """A function from a live model's module paths and state_dict keys to their plain names."""
+
     def __init__(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
-        # Any module may have a child named `module`, so these are known by their types.
+        # The paths of the modules inside DDP wrappers. The wrappers are found by type, since any
+        # module may have an ordinary child named "module".
         self._inner = {(*_steps(n), DDP_CHILD) for n, m in modules if isinstance(m, DATA_PARALLEL)}
 
     def __call__(self, name: str) -> str:

@@ -1,6 +1,8 @@
-"""Objects that hold tensors and are no dict, list or tuple. Each is saved as the map of its parts.
+"""Saves and rebuilds composites: objects that hold tensors but are no dict, list or tuple.
 
-Where a mapping would not do in its place, the map also has a `Composite` under `CLASS_KEY`.
+Examples are a dataclass with a tensor field, a deque of tensors and a sparse tensor. Each is saved
+as a map of its parts. If a load needs more than the parts to rebuild the object, the map also has a
+`Composite` tag under `CLASS_KEY`. `_dispatch` and the optimizer adapter call this module.
 """
 
 import argparse
@@ -19,6 +21,7 @@ from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable
 
 _COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
 _COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
+# For each sparse layout, by name: the layout, and the methods that return its parts.
 _SPARSE = {
     "torch.sparse_coo": (torch.sparse_coo, ("_indices", "_values")),
     "torch.sparse_csr": (torch.sparse_csr, _COMPRESSED_ROWS),
@@ -26,16 +29,18 @@ _SPARSE = {
     "torch.sparse_csc": (torch.sparse_csc, _COMPRESSED_COLUMNS),
     "torch.sparse_bsc": (torch.sparse_bsc, _COMPRESSED_COLUMNS),
 }
+# The `Composite.kind` of a tensor subclass.
 SUBCLASS_KIND = "tensor"
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
 
 
 def is_sparse_or_quantized(value: object) -> bool:
-    """Whether it is a sparse or a quantized tensor, whose parts a load cannot fill in place."""
+    """Whether `value` is a sparse or quantized tensor, which a load cannot fill in place."""
     return isinstance(value, torch.Tensor) and (value.is_quantized or str(value.layout) in _SPARSE)
 
 
 def _tensor_parts(tensor: torch.Tensor) -> dict[Any, Any]:
+    """The dense tensors that make up a sparse or quantized tensor, and its tag."""
     tensor, shape = tensor.detach(), list(tensor.shape)
     if not tensor.is_quantized:
         layout = str(tensor.layout)
@@ -58,7 +63,7 @@ def _sparse(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
     layout, names = _SPARSE[tag.name]
     shape, coalesced = tag.details
     given = [parts[name.lstrip("_")] for name in names]
-    # An index out of range would be a write out of bounds later.
+    # Check the invariants, since an index out of range would later write out of bounds.
     if layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(
             given[0], given[1], shape, is_coalesced=coalesced, check_invariants=True
@@ -77,13 +82,18 @@ def _quantized(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
 
 
 def _own_entries(value: object) -> Any:
+    """The mapping that holds the contents of a Namespace or a Mapping. None for other values."""
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
     return value if isinstance(value, Mapping) and not is_config(value) else None
 
 
 def numbered_parts(value: Any) -> dict[Any, Any] | None:
-    """The parts of a deque, or of a dict with other keys than strings and integers."""
+    """The items by position, and a tag, of a deque or of a dict whose keys a checkpoint lacks.
+
+    A checkpoint's keys are strings and integers, so the tag carries other keys, such as tuples.
+    None for any other value.
+    """
     if type(value) is collections.deque:
         return dict(enumerate(value)) | {CLASS_KEY: Composite("deque", "", value.maxlen)}
     if type(value) is dict and not all(type(key) in (str, int) for key in value):
@@ -92,12 +102,13 @@ def numbered_parts(value: Any) -> dict[Any, Any] | None:
 
 
 def parts_of(value: Any, loads: bool) -> Any:
-    """The mapping with the parts of a value that may hold tensors, or None.
+    """The map of parts of a value that may hold tensors. None if it is saved or replaced whole.
 
-    A template's has no class, since the value may have been saved as a dict.
+    With `loads` the map is a template, and has no tag, since the value may have been saved as a
+    plain dict.
     """
     if type(value) in (dict, collections.deque):
-        # A load replaces it, since the saved one may have other items.
+        # A load replaces such a container whole, since the saved one may have other items.
         parts = None if loads else numbered_parts(value)
         if holds_live_parts(parts):
             raise UnsupportedError(
@@ -121,7 +132,10 @@ def parts_of(value: Any, loads: bool) -> Any:
 
 
 def compose(entries: dict[Any, Any], classes: user_classes.KnownClasses) -> Any:
-    """The object that a saved map stands for, or the map if the program lacks its class."""
+    """Rebuilds the object that a loaded map stands for, by the map's tag.
+
+    If the program lacks the object's class, the result is a plain dict or tuple.
+    """
     tag = entries.get(CLASS_KEY)
     if not isinstance(tag, Composite):
         return entries
@@ -148,7 +162,10 @@ def compose(entries: dict[Any, Any], classes: user_classes.KnownClasses) -> Any:
 
 
 def refill(old: Any, new: Any) -> Any:
-    """What takes the place of `old` in a template, where `new` was saved."""
+    """Returns what replaces the state's value `old`, now that `new` has been loaded for it.
+
+    Where possible that is `old` itself with the new contents, since the program may refer to it.
+    """
     are_packed = is_sparse_or_quantized(old) and is_sparse_or_quantized(new)
     if are_packed and (old.layout, old.dtype) == (new.layout, new.dtype):
         if old.shape != new.shape:
@@ -169,11 +186,13 @@ def refill(old: Any, new: Any) -> Any:
 
 
 def unflatten(kind: Any, parts: Mapping[str, Any], context: Any, shape: Sequence[int]) -> Any:
+    """Builds a tensor of the subclass `kind` from what its `__tensor_flatten__` gave."""
     strides = torch.empty(shape, device="meta").stride()
     return kind.__tensor_unflatten__(dict(parts), context, torch.Size(shape), strides)
 
 
 def tensor_class_of(tag: Composite, classes: user_classes.KnownClasses) -> Any:
+    """The tensor subclass that `tag` names, or None if the program has no such class."""
     kind = classes.find(tag.name)
     is_fit = kind and issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
     return kind if is_fit else None
@@ -182,7 +201,10 @@ def tensor_class_of(tag: Composite, classes: user_classes.KnownClasses) -> Any:
 def join_subclass(
     tag: Composite, parts: Mapping[str, Any], classes: user_classes.KnownClasses
 ) -> Any:
-    """None if the program lacks its class, or if the parts are those of a sharded tensor."""
+    """Rebuilds a whole tensor subclass from its loaded parts.
+
+    None if the program lacks the class, or if the tensor was saved sharded.
+    """
     kind = tensor_class_of(tag, classes)
     if kind is None or tag.details["sharded"] is not None:
         return None

@@ -1,4 +1,8 @@
-"""What the adapters of one call share."""
+"""The context that the adapters of one call share.
+
+`_dispatch.Call` extends it. Adapters know only this base class, so they do not import the module
+that chooses among them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +15,21 @@ from shardkeep._values.user_classes import KnownClasses
 
 
 class CallContext:
+    """What lasts for one public call, and is shared by all the objects in its state."""
+
     def __init__(self, ranks: Ranks, device: Any) -> None:
         self._ranks = ranks
         self.classes = KnownClasses()
         self.materializer = Materializer(device)
+        # Work to do once every object is restored, such as a scheduler setting its rates.
         self.after_load: list[Callable[[], None]] = []
-        # By the id of each optimizer that an adapter has loaded, whether it has got its rates.
+        # For each optimizer that was loaded, by id: whether its learning rates were loaded too.
         self.has_rates: dict[int, bool] = {}
+        # The optimizers whose next step must wait for this deferred save.
         self.deferred_optimizers: list[Any] = []
+        # The dotted names of parameters and buffers that the load has left without memory.
         self.unfilled: list[str] = []
 
     def placing(self, spec: Any) -> core.Placing:
+        """The engine's form of a DTensor's `_spec`, on the ranks of this call."""
         return placing(spec, self._ranks)

@@ -1,4 +1,7 @@
-"""torch's distributed tensors and tensor subclasses."""
+"""Describes DTensors and tensor subclasses in the engine's terms.
+
+`_dispatch` and the adapters call this module.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +19,11 @@ from shardkeep._state.markers import Sharded
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that has the elements of one of a subclass. None if it is made of several."""
+    """The ordinary tensor that holds the elements of `tensor`, which may be a wrapper subclass.
+
+    None if the subclass is made of several tensors or stores another shape or dtype, as a quantized
+    weight with its scales does.
+    """
     if is_lazy(tensor):
         raise ArgumentError("the tensor is lazy, and has no shape yet")
     if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
@@ -41,7 +48,7 @@ def _placement(placement: Any) -> core.Placement:
 
 
 def placing(spec: Any, ranks: Ranks) -> core.Placing:
-    """The layout of a DTensorSpec."""
+    """Translates a DTensorSpec's mesh and placements for the engine."""
     mesh, placements = spec.mesh, spec.placements
     order = getattr(spec, "shard_order", None)
     if order is not None and order != spec.compute_default_shard_order(placements):
@@ -50,7 +57,9 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
     names = list(mesh.mesh_dim_names or [])
     rank = ranks.communicator.rank
 
-    # A sub-mesh with all its siblings in the root mesh, or failing that by itself.
+    # Describe a sub-mesh together with its siblings in the root mesh, if they are all in the call.
+    # With tensor parallelism on a (dp, tp) mesh, for example, each dp group has its own tp mesh.
+    # The extra axis tells the engine that the groups should hold the same values.
     with torch.device("cpu"):
         own = mesh.mesh
         family = mesh._layout.remap_to_tensor(mesh._rank_map) if hasattr(mesh, "_rank_map") else own
@@ -65,6 +74,8 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
                 rank,
                 True,
             )
+    # Otherwise describe the mesh alone. The last argument says whether its ranks are numbered as in
+    # the call, or are the global ranks of torch.distributed.
     members = own.flatten().tolist()
     if ranks.of_global.keys() == set(members) or (
         family.numel() == own.numel() and ranks.of_global.keys() >= set(members)
@@ -75,10 +86,12 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
 
 
 def empty_shard(shape: Sequence[int], dtype: torch.dtype) -> Sharded:
+    """A shard with no elements, for a rank that names a tensor but holds none of it."""
     nothing = [0] * len(shape)
     return Sharded(torch.empty(nothing, dtype=dtype, device="cpu"), shape, nothing)
 
 
 def dtensor_like(like: Any, local: torch.Tensor) -> Any:
+    """A DTensor with the mesh, placements and shape of `like`, around the tensor `local`."""
     mesh, placements = like.device_mesh, like.placements
     return type(like).from_local(local, mesh, placements, shape=like.shape, stride=like.stride())

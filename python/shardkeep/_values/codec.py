@@ -1,4 +1,10 @@
-"""Plain values of Python's own types, each as a name and parts. docs/format.md lists them."""
+"""Encodes plain values, such as sets, dates and NumPy arrays, without pickle.
+
+A value becomes the name of its type and a list of simpler parts: 1+2j becomes ("complex", [1.0,
+2.0]). The extension handles None, numbers, strings, bytes, lists, tuples and ordinary dicts itself,
+and calls a `ValueCodec` for the rest. To support another type, add a row to `_CODECS` and to the
+list in docs/format.md.
+"""
 
 import argparse
 import collections
@@ -27,9 +33,9 @@ from shardkeep._values.user_classes import FAMILIES, KnownClasses, from_pickled,
 _PICKLE = "pickle"
 _OPAQUE = "opaque"
 _OMEGACONF = "OmegaConf"
-# The key under which the map of an object's parts has its `Composite`.
+# The key of the `Composite` tag, in the map of an object's parts.
 CLASS_KEY = "__class__"
-# What a defaultdict may make its values with.
+# The default factories that a saved defaultdict may have, by name.
 _FACTORIES: dict[str, Any] = {
     getattr(kind, "__name__", "None"): kind
     for kind in (None, bool, int, float, str, bytes, list, tuple, set, dict)
@@ -51,7 +57,11 @@ class Opaque:
 
 @dataclass(frozen=True)
 class Composite:
-    """What an object that is saved as a map of tensors is. docs/format.md lists the kinds."""
+    """The tag that says which object a saved map of parts stands for.
+
+    `kind` is a family such as "dataclass" or "sparse", `name` is the class, layout or dtype, and
+    `details` is whatever else that kind needs. docs/format.md lists the kinds.
+    """
 
     kind: str
     name: str
@@ -60,16 +70,21 @@ class Composite:
 
 @dataclass(frozen=True)
 class Unrestorable:
-    """Marks a live object in a place where a load will have no such object to fill."""
+    """Wraps a live object, such as a generator, that lies inside an optimizer's state.
+
+    A fresh optimizer has no such object for a load to fill, so only pickle can save it.
+    """
 
     value: Any
 
 
 class _CannotEncode(Exception):
-    """The value is of a known type, and yet cannot be taken apart."""
+    """Raised for a value that only pickle could save. The message describes the value."""
 
 
 class _Codec(NamedTuple):
+    """One type's encoding: `parts(value)` takes a value apart, and `make(*parts)` rebuilds it."""
+
     name: str
     kind: type
     parts: Callable[[Any], Sequence[Any]]
@@ -81,7 +96,7 @@ def _pairs(mapping: Any) -> list[Any]:
 
 
 def _members(members: Any) -> list[Any]:
-    # Ranks iterate over an equal set in different orders.
+    # Sort, because ranks iterate over equal sets in different orders, and must save equal bytes.
     return [sorted(members, key=repr)]
 
 
@@ -93,6 +108,7 @@ def _defaultdict_parts(mapping: Any) -> list[Any]:
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """The torch dtype with a saved name, such as "bfloat16"."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise UnsupportedError(f"this release of torch has no dtype {name!r}")
@@ -103,14 +119,15 @@ def _numpy_parts(value: Any) -> list[Any]:
     if value.dtype.hasobject:
         raise _CannotEncode(f"a NumPy array of dtype {value.dtype}")
     description = import_module("numpy.lib.format").dtype_to_descr(value.dtype)
-    # The extension takes a memoryview for bytes, and reads a large one where it is.
+    # Avoid copying the array: the extension saves a memoryview as bytes, and reads a large one in
+    # place.
     in_place = value.ndim > 0 and value.nbytes > 0 and value.flags.c_contiguous
     data = value.reshape(-1).view("u1").data if in_place else value.tobytes()
     return [description, value.shape, data]
 
 
 def _writable(data: object) -> bytearray:
-    """The extension gives a bytearray of their own to the types that can keep it."""
+    """Loaded bytes as a bytearray. The extension may already have made one, to spare a copy."""
     if not isinstance(data, bytes | bytearray):
         raise ValueError("its contents are not bytes")
     return data if isinstance(data, bytearray) else bytearray(data)
@@ -164,7 +181,8 @@ _CODECS = [
         "Fraction",
         fractions.Fraction,
         lambda ratio: ratio.as_integer_ratio(),
-        # With one part, it would parse text, whose exponent can take any time.
+        # Insist on two parts. Given one, Fraction would parse text, and a huge exponent in a
+        # damaged file could take any amount of time.
         lambda numerator, denominator: fractions.Fraction(numerator, denominator),
     ),
     _Codec("UUID", uuid.UUID, lambda value: [str(value)], uuid.UUID),
@@ -199,6 +217,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {codec.name: codec.make for codec in _C
 
 
 def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
+    """The type name and the parts of a plain value."""
     if isinstance(value, Unrestorable):
         raise _CannotEncode(f"in an optimizer, a {type_name(value.value)}")
     if codec := _BY_KIND.get(type(value)):
@@ -217,6 +236,8 @@ def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
 
 
 def _make(name: str, parts: Sequence[Any], classes: KnownClasses) -> Any:
+    """Rebuilds a value from its type name and parts."""
+    # For an object from another tool's pickle, the parts are its class and its contents.
     if name == _OPAQUE and len(parts) > 1:
         kind = classes.find_pickled(parts[0])
         return Opaque(parts[0]) if kind is None else from_pickled(kind, *parts[1:])
@@ -228,6 +249,8 @@ def _make(name: str, parts: Sequence[Any], classes: KnownClasses) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that notices a sharded DTensor, of which it can pickle only this rank's shard."""
+
     has_shards = False
 
     def reducer_override(self, value: Any) -> Any:
@@ -237,22 +260,26 @@ class _Pickler(pickle.Pickler):
 
 
 class ValueCodec:
-    """Encodes and decodes the values of one call."""
+    """Encodes and decodes the plain values of one call. The extension has it as `call.values`."""
 
     def __init__(self, allow_pickle: bool, classes: KnownClasses, rank: str) -> None:
-        """`rank` names this rank and the size of its job."""
+        """`rank` is a text such as "rank 1 of 4", which marks a pickle that holds shards."""
         self._allow_pickle = allow_pickle
         self._classes = classes
         self._rank = rank
         self._trusted_calls: set[str] = set()
 
     def meet(self, value: Any) -> None:
-        """Notes what a template has, which a saved value may then have too."""
+        """Records a value of the state that is loaded into, as something the program trusts.
+
+        A saved value may then have its class, or make the same calls of OmegaConf resolvers.
+        """
         self._classes.meet(value)
         if is_config(value) and value._get_parent() is None:
             self._trusted_calls |= resolver_calls(container_of(value))
 
     def encode(self, value: Any) -> tuple[str, Sequence[Any]]:
+        """The type name and the parts of `value`. Falls back on pickle if that is allowed."""
         try:
             return _take_apart(value)
         except _CannotEncode as unfit:
@@ -268,7 +295,11 @@ class ValueCodec:
         return _PICKLE, [stream.getvalue(), *[self._rank] * pickler.has_shards]
 
     def vet(self, name: str, about: str, parts: int) -> None:
-        """Refuses a pickled or opaque value that cannot be handed over. `about` is its text."""
+        """Refuses a pickled or opaque value that cannot be loaded, before anything changes.
+
+        `name` is the value's type name, and `parts` its number of parts. `about` is the class of an
+        opaque value, or the rank that saved a pickle with shards.
+        """
         if name == _PICKLE and not self._allow_pickle:
             raise ArgumentError(
                 "it was saved with pickle, which can run any code when it is loaded. If you trust "
@@ -287,6 +318,7 @@ class ValueCodec:
             )
 
     def decode(self, name: str, parts: Sequence[Any]) -> Any:
+        """Rebuilds the value that `encode` took apart."""
         if name == _PICKLE:
             self.vet(name, parts[1] if parts[1:] else "", len(parts))
             return pickle.loads(parts[0])

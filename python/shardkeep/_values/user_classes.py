@@ -1,7 +1,9 @@
-"""Values of the program's own classes: dataclasses, enums, named tuples and simple subclasses.
+"""Saves values of the program's own classes, without pickle.
 
-A checkpoint names the class, and that name is looked up only among the classes that the program
-has already. Where there is none, a plain value stands in, which `adopt` gives a template's type.
+There are four families: dataclasses, enums, named tuples and simple subclasses of built-in types. A
+checkpoint names a value's class, and a load looks that name up only among the classes that the
+program already has, so it never imports anything. If the class is not there, a plain substitute is
+loaded, such as a dict for a dataclass. `codec` and `_state.composites` call this module.
 """
 
 import dataclasses
@@ -11,19 +13,21 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# A subclass of one of these is saved as a value of the base, and its attributes.
+# A simple subclass derives from one of these. It is saved as a value of that base, plus its
+# attributes.
 _BASES = (str, bytes, int, float, list, tuple, dict, set, frozenset)
 
 
 def name_of(kind: type) -> str:
+    """The name under which a class is saved, such as "train.config:Config"."""
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _family_of(kind: type) -> str | None:
-    """The type under which the instances of a class are saved, if they can be."""
+    """The family of a class, or None if its instances cannot be saved without pickle."""
     if issubclass(kind, enum.Enum):
         return "enum"
-    # To drop an instance that a file has filled would run the class's code on that data.
+    # A `__del__` would run the class's code on data from a file, when the instance is dropped.
     if hasattr(kind, "__del__"):
         return None
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
@@ -35,7 +39,7 @@ def _family_of(kind: type) -> str | None:
 
 
 def _is_python(kind: type) -> bool:
-    """Whether a `class` statement made it, so that all its state is in attributes."""
+    """Whether `kind` is written in Python, so that it keeps all its state in attributes."""
     heap_type, immutable_type = 1 << 9, 1 << 8
     has_native_new = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
     return kind.__flags__ & (heap_type | immutable_type) == heap_type and not has_native_new
@@ -46,6 +50,7 @@ def _has_no_native_base(kind: type) -> bool:
 
 
 def family_of(value: object) -> str | None:
+    """ "dataclass", "enum", "namedtuple" or "subclass". None for a value of any other class."""
     return _family_of(type(value))
 
 
@@ -54,10 +59,11 @@ def _base_of(kind: type) -> Any:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots, or the fields of a named tuple."""
+    """The attributes in `value`'s `__dict__` and slots, or the fields of a named tuple."""
     if family_of(value) == "namedtuple":
         return dict(zip(value._fields, value, strict=True))
-    # Some dicts are their own `__dict__`, and some answer for any attribute.
+    # Bypass `__getattr__`, which some dict subclasses answer for any name. Others are their own
+    # `__dict__`, and so have items but no attributes.
     own = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
     found = {} if own is value else dict(own)
     found.pop("__orig_class__", None)
@@ -69,7 +75,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _with_attributes(value: Any, attributes: Mapping[str, Any]) -> Any:
-    """Goes past `__setattr__` and properties, as pickle does."""
+    """Sets attributes on `value` and returns it. Bypasses `__setattr__` and properties."""
     for name, attribute in attributes.items():
         if name.startswith("__") and name.endswith("__"):
             continue
@@ -87,6 +93,7 @@ def copy_with(value: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def take_apart(value: Any) -> tuple[str, list[Any]] | None:
+    """The family and the parts of `value`, with its class's name first. None without a family."""
     kind = type(value)
     family = _family_of(kind)
     if family == "enum":
@@ -94,7 +101,7 @@ def take_apart(value: Any) -> tuple[str, list[Any]] | None:
         return family, [name_of(kind), member, value.value]
     if family == "subclass":
         base = _base_of(kind)
-        # The base's own method, since a subclass may show another value.
+        # Call str's own method, since a subclass may override `__str__` to show other text.
         plain = str.__str__(value) if base is str else base(value)
         is_own_dict = base is dict and kind.__dictoffset__ and vars(value) is value
         return family, [name_of(kind), plain, None if is_own_dict else attributes_of(value)]
@@ -102,7 +109,7 @@ def take_apart(value: Any) -> tuple[str, list[Any]] | None:
 
 
 def _dataclass(kind: Any, attributes: Mapping[str, Any]) -> Any:
-    """A field that the class has gained since the save gets its default."""
+    """Makes a dataclass without `__init__`. A field added since the save gets its default."""
     value = object.__new__(kind)
     for field in dataclasses.fields(kind):
         if field.name not in attributes and field.default is not dataclasses.MISSING:
@@ -124,6 +131,10 @@ def _enum(kind: Any, member: str | None, value: Any) -> Any:
 
 
 def _subclass(kind: Any, plain: Any, attributes: Mapping[str, Any] | None) -> Any:
+    """Makes a simple subclass without its `__init__`.
+
+    None for `attributes` means a dict that is its own `__dict__`.
+    """
     base = _base_of(kind)
     value = base.__new__(kind, plain)
     if base in (list, dict, set):
@@ -143,23 +154,27 @@ FAMILIES = _MAKERS.keys()
 
 
 def _plain_substitute(family: str, parts: Sequence[Any]) -> Any:
+    """The plain value that is loaded when the program lacks the saved class."""
     if family == "namedtuple":
         return tuple(parts[0].values())
     return parts[1] if family == "enum" else parts[0]
 
 
 class KnownClasses:
-    """The classes that one call may make instances of."""
+    """The classes of which one call may make instances."""
 
     def __init__(self) -> None:
         self._met: dict[str, type] = {}
 
     def meet(self, value: object) -> None:
-        """A template's class counts even if no module has it, as with one made in a function."""
+        """Adds the class of a value in the state, which may be local to a function."""
         self._met.setdefault(name_of(type(value)), type(value))
 
     def find(self, name: str) -> Any:
-        """None unless the program has it. No import runs, and no module's `__getattr__`."""
+        """The class with a saved name, or None if the program does not have it.
+
+        The search imports nothing, and does not call a module's `__getattr__`.
+        """
         if name in self._met:
             return self._met[name]
         module, _, qualified = name.partition(":")
@@ -169,13 +184,17 @@ class KnownClasses:
         return found if isinstance(found, type) else None
 
     def make(self, family: str, name: str, *parts: Any) -> Any:
+        """Rebuilds a value that `take_apart` saved, or its plain substitute."""
         kind = self.find(name)
         if kind is None or _family_of(kind) != family:
             return _plain_substitute(family, parts)
         return _MAKERS[family](kind, *parts)
 
     def find_pickled(self, dotted: str) -> Any:
-        """The class that another tool's pickle names, if its instances need none of its code."""
+        """The class that another tool's pickle names, such as "train.Config".
+
+        None if the program lacks the class, or if unpickling it would need the class's own code.
+        """
         steps = dotted.split(".")
         names = (f"{'.'.join(steps[:i])}:{'.'.join(steps[i:])}" for i in range(1, len(steps)))
         kind = next(filter(None, map(self.find, names)), None)
@@ -189,14 +208,20 @@ class KnownClasses:
 
 
 def from_pickled(kind: Any, arguments: Any, state: Any, items: Any, pairs: Any) -> Any:
-    """An instance of a class from `find_pickled`, from what a pickle has of it."""
+    """Makes an instance of a class from `find_pickled`, without running the class's code.
+
+    The other arguments are what the pickle has: the constructor's arguments, the state for
+    `__setstate__`, the items of a list, and the pairs of a dict.
+    """
     family = _family_of(kind)
     if family == "enum":
         return kind(*arguments)
     if family == "namedtuple":
-        # Protocol 1 has the items as one tuple.
+        # Pickle's protocol 1 passes all the fields as one tuple.
         values = arguments if len(arguments) == len(kind._fields) else arguments[0]
         return _namedtuple(kind, dict(zip(kind._fields, values, strict=True)))
+    # A class with slots is pickled as (attributes, slots), and a frozen dataclass with slots as a
+    # list of its fields.
     if isinstance(state, tuple):
         state = (state[0] or {}) | state[1]
     elif isinstance(state, list):
@@ -207,7 +232,11 @@ def from_pickled(kind: Any, arguments: Any, state: Any, items: Any, pairs: Any) 
 
 
 def adopt(old: Any, new: Any) -> Any:
-    """What takes the place of a template's value, when `new` is an instance or a stand-in."""
+    """Returns what replaces the state's value `old`, now that `new` has been loaded for it.
+
+    A plain substitute gets the class of `old`: for example, a loaded dict fills the dataclass that
+    the state has in its place.
+    """
     kind, family = type(old), family_of(old)
     if family == "dataclass" and (type(new) is dict or family_of(new) == family):
         own = attributes_of(old)
@@ -215,7 +244,7 @@ def adopt(old: Any, new: Any) -> Any:
         given = {k: v if own.get(k) is v else adopt(own.get(k), v) for k, v in given.items()}
         if kind.__dataclass_params__.frozen and type(new) is not dict:
             return _dataclass(kind, own | given)
-        # The trainer holds on to it, as it does to a dict.
+        # Update the dataclass in place, since the trainer may hold a reference to it.
         return _with_attributes(old, given)
     if family == "namedtuple" and type(new) is dict:
         return _namedtuple(kind, attributes_of(old) | new)

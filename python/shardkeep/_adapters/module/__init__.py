@@ -1,0 +1,1 @@
+"""Saving and loading an `nn.Module`. `adapter` is the entry point."""

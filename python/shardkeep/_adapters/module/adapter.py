@@ -1,4 +1,8 @@
-"""Modules in a state: one model, or several parts of one."""
+"""The adapter for a model: one module, or the several parts of a ModelState.
+
+`_dispatch` makes one for each model in a state. A save is the state_dict under plain names. A load
+needs more care, which is in `load`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +20,7 @@ from shardkeep._versions import notes_of
 
 
 def _merge(whole: dict[str, Any], part: dict[str, Any]) -> None:
+    """Adds one part's entries to `whole`. Two parts may share a name only for the same tensor."""
     for name, value in part.items():
         if whole.setdefault(name, value) is not value:
             raise ArgumentError(
@@ -24,6 +29,8 @@ def _merge(whole: dict[str, Any], part: dict[str, Any]) -> None:
 
 
 class ModelAdapter(Adapter):
+    """Saves and loads `models` as one model, whose dotted name in the state is `name`."""
+
     def __init__(self, call: CallContext, name: str, models: Sequence[Model]) -> None:
         super().__init__()
         self._call = call
@@ -32,6 +39,7 @@ class ModelAdapter(Adapter):
         self._loads: list[ModuleLoad] = []
 
     def _name_buffers(self) -> None:
+        """Tells the engine which keys are buffers, whose copies may differ between ranks."""
         self.remarks.buffers = [
             dotted(model.plain(path), name)
             for model in self._models
@@ -46,7 +54,8 @@ class ModelAdapter(Adapter):
             raw = model.state_dict()
             own = {model.plain(key): value for key, value in raw.items() if not is_lazy(value)}
             _merge(whole, own | model.flattened)
-            # A wrapper comes before the module that it shares a plain name with.
+            # A wrapper and the module inside it have one plain name. The inner module comes later
+            # in `_metadata`, so its version wins.
             metadata |= {model.plain(k): v for k, v in getattr(raw, "_metadata", {}).items()}
         self.remarks.notes = notes_of(metadata) if metadata else []
         self._name_buffers()

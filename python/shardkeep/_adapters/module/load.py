@@ -1,8 +1,9 @@
-"""One model's part in a load.
+"""Loads one module, with the result that its own load_state_dict would give.
 
-Its tensors are filled in place, unless the program has code that sees the saved values first: a
-load hook, or an override. The values under such a module go into new tensors, with the saved keys
-that the module lacks, and load_state_dict decides what becomes of them.
+Tensors are filled in place, unless the program has code that sees the saved values first: a load
+hook, or an override. The values under such a submodule are read into new tensors, along with the
+saved keys that the submodule lacks, and load_state_dict decides what becomes of them.
+`ModelAdapter` makes a `ModuleLoad` for each part of a model.
 """
 
 import inspect
@@ -33,6 +34,11 @@ from shardkeep._versions import saved_metadata
 
 
 class ModuleLoad:
+    """The load of one module. Making it builds `template`, and `restore` finishes the load.
+
+    All names are plain names, except where a method speaks of state_dict keys.
+    """
+
     def __init__(
         self, call: CallContext, model: Model, saved: core.Saved, remarks: Remarks
     ) -> None:
@@ -41,17 +47,23 @@ class ModuleLoad:
         self._remarks = remarks
         self._saved = {tensor.name: tensor for tensor in saved.tensors()}
         raw = model.state_dict()
+        # For each name: its key in the module's state_dict, its value there, and the parameter or
+        # buffer itself.
         self._keys = {model.plain(key): key for key in raw}
         self._own = {name: raw[key] for name, key in self._keys.items()} | model.flattened
         self._live = {name: tensor for name, _, tensor in model.tensors()}
-        # By plain name, the path of the module within all its wrappers.
+        # The path of each submodule, including its wrappers, by plain name.
         self._paths = {model.plain(path): path for path, _ in model.modules}
         self._find_own_code(saved, getattr(raw, "_metadata", {}))
+        # The meta and lazy tensors that are loaded through a stand-in of the materializer.
         self._stood_in: dict[str, torch.Tensor] = {}
-        # The new tensors, each with the version that it has until it is filled.
+        # The names that are read into new tensors, each with that tensor's version counter before
+        # the load.
         self._fresh: dict[str, int] = {}
-        # The names that load_state_dict is to find missing, or else to forgive.
+        # The names that were not saved and are left out of the template. load_state_dict reports
+        # them missing, unless the program's code forgives that.
         self._omitted: set[str] = set()
+        # The saved keys that no module has, which are loaded for the program's code to look at.
         self._spare: list[Any] = []
         self._builders: dict[str, TemplateBuilder] = {}
 
@@ -71,6 +83,11 @@ class ModuleLoad:
         self.template |= self._translated
 
     def _find_own_code(self, saved: core.Saved, live: Mapping[str, Any]) -> None:
+        """Finds the submodules in which the program's own code takes part in a load.
+
+        `_edited` gets the prefixes under which that code may change values. `_judged` gets those,
+        and the prefixes under which it may forgive missing or unexpected keys.
+        """
         model = self._model
         theirs = saved_metadata(saved, self._paths)
         self._metadata = OrderedDict(live)
@@ -85,7 +102,7 @@ class ModuleLoad:
                 judged.append(model.prefix_of(path))
         self._edited = tuple(edited)
         self._judged = (*edited, *judged)
-        # A tied tensor is filled in place under all its names, or under none.
+        # A tied tensor that is edited under one name counts as edited under all its names.
         live_tensors = self._live.items() if edited else ()
         self._edited_ids = {id(t) for name, t in live_tensors if name.startswith(self._edited)}
 
@@ -93,6 +110,7 @@ class ModuleLoad:
         return name.startswith(self._edited) or id(self._live.get(name)) in self._edited_ids
 
     def _in_place(self, name: str, value: Any) -> Any:
+        """The tensor to fill for `name`: the live `value`, or a stand-in if that has no memory."""
         tensor, saved = self._live.get(name), self._saved.get(name)
         if tensor is None or isinstance(value, Sharded):
             return value
@@ -103,6 +121,7 @@ class ModuleLoad:
         return self._call.materializer.add(tensor, shape, zeros=bool(saved and saved.may_resize))
 
     def _follow(self, name: str, saved: core.Saved) -> None:
+        """Adjusts the template for extra state, or for a name that the program's code handles."""
         is_extra, is_judged = name.endswith(EXTRA_STATE), name.startswith(self._judged)
         if not (is_extra or is_judged or self._is_edited(name)) or saved.leaves_out(name):
             return
@@ -124,11 +143,16 @@ class ModuleLoad:
                 self.template[name], self._fresh[name] = fresh, version_of(fresh)
 
     def _is_saved_as_tied(self, name: str) -> bool:
+        """Whether the tensor called `name` was saved under any of its names."""
         tensor = self._live.get(name)
         return any(other is tensor and twin in self._saved for twin, other in self._live.items())
 
     def _new_tensor(self, own: Any, tensor: core.SavedTensor, saved: core.Saved) -> Any:
-        """Like torch.load's with map_location="cpu". None where only the live one will do."""
+        """A tensor to read a saved value into, as torch.load(map_location="cpu") would give it.
+
+        For a DTensor it is sharded like `own`. None if the live tensor must be filled in place
+        after all, as for a resize or a quantized tensor.
+        """
         if not issubclass(type(own), torch.Tensor | Sharded) or tensor.may_resize:
             return None
         local = local_of(own)
@@ -143,7 +167,10 @@ class ModuleLoad:
             return torch.empty(own.shape if fits else tensor.shape, dtype=dtype, device="cpu")
 
     def ask_for_spare(self, saved: core.Saved, wanted: Mapping[str, Any]) -> None:
-        """The saved keys that no model has, where the program's code may know what they are."""
+        """Asks for the saved keys that are not in `wanted`, if the program's code may use them.
+
+        A load hook may, for example, rename the key of an older version of the module.
+        """
         if not self._judged:
             return
         keys = dict.fromkeys(steps[0] for steps, _ in saved.leaves() if steps)
@@ -153,7 +180,7 @@ class ModuleLoad:
         self._remarks.gathers_spare = True
 
     def _key_of(self, name: str) -> str:
-        """The key that a plain name has in the state_dict of the model with its wrappers."""
+        """The state_dict key, with the model's wrappers, for a plain name."""
         if name in self._keys:
             return self._keys[name]
         module = name.rpartition(".")[0]
@@ -162,6 +189,7 @@ class ModuleLoad:
         return key_prefix(self._paths[module]) + name.removeprefix(f"{module}." if module else "")
 
     def _loaded_value(self, name: str, loaded: Mapping[str, Any]) -> Any:
+        """The value to give load_state_dict for `name`, or BLANK if nothing was loaded for it."""
         if name in self._stood_in:
             target = self._stood_in[name]
             return target if self._call.materializer.was_filled(target) else BLANK
@@ -173,11 +201,13 @@ class ModuleLoad:
         return self._builders[name].as_torch_load(value) if name in self._builders else value
 
     def restore(self, loaded: Mapping[str, Any]) -> None:
+        """Calls load_state_dict if it has anything to do, and records the keys that it rejects."""
         self._model.fsdp1.drop_gathered()
         values = {name: self._loaded_value(name, loaded) for name in self._own}
         values |= {key: loaded[key] for key in self._spare if key in loaded}
         values = {n: v for n, v in values.items() if not (v is BLANK or isinstance(v, Sharded))}
-        # load_state_dict is slow for a model with many tensors, and would have nothing to do.
+        # Skip load_state_dict if every tensor was filled in place and the program has no code in
+        # it. It is slow for a model with many tensors.
         if not (self._judged or self._stood_in) and all(
             value is self._live.get(name, BLANK) for name, value in values.items()
         ):
@@ -187,7 +217,8 @@ class ModuleLoad:
         missing, unexpected = self._load_state_dict(state_dict)
         handed = self._omitted | self._fresh.keys() & values.keys()
         self._remarks.missing += [n for n in map(self._model.plain, missing) if n in handed]
-        # Beside a saved key that no code has taken, that is one which state_dict alone knows.
+        # Two kinds of key are truly unexpected: a saved key that the program's code did not take,
+        # and a key that state_dict gives but load_state_dict does not accept.
         self._remarks.unexpected += [
             name
             for name in map(self._model.plain, unexpected)
@@ -197,7 +228,7 @@ class ModuleLoad:
         ]
 
     def _load_state_dict(self, state_dict: Any) -> tuple[list[str], list[str]]:
-        """The keys that are missing and unexpected, after all the program's hooks."""
+        """Calls the module's load_state_dict. Returns the missing and the unexpected keys."""
         module = self._model.module
         verdicts: list[Any] = []
         tied = (name[: name.rfind(".") + 1] for name in self._fresh)
@@ -208,7 +239,7 @@ class ModuleLoad:
         with ExitStack() as stack:
             stack.enter_context(self._model.fsdp1.as_modules(()))
             stack.enter_context(placing_hooks(self._model, placed, self._call.materializer))
-            # An override may not return what its base class has found.
+            # Catch the keys with a last post hook, since an override may not return them.
             register = torch.nn.Module.register_load_state_dict_post_hook
             stack.enter_context(register(module, lambda _, keys: verdicts.append(keys)))
             try:

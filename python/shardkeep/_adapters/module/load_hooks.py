@@ -1,6 +1,8 @@
-"""Lets load_state_dict put a whole value where its own copy would fail, or would do nothing.
+"""Temporary hooks that let load_state_dict copy a whole value into a sharded or empty tensor.
 
-That is in a DTensor, in a tensor on the meta device, and in a flat parameter of FSDP1.
+The program's own load code hands on ordinary tensors. load_state_dict's copy of one would fail for
+a DTensor or a parameter that FSDP1 has flattened, and would do nothing on the meta device.
+`ModuleLoad` installs these hooks around load_state_dict.
 """
 
 from collections.abc import Iterator
@@ -21,7 +23,11 @@ from shardkeep._state.materializer import Materializer
 
 
 def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
-    """The engine's two rules for casts, which it cannot apply to what a hook has handed on."""
+    """Refuses a cast that would destroy values, as the engine does for tensors that it fills.
+
+    One case is an 8-bit float whose scale is among the `spare` keys, which the module does not
+    take. The other is a number that is too large for the target's dtype.
+    """
     are_floats = value.is_floating_point() and target.is_floating_point()
     if value.dtype == target.dtype or not are_floats:
         return
@@ -40,6 +46,7 @@ def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
 def _place(
     module: nn.Module, materializer: Materializer, values: Any, prefix: str, *_: Any
 ) -> None:
+    """A pre hook that shards a whole value for a DTensor, and gives a meta tensor memory."""
     targets = dict([*module._parameters.items(), *module._buffers.items()])
     names = (key.removeprefix(prefix) for key in values if key.startswith(prefix))
     spare = [prefix + name for name in names if "." not in name and name not in targets]
@@ -49,7 +56,7 @@ def _place(
             continue
         _check_cast(prefix + name, value, target, spare)
         if is_dtensor(target) and not is_dtensor(value) and value.shape == target.shape:
-            # Every rank has the whole value, so nothing is sent.
+            # Every rank has the whole value, so each cuts out its shard and nothing is sent.
             distribute = import_module("torch.distributed.tensor").distribute_tensor
             value = distribute(value, target.device_mesh, target.placements, src_data_rank=None)
             values[prefix + name] = value
@@ -70,6 +77,7 @@ def _place_flat(
     _unexpected: list[str],
     errors: list[str],
 ) -> None:
+    """A pre hook that copies this rank's range of a whole value into FSDP1's flat `shard`."""
     key = prefix + name
     value = values.pop(key, None)
     if value is None:
@@ -79,6 +87,8 @@ def _place_flat(
     else:
         _check_cast(key, value, shard, [])
         member.part_of(shard).local.copy_(member.elements_of(value))
+    # With use_orig_params the module still has the parameter. Hand it to itself, so that
+    # load_state_dict does not find the key missing.
     if module._parameters.get(name) is not None:
         values[key] = module._parameters[name]
 
@@ -87,7 +97,7 @@ def _place_flat(
 def placing_hooks(
     model: Model, prefixes: tuple[str, ...], materializer: Materializer
 ) -> Iterator[None]:
-    """For the modules under these prefixes. The hooks run after all the program's own."""
+    """Installs the hooks on the submodules under `prefixes`. They run after the program's own."""
     named = ((model.prefix_of(path), module) for path, module in model.modules)
     modules = {name: module for name, module in named if name.startswith(prefixes)}
     hooks = [(module, partial(_place, module, materializer)) for module in modules.values()]
@@ -98,6 +108,7 @@ def placing_hooks(
                 hooks.append((module, partial(_place_flat, module, name, member, stepped.shard)))
     with ExitStack() as stack:
         for module, hook in hooks:
-            # A scripted module refuses its own method, and yet runs such hooks.
+            # Call nn.Module's method directly. A scripted module refuses the registration, and yet
+            # runs such hooks.
             stack.enter_context(nn.Module._register_load_state_dict_pre_hook(module, hook))
         yield

@@ -1,0 +1,1 @@
+"""Saving and loading a `torch.optim.Optimizer`. `adapter` is the entry point."""

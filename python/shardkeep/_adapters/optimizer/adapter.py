@@ -1,12 +1,12 @@
-"""Optimizers, in the layout that the C++ adapter has too:
+"""The adapter for optimizers, which `_dispatch` makes for each optimizer or OptimizerState.
+
+State is saved by parameter name, in the layout that the C++ adapter has too:
 
     {"state": {name: {"step": ..., "exp_avg": ...}}, "settings": {name: {"lr": ...}}}
 
-docs/format.md has the other keys, which wrappers and third-party optimizers need.
-
-Settings are kept for each parameter, so that ranks may hold different parameters, and a load may
-have them grouped differently. A load also takes torch's own layout, which has "param_groups", and
-names parameters or goes by their positions.
+Settings are kept for each parameter and not for each group, so that ranks may hold different
+parameters, and a load may group them differently. docs/format.md has the other keys, which wrappers
+and third-party optimizers need. A load also takes torch's own layout: see `torch_layout`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +37,10 @@ from shardkeep._values.user_classes import name_of
 
 
 def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    """Those whose names its own go by. A mixed-precision wrapper steps copies of the model's."""
+    """For each parameter of the optimizer, the model's parameter that gives it its name.
+
+    That is the same tensor, except in a mixed-precision wrapper that steps float32 copies.
+    """
     own = parameters_of(optimizer)
     halves, masters = (getattr(optimizer, f"fp{bits}_params", ()) for bits in (16, 32))
     if not isinstance(halves, list) or len(halves) != len(masters):
@@ -47,13 +50,18 @@ def named_parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 class OptimizerAdapter(Adapter):
+    """Saves and loads one optimizer, or the several optimizers of an OptimizerState."""
+
     def __init__(
         self,
         call: CallContext,
         optimizers: Sequence[Any],
         find: Callable[[], Mapping[int, SteppedTensor]],
     ) -> None:
-        """`find` gives the model's parameters by their ids."""
+        """`find` returns the model's parameters by id.
+
+        It is called later, since the model may come after the optimizer in the state.
+        """
         super().__init__()
         self._call = call
         self._given = optimizers
@@ -62,6 +70,7 @@ class OptimizerAdapter(Adapter):
         self._optimizers: list[Tables] = []
 
     def _name_parameters(self) -> None:
+        """Finds the name of every parameter, and takes each optimizer's state_dict apart."""
         known = self._find_names()
         for optimizer in self._given:
             if not isinstance(optimizer, torch.optim.Optimizer):
@@ -91,7 +100,7 @@ class OptimizerAdapter(Adapter):
                 notes.append((("settings", name), CLASS_TOPIC, name_of(type(optimizer.inner))))
 
         def copied(group: Any) -> dict[str, Any]:
-            """A scheduler may change a tensor among them while a deferred save is under way."""
+            """A group's settings. Tensors are cloned, as a scheduler may change them mid-save."""
             own = settings_of(group)
             return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in own.items()}
 

@@ -1,4 +1,8 @@
-"""The part of some optimizers in a load, from Shardkeep's layout or from torch's."""
+"""Loads optimizers, from Shardkeep's layout or from torch's.
+
+A fresh optimizer has no state to fill, so the template is built from what the checkpoint holds.
+`OptimizerAdapter` makes an `OptimizerLoad`, which leaves each parameter to a `ParameterLoad`.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -31,6 +35,7 @@ def _is_simple(values: Iterable[Any]) -> bool:
 
 
 def _same_settings(first: Any, second: Any) -> bool:
+    """Whether two dicts of settings are equal, comparing tensors and arrays by value."""
     if _is_simple(first.values()) and _is_simple(second.values()) and first == second:
         return True
 
@@ -42,6 +47,7 @@ def _same_settings(first: Any, second: Any) -> bool:
 
 
 def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
+    """The saved settings for a live group. All its `members` must have been saved with the same."""
     names = [name for member in members for name in member.names if name in settings]
     for name in names[1:]:
         if settings[name] is not settings[names[0]] and not _same_settings(
@@ -55,6 +61,8 @@ def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> A
 
 
 class OptimizerLoad:
+    """The load of one adapter's optimizers: `template` prepares it, and `restore` finishes it."""
+
     def __init__(
         self,
         call: CallContext,
@@ -68,13 +76,14 @@ class OptimizerLoad:
         self._torch_layout = None
         if saved.has("param_groups"):
             self._torch_layout = TorchLayout(saved, [own.optimizer for own in optimizers], stepped)
-        # For each optimizer, by table and by the parameter's key there.
+        # For each optimizer, the load of each parameter, by table and by the parameter's key there.
         self._moments: list[dict[str, dict[Any, ParameterLoad]]] = []
-        # In torch's layout, the keys that belong to no parameter, each with those within "state".
+        # Only for torch's layout: the top-level keys that hold shared state. For "state", the list
+        # has the keys within it that are no parameter's.
         self._shared_keys: dict[str, list[Any]] | None = None
 
     def _check_class(self, saved: core.Saved, optimizer: Tables, table: SavedTable) -> None:
-        """Refuses the state of another algorithm."""
+        """Refuses another algorithm's state, by its saved class or its settings and fields."""
         inner, names = optimizer.inner, optimizer.names()
         own = set(names)
         known = [
@@ -97,12 +106,16 @@ class OptimizerLoad:
             check_fields(inner, table.fields[key], lambda f: saved.leaves_out(MAIN, key, f))
 
     def _keys_of(self, member: Member) -> Sequence[Any]:
-        """DCP makes a string of a position."""
+        """The keys that a parameter's state may be saved under: its names, or else its position.
+
+        DCP saves a position as a string.
+        """
         layout = self._torch_layout
         position = None if layout is None else layout.positions.get(member.names[0])
         return member.names if position is None else (position, str(position))
 
     def _prepare_tables(self, saved: core.Saved) -> dict[str, dict[Any, Any]]:
+        """Makes a ParameterLoad for each parameter in each table. Returns each table's template."""
         tensors = saved.tensors()
         main = SavedTable(saved, tensors, root_of(MAIN))
         if self._torch_layout is not None and any(str(key).isdigit() for key in main.fields):
@@ -128,10 +141,12 @@ class OptimizerLoad:
         return templates
 
     def _shared_template(self, saved: core.Saved, optimizer: Tables, root: Keys) -> dict[Any, Any]:
+        """The template for the state at `root` that belongs to no parameter."""
         live, like = optimizer.shared(), next(iter(parameters_of(optimizer.inner)), torch.empty(0))
         node = SavedNode.of(saved, *root) or SavedNode()
         if not root:
-            # The rest of torch's layout has been asked for, or is of no use to this optimizer.
+            # In torch's layout, shared state lies beside the parameters' state. Take only the keys
+            # that this optimizer has, and the entries of "state" that are no positions.
             state = node.children.get(MAIN, SavedNode()).children if self._by_position() else {}
             loose = {key: child for key, child in state.items() if not str(key).isdigit()}
             node.children = {k: v for k, v in node.children.items() if k in live and k != MAIN}
@@ -146,7 +161,7 @@ class OptimizerLoad:
 
     def template(self, saved: core.Saved) -> Any:
         tables = self._prepare_tables(saved)
-        # An export in torch's layout keeps this one of our keys.
+        # Shardkeep's own export in torch's layout keeps shared state under "shared".
         if self._torch_layout is not None and saved.has("shared"):
             ours = {i: own for i, own in enumerate(self._shared_templates(saved)) if own}
             whole = {MAIN: tables[MAIN], "shared": ours}
@@ -159,13 +174,14 @@ class OptimizerLoad:
         has_placements = self._layouts.has_placements("settings")
 
         def blank_for(name: str, group: Any) -> Any:
+            """BLANK for a parameter's settings, or a full template if settings hold DTensors."""
             node = SavedNode.of(saved, "settings", name) if has_placements else None
             if node is None:
                 return BLANK
             return self._layouts.template(node, None, ("settings", name), group["params"][0], False)
 
         def settings_for(group: Any, members: Sequence[Member]) -> dict[str, Any]:
-            """A tied parameter needs to have been saved under only one of its names."""
+            """The template for a group's settings. A tied parameter needs only one saved name."""
             names = []
             for own in (member.names for member in members):
                 names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
@@ -180,6 +196,7 @@ class OptimizerLoad:
         return [self._shared_template(saved, own, ("shared", i)) for i, own in numbered]
 
     def _loaded_shared(self, loaded: Any, i: int) -> Any:
+        """The loaded shared state of the `i`th optimizer."""
         if self._shared_keys is None:
             return self._layouts.for_optimizer(loaded.get("shared", {}).get(i, {}))
         own = {
@@ -189,7 +206,7 @@ class OptimizerLoad:
         return self._layouts.for_optimizer(own)
 
     def restore(self, loaded: Any) -> None:
-        # A load may be told to leave out the settings, or some of them.
+        # Settings that the load's options left out are still BLANK, and keep their live values.
         settings = {k: v for k, v in loaded.get("settings", {}).items() if v is not BLANK}
         if self._layouts.has_placements("settings"):
             settings = self._layouts.for_optimizer(settings)

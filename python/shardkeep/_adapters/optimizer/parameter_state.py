@@ -1,4 +1,9 @@
-"""What an optimizer keeps for one parameter: tensors that are sharded like it, and the rest."""
+"""Saves and loads what an optimizer keeps for one parameter.
+
+A parameter's entry has fields. An elementwise field, such as Adam's "exp_avg", has the parameter's
+shape and is sharded like it. Other fields, such as "step", are not. The optimizer's `adapter` calls
+`capture_state`, and its `load` makes a `ParameterLoad` for each parameter.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,26 +25,34 @@ from shardkeep._state.tensors import dtensor_like, unwrap
 from shardkeep._values.codec import dtype_named
 
 Fields = dict[Any, Any]
-# The counts of torch's optimizers. For a scalar parameter they look like its moments.
+# The scalar fields of torch's optimizers. For a scalar parameter, only their names tell them from
+# elementwise fields.
 _COUNTS = ("step", "mu_product", "eta", "mu")
-# The state of torch's optimizers that has its parameter's shape.
+# The elementwise fields of torch's optimizers.
 _ELEMENTWISE = frozenset(
     (
         *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
         *("momentum_buffer", "prev", "square_avg", "step_size", "sum", "variance"),
     )
 )
-# The field that holds a table's entry which is no dict.
+# An entry that is no dict, such as a bare tensor, is saved as a dict with this one field.
 _ONLY_FIELD = "__value__"
 
 
 def _is_held(stepped: SteppedTensor) -> bool:
-    """FSDP1 does not step a parameter of which this rank has no part, so its count would lag."""
+    """Whether this rank holds any of the parameter.
+
+    FSDP1 does not step a parameter on a rank that holds none of it. That rank's "step" would lag
+    behind, so it neither saves nor loads the parameter's state.
+    """
     return stepped.shard is None or stepped.shard.numel() > 0
 
 
 def is_stock(optimizer: Any) -> bool:
-    """Of torch's own it is known what they keep. LBFGS keeps all under its first parameter."""
+    """Whether the optimizer steps with torch's own code, so that its fields are known.
+
+    LBFGS does not count, since it keeps the state of all parameters under the first.
+    """
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
 
@@ -53,7 +66,11 @@ def _fields_of(entry: Any) -> Fields:
 def capture_state(
     stepped: SteppedTensor, entry: Any, root: Keys, notes: list[Note], is_stock: bool
 ) -> dict[str, Fields]:
-    """Under every name of the model's parameters. That of a tied one is still stored once."""
+    """The fields of one table `entry`, under each name of the parameters in `stepped`.
+
+    The engine stores a tied parameter's tensors only once. `root` is the table's path, for the
+    notes that this adds to `notes`.
+    """
     fields = _fields_of(entry)
     if not _is_held(stepped) or not (fields or (entry is not None and not is_stock)):
         return {}
@@ -75,12 +92,13 @@ def capture_state(
 
 
 class SavedTable:
-    """The tensors that were saved in one table, which lies at `root`."""
+    """An index of the tensors that were saved in the table at `root`."""
 
     def __init__(self, saved: core.Saved, tensors: Sequence[core.SavedTensor], root: Keys) -> None:
         self.saved = saved
         self.root = root
-        #: By parameter and field, with None for a field whose tensors lie deeper.
+        # The saved tensors by parameter and field. None marks a field that is a container of
+        # tensors.
         self.fields: defaultdict[Any, dict[Any, core.SavedTensor | None]] = defaultdict(dict)
         depth, prefix = len(root), ".".join(root) + "."
         for tensor in tensors:
@@ -88,13 +106,16 @@ class SavedTable:
                 name, field, *deeper = path[depth:]
                 self.fields[name][field] = None if deeper else tensor
             elif len(path) <= depth and tensor.name.startswith(prefix):
-                # A flat format has only dotted names.
+                # A flat format, such as safetensors, has only dotted names to split.
                 name, _, field = tensor.name.removeprefix(prefix).rpartition(".")
                 self.fields[name][field] = tensor
 
 
 class ParameterLoad:
-    """One parameter's part in a load."""
+    """The load of one stepped tensor's entry in one table.
+
+    Making it builds `template`. After the load, `restored` gives the entry.
+    """
 
     def __init__(
         self,
@@ -106,7 +127,10 @@ class ParameterLoad:
         layouts: SavedLayouts,
         optimizer: Tables,
     ) -> None:
-        """`keys` has, for each member, those that its state may have been saved under."""
+        """`keys` has, for each member of `stepped`, the keys that its state may be saved under.
+
+        `live` is the entry that the optimizer has now, or None.
+        """
         self._stepped = stepped
         self._keys = keys
         self._live = _fields_of(live)
@@ -115,9 +139,13 @@ class ParameterLoad:
         self._layouts = layouts
         self._like = stepped.parameter if stepped.shard is None else stepped.shard
         self._is_stock = is_stock(optimizer.inner)
+        # An optimizer of torch casts floating state to the parameter's dtype when it is loaded, so
+        # read the state in that dtype at once.
         self._casts = self._is_stock and not optimizer.sees_saved_state
+        # The live fields that the load's options leave out, and that so keep their values.
         path = (*table.root, keys[0][0])
         self._kept = {f: v for f, v in self._live.items() if table.saved.leaves_out(*path, f)}
+        # The tensor to fill for each elementwise field.
         self._made: Fields = {}
         self._fits = True
         self.template: dict[Any, Fields] = {}
@@ -134,13 +162,15 @@ class ParameterLoad:
     def _prepare(
         self, found: Sequence[tuple[Member, Any, Mapping[Any, core.SavedTensor | None]]]
     ) -> None:
+        """Builds the template. `found` has (member, saved key, saved fields) for each match."""
         elementwise = [
             (member, field, tensor)
             for member, key, fields in found
             for field, tensor in fields.items()
             if tensor is not None and self._is_elementwise(key, field, tensor, member.shape)
         ]
-        # State that cannot be loaded whole is still asked for, to be reported, but is not used.
+        # If a field has the wrong shape, still ask for it, so that the engine reports the mismatch.
+        # The parameter then keeps all its live state.
         self._fits = all(tensor.fits(member.shape) for member, _, tensor in elementwise)
         whole = len({id(member) for member, _, _ in found}) == len(self._keys)
         for _, field, tensor in elementwise:
@@ -156,6 +186,7 @@ class ParameterLoad:
     def _is_elementwise(
         self, key: Any, field: Any, saved: core.SavedTensor, shape: Sequence[int]
     ) -> bool:
+        """Whether a saved field is to be loaded with the parameter's shape and sharding."""
         if is_lazy(self._like) or (not saved.shape and (len(shape) > 0 or field in _COUNTS)):
             return False
         if self._stepped.shard is not None:
@@ -165,17 +196,22 @@ class ParameterLoad:
         return saved.fits(shape) or (self._is_stock and field in _ELEMENTWISE)
 
     def _like_parameter(self, field: Any, saved: core.SavedTensor, whole: bool) -> torch.Tensor:
+        """The tensor to fill for an elementwise field: the live one if it fits, or else a new one.
+
+        `whole` says that every member of the stepped tensor has saved state.
+        """
         live, like = self._live.get(field), self._like
         dtype = dtype_named(saved.dtype)
         if self._casts and dtype.is_floating_point and like.is_floating_point():
             dtype = like.dtype
-        # Padding, and what was not saved, start from zero.
+        # If the load may fill only a part of the tensor, the rest must be zero.
         partly = saved.may_resize or not whole
         if self._fits and not partly and self._is_usable(live, dtype):
             return live
         device = self._call.materializer.device_of(like)
         local = local_of(like)
         if unwrap(local) is None:
+            # The parameter is made of several tensors, as a quantized one is. Its state is dense.
             dense = torch.zeros(local.shape, dtype=dtype, device=device)
             return dtensor_like(like, dense) if is_dtensor(like) else dense
         make = torch.zeros_like if partly or self._stepped.shard is not None else torch.empty_like
@@ -189,10 +225,11 @@ class ParameterLoad:
         return is_alike and unwrap(local) is not None
 
     def _other_field(self, key: Any, field: Any, saved: core.SavedTensor | None) -> Any:
+        """The template for a field that is not elementwise, such as "step" or a factored moment."""
         if len(self._keys) > 1 or not self._fits or is_lazy(self._like):
             return BLANK
         if self.template:
-            # Under the other name of a tied parameter.
+            # This is a further name of a tied parameter, so reuse the tensor of its first name.
             first = next(iter(self.template.values()))
             if isinstance(first.get(field), torch.Tensor):
                 return first[field]
@@ -202,7 +239,7 @@ class ParameterLoad:
         return self._layouts.template(node or SavedNode(), live, path, self._like, is_own=True)
 
     def restored(self, state: Mapping[Any, Fields], settings: Mapping[str, Any]) -> Any:
-        """The entry that the parameter is to have, or None, from the loaded table."""
+        """The parameter's new entry, from the loaded table `state`. None if it is to have none."""
         has_settings = any(n in settings for member in self._stepped.members for n in member.names)
         fields = self._restored_fields(state, has_settings)
         if not fields:
@@ -211,14 +248,16 @@ class ParameterLoad:
 
     def _restored_fields(self, state: Mapping[Any, Fields], has_settings: bool) -> Fields:
         found = [key for own in self._keys for key in own if state.get(key)]
-        # What was saved without state loses its own. What was not saved at all keeps it.
+        # A parameter that is not in the checkpoint keeps its live state. One that was saved with
+        # settings but no state had not been stepped yet, and so loses its live state.
         if not self._fits or not (found or has_settings):
             return self._live
         if not found or not _is_held(self._stepped):
             return self._kept
         fields: Fields = self._layouts.for_optimizer(dict(state[found[0]])) | self._made
         for field, value in fields.items():
-            # The members of a flat parameter are saved with one count, and must not load with one.
+            # Give each parameter its own scalars. The members of an FSDP1 flat parameter are saved
+            # with one shared "step", which each of them would otherwise increment.
             if type(value) is torch.Tensor and value.dim() == 0:
                 fields[field] = value if value is self._live.get(field) else value.clone()
         for key in found[1:]:

@@ -1,7 +1,9 @@
-"""How the tensors in an optimizer's state lie on the ranks, for a load into a fresh optimizer.
+"""Records and restores how the tensors in an optimizer's state are sharded.
 
-A tensor of its parameter's shape lies like the parameter, and any other is whole. Where that is not
-so, the save leaves a note with the placements.
+A fresh optimizer has no state whose sharding a load could copy. By default, a tensor of its
+parameter's shape is sharded like the parameter, and any other is whole. Where that is not so, the
+save leaves a note with the placements. The optimizer's `adapter` and `parameter_state` call
+`note_layouts`, and its `load` makes a `SavedLayouts`.
 """
 
 from collections import deque
@@ -22,16 +24,18 @@ from shardkeep._state.context import CallContext
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable, dtype_named
 
 _TOPIC = "placements"
-# The order of a tensor's dimensions in memory decides how a matrix product with it is rounded.
+# The topic of the note with the order of a tensor's dimensions in memory. A load restores that
+# order, because it decides how a matrix product with the tensor is rounded.
 _ORDER = "dimension order"
 
 
 def is_reduced(saved: Sequence[int], shape: Sequence[int]) -> bool:
-    """Whether it is the parameter's shape but for ones, as with Adafactor's rows and columns."""
+    """Whether `saved` is `shape` with any sizes cut to 1, like Adafactor's [8, 1] for [8, 4]."""
     return len(saved) == len(shape) and all(s in (1, n) for s, n in zip(saved, shape, strict=True))
 
 
 def _described(placement: Any) -> Any:
+    """A DTensor placement as a plain list for a note. `_placement` reverses this."""
     if placement.is_partial():
         return ["partial", placement.reduce_op, getattr(placement, "norm_type", None)]
     if placement.is_replicate():
@@ -51,20 +55,29 @@ def _placement(kind: str, first: Any = None, second: Any = None) -> Any:
 
 
 def _is_partial_only(tensor: Any) -> bool:
-    """Whether each rank has a term of a sum, or the like, which is then saved as its own copy."""
+    """Whether a DTensor is Partial and not sharded, so that each rank has one term of a reduction.
+
+    Each rank's term is saved as that rank's own copy.
+    """
     is_sharded = any(hasattr(p, "dim") for p in tensor.placements)
     return not is_sharded and any(p.is_partial() for p in tensor.placements)
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
-    """One like it whose dimensions lie in this order. Its contents are not kept."""
+    """An unfilled tensor like `tensor`, whose dimensions lie in memory in `order`.
+
+    Without an order, the result is `tensor` itself.
+    """
     if order is None:
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
 def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
-    """The value to save, having added the notes for it. `like` is its parameter, or None."""
+    """Returns `value` as it is to be saved, and notes each tensor in it with an unusual layout.
+
+    `like` is the parameter that `value` belongs to, or None. `path` is where `value` is saved.
+    """
     if isinstance(value, torch.Generator) or (not torch.is_tensor(value) and is_stateful(value)):
         return Unrestorable(value)
     parts = numbered_parts(value)
@@ -84,29 +97,35 @@ def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
             notes.append((path, _TOPIC, description))
         return value._local_tensor if _is_partial_only(value) else value
     if isinstance(value, torch.Tensor) and is_dtensor(like) and is_reduced(value.shape, like.shape):
+        # Without this note, a load would shard this plain tensor like its parameter.
         notes.append((path, _TOPIC, None))
     return value
 
 
 class SavedLayouts:
-    """Makes the tensors that an optimizer's saved state is loaded into."""
+    """Makes the tensors that an optimizer's state is loaded into, following the saved notes."""
 
     def __init__(self, call: CallContext, saved: core.Saved) -> None:
         self._call = call
         self._notes = {(dotted(*path), topic): value for path, topic, value in saved.notes()}
-        # By the id of a template's tensor, the DTensor whose local tensor it is.
+        # The Partial DTensors, by the id of the local tensor that stands for each in the template.
         self._summands: dict[int, Any] = {}
 
     def has_note(self, path: Keys) -> bool:
-        """Whether the tensor there does not simply lie like its parameter."""
+        """Whether the tensor at `path` was saved with a note on its placements or its order."""
         name = dotted(*path) if self._notes else ""
         return (name, _TOPIC) in self._notes or (name, _ORDER) in self._notes
 
     def has_placements(self, root: str) -> bool:
+        """Whether any tensor under the top-level key `root` has a note on its placements."""
         return any(topic == _TOPIC and at.startswith(f"{root}.") for at, topic in self._notes)
 
     def template(self, node: SavedNode, live: Any, path: Keys, like: Any, is_own: bool) -> Any:
-        """With the saved structure. `like` is a parameter: if `is_own`, the one that it is for."""
+        """A template with the structure of `node`, which reuses tensors of `live` where they fit.
+
+        `like` is a parameter that supplies the device and the mesh. `is_own` says that the state
+        belongs to that parameter, and is not shared state.
+        """
         if node.tensor is not None:
             return self._tensor(node.tensor, live, path, like, is_own)
         if not node.children:
@@ -127,7 +146,7 @@ class SavedLayouts:
         return node.kind(items[i] for i in range(len(items))) if node.is_sequence() else items
 
     def _placements(self, shape: list[int], path: Keys, like: Any, is_own: bool) -> Any:
-        """None for a plain tensor."""
+        """The placements on `like`'s mesh for the tensor at `path`. None for a plain tensor."""
         if (dotted(*path), _TOPIC) in self._notes:
             description = self._notes[dotted(*path), _TOPIC]
             mesh, own = description or ([], [])
@@ -146,6 +165,7 @@ class SavedLayouts:
         elif not (is_own and is_dtensor(like) and is_reduced(shape, like.shape)):
             return None
         return [
+            # Shard the tensor like its parameter, unless the sharded dimension is reduced.
             _placement("replicate")
             if hasattr(p, "dim") and shape[p.dim] != like.shape[p.dim]
             else p
@@ -164,7 +184,7 @@ class SavedLayouts:
             fits = fits and is_tensor and live.layout == torch.strided and live.is_contiguous()
             if fits and order is None:
                 return live
-            # As with torch's counts, a scalar is on the CPU unless load_state_dict moves it.
+            # A scalar starts on the CPU, as torch's "step" does. load_state_dict may move it.
             device = self._call.materializer.device_of(like) if shape else "cpu"
             device = live.device if is_tensor else device
             return _in_order(torch.empty(shape, dtype=dtype, device=device), order)
@@ -184,7 +204,7 @@ class SavedLayouts:
         return local
 
     def for_optimizer(self, value: Any) -> Any:
-        """A loaded template, as the optimizer is to be handed it."""
+        """Turns a filled template into live state: drops BLANKs, and rebuilds tagged objects."""
         if type(value) is dict:
             own = {key: self.for_optimizer(v) for key, v in value.items() if v is not BLANK}
             return compose(own, self._call.classes) if CLASS_KEY in own else own

@@ -1,4 +1,8 @@
-"""An optimizer's own state_dict, taken apart into what belongs to parameters and the rest."""
+"""Takes an optimizer's state_dict apart for a save, and puts it together again for a load.
+
+The pieces are tables, which have an entry for each parameter; the settings of each group; and
+shared state, which belongs to no parameter. The optimizer's `adapter` and `load` use this module.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +16,8 @@ from shardkeep._models.custom_code import has_hooks, overrides
 from shardkeep._models.frameworks import groups_of
 from shardkeep._models.parameters import Member, SteppedTensor
 
-# The table with the state of the optimizer itself, or of the one that a wrapper has within.
+# The name of the main table: `state_dict()["state"]` of the optimizer, or of the optimizer inside a
+# wrapper.
 MAIN = "state"
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -22,16 +27,21 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def root_of(table: str) -> tuple[str, ...]:
-    """The path of a table in a checkpoint."""
+    """The path of a table in the checkpoint, from the optimizer."""
     return (MAIN,) if table == MAIN else ("tables", table)
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The hyperparameters of a parameter group, such as "lr"."""
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
 def _undo_casts(ours: Any, theirs: Any) -> Any:
-    """load_state_dict casts tensors to their parameter's dtype and device, and mangles the rest."""
+    """Repairs an entry that load_state_dict has made `theirs` from the loaded `ours`.
+
+    torch casts floating state to its parameter's dtype, which would round float32 moments of a
+    bfloat16 weight. It also turns a string into other text. Its choice of device is kept.
+    """
     if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
         if theirs.is_meta:
             return ours
@@ -50,22 +60,24 @@ def _undo_casts(ours: Any, theirs: Any) -> Any:
 
 
 def _is_keyed_by_index(value: Any) -> bool:
-    """Whether it is a dict whose keys are the numbers of a group and of a parameter in that."""
+    """Whether `value` is a dict whose keys are (group index, index of a parameter in the group)."""
     keys = value if isinstance(value, dict) else ()
     return bool(keys) and all(type(k) is tuple and list(map(type, k)) == [int, int] for k in keys)
 
 
 class Tables:
-    """A table has an entry for each parameter. Wrappers have more than one, under these names:
+    """One optimizer's state_dict, seen as tables.
 
-    "state", in torch's layout, at the top or else in the first nested state_dict;
-    "KEY/state", in another nested state_dict;
-    "KEY", for a dict by (group, index).
+    An ordinary optimizer has one table. A wrapper may have several, under these names:
+        "state": torch's usual table, at the top or else in the first nested state_dict.
+        "KEY/state": the table of another state_dict that is nested under KEY.
+        "KEY": a dict under KEY whose keys are (group index, parameter index).
     """
 
     def __init__(self, optimizer: Any, stepped: Mapping[int, SteppedTensor]) -> None:
         self.optimizer = optimizer
-        # What has the state. That of ZeRO has only the parameters that this rank steps.
+        # The optimizer that holds the state. For ZeroRedundancyOptimizer that is the local
+        # optimizer inside it, which has only the parameters that this rank steps.
         self.inner = optimizer
         if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
             if optimizer._overlap_with_ddp:
@@ -81,27 +93,31 @@ class Tables:
         self.has_main = is_top or self._main_key is not None
         self.tables = [MAIN] * self.has_main + [f"{key}/{MAIN}" for key in self._nested]
         self.tables += [key for key, value in self._whole.items() if _is_keyed_by_index(value)]
+        # Whether the program's own code sees the state before torch has loaded it.
         self.sees_saved_state = overrides(self.inner, "load_state_dict") or has_hooks(
             self.inner, "_optimizer_load_state_dict_pre_hooks"
         )
+        # Whether the program's own code takes any part in load_state_dict.
         self.loads_in_its_own_way = self.sees_saved_state or has_hooks(
             self.inner, "_optimizer_load_state_dict_post_hooks"
         )
 
     def _is_layout(self, value: Any) -> bool:
+        """Whether `value` is a state_dict in torch's layout, with this optimizer's groups."""
         if not isinstance(value, Mapping) or not {MAIN, "param_groups"} <= value.keys():
             return False
         sizes = [len(group["params"]) for group in groups_of(self.inner)]
         return [len(group["params"]) for group in value["param_groups"]] == sizes
 
     def _layout_of(self, table: str) -> Any:
+        """The state_dict that contains `table`. None for a table that is keyed by indices."""
         if table == MAIN:
             return self._main
         key = table.removesuffix(f"/{MAIN}")
         return self._whole[key] if key in self._nested else None
 
     def parameters(self, table: str) -> dict[Any, SteppedTensor]:
-        """By their keys in a table."""
+        """The optimizer's parameters, by the key that each has in `table`."""
         layout = self._layout_of(table)
         return {
             (g, i) if layout is None else layout["param_groups"][g]["params"][i]: self._stepped[
@@ -112,10 +128,12 @@ class Tables:
         }
 
     def entries(self, table: str) -> Mapping[Any, Any]:
+        """The live contents of `table`, with the same keys as `parameters`."""
         layout = self._layout_of(table)
         return self._whole.get(table) or {} if layout is None else layout[MAIN]
 
     def groups(self) -> Iterator[tuple[dict[str, Any], list[Member]]]:
+        """Yields each parameter group, with the named parameters in it."""
         for group in groups_of(self.optimizer) if self.has_main else ():
             yield group, [m for p in group["params"] for m in self._stepped[id(p)].members]
 
@@ -123,13 +141,14 @@ class Tables:
         return [n for _, members in self.groups() for member in members for n in member.names]
 
     def _rest_of(self, table: str, *without: str) -> dict[str, Any]:
+        """The state_dict around `table`, less its parameters' entries and the keys `without`."""
         layout, own = self._layout_of(table), self.parameters(table)
         rest = {key: value for key, value in layout.items() if key not in (MAIN, *without)}
         loose = {key: value for key, value in layout[MAIN].items() if key not in own}
         return rest | ({MAIN: loose} if loose else {})
 
     def shared(self) -> dict[str, Any]:
-        """The state that belongs to no parameter."""
+        """The state that belongs to no parameter, such as a wrapper's step count."""
         rest = dict(self._whole)
         if self._main_key is not None:
             del rest[self._main_key]
@@ -141,6 +160,7 @@ class Tables:
         return {key: value for key, value in rest.items() if key == MAIN or key not in self.tables}
 
     def _state_dict(self, tables: Mapping[str, Any], groups: Any, shared: Any) -> dict[str, Any]:
+        """Puts loaded tables, groups and shared state together as the optimizer's state_dict."""
         whole = dict(shared)
         for table, entries in tables.items():
             if self._layout_of(table) is None:
@@ -154,6 +174,7 @@ class Tables:
         return whole
 
     def restore(self, tables: Mapping[str, Any], settings: Sequence[Any], shared: Any) -> None:
+        """Calls the optimizer's load_state_dict. `settings` has each group's loaded settings."""
         before = [settings_of(group) for group, _ in self.groups()]
         packed = self._main["param_groups"] if self.has_main else []
         groups = [own | old | new for own, old, new in zip(packed, before, settings, strict=True)]
@@ -162,7 +183,8 @@ class Tables:
             if self.inner is not self.optimizer:
                 group.update(new)
             for key, value in old.items():
-                # The trainer, or a CUDA graph, may hold on to it.
+                # A setting that is a tensor, such as "lr", stays the same tensor, since the trainer
+                # or a CUDA graph may refer to it.
                 if type(value) is torch.Tensor and value.numel() == 1 and key in group:
                     group[key] = value.fill_(float(group[key]))
         if self.loads_in_its_own_way:
@@ -174,7 +196,7 @@ class Tables:
                 self.inner.state[stepped.parameter] = _undo_casts(tables[MAIN][key], theirs)
 
     def _keep_off_meta(self, tables: Mapping[str, Any]) -> None:
-        """load_state_dict moves the state to a parameter that the load has left without memory."""
+        """Puts back the state that load_state_dict has moved to a parameter's meta device."""
         for key, stepped in self.parameters(MAIN).items() if self.has_main else ():
             if stepped.parameter.is_meta and key in tables[MAIN]:
                 self.inner.state[stepped.parameter] = tables[MAIN][key]
@@ -187,7 +209,11 @@ def saved_tree(
     empty_group: Callable[[Any], Any],
     shared: Sequence[Any],
 ) -> dict[str, Any]:
-    """The tree that a checkpoint has for these optimizers."""
+    """The tree that a checkpoint has for these optimizers, for a save or as a template.
+
+    `settings_for(group, members)` gives a group's entries under "settings", and
+    `empty_group(group)` the entry for a group without parameters.
+    """
     groups = [group for optimizer in optimizers for group in optimizer.groups()]
     whole = {
         MAIN: tables.get(MAIN),
@@ -196,5 +222,5 @@ def saved_tree(
         "shared": {i: own for i, own in enumerate(shared) if own},
         "tables": {name: own for name, own in tables.items() if own and name != MAIN},
     }
-    # An empty one would be a blank, to be filled with what other ranks saved.
+    # Leave out empty parts. In a template, an empty dict would take what other ranks saved.
     return {key: part for key, part in whole.items() if part}

@@ -1,4 +1,8 @@
-"""An optimizer that was saved as torch's own state_dict, which has "param_groups"."""
+"""Matches an optimizer's parameters with a checkpoint of torch's own `optimizer.state_dict()`.
+
+That layout is {"state": {0: {...}}, "param_groups": [{"lr": ..., "params": [0]}]}. DCP has names in
+place of the positions. `OptimizerLoad` makes a `TorchLayout` if the checkpoint has "param_groups".
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +18,7 @@ _GROUPS = "param_groups"
 
 
 class TorchLayout:
-    """Its parameters go by name where it has names, and otherwise by position."""
+    """Finds each live parameter's saved position: by "param_names" if saved, and else by order."""
 
     def __init__(
         self, saved: core.Saved, optimizers: Sequence[Any], stepped: Mapping[int, SteppedTensor]
@@ -23,13 +27,14 @@ class TorchLayout:
         self._stepped = [stepped[id(p)] for group in groups for p in group["params"]]
         self._own_names = [name for group in groups for name in group.get("param_names", ())]
         self._saved_names: list[str] = []
-        #: The names of the settings in any saved group.
+        # The names of the settings in any saved group.
         self.settings = {
             str(step).rpartition(".")[2]
             for steps, _ in saved.leaves(_GROUPS)
             for step in steps[-1:]
             if not isinstance(step, tuple)
         }
+        # The number of parameters that were saved by position, if that is known.
         self._count: int | None = None
         for path, told in saved.tell(_GROUPS):
             if path[-1:] == ("param_names",):
@@ -41,13 +46,17 @@ class TorchLayout:
                 if listed and all(type(key) is int for key in listed):
                     self._count = len(listed)
         self.settings -= {"params", "param_names"}
-        #: By the first name of each parameter, once it is known to go by them.
+        # The saved position of each parameter, by its first name. Empty if the state is saved by
+        # name.
         self.positions: dict[str, int] = {}
         if self._count is not None:
             self.number_parameters()
 
     def _by_name(self) -> list[int] | None:
-        """None where the saved names are of no help, or agree with the order."""
+        """The saved position of each live parameter, according to the saved "param_names".
+
+        None if those names are absent or ambiguous, or agree with the live order.
+        """
         saved = {without_wrappers(str(name)): i for i, name in enumerate(self._saved_names)}
         candidates = [list(own.members[0].names) for own in self._stepped]
         if len(self._own_names) == len(candidates):
@@ -65,6 +74,7 @@ class TorchLayout:
         return [at for at in found if at is not None]
 
     def number_parameters(self) -> None:
+        """Fills `positions`, for a checkpoint whose state is keyed by position."""
         if any(len(stepped.members) > 1 for stepped in self._stepped):
             raise UnsupportedError(
                 "it was saved by position, which FSDP1 keeps only with use_orig_params=True"
@@ -81,11 +91,11 @@ class TorchLayout:
         }
 
     def settings_by_name(self, groups: Any) -> dict[str, Any]:
-        """The settings by name, from the loaded `param_groups`."""
+        """The settings of each parameter by name, from the loaded "param_groups"."""
         settings: dict[Any, Any] = {}
         for key, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
             if isinstance(key, str):
-                # From DCP's flatten_optimizer_state_dict.
+                # DCP's flatten_optimizer_state_dict has keys such as "head.weight.lr".
                 name, _, setting = key.rpartition(".")
                 settings.setdefault(name, {})[setting] = group
             else:
