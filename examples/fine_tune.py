@@ -83,8 +83,7 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
         assets=[model, tokenizer],
     ) as run:
         published = published_folder(arguments.model)
-        rules: sk.LoadRules = {"rename": {"": "model"}, "parts": ["model"]}
-        resumed = run.resume(state, initial=published, initial_rules=rules)
+        resumed = run.resume(state, initial=published, initial_rules={"parts": ["model"]})
         for step in range(resumed.step + 1, arguments.steps + 1):
             starts = torch.randint(len(tokens) - CONTEXT, (max(BATCH, ranks), 1), generator=sampler)
             batch = tokens[starts[rank::ranks] + torch.arange(CONTEXT)].to(device)

@@ -87,14 +87,18 @@ if(SHARDKEEP_WITH_MPI)
       ENVIRONMENT "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1"
       SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")
   endforeach()
+endif()
 
-  # One test for each folder, since its files share their jobs and servers. Together they would
-  # take too much memory.
-  if(SHARDKEEP_BUILD_PYTHON)
-    foreach(name python s3)
-      add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${name})
-      set_tests_properties(${name} PROPERTIES TIMEOUT 1800 COST 100 RESOURCE_LOCK memory ENVIRONMENT
-        "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
-    endforeach()
+# There is one test for each folder of Python tests, since a folder's files share their jobs and
+# servers. The two folders never run at once, which would take too much memory.
+if(SHARDKEEP_BUILD_PYTHON)
+  if(NOT SHARDKEEP_WITH_MPI)
+    set(selection -m "not mpi")
   endif()
+  foreach(name python s3)
+    add_test(NAME ${name}
+             COMMAND Python3::Interpreter -m pytest ${selection} ${CMAKE_CURRENT_SOURCE_DIR}/${name})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 1800 COST 100 RESOURCE_LOCK memory ENVIRONMENT
+      "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+  endforeach()
 endif()

@@ -14,12 +14,14 @@ Graph = dict[Path, set[Path]]
 
 LIBRARY = ["base", "planner", "storage", "dcp"]
 PACKAGE = Path("python/shardkeep")
-# These two gather the public names from all folders for users, and so stand above the folders.
-FRONT_DOORS = {Path("dcp/shardkeep.h"), PACKAGE / "__init__.py"}
+# This header gathers the public headers of all folders for users, and so stands above them all.
+UMBRELLA_HEADER = Path("dcp/shardkeep.h")
 
 
 def includes() -> Graph:
-    sources = (path for top in LIBRARY for path in Path(top).rglob("*") if path.suffix in (".h", ".cc"))
+    sources = (
+        path for top in LIBRARY for path in Path(top).rglob("*") if path.suffix in (".h", ".cc")
+    )
     return {
         path: set(map(Path, re.findall(r'#include "shardkeep/(.+)"', path.read_text())))
         for path in sources
@@ -32,13 +34,17 @@ def imports() -> Graph:
     return {Path(module): set(map(Path, used)) for module, used in graph.items()}
 
 
+def folder_of(path: Path) -> Path:
+    """The package's top-level modules stand for themselves: some use its folders, some serve them."""
+    return path if path.parent == PACKAGE else path.parent
+
+
 def between_folders(files: Graph) -> Graph:
     folders: Graph = {}
     for path, used in files.items():
-        if path not in FRONT_DOORS:
-            folders.setdefault(path.parent, set()).update(
-                other.parent for other in used if other.parent != path.parent
-            )
+        if path != UMBRELLA_HEADER:
+            own = folder_of(path)
+            folders.setdefault(own, set()).update({*map(folder_of, used)} - {own})
     return folders
 
 

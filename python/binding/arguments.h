@@ -18,7 +18,7 @@ namespace shardkeep::python {
 // value of the wrong type, is kept instead, so that the call can fail on every rank. Needs the GIL.
 class Arguments {
  public:
-  // `call` is the shardkeep._call.Call, which has the communicator. `given` is copied.
+  // `call` is the shardkeep._dispatch.Call, which has the communicator. `given` is copied.
   Arguments(py::handle call, const py::dict& given);
 
   // Removes the argument `name` and converts it into `field`. Leaves `field` as it is if the

@@ -1,6 +1,6 @@
 // Defines the extension module shardkeep._core and its free functions, such as save and load, which
-// the Python package calls. Most take the shardkeep._call.Call, the call's states if it has any,
-// and a dict of the other arguments.
+// the Python package calls. Most take the shardkeep._dispatch.Call, the call's states if it has
+// any, and a dict of the other arguments.
 #include <pybind11/stl.h>
 
 #include "shardkeep/binding/object.h"

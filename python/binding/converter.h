@@ -3,7 +3,7 @@
 // GIL.
 //
 // Built-in values, tensors and DTensors are converted here. For anything else, the Converter asks
-// the Python object `call`, which is a shardkeep._call.Call.
+// the Python object `call`, which is a shardkeep._dispatch.Call.
 #pragma once
 
 #include <deque>

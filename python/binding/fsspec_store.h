@@ -9,7 +9,8 @@
 
 namespace shardkeep::python {
 
-// Returns a store over `files`, which is a shardkeep._fsspec.Files. Each request takes the GIL.
+// Returns a store over `files`, which is a shardkeep._fsspec_store.FsspecStore. Each request takes
+// the GIL.
 std::shared_ptr<Store> MakeFsspecStore(py::object files);
 
 }  // namespace shardkeep::python

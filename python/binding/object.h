@@ -9,8 +9,8 @@
 
 namespace shardkeep::python {
 
-// Returns a Stateful that calls `adapter`, a shardkeep._objects.Adapter. `name` is the object's
-// dotted name in the state. `converter` must outlive the result.
+// Returns a Stateful that calls `adapter`, a shardkeep._state.adapter.Adapter. `name` is the
+// object's dotted name in the state. `converter` must outlive the result.
 std::unique_ptr<Stateful> MakeObject(Converter& converter, py::object adapter, std::string name);
 
 // Returns `notes` as a Python list of (path, topic, value).

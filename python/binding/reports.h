@@ -9,8 +9,8 @@
 namespace shardkeep::python {
 
 py::object ReportOf(const SaveReport& report);
-// `call` is the shardkeep._call.Call, which supplies the report's `unfilled`: the tensors that are
-// still on the meta device.
+// `call` is the shardkeep._dispatch.Call, which supplies the report's `unfilled`: the tensors that
+// are still on the meta device.
 py::object ReportOf(const LoadReport& report, py::handle call);
 py::object ReportOf(const ResumeResult& result, py::handle call);
 py::object ReportOf(const Label& label);

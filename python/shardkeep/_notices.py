@@ -18,7 +18,10 @@ def warn(message: str) -> None:
     """Issues a CheckpointWarning, attributed to the first caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("shardkeep."):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in (
+        "shardkeep",
+        "contextlib",
+    ):
         frame, level = frame.f_back, level + 1
     try:
         warnings.warn(message, CheckpointWarning, stacklevel=level if frame else 1)

@@ -8,6 +8,7 @@ import collections
 import fractions
 import io
 import pathlib
+import sys
 import types
 
 import numpy as np
@@ -128,3 +129,20 @@ def test_it_loads_in_another_layout():
     with warns_on_rank_0("'differs'"):
         sk.load(state | {"differs": torch.zeros(2)}, FROZEN, on_differing="first")
     assert_same({key: tensor.full_tensor() for key, tensor in state.items()}, wanted)
+
+
+class HoldsGenerators:
+    def __init__(self):
+        self.generators = sk.RngState()
+
+
+def test_a_pickle_may_name_the_module_of_rng_state_in_release_0_1_0(path, monkeypatch):
+    kind = type(sk.RngState().value)
+    with monkeypatch.context() as old:
+        old.setattr(kind, "__module__", "shardkeep._objects")
+        old.setitem(
+            sys.modules, "shardkeep._objects", types.SimpleNamespace(DefaultGenerators=kind)
+        )
+        sk.save({"held": HoldsGenerators()}, path, allow_pickle=True)
+    assert any(b"shardkeep._objects" in file.read_bytes() for file in path.iterdir())
+    assert type(sk.read(path, allow_pickle=True)["held"].generators.value) is kind

@@ -43,6 +43,7 @@ def losses(ranks, run, steps):
     return {int(step): loss for step, loss in re.findall(r"step +(\d+) +loss (\S+)", output)}
 
 
+@pytest.mark.mpi
 def test_there_and_back(tmp_path):
     losses(3, tmp_path / "first", 4)
     with pytest.warns(sk.CheckpointWarning, match="'rng'"):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings(
 FORKED = ["fork-before-persistent", "fork-after-epoch"]
 
 
-@pytest.mark.parametrize("kind", ["torchrun", "mpirun"])
+@pytest.mark.parametrize("kind", ["torchrun", pytest.param("mpirun", marks=pytest.mark.mpi)])
 def test_the_last_save_is_there_under_a_launcher(path, kind):
     with Training(kind, 2, path, FORKED) as job:
         while job.await_line("step") < EPOCH + 4:

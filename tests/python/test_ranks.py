@@ -144,6 +144,7 @@ def test_ranks_that_would_each_be_alone_are_refused(path, monkeypatch):
     assert sk.read(path) == {"n": 1}
 
 
+@pytest.mark.mpi
 def test_under_mpirun_without_torch_distributed(tmp_path, path):
     source = """
         import os
@@ -162,6 +163,7 @@ def test_under_mpirun_without_torch_distributed(tmp_path, path):
     assert [sk.read(path / name)["n"].all for name in "01"] == [{0: 0, 1: 1}, {0: 2}]
 
 
+@pytest.mark.mpi
 def test_a_rank_that_raises_ends_an_mpi_job(tmp_path, path):
     source = """
         import os

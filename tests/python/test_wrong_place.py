@@ -414,3 +414,9 @@ def test_a_load_that_loads_nothing_is_an_error(path, state):
         sk.Checkpointer(path).resume(state, strict=False)
     with pytest.raises(sk.MismatchError, match="nothing would be loaded"):
         sk.load(state, path, strict=False)
+
+
+def test_a_value_that_nothing_asked_for_is_no_match(path):
+    sk.save({"model": torch.nn.Linear(2, 2), "step": 100}, path)
+    with pytest.raises(sk.MismatchError, match="nothing would be loaded"):
+        sk.load(torch.nn.Linear(2, 2), path, strict=False)

@@ -50,6 +50,7 @@ def test_ranks_save_reshard_and_export(folder):
     assert not folder.uploads()
 
 
+@pytest.mark.mpi
 def test_the_trainer_in_cpp_resumes_on_other_ranks(folder):
     for ranks, steps, words in (2, 2, "starting"), (3, 4, "resumed"):
         assert words in mpirun(ranks, TRAIN, folder / "run", steps, REPOSITORY / "README.md").stderr

@@ -1,8 +1,8 @@
 """Writes the configs of a transformers or peft model, and the recipe for exporting its tensors.
 
 A recipe is a JSON file that tells the engine how to cut the published tensors from the live ones.
-storage/recipe.h describes it. If a model cannot be published, the reason goes into the recipe, so
-that it fails an export and never a save. `_assets` calls `asset_files`.
+storage/foreign/hugging_face/recipe.h describes it. If a model cannot be published, the reason goes
+into the recipe, so that it fails an export and never a save. `_assets` calls `asset_files`.
 """
 
 import copy

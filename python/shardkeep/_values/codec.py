@@ -42,6 +42,14 @@ _FACTORIES: dict[str, Any] = {
 } | {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict)}
 
 
+class _Unpickler(pickle.Unpickler):
+    """Finds the one class of this package that release 0.1.0 could pickle, inside an RngState."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        moved = {"shardkeep._objects": "shardkeep._adapters.generators"}
+        return super().find_class(moved.get(module, module), name)
+
+
 @dataclass(frozen=True)
 class Opaque:
     """What `read` returns for a pickled object in another tool's file that it cannot rebuild.
@@ -321,7 +329,7 @@ class ValueCodec:
         """Rebuilds the value that `encode` took apart."""
         if name == _PICKLE:
             self.vet(name, parts[1] if parts[1:] else "", len(parts))
-            return pickle.loads(parts[0])
+            return _Unpickler(io.BytesIO(parts[0])).load()
         try:
             if name == _OMEGACONF:
                 trusted = None if self._allow_pickle else self._trusted_calls

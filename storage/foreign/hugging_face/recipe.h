@@ -2,8 +2,8 @@
 // library, transformers or peft, would save. dcp/export/published_names.cc applies the recipe
 // during an export to a Hugging Face folder.
 //
-// python/shardkeep/_recipe.py derives the recipe and writes it as JSON. The engine receives it as
-// an asset that is never written out.
+// python/shardkeep/_huggingface/export_recipe.py derives the recipe and writes it as JSON. The
+// engine receives it as an asset that is never written out.
 #pragma once
 
 #include <string>

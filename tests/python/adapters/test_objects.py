@@ -65,8 +65,9 @@ def test_a_meta_model_gets_memory_for_what_is_loaded_and_keeps_its_ties(path):
         sk.load({"model": model}, path)
     assert weight.is_meta
 
-    with pytest.warns(sk.CheckpointWarning, match="'model.table', 'model.more.weight'"):
+    with pytest.warns(sk.CheckpointWarning, match="'model.table', 'model.more.weight'") as warned:
         report = sk.load({"model": model}, path, strict=False)
+    assert warned[0].filename == __file__
     assert report.unfilled == ["model.table", "model.more.weight"]
     assert model["head"].weight is model["embed"].weight is weight
     assert (type(weight), weight.requires_grad, weight.note) == (nn.Parameter, True, "kept")

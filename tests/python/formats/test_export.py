@@ -84,6 +84,7 @@ def save_tensors(path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.mpi
 def test_the_command_converts_on_any_ranks(jobs, path, tmp_path, format):
     jobs(4).run(save_tensors, path)
     options = ["--to", format, "--memory", "8M", *["--max-file-size", "100"] * (format == "hf")]

@@ -189,6 +189,17 @@ def test_verify_checks_crcs(path):
     torch.save({"w": counting(1000)}, path)
     flip(path, path.read_bytes().index(counting(1000).numpy().tobytes()) + 2000)
     assert "CRC" in shardkeep("verify", path, status=1).stdout
+    with pytest.raises(sk.CorruptError, match="CRC"):
+        sk.diff(path, path)
+
+
+def test_verify_checks_the_crcs_of_deflated_members(path):
+    torch.save({"w": counting(1000)}, path)
+    rezip(path, again := path.with_name("again"), compression=zipfile.ZIP_DEFLATED)
+    with zipfile.ZipFile(again) as archive:
+        (crc,) = (member.CRC for member in archive.infolist() if "/data/" in member.filename)
+    flip(again, again.read_bytes().rindex(crc.to_bytes(4, "little")))
+    assert "CRC" in shardkeep("verify", again, status=1).stdout
 
 
 def test_files_that_are_no_checkpoint_say_why(path, tmp_path):

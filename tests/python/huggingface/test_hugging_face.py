@@ -206,3 +206,17 @@ def test_a_published_model_comes_back_with_the_same_logits(jobs, path, tmp_path,
     shardkeep("convert", path, out, "--to", "hf", "--assets", folder, "--max-file-size", "200MB")
     assert_same(logits_of(opened(out, PUBLISHED[name])), logits_of(original))
     assert transformers.AutoTokenizer.from_pretrained(out)("a b") == tokenizer("a b")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("head", "inner"),
+    [("ForCausalLM", ""), ("ForCausalLM", "model.safetensors"), ("ForSequenceClassification", "")],
+)
+def test_a_run_starts_from_a_published_model(path, tmp_path, head, inner, tied):
+    config = llama(0).config
+    config.tie_word_embeddings = tied
+    published, model = (getattr(transformers, f"Llama{head}")(config) for _ in range(2))
+    published.save_pretrained(tmp_path / "hub")
+    sk.Checkpointer(path).resume({"model": model}, initial=tmp_path / "hub" / inner)
+    assert_same(model.state_dict(), published.state_dict())

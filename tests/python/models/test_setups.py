@@ -82,6 +82,7 @@ def test_the_losses_would_tell_a_lost_optimizer(jobs, path):
     assert losses[1] != pytest.approx(wanted[STEPS + 1], rel=100 * ROUNDING)
 
 
+@pytest.mark.mpi
 def test_under_mpirun(jobs, path):
     job = jobs(4, "mpirun")
     check_relay(llama, [(job, "fsdp2"), (jobs(3), "ddp"), (job, "fsdp2")], path)

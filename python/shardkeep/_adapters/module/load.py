@@ -7,6 +7,7 @@ saved keys that the submodule lacks, and load_state_dict decides what becomes of
 """
 
 import inspect
+import traceback
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -245,7 +246,9 @@ class ModuleLoad:
             try:
                 result = module.load_state_dict(state_dict, **lenient)
             except RuntimeError as error:
-                if not str(error).startswith("Error(s) in loading state_dict"):
+                # torch's own load_state_dict raises only to list values that do not fit.
+                *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+                if raiser.f_code is not torch.nn.Module.load_state_dict.__code__:
                     raise
                 raise MismatchError(" ".join(str(error).split())) from error
         if hasattr(result, "missing_keys"):
