@@ -35,7 +35,7 @@ def imports() -> Graph:
 
 
 def folder_of(path: Path) -> Path:
-    """The package's top-level modules stand for themselves: some use its folders, some serve them."""
+    """A top-level module stands for itself, since some use the sub-packages and some serve them."""
     return path if path.parent == PACKAGE else path.parent
 
 
