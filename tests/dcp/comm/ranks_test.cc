@@ -1,6 +1,7 @@
 // Tests that collective calls end with the same outcome on every rank when ranks disagree, fail,
 // are slow or never call.
 #include <atomic>
+#include <catch2/generators/catch_generators.hpp>
 #include <future>
 #include <thread>
 
