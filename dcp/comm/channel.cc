@@ -48,8 +48,8 @@ Envelope NewEnvelope(Envelope::Kind kind, uint64_t operation, std::string payloa
   return envelope;
 }
 
-}  // namespace
-
+// Checks the `release` that rank `peer` has sent to rank `own_rank`. Returns an error that names
+// both releases unless it is this build's. An empty `release` stands for one too old to send any.
 absl::Status CheckRelease(int own_rank, int peer, const std::string& release) {
   if (release == SHARDKEEP_RELEASE) return absl::OkStatus();
   std::string own = absl::StrCat("rank ", own_rank, " has ", SHARDKEEP_RELEASE);
@@ -60,6 +60,8 @@ absl::Status CheckRelease(int own_rank, int peer, const std::string& release) {
       absl::StrCat("the ranks run different releases of Shardkeep: ", own, " and ", other,
                    ". Install the same one on every node"));
 }
+
+}  // namespace
 
 std::string Seconds(milliseconds duration) {
   return absl::StrCat(std::chrono::duration<double>(duration).count(), " s");
@@ -263,7 +265,8 @@ void Channel::Flush() {
     auto message = comm_.Poll();
     if (!message.ok()) return;
     if (message->has_value()) {
-      if (!Accept(**std::move(message)).ok()) return;
+      // A refused message, such as one of another release, must not keep the verdict from others.
+      Accept(**std::move(message)).IgnoreError();
     } else if (!comm_.AllSent()) {
       comm_.Wait(kTick);
     }

@@ -101,10 +101,6 @@ class Channel {
   absl::Status verdict_;
 };
 
-// Checks the `release` that rank `peer` has sent to rank `own_rank`. Returns an error that names
-// both releases unless it is this build's. An empty `release` stands for one too old to send any.
-absl::Status CheckRelease(int own_rank, int peer, const std::string& release);
-
 // Returns whether a round's payload of `size` bytes travels compressed in a job of `ranks` ranks.
 bool IsCompressed(int64_t size, int ranks);
 

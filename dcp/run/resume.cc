@@ -252,7 +252,13 @@ class Resumption {
     SK_ASSIGN_OR_RETURN(const auto answer, Ask<proto::ForeignLoad>(survey));
     for (int i = 0; i < answer.saved_names_size(); ++i)
       options.rename.emplace_back(answer.saved_names(i), answer.wanted_names(i));
-    return Load(answer.member().empty() ? location : location.At(answer.member()), options);
+    const Location chosen = answer.member().empty() ? location : location.At(answer.member());
+    absl::Status status = Load(chosen, options);
+    if (answer.saved_names().empty() || !HasTag(status, kNoMatchTag)) return status;
+    // The renames were a guess. The state may have the saved names, as {"model", "lm_head"} does.
+    options.rename.clear();
+    const absl::Status unrenamed = Load(chosen, options);
+    return HasTag(unrenamed, kNoMatchTag) ? status : unrenamed;
   }
 
   // Collective, after a successful load. Returns the label of the loaded checkpoint, and adds rank

@@ -54,7 +54,7 @@ def release_workers(owner: object) -> None:
     _caught.pop(owner, None)
 
 
-class _OnUnpickle:
+class _CallWhenUnpickled:
     """An object whose unpickling calls `function`, and so runs it in the receiving process."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -69,7 +69,7 @@ def _shield_running(iterator: Any, signals: _Signals) -> None:
     if getattr(iterator, "_shutdown", True):
         return
     for worker, tasks in zip(iterator._workers, iterator._index_queues, strict=False):
-        tasks.put(_OnUnpickle(_withstand_between_tasks, signals))
+        tasks.put(_CallWhenUnpickled(_withstand_between_tasks, signals))
         _keep_terminable(worker, signals)
 
 
@@ -107,7 +107,7 @@ def _wrap_start() -> None:
                 process._target = functools.partial(_work, process._target, signals, mask)
             else:
                 restore = (signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-                process._signal_mask = _OnUnpickle(*restore)
+                process._signal_mask = _CallWhenUnpickled(*restore)
             start(process)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

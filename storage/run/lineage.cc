@@ -109,30 +109,37 @@ absl::Status Lineage::Admit(int64_t step) {
 }
 
 absl::Status Lineage::ClearRemains() {
+  std::vector<std::string> names = std::exchange(failed_, {});
+  const size_t own = names.size();
   absl::Status status;
   if (!has_cleared_) {
     const absl::StatusOr<std::vector<CheckpointInfo>> all = run_.ListIfThere();
     status = all.status();
     has_cleared_ = all.ok();
     for (const CheckpointInfo& info : all.value_or(std::vector<CheckpointInfo>())) {
-      if (info.condition == Condition::kUnfinished) remains_.insert(info.name);
+      if (info.condition == Condition::kUnfinished) names.push_back(info.name);
     }
   }
   std::vector<uint64_t>& cleared = next_.ancestry.cleared;
-  for (const std::string& name : remains_) {
-    status.Update(run_.Clear(name, Tombstone::kKeep));
-    if (std::ranges::count(cleared, SaveOfEntry(name)) > 0) continue;
+  for (size_t i = 0; i < names.size(); ++i) {
+    // This job's own ranks have all left its failed saves, and so write no more files.
+    const bool keeps = i >= own && names.size() - i <= kRemembered;
+    const absl::Status outcome =
+        run_.Clear(names[i], keeps ? Tombstone::kKeep : Tombstone::kRemove);
+    if (!outcome.ok()) failed_.push_back(names[i]);
+    status.Update(outcome);
     // A save that committed just in time is left alone, and must not be taken for a stray.
-    const absl::StatusOr<CheckpointInfo> left = run_.Examine(name);
-    if (left.ok() ? left->sequence == 0 : absl::IsNotFound(left.status()))
-      cleared.push_back(SaveOfEntry(name));
+    const absl::StatusOr<CheckpointInfo> left = run_.Examine(names[i]);
+    if (left.ok() ? left->sequence > 0 : !absl::IsNotFound(left.status())) continue;
+    cleared.push_back(SaveOfEntry(names[i]));
+    if (keeps) tombstones_.push_back(names[i]);
     if (cleared.size() > kRemembered) cleared.erase(cleared.begin());
   }
   return status;
 }
 
 void Lineage::RemoveTombstones() {
-  std::erase_if(remains_, [&](const std::string& name) { return run_.Clear(name).ok(); });
+  std::erase_if(tombstones_, [&](const std::string& name) { return run_.Clear(name).ok(); });
 }
 
 RunRecord Lineage::NextRecord(const Label& label) {
@@ -154,7 +161,7 @@ void Lineage::Committed(CheckpointInfo info) {
 }
 
 void Lineage::Failed(const std::string& name) {
-  remains_.insert(name);
+  failed_.push_back(name);
   const absl::StatusOr<CheckpointInfo> info = run_.Examine(name);
   // The commit may have happened despite the error, and Committed may or may not have been called
   // for it.

@@ -7,7 +7,6 @@
 
 #include <cstdint>
 #include <mutex>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -39,8 +38,8 @@ class Lineage {
   absl::Status Admit(int64_t step);
   // Clears the job's failed saves away. Before the job's first save, also clears the unfinished
   // saves of other jobs. That happens only once, so that an old job which is still alive does not
-  // keep failing its successor. The tombstones stay, so that a file which a slow rank finishes
-  // later is known to be litter.
+  // keep failing its successor. The tombstones of the other jobs stay, so that a file which a slow
+  // rank finishes later is known to be litter.
   absl::Status ClearRemains();
   // Removes the tombstones that ClearRemains left. Call once a committed record lists those saves
   // as cleared. A tombstone that cannot be removed is left to the next save.
@@ -82,8 +81,10 @@ class Lineage {
   int64_t unrelated_step_ = -1;
   // The record of the next checkpoint, except for its label and time.
   RunRecord next_;
-  // The folders of unfinished saves that this job has yet to remove wholly.
-  std::set<std::string> remains_;
+  // The folders that the next ClearRemains is to clear.
+  std::vector<std::string> failed_;
+  // The folders of other jobs' saves, in which only a tombstone is left for RemoveTombstones.
+  std::vector<std::string> tombstones_;
   // The checkpoints whose removal has begun and failed. Only Prune uses the list.
   std::vector<CheckpointInfo> half_removed_;
 

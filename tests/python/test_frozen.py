@@ -145,4 +145,7 @@ def test_a_pickle_may_name_the_module_of_rng_state_in_release_0_1_0(path, monkey
         )
         sk.save({"held": HoldsGenerators()}, path, allow_pickle=True)
     assert any(b"shardkeep._objects" in file.read_bytes() for file in path.iterdir())
-    assert type(sk.read(path, allow_pickle=True)["held"].generators.value) is kind
+    generators = sk.read(path, allow_pickle=True)["held"].generators
+    assert type(generators.value) is kind
+    assert vars(generators.value) == {}, "that release pickled no attribute"
+    sk.save({"rng": generators}, path, overwrite=True)

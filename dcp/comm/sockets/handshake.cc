@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <span>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -19,7 +20,6 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/payload.h"
-#include "shardkeep/proto/control.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -98,6 +98,10 @@ void DropClosed(std::list<UnverifiedSocket>& strangers) {
   strangers.remove_if([](const UnverifiedSocket& stranger) { return !stranger.socket.is_open(); });
 }
 
+// The positions in an invitation, which is a list of strings that ends in rank 0's addresses. Every
+// release must read every other's invitation, so these positions never change.
+enum InvitationPart : uint8_t { kGreeting, kPassword, kHost, kAddresses };
+
 }  // namespace
 
 std::string HostIdentity() {
@@ -158,12 +162,9 @@ absl::Status HandshakeServer::ListenAt(const std::vector<Address>& addresses) {
 }
 
 std::string HandshakeServer::Invitation() const {
-  proto::Invitation invitation;
-  invitation.set_greeting(greeting_);
-  invitation.set_password(password_);
-  invitation.set_host(HostIdentity());
-  invitation.mutable_addresses()->Add(addresses_.begin(), addresses_.end());
-  return EncodePayload(invitation);
+  std::vector<std::string> parts = {greeting_, password_, HostIdentity()};
+  parts.insert(parts.end(), addresses_.begin(), addresses_.end());
+  return EncodePayload(parts);
 }
 
 absl::StatusOr<std::vector<Link>> HandshakeServer::Admit() {
@@ -191,15 +192,15 @@ absl::StatusOr<std::vector<Link>> HandshakeServer::Admit() {
   return links;
 }
 
-absl::StatusOr<HandshakeClient> HandshakeClient::Invited(std::string encoded_invitation, int rank) {
-  proto::Invitation invitation;
-  SK_RETURN_IF_ERROR(DecodePayload(encoded_invitation, invitation));
+absl::StatusOr<HandshakeClient> HandshakeClient::Invited(std::string invitation, int rank) {
+  std::vector<std::string> parts;
+  SK_RETURN_IF_ERROR(DecodePayload(invitation, parts));
   HandshakeClient client;
-  client.greeting_ = invitation.greeting();
-  client.answer_ = invitation.password();
+  client.greeting_ = parts.at(kGreeting);
+  client.answer_ = parts.at(kPassword);
   AppendFixed64(rank, client.answer_);
-  client.on_other_host_ = invitation.host().empty() || invitation.host() != HostIdentity();
-  for (const Address& address : invitation.addresses()) {
+  client.on_other_host_ = parts.at(kHost).empty() || parts[kHost] != HostIdentity();
+  for (const Address& address : std::span(parts).subspan(kAddresses)) {
     const sockaddr_storage stored = ToSockaddr(address);
     if (stored.ss_family == AF_UNIX && client.on_other_host_) continue;
     Socket socket(::socket(stored.ss_family, SOCK_STREAM | kSocketFlags, 0));

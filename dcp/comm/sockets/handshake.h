@@ -67,7 +67,7 @@ class HandshakeClient {
  public:
   // Starts to connect, as rank `rank`, to the addresses in the result of
   // HandshakeServer::Invitation.
-  static absl::StatusOr<HandshakeClient> Invited(std::string encoded_invitation, int rank);
+  static absl::StatusOr<HandshakeClient> Invited(std::string invitation, int rank);
 
   // Advances the handshake. Returns the link to rank 0 when it is made, and an empty list until
   // then.

@@ -8,7 +8,6 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/sockets/handshake.h"
 #include "shardkeep/dcp/comm/sockets/sockets.h"
-#include "shardkeep/proto/control.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -32,13 +31,12 @@ class Inviter {
       : server_(size), store_(std::move(store)) {}
 
   absl::StatusOr<std::vector<Link>> Advance() {
-    SK_RETURN_IF_ERROR(server_.Listen(store_->Find(kOtherHostKey) == posted_.invitation()));
+    SK_RETURN_IF_ERROR(server_.Listen(store_->Find(kOtherHostKey) == posted_));
     if (std::string invitation = server_.Invitation();
-        invitation != posted_.invitation() || Clock::now() - posted_at_ >= kPulse) {
-      posted_.set_invitation(std::move(invitation));
-      posted_.set_pulse(posted_.pulse() + 1);
+        invitation != posted_ || Clock::now() - posted_at_ >= kPulse) {
+      posted_ = std::move(invitation);
       posted_at_ = Clock::now();
-      store_->Set(kInvitationKey, EncodePayload(posted_));
+      store_->Set(kInvitationKey, EncodePayload(std::vector{posted_, std::to_string(++pulses_)}));
     }
     return server_.Admit();
   }
@@ -46,8 +44,9 @@ class Inviter {
  private:
   HandshakeServer server_;
   std::unique_ptr<RendezvousStore> store_;
-  proto::Notice posted_;
+  std::string posted_;
   Clock::time_point posted_at_;
+  int64_t pulses_ = 0;
 };
 
 // The Linker of a rank other than 0, which reads the invitation and connects to rank 0.
@@ -59,12 +58,10 @@ class Invitee {
   absl::StatusOr<std::vector<Link>> Advance() {
     std::optional<std::string> posted = store_->Find(kInvitationKey);
     if (!posted) return std::vector<Link>();
-    proto::Notice notice;
+    std::vector<std::string> notice;
     SK_RETURN_IF_ERROR(DecodePayload(*posted, notice));
-    // A notice without an invitation comes from an older release of Shardkeep.
-    if (notice.invitation().empty()) return CheckRelease(rank_, 0, "");
-    const bool is_new = std::exchange(invitation_, notice.invitation()) != notice.invitation();
-    const bool pulsed = std::exchange(pulse_, notice.pulse()) != notice.pulse();
+    const bool is_new = std::exchange(invitation_, notice.at(0)) != notice[0];
+    const bool pulsed = std::exchange(pulse_, notice.at(1)) != notice[1];
     if (is_new) {
       SK_ASSIGN_OR_RETURN(client_, HandshakeClient::Invited(invitation_, rank_));
     }
@@ -81,7 +78,7 @@ class Invitee {
   int rank_;
   std::unique_ptr<RendezvousStore> store_;
   std::string invitation_;
-  uint64_t pulse_ = 0;
+  std::string pulse_;
   // How many pulses this rank has seen since the invitation last changed.
   int pulses_ = 0;
   HandshakeClient client_;

@@ -132,10 +132,12 @@ absl::Status MatchReport::Enforce(const LoadOptions& options, bool takes_any,
   }
   if (policies[2] == Policy::kError && !unfit.empty()) reasons.push_back(ListSome(unfit));
   if (reasons.empty()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrJoin(reasons, "; ") +
-      (is_idle ? ". No key matches, so nothing would be loaded. Give a `prefix` or a `rename`"
-               : ". To load the rest, turn `strict` off"));
+  const std::string all = absl::StrJoin(reasons, "; ");
+  if (!is_idle) return absl::FailedPreconditionError(all + ". To load the rest, turn `strict` off");
+  return Tagged(
+      absl::FailedPreconditionError(
+          all + ". No key matches, so nothing would be loaded. Give a `prefix` or a `rename`"),
+      kNoMatchTag);
 }
 
 }  // namespace shardkeep

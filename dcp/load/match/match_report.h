@@ -13,6 +13,9 @@
 
 namespace shardkeep {
 
+// The tag of the error of a load in which no key matches.
+inline constexpr char kNoMatchTag[] = "shardkeep/no_match";
+
 // An entry's "mark" is a byte of the four bits below, which say what a rank does with the entry.
 // The marks of all ranks are combined by bitwise OR.
 //

@@ -21,7 +21,6 @@ class GeneratorAdapter(Adapter):
     """Saves a `torch.Generator` as the tensor from its `get_state`."""
 
     def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
         self._generator = generator
 
     def capture(self) -> Any:

@@ -49,7 +49,6 @@ class SchedulerAdapter(Adapter):
     is_scheduler = True
 
     def __init__(self, call: CallContext, scheduler: Any) -> None:
-        super().__init__()
         self._call = call
         self._scheduler = scheduler
 

@@ -23,7 +23,6 @@ class JoinedShards(Adapter):
     """
 
     def __init__(self, shape: Sequence[int], shards: Sequence[Any]) -> None:
-        super().__init__()
         self._shape = shape
         self._tensors = [shard.tensor for shard in shards]
         boxes = [(shard.metadata.shard_offsets, shard.metadata.shard_sizes) for shard in shards]

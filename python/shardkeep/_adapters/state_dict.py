@@ -21,7 +21,6 @@ class StateDictAdapter(Adapter):
     """
 
     def __init__(self, call: CallContext, state_dict: Any) -> None:
-        super().__init__()
         self._call = call
         self._state_dict = state_dict
         self._metadata: dict[str, Any] | None = None

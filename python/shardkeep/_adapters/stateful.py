@@ -15,7 +15,6 @@ class StatefulAdapter(Adapter):
     """Saves `state_dict()`, and hands `load_state_dict` what torch.load would have given it."""
 
     def __init__(self, call: CallContext, stateful: Any) -> None:
-        super().__init__()
         self._call = call
         self._stateful = stateful
 

@@ -155,7 +155,6 @@ class SubclassAdapter(Adapter):
     """Saves a tensor subclass as the map of its parts. A load fills the parts in place."""
 
     def __init__(self, tensor: Any, place: ShardBox | None) -> None:
-        super().__init__()
         self._local = local = local_of(tensor)
         names, context = local.__tensor_flatten__()
         self._parts: dict[str, Any] = {}

@@ -19,7 +19,6 @@ class TorchdataAdapter(Adapter):
 
     def __init__(self, loader: Any, ranks: int | None) -> None:
         """`ranks` is the job's size. It is None inside a PerRank, whose `on_resize` decides."""
-        super().__init__()
         self._loader = loader
         self._ranks = ranks
 

@@ -46,7 +46,7 @@ class Cut(NamedTuple):
         return tuple(known.get(dim, 1) for dim in range(len(self.start)))
 
 
-def _with(numbers: Sequence[int], dim: int, number: int) -> Dims:
+def _replaced(numbers: Sequence[int], dim: int, number: int) -> Dims:
     """A copy of `numbers` with `number` at position `dim`."""
     return (*numbers[:dim], number, *numbers[dim + 1 :])
 
@@ -93,7 +93,7 @@ class TracedTensor:
         return TracedTensor(pick(self.shape, 1), cuts)
 
     def _shifted(self, dim: int, by: int) -> list[Cut]:
-        return [cut._replace(at=_with(cut.at, dim, cut.at[dim] + by)) for cut in self.cuts]
+        return [cut._replace(at=_replaced(cut.at, dim, cut.at[dim] + by)) for cut in self.cuts]
 
     # The methods below imitate those of torch with the same names.
 
@@ -127,7 +127,7 @@ class TracedTensor:
 
     def narrow(self, dim: int, start: int, length: int) -> "TracedTensor":
         dim = self._index(dim)
-        shape = _with(self.shape, dim, length)
+        shape = _replaced(self.shape, dim, length)
         moved = (cut.within((0,) * self.ndim, shape) for cut in self._shifted(dim, -start))
         return TracedTensor(shape, [cut for cut in moved if cut])
 
@@ -144,13 +144,13 @@ class TracedTensor:
         first = tensors[0]
         dim = first._index(dim)
         cuts: list[Cut] = []
-        extent, others = 0, _with(first.shape, dim, 0)
+        extent, others = 0, _replaced(first.shape, dim, 0)
         for tensor in tensors:
-            if tensor.ndim != first.ndim or _with(tensor.shape, dim, 0) != others:
+            if tensor.ndim != first.ndim or _replaced(tensor.shape, dim, 0) != others:
                 raise ValueError(f"{list(first.shape)} and {list(tensor.shape)} cannot be joined")
             cuts += tensor._shifted(dim, extent)
             extent += tensor.shape[dim]
-        return TracedTensor(_with(first.shape, dim, extent), cuts)
+        return TracedTensor(_replaced(first.shape, dim, extent), cuts)
 
     @staticmethod
     def stack(tensors: Sequence["TracedTensor"], dim: int = 0) -> "TracedTensor":

@@ -5,6 +5,7 @@ A live object, such as a module or an optimizer, keeps its state inside itself. 
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from shardkeep._extension import core
@@ -58,8 +59,9 @@ class Adapter:
     # A run that takes a scheduler from its initial checkpoint goes on from that step.
     is_scheduler = False
 
-    def __init__(self) -> None:
-        self.remarks = Remarks()
+    @cached_property
+    def remarks(self) -> Remarks:
+        return Remarks()
 
     def capture(self) -> Any:
         """Returns the tree to save. It should share the object's tensors, and not copy them."""

@@ -220,3 +220,11 @@ def test_a_run_starts_from_a_published_model(path, tmp_path, head, inner, tied):
     published.save_pretrained(tmp_path / "hub")
     sk.Checkpointer(path).resume({"model": model}, initial=tmp_path / "hub" / inner)
     assert_same(model.state_dict(), published.state_dict())
+
+
+def test_a_state_may_have_a_published_models_top_level_names(path, tmp_path):
+    llama(0).save_pretrained(tmp_path / "hub")
+    model = llama(1)
+    state = {"model": dict(model.model.state_dict()), "lm_head": model.lm_head}
+    sk.Checkpointer(path).resume(state, initial=tmp_path / "hub")
+    assert_same(model.state_dict(), llama(0).state_dict())

@@ -32,7 +32,6 @@ class ModelAdapter(Adapter):
     """Saves and loads `models` as one model, whose dotted name in the state is `name`."""
 
     def __init__(self, call: CallContext, name: str, models: Sequence[Model]) -> None:
-        super().__init__()
         self._call = call
         self._name = name
         self._models = models

@@ -19,10 +19,10 @@ from shardkeep._adapters.optimizer.load import OptimizerLoad
 from shardkeep._adapters.optimizer.parameter_state import capture_state, is_stock
 from shardkeep._adapters.optimizer.placements import note_layouts
 from shardkeep._adapters.optimizer.tables import (
-    Tables,
+    OptimizerTables,
+    checkpoint_tree,
     parameters_of,
     root_of,
-    saved_tree,
     settings_of,
 )
 from shardkeep._deferred_saves import can_hold
@@ -62,12 +62,11 @@ class OptimizerAdapter(Adapter):
 
         It is called later, since the model may come after the optimizer in the state.
         """
-        super().__init__()
         self._call = call
         self._given = optimizers
         self._find_names = find
         self._stepped: dict[int, SteppedTensor] = {}
-        self._optimizers: list[Tables] = []
+        self._optimizers: list[OptimizerTables] = []
 
     def _name_parameters(self) -> None:
         """Finds the name of every parameter, and takes each optimizer's state_dict apart."""
@@ -84,7 +83,7 @@ class OptimizerAdapter(Adapter):
                     )
                 is_own = named is parameter
                 self._stepped[id(parameter)] = own if is_own else replace(own, parameter=parameter)
-        self._optimizers = [Tables(optimizer, self._stepped) for optimizer in self._given]
+        self._optimizers = [OptimizerTables(optimizer, self._stepped) for optimizer in self._given]
 
     def capture(self) -> Any:
         self._name_parameters()
@@ -114,7 +113,7 @@ class OptimizerAdapter(Adapter):
             note_layouts(o.shared(), None, ("shared", i), notes)
             for i, o in enumerate(self._optimizers)
         ]
-        return saved_tree(self._optimizers, tables, settings_for, copied, shared)
+        return checkpoint_tree(self._optimizers, tables, settings_for, copied, shared)
 
     def prepare(self, saved: core.Saved) -> Any:
         self._name_parameters()

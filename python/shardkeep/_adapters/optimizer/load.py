@@ -14,10 +14,10 @@ from shardkeep._adapters.optimizer.parameter_state import ParameterLoad, SavedTa
 from shardkeep._adapters.optimizer.placements import SavedLayouts
 from shardkeep._adapters.optimizer.tables import (
     MAIN,
-    Tables,
+    OptimizerTables,
+    checkpoint_tree,
     parameters_of,
     root_of,
-    saved_tree,
 )
 from shardkeep._adapters.optimizer.torch_layout import TorchLayout
 from shardkeep._adapters.templates import Keys, SavedNode
@@ -66,7 +66,7 @@ class OptimizerLoad:
     def __init__(
         self,
         call: CallContext,
-        optimizers: Sequence[Tables],
+        optimizers: Sequence[OptimizerTables],
         stepped: Mapping[int, SteppedTensor],
         saved: core.Saved,
     ) -> None:
@@ -82,7 +82,9 @@ class OptimizerLoad:
         # has the keys within it that are no parameter's.
         self._shared_keys: dict[str, list[Any]] | None = None
 
-    def _check_class(self, saved: core.Saved, optimizer: Tables, table: SavedTable) -> None:
+    def _check_class(
+        self, saved: core.Saved, optimizer: OptimizerTables, table: SavedTable
+    ) -> None:
         """Refuses another algorithm's state, by its saved class or its settings and fields."""
         inner, names = optimizer.inner, optimizer.names()
         own = set(names)
@@ -140,7 +142,9 @@ class OptimizerLoad:
                     templates.setdefault(name, {}).update(own[key].template)
         return templates
 
-    def _shared_template(self, saved: core.Saved, optimizer: Tables, root: Keys) -> dict[Any, Any]:
+    def _shared_template(
+        self, saved: core.Saved, optimizer: OptimizerTables, root: Keys
+    ) -> dict[Any, Any]:
         """The template for the state at `root` that belongs to no parameter."""
         live, like = optimizer.shared(), next(iter(parameters_of(optimizer.inner)), torch.empty(0))
         node = SavedNode.of(saved, *root) or SavedNode()
@@ -187,7 +191,7 @@ class OptimizerLoad:
                 names += [n for n in own if len(own) > 1 and saved.has("settings", n)] or own[:1]
             return {name: blank_for(name, group) for name in names}
 
-        return saved_tree(
+        return checkpoint_tree(
             self._optimizers, tables, settings_for, lambda _: BLANK, self._shared_templates(saved)
         )
 

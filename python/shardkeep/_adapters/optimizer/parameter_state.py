@@ -13,7 +13,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from shardkeep._adapters.optimizer.placements import SavedLayouts, note_layouts
-from shardkeep._adapters.optimizer.tables import Tables
+from shardkeep._adapters.optimizer.tables import OptimizerTables
 from shardkeep._adapters.templates import Keys, SavedNode
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._extension import core
@@ -125,7 +125,7 @@ class ParameterLoad:
         table: SavedTable,
         call: CallContext,
         layouts: SavedLayouts,
-        optimizer: Tables,
+        optimizer: OptimizerTables,
     ) -> None:
         """`keys` has, for each member of `stepped`, the keys that its state may be saved under.
 

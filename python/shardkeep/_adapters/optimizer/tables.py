@@ -65,7 +65,7 @@ def _is_keyed_by_index(value: Any) -> bool:
     return bool(keys) and all(type(k) is tuple and list(map(type, k)) == [int, int] for k in keys)
 
 
-class Tables:
+class OptimizerTables:
     """One optimizer's state_dict, seen as tables.
 
     An ordinary optimizer has one table. A wrapper may have several, under these names:
@@ -202,8 +202,8 @@ class Tables:
                 self.inner.state[stepped.parameter] = tables[MAIN][key]
 
 
-def saved_tree(
-    optimizers: Sequence[Tables],
+def checkpoint_tree(
+    optimizers: Sequence[OptimizerTables],
     tables: Mapping[str, Any],
     settings_for: Callable[[Any, Sequence[Member]], dict[str, Any]],
     empty_group: Callable[[Any], Any],
