@@ -102,7 +102,7 @@ def test_killed_at_random_moments_it_ends_with_the_same_bits(tmp_path):
     for kill in range(KILLS):
         with start(tmp_path / "killed", 1_000_000, *options) as job:
             # On a busy machine, the first save may begin long after the resume.
-            read_until(job, r"^step +\d+ " if kill % 2 else "resumed at|starting afresh")
+            read_until(job, ["resumed at|starting afresh", r"^step +\d+ ", "saved step"][kill % 3])
             time.sleep(moments.uniform(0, 0.15))
             os.kill(moments.choice(children_of(job.pid)), signal.SIGKILL)
             assert "DAMAGED" not in job.communicate(timeout=60)[0]
