@@ -84,8 +84,7 @@ struct FormatQuirks {
 
   // Returns whether `path` lies in one of `side_parts`.
   bool IsSidePart(const Path& path) const {
-    return !side_parts.empty() && !path.empty() &&
-           std::ranges::count(side_parts, path[0].name()) > 0;
+    return !path.empty() && std::ranges::count(side_parts, path[0].name()) > 0;
   }
 };
 

@@ -1,5 +1,7 @@
 #include "shardkeep/planner/path.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <tuple>
 
@@ -16,12 +18,7 @@ bool Continues(std::string_view text, std::string_view head) {
 }  // namespace
 
 std::string Dotted(const Path& path) {
-  std::string name;
-  for (size_t i = 0; i < path.size(); ++i) {
-    if (i > 0) name += '.';
-    name += path[i].Text();
-  }
-  return name;
+  return absl::StrJoin(path, ".", [](std::string* name, const Key& key) { *name += key.Text(); });
 }
 
 std::string Quoted(const Path& path) { return Quoted(Dotted(path)); }

@@ -20,6 +20,12 @@ inline absl::StatusOr<std::string> ReadString(ReadFile& file, int64_t offset, in
   return bytes;
 }
 
+// Returns DataLoss unless `file` has `size` bytes from `offset`.
+inline absl::Status CheckHasBytes(const ReadFile& file, int64_t offset, int64_t size) {
+  const bool fits = offset >= 0 && offset <= file.size() && size <= file.size() - offset;
+  return fits ? absl::OkStatus() : absl::DataLossError("it ends too soon");
+}
+
 // Returns the CRC-32 of `size` bytes of `file` from `offset`, which are read a little at a time.
 inline absl::StatusOr<uint32_t> Crc32Of(ReadFile& file, int64_t offset, int64_t size) {
   constexpr int64_t kCrcStep = 1 << 20;

@@ -3,6 +3,8 @@
 // storage/native/commit.h. InFolder, InRun and AsExport make the three kinds.
 #pragma once
 
+#include <absl/strings/str_cat.h>
+
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,6 +15,11 @@
 namespace shardkeep {
 
 using Warnings = std::vector<std::string>;
+
+// Adds the warning "`consequence`: message" if `status` is an error.
+inline void WarnIfError(const absl::Status& status, const char* consequence, Warnings& warnings) {
+  if (!status.ok()) warnings.push_back(absl::StrCat(consequence, ": ", status.message()));
+}
 
 // Where one save goes. Any rank may call Terms and Folder; only rank 0 calls the other functions.
 class Destination {

@@ -29,6 +29,7 @@ constexpr char kDraftSuffix[] = ".draft";
 // other job clears it.
 constexpr char kSwappedSuffix[] = ".swapped";
 constexpr char kMoveBack[] = "It may hold files of your own: move those back, and delete the rest";
+constexpr char kHiddenFilesLeft[] = "hidden files were left behind";
 constexpr int kMostLinks = 40;
 
 bool IsDraft(const std::string& name) {
@@ -37,7 +38,7 @@ bool IsDraft(const std::string& name) {
 
 // Returns whether a reader would take a folder for a checkpoint once it has a file of this name.
 bool CompletesExport(const std::string& name) {
-  return name == ".metadata" || name == "model.safetensors" || name.ends_with(".index.json");
+  return name == kMetadataName || name == "model.safetensors" || name.ends_with(".index.json");
 }
 
 // Returns whether `name` is one of several data files, such as model-00001-of-00002.safetensors,
@@ -148,7 +149,8 @@ class ExportDestination final : public Destination {
     absl::Status status = Move(index.save_id, warnings);
     if (absl::IsAlreadyExists(status)) return Taken(target_);
     if (absl::IsNotFound(status)) return TicketLost(Folder(index.save_id));
-    if (status.ok()) WarnOfLitter(store_.RemoveFolder(Folder(index.save_id).path()), warnings);
+    if (status.ok())
+      WarnIfError(store_.RemoveFolder(Folder(index.save_id).path()), kHiddenFilesLeft, warnings);
     return status;
   }
 
@@ -163,15 +165,10 @@ class ExportDestination final : public Destination {
     return folder / absl::StrCat(Stem(), IdText(save_id), suffix);
   }
 
-  static void WarnOfLitter(const absl::Status& removal, Warnings& warnings) {
-    if (removal.ok()) return;
-    warnings.push_back(absl::StrCat("hidden files were left behind: ", removal.message()));
-  }
-
   // Removes the drafts that earlier exports to the same target left in `folder`.
   void ClearEarlier(const Location& folder, Warnings& warnings) const {
     const absl::StatusOr<Names> names = store_.List(folder.path());
-    WarnOfLitter(IgnoreAbsence(names.status()), warnings);
+    WarnIfError(IgnoreAbsence(names.status()), kHiddenFilesLeft, warnings);
     for (const std::string& name : names.value_or(Names())) {
       if (!name.starts_with(Stem())) continue;
       if (!IsDraft(name)) {
@@ -180,13 +177,14 @@ class ExportDestination final : public Destination {
         continue;
       }
       if (store_.HoldsObjects()) {
-        WarnOfLitter(RemoveDraft(folder / name), warnings);
-        WarnOfLitter(AbortCopies(folder), warnings);
+        WarnIfError(RemoveDraft(folder / name), kHiddenFilesLeft, warnings);
+        WarnIfError(AbortCopies(folder), kHiddenFilesLeft, warnings);
         continue;
       }
       const Location fenced = Hidden(folder, RandomId(), kDraftSuffix);
       const absl::Status moved = store_.Rename((folder / name).path(), fenced.path());
-      WarnOfLitter(moved.ok() ? RemoveDraft(fenced) : IgnoreAbsence(moved), warnings);
+      WarnIfError(moved.ok() ? RemoveDraft(fenced) : IgnoreAbsence(moved), kHiddenFilesLeft,
+                  warnings);
     }
   }
 

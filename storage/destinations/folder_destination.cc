@@ -17,6 +17,8 @@
 namespace shardkeep {
 namespace {
 
+constexpr char kEarlierFilesLeft[] = "files of earlier saves may have been left behind";
+
 absl::Status RemoveShards(const Location& folder, const Index& index) {
   std::vector<std::string> names;
   names.reserve(index.files.size());
@@ -94,7 +96,7 @@ class FolderDestination final : public Destination {
   }
 
   absl::Status Open(uint64_t save_id, Warnings& warnings) override {
-    WarnOfLitter(DiscardEarlier(), warnings);
+    WarnIfError(DiscardEarlier(), kEarlierFilesLeft, warnings);
     return IssueTicket(folder_, save_id);
   }
 
@@ -107,10 +109,11 @@ class FolderDestination final : public Destination {
     SK_RETURN_IF_ERROR(PublishIndex(folder_, index, if_exists_));
     // Without a readable old index, earlier saves are discarded again here: shard files that had
     // lost their index had to stay until the folder had another.
-    WarnOfLitter(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(), warnings);
+    WarnIfError(replaced.ok() ? RemoveShards(folder_, *replaced) : DiscardEarlier(),
+                kEarlierFilesLeft, warnings);
     if (as_dcp_) {
       SK_RETURN_IF_ERROR(Within("the checkpoint is saved, but not its .metadata", StandInForDcp()));
-      WarnOfLitter(RemoveFiles(folder_, of_dcp_), warnings);
+      WarnIfError(RemoveFiles(folder_, of_dcp_), kEarlierFilesLeft, warnings);
     }
     if (foreign_) {
       warnings.push_back(absl::StrCat("the earlier checkpoint in ", Quoted(folder_.path()), " (",
@@ -159,12 +162,6 @@ class FolderDestination final : public Destination {
     absl::Status status;
     for (const uint64_t id : earlier_) status.Update(Discard(folder_, id));
     return status;
-  }
-
-  static void WarnOfLitter(const absl::Status& removal, Warnings& warnings) {
-    if (removal.ok()) return;
-    warnings.push_back(
-        absl::StrCat("files of earlier saves may have been left behind: ", removal.message()));
   }
 
   Location folder_;

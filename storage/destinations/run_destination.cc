@@ -9,8 +9,7 @@ namespace {
 class RunDestination final : public Destination {
  public:
   RunDestination(Lineage& lineage, std::string spelling, Label label, bool pinned)
-      : run_(lineage.run()),
-        lineage_(lineage),
+      : lineage_(lineage),
         spelling_(std::move(spelling)),
         label_(std::move(label)),
         pinned_(pinned) {}
@@ -24,17 +23,16 @@ class RunDestination final : public Destination {
                        {"`pinned`", absl::StrCat(pinned_)}};
   }
 
-  Location Folder(uint64_t save_id) const override { return run_.root() / NameOf(save_id); }
+  Location Folder(uint64_t save_id) const override {
+    return lineage_.run().root() / NameOf(save_id);
+  }
 
   absl::Status Check() override { return lineage_.Admit(label_.step); }
 
   absl::Status Open(uint64_t save_id, Warnings& warnings) override {
     // Unfinished saves are cleared before the writing, since their files may be what has filled the
     // disk.
-    if (const absl::Status cleared = lineage_.ClearRemains(); !cleared.ok()) {
-      warnings.push_back(
-          absl::StrCat("files of unfinished saves were left behind: ", cleared.message()));
-    }
+    WarnIfError(lineage_.ClearRemains(), "files of unfinished saves were left behind", warnings);
     const Location folder = Folder(save_id);
     SK_RETURN_IF_ERROR(IssueTicket(folder, save_id));
     return pinned_ ? folder.store().Touch((folder / kPinName).path()) : absl::OkStatus();
@@ -50,9 +48,8 @@ class RunDestination final : public Destination {
     info.pinned = pinned_;
     lineage_.Committed(std::move(info));
     lineage_.RemoveTombstones();
-    if (const absl::Status linked = run_.LinkLatest(name, index.save_id); !linked.ok()) {
-      warnings.push_back(absl::StrCat("the link `latest` is out of date: ", linked.message()));
-    }
+    WarnIfError(lineage_.run().LinkLatest(name, index.save_id), "the link `latest` is out of date",
+                warnings);
     return absl::OkStatus();
   }
 
@@ -65,7 +62,6 @@ class RunDestination final : public Destination {
  private:
   std::string NameOf(uint64_t save_id) const { return RunEntryName(label_.step, save_id); }
 
-  RunFolder& run_;
   Lineage& lineage_;
   std::string spelling_;
   Label label_;

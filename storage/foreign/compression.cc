@@ -95,9 +95,7 @@ class StringFile final : public ReadFile {
   bool IsCached(int64_t /*offset*/, int64_t /*size*/) override { return true; }
 
   absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching /*caching*/) override {
-    if (offset < 0 || offset > size() || std::ssize(out) > size() - offset) {
-      return absl::DataLossError("it ends too soon");
-    }
+    SK_RETURN_IF_ERROR(CheckHasBytes(*this, offset, std::ssize(out)));
     contents_.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
     return absl::OkStatus();
   }

@@ -9,6 +9,7 @@
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/storage/store_helpers.h"
 #include "shardkeep/storage/stores/posix_file.h"
 
 namespace shardkeep {
@@ -97,9 +98,7 @@ class DecompressionCache::ScratchRun final : public ReadFile {
   bool IsCached(int64_t /*offset*/, int64_t /*size*/) override { return true; }
 
   absl::Status ReadAt(int64_t offset, std::span<std::byte> out, Caching /*caching*/) override {
-    if (offset < 0 || offset > size() || std::ssize(out) > size() - offset) {
-      return absl::DataLossError("it ends too soon");
-    }
+    SK_RETURN_IF_ERROR(CheckHasBytes(*this, offset, std::ssize(out)));
     return scratch_->Read(bytes_.start + offset, out);
   }
 

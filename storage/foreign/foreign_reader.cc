@@ -21,7 +21,7 @@ constexpr int64_t kDerivedBlock = 16;
 // no model comes near this limit.
 constexpr int64_t kLargestState = int64_t{1} << 48;
 // The most files that CheckOneVersion opens again to see that no other save has replaced them.
-constexpr int64_t kMostWitnesses = 32;
+constexpr int64_t kMostRechecked = 32;
 
 }  // namespace
 
@@ -76,16 +76,16 @@ absl::StatusOr<int> ForeignReader::AddFile(const std::string& name) {
 }
 
 void ForeignReader::WatchForReplacement(std::string path, const ReadFile& file) {
-  witnesses_.emplace_back(std::move(path), file.identity());
+  watched_.emplace_back(std::move(path), file.identity());
 }
 
 // If the files that were opened first are still in place after the last was opened, then no folder
 // was swapped in between.
 absl::Status ForeignReader::CheckOneVersion() const {
   Store& store = summary().folder.store();
-  const int64_t count = std::min(std::ssize(witnesses_), kMostWitnesses);
+  const int64_t count = std::min(std::ssize(watched_), kMostRechecked);
   return InParallel(count, RequestsAtOnce(store), [&](int64_t i) {
-    const auto& [path, identity] = witnesses_[i];
+    const auto& [path, identity] = watched_[i];
     const auto again = store.Open(path);
     SK_RETURN_IF_ERROR(IgnoreAbsence(again.status()));
     return again.ok() && (*again)->identity() == identity ? absl::OkStatus() : Replaced(path);
@@ -202,7 +202,7 @@ void ForeignReader::MarkInterchangeable(size_t first) {
 
 absl::StatusOr<std::unique_ptr<CheckpointReader>> ForeignReader::Finish(
     std::unique_ptr<ForeignReader> checkpoint) {
-  if (checkpoint->witnesses_.size() > 1) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
+  if (checkpoint->watched_.size() > 1) SK_RETURN_IF_ERROR(checkpoint->CheckOneVersion());
   Summary& summary = checkpoint->mutable_summary();
   absl::Status status = AsDamage(MakeTree(summary.catalog.entries));
   if (checkpoint->derived_size_ > kLargestState) {
@@ -213,8 +213,8 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> ForeignReader::Finish(
   SK_RETURN_IF_ERROR(Within(Quoted(path) + " is damaged", status));
   summary.id = Checksum(checkpoint->id_);
   std::string identities;
-  for (const auto& witness : std::exchange(checkpoint->witnesses_, {})) {
-    absl::StrAppend(&identities, witness.second, "\n");
+  for (const auto& file : std::exchange(checkpoint->watched_, {})) {
+    absl::StrAppend(&identities, file.second, "\n");
   }
   summary.stamp = Checksum(identities);
   summary.files.push_back(

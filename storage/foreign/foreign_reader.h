@@ -131,7 +131,7 @@ class ForeignReader final : public CheckpointReader {
 
   absl::StatusOr<std::shared_ptr<ReadFile>> OpenDerived() override;
 
-  // Returns Aborted if one of the first files in `witnesses_` has been replaced or removed.
+  // Returns Aborted if one of the first files in `watched_` has been replaced or removed.
   absl::Status CheckOneVersion() const;
   Catalog& building() { return mutable_summary().catalog; }
   // Adds a slot of `size` bytes for the entry that is about to be added.
@@ -155,7 +155,7 @@ class ForeignReader final : public CheckpointReader {
   std::string subfolder_;
   std::string id_;
   // The path and the identity of each file that has been opened, in order.
-  std::vector<std::pair<std::string, std::string>> witnesses_;
+  std::vector<std::pair<std::string, std::string>> watched_;
   // The size of the derived file so far. It stops growing at a size that Finish refuses, so that
   // the sum cannot overflow.
   int64_t derived_size_ = 0;

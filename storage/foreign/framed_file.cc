@@ -1,7 +1,5 @@
 #include "shardkeep/storage/foreign/framed_file.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -45,7 +43,7 @@ void FramedFile::Digest(Range bytes, const std::byte* data) {
     const int64_t start = std::max(record.offset, bytes.start);
     const int64_t stop = std::min(end, bytes.stop);
     const uint32_t part = Crc32(0, std::span(data + (start - bytes.start), stop - start));
-    crcs_[number] ^= static_cast<uint32_t>(crc32_combine(part, 0, end - stop));
+    crcs_[number] ^= JoinCrcs(part, 0, end - stop);
   }
 }
 

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string>
 
-#include "shardkeep/storage/checkpoint_reader.h"
 #include "shardkeep/storage/run/saved_progress.h"
 
 namespace shardkeep {

@@ -12,6 +12,7 @@
 #include "shardkeep/storage/foreign/folders/file_names.h"
 #include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/hugging_face/folder_reader.h"
+#include "shardkeep/storage/foreign/torch/dcp_reader.h"
 #include "shardkeep/storage/foreign/torch/file_reader.h"
 #include "shardkeep/storage/native/index.h"
 #include "shardkeep/storage/run/run_folder.h"
@@ -24,8 +25,7 @@ using Names = std::vector<std::string>;
 
 constexpr int kOpenedAtOnce = 8;
 // The files that the transformers Trainer and Accelerate write last, or nearly so.
-constexpr std::initializer_list<const char*> kClosingFiles = {"trainer_state.json",
-                                                              "random_states_0.pkl"};
+constexpr std::initializer_list<const char*> kClosingFiles = {kTrainerState, "random_states_0.pkl"};
 
 bool IsPieceOfSave(const std::string& name) {
   return name.ends_with(".distcp") || name.ends_with(kShardSuffix) || IsHuggingFaceWeights(name) ||
@@ -109,7 +109,7 @@ class FolderSearch {
     const Names& inside = candidate.inside;
     SK_ASSIGN_OR_RETURN(const bool has_index, HasIndex(folder, inside));
     // Lightning writes meta.pt after the folder's other files.
-    const bool lacks_meta = name.ends_with(".ckpt") && Lists(inside, ".metadata") &&
+    const bool lacks_meta = name.ends_with(".ckpt") && Lists(inside, kMetadataName) &&
                             !Lists(inside, "meta.pt") && absl::StrContains(name, "=");
     if (has_index && !lacks_meta) {
       candidate.found = ExamineForeign(root_, name);

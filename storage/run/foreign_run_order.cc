@@ -41,6 +41,8 @@ struct Evidence {
     return true;
   }
 
+  bool tells_apart() const { return newer || older; }
+
   bool newer = false;
   bool older = false;
 };
@@ -54,7 +56,7 @@ Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
   Evidence evidence;
   const bool by_epoch = evidence.Weigh(a.progress.epoch, b.progress.epoch);
   // The step in a name such as epoch_3_step_10 may count from the start of the epoch.
-  if (same_series && (evidence.newer || evidence.older) && !a.is_global && !b.is_global &&
+  if (same_series && evidence.tells_apart() && !a.is_global && !b.is_global &&
       absl::StrContains(a_stem, "epoch")) {
     return a.progress.epoch <=> b.progress.epoch;
   }
@@ -62,17 +64,16 @@ Order CompareAge(const ForeignCheckpoint& a, const ForeignCheckpoint& b) {
                         evidence.Weigh(a.optimizer_steps, b.optimizer_steps)) ||
                        evidence.Weigh(a.progress.step, b.progress.step);
   // A saved number that never changes is a setting, such as the steps that are planned.
-  if (same_series && !evidence.newer && !evidence.older)
-    evidence.Weigh(StepInName(a), StepInName(b));
+  if (same_series && !evidence.tells_apart()) evidence.Weigh(StepInName(a), StepInName(b));
   // A bare number in a name may be a count of saves, which begins again with each job, so it counts
   // only if nothing else has decided. A number that is large enough to be a time always counts.
-  const bool is_decided = evidence.newer || evidence.older;
-  const bool by_ordinal = same_series && (!is_decided || a.progress.ordinal > kLargestStep) &&
+  const bool by_ordinal = same_series &&
+                          (!evidence.tells_apart() || a.progress.ordinal > kLargestStep) &&
                           evidence.Weigh(a.progress.ordinal, b.progress.ordinal);
   evidence.Weigh(a.job, b.job);
   if (a_stem == b_stem) evidence.Weigh(a_version, b_version);
   if (evidence.newer && evidence.older) return Order::unordered;
-  if (evidence.newer || evidence.older) return evidence.newer <=> evidence.older;
+  if (evidence.tells_apart()) return evidence.newer <=> evidence.older;
 
   if (a.sample_hash && a.sample_hash == b.sample_hash) return a.has_optimizer <=> b.has_optimizer;
   const bool a_is_last = IsCalledLast(a.info.name);

@@ -7,7 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/checkpoint_reader.h"
+#include "shardkeep/storage/foreign/export_layout.h"
 #include "shardkeep/storage/foreign/folders/file_names.h"
+#include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/foreign_reader.h"
 #include "shardkeep/storage/store_helpers.h"
 
@@ -39,7 +41,7 @@ absl::Status AddAsset(const Location& location, Assets& assets) {
 
 bool IsConfigOrTokenizer(const std::string& name) {
   const auto has = [&](std::string_view start) { return name.starts_with(start); };
-  return IsAsset(name) && (name == "config.json" || name.ends_with("_config.json") ||
+  return IsAsset(name) && (name == kConfigName || name.ends_with("_config.json") ||
                            std::ranges::any_of(kTokenizerNames, has));
 }
 
@@ -66,7 +68,7 @@ absl::StatusOr<Assets> ReadAssetsIf(const Location& location, bool (*wanted)(con
 bool IsAsset(const std::string& name) {
   const auto has = [&](std::string_view extension) { return name.ends_with(extension); };
   return std::ranges::any_of(kExtensions, has) && !name.starts_with('.') &&
-         !MarksCheckpoint(name) && name != "trainer_state.json";
+         !MarksCheckpoint(name) && name != kTrainerState;
 }
 
 absl::StatusOr<Assets> ReadAssets(const Location& location) {

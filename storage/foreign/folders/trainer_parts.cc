@@ -23,7 +23,6 @@ namespace {
 using Names = std::vector<std::string>;
 using FilesByRank = std::map<int, std::string>;
 
-constexpr char kTrainerState[] = "trainer_state.json";
 // The names under which Accelerate saves an FSDP model: a file if whole, and a folder if sharded.
 constexpr char kFsdpFile[] = "pytorch_model_fsdp.bin";
 constexpr char kFsdpFolder[] = "pytorch_model_fsdp_0";

@@ -12,6 +12,9 @@
 
 namespace shardkeep {
 
+// The file in which the transformers Trainer keeps its counters and its log.
+inline constexpr char kTrainerState[] = "trainer_state.json";
+
 // In all these functions, `names` is the sorted listing of the folder.
 
 // Opens the foreign checkpoint in `folder`, or returns null if the folder is none. Each part is

@@ -6,6 +6,7 @@
 
 #include "shardkeep/base/status.h"
 #include "shardkeep/storage/foreign/compression.h"
+#include "shardkeep/storage/foreign/export_layout.h"
 #include "shardkeep/storage/foreign/json.h"
 
 namespace shardkeep {
@@ -25,8 +26,8 @@ std::string SignInNames(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     std::smatch words;
     if (!std::regex_match(name, words, pattern)) continue;
-    const std::string whole =
-        name.substr(name[0] == '.' ? 1 : 0, words.position(4) - (name[0] == '.' ? 1 : 0));
+    const int dot = name.starts_with('.') ? 1 : 0;
+    const std::string whole = name.substr(dot, words.position(4) - dot);
     if (!std::ranges::binary_search(names, whole))
       return Quoted(name) + " is there, and " + Quoted(whole) + " is not";
     ranks.insert(std::stoi(words[1]));
@@ -69,8 +70,8 @@ absl::Status CheckNoRankIsMissing(const CheckpointReader& checkpoint,
                                   const std::vector<std::string>& names) {
   const Location& folder = checkpoint.summary().folder;
   std::string sign = SignInNames(names);
-  if (sign.empty() && std::ranges::binary_search(names, "config.json")) {
-    SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open((folder / "config.json").path()));
+  if (sign.empty() && std::ranges::binary_search(names, kConfigName)) {
+    SK_ASSIGN_OR_RETURN(const auto file, folder.store().Open((folder / kConfigName).path()));
     SK_ASSIGN_OR_RETURN(const std::string text, Unpack(*file, {{0, file->size()}}, kLargestJson));
     // A config that is not valid JSON is ignored, since the weights do not depend on it.
     if (const auto config = ParseJsonObject(text, ""); config.ok()) {

@@ -104,7 +104,7 @@ class Reader {
     for (size_t i = 0; places.kind == Node::Kind::kDict && i < places.items.size(); i += 2) {
       const Node& place = *places.items[i + 1];
       SK_ASSIGN_OR_RETURN(const int data, FileNamed(place.Attribute("relative_path").text));
-      SK_RETURN_IF_ERROR(AddItem(file, data, *places.items[i], place));
+      SK_RETURN_IF_ERROR(AddItem(data, *places.items[i], place));
     }
     for (const SavedKey& key : keys_) {
       SK_RETURN_IF_ERROR(key.description->ShortName() == "BytesStorageMetadata"
@@ -169,14 +169,14 @@ class Reader {
 
   // Records one item of the metadata's `storage_data` in `items_`. The index of an object's item
   // has no offset, so it is filed under the empty offset, as a scalar's is.
-  absl::Status AddItem(int metadata, int file, const Node& index, const Node& place) {
+  absl::Status AddItem(int file, const Node& index, const Node& place) {
     const auto offset = index.Attribute("offset").is_none()
                             ? Dims()
                             : index.Attribute("offset").Counts("an offset");
     const auto start = place.Attribute("offset").Count("an item's offset");
     const auto length = place.Attribute("length").Count("an item's length");
     for (const absl::Status& status : {offset.status(), start.status(), length.status()}) {
-      SK_RETURN_IF_ERROR(checkpoint_.Blame(metadata, status));
+      SK_RETURN_IF_ERROR(checkpoint_.Blame(metadata_, status));
     }
     const int64_t size = checkpoint_.summary().files[file].size;
     if (*start > size || *length > size - *start) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/storage/foreign/module_notes.h"
+#include "shardkeep/storage/foreign/torch/dcp_reader.h"
 #include "shardkeep/storage/foreign/torch/pickle_writer.h"
 #include "shardkeep/storage/foreign/torch/tree_writer.h"
 
@@ -97,7 +98,7 @@ class Planner {
       if (rank == 0) AddValues(*file);
       if (own && file->size() > 0) out_.files.push_back(std::move(file));
     }
-    if (leads) out_.files.push_back(std::make_unique<FramedFile>(".metadata", Metadata()));
+    if (leads) out_.files.push_back(std::make_unique<FramedFile>(kMetadataName, Metadata()));
     return absl::OkStatus();
   }
 

@@ -172,7 +172,7 @@ absl::StatusOr<TorchTree> TreeOf(const pickle::Graph& graph, const Path& base) {
 
 std::string OpaqueValue(std::string_view description) {
   Value value;
-  pickle::Typed(value, "opaque").add_items()->set_text(std::string(description));
+  pickle::SetOpaque(description, value);
   return value.SerializeAsString();
 }
 

@@ -16,11 +16,6 @@ using NodeKind = Node::Kind;
 
 constexpr size_t kLongestAttribute = 256;
 
-void Opaque(std::string_view description, Value& out) {
-  out.Clear();
-  Typed(out, "opaque").add_items()->set_text(std::string(description));
-}
-
 // Returns whether the node is a call of getattr on a class. A nested class is pickled that way
 // before protocol 4, and a method in every protocol.
 bool IsAttribute(const Node& node) {
@@ -142,7 +137,7 @@ class ValueMaker {
     std::optional<std::string> bytes = BytesOf(data);
     if (dtype.ShortName() != "dtype" || dtype.state == nullptr || !bytes || by_columns ||
         code.find_first_of("biufcSU") != 0) {
-      Opaque(type, out);
+      SetOpaque(type, out);
       return absl::OkStatus();
     }
     Value::Sequence& parts = Typed(out, type);
@@ -213,13 +208,13 @@ class ValueMaker {
   // with a hole in it.
   absl::Status ConvertUnknown(const Node& node, size_t depth, Value& out) {
     const std::string name = ClassOf(node);
-    Opaque(name.empty() ? "an object" : name, out);
+    SetOpaque(name.empty() ? "an object" : name, out);
     SK_RETURN_IF_ERROR(Visit(0, std::ssize(name) / kBytesPerVisit));
     if (node.kind == NodeKind::kGlobal || IsAttribute(node)) return absl::OkStatus();
     if (!within_.empty()) return AddContents(node, depth, *out.mutable_typed());
     const bool kept = AddContents(node, depth, *out.mutable_typed()).ok();
     within_.clear();
-    if (!kept) Opaque(name.empty() ? "an object" : name, out);
+    if (!kept) SetOpaque(name.empty() ? "an object" : name, out);
     return absl::OkStatus();
   }
 
@@ -335,6 +330,11 @@ bool IsAnyTensor(const Node& node) {
 Value::Sequence& Typed(Value& out, const char* type) {
   out.mutable_typed()->add_items()->set_text(type);
   return *out.mutable_typed();
+}
+
+void SetOpaque(std::string_view description, Value& out) {
+  out.Clear();
+  Typed(out, "opaque").add_items()->set_text(std::string(description));
 }
 
 absl::Status Visits::Add(size_t depth, int64_t count) {

@@ -34,6 +34,10 @@ bool IsAnyTensor(const Node& node);
 // sequence, for the caller to append the value's parts.
 proto::Value::Sequence& Typed(proto::Value& out, const char* type);
 
+// Replaces `out` with an opaque value: a placeholder for something that cannot be loaded, with a
+// description for messages and listings.
+void SetOpaque(std::string_view description, proto::Value& out);
+
 // How many bytes of a string count as one visit. Strings must be charged by length, because a
 // pickle can refer to one long string any number of times.
 inline constexpr int64_t kBytesPerVisit = 32;

@@ -145,7 +145,7 @@ absl::StatusOr<Zip> Zip::Open(ReadFile& file, Range bytes) {
   rest = rest.substr(0, place.size());
   Zip zip;
   zip.bytes_ = bytes;
-  zip.id_ = Checksum(AsBytes(rest));
+  zip.id_ = Checksum(rest);
   while (!rest.empty()) {
     const size_t name_size = Field(rest, 28, 2);
     const size_t extras_size = Field(rest, 30, 2);

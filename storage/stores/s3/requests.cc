@@ -102,7 +102,7 @@ absl::StatusOr<ObjectStore::Object> PeekObject(Client& client, const std::string
   };
   const Request request{"GetObject", "GET", url, {}, {{"Range", "bytes=" + Bytes({0, kPeekSize})}}};
   absl::Status status = client.Call(request, take).status();
-  if (absl::IsNotFound(status)) return absl::NotFoundError(Quoted(url) + " does not exist");
+  if (absl::IsNotFound(status)) return Absent(url);
   // OutOfRange means that the object is empty.
   if (!status.ok() && !absl::IsOutOfRange(status)) return status;
   return object;
