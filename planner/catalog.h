@@ -76,13 +76,15 @@ struct FormatQuirks {
   // What is wrong with the first damaged side part, or empty if none is damaged. The other parts
   // can still be loaded.
   std::string damaged_part;
-  // Whether the writer has checked that no plain value is pickled or opaque.
+  // Whether the writer has checked that no plain value is pickled, or is opaque (a placeholder for
+  // an object that cannot be loaded).
   bool free_of_pickles = false;
   // Whether a state_dict without module notes is known to have had no `_metadata`. If false, the
   // versions of its modules are unknown.
   bool lacks_versions = false;
 
-  // Returns whether `path` lies in one of `side_parts`.
+  // Returns whether `path` starts with one of `side_parts`, and so came from a file beside the main
+  // ones, such as a Trainer's optimizer.pt.
   bool IsSidePart(const Path& path) const {
     return !path.empty() && std::ranges::count(side_parts, path[0].name()) > 0;
   }

@@ -47,8 +47,8 @@ Candidate SliceAt(const MeshLayout& layout, const Dims& origin) {
   return {Layout(MeshLayout{mesh, std::move(placements)}), std::move(witnesses)};
 }
 
-// Adds a candidate for each slice of the mesh whose ranks are all among `ranks`. Returns false if
-// only some ranks of a slice are.
+// Adds a copy for each slice of the mesh (see SliceAt) whose ranks are all among `ranks`. Returns
+// false if only some ranks of a slice are.
 bool AddSlices(const MeshLayout& layout, const std::vector<int>& ranks,
                std::vector<Candidate>& candidates) {
   const Dims assumed = layout.AxesOf(Kind::kAssumedReplica);
@@ -70,7 +70,7 @@ bool HasDeclaredReplicas(const Candidate& candidate) {
   return candidate.layout.on_mesh() != nullptr && candidate.layout.on_mesh()->ReplicaCount() > 1;
 }
 
-// Adds each of the candidate's declared replicas as a copy of its own.
+// Adds each declared replica in `candidate` as a copy of its own, or else `candidate` itself.
 void AddReplicas(const Candidate& candidate, std::vector<Candidate>& copies) {
   if (!HasDeclaredReplicas(candidate)) return copies.push_back(candidate);
   MeshLayout layout = *candidate.layout.on_mesh();
@@ -127,7 +127,7 @@ absl::StatusOr<Distribution> IrregularDistribution(const Dims& shape,
     most_holders = std::max(most_holders, boxes[number].holders.size());
   }
 
-  // Candidate c takes each box from its c-th holder, going round when a box has fewer.
+  // Copy c takes each box from its c-th holder, going round when a box has fewer.
   Distribution distribution;
   absl::flat_hash_map<int, size_t> candidate_of;
   for (size_t c = 0; c < most_holders; ++c) {

@@ -21,8 +21,9 @@ struct Holders {
   std::vector<int> ranks;
 };
 
-// Names data whose fingerprint (a hash of its contents) counts towards that of a copy: one box of a
-// rank's local tensor, by its position among that rank's boxes, or all of the rank's boxes.
+// One term in the fingerprint (the hash) of a copy: one box of a rank's local tensor, by its
+// position among that rank's boxes, or all of the rank's boxes. A copy that is cut between ranks 0
+// and 1 has the two terms {0, kAllBoxes} and {1, kAllBoxes}.
 struct Witness {
   static constexpr int kAllBoxes = -1;
 
@@ -36,7 +37,8 @@ struct Witness {
   }
 };
 
-// A complete copy of a tensor, which a save could store.
+// A complete copy of a tensor, which a save could store. A tensor that each of 4 ranks holds whole
+// has 4 such copies, and one that is sharded over those ranks has one.
 struct Candidate {
   Layout layout;
   // The boxes whose fingerprints add up to the fingerprint of the copy.
@@ -46,12 +48,12 @@ struct Candidate {
 // All complete copies of one tensor.
 struct Distribution {
   // The copies, ordered by lowest rank. If there are several, they are assumed to be replicas.
-  // Declared replicas (a Replicate axis of a mesh) are within one candidate.
+  // Declared replicas (a Replicate axis of a mesh) count as one copy here.
   std::vector<Candidate> candidates;
-  // The candidates again, with each declared replica split off as a copy of its own. Empty if no
-  // candidate has declared replicas.
+  // The same copies, with each declared replica split off as a copy of its own. Empty if there are
+  // no declared replicas.
   std::vector<Candidate> apart;
-  // Whether no rank has a part in two candidates, so that all can be stored if they differ.
+  // Whether no rank has a part in two of the copies, so that all can be stored if they differ.
   bool separable = true;
 
   // Returns the copies that a save compares, and stores all of if they differ.

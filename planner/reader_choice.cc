@@ -31,7 +31,8 @@ std::vector<int64_t> ChooseReaders(const Grouped<std::vector<Range>>& wanted, in
       for (int64_t cell = run.start; cell < run.stop; ++cell) takers.at(cell).push_back(g);
     }
   }
-  // Cells that only one group wants are assigned first, so that the others can even out the load.
+  // Cells that only one group of ranks wants are assigned first, so that the shared cells can even
+  // out the load.
   std::vector<int64_t> readers(cells, -1);
   for (const bool forced : {true, false}) {
     for (int64_t cell = 0; cell < cells; ++cell) {

@@ -14,7 +14,7 @@
 namespace shardkeep {
 namespace {
 
-// How the ranks of one group, which share a description, hold a leaf.
+// How one group of ranks holds a leaf. A group is the ranks that sent the same Description::common.
 struct Claim {
   int group = 0;
   const MeshLayout* on_mesh = nullptr;
@@ -29,10 +29,11 @@ struct Draft {
   int node = 0;
   bool only_empty_containers = true;
   absl::InlinedVector<Claim, 1> claims;
-  // The irregular boxes and the per-rank keys from the ranks' particulars, ordered by rank.
+  // The irregular boxes and the per-rank keys from each rank's Description::particulars, ordered by
+  // rank.
   std::vector<Piece> pieces;
   std::vector<std::pair<int, int64_t>> keys;
-  // The draft's position among the survey's items, or -1 while it has none.
+  // The draft's position in Survey::items, or -1 while it has none.
   int position = -1;
 };
 
@@ -266,9 +267,10 @@ class Merger {
   absl::flat_hash_map<std::pair<Dims, std::vector<Piece>>, DistributionPtr> irregular_;
 };
 
-// Returns the distinct lists of the candidates' witnesses, with each rank replaced by its group of
-// ranks that sent equal fingerprints. Candidates with equal lists are equal in every entry, so one
-// of them stands for all.
+// Returns, for each copy in `candidates`, the boxes whose fingerprints (hashes) add up to the
+// copy's. Ranks that sent equal fingerprints form a group, and each box's rank is replaced by the
+// number of its group. Copies whose lists are then equal have equal contents in every entry, so
+// each list is returned only once.
 std::vector<std::vector<Witness>> DistinctWitnesses(const std::vector<Candidate>& candidates,
                                                     const std::vector<int>& group_of) {
   absl::flat_hash_set<std::vector<Witness>> distinct;
@@ -280,6 +282,8 @@ std::vector<std::vector<Witness>> DistinctWitnesses(const std::vector<Candidate>
   return {distinct.begin(), distinct.end()};
 }
 
+// Returns the fingerprint of one copy of `entry`. `witnesses` is a list from DistinctWitnesses, and
+// `groups` has the fingerprints that each group of ranks sent.
 uint64_t FingerprintOfCopy(int entry, const std::vector<Witness>& witnesses,
                            const std::vector<Fingerprints>& groups) {
   uint64_t sum = 0;

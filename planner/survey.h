@@ -20,7 +20,8 @@
 
 namespace shardkeep {
 
-// For each contested entry that a rank holds, the fingerprint of each of its boxes.
+// The fingerprint (hash) of each of a rank's boxes, by entry. Only entries that have several copies
+// to compare are listed.
 using Fingerprints = absl::flat_hash_map<int, absl::InlinedVector<uint64_t, 1>>;
 
 // An entry whose copies differ.

@@ -18,7 +18,8 @@ constexpr int64_t kBatch = 256 << 10;
 // actual size.
 constexpr int64_t kValueWeight = 64;
 
-// One way to write an entry without cutting its shards: a candidate copy, and a replica within it.
+// One way to write an entry without cutting its shards: one of the copies in
+// Distribution::candidates, and a declared replica within that copy.
 struct Choice {
   int candidate = 0;
   int replica = 0;
@@ -75,8 +76,8 @@ class Balancer {
  public:
   explicit Balancer(Catalog& catalog) : catalog_(catalog), load_(catalog.world_size, 0) {}
 
-  // Chooses the writers of the group's entries: the largest entry first, each to the least loaded
-  // choice.
+  // Chooses the writers of entries that share one distribution: the largest entry first, each to
+  // the least loaded choice.
   void Assign(const Class& group) {
     const std::vector<Candidate>& candidates = group.distribution->candidates;
     const Layout& sample = candidates[0].layout;

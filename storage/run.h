@@ -22,8 +22,9 @@ struct Label {
   std::map<std::string, double> metrics;
 };
 
-// Internal. Which other checkpoints a checkpoint has seen, continues and has given up. RunRecord
-// and Kinship in proto/index.proto describe the fields, and storage/run/ancestry.h compares them.
+// Internal. Which other checkpoints the job of a checkpoint knew of (`seen`), was trained on from
+// (`continued`), and abandoned by going back to an earlier step (`given_up`). RunRecord and Kinship
+// in proto/index.proto describe the fields, and storage/run/ancestry.h compares them.
 struct Ancestry {
   struct Kinship {
     int64_t seen = 0;
@@ -85,8 +86,9 @@ absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root
 
 // The rules for which checkpoints of a run to keep. A checkpoint stays if any rule that is given
 // keeps it, and so do the newest, the pinned and the damaged. With no rule, all stay. Damaged ones
-// count for no rule. The rules apply to each history by itself: a checkpoint goes only if a newer
-// one was trained on from it, or rolled it back.
+// count for no rule. A checkpoint is removed only if a newer one was trained on from it, or comes
+// from a job that gave it up by deliberately going back to an earlier step. So jobs that trained
+// separately in one folder do not displace each other's checkpoints.
 struct Retention {
   // Keeps the newest checkpoint of each of this many steps, from the newest backwards.
   std::optional<int> keep_last;
@@ -103,7 +105,7 @@ struct Retention {
 };
 
 struct PruneOptions {
-  // Whether to clear away unfinished saves too. A save that is still under way then fails.
+  // Whether to remove unfinished saves too. A save that is still under way then fails.
   bool unfinished = false;
   // Whether only to return what would be removed, and remove nothing.
   bool dry_run = false;

@@ -40,7 +40,8 @@ class RunDestination final : public Destination {
 
   absl::Status Commit(Index& index, Warnings& warnings) override {
     index.run = lineage_.NextRecord(label_);
-    // No other save has this folder, so there is nothing to replace.
+    // No other save has this folder, so kReplace replaces nothing. It is used because it is a plain
+    // rename or write, while kFail adds a check, a hard link or a conditional write.
     SK_RETURN_IF_ERROR(PublishIndex(Folder(index.save_id), index, IfExists::kReplace));
     const std::string name = NameOf(index.save_id);
     CheckpointInfo info{*index.run, name};
@@ -53,7 +54,8 @@ class RunDestination final : public Destination {
     return absl::OkStatus();
   }
 
-  // The tombstone stays until a later commit, because a slow rank may yet create a file.
+  // The tombstone (the renamed ticket, which marks the save's files for removal) stays until a
+  // later commit, because a slow rank may yet create a file.
   void Abandon(uint64_t save_id) override {
     Withdraw(Folder(save_id), save_id, Tombstone::kKeep).IgnoreError();
     lineage_.Failed(NameOf(save_id));

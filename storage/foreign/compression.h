@@ -1,5 +1,5 @@
 // Decompresses byte ranges of a file, with deflate or zstd, and compresses strings with zstd. The
-// readers in storage/foreign/ use it for zip members and DCP's compressed items, and
+// readers in storage/foreign/ use it for zip members and DCP's compressed chunks, and
 // dcp/comm/channel.cc for messages between ranks.
 //
 // A "run" here is a contiguous range of a file's bytes, and not a training run.

@@ -16,8 +16,9 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kLargestInMemory = 8 << 20;
-// Runs that are not shared are kept up to this total size. The last two are kept whatever their
-// size, since threads read on both sides of the boundary between two runs.
+// Decompressed runs (byte ranges) that only one tensor uses are kept up to this total size. The
+// last two are kept whatever their size, since some threads are still reading one run while others
+// have begun the next.
 constexpr int64_t kRecentBytes = 32 << 20;
 
 }  // namespace

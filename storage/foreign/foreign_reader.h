@@ -99,8 +99,8 @@ class ForeignReader final : public CheckpointReader {
   static absl::StatusOr<std::unique_ptr<CheckpointReader>> Make(
       std::string format, Location folder, absl::FunctionRef<absl::Status(ForeignReader&)> add);
 
-  // Returns a file with the decompressed contents of a compressed run. `shared` says that other
-  // tensors lie in the run too, so that it is kept.
+  // Returns a file with the decompressed contents of the byte range `run`. `shared` says that other
+  // tensors lie in that range too, so that the contents stay cached.
   absl::StatusOr<std::shared_ptr<ReadFile>> Unpacked(int file, const Packed& run,
                                                      bool shared = false);
   // Returns the `source` that Gather needs for these elements: the file itself, or the decompressed
@@ -148,7 +148,7 @@ class ForeignReader final : public CheckpointReader {
   // The checkers of each file, by the file's number.
   std::vector<std::vector<Checker>> checkers_;
   absl::flat_hash_map<std::string, int> entry_with_identity_;
-  // For each rank, the Copies that all entries share which are whole on that rank alone.
+  // For each rank, the Copies object of the tensors that are whole on that rank alone.
   absl::flat_hash_map<int, std::shared_ptr<const Copies>> whole_on_rank_;
   // The dotted name and the topic of each note that has been added.
   absl::flat_hash_set<std::pair<std::string, std::string>> noted_;

@@ -12,8 +12,9 @@
 namespace shardkeep {
 namespace {
 
-// Returns whether the head `highest` safely wins over the head `other`: they have a common
-// ancestor, and `other` has not passed over a checkpoint that `highest` continues.
+// Of two heads (checkpoints that no other has seen), returns whether `highest`, the one with the
+// highest step, safely wins over `other`: they have a common ancestor, and `other` has not passed
+// over a checkpoint that `highest` continues.
 bool Outruns(const RunRecord& highest, const RunRecord& other) {
   std::vector<uint64_t> jobs = {highest.ancestry.job};
   for (const uint64_t job : highest.ancestry.kin | std::views::keys) jobs.push_back(job);

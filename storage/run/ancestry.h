@@ -21,7 +21,7 @@ namespace shardkeep {
 // earlier checkpoints, and continues those and itself.
 Ancestry::Kinship KinshipOf(const RunRecord& record, uint64_t job);
 
-// Returns whether the history that led to `newer` knew of `older`.
+// Returns whether the job that saved `newer`, or a job that it continues, knew of `older`.
 bool HasSeen(const RunRecord& newer, const RunRecord& older);
 // Returns whether `newer` is `older`, or was trained on from it.
 bool Continues(const RunRecord& newer, const RunRecord& older);

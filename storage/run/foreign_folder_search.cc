@@ -64,9 +64,11 @@ class FolderSearch {
   }
 
  private:
+  // A file or subfolder whose name suggests that it may be a checkpoint.
   struct Candidate {
     std::string name;
-    // Whether its name or a pointer says that the candidate is a checkpoint of the run.
+    // Whether its name, or a pointer file such as `latest`, says that the candidate is a checkpoint
+    // of the run.
     bool is_sure = false;
     // The listing of the candidate, if it is a folder.
     Names inside;

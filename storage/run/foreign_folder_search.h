@@ -9,10 +9,11 @@
 
 namespace shardkeep {
 
-// Adds the checkpoints and the pointer of one folder, whose listing is `names`, to `run`. `above`
-// is the folder's path relative to `root`: empty, or ending in a slash. With `only_numbered`, only
-// names with a number and the pointer's target count. That option is for a folder that is itself a
-// checkpoint, whose other files are its parts.
+// Adds the checkpoints of one folder, whose listing is `names`, to `run`, and also its pointer: a
+// file such as `latest` that names the newest. `above` is the folder's path relative to `root`:
+// empty, or ending in a slash. With `only_numbered`, only names with a number and the pointer's
+// target count. That option is for a folder that is itself a checkpoint, whose other files are its
+// parts.
 absl::Status SearchFolder(const Location& root, const std::string& above,
                           const std::vector<std::string>& names, bool only_numbered,
                           ForeignRun& run);

@@ -27,7 +27,8 @@ absl::StatusOr<ForeignRun> FindForeignRun(const Location& root,
 
 // Returns the newest checkpoint of `run`, or the newest of `step` if that is given. The result
 // points into `run`, and is null if there is no such finished checkpoint. Returns an error that
-// lists the candidates if the evidence conflicts, or if the newest may be one that cannot be read.
+// lists the possible choices if the evidence conflicts, or if the newest may be one that cannot be
+// read.
 absl::StatusOr<const ForeignCheckpoint*> NewestForeign(const ForeignRun& run,
                                                        std::optional<int64_t> step);
 

@@ -101,7 +101,7 @@ std::string Describe(const ForeignCheckpoint& other) {
 }
 
 // Returns the error for an unreadable checkpoint that may be the newest. The message lists the
-// readable candidates.
+// readable checkpoints among `candidates`.
 absl::Status Unreadable(const ForeignCheckpoint& other,
                         const std::vector<const ForeignCheckpoint*>& candidates) {
   std::vector<std::string> sound;
@@ -120,8 +120,9 @@ absl::Status Unreadable(const ForeignCheckpoint& other,
                                            ListSome(sound))};
 }
 
-// Returns the candidate that `pointer` names. If another checkpoint is further on, a pointer that
-// was written after it is a deliberate rollback, and any other pointer leaves the newest in doubt.
+// Returns the checkpoint that `pointer`, a file such as DeepSpeed's `latest`, names. If another
+// checkpoint is further on, a pointer that was written after it is a deliberate rollback, and any
+// other pointer leaves the newest in doubt.
 absl::StatusOr<const ForeignCheckpoint*> PointedAt(
     const RunPointer& pointer, const std::vector<const ForeignCheckpoint*>& candidates) {
   if (!pointer.fault.ok()) return pointer.fault;

@@ -63,7 +63,8 @@ Verdict Judge(const Retention& retention, const RunRecord& newest,
   for (const CheckpointInfo& info : checkpoints) {
     if (info.condition == Condition::kCommitted && Replaces(newest, info)) history.push_back(&info);
   }
-  // Checkpoints that a rollback has given up count as older than those that `newest` continues.
+  // Checkpoints that a job gave up by going back to an earlier step count as older than those that
+  // `newest` continues.
   std::ranges::stable_partition(
       history, [&](const CheckpointInfo* info) { return !Continues(newest, *info); });
   const std::vector<bool> kept = KeptOf(retention, history);

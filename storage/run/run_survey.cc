@@ -49,8 +49,8 @@ ForeignRun RunSurvey::RivalsOf(const CheckpointInfo& native) const {
         other.progress.step
             ? other.progress.step > known
             : native.label.epoch && other.progress.epoch > native.label.epoch && is_later;
-    // Weights alone are the job's own exports, and no rivals. A native record without a job id has
-    // not noted which foreign checkpoints it saw, so only those that were written later count
+    // Weights alone are the job's own exports, and do not count. A native record without a job id
+    // has not noted which foreign checkpoints it saw, so only those that were written later count
     // against it.
     if (other.info.condition != Condition::kUnfinished && is_further &&
         (other.fault.ok() ? other.has_state() : HasPlainName(other)) &&

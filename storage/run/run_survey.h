@@ -33,11 +33,11 @@ class RunSurvey {
   // end.
   std::vector<CheckpointInfo> All() const;
 
-  // Returns the newest checkpoint, or nullopt if there is no candidate. With `step`, only
-  // checkpoints of that step are candidates. `passed_over` names native checkpoints that are no
-  // candidates; nor is a checkpoint of a higher step that one of those had seen and left behind. A
-  // native checkpoint that is marked as damaged is a candidate, since it may have been mended.
-  // Returns an error if the newest is in doubt, or is foreign and cannot be read.
+  // Returns the newest checkpoint, or nullopt if none counts. With `step`, only checkpoints of that
+  // step count. `passed_over` names native checkpoints that do not count; nor does a checkpoint of
+  // a higher step that one of those had seen and left behind. A native checkpoint that is marked as
+  // damaged does count, since it may have been mended. Returns an error if the newest is in doubt,
+  // or is foreign and cannot be read.
   absl::StatusOr<std::optional<CheckpointInfo>> Newest(
       std::optional<int64_t> step = std::nullopt,
       const std::set<std::string>& passed_over = {}) const;

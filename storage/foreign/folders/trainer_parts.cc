@@ -171,8 +171,9 @@ class PartAdder {
   std::set<std::string> noted_;
 };
 
-// What the name of a sibling says: the rank or the part in its suffix, and the `name` of the main
-// file. iter_5_optim.pt has the part "optim" and the name iter_5.pt.
+// What the name of a sibling (a file that adds a suffix to the main file's name) says: the rank or
+// the part in its suffix, and the `name` of the main file. iter_5_optim.pt has the part "optim" and
+// the name iter_5.pt.
 struct Sibling {
   int rank = 0;
   std::string part;

@@ -1,6 +1,6 @@
 // Opens an archive: what one call of torch.save wrote, as a zip or in the legacy form. An archive
 // has a pickle, and the storages (arrays of bytes) that its tensors are views of. file_reader.cc
-// opens whole files as archives, and dcp_reader.cc the items in DCP's data files.
+// opens whole files as archives, and dcp_reader.cc each chunk or object in DCP's data files.
 #pragma once
 
 #include <cstdint>

@@ -167,8 +167,9 @@ class Reader {
     return file_named_[name] = file;
   }
 
-  // Records one item of the metadata's `storage_data` in `items_`. The index of an object's item
-  // has no offset, so it is filed under the empty offset, as a scalar's is.
+  // Records in `items_` where one chunk or object is stored, from one entry of the metadata's
+  // `storage_data`. An object's `index` has no offset, so the object is filed under the empty
+  // offset, as a scalar is.
   absl::Status AddItem(int file, const Node& index, const Node& place) {
     const auto offset = index.Attribute("offset").is_none()
                             ? Dims()
@@ -243,7 +244,7 @@ class Reader {
   }
 
   // Adds a key that DCP stored as a pickled object. The object may be anything, tensors included,
-  // and only opening its item tells.
+  // and only opening its archive in the data file tells.
   absl::Status AddObject(const SavedKey& key) {
     absl::StatusOr<Item> item = ItemOf(key, {});
     if (!item.ok()) return checkpoint_.Blame(metadata_, item.status());

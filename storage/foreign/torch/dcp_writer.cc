@@ -90,8 +90,8 @@ class Planner {
     if (leads) SK_RETURN_IF_ERROR(ListLeaves());
     for (int rank = 0, count = WriterCount(catalog_); rank < count; ++rank) {
       const bool own = rank % contents_.processes == contents_.process;
-      // Process 0 lays out the other processes' files too, since .metadata says where every item
-      // is.
+      // Process 0 lays out the other processes' files too, since .metadata says where every chunk
+      // and value is.
       if (!own && !leads) continue;
       auto file = std::make_unique<FramedFile>(FileOf(rank));
       AddChunks(rank, *file);
@@ -157,7 +157,7 @@ class Planner {
     WarnOfChanged(changed, out_);
   }
 
-  // Returns the items of a leaf. Tied tensors share their items.
+  // Returns where a tensor's chunks, or a plain value, are stored. Tied tensors share their chunks.
   std::span<const Archived> ItemsOf(size_t leaf) const {
     const int entry = leaves_[leaf].entry;
     if (entry < 0) return {&items_[leaf], 1};
@@ -251,7 +251,7 @@ class Planner {
   // The chunks of each tensor, by entry number.
   std::vector<std::vector<Archived>> chunks_;
   std::vector<TorchExportLeaf> leaves_;
-  // The item of each plain value, by its position in `leaves_`. Unused for tensors.
+  // Where each plain value is stored, by its position in `leaves_`. Unused for tensors.
   std::vector<Archived> items_;
   PickleWriter pickle_;
 };

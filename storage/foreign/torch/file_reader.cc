@@ -84,7 +84,7 @@ absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name
   return absl::OkStatus();
 }
 
-// Adds the file `name` to the checkpoint, and returns its leaves as the holdings of `rank`.
+// Adds the file `name` to the checkpoint, and returns its leaves as those of `rank`.
 absl::StatusOr<std::vector<RankLeaf>> AddArchive(ForeignReader& checkpoint, const std::string& name,
                                                  int rank, const Path& base) {
   // The archives of torch_xla's references by their numbers, and under -1 the file's own archive.

@@ -12,7 +12,7 @@ namespace {
 
 using Kind = TorchLeaf::Kind;
 
-// Returns whether the holding is None, or a container without items.
+// Returns whether the leaf is None, or a container without items.
 bool IsNothing(const RankLeaf& holding) {
   proto::Value value;
   if (holding.leaf.kind != Kind::kValue || !value.ParseFromString(holding.leaf.value)) return false;

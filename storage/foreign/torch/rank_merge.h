@@ -31,19 +31,20 @@ struct RankLeaf {
   std::vector<Part> parts;
 };
 
-// Collects the ranks' holdings by key. Plain values and whole tensors that differ are kept as a
-// copy for each rank. A key becomes an opaque value if the ranks have different shapes under it, or
-// shards of the same box that are known to differ.
+// Collects the ranks' leaves by key. Plain values and whole tensors that differ are kept as a copy
+// for each rank. A key becomes an opaque value (a placeholder that is listed but cannot be loaded)
+// if the ranks have different shapes under it, or shards of the same box that are known to differ.
 class RankMerge {
  public:
   // Adds what one rank has under one key. The ranks must be added in rising order.
   void Add(RankLeaf holding);
-  // Adds an entry for each key to the checkpoint. It uses up the holdings, so call it only once.
+  // Adds an entry for each key to the checkpoint. It uses up the added leaves, so call it only
+  // once.
   absl::Status MoveTo(ForeignReader& checkpoint);
 
  private:
   PathTree tree_;
-  // The holdings of each key, by the key's `leaf` number in `tree_`.
+  // Each rank's leaf for each key, by the key's `leaf` number in `tree_`.
   std::vector<std::vector<RankLeaf>> keys_;
 };
 

@@ -21,8 +21,8 @@ struct TorchExportLeaf {
 };
 
 // Returns the leaves as PyTorch expects them: an optimizer's settings become `param_groups`. Fails
-// if a value is opaque, or is an object made of tensors. Call it only on process 0, which has the
-// plain values.
+// if a value is opaque (a placeholder for an object that cannot be loaded), or is an object made of
+// tensors. Call it only on process 0, which has the plain values.
 absl::StatusOr<std::vector<TorchExportLeaf>> StockLeaves(const Contents& contents);
 
 // Appends a zip archive as torch.save would write it, with this pickle and these storages. The

@@ -9,8 +9,8 @@
 namespace shardkeep {
 
 // Turns one rank's flat, padded shards into boxes of the model's own tensors, under the model's own
-// names. An optimizer's state gets those names too, or becomes opaque if the file does not tell
-// which parameter each position stands for.
+// names. An optimizer's state gets those names too, or becomes an opaque value (a placeholder that
+// cannot be loaded) if the file does not tell which parameter each position stands for.
 absl::StatusOr<std::vector<TorchLeaf>> UnshardXla(const pickle::Graph& graph,
                                                   std::vector<TorchLeaf> leaves);
 

@@ -18,8 +18,8 @@ constexpr char kStampHeader[] = "x-amz-meta-shardkeep-stamp";
 // The bytes that PeekObject fetches: enough for a ticket, a small index, and telling a file's
 // format.
 constexpr int64_t kPeekSize = 16 << 10;
-// How often, and at what interval, AwaitLanding looks for the object of a completion that has
-// begun.
+// How often, and at what interval, AwaitLanding looks for the object of an upload that may just
+// have been completed.
 constexpr int kLandingPolls = 10;
 constexpr std::chrono::milliseconds kLandingPause(200);
 

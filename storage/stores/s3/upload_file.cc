@@ -38,8 +38,8 @@ class UploadFile final : public WriteFile {
       : client_(std::move(client)), url_(std::move(url)), size_(size), part_size_(PartSize(size)) {}
   UploadFile(const UploadFile&) = delete;
   UploadFile& operator=(const UploadFile&) = delete;
-  // A failure to abort is ignored: the save has failed already, and whoever clears it away tries
-  // again.
+  // A failure to abort is ignored: the save has failed already, and the later save or prune that
+  // removes its files tries again.
   ~UploadFile() override {
     if (upload_ && upload_->ok()) AbortUpload(*client_, **upload_).IgnoreError();
   }
