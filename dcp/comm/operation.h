@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -37,6 +38,18 @@ class Operation {
   // error. A null `comm` means Communicator::Default(). Fails if another call is using `comm`.
   static absl::Status Run(std::shared_ptr<Communicator> comm, const RunOptions& options,
                           absl::FunctionRef<absl::Status(Operation&)> body);
+  // Collective. Does what Run does, and returns the value that `body` has returned on this rank.
+  template <typename T>
+  static absl::StatusOr<T> RunWithResult(std::shared_ptr<Communicator> comm,
+                                         const RunOptions& options,
+                                         absl::FunctionRef<absl::StatusOr<T>(Operation&)> body) {
+    absl::StatusOr<T> result;
+    SK_RETURN_IF_ERROR(Run(std::move(comm), options, [&](Operation& operation) {
+      result = body(operation);
+      return result.status();
+    }));
+    return result;
+  }
 
   int rank() const { return comm_.rank(); }
   int size() const { return comm_.size(); }
@@ -118,6 +131,17 @@ class Operation {
   // heartbeats. If the job fails meanwhile, cancels the workers and returns the verdict. Never
   // returns before `step` has. Not collective.
   absl::Status Work(Step step);
+  // Does what Work does, for a `step` that returns a StatusOr, and returns the step's value.
+  template <typename Function>
+  std::invoke_result_t<Function> WorkWithResult(Function step) {
+    std::invoke_result_t<Function> result;
+    SK_RETURN_IF_ERROR(Work([&] {
+      result = step();
+      return result.status();
+    }));
+    return result;
+  }
+
   // Sends heartbeats and reports progress, for a caller that waits in a loop of its own instead of
   // in Work. Returns the verdict if there is one. `busy` says that the workers have work that needs
   // no other rank; if such work stalls for `timeouts.stalled`, returns DeadlineExceeded.

@@ -78,11 +78,8 @@ absl::StatusOr<Routes> FileSupply::Route(Operation& operation,
   for (const CheckpointReader::File& file : checkpoint_->summary().files) {
     first_cell_.push_back(first_cell_.back() + CeilDiv(file.data_size, CellSize(*checkpoint_)));
   }
-  ReadPlan reads;
-  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
-    SK_ASSIGN_OR_RETURN(reads, PlanReads(*checkpoint_, requests));
-    return absl::OkStatus();
-  }));
+  SK_ASSIGN_OR_RETURN(const ReadPlan reads,
+                      operation.WorkWithResult([&] { return PlanReads(*checkpoint_, requests); }));
   proto::WantedCells mine;
   for (const ReadTask& task : reads.tasks) {
     const int64_t cell = CellOf(task);

@@ -60,9 +60,8 @@ class LiveFeed final : public Feed {
 
 absl::StatusOr<SaveReport> Export(const State& state, const Location& destination,
                                   const ExportOptions& options) {
-  SaveReport report;
   Timeline timeline("plan");
-  const auto body = [&](Operation& operation) -> absl::Status {
+  const auto body = [&](Operation& operation) -> absl::StatusOr<SaveReport> {
     SK_ASSIGN_OR_RETURN(ExportRules rules,
                         ExportRules::Of(options, destination, Format::kHuggingFace));
     if (rules.format == Format::kNative || options.world_size) {
@@ -74,11 +73,10 @@ absl::StatusOr<SaveReport> Export(const State& state, const Location& destinatio
     SK_RETURN_IF_ERROR(operation.Agree("Export", rules.terms));
     SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, state, replicas));
     LiveFeed feed(operation, *live);
-    SK_ASSIGN_OR_RETURN(report,
-                        WriteExport(operation, live->source(), feed, destination, rules, timeline));
-    return absl::OkStatus();
+    return WriteExport(operation, live->source(), feed, destination, rules, timeline);
   };
-  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, body));
+  SK_ASSIGN_OR_RETURN(SaveReport report,
+                      Operation::RunWithResult<SaveReport>(options.comm, options.run, body));
   timeline.Finish(report.timing);
   return report;
 }

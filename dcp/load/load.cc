@@ -33,10 +33,8 @@ struct Attempt {
     report.mode = options.mode;
     ReadPlan reads;
     if (report.mode != LoadMode::kExchange) {
-      SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
-        SK_ASSIGN_OR_RETURN(reads, PlanReads(checkpoint, loader.requests()));
-        return absl::OkStatus();
-      }));
+      const auto plan = [&] { return PlanReads(checkpoint, loader.requests()); };
+      SK_ASSIGN_OR_RETURN(reads, operation.WorkWithResult(plan));
     }
     if (report.mode == LoadMode::kAuto && operation.size() > 1) {
       SK_ASSIGN_OR_RETURN(report.mode, ChooseMode(operation, loader, checkpoint, reads));
@@ -95,10 +93,9 @@ struct Attempt {
     }
     attempts.never_filled = loader.unfilled();
     if (!attempts.wants_progress || operation.rank() != 0) return absl::OkStatus();
-    return operation.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(attempts.progress, ProgressOf(*checkpoint));
-      return absl::OkStatus();
-    });
+    SK_ASSIGN_OR_RETURN(attempts.progress,
+                        operation.WorkWithResult([&] { return ProgressOf(*checkpoint); }));
+    return absl::OkStatus();
   }
 
   absl::Status Finish(Loader& loader, const CheckpointReader* checkpoint) {

@@ -55,11 +55,8 @@ std::optional<LoadMode> LoadModeNamed(std::string_view name) {
 
 absl::StatusOr<LoadMode> ChooseMode(Operation& operation, Loader& loader,
                                     CheckpointReader& checkpoint, const ReadPlan& reads) {
-  int64_t uncached = 0;
-  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
-    SK_ASSIGN_OR_RETURN(uncached, UncachedBytes(checkpoint, reads));
-    return absl::OkStatus();
-  }));
+  SK_ASSIGN_OR_RETURN(const int64_t uncached,
+                      operation.WorkWithResult([&] { return UncachedBytes(checkpoint, reads); }));
   // The catalog lacks the sizes of per-rank values, so each rank adds up its own.
   int64_t own = 0;
   for (const ReadRequest& request : loader.requests()) {

@@ -112,10 +112,7 @@ absl::StatusOr<LoadReport> Loader::Plan(State* state, const std::string& name) {
       SK_ASSIGN_OR_RETURN(flat, PrepareState(subtree, *state));
       return absl::OkStatus();
     }));
-    SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(rest, Match(subtree, *flat));
-      return absl::OkStatus();
-    }));
+    SK_ASSIGN_OR_RETURN(rest, operation_.WorkWithResult([&] { return Match(subtree, *flat); }));
   }
   SK_RETURN_IF_ERROR(Settle(subtree, rest));
   SK_RETURN_IF_ERROR(CheckTies());
@@ -183,10 +180,8 @@ absl::Status Loader::CheckTies() {
     };
     SK_ASSIGN_OR_RETURN(differences, FirstDifferences(ties, operation_, fetch));
   } else if (!ties.empty()) {
-    SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(differences, FirstDifferences(ties, operation_.workers()));
-      return absl::OkStatus();
-    }));
+    const auto compare = [&] { return FirstDifferences(ties, operation_.workers()); };
+    SK_ASSIGN_OR_RETURN(differences, operation_.WorkWithResult(compare));
   }
   for (size_t i = 0; i < ties.size(); ++i) {
     if (differences[i] != kNoDifference) return Untied(ties[i]);

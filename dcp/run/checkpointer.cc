@@ -99,7 +99,7 @@ class Checkpointer::Impl {
   }
 
   absl::Status Open() {
-    return Together([&](Operation& operation) {
+    return Operation::Run(options_.comm, log_.run(), [&](Operation& operation) {
       SK_RETURN_IF_ERROR(spelling_.status());
       SK_RETURN_IF_ERROR(
           folder_.root().store().Require(Need::kDurableWrites, folder_.root().path()));
@@ -233,7 +233,7 @@ class Checkpointer::Impl {
       }
       return absl::OkStatus();
     };
-    return Together([&](Operation& operation) {
+    return Operation::Run(options_.comm, log_.run(), [&](Operation& operation) {
       SK_RETURN_IF_ERROR(operation.Agree(
           "Pin", {{"the step", absl::StrCat(step)}, {"`pinned`", absl::StrCat(pinned)}}));
       return operation.OnRank0(pin);
@@ -241,11 +241,6 @@ class Checkpointer::Impl {
   }
 
  private:
-  // Collective. Runs `body` as an operation on the Checkpointer's communicator.
-  absl::Status Together(absl::FunctionRef<absl::Status(Operation&)> body) {
-    return Operation::Run(options_.comm, log_.run(), body);
-  }
-
   // Returns the trigger, or an error if the Checkpointer is closed.
   absl::StatusOr<SaveTrigger*> IfOpen() {
     if (!trigger_) return absl::InvalidArgumentError("the Checkpointer is closed");
@@ -306,11 +301,11 @@ class Checkpointer::Impl {
     ExportOptions options = export_options_;
     options.comm = comm;
     options.run = log_.run();
-    std::string name;
-    SK_RETURN_IF_ERROR(Operation::Run(comm, options.run, [&](Operation& operation) {
-      SK_ASSIGN_OR_RETURN(name, operation.Announce<std::string>([&] { return ExportName(step); }));
-      return absl::OkStatus();
-    }));
+    const auto choose_name = [&](Operation& operation) {
+      return operation.Announce<std::string>([&] { return ExportName(step); });
+    };
+    SK_ASSIGN_OR_RETURN(const std::string name,
+                        Operation::RunWithResult<std::string>(comm, options.run, choose_name));
     const absl::StatusOr<SaveReport> report =
         Convert(folder_.root().At(path), folder_.root() / name, options);
     if (report.ok()) {

@@ -78,12 +78,8 @@ class Resumption {
   // rank.
   template <typename Answer>
   absl::StatusOr<Answer> Ask(absl::FunctionRef<absl::StatusOr<Answer>()> make) const {
-    absl::StatusOr<Answer> answer;
-    SK_RETURN_IF_ERROR(Together([&](Operation& operation) {
-      answer = operation.Announce(make);
-      return answer.status();
-    }));
-    return answer;
+    const auto ask = [&](Operation& operation) { return operation.Announce(make); };
+    return Operation::RunWithResult<Answer>(context_.options.comm, context_.log.run(), ask);
   }
 
   absl::Status Steps() {

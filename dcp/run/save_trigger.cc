@@ -27,14 +27,12 @@ absl::StatusOr<Due> SaveTrigger::Check(int64_t step, const std::shared_ptr<Commu
   if (when_.every_seconds && elapsed.count() >= *when_.every_seconds) due = Due::kSeconds;
   if (catcher_->Take()) due = Due::kSignal;
   if (comm->size() == 1) return due;
-  SK_RETURN_IF_ERROR(Operation::Run(comm, run, [&](Operation& operation) {
-    SK_ASSIGN_OR_RETURN(const int64_t greatest,
-                        operation.AgreeOnGreatest("IsDue", {{"the step", absl::StrCat(step)}},
-                                                  static_cast<int64_t>(due)));
-    due = static_cast<Due>(greatest);
-    return absl::OkStatus();
-  }));
-  return due;
+  const auto agree = [&](Operation& operation) {
+    return operation.AgreeOnGreatest("IsDue", {{"the step", absl::StrCat(step)}},
+                                     static_cast<int64_t>(due));
+  };
+  SK_ASSIGN_OR_RETURN(const int64_t greatest, Operation::RunWithResult<int64_t>(comm, run, agree));
+  return static_cast<Due>(greatest);
 }
 
 void SaveTrigger::Reset(int64_t step) {

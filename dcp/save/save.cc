@@ -29,16 +29,15 @@ absl::Status SettleLastSave(const SaveOptions& options, SharedSlot<PendingSave>&
   options.comm->session().last_save.Set(nullptr);
   slot.Set(nullptr);
   if (last == nullptr || last->is_inherited() || last->failure().ok()) return absl::OkStatus();
-  bool untold = !last->TakeUntoldFailure().ok();
+  const bool untold = !last->TakeUntoldFailure().ok();
   // After a missed deadline a rank may be lost, so the ranks cannot ask each other.
   if (absl::IsDeadlineExceeded(last->failure())) return last->failure();
-  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
-    SK_ASSIGN_OR_RETURN(const int64_t any, operation.AgreeOnGreatest("a save after one that failed",
-                                                                     {}, untold ? 1 : 0));
-    untold = any != 0;
-    return absl::OkStatus();
-  }));
-  return untold ? last->failure() : absl::OkStatus();
+  const auto agree = [&](Operation& operation) {
+    return operation.AgreeOnGreatest("a save after one that failed", {}, untold ? 1 : 0);
+  };
+  SK_ASSIGN_OR_RETURN(const int64_t any_untold,
+                      Operation::RunWithResult<int64_t>(options.comm, options.run, agree));
+  return any_untold != 0 ? last->failure() : absl::OkStatus();
 }
 
 }  // namespace

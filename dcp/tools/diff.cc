@@ -17,8 +17,6 @@
 namespace shardkeep {
 namespace {
 
-using Payloads = std::vector<std::string>;
-
 // One side of a comparison: the catalog of a checkpoint or, if `holder` is set, the catalog of that
 // copy of a per-rank entry.
 struct Side {
@@ -108,12 +106,10 @@ class Differ {
 
   // Collective. Compares the listed tensors, and returns the finished report.
   absl::StatusOr<DiffReport> CompareTensors(Operation& operation) {
-    std::vector<int64_t> mine;
-    SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
-      SK_ASSIGN_OR_RETURN(mine, FirstDifferences(tensors_, operation.workers(), operation.rank(),
-                                                 operation.size()));
-      return absl::OkStatus();
-    }));
+    const auto compare = [&] {
+      return FirstDifferences(tensors_, operation.workers(), operation.rank(), operation.size());
+    };
+    SK_ASSIGN_OR_RETURN(std::vector<int64_t> mine, operation.WorkWithResult(compare));
     const auto earliest = [&](const Grouped<std::vector<int64_t>>& ranks) {
       for (const std::vector<int64_t>& theirs : ranks.distinct) {
         for (size_t i = 0; i < mine.size(); ++i) mine[i] = std::min(mine[i], theirs[i]);
@@ -227,10 +223,10 @@ class Differ {
   DiffReport report_;
   std::deque<Catalog> subtrees_;
   std::vector<Comparison> tensors_;
-  Payloads tensor_keys_;
+  std::vector<std::string> tensor_keys_;
   std::vector<LeafRef> first_values_;
   std::vector<LeafRef> second_values_;
-  Payloads value_keys_;
+  std::vector<std::string> value_keys_;
   // The plain values that only one side has, and the position of each in `report_.differences`.
   struct Alone {
     std::vector<LeafRef> values;

@@ -140,10 +140,8 @@ class Opening {
   absl::Status CompareWhole(const SightingVerdict& verdict) {
     uint64_t hash = 0;
     if (std::ranges::binary_search(verdict.readers(), operation_.rank())) {
-      SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
-        SK_ASSIGN_OR_RETURN(hash, HashFiles(**opened_, operation_.workers()));
-        return absl::OkStatus();
-      }));
+      const auto hash_files = [&] { return HashFiles(**opened_, operation_.workers()); };
+      SK_ASSIGN_OR_RETURN(hash, operation_.WorkWithResult(hash_files));
     }
     return operation_.Report(static_cast<int64_t>(hash), [&](const std::vector<int64_t>& hashes) {
       for (const int rank : verdict.readers()) {
