@@ -59,9 +59,8 @@ absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments&
 }
 
 absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options) {
-  SK_ASSIGN_OR_RETURN(const VerifyReport report, WithProgress("verifying", options, [&] {
-                        return Verify(location, options);
-                      }));
+  const auto verify = [&] { return Verify(location, options); };
+  SK_ASSIGN_OR_RETURN(const VerifyReport report, WithProgress("verifying", options, verify));
   if (options.comm->rank() == 0) {
     for (const std::string& damage : report.damage) std::cout << damage << "\n";
     std::cout << Printable(location.path()) << (report.damage.empty() ? ": ok, " : ": DAMAGED, ")
@@ -73,9 +72,8 @@ absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options) {
 }
 
 absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolOptions options) {
-  SK_ASSIGN_OR_RETURN(const DiffReport report, WithProgress("comparing", options, [&] {
-                        return Diff(first, second, options);
-                      }));
+  const auto diff = [&] { return Diff(first, second, options); };
+  SK_ASSIGN_OR_RETURN(const DiffReport report, WithProgress("comparing", options, diff));
   if (options.comm->rank() == 0) {
     for (const auto& [key, detail] : report.differences) {
       std::cout << Printable(key) << ": " << detail << "\n";
@@ -102,9 +100,8 @@ absl::StatusOr<int> RunConvert(const Location& source, const Location& destinati
   };
   SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run,
                                     [&](Operation& operation) { return operation.OnRank0(read); }));
-  SK_RETURN_IF_ERROR(WithProgress("converting", options, [&] {
-                       return Convert(source, destination, options);
-                     }).status());
+  const auto convert = [&] { return Convert(source, destination, options); };
+  SK_RETURN_IF_ERROR(WithProgress("converting", options, convert).status());
   if (options.comm->rank() == 0) {
     SK_ASSIGN_OR_RETURN(const auto written, OpenCheckpoint(destination));
     std::cout << Printable(destination.path()) << ": " << Headline(*written) << "\n";

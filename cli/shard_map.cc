@@ -59,7 +59,7 @@ std::pair<int, int> ChooseDims(const Dims& shape, const std::vector<Piece>& piec
   return {std::min(dims[0], dims[1]), std::max(dims[0], dims[1])};
 }
 
-std::string CellText(const Entry& entry, int copy, std::array<std::pair<int, Range>, 2> where) {
+std::string CellText(const Entry& entry, std::array<std::pair<int, Range>, 2> where) {
   Box cell = Box::Whole(entry.shape);
   for (const auto& [dim, span] : where) {
     if (span.size() == 0) return "...";
@@ -68,11 +68,12 @@ std::string CellText(const Entry& entry, int copy, std::array<std::pair<int, Ran
     cell.shape[dim] = span.size();
   }
   std::set<int> ranks;
-  for (const Piece& piece : PiecesToRead(entry, copy, cell)) ranks.insert(piece.rank);
+  for (const Piece& piece : PiecesToRead(entry, 0, cell)) ranks.insert(piece.rank);
   return Shortened(RankList({ranks.begin(), ranks.end()}), 20);
 }
 
-std::string DrawGrid(const Entry& entry, int copy, const std::vector<Piece>& pieces) {
+// Draws the grid of the entry's first copy, which consists of `pieces`.
+std::string DrawGrid(const Entry& entry, const std::vector<Piece>& pieces) {
   const auto [row_dim, column_dim] = ChooseDims(entry.shape, pieces);
   const Axis rows = AxisAlong(row_dim, pieces, kMostRows);
   const Axis columns = AxisAlong(column_dim, pieces, kMostColumns);
@@ -82,7 +83,7 @@ std::string DrawGrid(const Entry& entry, int copy, const std::vector<Piece>& pie
   for (const Range& row : rows.spans) {
     margin = std::max(margin, static_cast<int>(rows.Label(row).size()));
     for (const Range& column : columns.spans) {
-      cells.push_back(CellText(entry, copy, {{{row_dim, row}, {column_dim, column}}}));
+      cells.push_back(CellText(entry, {{{row_dim, row}, {column_dim, column}}}));
       width = std::max({width, static_cast<int>(cells.back().size()),
                         static_cast<int>(columns.Label(column).size())});
     }
@@ -146,7 +147,7 @@ std::string DrawShardMap(const CheckpointReader& checkpoint, int e) {
   if (IsPlacedByFile(checkpoint, entry) || entry.bytes() == 0) return text;
   for (int copy = 0; copy < std::ssize(entry.copies->layouts); ++copy) {
     const std::vector<Piece> pieces = PiecesToRead(entry, copy, Box::Whole(entry.shape));
-    if (copy == 0) text += DrawGrid(entry, copy, pieces);
+    if (copy == 0) text += DrawGrid(entry, pieces);
     if (entry.differs()) absl::StrAppend(&text, "copy ", copy, "\n");
     text += ListRanks(entry, pieces);
   }

@@ -99,12 +99,11 @@ class Operation {
   absl::Status Report(
       Payload own,
       std::type_identity_t<absl::FunctionRef<absl::Status(const std::vector<Payload>&)>> take) {
-    return Round<std::string>(std::move(own),
-                              [&](const auto& all) -> absl::StatusOr<std::string> {
-                                SK_RETURN_IF_ERROR(take(all));
-                                return "";
-                              })
-        .status();
+    const auto decide = [&](const auto& all) -> absl::StatusOr<std::string> {
+      SK_RETURN_IF_ERROR(take(all));
+      return "";
+    };
+    return Round<std::string>(std::move(own), decide).status();
   }
   // Runs `step` on rank 0 once every rank has called OnRank0, and returns its status on every rank.
   absl::Status OnRank0(Step step);

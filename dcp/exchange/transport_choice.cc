@@ -1,6 +1,6 @@
 #include "shardkeep/dcp/exchange/transport_choice.h"
 
-#include <algorithm>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_cat.h"

@@ -89,8 +89,7 @@ class Exporter {
     size_t start = 0;
     for (const auto& [writer, stop] : ends) {
       const std::span<Record> own = std::span(records_).subspan(start, stop - start);
-      for (const FilePlan& file : PlanFiles(writer, own, rules_.max_file_size))
-        shards.push_back(file);
+      std::ranges::move(PlanFiles(writer, own, rules_.max_file_size), std::back_inserter(shards));
       start = stop;
     }
     return absl::OkStatus();

@@ -48,8 +48,7 @@ class Selector {
     SK_RETURN_IF_ERROR(key_rules.CheckUnmatchedRules(key_rules.used(), out_.warnings));
     // A model that is published under the wrong names loads with random weights.
     if (!keys.idle_renames().empty()) {
-      return absl::InvalidArgumentError("`rename` has " + Quoted(keys.idle_renames()[0]) +
-                                        ", but nothing is saved under that name");
+      return absl::InvalidArgumentError(DescribeIdleRename(keys.idle_renames()[0]));
     }
     const bool takes_values =
         rules_.format != Format::kSafetensors && rules_.format != Format::kHuggingFace;

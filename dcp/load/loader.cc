@@ -76,6 +76,14 @@ std::string NamesIn(const Map& map) {
   return names;
 }
 
+// The check of pickled and opaque values for a load whose options have no `vet`.
+absl::Status RefuseOpaque(const Typed& value) {
+  if (value.type != "opaque" || value.parts.empty()) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("it has an object of the class ", ToString(value.parts[0]),
+                   ", which cannot be loaded without running its code. Leave it out with `drop`"));
+}
+
 absl::Status Untied(const Comparison& tie) {
   return absl::FailedPreconditionError(
       absl::StrCat(Quoted(tie.first.leaf->path), " and ", Quoted(tie.second.leaf->path),
@@ -141,7 +149,8 @@ absl::Status Loader::VetValues() {
       return ReadInParallel(checkpoint, reads, operation_.workers(), nullptr);
     }));
   }
-  return operation_.Away([&] { return context_->plan.DecodeValues(LoadPlan::VetOf(options_)); });
+  const LoadPlan::Vet vet = options_.vet ? options_.vet : RefuseOpaque;
+  return operation_.Away([&] { return context_->plan.DecodeValues(vet); });
 }
 
 absl::Status Loader::Settle(SavedSubtree& subtree, const Unsettled& rest) {

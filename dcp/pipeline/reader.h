@@ -7,7 +7,7 @@
 
 #include <span>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "shardkeep/dcp/pipeline/read_plan.h"
 #include "shardkeep/dcp/pipeline/workers.h"
 

@@ -105,9 +105,8 @@ class Resumption {
     return Together([&](Operation& operation) {
       const auto& on_read = context_.options.callbacks.on_state_read;
       if (on_read) {
-        SK_RETURN_IF_ERROR(Within("`on_state_read`", AsUserError(operation.Away([&] {
-                                    return on_read(state_, extras_);
-                                  }))));
+        const absl::Status status = operation.Away([&] { return on_read(state_, extras_); });
+        SK_RETURN_IF_ERROR(Within("`on_state_read`", AsUserError(status)));
       }
       return operation.Barrier();
     });

@@ -106,9 +106,7 @@ absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
 absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options) {
   return GuardedOr<SaveReport>([&]() -> absl::StatusOr<SaveReport> {
-    SK_ASSIGN_OR_RETURN(
-        SaveCall call,
-        SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
+    SK_ASSIGN_OR_RETURN(SaveCall call, SaveCall::Begin(options, location));
     if (options.deferred || options.snapshot_memory) {
       call.local_error =
           absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");

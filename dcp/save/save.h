@@ -23,6 +23,10 @@ struct SaveCall {
   static absl::StatusOr<SaveCall> Begin(SaveOptions options,
                                         std::unique_ptr<Destination> destination,
                                         SharedSlot<PendingSave>* slot = nullptr);
+  // Collective. Begins a save without a Checkpointer, into the folder `location`.
+  static absl::StatusOr<SaveCall> Begin(const SaveOptions& options, const Location& location) {
+    return Begin(options, InFolder(location, {options.overwrite, options.as_dcp}));
+  }
 
   // The caller's options. Begin fills in `comm` if it was null.
   SaveOptions options;

@@ -214,9 +214,7 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveInBackground(SaveCall call, Sta
 absl::StatusOr<SaveHandle> SaveAsync(const State& state, const Location& location,
                                      const SaveOptions& options) {
   return GuardedOr<SaveHandle>([&]() -> absl::StatusOr<SaveHandle> {
-    SK_ASSIGN_OR_RETURN(
-        SaveCall call,
-        SaveCall::Begin(options, InFolder(location, {options.overwrite, options.as_dcp})));
+    SK_ASSIGN_OR_RETURN(SaveCall call, SaveCall::Begin(options, location));
     SK_ASSIGN_OR_RETURN(auto pending, SaveInBackground(std::move(call), state));
     return SaveHandle(std::move(pending));
   });

@@ -219,8 +219,7 @@ void CapturedState::AddParts(int entry, std::vector<Record>& records,
     const Leaf& leaf = flat_.leaves[k];
     if (leaf.tied_to >= 0) continue;
     const Region* region = leaf.regions.empty() ? nullptr : leaf.regions.data();
-    const int64_t size =
-        region != nullptr ? region->box.Volume() * SizeOf(region->dtype) : bytes_[k].size();
+    const int64_t size = region != nullptr ? region->bytes() : bytes_[k].size();
     records.push_back({entry, k + 1, Box(), size});
     data_of_records.push_back(
         {region, &bytes_[k], region == nullptr ? !bytes_[k].has_lent() : leaf.steady});

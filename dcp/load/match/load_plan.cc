@@ -11,13 +11,6 @@ namespace shardkeep {
 
 namespace {
 
-absl::Status RefuseOpaque(const Typed& value) {
-  if (value.type != "opaque" || value.parts.empty()) return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrCat("it has an object of the class ", ToString(value.parts[0]),
-                   ", which cannot be loaded without running its code. Leave it out with `drop`"));
-}
-
 // A stateful object's place in the order of restoring. Objects are restored in the order of their
 // keys, each after the objects that it holds.
 struct Turn {
@@ -74,10 +67,6 @@ absl::Status LoadPlan::DecodeValues(const Vet& vet) {
     }
   }
   return absl::OkStatus();
-}
-
-LoadPlan::Vet LoadPlan::VetOf(const LoadOptions& options) {
-  return options.vet ? options.vet : RefuseOpaque;
 }
 
 absl::Status LoadPlan::Apply(const KeyRules& rules, MatchReport& late) {

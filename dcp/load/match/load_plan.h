@@ -51,8 +51,6 @@ struct LoadPlan {
 
   // A check of a pickled or opaque value, whose error refuses the load. See LoadOptions::vet.
   using Vet = std::function<absl::Status(const Typed&)>;
-  // Returns `options.vet` or, if that is null, a check that refuses opaque values.
-  static Vet VetOf(const LoadOptions& options);
   // Decodes `values`, whose requests must have been filled, and removes each from the list as it
   // goes. Calls `vet`, unless it is null, with each pickled or opaque value.
   absl::Status DecodeValues(const Vet& vet = nullptr);

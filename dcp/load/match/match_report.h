@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "shardkeep/dcp/load/match/saved_keys.h"
 #include "shardkeep/dcp/options.h"
 

@@ -45,6 +45,10 @@ bool LiesInStateDict(const std::vector<Note>& notes, const Path& path) {
 
 }  // namespace
 
+std::string DescribeIdleRename(const std::string& name) {
+  return "`rename` has " + Quoted(name) + ", but nothing is saved under that name";
+}
+
 absl::Status SavedKeys::Rename(const FormatQuirks& quirks, const std::string& prefix,
                                const Renames& rename) {
   changed_.reserve(paths_.size());

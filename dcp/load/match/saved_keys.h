@@ -84,4 +84,8 @@ class SavedKeys {
   std::vector<Named> names_;
 };
 
+// Returns the message for a `name` from SavedKeys::idle_renames. A load warns with it, and an
+// export fails with it.
+std::string DescribeIdleRename(const std::string& name);
+
 }  // namespace shardkeep

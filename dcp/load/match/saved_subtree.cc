@@ -91,8 +91,7 @@ absl::StatusOr<SavedSubtree> SavedSubtree::OfSource(LoadContext& context, const 
   SK_ASSIGN_OR_RETURN(SavedKeys keys,
                       SavedKeys::Make(catalog, prefix, rename, context.rules.Skipper(nullptr)));
   for (const std::string& name : keys.idle_renames()) {
-    context.matches.report.warnings.push_back("`rename` has " + Quoted(name) +
-                                              ", but nothing is saved under that name");
+    context.matches.report.warnings.push_back(DescribeIdleRename(name));
   }
   return SavedSubtree(context, catalog, std::move(keys), {});
 }

@@ -59,7 +59,7 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
   Subtrees subtrees;
   for (const Write& write : plan.writes) {
     const Entry& entry = plan.catalog.entries[write.entry];
-    if (entry.kind != EntryKind::kPerRank && !IsParamGroups(entry)) continue;
+    if (!IsSharedAhead(entry)) continue;
     const int leaf = plan.leaf_of_entry[write.entry];
     subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->captured_->bytes(leaf);
     if (entry.kind != EntryKind::kPerRank) continue;

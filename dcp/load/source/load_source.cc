@@ -27,11 +27,6 @@ struct SubtreeListBuilder {
   Interner<std::pair<std::string, bool>> numbers;
 };
 
-// Returns whether an entry has an item in Subtrees.
-bool IsSharedAhead(const Entry& entry) {
-  return entry.kind == EntryKind::kPerRank || IsParamGroups(entry);
-}
-
 absl::StatusOr<std::string> ReadEncoded(const LeafRef& stored) {
   if (stored.leaf->kind == EntryKind::kPerRank) {
     SK_ASSIGN_OR_RETURN(const Catalog subtree, stored.ReadSubtree());
@@ -48,6 +43,10 @@ bool IsParamGroups(const Entry& entry) {
   if (entry.kind != EntryKind::kValue || entry.path.empty()) return false;
   const Key& last = entry.path.back();
   return last.name() == "param_groups" || last.name() == "param_names";
+}
+
+bool IsSharedAhead(const Entry& entry) {
+  return entry.kind == EntryKind::kPerRank || IsParamGroups(entry);
 }
 
 absl::StatusOr<LoadSource> LoadSource::Remote(Operation& operation, const Catalog& catalog,

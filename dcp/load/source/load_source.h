@@ -24,6 +24,9 @@ bool IsParamGroups(const Entry& entry);
 // fails only a load that needs the item.
 using Subtrees = std::map<std::pair<int, int>, absl::StatusOr<std::string>>;
 
+// Returns whether Subtrees lists an entry: it is a per-rank entry or a param-group value.
+bool IsSharedAhead(const Entry& entry);
+
 // A LoadSource refers to its checkpoint or catalog, which must outlive it.
 class LoadSource {
  public:
