@@ -60,7 +60,7 @@ struct Sent {
 };
 
 // Returns how many bytes rank 0 sends to tell all ranks which of them must send a payload: the
-// first rank of each group (see SimulatedJob::GroupSize).
+// first rank of each group of ranks with equal descriptions (see SimulatedJob::GroupSize).
 absl::StatusOr<int64_t> BytesToChoose(const SimulatedJob& job) {
   std::vector<int64_t> senders;
   for (int rank = 0; rank < job.ranks; rank += job.GroupSize()) senders.push_back(rank);
@@ -174,7 +174,8 @@ class Simulation {
     Set(call + "_bytes", with_one.bytes * (ranks - 1) + more_bytes);
   }
 
-  // Fills `common` and `particulars` with the ranks' descriptions, as rank 0 would receive them.
+  // Fills `common` and `particulars` with the two parts of each rank's Description, as rank 0 would
+  // receive them.
   absl::Status DescribeAll(Grouped<Sent>& common, std::vector<std::string>& particulars) const {
     Interner<std::string> groups;
     for (int rank = 0; rank < job_.ranks; rank += job_.GroupSize()) {

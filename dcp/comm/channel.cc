@@ -214,7 +214,8 @@ absl::StatusOr<std::vector<std::string>> Channel::Receive() {
     std::deque<std::string>& queue = peers_[rank].payloads;
     while (queue.empty()) {
       const absl::Status status = Pump();
-      // An answer that came before a verdict still counts: the round is then over on every rank.
+      // An answer that came before the job's error still counts: the round is then over on every
+      // rank.
       if (!queue.empty()) break;
       SK_RETURN_IF_ERROR(status);
       comm_.Wait(kTick);
@@ -253,8 +254,9 @@ absl::Status Channel::GoAway() {
 
 void Channel::Flush() {
   // A communicator may need every rank to join before it can send, so rank 0 waits for late ranks
-  // in order to deliver its verdict. The wait is short if nobody may be listening: after a missed
-  // deadline, and on other ranks after any verdict, since rank 0 then takes in nothing more.
+  // in order to deliver its verdict, the error that all ranks return. The wait is short if nobody
+  // may be listening: after a missed deadline, and on other ranks after any verdict, since rank 0
+  // then takes in nothing more.
   const bool unheeded = absl::IsDeadlineExceeded(verdict_) || (!is_root() && !verdict_.ok());
   const milliseconds limit = unheeded     ? kLastFlush
                              : heard_any_ ? timeouts_.silent

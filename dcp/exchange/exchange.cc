@@ -24,8 +24,8 @@ int64_t BytesOf(const Step& step) {
   return bytes;
 }
 
-// One rank's part of an exchange. Some threads read batches, others take one step each, and the
-// caller's thread drives the transport.
+// One rank's part of an exchange. Some threads read from files, a batch (one buffer) at a time,
+// others take one step each, and the caller's thread drives the transport.
 class Pipeline {
  public:
   Pipeline(Operation& operation, Supply& supply, std::span<const ReadRequest> requests,
@@ -57,7 +57,8 @@ class Pipeline {
     });
     if (status.ok()) return status;
 
-    // The threads are joined last, since one may be waiting for a GPU that waits for the transport.
+    // The threads are joined only on return, by the destructors of the futures, since one may be
+    // waiting for a GPU that waits for the transport.
     absl::Status verdict = operation_.Fail(status);
     read_ahead_.Close();
     if (!driver_.Recover(verdict) && transport_device_ != nullptr)

@@ -41,8 +41,8 @@ Range WantedIn(const Segment& segment) {
   return {before(segment.bytes.start), before(segment.bytes.stop)};
 }
 
-// Joins the portions of an order that continue each other, as the rows of a column do, and drops
-// empty portions.
+// Joins the portions (runs of elements) of one request that continue each other, as the rows of a
+// column do, and drops empty portions.
 void Tidy(Batch& batch) {
   std::ranges::stable_sort(batch, {}, &Portion::order);
   Batch joined;

@@ -1,5 +1,5 @@
-// Holds the batches that a rank has read from files and not yet sent. In exchange.cc, the threads
-// that read put batches in, and the threads that run steps take them out.
+// Holds the batches, each one buffer of data, that a rank has read from files and not yet sent. In
+// exchange.cc, the threads that read put batches in, and the threads that run steps take them out.
 #pragma once
 
 #include <condition_variable>

@@ -18,7 +18,8 @@ using Numbers = std::vector<int64_t>;
 // An item of at least this size travels alone, so that it can go from tensor to tensor without a
 // copy.
 constexpr int64_t kLargeItem = 128 << 10;
-// The taker of a broadcast, which stands for every rank but the one that serves.
+// What stands in place of the receiving rank (the taker) of a broadcast, and means every rank but
+// the one that serves.
 constexpr int kEveryone = -1;
 
 // Returns `request` as a serialized proto::Order. `order` is only scratch space, which saves
@@ -92,8 +93,8 @@ class Server {
     return absl::OkStatus();
   }
 
-  // Cuts the batches into parcels, and lists them in the takers' manifests. Each batch starts a new
-  // round.
+  // Cuts the batches into parcels, and lists them in each taker's manifest of what it will get.
+  // Each batch starts a new round.
   void Divide(const std::vector<Batch>& batches) {
     for (size_t o = 0; o < orders_.size(); ++o) {
       if (!orders_[o].unsized) continue;

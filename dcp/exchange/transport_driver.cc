@@ -15,11 +15,11 @@ using Clock = Channel::Clock;
 using std::chrono::microseconds;
 
 // A transport cannot say when it wants to be polled, and some move data only while they are polled.
-// So after a group starts or finishes, the driver polls without a break for kEagerness, about as
-// long as a step takes. Then it sleeps ever longer between polls, up to kLongestBusyWait.
+// So after a step's transfers start or finish, the driver polls without a break for kEagerness,
+// about as long as a step takes. Then it sleeps ever longer between polls, up to kLongestBusyWait.
 constexpr microseconds kEagerness(2000);
 constexpr microseconds kLongestBusyWait(1000);
-// How often Serve calls Operation::Watch, and how long it sleeps while no group is under way.
+// How often Serve calls Operation::Watch, and how long it sleeps while no transfer is under way.
 constexpr microseconds kLookInterval(5000);
 
 }  // namespace
@@ -28,15 +28,15 @@ TransportDriver::TransportDriver(Operation& operation, Transport& transport,
                                  std::span<const Step> steps)
     : operation_(operation), transport_(transport) {
   for (const Step& step : steps) {
-    if (!step.messages.empty()) consignments_.push_back({&step});
+    if (!step.messages.empty()) pending_steps_.push_back({&step});
   }
 }
 
 absl::Status TransportDriver::Carry(const Step& step, std::vector<Transfer> transfers,
                                     std::shared_ptr<const void> memory) {
   std::unique_lock lock(mutex_);
-  const auto mine = std::ranges::lower_bound(consignments_, &step, {}, &PendingStep::step);
-  const size_t turn = mine - consignments_.begin();
+  const auto mine = std::ranges::lower_bound(pending_steps_, &step, {}, &PendingStep::step);
+  const size_t turn = mine - pending_steps_.begin();
   mine->transfers = std::move(transfers);
   mine->memory = std::move(memory);
   news_ = true;
@@ -83,7 +83,7 @@ void TransportDriver::Pause() {
 
 absl::Status TransportDriver::Blame(const absl::Status& failure) const {
   if (finished_ == started_) return Within("while connecting or clearing up", failure);
-  const std::vector<Message>& messages = consignments_[finished_].step->messages;
+  const std::vector<Message>& messages = pending_steps_[finished_].step->messages;
   std::set<int> peers;
   for (const Message& message : messages) peers.insert(message.peer);
   const bool broadcast = messages[0].kind == Transfer::Kind::kBroadcast;
@@ -129,8 +129,8 @@ absl::Status TransportDriver::Serve(absl::FunctionRef<bool()> busy) {
     std::unique_lock lock(mutex_);
     SK_RETURN_IF_ERROR(outcome_.value_or(absl::OkStatus()));
     closed = outcome_.has_value();
-    while (started_ < consignments_.size()) {
-      std::optional<std::vector<Transfer>> group = std::move(consignments_[started_].transfers);
+    while (started_ < pending_steps_.size()) {
+      std::optional<std::vector<Transfer>> group = std::move(pending_steps_[started_].transfers);
       if (!group) break;
       ++started_;
       lock.unlock();
@@ -142,7 +142,7 @@ absl::Status TransportDriver::Serve(absl::FunctionRef<bool()> busy) {
     SK_ASSIGN_OR_RETURN(const int finished, Poll());
     if (finished > 0) {
       const std::scoped_lock relock(mutex_);
-      for (int i = 0; i < finished; ++i) consignments_[finished_++].memory = nullptr;
+      for (int i = 0; i < finished; ++i) pending_steps_[finished_++].memory = nullptr;
       for_workers_.notify_all();
     }
     if (closed || Clock::now() - watched > kLookInterval) {
@@ -158,13 +158,13 @@ absl::Status TransportDriver::Serve(absl::FunctionRef<bool()> busy) {
 absl::Status TransportDriver::Drain(Operation& cleanup) {
   if (broken_) return absl::UnavailableError("the transport has failed");
   std::vector<int64_t> reached(cleanup.rank() + 1, -1);
-  if (started_ > 0) reached.back() = consignments_[started_ - 1].step->number;
+  if (started_ > 0) reached.back() = pending_steps_[started_ - 1].step->number;
   SK_ASSIGN_OR_RETURN(reached, cleanup.Greatest(reached));
   const int64_t furthest = std::ranges::max(reached);
 
   std::vector<Buffer>& scratch = *scratch_;
-  for (size_t next = started_; next < consignments_.size(); ++next) {
-    const Step& step = *consignments_[next].step;
+  for (size_t next = started_; next < pending_steps_.size(); ++next) {
+    const Step& step = *pending_steps_[next].step;
     if (step.number > furthest) break;
     SK_RETURN_IF_ERROR(ReserveScratch());
     std::array<std::byte*, 2> free = {scratch[0].data(), scratch[1].data()};
@@ -193,7 +193,7 @@ bool TransportDriver::Recover(const absl::Status& verdict) {
   operation_.RetainIfAbandoned(scratch_);
   const std::scoped_lock lock(mutex_);
   for (size_t i = finished_; i < started_; ++i)
-    operation_.RetainIfAbandoned(consignments_[i].memory);
+    operation_.RetainIfAbandoned(pending_steps_[i].memory);
   return false;
 }
 

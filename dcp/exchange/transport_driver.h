@@ -44,9 +44,10 @@ class TransportDriver {
   absl::Status Serve(absl::FunctionRef<bool()> busy);
 
   // Collective. Ends every transfer that has started, after the operation has failed with
-  // `verdict`. Normally the ranks start the missing other ends, with meaningless bytes, so that the
-  // next call can use the transport. If a rank is lost or the transport has failed, aborts the
-  // transport instead. Returns whether the transport can still be used.
+  // `verdict`, the error that all ranks return. Normally the ranks start the missing other ends,
+  // with meaningless bytes, so that the next call can use the transport. If a rank is lost or the
+  // transport has failed, aborts the transport instead. Returns whether the transport can still be
+  // used.
   bool Recover(const absl::Status& verdict);
 
  private:
@@ -57,12 +58,14 @@ class TransportDriver {
     std::shared_ptr<const void> memory;
   };
 
+  // Starts a group: transfers that the transport runs together, such as those of one step.
   absl::Status Start(std::vector<Transfer> group);
-  // Polls the transport, and returns how many groups have finished since the last poll.
+  // Polls the transport, and returns how many groups of transfers have finished since the last
+  // poll.
   absl::StatusOr<int> Poll();
   // Sleeps a little, and less if a worker calls Carry or Close.
   void Pause();
-  // Waits until no group is under way.
+  // Waits until no transfer is under way.
   absl::Status Await(Operation& operation);
   // Collective. Finds out which step each rank has reached, starts this rank's end of every
   // transfer that another rank has started, and waits for all of them.
@@ -78,12 +81,12 @@ class TransportDriver {
   // The members from here to `scratch_` need no lock: only the thread that made the collective call
   // uses them, apart from ReserveScratch before Open.
   //
-  // How many groups have started and not finished.
+  // How many groups of transfers have started and not finished.
   int under_way_ = 0;
   // Whether the transport has returned an error.
   bool broken_ = false;
   Channel::Clock::time_point last_event_ = Channel::Clock::now();
-  // How many of `consignments_` have been started.
+  // How many of `pending_steps_` have been started.
   size_t started_ = 0;
   // Two buffers for Drain: one to receive into, and one to send from.
   std::shared_ptr<std::vector<Buffer>> scratch_ = std::make_shared<std::vector<Buffer>>();
@@ -92,7 +95,7 @@ class TransportDriver {
   std::condition_variable for_workers_;
   std::condition_variable for_caller_;
   // The steps that have messages, in order, and how many of them have finished.
-  std::vector<PendingStep> consignments_;
+  std::vector<PendingStep> pending_steps_;
   size_t finished_ = 0;
   // Whether Carry or Close has been called since Pause last looked.
   bool news_ = false;

@@ -52,8 +52,9 @@ std::vector<std::string> TensorNamesIn(const Catalog& catalog) {
   return names;
 }
 
-// Returns whether the tensors are a peft adapter that already has its published names. Without an
-// adapter's recipe no other adapter can be written, so other peft names are an error.
+// Returns whether the tensors are a peft adapter that already has its published names. Any other
+// adapter can be written only with a Recipe, which says how to rename its tensors, so other peft
+// names are an error.
 absl::StatusOr<bool> JudgePeftNames(const Catalog& catalog, bool has_adapter_config,
                                     bool was_published) {
   const std::vector<std::string> names = TensorNamesIn(catalog);
@@ -80,7 +81,8 @@ absl::StatusOr<bool> JudgePeftNames(const Catalog& catalog, bool has_adapter_con
       "Give the peft model as `assets` to write its adapter, or merge the adapter first"));
 }
 
-// Replaces the entries of a selection with the published tensors of a recipe.
+// Replaces the entries of a selection with the tensors that transformers or peft would save. The
+// Recipe says how each of those is made from the live tensors.
 class RecipeFollower {
  public:
   RecipeFollower(const Recipe& recipe, Selection& selection)

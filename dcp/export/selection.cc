@@ -46,7 +46,8 @@ class Selector {
     SK_ASSIGN_OR_RETURN(const SavedKeys keys, SavedKeys::Make(offered, prefix, options.rename,
                                                               key_rules.Skipper(nullptr)));
     SK_RETURN_IF_ERROR(key_rules.CheckUnmatchedRules(key_rules.used(), out_.warnings));
-    // A model that is published under the wrong names loads with random weights.
+    // A load only warns of a rename that matches no key. An export fails, because a model that is
+    // published under the wrong names loads with random weights.
     if (!keys.idle_renames().empty()) {
       return absl::InvalidArgumentError(DescribeIdleRename(keys.idle_renames()[0]));
     }
@@ -89,9 +90,9 @@ class Selector {
     return absl::OkStatus();
   }
 
-  // Decides which of the source's side parts are written. Returns quirks whose `side_parts` are the
-  // parts to leave out, because the format has no place for them and the caller has not asked for
-  // them.
+  // Decides which of the source's side parts, such as a Trainer's optimizer.pt, are written.
+  // Returns quirks whose `side_parts` are the parts to leave out, because the format has no place
+  // for them and the caller has not asked for them.
   absl::StatusOr<FormatQuirks> ChooseSideParts(const std::string& prefix, bool takes_values) {
     const FormatQuirks& quirks = source_.catalog().quirks;
     const ExportOptions& options = rules_.options;

@@ -33,8 +33,8 @@ struct ExportRules {
   NamedValues terms;
 };
 
-// A box of an exported tensor that is filled from a box of a source tensor, as when a recipe
-// splits, joins or transposes tensors.
+// A box of an exported tensor that is filled from a box of a source tensor, as when tensors are
+// split, joined or transposed for a Hugging Face folder.
 struct Excerpt {
   LeafRef source;
   // Where the box starts in the source tensor.

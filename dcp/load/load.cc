@@ -60,8 +60,8 @@ struct Attempt {
     if (checkpoint != nullptr) {
       SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
         SK_ASSIGN_OR_RETURN(subtrees, ReadSubtrees(*checkpoint, operation.workers()));
-        // A damaged subtree fails the load only when a rank needs that subtree. Damage that is due
-        // to an overwrite of the checkpoint must restart the load at once.
+        // A damaged per-rank value fails the load only when a rank needs that value. Damage that is
+        // due to an overwrite of the checkpoint must restart the load at once.
         absl::Status damage;
         for (const auto& [key, subtree] : subtrees) damage.Update(subtree.status());
         damage = ExplainDamage(*checkpoint, location, damage);

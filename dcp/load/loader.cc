@@ -21,7 +21,7 @@ namespace {
 constexpr char kModifiedTag[] = "shardkeep/state_modified";
 
 // Collective. Finds the per-rank entries for which the job's keys are not the saved keys, and
-// whether any rank would take spare keys.
+// whether any rank would take spare keys: saved keys that its state has no leaf for.
 absl::StatusOr<proto::ClaimVerdict> CompareClaims(Operation& operation, const Catalog& catalog,
                                                   const Unsettled& rest) {
   proto::Claims mine;

@@ -56,7 +56,8 @@ class Loader {
   absl::Status Finish(LoadReport& report);
 
  private:
-  // Matches what depends on the other ranks' states: spare keys and PerRanks.
+  // Matches what depends on the other ranks' states: PerRanks, and the saved keys that a map or an
+  // object takes although it has no leaf for them.
   absl::Status Settle(SavedSubtree& subtree, const Unsettled& rest);
   // Returns whether the data that Plan needs comes through the supply, rather than from this rank's
   // own reads.

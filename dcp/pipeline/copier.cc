@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-// The staging buffer has a half for each side of a copy.
+// The staging buffer has one half for a copy's source, and one for its target.
 constexpr int64_t kHalf = kBufferSize / 2;
 // CUDA's limit for the distance between rows.
 constexpr int64_t kWidestPitch = INT32_MAX;
@@ -18,7 +18,7 @@ Device* DeviceOf(const Region& from, const Region& to) {
   return from.device != nullptr ? from.device : to.device;
 }
 
-// Returns whether the elements along `axis` are consecutive on both sides of the copy.
+// Returns whether the elements along `axis` are consecutive in both the source and the target.
 bool IsRun(const Axis& axis, int64_t element_size) {
   return axis.from == element_size && axis.to == element_size;
 }

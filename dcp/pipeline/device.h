@@ -40,7 +40,8 @@ class Device {
 
   // Invite and Connect set up a transport between GPUs. Rank 0 calls Invite, and every rank passes
   // the resulting invitation to Connect to get its end of the transport. Connect does not wait for
-  // the other ranks: the transport's first group does, and fails if they cannot connect.
+  // the other ranks: the transport's first group of transfers does, and fails if they cannot
+  // connect.
   virtual absl::StatusOr<std::string> Invite() = 0;
   virtual std::unique_ptr<Transport> Connect(const std::string& invitation, int rank, int size) = 0;
 

@@ -12,7 +12,8 @@ namespace {
 // A request to an object store costs about as much as reading this many more bytes.
 constexpr int64_t kLargestGap = 1 << 20;
 
-// Cuts what one request wants into segments, with a cut at the end of each cell.
+// Cuts what one request wants into segments, with a cut at the end of each cell: a stretch of about
+// 4 MiB of the file (see CellSize).
 class Segmenter {
  public:
   Segmenter(const ReadRequest& request, int64_t block_size, int64_t cell, std::vector<Segment>& out)

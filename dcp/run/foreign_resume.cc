@@ -50,7 +50,8 @@ bool HasModelAtRoot(const CheckpointReader::Summary& summary, bool has_part) {
   // A transformers model has a submodule named "model", so saved keys such as "model.norm.weight"
   // do not prove that there is a part of that name.
   if (!catalog.quirks.side_parts.empty() || is_under({"train_state"})) return true;
-  // A head beside the keys "model.*" shows that "model" is such a submodule.
+  // An output layer, such as "lm_head", beside the keys "model.*" shows that "model" is such a
+  // submodule.
   const bool has_head = std::ranges::any_of(catalog.entries, [&](const Entry& entry) {
     const std::string name = Dotted(entry.path);
     const std::string top = name.substr(0, name.find('.'));

@@ -31,8 +31,8 @@ class ResumeSearch {
   // job's own run. Returns OK if another checkpoint should be tried, because this one is damaged or
   // has been removed. Otherwise returns the error that ends the resume.
   absl::Status Failed(const absl::Status& failure);
-  // Records that the load of the last choice has succeeded. Makes that checkpoint the job's parent
-  // in the Lineage, and clears its mark of damage, if it has one.
+  // Records that the load of the last choice has succeeded. Tells the Lineage that the job
+  // continues from that checkpoint, and clears its mark of damage, if it has one.
   void Succeeded();
 
   // Passes a warning to the log, and keeps it for warnings().

@@ -31,7 +31,7 @@ class Negotiation {
     const bool usable = plan_ != nullptr && plan_->id != 0 &&
                         plan_->description.common == description.common &&
                         plan_->description.particulars == description.particulars;
-    // The ranks' ids are equal if the greatest is also the least.
+    // The ranks' ids are equal if the greatest is also the least, which the greatest `-id` gives.
     const int64_t id = usable ? static_cast<int64_t>(plan_->id) : 0;
     SK_ASSIGN_OR_RETURN(const std::vector<int64_t> greatest, operation_.Greatest({id, -id}));
     if (usable && greatest.at(0) == -greatest.at(1)) return absl::OkStatus();
@@ -87,8 +87,8 @@ class Negotiation {
     return message;
   }
 
-  // Compares the ranks' copies of the contested entries. Replaces the catalog if the entries that
-  // differ are not those that the plan expects.
+  // Compares the ranks' copies of the entries that several ranks hold. Replaces the catalog if the
+  // entries that differ are not those that the plan expects.
   absl::Status CompareReplicas(const CapturedState& captured) {
     const auto compare =
         [&](const Grouped<proto::Fingerprints>& all) -> absl::StatusOr<std::string> {

@@ -10,8 +10,8 @@ Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_u
                  std::optional<int64_t> limit, Device* device, SnapshotMemory& memory)
     : writer_(writer), device_(device), memory_(memory) {
   int64_t left = std::min(writer.tasks(), limit.value_or(INT64_MAX) / kBufferSize);
-  // If some tasks get no buffer, the two groups are written at different times, and so must not
-  // share an upload part.
+  // If some tasks get no buffer, the urgent and the deferred tasks are written at different times,
+  // and so must not share an upload part.
   const bool by_parts = left < writer.tasks();
   for (int64_t first = 0, task = 0; first < writer.tasks(); first = task) {
     bool urgent = false;
@@ -24,8 +24,8 @@ Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_u
     memory.buffers.clear();
   }
   memory.buffers.resize(left);
-  // The excess tasks are written first. Giving the buffers to the last tasks therefore makes the
-  // files fill from the front.
+  // The tasks without a buffer are written first. Giving the buffers to the last tasks therefore
+  // makes the files fill from the front.
   for (Group* group : {&urgent_, &deferred_}) {
     const auto first = group->excess.end() - std::min(left, std::ssize(group->excess));
     group->held.assign(first, group->excess.end());

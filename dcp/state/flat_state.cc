@@ -128,8 +128,8 @@ class Flattener {
   }
 
   absl::Status VisitObject(FlatState::Object& opened, size_t depth) {
-    // An object that wants nothing, such as a pipeline stage without parameters, is not a blank to
-    // be filled with what other ranks saved.
+    // An object that wants nothing, such as a pipeline stage without parameters, gets no leaf. As a
+    // leaf, its empty map would be filled with what other ranks saved.
     const Map* map = opened.state.As<Map>();
     if (context_.access == Access::kWrite && map != nullptr && map->empty())
       return absl::OkStatus();

@@ -11,8 +11,8 @@
 namespace shardkeep {
 namespace {
 
-// Bytes that a sender has made available to one rank. `left` counts the offers of the sender's
-// group that have not been copied yet.
+// Bytes that a sender has made available to one rank. `left` is shared by the offers of one call of
+// Start, and counts those that have not been copied yet.
 struct Offer {
   std::span<const std::byte> bytes;
   std::shared_ptr<std::atomic<int>> left;

@@ -1,6 +1,6 @@
 // The matcher, which pairs the leaves of a state with saved entries by the rules of Load, and plans
 // how each leaf is filled. Loader::Plan calls PrepareState, then Match, and then, once the ranks
-// have compared their claims, MatchClaim.
+// have compared their PerRanks' keys, MatchClaim.
 #pragma once
 
 #include <cstdint>

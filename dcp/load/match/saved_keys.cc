@@ -25,7 +25,8 @@ Path StepsOf(const std::string& name) {
 }
 
 // Applies the first matching rename to `path`, and returns its position, or -1 if none matches. A
-// rename of the root does not move a side part (see FormatQuirks::side_parts).
+// rename of the root does not move a side part: a key from a file beside the model's, such as a
+// Trainer's optimizer.pt.
 int Apply(const SavedKeys::Renames& rename, bool is_side_part, Path& path) {
   for (int r = 0; r < std::ssize(rename); ++r) {
     const std::optional<Path> rest = After(path, rename[r].first);

@@ -139,7 +139,7 @@ absl::StatusOr<int> SavedSubtree::OwnCopyFor(const Entry& saved, const Leaf* int
       OwnCopy(saved, context_.rank, sharding == nullptr ? nullptr : sharding->mesh_layout());
   if (own < 0 || sharding == nullptr || sharding->mesh_layout() != nullptr) return own;
 
-  // An irregular layout does not say who holds the rest of the tensor.
+  // A list of boxes, unlike a mesh, does not say who holds the rest of the tensor.
   std::vector<Box> boxes;
   for (const Region& region : into->regions) boxes.push_back(region.box);
   if (boxes.empty() || boxes == std::vector{Box::Whole(saved.shape)}) return own;

@@ -76,8 +76,8 @@ class SavedSubtree {
   absl::Status TakeValue(int entry, State& into);
 
   // Returns whether the stateful object at the path `object` is the root of the state, and `entry`
-  // was saved beside that object and not in it: in another trainer's side part, or among a
-  // Checkpointer's assets or extras.
+  // was saved beside that object and not in it: in a separate file of another trainer, such as
+  // optimizer.pt, or among a Checkpointer's assets or extras.
   bool IsBesideRoot(const Path& object, int entry) const;
 
   // Returns whether the load has the world size of the save, and only other ranks than this one had

@@ -53,7 +53,8 @@ const State* FindLastContainer(const SavedKeys& keys, const State& start, Path p
 }
 
 // Search groups the unused entries by the container and the key that they would be added under.
-// Sort then decides which groups are spares and which are intruders.
+// Sort then decides which groups the container takes, and which are left out and marked with
+// kIntrudes, so that `on_unexpected` applies to them.
 class ContainerSearch {
  public:
   explicit ContainerSearch(SavedSubtree& subtree) : subtree_(subtree) {}
@@ -71,7 +72,8 @@ class ContainerSearch {
   }
 
   void Sort(std::vector<Spare>& spares) {
-    // A map that cannot take all that was saved in it is the caller's choice of a few keys.
+    // If a map cannot take something that was saved in it, such as a sharded tensor, assume that
+    // the caller wants only some of its keys.
     for (const Spare& spare : found_) {
       for (const SavedKeys::Below& below : spare.entries) {
         if (!subtree_.CanGrow(below.entry)) TraitsOf(*spare.node).takes_all = false;

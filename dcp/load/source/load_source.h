@@ -20,8 +20,8 @@ namespace shardkeep {
 bool IsParamGroups(const Entry& entry);
 
 // The data besides the catalog that planning may need, by entry and copy: the encoded catalog of
-// each per-rank subtree, and each encoded param-group value. A damaged item holds its error, and
-// fails only a load that needs the item.
+// each per-rank subtree, and each encoded param-group value. One that is damaged is stored as its
+// error, and fails only a load that needs it.
 using Subtrees = std::map<std::pair<int, int>, absl::StatusOr<std::string>>;
 
 // Returns whether Subtrees lists an entry: it is a per-rank entry or a param-group value.
@@ -35,7 +35,8 @@ class LoadSource {
       : catalog_(&checkpoint.catalog()), checkpoint_(&checkpoint) {}
 
   // Collective. Returns a "remote" source, whose data only some ranks have and which arrives in an
-  // exchange. Each rank passes in `known` the items that it has, and every rank gets them all.
+  // exchange. Each rank passes in `known` the subtree catalogs and param-group values that it has,
+  // and every rank gets them all.
   static absl::StatusOr<LoadSource> Remote(Operation& operation, const Catalog& catalog,
                                            const Subtrees& known);
 
@@ -58,10 +59,10 @@ class LoadSource {
 
   const Catalog* catalog_;
   CheckpointReader* checkpoint_ = nullptr;
-  // For a remote source, the distinct items of all ranks' Subtrees. Most ranks have subtrees of the
-  // same structure, so each item is kept once.
+  // For a remote source, the distinct encodings in all ranks' Subtrees. Most ranks have subtrees of
+  // the same structure, so each encoding is kept once.
   std::vector<absl::StatusOr<std::string>> distinct_;
-  // The position in `distinct_` of each item, by entry and copy.
+  // The position in `distinct_` of each encoding, by entry and copy.
   std::map<std::pair<int, int>, int64_t> subtrees_;
 };
 

@@ -10,7 +10,8 @@
 namespace shardkeep {
 namespace {
 
-// The first tensors of a batch go into one half of a buffer, and the second tensors into the other.
+// Tensors are compared a buffer at a time. The elements of each Comparison's `first` go into one
+// half of the buffer, and those of its `second` into the other.
 constexpr int64_t kSideSize = kBufferSize / 2;
 
 // A range of the elements of one comparison, and the bytes that they take in each half of a buffer.
@@ -20,6 +21,7 @@ struct Slab {
   Range bytes;
 };
 
+// Cuts the comparisons into batches, each of which fills at most one buffer.
 std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) {
   std::vector<std::vector<Slab>> batches;
   int64_t used = kSideSize;
@@ -40,6 +42,8 @@ std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) 
   return batches;
 }
 
+// Adds the requests that fill one half of `buffer` for `batch`. `side` is Comparison::first or
+// Comparison::second.
 absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
                          LeafRef Comparison::* side, const Buffer& buffer,
                          std::vector<ReadRequest>& requests) {
@@ -53,8 +57,8 @@ absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vec
   return absl::OkStatus();
 }
 
-// Compares the halves of `buffer`, which hold both sides of `batch`, and lowers the positions in
-// `differences` where it finds earlier ones.
+// Compares the halves of `buffer`, which hold the `first` and the `second` tensors of `batch`, and
+// lowers the positions in `differences` where it finds earlier ones.
 void Compare(const std::vector<Slab>& batch, const Buffer& buffer, std::mutex& mutex,
              std::vector<int64_t>& differences) {
   for (const auto& [comparison, elements, bytes] : batch) {
