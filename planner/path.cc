@@ -1,10 +1,9 @@
 #include "shardkeep/planner/path.h"
 
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <tuple>
 
+#include "absl/strings/str_join.h"
 #include "shardkeep/base/text.h"
 
 namespace shardkeep {

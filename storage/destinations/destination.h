@@ -3,12 +3,11 @@
 // storage/native/commit.h. InFolder, InRun and AsExport make the three kinds.
 #pragma once
 
-#include <absl/strings/str_cat.h>
-
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/native/commit.h"
 

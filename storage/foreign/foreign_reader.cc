@@ -21,7 +21,7 @@ constexpr int64_t kDerivedBlock = 16;
 // no model comes near this limit.
 constexpr int64_t kLargestState = int64_t{1} << 48;
 // The most files that CheckOneVersion opens again to see that no other save has replaced them.
-constexpr int64_t kMostRechecked = 32;
+constexpr int64_t kMostFilesRechecked = 32;
 
 }  // namespace
 
@@ -83,7 +83,7 @@ void ForeignReader::WatchForReplacement(std::string path, const ReadFile& file) 
 // was swapped in between.
 absl::Status ForeignReader::CheckOneVersion() const {
   Store& store = summary().folder.store();
-  const int64_t count = std::min(std::ssize(watched_), kMostRechecked);
+  const int64_t count = std::min(std::ssize(watched_), kMostFilesRechecked);
   return InParallel(count, RequestsAtOnce(store), [&](int64_t i) {
     const auto& [path, identity] = watched_[i];
     const auto again = store.Open(path);
