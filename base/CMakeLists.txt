@@ -6,10 +6,10 @@ find_library(DEFLATE_LIBRARY deflate)
 shardkeep_require(DEFLATE_INCLUDE_DIR libdeflate libdeflate-dev libdeflate)
 
 shardkeep_library(base
-  SOURCES checksum.cc parallel.cc status.cc text.cc
+  SOURCES checksum.cc dynamic_library.cc parallel.cc status.cc text.cc
   PUBLIC absl::flat_hash_map absl::function_ref absl::status absl::statusor absl::str_format
          absl::strings Threads::Threads
-  PRIVATE absl::cord ZLIB::ZLIB ${DEFLATE_LIBRARY})
+  PRIVATE absl::cord ZLIB::ZLIB ${DEFLATE_LIBRARY} ${CMAKE_DL_LIBS})
 shardkeep_expose_headers(shardkeep_base)
 
 # xxHash is used as a header only, so users of the installed library do not need it.

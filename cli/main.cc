@@ -1,8 +1,14 @@
 // The entry point of the `shardkeep` command. It parses the arguments, starts MPI under mpirun,
 // calls a subcommand from cli/commands.h or cli/run_commands.h, and sets the exit status.
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
 #include <iostream>
+#include <span>
 
 #include "absl/strings/strip.h"
 #include "shardkeep/base/status.h"
@@ -12,7 +18,7 @@
 #include "shardkeep/storage/s3_store.h"
 
 #ifdef SHARDKEEP_WITH_MPI
-#include <mpi.h>
+#include "shardkeep/dcp/comm/mpi_library.h"
 #endif
 
 namespace shardkeep::cli {
@@ -29,27 +35,31 @@ class Job {
  public:
   Job() {
 #ifdef SHARDKEEP_WITH_MPI
-    if (LaunchedRanks() > 1) {
-      int provided = 0;
-      MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
-      started_ = true;
-    }
+    if (LaunchedRanks() == 1) return;
+    const absl::Status opened = OpenMpiLibrary();
+    // Under another launcher, a process without MPI acts alone.
+    if (std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) failure_ = opened;
+    started_ = opened.ok();
+    int provided = 0;
+    if (started_) SK_MPI(MPI_Init_thread)(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
 #endif
   }
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   ~Job() {
 #ifdef SHARDKEEP_WITH_MPI
-    if (started_) MPI_Finalize();
+    if (started_) SK_MPI(MPI_Finalize)();
 #endif
   }
 
   absl::StatusOr<std::shared_ptr<Communicator>> Ranks() const {
+    SK_RETURN_IF_ERROR(failure_);
     return started_ ? Communicator::Default() : Communicator::Single();
   }
 
  private:
   bool started_ = false;
+  absl::Status failure_;
 };
 
 // Turns a path argument into a Location. `profile` is the AWS profile for an s3:// URL, or empty.
@@ -222,6 +232,8 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   }
 
   const bool speaks = comm->rank() == 0;
+  app.add_subcommand("doctor", "Check that Shardkeep is right and fast on this machine and PATH");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -251,7 +263,28 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   return kOtherFailure;
 }
 
+// Replaces this process with the doctor, which is part of the Python package. pip and conda install
+// the command beside the Python that has the package. Returns only if there is no Python.
+int RunDoctor(std::span<char*> arguments) {
+  std::error_code ignored;
+  const auto beside =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("python3");
+  std::string python = std::filesystem::exists(beside, ignored) ? beside : "python3";
+  std::string option = "-m";
+  std::string module = "shardkeep._doctor";
+  std::vector<char*> command = {python.data(), option.data(), module.data()};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  command.push_back(nullptr);
+  ::execvp(python.c_str(), command.data());
+  std::perror(
+      "shardkeep: the doctor needs Python with the package shardkeep, and python3 cannot be run");
+  return kOtherFailure;
+}
+
 int Main(int argc, char** argv) {
+  // The doctor starts MPI itself, which can be done only once for a rank.
+  if (argc > 1 && std::string_view(argv[1]) == "doctor")
+    return RunDoctor(std::span(argv, argc).subspan(2));
   // With SIGXFSZ ignored, a write past `ulimit -f` is an error like a full disk, and the partial
   // files are removed.
   std::signal(SIGXFSZ, SIG_IGN);

@@ -3,7 +3,9 @@
 # A process must load only one NCCL, so the one beside a pip wheel of torch comes first. Set NCCL_ROOT
 # to choose another.
 
-set(nccl_hints ${TORCH_INSTALL_PREFIX}/../nvidia/nccl ${CUDAToolkit_TARGET_DIR})
+set(nccl_hints ${TORCH_INSTALL_PREFIX}/.. ${PYTHON_FOLDERS})
+list(TRANSFORM nccl_hints APPEND /nvidia/nccl)
+list(APPEND nccl_hints ${CUDAToolkit_TARGET_DIR})
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_hints} PATH_SUFFIXES include)
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR
              HINTS ${nccl_hints} PATH_SUFFIXES lib lib64)

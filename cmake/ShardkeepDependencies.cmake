@@ -16,7 +16,7 @@ shardkeep_require(Protobuf_FOUND "Protocol Buffers" "libprotobuf-dev protobuf-co
 find_package(ZLIB QUIET)
 shardkeep_require(ZLIB_FOUND zlib zlib1g-dev zlib)
 
-if(NOT TARGET torch)
+if(SHARDKEEP_BUILD_LIBRARY AND NOT TARGET torch)
   find_package(Torch REQUIRED)
 endif()
 

@@ -39,7 +39,16 @@ set_source_files_properties(pipeline/float_caster.cc PROPERTIES COMPILE_OPTIONS 
 if(SHARDKEEP_WITH_MPI)
   target_sources(shardkeep_engine PRIVATE comm/mpi/mpi_communicator.cc comm/mpi/mpi_transport.cc)
   target_compile_definitions(shardkeep_engine PUBLIC SHARDKEEP_WITH_MPI)
-  target_link_libraries(shardkeep_engine PUBLIC MPI::MPI_CXX)
+  file(STRINGS ${MPI_CXX_HEADER_DIR}/mpi.h is_open_mpi REGEX "^#define OPEN_MPI ")
+  if(is_open_mpi)
+    # comm/mpi_library.h opens Open MPI at run time, and looks first where the build found it.
+    cmake_path(GET MPI_mpi_LIBRARY PARENT_PATH folder)
+    target_include_directories(shardkeep_engine SYSTEM PUBLIC $<BUILD_INTERFACE:${MPI_CXX_HEADER_DIR}>)
+    target_compile_definitions(shardkeep_engine PUBLIC OMPI_SKIP_MPICXX)
+    target_link_options(shardkeep_engine INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${folder}>)
+  else()
+    target_link_libraries(shardkeep_engine PUBLIC MPI::MPI_CXX)
+  endif()
   install(FILES comm/mpi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep/dcp/comm)
 endif()
 
@@ -50,6 +59,21 @@ add_library(shardkeep_loads OBJECT
   run/save_trigger.cc run/signals.cc)
 target_link_libraries(shardkeep_loads PRIVATE shardkeep_engine shardkeep_proto absl::cleanup)
 
+# cuda/libraries.h opens CUDA and NCCL at run time, so this library needs only their headers.
+if(SHARDKEEP_WITH_CUDA)
+  shardkeep_library(cuda
+    SOURCES cuda/cuda_device.cc cuda/nccl_transport.cc
+    HEADERS cuda/nccl.h
+    PUBLIC shardkeep_engine
+    PRIVATE absl::cleanup)
+  target_include_directories(shardkeep_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+  target_compile_definitions(shardkeep_cuda PUBLIC SHARDKEEP_WITH_CUDA)
+endif()
+
+if(NOT SHARDKEEP_BUILD_LIBRARY)
+  return()
+endif()
+
 shardkeep_library(shardkeep
   SOURCES torch/gpu.cc torch/lbfgs_state.cc torch/module.cc torch/new_tensors.cc torch/optimizer.cc
           torch/optimizer_state.cc torch/rng_state.cc torch/scheduler.cc torch/tensor.cc
@@ -58,16 +82,12 @@ shardkeep_library(shardkeep
 target_sources(shardkeep_shardkeep PRIVATE $<TARGET_OBJECTS:shardkeep_loads>)
 # The one source that differs without CUDA. Builds of both kinds share the rest through ccache.
 set_source_files_properties(torch/gpu.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-
-# A library of its own, so that the command need not load NCCL.
+# A C++ trainer calls these libraries itself, and gets them from this target.
+if(SHARDKEEP_WITH_MPI)
+  target_link_libraries(shardkeep_shardkeep PUBLIC MPI::MPI_CXX)
+endif()
 if(SHARDKEEP_WITH_CUDA)
-  shardkeep_library(cuda
-    SOURCES cuda/cuda_device.cc cuda/nccl_transport.cc
-    HEADERS cuda/nccl.h
-    PUBLIC shardkeep_engine CUDA::cudart NCCL::NCCL
-    PRIVATE absl::cleanup)
-  target_compile_definitions(shardkeep_cuda PUBLIC SHARDKEEP_WITH_CUDA)
-  target_link_libraries(shardkeep_shardkeep PUBLIC shardkeep_cuda)
+  target_link_libraries(shardkeep_shardkeep PUBLIC shardkeep_cuda CUDA::cudart NCCL::NCCL)
 endif()
 
 set_target_properties(shardkeep_shardkeep PROPERTIES OUTPUT_NAME shardkeep)

@@ -1,15 +1,16 @@
 # The package is assembled in <build>/python, from links to the sources and what is built.
 
-# torch's objects are cast with the pybind11 that it was built with, which it brings along.
-find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h HINTS ${PYTHON_TORCH_INCLUDE_HINTS})
+# A build without isolation may have no pybind11 but the one inside torch.
+set(hints ${PYTHON_FOLDERS})
+list(TRANSFORM hints APPEND /pybind11/include OUTPUT_VARIABLE own)
+list(TRANSFORM hints APPEND /torch/include)
+find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h HINTS ${own} ${hints})
 shardkeep_require(PYBIND11_INCLUDE_DIR pybind11 pybind11-dev pybind11)
-find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${PYTHON_TORCH_DIR}/lib NO_DEFAULT_PATH REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/shardkeep)
 add_subdirectory(binding)
 
-file(CONFIGURE OUTPUT ${package}/_build.py CONTENT
-     "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${PYTHON_TORCH_VERSION}\"\n")
+file(CONFIGURE OUTPUT ${package}/_build.py CONTENT "VERSION = \"${PROJECT_VERSION}\"\n")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep
      shardkeep/*.py shardkeep/*.pyi shardkeep/py.typed)
 foreach(name IN LISTS sources)

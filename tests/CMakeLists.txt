@@ -65,7 +65,7 @@ if(SHARDKEEP_WITH_CUDA)
   catch_discover_tests(shardkeep_gpu_tests TEST_PREFIX "gpu: " PROPERTIES TIMEOUT 600)
   shardkeep_tests(dcp/cuda NAMES stand_in LINK shardkeep_test_gpu_cases)
   target_sources(shardkeep_cuda_tests PRIVATE dcp/cuda/stand_in_cuda.cc dcp/cuda/stand_in_nccl.cc)
-  set_target_properties(shardkeep_cuda_tests PROPERTIES UNITY_BUILD OFF)
+  set_target_properties(shardkeep_cuda_tests PROPERTIES UNITY_BUILD OFF ENABLE_EXPORTS ON)
 endif()
 
 # The tests that run whole programs are in Python.

@@ -10,6 +10,7 @@
 
 #ifdef SHARDKEEP_WITH_MPI
 #include "shardkeep/dcp/comm/mpi.h"
+#include "shardkeep/dcp/comm/mpi_library.h"
 #endif
 
 namespace shardkeep {
@@ -23,9 +24,7 @@ std::shared_ptr<Communicator> Communicator::Single() { return Threads(1).front()
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Default() {
 #ifdef SHARDKEEP_WITH_MPI
-  int initialised = 0;
-  MPI_Initialized(&initialised);
-  if (initialised != 0) return MpiCommunicator(MPI_COMM_WORLD);
+  if (MpiIsInitialised()) return MpiCommunicator(MPI_COMM_WORLD);
 #endif
   if (const int launched = LaunchedRanks(); launched > 1) {
     return absl::InvalidArgumentError(absl::StrCat(

@@ -1,7 +1,5 @@
 #include "shardkeep/dcp/cuda/cuda_device.h"
 
-#include <cuda_runtime_api.h>
-
 #include <future>
 #include <map>
 #include <mutex>
@@ -10,19 +8,22 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/dcp/cuda/libraries.h"
 #include "shardkeep/dcp/cuda/nccl_transport.h"
 
 namespace shardkeep {
 namespace {
 
-absl::Status Select(int index) { return CheckCuda(cudaSetDevice(index), "select the GPU"); }
+absl::Status Select(int index) {
+  return CheckCuda(SK_CUDA(cudaSetDevice)(index), "select the GPU");
+}
 
 // Runs `work` with GPU `index` current, without changing the calling thread's current GPU: if that
 // is another, `work` runs on a new thread. Switching there and back would make a context on GPU 0,
 // where every new thread starts.
 absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
   int current = 0;
-  SK_RETURN_IF_ERROR(CheckCuda(cudaGetDevice(&current), "find the current GPU"));
+  SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaGetDevice)(&current), "find the current GPU"));
   const auto select_and_work = [&] {
     SK_RETURN_IF_ERROR(Select(index));
     return work();
@@ -34,11 +35,11 @@ absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
 // Records an event after the work that has been put on `stream`, and passes the event to `use`.
 absl::Status WithEvent(cudaStream_t stream, absl::FunctionRef<cudaError_t(cudaEvent_t)> use) {
   cudaEvent_t event = nullptr;
-  SK_RETURN_IF_ERROR(
-      CheckCuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync),
-                "make an event"));
-  const absl::Cleanup destroy = [&] { cudaEventDestroy(event); };
-  SK_RETURN_IF_ERROR(CheckCuda(cudaEventRecord(event, stream), "record an event"));
+  SK_RETURN_IF_ERROR(CheckCuda(
+      SK_CUDA(cudaEventCreateWithFlags)(&event, cudaEventDisableTiming | cudaEventBlockingSync),
+      "make an event"));
+  const absl::Cleanup destroy = [&] { SK_CUDA(cudaEventDestroy)(event); };
+  SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaEventRecord)(event, stream), "record an event"));
   return CheckCuda(use(event), "wait for a stream");
 }
 
@@ -47,11 +48,17 @@ class Gpu final : public Device {
   explicit Gpu(int index) : index_(index) {}
 
   absl::Status Open() {
-    cudaDeviceProp properties{};
-    SK_RETURN_IF_ERROR(CheckCuda(cudaGetDeviceProperties(&properties, index_), "find the GPU"));
-    identity_.assign(properties.uuid.bytes, sizeof properties.uuid.bytes);
+    SK_RETURN_IF_ERROR(CudaLibrary().Open());
+    // The size of cudaDeviceProp differs between versions of CUDA, and the place of its UUID does
+    // not. CUDA 12's header gives the function another name, which only CUDA 12's library has.
+    std::vector<cudaDeviceProp> room(4);
+    const auto describe = reinterpret_cast<cudaError_t (*)(cudaDeviceProp*, int)>(
+        CudaLibrary().Find("cudaGetDeviceProperties"));
+    SK_RETURN_IF_ERROR(CheckCuda(describe(room.data(), index_), "find the GPU"));
+    identity_.assign(room[0].uuid.bytes, sizeof room[0].uuid.bytes);
     return Visit(index_, [&] {
-      return CheckCuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "make a stream");
+      return CheckCuda(SK_CUDA(cudaStreamCreateWithFlags)(&stream_, cudaStreamNonBlocking),
+                       "make a stream");
     });
   }
 
@@ -59,8 +66,9 @@ class Gpu final : public Device {
 
   absl::Status Follow(void* stream) override {
     return Visit(index_, [&] {
-      return WithEvent(static_cast<cudaStream_t>(stream),
-                       [&](cudaEvent_t event) { return cudaStreamWaitEvent(stream_, event, 0); });
+      return WithEvent(static_cast<cudaStream_t>(stream), [&](cudaEvent_t event) {
+        return SK_CUDA(cudaStreamWaitEvent)(stream_, event, 0);
+      });
     });
   }
 
@@ -74,28 +82,31 @@ class Gpu final : public Device {
     SK_RETURN_IF_ERROR(Select(index_));
     return CheckCuda(
         copy.count == 1
-            ? cudaMemcpyAsync(copy.to, copy.from, copy.width, cudaMemcpyDefault, stream_)
-            : cudaMemcpy2DAsync(copy.to, copy.to_pitch, copy.from, copy.from_pitch, copy.width,
-                                copy.count, cudaMemcpyDefault, stream_),
+            ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, cudaMemcpyDefault, stream_)
+            : SK_CUDA(cudaMemcpy2DAsync)(copy.to, copy.to_pitch, copy.from, copy.from_pitch,
+                                         copy.width, copy.count, cudaMemcpyDefault, stream_),
         "copy");
   }
 
   absl::Status Finish() override {
     SK_RETURN_IF_ERROR(Select(index_));
-    return WithEvent(stream_, cudaEventSynchronize);
+    return WithEvent(stream_, SK_CUDA(cudaEventSynchronize));
   }
 
   absl::Status Pin(std::span<std::byte> host_memory) override {
     SK_RETURN_IF_ERROR(Select(index_));
     return CheckCuda(
-        cudaHostRegister(host_memory.data(), host_memory.size(), cudaHostRegisterPortable),
+        SK_CUDA(cudaHostRegister)(host_memory.data(), host_memory.size(), cudaHostRegisterPortable),
         "pin a buffer");
   }
 
   absl::StatusOr<std::byte*> Allocate(int64_t size) override {
     SK_RETURN_IF_ERROR(Select(index_));
     void* memory = nullptr;
-    SK_RETURN_IF_ERROR(CheckCuda(cudaMalloc(&memory, size), "allocate a buffer on the GPU"));
+    // The header overloads cudaMalloc, so SK_CUDA cannot tell its type.
+    const auto allocate =
+        reinterpret_cast<cudaError_t (*)(void**, size_t)>(CudaLibrary().Find("cudaMalloc"));
+    SK_RETURN_IF_ERROR(CheckCuda(allocate(&memory, size), "allocate a buffer on the GPU"));
     return static_cast<std::byte*>(memory);
   }
 
@@ -110,11 +121,11 @@ class Gpu final : public Device {
 absl::Status CheckCuda(int code, const char* doing) {
   if (code == cudaSuccess) return absl::OkStatus();
   // Clear the error, or the caller's next kernel launch would be blamed for it.
-  cudaGetLastError();
+  SK_CUDA(cudaGetLastError)();
   return {code == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
                                             : absl::StatusCode::kUnavailable,
           absl::StrCat("CUDA cannot ", doing, ": ",
-                       cudaGetErrorString(static_cast<cudaError_t>(code)))};
+                       SK_CUDA(cudaGetErrorString)(static_cast<cudaError_t>(code)))};
 }
 
 absl::StatusOr<Device*> CudaDevice(int index) {

@@ -1,7 +1,5 @@
 #include "shardkeep/dcp/cuda/nccl_transport.h"
 
-#include <cuda_runtime_api.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -15,6 +13,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/cuda/cuda_device.h"
+#include "shardkeep/dcp/cuda/libraries.h"
 #include "shardkeep/dcp/cuda/nccl.h"
 
 namespace shardkeep {
@@ -28,10 +27,14 @@ constexpr auto kPollInterval = 50us;
 constexpr auto kLeavingTime = 1s;
 constexpr auto kAbortTime = 30s;
 
+absl::Status OpenNccl() {
+  return Within("NCCL is needed unless `use_nccl` is off", NcclLibrary().Open());
+}
+
 absl::Status CheckNccl(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
-  const std::string detail = ncclGetLastError(nullptr);
-  return absl::UnavailableError(absl::StrCat("NCCL failed: ", ncclGetErrorString(result),
+  const std::string detail = SK_NCCL(ncclGetLastError)(nullptr);
+  return absl::UnavailableError(absl::StrCat("NCCL failed: ", SK_NCCL(ncclGetErrorString)(result),
                                              detail.empty() ? "" : ": ", detail,
                                              ". Turning `use_nccl` off avoids it"));
 }
@@ -60,9 +63,9 @@ class Driver {
     lock.unlock();
     if (aborting_ || invitation_) Abort();
     if (stream_ == nullptr) return true;
-    const bool idle = cudaStreamSynchronize(stream_) == cudaSuccess;
-    for (cudaEvent_t event : events_) cudaEventDestroy(event);
-    cudaStreamDestroy(stream_);
+    const bool idle = SK_CUDA(cudaStreamSynchronize)(stream_) == cudaSuccess;
+    for (cudaEvent_t event : events_) SK_CUDA(cudaEventDestroy)(event);
+    SK_CUDA(cudaStreamDestroy)(stream_);
     return idle;
   }
 
@@ -92,7 +95,7 @@ class Driver {
     if (comm == nullptr) return;
     // An error of the abort is ignored: the failure that led to the abort is the one to report.
     Guarded([&] {
-      if (!abort_) return CheckNccl(ncclCommAbort(comm));
+      if (!abort_) return CheckNccl(SK_NCCL(ncclCommAbort)(comm));
       abort_();
       return absl::OkStatus();
     }).IgnoreError();
@@ -100,9 +103,10 @@ class Driver {
 
  private:
   absl::Status Serve() {
-    SK_RETURN_IF_ERROR(CheckCuda(cudaSetDevice(gpu_), "select the GPU"));
-    SK_RETURN_IF_ERROR(
-        CheckCuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "make a stream"));
+    SK_RETURN_IF_ERROR(OpenNccl());
+    SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaSetDevice)(gpu_), "select the GPU"));
+    SK_RETURN_IF_ERROR(CheckCuda(
+        SK_CUDA(cudaStreamCreateWithFlags)(&stream_, cudaStreamNonBlocking), "make a stream"));
     if (invitation_) SK_RETURN_IF_ERROR(Join(*invitation_));
     ncclComm_t comm = comm_;
     while (true) {
@@ -122,8 +126,8 @@ class Driver {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclComm_t comm = nullptr;
-    const ncclResult_t result =
-        ncclCommInitRankConfig(&comm, invitation.size, invitation.id, invitation.rank, &config);
+    const ncclResult_t result = SK_NCCL(ncclCommInitRankConfig)(
+        &comm, invitation.size, invitation.id, invitation.rank, &config);
     comm_ = comm;
     SK_RETURN_IF_ERROR(CheckNccl(result));
     return Settle(comm);
@@ -133,7 +137,7 @@ class Driver {
   absl::Status Settle(ncclComm_t comm) {
     while (!stopping_) {
       ncclResult_t state = ncclSuccess;
-      SK_RETURN_IF_ERROR(CheckNccl(ncclCommGetAsyncError(comm, &state)));
+      SK_RETURN_IF_ERROR(CheckNccl(SK_NCCL(ncclCommGetAsyncError)(comm, &state)));
       if (state != ncclInProgress) return CheckNccl(state);
       std::this_thread::sleep_for(kPollInterval);
     }
@@ -143,30 +147,31 @@ class Driver {
   ncclResult_t Post(ncclComm_t comm, const Transfer& transfer) const {
     const auto& [kind, peer, bytes] = transfer;
     if (kind == Transfer::Kind::kReceive) {
-      return ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, comm, stream_);
+      return SK_NCCL(ncclRecv)(bytes.data(), bytes.size(), ncclUint8, peer, comm, stream_);
     }
     if (kind == Transfer::Kind::kSend) {
-      return ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, comm, stream_);
+      return SK_NCCL(ncclSend)(bytes.data(), bytes.size(), ncclUint8, peer, comm, stream_);
     }
-    return ncclBroadcast(bytes.data(), bytes.data(), bytes.size(), ncclUint8, peer, comm, stream_);
+    return SK_NCCL(ncclBroadcast)(bytes.data(), bytes.data(), bytes.size(), ncclUint8, peer, comm,
+                                  stream_);
   }
 
   absl::Status Launch(ncclComm_t comm, const std::vector<Transfer>& group) {
     if (!group.empty()) {
-      SK_RETURN_IF_ERROR(CheckNccl(ncclGroupStart()));
+      SK_RETURN_IF_ERROR(CheckNccl(SK_NCCL(ncclGroupStart)()));
       absl::Status posted;
       for (const Transfer& transfer : group) {
         if (posted.ok()) posted = CheckNccl(Post(comm, transfer));
       }
-      posted.Update(CheckNccl(ncclGroupEnd()));
+      posted.Update(CheckNccl(SK_NCCL(ncclGroupEnd)()));
       SK_RETURN_IF_ERROR(posted);
       SK_RETURN_IF_ERROR(Settle(comm));
     }
     cudaEvent_t event = nullptr;
-    SK_RETURN_IF_ERROR(
-        CheckCuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event"));
+    SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaEventCreateWithFlags)(&event, cudaEventDisableTiming),
+                                 "make an event"));
     events_.push_back(event);
-    return CheckCuda(cudaEventRecord(event, stream_), "record an event");
+    return CheckCuda(SK_CUDA(cudaEventRecord)(event, stream_), "record an event");
   }
 
   // Counts the groups that have finished. Also asks NCCL for errors, because after a network error
@@ -174,10 +179,10 @@ class Driver {
   absl::Status Collect(ncclComm_t comm) {
     int count = 0;
     for (; !events_.empty(); events_.pop_front(), ++count) {
-      const cudaError_t state = cudaEventQuery(events_.front());
+      const cudaError_t state = SK_CUDA(cudaEventQuery)(events_.front());
       if (state == cudaErrorNotReady) break;
       SK_RETURN_IF_ERROR(CheckCuda(state, "finish a transfer"));
-      cudaEventDestroy(events_.front());
+      SK_CUDA(cudaEventDestroy)(events_.front());
     }
     SK_RETURN_IF_ERROR(Settle(comm));
     const std::scoped_lock lock(mutex_);
@@ -251,9 +256,9 @@ absl::StatusOr<std::unique_ptr<Transport>> Borrow(const Communicator& comm, nccl
   int rank = 0;
   int size = 0;
   int gpu = 0;
-  SK_RETURN_IF_ERROR(CheckNccl(ncclCommUserRank(nccl, &rank)));
-  SK_RETURN_IF_ERROR(CheckNccl(ncclCommCount(nccl, &size)));
-  SK_RETURN_IF_ERROR(CheckNccl(ncclCommCuDevice(nccl, &gpu)));
+  SK_RETURN_IF_ERROR(CheckNccl(SK_NCCL(ncclCommUserRank)(nccl, &rank)));
+  SK_RETURN_IF_ERROR(CheckNccl(SK_NCCL(ncclCommCount)(nccl, &size)));
+  SK_RETURN_IF_ERROR(CheckNccl(SK_NCCL(ncclCommCuDevice)(nccl, &gpu)));
   if (rank != comm.rank() || size != comm.size()) {
     return absl::InvalidArgumentError(
         absl::StrCat("this is rank ", comm.rank(), " of ", comm.size(),
@@ -267,8 +272,9 @@ absl::StatusOr<std::unique_ptr<Transport>> Borrow(const Communicator& comm, nccl
 }  // namespace
 
 absl::StatusOr<std::string> NcclInvitation() {
+  SK_RETURN_IF_ERROR(OpenNccl());
   ncclUniqueId id{};
-  SK_RETURN_IF_ERROR(CheckNccl(ncclGetUniqueId(&id)));
+  SK_RETURN_IF_ERROR(CheckNccl(SK_NCCL(ncclGetUniqueId)(&id)));
   return std::string(id.internal, sizeof id.internal);
 }
 

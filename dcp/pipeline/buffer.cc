@@ -8,13 +8,13 @@
 #include <new>
 #include <vector>
 
+#include "shardkeep/base/huge_pages.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/device.h"
 
 namespace shardkeep {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
 // The most idle buffers that the plain pool keeps.
 constexpr size_t kMostIdle = 16;
 

@@ -14,6 +14,23 @@ absl::Status TooDeep() {
   return absl::InvalidArgumentError(absl::StrCat("it is nested more than ", kMaxDepth, " deep"));
 }
 
+// Returns whether two elements of `view` may have one address. The test is cautious: it is also
+// true for some exotic strides that do not overlap.
+bool MayOverlap(const View& view) {
+  absl::InlinedVector<std::pair<int64_t, int64_t>, 4> axes;
+  for (size_t d = 0; d < view.shape.size(); ++d) {
+    if (view.shape[d] == 0) return false;
+    if (view.shape[d] > 1) axes.emplace_back(view.strides[d], view.shape[d]);
+  }
+  std::ranges::sort(axes);
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : axes) {
+    if (stride <= reach) return true;
+    reach += stride * (extent - 1);
+  }
+  return false;
+}
+
 Key PositionIn(const State& sequence, int64_t position) {
   return {sequence.As<List>() != nullptr ? Key::Kind::kListIndex : Key::Kind::kTupleIndex,
           position};
@@ -161,6 +178,9 @@ class Flattener {
     if (leaf.array == nullptr) return absl::InvalidArgumentError("the tensor is null");
     SK_ASSIGN_OR_RETURN(leaf.view, leaf.array->Open(context_.access));
     const View& view = leaf.view;
+    if (context_.access == Access::kWrite && MayOverlap(view)) {
+      return absl::InvalidArgumentError("its elements share memory, as after expand(). Clone it");
+    }
     if (sharded != nullptr) {
       leaf.sharding = &sharded->sharding();
       SK_RETURN_IF_ERROR(AddShards(leaf));

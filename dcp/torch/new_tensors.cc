@@ -7,24 +7,15 @@
 
 #include <new>
 
+#include "shardkeep/base/huge_pages.h"
+
 namespace shardkeep {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kSlabSize = 4 << 20;
 // The size of the largest tensor that may share a slab.
 constexpr size_t kLargestShare = 256 << 10;
 constexpr size_t kAlignment = 64;
-
-// Asks the kernel to back `memory` with huge pages. Returns the first whole huge page in it, or
-// null if there is none.
-std::byte* AskForHugePages(void* memory, size_t size) {
-  const size_t lead = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
-  if (size < lead + kHugePage) return nullptr;
-  std::byte* first = static_cast<std::byte*>(memory) + lead;
-  ::madvise(first, (size - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return first;
-}
 
 // Maps a slab that is aligned to a huge page. The extra memory that is mapped for the alignment is
 // never touched.

@@ -57,23 +57,6 @@ ScalarType ToScalarType(DType dtype) {
   throw std::runtime_error("this release of LibTorch has no dtype " + ToString(dtype));
 }
 
-// Returns whether two elements of `view` may have one address. The test is cautious: it is also
-// true for some exotic strides that do not overlap.
-bool MayOverlap(const View& view) {
-  absl::InlinedVector<std::pair<int64_t, int64_t>, 4> axes;
-  for (size_t d = 0; d < view.shape.size(); ++d) {
-    if (view.shape[d] == 0) return false;
-    if (view.shape[d] > 1) axes.emplace_back(view.strides[d], view.shape[d]);
-  }
-  std::ranges::sort(axes);
-  int64_t reach = 0;
-  for (const auto& [stride, extent] : axes) {
-    if (stride <= reach) return true;
-    reach += stride * (extent - 1);
-  }
-  return false;
-}
-
 // Returns whether the tensor's storage covers all its elements. FSDP frees the storage of
 // parameters and keeps their shapes.
 bool HasItsMemory(const at::Tensor& tensor) {
@@ -140,9 +123,6 @@ class TorchArray final : public Array {
     view.data = static_cast<std::byte*>(access == Access::kWrite
                                             ? source->mutable_data_ptr()
                                             : const_cast<void*>(source->const_data_ptr()));
-    if (access == Access::kWrite && MayOverlap(view)) {
-      return absl::InvalidArgumentError("its elements share memory, as after expand(). Clone it");
-    }
     return view;
   }
 

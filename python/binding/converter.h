@@ -13,6 +13,7 @@
 
 #include "shardkeep/binding/bridge.h"
 #include "shardkeep/binding/shardings.h"
+#include "shardkeep/binding/tensors.h"
 #include "shardkeep/dcp/stateful.h"
 
 namespace shardkeep::python {
@@ -93,7 +94,7 @@ class Converter : public std::enable_shared_from_this<Converter> {
   std::vector<std::unique_ptr<Stateful>> objects_;
   // The tensors of the call. Dropping a tensor takes the GIL, so they are dropped together, so that
   // a background thread does not queue for it once for each.
-  std::vector<State::Tensor> arrays_;
+  TensorTable tensors_;
   std::deque<Loan> loans_;
 };
 

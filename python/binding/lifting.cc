@@ -159,7 +159,10 @@ class Lifting {
 
 absl::StatusOr<py::object> Converter::WriteBack(const Slot& slot, const State& loaded) {
   Lifting lifting(call_);
-  return lifting.Run([&] { return lifting.WriteBack(slot, loaded); });
+  return lifting.Run([&] {
+    tensors_.RaiseVersions();
+    return lifting.WriteBack(slot, loaded);
+  });
 }
 
 absl::StatusOr<py::object> Converter::Lift(const State& state) {

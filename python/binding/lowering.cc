@@ -56,6 +56,8 @@ class Lowering {
 
   // Converts `root`. `slot` is null for a save, and is filled in for a load.
   absl::StatusOr<State> Run(py::handle root, Slot* slot) {
+    access_ = slot == nullptr ? Access::kRead : Access::kWrite;
+    converter_.tensors_.NotePythonRan();
     State state;
     const absl::Status status = InPython([&] { state = Visit(root, slot); });
     if (status.ok()) return state;
@@ -84,7 +86,7 @@ class Lowering {
   // Returns the State for `object`, or nullopt if `object` is a plain value that a load replaces,
   // or that a save must pass to Encode.
   std::optional<State> Structure(py::handle object, Slot* slot) {
-    if (!plain_only_ && IsOrdinaryTensor(object)) return Keep(ArrayOf(object, {}));
+    if (!plain_only_ && IsOrdinaryTensor(object)) return Keep(object, {});
     if (!plain_only_ && !dtensor_type_.is_none() &&
         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(dtensor_type_.ptr()))) {
       if (std::optional<State> sharded = VisitDTensor(object)) return sharded;
@@ -118,7 +120,7 @@ class Lowering {
       return State::Object(owner_, adapter.get());
     }
     if (kind == "tensor") {
-      State::Tensor array = Keep(ArrayOf(live[1], live[2]));
+      State::Tensor array = Keep(live[1], live[2]);
       if (live[3].is_none()) return array;
       return DTensor(std::move(array), live[3].cast<Sharding>());
     }
@@ -230,8 +232,7 @@ class Lowering {
     if (!IsOrdinaryTensor(local)) local = call_.attr("unwrap")(local);
     if (local.is_none()) return std::nullopt;
     const Placing& placing = PlacingOf(py::getattr(tensor, spec_name_));
-    return DTensor(Keep(ArrayOf(local, tensor)),
-                   Check(placing.For(ShapeOf(tensor), ShapeOf(local))));
+    return DTensor(Keep(local, tensor), Check(placing.For(ShapeOf(tensor), ShapeOf(local))));
   }
 
   // Returns the Placing for a DTensor's spec. Placings are cached, because thousands of tensors
@@ -252,9 +253,9 @@ class Lowering {
     return converter_.placings_.front().placing;
   }
 
-  // Hands `array` to the Converter, and returns a pointer to it that keeps the Converter alive.
-  State::Tensor Keep(State::Tensor array) {
-    return {owner_, converter_.arrays_.emplace_back(std::move(array)).get()};
+  // Hands `tensor` to the Converter, and returns an Array for it that keeps the Converter alive.
+  State::Tensor Keep(py::handle tensor, py::handle owner) {
+    return {owner_, converter_.tensors_.Add(tensor, owner, access_)};
   }
 
   std::string Name() const {
@@ -274,6 +275,7 @@ class Lowering {
   // The path of the object that is being converted. After an error, the key to name.
   Path path_;
   size_t depth_ = 0;
+  Access access_ = Access::kRead;
   // True while the parts of a Typed are being converted, which may only be plain values.
   bool plain_only_ = false;
 };
@@ -284,6 +286,8 @@ Converter::Lease::Lease(py::handle call)
 }
 
 Converter::Lease::~Lease() {
+  // A load that has failed has changed its tensors, and has written nothing back.
+  InPython([&] { converter_->tensors_.RaiseVersions(); }).IgnoreError();
   converter_->call_ = {};
   converter_->placings_.clear();
   converter_->objects_.clear();

@@ -8,6 +8,7 @@
 
 #ifdef SHARDKEEP_WITH_MPI
 #include "shardkeep/dcp/comm/mpi.h"
+#include "shardkeep/dcp/comm/mpi_library.h"
 #endif
 
 namespace shardkeep::python {
@@ -15,22 +16,16 @@ namespace {
 
 #ifdef SHARDKEEP_WITH_MPI
 
-bool MpiIsInitialised() {
-  int initialised = 0;
-  MPI_Initialized(&initialised);
-  return initialised != 0;
-}
-
 void InitialiseMpi() {
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  SK_MPI(MPI_Init_thread)(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   static const pid_t process = ::getpid();
   // MPI_Finalize waits for every rank. A rank that has failed skips it, so that mpirun ends the
   // job.
   const auto finalise = [](int status, void* /*nothing*/) {
     int finalised = 0;
-    MPI_Finalized(&finalised);
-    if (status == 0 && finalised == 0 && process == ::getpid()) MPI_Finalize();
+    SK_MPI(MPI_Finalized)(&finalised);
+    if (status == 0 && finalised == 0 && process == ::getpid()) SK_MPI(MPI_Finalize)();
   };
   ::on_exit(finalise, nullptr);
 }
@@ -39,13 +34,14 @@ void DefineMpi(py::module_& module) {
   module.attr("HAS_MPI") = true;
   module.def("mpi_is_initialised", MpiIsInitialised);
   module.def("mpi_world", [] {
+    Check(OpenMpiLibrary());
     return Check(Released([] {
       if (!MpiIsInitialised()) InitialiseMpi();
       return MpiCommunicator(MPI_COMM_WORLD);
     }));
   });
   module.def("mpi_communicator",
-             [](MPI_Fint handle) { return Check(MpiCommunicator(MPI_Comm_f2c(handle))); });
+             [](MPI_Fint handle) { return Check(MpiCommunicator(SK_MPI(MPI_Comm_f2c)(handle))); });
 }
 
 #else

@@ -1,24 +1,71 @@
-// Converts between Python's tensors and the engine's, for lowering.cc and lifting.cc. tensors.cc is
-// the only file that needs the headers of libtorch_python.
+// Python's tensors as the engine's Arrays, for lowering.cc and lifting.cc.
+//
+// The extension does not link LibTorch, so that one build serves every version of torch. It learns
+// a tensor's address, dtype, shape, strides, device and stream from the tensor's Python attributes.
 #pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
 
 #include "shardkeep/binding/bridge.h"
 #include "shardkeep/dcp/state.h"
 
 namespace shardkeep::python {
 
+// An Array that stands for a Python object.
+class PythonArray : public Array {
+ public:
+  // Needs the GIL.
+  virtual py::object object() const = 0;
+};
+
+// The caller's tensors in one call. The engine uses Arrays without the GIL, and a thread may have
+// to wait 5 ms each time that it takes the GIL. So the first Array that needs something from Python
+// takes the GIL and fetches that for all.
+class TensorTable {
+ public:
+  TensorTable();
+  TensorTable(const TensorTable&) = delete;
+  TensorTable& operator=(const TensorTable&) = delete;
+  // Needs the GIL, as do the functions below.
+  ~TensorTable();
+
+  // Returns the Array for `tensor`, which lives as long as the table. `access` is what the Array
+  // will be opened for. `owner` is null, None, or a tensor through which training changes `tensor`,
+  // as a DTensor changes its local tensor. The owner's version counter is then watched and raised
+  // along with the tensor's.
+  const Array* Add(py::handle tensor, py::handle owner, Access access);
+  // Tells the table that Python code has run, which may have given tensors other memory.
+  void NotePythonRan() { ++epoch_; }
+  // Raises the version counters of the tensors that a load has marked as changed.
+  void RaiseVersions();
+
+ private:
+  class Entry;
+  class EntryWatch;
+
+  // These three take the GIL themselves.
+  absl::Status DescribeUnopened();
+  absl::Status ReadVersions();
+  absl::Status FindChanged();
+
+  std::deque<std::unique_ptr<Entry>> entries_;
+  // The entries that the engine has not opened yet, and those whose versions are to be raised.
+  std::vector<Entry*> unopened_;
+  std::vector<const Entry*> marked_;
+  int epoch_ = 0;
+  bool has_versions_ = false;
+  bool has_looked_for_changes_ = false;
+};
+
 // Returns whether `object` is a Tensor or a Parameter, of no other subclass, that is strided and
 // not quantized.
 bool IsOrdinaryTensor(py::handle object);
 
-// Returns the engine's handle of `tensor`. `owner` is null, None, or a tensor through which
-// training changes `tensor`, as a DTensor changes its local tensor. The owner's version counter is
-// then watched and raised along with the tensor's.
-State::Tensor ArrayOf(py::handle tensor, py::handle owner);
-
 Dims ShapeOf(py::handle tensor);
 
-// Returns the Python tensor for `state`, which is a tensor that the engine has made.
+// Returns the Python object for `state`, which is a tensor or a DTensor.
 py::object TensorOf(const State& state);
 
 }  // namespace shardkeep::python

@@ -1,13 +1,12 @@
 #include "shardkeep/binding/torch_group.h"
 
+#include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <thread>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
@@ -16,27 +15,25 @@
 namespace shardkeep::python {
 namespace {
 
-// Gloo closes a connection when a wait expires, so the deadlines are left to the engine.
-constexpr std::chrono::hours kForever(24 * 365);
-
 class TorchStore final : public RendezvousStore {
  public:
-  explicit TorchStore(const py::object& store)
-      : owner_(Hold(store)), store_(store.cast<c10d::Store*>()) {}
+  explicit TorchStore(const py::object& store) : store_(Hold(store)) {}
 
   void Set(const std::string& key, const std::string& value) override {
-    store_->set(key, std::vector<uint8_t>(value.begin(), value.end()));
+    Notify([&] { store_->attr("set")(key, py::bytes(value)); });
   }
 
   std::optional<std::string> Find(const std::string& key) override {
-    if (!store_->check({key})) return std::nullopt;
-    const std::vector<uint8_t> value = store_->get(key);
-    return std::string(value.begin(), value.end());
+    std::optional<std::string> value;
+    Notify([&] {
+      if (!store_->attr("check")(std::vector{key}).cast<bool>()) return;
+      value = store_->attr("get")(key).cast<std::string>();
+    });
+    return value;
   }
 
  private:
-  Held owner_;
-  c10d::Store* store_;
+  Held store_;
 };
 
 // Posts transfers and waits for them, on a thread of its own, because gloo reports that a transfer
@@ -72,48 +69,43 @@ class Waiter {
   }
 
  private:
-  using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
-
   absl::Status Serve() {
     const std::string name = JobName(store_);
-    SK_RETURN_IF_ERROR(InPython([&] {
-      owner_ = Hold((*connect_)(name));
-      backend_ = owner_->cast<c10d::Backend*>();
-    }));
-    while (true) {
+    SK_RETURN_IF_ERROR(InPython([&] { link_ = Hold((*connect_)(name)); }));
+    for (size_t posted = 0;; --posted) {
       std::unique_lock lock(mutex_);
-      news_.wait(lock, [&] { return stopped_ || !queued_.empty() || !posted_.empty(); });
+      news_.wait(lock, [&] { return stopped_ || !queued_.empty() || posted > 0; });
       if (stopped_) return absl::OkStatus();
       const auto groups = std::exchange(queued_, {});
       lock.unlock();
-      for (const std::vector<Transfer>& group : groups) {
-        Works& works = posted_.emplace_back();
-        for (const Transfer& transfer : group) works.push_back(Post(transfer));
-      }
-      for (const auto& work : posted_.front()) work->wait(kForever);
-      posted_.pop_front();
+      posted += groups.size();
+      SK_RETURN_IF_ERROR(InPython([&] {
+        for (const std::vector<Transfer>& group : groups) link_->attr("post")(ForPython(group));
+        link_->attr("await_oldest")();
+      }));
       lock.lock();
       ++finished_;
     }
   }
 
-  c10::intrusive_ptr<c10d::Work> Post(const Transfer& transfer) {
-    const auto& [kind, peer, bytes] = transfer;
-    std::vector<at::Tensor> tensors = {at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte)};
-    if (kind == Transfer::Kind::kReceive) return backend_->recv(tensors, peer, 0);
-    if (kind == Transfer::Kind::kSend) return backend_->send(tensors, peer, 0);
-    c10d::BroadcastOptions options;
-    options.rootRank = peer;
-    options.timeout = kForever;
-    return backend_->broadcast(tensors, options);
+  static py::list ForPython(const std::vector<Transfer>& group) {
+    py::list transfers;
+    for (const auto& [kind, peer, bytes] : group) {
+      const char* verb = kind == Transfer::Kind::kSend      ? "send"
+                         : kind == Transfer::Kind::kReceive ? "receive"
+                                                            : "broadcast";
+      transfers.append(py::make_tuple(
+          verb, peer,
+          py::memoryview::from_memory(bytes.data(), std::ssize(bytes), /*readonly=*/false)));
+    }
+    return transfers;
   }
 
   // Only the Waiter's thread uses the members in this group.
   TorchStore store_;
   Held connect_;
-  Held owner_;
-  c10d::Backend* backend_ = nullptr;
-  std::deque<Works> posted_;
+  // A shardkeep._gloo.GlooLink.
+  Held link_;
 
   std::mutex mutex_;
   std::condition_variable news_;

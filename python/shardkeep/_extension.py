@@ -1,4 +1,4 @@
-"""Imports the C++ extension as `core`, after checking that it was built for the installed torch.
+"""Imports the C++ extension as `core`.
 
 Every module that calls the engine takes `core` from here.
 """
@@ -8,9 +8,7 @@ import threading
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-import torch
-
-_REBUILD = "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps SOURCE"
+_REBUILD = "pip install --no-cache-dir --force-reinstall --no-deps SOURCE"
 
 try:
     _build = import_module("shardkeep._build")
@@ -18,12 +16,6 @@ except ModuleNotFoundError:
     raise ImportError(f"This is Shardkeep's source, not its package. Run: {_REBUILD}") from None
 
 VERSION: str = _build.VERSION
-
-if str(torch.__version__) != _build.TORCH_VERSION:
-    raise ImportError(
-        f"Shardkeep was built for torch {_build.TORCH_VERSION}, and this is torch "
-        f"{torch.__version__}. Build it again: {_REBUILD}"
-    )
 
 if TYPE_CHECKING:
     import shardkeep._core as core
@@ -33,8 +25,8 @@ else:
     except ImportError as error:
         raise ImportError(
             f"Shardkeep cannot load a library that it was built with: {error}. Install Protocol "
-            "Buffers, Abseil and MPI as they were on the machine that built it (on Debian: apt "
-            f"install libprotobuf-dev libabsl-dev libopenmpi-dev), or build it here: {_REBUILD}"
+            "Buffers and Abseil as they were on the machine that built it (on Debian: apt install "
+            f"libprotobuf-dev libabsl-dev), or build it here: {_REBUILD}"
         ) from error
 
 __all__ = ["VERSION", "core"]

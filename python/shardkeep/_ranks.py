@@ -3,8 +3,8 @@
 The ranks come from torch.distributed, from MPI, or are this process alone.
 """
 
-import datetime
 import enum
+import functools
 import os
 import threading
 import weakref
@@ -15,9 +15,8 @@ import torch.distributed as dist
 
 from shardkeep._errors import ArgumentError, UnsupportedError
 from shardkeep._extension import core
+from shardkeep._gloo import GlooLink
 from shardkeep._introspection import is_instance
-
-_GLOO_CONNECT_TIMEOUT = datetime.timedelta(minutes=10)
 
 
 class _Alone(enum.Enum):
@@ -81,11 +80,7 @@ def _of_torch(group: Any) -> Ranks:
     if group not in _of_group:
         store = dist.distributed_c10d._get_process_group_store(group)
         rank, size = group.rank(), group.size()
-
-        def connect(name: str) -> object:
-            own = dist.PrefixStore(f"shardkeep/{name}", store)
-            return dist.ProcessGroupGloo(own, rank, size, _GLOO_CONNECT_TIMEOUT)
-
+        connect = functools.partial(GlooLink, store, rank, size)
         members = dist.get_process_group_ranks(group)
         _of_group[group] = Ranks(
             core.torch_communicator(store, rank, size, connect),
@@ -96,7 +91,10 @@ def _of_torch(group: Any) -> Ranks:
 
 def _of_mpi4py(comm: Any) -> Ranks:
     if not _mpi_is_initialised():
-        raise UnsupportedError("Shardkeep was not built with the MPI that mpi4py uses")
+        raise UnsupportedError(
+            "Shardkeep cannot use the MPI that mpi4py has loaded, or that MPI is not initialised. "
+            "Call torch.distributed.init_process_group, and pass a process group instead"
+        )
     return Ranks(core.mpi_communicator(comm.py2f()))
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import threading
+import time
 import weakref
 
 import pytest
@@ -53,9 +54,25 @@ def test_the_optimizers_step_waits_for_a_deferred_save(path):
     assert len(state["optim"]._optimizer_step_pre_hooks) == 1
 
 
-@pytest.mark.parametrize("freed", [False, True])
 @on_ranks(2)
-def test_a_dtensor_that_changes_too_early_fails_a_deferred_save(path, freed):
+def test_freeing_an_optimizers_tensor_waits_for_a_deferred_save(path):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4096, 4096)
+    expected = model.weight.detach().clone()
+    state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
+    sk.async_save(state, path / "first").result()
+    # Rank 0 cannot begin its copy before rank 1 has come.
+    time.sleep(0.3 * torch.distributed.get_rank())
+    handle = sk.async_save(state, path / "second", deferred=True)
+    model.weight.untyped_storage().resize_(0)
+    handle.result()
+    loaded = {"model": torch.nn.Linear(4096, 4096)}
+    sk.load(loaded, path / "second")
+    assert_same(loaded["model"].weight.detach(), expected)
+
+
+@on_ranks(2)
+def test_a_dtensor_that_changes_too_early_fails_a_deferred_save(path):
     model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
     state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
     sk.async_save(state, path / "first").result()
@@ -63,9 +80,7 @@ def test_a_dtensor_that_changes_too_early_fails_a_deferred_save(path, freed):
     if rank == 1:
         torch.distributed.barrier()
     handle = sk.async_save(state, path / "second", deferred=True)
-    if rank == 0 and freed:
-        model[0].weight._local_tensor.untyped_storage().resize_(0)
-    elif rank == 0:
+    if rank == 0:
         # It changes no element, so only the version counter can tell.
         model[0].weight.detach().mul_(1)
     with warns_on_rank_0("background"):

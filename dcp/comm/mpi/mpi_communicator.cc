@@ -28,7 +28,7 @@ constexpr int kDetourTag = 32767;
 
 absl::StatusOr<bool> IsDone(MPI_Request& request) {
   int done = 0;
-  SK_RETURN_IF_ERROR(CheckMpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE)));
+  SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Test)(&request, &done, MPI_STATUS_IGNORE)));
   return done != 0;
 }
 
@@ -101,15 +101,15 @@ class MpiRanks final : public Communicator {
   absl::StatusOr<bool> Connect() {
     if (connected_) return true;
     if (!duplicating_) {
-      SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_idup(parent_, &comm_, &duplicating_.emplace())));
+      SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_idup)(parent_, &comm_, &duplicating_.emplace())));
     }
     int found = 0;
-    SK_RETURN_IF_ERROR(
-        CheckMpi(MPI_Iprobe(MPI_ANY_SOURCE, kDetourTag, parent_, &found, MPI_STATUS_IGNORE)));
+    SK_RETURN_IF_ERROR(CheckMpi(
+        SK_MPI(MPI_Iprobe)(MPI_ANY_SOURCE, kDetourTag, parent_, &found, MPI_STATUS_IGNORE)));
     detour_ |= found != 0;
     SK_ASSIGN_OR_RETURN(const bool duplicated, IsDone(*duplicating_));
     if (!duplicated) return detour_;
-    SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)));
+    SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_set_errhandler)(comm_, MPI_ERRORS_RETURN)));
     transport_.Attach(comm_);
     return connected_ = true;
   }
@@ -123,8 +123,8 @@ class MpiRanks final : public Communicator {
       sending_.splice(sending_.end(), waiting_, waiting_.begin());
       Outgoing& send = sending_.back();
       SK_RETURN_IF_ERROR(
-          CheckMpi(MPI_Isend(send.bytes->data(), static_cast<int>(send.bytes->size()), MPI_BYTE,
-                             send.to, tag(), route(), &send.request)));
+          CheckMpi(SK_MPI(MPI_Isend)(send.bytes->data(), static_cast<int>(send.bytes->size()),
+                                     MPI_BYTE, send.to, tag(), route(), &send.request)));
     }
     return connected;
   }
@@ -135,14 +135,14 @@ class MpiRanks final : public Communicator {
       MPI_Message handle = MPI_MESSAGE_NULL;
       MPI_Status status{};
       SK_RETURN_IF_ERROR(
-          CheckMpi(MPI_Improbe(MPI_ANY_SOURCE, tag(), route(), &found, &handle, &status)));
+          CheckMpi(SK_MPI(MPI_Improbe)(MPI_ANY_SOURCE, tag(), route(), &found, &handle, &status)));
       if (found == 0) return absl::OkStatus();
       int size = 0;
-      SK_RETURN_IF_ERROR(CheckMpi(MPI_Get_count(&status, MPI_BYTE, &size)));
+      SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Get_count)(&status, MPI_BYTE, &size)));
       Incoming& receive =
           receiving_.emplace_back(Incoming{{status.MPI_SOURCE, std::string(size, 0)}});
-      SK_RETURN_IF_ERROR(CheckMpi(
-          MPI_Imrecv(receive.message.bytes.data(), size, MPI_BYTE, &handle, &receive.request)));
+      SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Imrecv)(receive.message.bytes.data(), size, MPI_BYTE,
+                                                     &handle, &receive.request)));
     }
   }
 
@@ -174,11 +174,9 @@ struct Registry {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Communicator>> MpiCommunicator(MPI_Comm comm) {
-  int initialised = 0;
-  int finalised = 0;
-  MPI_Initialized(&initialised);
-  MPI_Finalized(&finalised);
-  if (initialised == 0 || finalised != 0) {
+  int finalised = 1;
+  if (MpiIsInitialised()) SK_MPI(MPI_Finalized)(&finalised);
+  if (finalised != 0) {
     return absl::InvalidArgumentError("MPI is not initialised, or is already finalised");
   }
   if (comm == MPI_COMM_NULL) return absl::InvalidArgumentError("the MPI communicator is null");
@@ -186,22 +184,23 @@ absl::StatusOr<std::shared_ptr<Communicator>> MpiCommunicator(MPI_Comm comm) {
   static Registry& registry = *new Registry;
   const std::scoped_lock lock(registry.mutex);
   if (registry.attribute == MPI_KEYVAL_INVALID) {
-    SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_create_keyval(
-        MPI_COMM_NULL_COPY_FN, MPI_COMM_NULL_DELETE_FN, &registry.attribute, nullptr)));
+    SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_create_keyval)(SK_MPI(MPI_COMM_NULL_COPY_FN),
+                                                               SK_MPI(MPI_COMM_NULL_DELETE_FN),
+                                                               &registry.attribute, nullptr)));
   }
   void* slot = nullptr;
   int found = 0;
-  SK_RETURN_IF_ERROR(
-      CheckMpi(MPI_Comm_get_attr(comm, registry.attribute, static_cast<void*>(&slot), &found)));
+  SK_RETURN_IF_ERROR(CheckMpi(
+      SK_MPI(MPI_Comm_get_attr)(comm, registry.attribute, static_cast<void*>(&slot), &found)));
   if (found != 0) return *static_cast<std::shared_ptr<Communicator>*>(slot);
 
   int rank = 0;
   int size = 0;
-  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_rank(comm, &rank)));
-  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_size(comm, &size)));
+  SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_rank)(comm, &rank)));
+  SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_size)(comm, &size)));
   auto& ranks = registry.known.emplace_back(
       size == 1 ? Communicator::Single() : std::make_shared<MpiRanks>(comm, rank, size));
-  SK_RETURN_IF_ERROR(CheckMpi(MPI_Comm_set_attr(comm, registry.attribute, &ranks)));
+  SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_set_attr)(comm, registry.attribute, &ranks)));
   return ranks;
 }
 

@@ -15,12 +15,12 @@ int Post(const Transfer& transfer, MPI_Comm comm, MPI_Request* request) {
   const auto& [kind, peer, bytes] = transfer;
   const int size = static_cast<int>(bytes.size());
   if (kind == Transfer::Kind::kReceive) {
-    return MPI_Irecv(bytes.data(), size, MPI_BYTE, peer, kTag, comm, request);
+    return SK_MPI(MPI_Irecv)(bytes.data(), size, MPI_BYTE, peer, kTag, comm, request);
   }
   if (kind == Transfer::Kind::kSend) {
-    return MPI_Isend(bytes.data(), size, MPI_BYTE, peer, kTag, comm, request);
+    return SK_MPI(MPI_Isend)(bytes.data(), size, MPI_BYTE, peer, kTag, comm, request);
   }
-  return MPI_Ibcast(bytes.data(), size, MPI_BYTE, peer, comm, request);
+  return SK_MPI(MPI_Ibcast)(bytes.data(), size, MPI_BYTE, peer, comm, request);
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ absl::Status CheckMpi(int code) {
   if (code == MPI_SUCCESS) return absl::OkStatus();
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
-  MPI_Error_string(code, text.data(), &length);
+  SK_MPI(MPI_Error_string)(code, text.data(), &length);
   return absl::UnavailableError(absl::StrCat("MPI failed: ", text.data()));
 }
 
@@ -50,8 +50,8 @@ absl::StatusOr<int> MpiTransport::Poll() {
   for (; !groups_.empty(); groups_.pop_front(), ++finished) {
     std::vector<MPI_Request>& requests = groups_.front().requests;
     int done = 0;
-    SK_RETURN_IF_ERROR(CheckMpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(),
-                                            &done, MPI_STATUSES_IGNORE)));
+    SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Testall)(static_cast<int>(requests.size()),
+                                                    requests.data(), &done, MPI_STATUSES_IGNORE)));
     if (done == 0) break;
   }
   return finished;
@@ -65,9 +65,9 @@ bool MpiTransport::Abort() {
     for (size_t i = 0; i < group.requests.size(); ++i) {
       MPI_Request& request = group.requests[i];
       if (request == MPI_REQUEST_NULL) continue;
-      if (group.transfers[i].kind == Transfer::Kind::kReceive) MPI_Cancel(&request);
+      if (group.transfers[i].kind == Transfer::Kind::kReceive) SK_MPI(MPI_Cancel)(&request);
       int done = 0;
-      MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+      SK_MPI(MPI_Test)(&request, &done, MPI_STATUS_IGNORE);
       settled &= done != 0;
     }
   }

@@ -2,11 +2,10 @@
 // owns one, and exchanges use it through Communicator::transport().
 #pragma once
 
-#include <mpi.h>
-
 #include <deque>
 #include <vector>
 
+#include "shardkeep/dcp/comm/mpi_library.h"
 #include "shardkeep/dcp/transport.h"
 
 namespace shardkeep {

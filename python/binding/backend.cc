@@ -1,0 +1,74 @@
+// Defines MakeBackend for the extension: the tensors that a load makes, and its casts. The work
+// that needs torch is done by shardkeep._new_tensors.
+#include <pybind11/stl.h>
+
+#include "shardkeep/base/huge_pages.h"
+#include "shardkeep/binding/tensors.h"
+#include "shardkeep/dcp/pipeline/float_caster.h"
+
+namespace shardkeep::python {
+namespace {
+
+class NewArray final : public PythonArray {
+ public:
+  NewArray(Held object, View view) : object_(std::move(object)), view_(std::move(view)) {}
+
+  py::object object() const override { return *object_; }
+  absl::StatusOr<View> Open(Access /*access*/) const override { return view_; }
+  void MarkChanged() const override {}
+
+ private:
+  Held object_;
+  View view_;
+};
+
+class PythonBackend final : public Backend {
+ public:
+  State::Tensor Allocate(DType dtype, const Dims& shape) const override {
+    View view{.dtype = dtype, .shape = shape, .strides = RowMajorStrides(shape)};
+    Held object;
+    Notify([&] {
+      if (allocate_ == nullptr) allocate_ = Hold(Function("allocate"));
+      const py::tuple made = (*allocate_)(ToString(dtype), std::vector(shape.begin(), shape.end()));
+      object = Hold(made[0]);
+      view.identity = object->ptr();
+      view.data = static_cast<std::byte*>(PyLong_AsVoidPtr(py::object(made[1]).ptr()));
+    });
+    AskForHugePages(view.data, Volume(shape) * SizeOf(dtype));
+    return std::make_shared<NewArray>(std::move(object), std::move(view));
+  }
+
+  bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
+            int64_t count) const override {
+    if (IsOrdinaryFloat(from_type) && IsOrdinaryFloat(to_type)) {
+      return FloatCaster().Cast(from, from_type, to, to_type, count);
+    }
+    const auto memory = [&](const std::byte* data, DType dtype) {
+      return py::memoryview::from_memory(const_cast<std::byte*>(data), count * SizeOf(dtype),
+                                         /*readonly=*/false);
+    };
+    std::optional<double> limit = OverflowLimit(to_type);
+    if (*limit >= OverflowLimit(from_type)) limit.reset();
+    bool fits = false;
+    Notify([&] {
+      fits = Function("cast")(memory(from, from_type), ToString(from_type), memory(to, to_type),
+                              ToString(to_type), limit)
+                 .cast<bool>();
+    });
+    return fits;
+  }
+
+ private:
+  static py::object Function(const char* name) {
+    return py::module_::import("shardkeep._new_tensors").attr(name);
+  }
+
+  mutable Held allocate_;
+};
+
+}  // namespace
+}  // namespace shardkeep::python
+
+std::unique_ptr<shardkeep::Backend> shardkeep::MakeBackend() {
+  return std::make_unique<python::PythonBackend>();
+}
