@@ -21,7 +21,7 @@ function(shardkeep_tests folder)
   catch_discover_tests(shardkeep_${name}_tests TEST_PREFIX "${name}: " PROPERTIES TIMEOUT 600)
 endfunction()
 
-shardkeep_tests(base NAMES text LINK shardkeep_test_support)
+shardkeep_tests(base NAMES dynamic_library text LINK shardkeep_test_support)
 shardkeep_tests(planner NAMES box plan reader_choice LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES native/format stores/bucket_mount stores/store
                 LINK shardkeep_test_support shardkeep_proto)

@@ -1,14 +1,12 @@
-"""The package as a user gets it: pip's torch in a new virtual environment, and Debian's libraries.
+"""The package as a user gets it: built with Debian's libraries, and run with pip's torch.
 
-It downloads torch and builds twice, so `./dev test package` alone runs it.
+It downloads three versions of torch and builds three times, so `./dev test package` alone runs it.
 """
 
 import os
 import re
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from helpers import ALLOW_ROOT, REPOSITORY
@@ -16,14 +14,7 @@ from helpers import ALLOW_ROOT, REPOSITORY
 # The user's programs get nothing of the development environment.
 SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/bin:/usr/bin:/bin"
 DROPPED = ("CC", "CXX", "CMAKE_PREFIX_PATH", "CONDA_PREFIX", "PYTHONPATH", "MKL_INTERFACE_LAYER")
-INSTALL = (
-    "pip",
-    "install",
-    "--no-build-isolation",
-    "--no-cache-dir",
-    "--force-reinstall",
-    "--no-deps",
-)
+INSTALL = ("pip", "install", "--no-cache-dir", "--force-reinstall", "--no-deps")
 # Open MPI 4 has no other name than this for shared memory.
 MPIRUN = ("mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader")
 
@@ -31,7 +22,7 @@ PROGRAM = """
 import os, sys
 import torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed._composable.fsdp import fully_shard
 import shardkeep as sk
 
 def make(seed):
@@ -61,12 +52,13 @@ if "RANK" in os.environ:
 
 
 class Environment:
-    def __init__(self, folder):
+    def __init__(self, folder, *packages):
         self.folder = folder
+        (folder / "program.py").write_text(PROGRAM)
         self.variables = {k: v for k, v in os.environ.items() if k not in DROPPED} | ALLOW_ROOT
         self.variables |= {"PATH": f"{folder}/venv/bin:{SYSTEM_PATH}", "GLOO_SOCKET_IFNAME": "lo"}
         self.run("/usr/bin/python3", "-m", "venv", "venv")
-        self.run("pip", "install", "torch", "scikit-build-core")
+        self.run("pip", "install", "--no-compile", "typing-extensions", *packages)
 
     def run(self, *command, fails=False):
         result = subprocess.run(
@@ -82,49 +74,61 @@ class Environment:
         return result.stdout
 
 
+@pytest.fixture
+def folder(tmp_path):
+    """A folder that is removed after the test, since an environment with torch takes gigabytes."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
 @pytest.fixture(scope="module")
-def user(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("user")
-    (folder / "program.py").write_text(PROGRAM)
-    yield Environment(folder)
-    shutil.rmtree(folder)
+def builder(tmp_path_factory):
+    """An environment without torch."""
+    return Environment(tmp_path_factory.mktemp("builder"))
 
 
-@pytest.mark.parametrize("source", ["checkout", "wheel", "git"])
-def test_it_installs_saves_on_2_ranks_and_loads_on_3(user, source):
-    # The builds from the checkout and of the wheel share their object files.
-    reuse = f"--config-settings=build-dir={user.folder}/build"
-    if source == "checkout":
-        user.run(*INSTALL, reuse, REPOSITORY)
-    elif source == "wheel":
-        user.run("pip", "wheel", "--no-build-isolation", "--no-deps", reuse, REPOSITORY)
-        user.run(*INSTALL, *user.folder.glob("shardkeep-*.whl"))
-    else:
-        user.run(*INSTALL, f"git+{REPOSITORY.as_uri()}")
+@pytest.fixture(scope="module")
+def wheel(builder):
+    builder.run("pip", "wheel", "--no-deps", REPOSITORY)
+    (file,) = builder.folder.glob("shardkeep-*.whl")
+    return file
+
+
+def save_on_2_ranks_and_load_on_3(user):
     torchrun = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node")
     user.run(*torchrun, 2, "program.py", "save")
     assert "loaded" in user.run(*torchrun, 3, "program.py", "load")
     assert "loaded" in user.run(*MPIRUN, "-n", 3, "python", "program.py", "load")
-    assert "ok" in user.run("shardkeep", "verify", "checkpoint")
+    assert "ok" in user.run(*MPIRUN, "-n", 2, "shardkeep", "verify", "checkpoint")
 
 
-def test_it_links_the_systems_libraries_and_the_wheels_nccl(user):
-    (extension,) = user.folder.glob("venv/lib/*/site-packages/shardkeep/_core*.so")
-    linked = dict(re.findall(r"(lib\w+)\.so\S* => (\S+)", user.run("ldd", extension)))
-    assert not [path for path in linked.values() if path.startswith((sys.prefix, "not"))]
-    assert linked["libprotobuf"].startswith(("/lib/", "/usr/lib/"))
-    if not shutil.which("nvcc", path=SYSTEM_PATH):
-        pytest.skip("there is no CUDA toolkit, so the package is for the CPU")
-    assert Path(linked["libnccl"]).resolve().is_relative_to(user.folder)
+@pytest.mark.parametrize("torch", ["torch==2.5.1", "torch==2.11.0", "torch"])
+def test_one_wheel_serves_each_torch(wheel, folder, torch):
+    save_on_2_ranks_and_load_on_3(Environment(folder, torch, "numpy", wheel))
 
 
-def test_another_torch_is_refused_at_import(user):
-    program = "import torch; torch.__version__ = '1.0'; import shardkeep"
-    assert "this is torch 1.0" in user.run("python", "-c", program, fails=True)
+def test_the_wheel_links_neither_torch_nor_cuda_nor_mpi(wheel, builder):
+    builder.run(*INSTALL, wheel)
+    (extension,) = builder.folder.glob("venv/lib/*/site-packages/shardkeep/_core*.so")
+    for program in extension, builder.folder / "venv/bin/shardkeep":
+        linked = dict(re.findall(r"(lib\w+)\.so\S* => (\S+)", builder.run("ldd", program)))
+        assert all(path.startswith(("/lib/", "/usr/lib/")) for path in linked.values())
+        assert "libprotobuf" in linked
+        assert not {"libtorch_cpu", "libc10", "libcudart", "libnccl", "libmpi"} & linked.keys()
+    program = "import shardkeep, sys; print(shardkeep.list_checkpoints(sys.argv[1])[0].step)"
+    assert builder.run("python", "-c", program, REPOSITORY / "tests/frozen/format-1") == "7\n"
 
 
-def test_a_build_that_cannot_work_says_what_to_do(user):
+def test_it_installs_from_git(folder):
+    save_on_2_ranks_and_load_on_3(Environment(folder, "torch", f"git+{REPOSITORY.as_uri()}"))
+
+
+def test_it_installs_without_build_isolation(folder):
+    user = Environment(folder, "torch", "scikit-build-core")
+    user.run(*INSTALL, "--no-build-isolation", REPOSITORY)
+    save_on_2_ranks_and_load_on_3(user)
+
+
+def test_a_build_that_lacks_a_library_says_what_to_install(builder):
     hidden = "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_absl=ON"
-    assert "apt install libabsl-dev" in user.run(*INSTALL, hidden, REPOSITORY, fails=True)
-    isolated = user.run("pip", "install", "--no-deps", REPOSITORY, fails=True)
-    assert "--no-build-isolation" in isolated
+    assert "apt install libabsl-dev" in builder.run(*INSTALL, hidden, REPOSITORY, fails=True)

@@ -192,3 +192,19 @@ def test_a_restarted_job_is_not_misled_by_what_is_in_the_store(tmp_path, path):
             dist.destroy_process_group()
     """
     run_program(tmp_path, source, path, ranks=2)
+
+
+@pytest.mark.mpi
+def test_mpi_is_loaded_only_under_mpirun(tmp_path, path):
+    source = """
+        import os
+
+        def has_mpi():
+            return "libmpi" in open("/proc/self/maps").read()
+
+        assert not has_mpi()
+        sk.save({"step": 1}, sys.argv[1], overwrite=True)
+        assert has_mpi() == ("OMPI_COMM_WORLD_SIZE" in os.environ)
+    """
+    run_program(tmp_path, source, path)
+    run_program(tmp_path, source, path, ranks=2, under="mpirun")
