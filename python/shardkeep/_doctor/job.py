@@ -22,9 +22,10 @@ from shardkeep._doctor.report import by_ranks
 T = TypeVar("T")
 
 # The options of every collective call. The ranks enter each call together, so short waits suffice.
-TIMEOUTS: dict[str, Any] = {"absent_timeout": 20, "silent_timeout": 30, "stalled_timeout": 120}
+TIMEOUTS: dict[str, Any] = {"absent_timeout": 20, "silent_timeout": 15, "stalled_timeout": 120}
 _PATIENCE = timedelta(minutes=2)
-_PATIENCE_AFTER_SIGNAL = timedelta(seconds=10)
+# The wait after a signal, and at the end. torchrun kills a rank 30 seconds after its SIGTERM.
+_SHORT_PATIENCE = timedelta(seconds=10)
 
 
 class StepFailed(Exception):
@@ -54,7 +55,11 @@ def _store_over_mpi(launch: Launch) -> Any:
         address = {"host": host, "port": listener.getsockname()[1]}
         serving = {"is_master": True, "master_listen_fd": listener.detach()}
     sk.scatter(address, dict(address), **TIMEOUTS)
-    return dist.TCPStore(address["host"], address["port"], timeout=_PATIENCE, **serving)
+    where = address["host"], address["port"]
+    try:
+        return dist.TCPStore(*where, timeout=_PATIENCE, **serving)
+    except NotImplementedError:  # In torch 2.5, only the older server takes an open socket.
+        return dist.TCPStore(*where, timeout=_PATIENCE, use_libuv=False, **serving)
 
 
 class Job:
@@ -82,7 +87,7 @@ class Job:
     def _note_signal(self, number: int, _frame: object) -> None:
         """The first signal stops all ranks after their current step. A second one kills."""
         self._signal = f"interrupted by {signal.Signals(number).name}"
-        self._patience = _PATIENCE_AFTER_SIGNAL
+        self._patience = _SHORT_PATIENCE
         signal.signal(number, signal.SIG_DFL)
 
     def start_process_group(self) -> None:
@@ -132,11 +137,11 @@ class Job:
 
     def leave(self) -> None:
         """Waits until all ranks have printed, since a launcher kills the rest when one fails."""
+        deadline = time.monotonic() + _SHORT_PATIENCE.total_seconds()
         with contextlib.suppress(RuntimeError):
             # Rank 0 may be serving the store, so it also waits until the others are done with that.
             for key, waits in ("printed", True), ("left", self.rank == 0):
                 self._store.add(key, 1)
-                deadline = time.monotonic() + self._patience.total_seconds()
                 while waits and self._store.add(key, 0) < self.size and time.monotonic() < deadline:
                     time.sleep(0.02)
         if dist.is_initialized():
