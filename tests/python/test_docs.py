@@ -40,6 +40,7 @@ RUN_BY = {
     "docs/cpp-tutorial.md cpp": "programs/test_install.py",
     "docs/cpp-tutorial.md sh": "programs/test_install.py",
     "docs/data-loaders.md python": "test_loaders.py",
+    "docs/doctor.md console": "test_doctor.py",
     "docs/export-a-model.md console": "this file",
     "docs/export-a-model.md python": "this file",
     "docs/fine-tuning.md console": "this file",
