@@ -5,12 +5,11 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import textwrap
 import time
 
 import pytest
-from helpers import MPIRUN
+from helpers import MPIRUN, SHARDKEEP
 from manual import commands_of
 from ranks import ENVIRONMENT, launcher
 
@@ -26,7 +25,7 @@ if sys.orig_argv[1:3] == ["-m", "shardkeep._doctor"]:
 
 
 def doctor_command(*arguments):
-    return [sys.executable, "-m", "shardkeep._doctor", *map(str, arguments)]
+    return [str(SHARDKEEP), "doctor", *map(str, arguments)]
 
 
 @pytest.fixture
