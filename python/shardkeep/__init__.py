@@ -10,23 +10,13 @@ looks after all the checkpoints of a training run.
 
 Most calls are collective: every rank makes them, in the same order, and they succeed or fail on all
 ranks alike. Each call's help says whether it is collective. Errors are subclasses of `Error`.
+
+Without torch, only `read`, `convert`, `verify`, `diff`, `list_checkpoints` and `prune` are there,
+with the classes that they take and return. `read` then gives NumPy arrays.
 """
 
-from shardkeep._adapters.generators import RngState
-from shardkeep._api import (
-    SaveHandle,
-    async_save,
-    convert,
-    export,
-    finish_saves,
-    gather,
-    load,
-    read,
-    reshard,
-    save,
-    scatter,
-)
-from shardkeep._checkpointer import Callbacks, Checkpointer, preemption_signal
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from shardkeep._errors import (
     ArgumentError,
     CorruptError,
@@ -38,6 +28,7 @@ from shardkeep._errors import (
     TimeoutError,
     UnsupportedError,
 )
+from shardkeep._extension import HAS_TORCH as _HAS_TORCH
 from shardkeep._extension import VERSION as __version__
 from shardkeep._notices import CheckpointWarning
 from shardkeep._options import ExportRules, LoadRules
@@ -54,10 +45,9 @@ from shardkeep._reports import (
     Timing,
     VerifyReport,
 )
-from shardkeep._resumable_loader import ResumableLoader
-from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
+from shardkeep._state.markers import PerRank
 from shardkeep._stores import Location, S3Store
-from shardkeep._tools import diff, list_checkpoints, prune, verify
+from shardkeep._tools import convert, diff, list_checkpoints, prune, read, verify
 from shardkeep._values.codec import Opaque
 
 __all__ = [
@@ -113,6 +103,32 @@ __all__ = [
     "scatter",
     "verify",
 ]
+
+if _TYPE_CHECKING or _HAS_TORCH:
+    from shardkeep._adapters.generators import RngState
+    from shardkeep._api import (
+        SaveHandle,
+        async_save,
+        export,
+        finish_saves,
+        gather,
+        load,
+        reshard,
+        save,
+        scatter,
+    )
+    from shardkeep._checkpointer import Callbacks, Checkpointer, preemption_signal
+    from shardkeep._resumable_loader import ResumableLoader
+    from shardkeep._state.markers import ModelState, OptimizerState, Sharded
+else:
+    _NEED_TORCH = frozenset(__all__) - globals().keys()
+    __all__ = [name for name in __all__ if name not in _NEED_TORCH]
+
+    def __getattr__(name: str) -> object:
+        if name in _NEED_TORCH:
+            raise ImportError(f"shardkeep.{name} needs torch, which is not installed", name="torch")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 # Give each public class the module "shardkeep". Tracebacks, help(), pickles and checkpoints then
 # have the name that users write, whichever private module defines the class.

@@ -4,7 +4,6 @@ Each call puts its arguments in a dict and hands that to the extension unchecked
 checks them, so that one rank's mistake raises on every rank instead of leaving the others waiting.
 """
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 from typing_extensions import Unpack
@@ -16,17 +15,14 @@ from shardkeep._errors import in_engine
 from shardkeep._extension import core
 from shardkeep._options import (
     BackgroundOptions,
-    ConvertOptions,
     ExportOptions,
-    Format,
     GatherOptions,
     LoadOptions,
     Path,
-    ReadOptions,
     SaveOptions,
     documents,
 )
-from shardkeep._ranks import ALONE, ranks_of
+from shardkeep._ranks import ranks_of
 from shardkeep._reports import LoadReport, SaveReport
 
 
@@ -172,29 +168,6 @@ def load(state: Any, path: Path, **options: Unpack[LoadOptions]) -> LoadReport:
         return core.load(call, state, given)
 
 
-@documents(ReadOptions)
-def read(
-    path: Path, keys: Iterable[str] | None = None, **options: Unpack[ReadOptions]
-) -> dict[Any, Any]:
-    """Returns what a checkpoint holds, as nested dicts with whole CPU tensors.
-
-    This process makes the call alone, and needs no model.
-
-    Args:
-        path: Any checkpoint that `load` takes.
-        keys (default None): Read only what lies under these dotted names, such as `["model.head"]`.
-            None reads everything.
-
-    Raises:
-        NotFoundError: There is no finished checkpoint at `path`.
-        CorruptError: A file of the checkpoint is damaged or missing.
-        Error: Another subclass, as in `load`.
-    """
-    given = dict(options, path=path, keys=keys)
-    with open_call(None, given, ranks_of(ALONE)) as call:
-        return core.read(call, given)
-
-
 @documents(ExportOptions)
 def export(
     state: Any,
@@ -231,40 +204,6 @@ def export(
     given["_configs"] = lambda: configs_in(state, given.get("prefix"))
     with open_call(state, given) as call:
         return core.export(call, state, given)
-
-
-@documents(ConvertOptions)
-def convert(
-    src: Path,
-    dst: Path,
-    *,
-    format: Format | None = None,
-    overwrite: bool = False,
-    **options: Unpack[ConvertOptions],
-) -> SaveReport:
-    """Rewrites a checkpoint in another format or for other ranks. Every rank must make the call.
-
-    The ranks share the work, and one process is enough. Tensors are streamed, and no model is
-    needed.
-
-    Args:
-        src: Any checkpoint that `load` takes.
-        dst: The file or folder to write. Every rank must see both `src` and `dst`.
-        format (default None): "native" for Shardkeep's own, or a format of `export`. None goes by
-            the extension of `dst` as `export` does, and else means "native".
-        overwrite (default False): Replace what is at `dst`, in one step.
-
-    Returns:
-        A SaveReport.
-
-    Raises:
-        NotFoundError: There is no finished checkpoint at `src`.
-        ExistsError: `dst` is taken, and `overwrite` is off.
-        Error: Another subclass, as in `load` and `export`.
-    """
-    given = dict(options, src=src, dst=dst, format=format, overwrite=overwrite)
-    with open_call(None, given) as call:
-        return core.convert(call, given)
 
 
 @documents(GatherOptions)

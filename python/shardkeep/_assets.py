@@ -9,20 +9,23 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
-
 from shardkeep._errors import ArgumentError
-from shardkeep._huggingface.conversion_tables import is_transformer
-from shardkeep._huggingface.export_recipe import PublishedModel, asset_files
-from shardkeep._huggingface.peft_names import is_peft
+from shardkeep._extension import HAS_TORCH
 from shardkeep._introspection import leaves, type_name
-from shardkeep._models.frameworks import strip_framework
-from shardkeep._models.plain_names import COMPILE_CHILD, DDP_CHILD, FSDP1_CHILD
 from shardkeep._state.markers import ModelState
 from shardkeep._stores import Location
 
+if HAS_TORCH:
+    from torch import nn
 
-def _transformer(value: Any) -> PublishedModel | None:
+    from shardkeep._huggingface.conversion_tables import is_transformer
+    from shardkeep._huggingface.export_recipe import PublishedModel, asset_files
+    from shardkeep._huggingface.peft_names import is_peft
+    from shardkeep._models.frameworks import strip_framework
+    from shardkeep._models.plain_names import COMPILE_CHILD, DDP_CHILD, FSDP1_CHILD
+
+
+def _transformer(value: Any) -> "PublishedModel | None":
     """The transformers or peft model that `value` is or wraps, or None."""
     is_parts = isinstance(value, ModelState) and value._parts
     value = strip_framework(value._parts[0] if is_parts else value)
@@ -58,7 +61,7 @@ def collect(source: Any, read: Callable[[Any], None], add: Callable[[str, bytes]
     """
     if isinstance(source, str | bytes | os.PathLike | Location):
         read(source)
-    elif (model := _transformer(source)) is not None:
+    elif HAS_TORCH and (model := _transformer(source)) is not None:
         collect(asset_files(model), read, add)
     elif hasattr(source, "save_pretrained"):
         with tempfile.TemporaryDirectory() as folder:

@@ -1,8 +1,8 @@
 """Chooses how each object of a state is saved and loaded. A new adapter is registered here.
 
-Every public call opens a `Call` with `open_call`, and hands it to the extension. The extension
-walks the state, and converts dicts, lists, scalars, tensors and DTensors by itself. For any other
-object it asks `Call.live`, which picks the adapter.
+Every public call with a state opens a `Call` with `open_call`, and hands it to the extension. The
+extension walks the state, and converts dicts, lists, scalars, tensors and DTensors by itself. For
+any other object it asks `Call.live`, which picks the adapter.
 """
 
 import operator
@@ -31,11 +31,10 @@ from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._notices import warn
 from shardkeep._ranks import Ranks, ranks_of
 from shardkeep._state.adapter import Adapter
-from shardkeep._state.composites import compose, is_sparse_or_quantized, parts_of, refill
+from shardkeep._state.composites import is_sparse_or_quantized, parts_of, refill
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
 from shardkeep._state.tensors import unwrap
-from shardkeep._values.codec import ValueCodec
 from shardkeep._versions import is_versioned
 
 # The values of PerRank's `on_resize`, in the order of the engine's enum OnResize.
@@ -49,10 +48,8 @@ class Call(CallContext):
 
     def __init__(self, ranks: Ranks, state: object, options: dict[str, Any], loads: bool) -> None:
         """Removes from `options` the keywords that only Python acts on, such as `device`."""
-        super().__init__(ranks, options.pop("device", None) if loads else None)
-        self.communicator = ranks.communicator
+        super().__init__(ranks, options, options.pop("device", None) if loads else None)
         self._state = state
-        allow_pickle = options.pop("allow_pickle", False) is True
         # Set by shardkeep.compat. An optimizer whose model is not in the state is then saved as its
         # own state_dict, by parameter position, instead of being refused.
         self._by_position = options.pop("_by_position", False)
@@ -63,9 +60,6 @@ class Call(CallContext):
         self._named: list[tuple[str, list[Model]]] = []
         # The dotted name of each PerRank met so far, with a trailing dot.
         self._per_rank: tuple[str, ...] = ()
-
-        rank = f"rank {self.communicator.rank} of {self.communicator.size}"
-        self.values = ValueCodec(allow_pickle, self.classes, rank)
 
     def _models_of(self, parts: Sequence[Any]) -> list[Model]:
         modules = [module_of(part) for part in parts]
@@ -148,10 +142,6 @@ class Call(CallContext):
         entries = parts_of(value, loads)
         return None if entries is None else ("map", entries)
 
-    def compose(self, entries: dict[Any, Any]) -> Any:
-        """Rebuilds the object, such as a dataclass, that a loaded map of parts stands for."""
-        return compose(entries, self.classes)
-
     refill = staticmethod(refill)
     unwrap = staticmethod(unwrap)
 
@@ -164,12 +154,6 @@ class Call(CallContext):
             raise ArgumentError(f"`on_resize` must be one of {_ON_RESIZE}, not {own.on_resize!r}")
         key = None if own.key is None else operator.index(own.key)
         return own.value, key, _ON_RESIZE.index(own.on_resize), own.all
-
-    def new_per_rank(self, value: Any, key: int | None, values: dict[int, Any] | None) -> PerRank:
-        """Makes the PerRank that `read` or `gather` returns."""
-        own = PerRank(value, key)
-        own.all = values
-        return own
 
     def end_source(self) -> None:
         """Forgets the models of a reshard's or scatter's source, before the target is walked."""

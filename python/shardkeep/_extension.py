@@ -1,6 +1,7 @@
-"""Imports the C++ extension as `core`.
+"""Imports torch if it is installed, and then the C++ extension as `core`.
 
-Every module that calls the engine takes `core` from here.
+Every module that calls the engine takes `core` from here. The modules that `_tools` uses must work
+without torch, so they import and use torch only if `HAS_TORCH`.
 """
 
 import atexit
@@ -17,6 +18,15 @@ except ModuleNotFoundError:
 
 VERSION: str = _build.VERSION
 
+try:
+    # Ask for a part of torch, since an empty folder that an uninstall left would pass for torch.
+    import_module("torch.nn")
+    HAS_TORCH = True
+except ModuleNotFoundError as error:
+    if error.name not in ("torch", "torch.nn"):
+        raise
+    HAS_TORCH = False
+
 if TYPE_CHECKING:
     import shardkeep._core as core
 else:
@@ -29,7 +39,7 @@ else:
             f"libprotobuf-dev libabsl-dev), or build it here: {_REBUILD}"
         ) from error
 
-__all__ = ["VERSION", "core"]
+__all__ = ["HAS_TORCH", "VERSION", "core"]
 
 # A background save may call into Python, so it must end before the interpreter does. A process that
 # multiprocessing has forked skips atexit's handlers and runs only threading's.

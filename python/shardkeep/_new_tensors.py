@@ -1,25 +1,71 @@
 """Makes the tensors that a load has no place for, and does the casts that the engine cannot.
 
 The extension calls these functions (python/binding/backend.cc), on the engine's own threads.
+Without torch, `allocate` makes NumPy arrays, and nothing calls `cast`.
 """
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
-import torch
+from shardkeep._errors import Error, UnsupportedError
+from shardkeep._extension import HAS_TORCH
 
-from shardkeep._errors import UnsupportedError
+if HAS_TORCH:
+    import torch
 
-_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
+_WIDE_RANGE = ("torch.bfloat16", "torch.float32", "torch.float64")
+# The package that has each dtype for NumPy's arrays, under torch's name and with torch's bits.
+_PACKAGES = {
+    "numpy": re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)"),
+    "ml_dtypes": re.compile(r"bfloat16|float8_.*"),
+}
+# The messages with which dtypes have been refused.
+_refusals: set[str] = set()
+
+
+def _refusal(message: str) -> UnsupportedError:
+    _refusals.add(message)
+    return UnsupportedError(message)
+
+
+@contextmanager
+def restoring_refusals() -> Iterator[None]:
+    """Wraps `read`, since the engine keeps only the message of an error that `allocate` raises."""
+    try:
+        yield
+    except Error as error:
+        if str(error) in _refusals:
+            raise UnsupportedError(str(error)) from None
+        raise
 
 
 def _dtype_named(name: str) -> Any:
     if not hasattr(torch, name):
-        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}")
+        raise _refusal(f"torch {torch.__version__} has no dtype {name}")
     return getattr(torch, name)
+
+
+def _numpy_dtype_named(name: str) -> Any:
+    package = next((package for package, has in _PACKAGES.items() if has.fullmatch(name)), None)
+    if package is None:
+        raise _refusal(f"NumPy cannot hold a tensor of dtype {name}. Install torch")
+    try:
+        return getattr(import_module(package), "bool_" if name == "bool" else name)
+    except (ModuleNotFoundError, AttributeError):
+        raise _refusal(
+            f"a tensor of dtype {name} needs torch or a recent {package}. Install one of them"
+        ) from None
 
 
 def allocate(dtype: str, shape: list[int]) -> tuple[Any, int]:
     """Returns a new contiguous tensor in host memory, and its address."""
+    if not HAS_TORCH:
+        kind = _numpy_dtype_named(dtype)
+        array = import_module("numpy").empty(shape, kind)
+        return array, array.ctypes.data
     if dtype.endswith("complex32"):
         # torch.empty warns that these dtypes are experimental, and a filter may make that an error.
         tensor = torch.empty(shape, dtype=torch.int32, device="cpu").view(_dtype_named(dtype))
@@ -45,6 +91,6 @@ def cast(
     if limit is None:
         return True
     reals = torch.view_as_real(numbers) if numbers.is_complex() else numbers
-    largest = torch.finfo(reals.dtype if reals.dtype in _WIDE_RANGE else torch.float32).max
+    largest = torch.finfo(reals.dtype if str(reals.dtype) in _WIDE_RANGE else torch.float32).max
     sizes = reals.double().abs()
     return not ((sizes >= limit) & (sizes < largest)).any()

@@ -12,11 +12,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
-import torch
 from typing_extensions import TypedDict
 
+from shardkeep._extension import HAS_TORCH
 from shardkeep._reports import Mode
 from shardkeep._stores import Location
+
+if HAS_TORCH:
+    import torch
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes] | Location
 Format = Literal["native", "safetensors", "hf", "torch", "dcp"]
@@ -268,7 +271,7 @@ class _Output(_Selection, total=False):
             rank 0's count.
     """
 
-    dtype: torch.dtype | str | None
+    dtype: "torch.dtype | str | None"
     max_file_size: int | None
     assets: Any
 

@@ -11,12 +11,14 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch.distributed as dist
-
 from shardkeep._errors import ArgumentError, UnsupportedError
-from shardkeep._extension import core
-from shardkeep._gloo import GlooLink
+from shardkeep._extension import HAS_TORCH, core
 from shardkeep._introspection import is_instance
+
+if HAS_TORCH:
+    import torch.distributed as dist
+
+    from shardkeep._gloo import GlooLink
 
 
 class _Alone(enum.Enum):
@@ -51,7 +53,7 @@ _forked_from_rank = False
 
 
 def _torch_is_initialised() -> bool:
-    return bool(dist.is_available() and dist.is_initialized())
+    return bool(HAS_TORCH and dist.is_available() and dist.is_initialized())
 
 
 def _mpi_is_initialised() -> bool:

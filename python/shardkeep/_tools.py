@@ -1,12 +1,95 @@
-"""The public calls that check, compare, list and prune checkpoints, with no live state."""
+"""The public calls that read, convert, check, compare, list and prune checkpoints.
+
+These calls have no live state, and work without torch.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from typing_extensions import Unpack
 
-from shardkeep._dispatch import open_call
+from shardkeep._errors import in_engine
 from shardkeep._extension import core
-from shardkeep._options import CollectiveOptions, Path, RetentionKeywords, documents
-from shardkeep._ranks import ALONE, ranks_of
-from shardkeep._reports import CheckpointInfo, DiffReport, VerifyReport
+from shardkeep._new_tensors import restoring_refusals
+from shardkeep._options import (
+    CollectiveOptions,
+    ConvertOptions,
+    Format,
+    Path,
+    ReadOptions,
+    RetentionKeywords,
+    documents,
+)
+from shardkeep._ranks import ALONE, Ranks, ranks_of
+from shardkeep._reports import CheckpointInfo, DiffReport, SaveReport, VerifyReport
+from shardkeep._state.basic_call import BasicCall
+
+
+@contextmanager
+def _open_call(options: dict[str, Any], ranks: Ranks | None = None) -> Iterator[BasicCall]:
+    """Wraps a public call that has no state. Without `ranks`, the option `group` chooses them."""
+    with in_engine():
+        yield BasicCall(ranks or ranks_of(options.pop("group", None)), options)
+
+
+@documents(ReadOptions)
+def read(
+    path: Path, keys: Iterable[str] | None = None, **options: Unpack[ReadOptions]
+) -> dict[Any, Any]:
+    """Returns what a checkpoint holds, as nested dicts with whole CPU tensors.
+
+    This process makes the call alone, and needs no model. Where torch is not installed, the tensors
+    are NumPy arrays.
+
+    Args:
+        path: Any checkpoint that `load` takes.
+        keys (default None): Read only what lies under these dotted names, such as `["model.head"]`.
+            None reads everything.
+
+    Raises:
+        NotFoundError: There is no finished checkpoint at `path`.
+        CorruptError: A file of the checkpoint is damaged or missing.
+        UnsupportedError: torch, or else NumPy, lacks the dtype of a tensor.
+        Error: Another subclass, as in `load`.
+    """
+    given = dict(options, path=path, keys=keys)
+    with restoring_refusals(), _open_call(given, ranks_of(ALONE)) as call:
+        return core.read(call, given)
+
+
+@documents(ConvertOptions)
+def convert(
+    src: Path,
+    dst: Path,
+    *,
+    format: Format | None = None,
+    overwrite: bool = False,
+    **options: Unpack[ConvertOptions],
+) -> SaveReport:
+    """Rewrites a checkpoint in another format or for other ranks. Every rank must make the call.
+
+    The ranks share the work, and one process is enough. Tensors are streamed, and no model is
+    needed.
+
+    Args:
+        src: Any checkpoint that `load` takes.
+        dst: The file or folder to write. Every rank must see both `src` and `dst`.
+        format (default None): "native" for Shardkeep's own, or a format of `export`. None goes by
+            the extension of `dst` as `export` does, and else means "native".
+        overwrite (default False): Replace what is at `dst`, in one step.
+
+    Returns:
+        A SaveReport.
+
+    Raises:
+        NotFoundError: There is no finished checkpoint at `src`.
+        ExistsError: `dst` is taken, and `overwrite` is off.
+        Error: Another subclass, as in `load` and `export`.
+    """
+    given = dict(options, src=src, dst=dst, format=format, overwrite=overwrite)
+    with _open_call(given) as call:
+        return core.convert(call, given)
 
 
 @documents(CollectiveOptions)
@@ -27,7 +110,7 @@ def verify(path: Path, **options: Unpack[CollectiveOptions]) -> VerifyReport:
         Error: Another subclass, as in `load`.
     """
     given = dict(options, path=path)
-    with open_call(None, given) as call:
+    with _open_call(given) as call:
         return core.verify(call, given)
 
 
@@ -49,7 +132,7 @@ def diff(first: Path, second: Path, **options: Unpack[CollectiveOptions]) -> Dif
         Error: Another subclass, as in `load`.
     """
     given = dict(options, first=first, second=second)
-    with open_call(None, given) as call:
+    with _open_call(given) as call:
         return core.diff(call, given)
 
 
@@ -67,7 +150,7 @@ def list_checkpoints(root: Path) -> list[CheckpointInfo]:
         StorageError: The folder cannot be listed.
     """
     given = {"root": root}
-    with open_call(None, given, ranks_of(ALONE)) as call:
+    with _open_call(given, ranks_of(ALONE)) as call:
         return core.list_checkpoints(call, given)
 
 
@@ -111,5 +194,5 @@ def prune(
         "unfinished": unfinished,
         "dry_run": dry_run,
     }
-    with open_call(None, given, ranks_of(ALONE)) as call:
+    with _open_call(given, ranks_of(ALONE)) as call:
         return core.prune(call, given)

@@ -2,7 +2,8 @@
 
 Examples are a dataclass with a tensor field, a deque of tensors and a sparse tensor. Each is saved
 as a map of its parts. If a load needs more than the parts to rebuild the object, the map also has a
-`Composite` tag under `CLASS_KEY`. `_dispatch` and the optimizer adapter call this module.
+`Composite` tag under `CLASS_KEY`. `_dispatch`, `basic_call` and the optimizer adapter call this
+module.
 """
 
 import argparse
@@ -11,27 +12,29 @@ import types
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import torch
-
 from shardkeep._errors import CorruptError, Error, UnsupportedError
+from shardkeep._extension import HAS_TORCH
 from shardkeep._introspection import is_config
 from shardkeep._state.markers import holds_live_parts
 from shardkeep._values import user_classes
 from shardkeep._values.codec import CLASS_KEY, Composite, Unrestorable
 
+if HAS_TORCH:
+    import torch
+
 _COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
 _COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
-# For each sparse layout, by name: the layout, and the methods that return its parts.
+# For each sparse layout, by name: the methods that return its parts.
 _SPARSE = {
-    "torch.sparse_coo": (torch.sparse_coo, ("_indices", "_values")),
-    "torch.sparse_csr": (torch.sparse_csr, _COMPRESSED_ROWS),
-    "torch.sparse_bsr": (torch.sparse_bsr, _COMPRESSED_ROWS),
-    "torch.sparse_csc": (torch.sparse_csc, _COMPRESSED_COLUMNS),
-    "torch.sparse_bsc": (torch.sparse_bsc, _COMPRESSED_COLUMNS),
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": _COMPRESSED_ROWS,
+    "torch.sparse_bsr": _COMPRESSED_ROWS,
+    "torch.sparse_csc": _COMPRESSED_COLUMNS,
+    "torch.sparse_bsc": _COMPRESSED_COLUMNS,
 }
 # The `Composite.kind` of a tensor subclass.
 SUBCLASS_KIND = "tensor"
-_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
+_QUANTIZED = ("torch.qint8", "torch.quint8", "torch.qint32")
 
 
 def is_sparse_or_quantized(value: object) -> bool:
@@ -39,15 +42,15 @@ def is_sparse_or_quantized(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_quantized or str(value.layout) in _SPARSE)
 
 
-def _tensor_parts(tensor: torch.Tensor) -> dict[Any, Any]:
+def _tensor_parts(tensor: "torch.Tensor") -> dict[Any, Any]:
     """The dense tensors that make up a sparse or quantized tensor, and its tag."""
     tensor, shape = tensor.detach(), list(tensor.shape)
     if not tensor.is_quantized:
         layout = str(tensor.layout)
-        parts = {name.lstrip("_"): getattr(tensor, name)() for name in _SPARSE[layout][1]}
+        parts = {name.lstrip("_"): getattr(tensor, name)() for name in _SPARSE[layout]}
         coalesced = tensor.is_sparse and tensor.is_coalesced()
         return parts | {CLASS_KEY: Composite("sparse", layout, [shape, coalesced])}
-    if tensor.dtype not in _QUANTIZED:
+    if str(tensor.dtype) not in _QUANTIZED:
         raise UnsupportedError(f"a quantized tensor of {tensor.dtype} is not supported")
     if tensor.qscheme() == torch.per_tensor_affine:
         parts, details = {}, [tensor.q_scale(), tensor.q_zero_point()]
@@ -59,8 +62,9 @@ def _tensor_parts(tensor: torch.Tensor) -> dict[Any, Any]:
     return {"integers": tensor.int_repr(), **parts, CLASS_KEY: tag}
 
 
-def _sparse(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
-    layout, names = _SPARSE[tag.name]
+def _sparse(tag: Composite, parts: Mapping[Any, Any]) -> "torch.Tensor":
+    names = _SPARSE[tag.name]
+    layout = getattr(torch, tag.name.removeprefix("torch."))
     shape, coalesced = tag.details
     given = [parts[name.lstrip("_")] for name in names]
     # Check the invariants, since an index out of range would later write out of bounds.
@@ -73,7 +77,7 @@ def _sparse(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
     )
 
 
-def _quantized(tag: Composite, parts: Mapping[Any, Any]) -> torch.Tensor:
+def _quantized(tag: Composite, parts: Mapping[Any, Any]) -> "torch.Tensor":
     if "scales" not in parts:
         return torch._make_per_tensor_quantized_tensor(parts["integers"], *tag.details)
     return torch._make_per_channel_quantized_tensor(
@@ -134,7 +138,8 @@ def parts_of(value: Any, loads: bool) -> Any:
 def compose(entries: dict[Any, Any], classes: user_classes.KnownClasses) -> Any:
     """Rebuilds the object that a loaded map stands for, by the map's tag.
 
-    If the program lacks the object's class, the result is a plain dict or tuple.
+    If the program lacks the object's class, the result is a plain dict or tuple. Without torch, a
+    sparse or quantized tensor or a tensor subclass stays the map of its parts, with the tag.
     """
     tag = entries.get(CLASS_KEY)
     if not isinstance(tag, Composite):
@@ -147,6 +152,8 @@ def compose(entries: dict[Any, Any], classes: user_classes.KnownClasses) -> Any:
             return collections.deque((parts[i] for i in range(len(parts))), tag.details)
         if tag.kind == "dict":
             return {key: parts[i] for i, key in enumerate(tag.details)}
+        if tag.kind in ("sparse", "quantized", SUBCLASS_KIND) and not HAS_TORCH:
+            return entries
         if tag.kind == "sparse":
             return _sparse(tag, parts)
         if tag.kind == "quantized":

@@ -9,17 +9,17 @@ from typing import Any
 
 from shardkeep._extension import core
 from shardkeep._ranks import Ranks
+from shardkeep._state.basic_call import BasicCall
 from shardkeep._state.materializer import Materializer
 from shardkeep._state.tensors import placing
-from shardkeep._values.user_classes import KnownClasses
 
 
-class CallContext:
+class CallContext(BasicCall):
     """What lasts for one public call, and is shared by all the objects in its state."""
 
-    def __init__(self, ranks: Ranks, device: Any) -> None:
+    def __init__(self, ranks: Ranks, options: dict[str, Any], device: Any) -> None:
+        super().__init__(ranks, options)
         self._ranks = ranks
-        self.classes = KnownClasses()
         self.materializer = Materializer(device)
         # Work to do once every object is restored, such as a scheduler setting its rates.
         self.after_load: list[Callable[[], None]] = []

@@ -6,10 +6,11 @@ They only hold their arguments. `_dispatch` acts on them when a save or a load m
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-import torch
-
-from shardkeep._extension import core
+from shardkeep._extension import HAS_TORCH, core
 from shardkeep._introspection import SCALARS, is_dtensor, is_stateful, leaves
+
+if HAS_TORCH:
+    import torch
 
 
 class PerRank:
@@ -60,13 +61,13 @@ class Sharded:
         offset: The index in the whole tensor of `local`'s first element.
     """
 
-    def __init__(self, local: torch.Tensor, shape: Sequence[int], offset: Sequence[int]) -> None:
+    def __init__(self, local: "torch.Tensor", shape: Sequence[int], offset: Sequence[int]) -> None:
         self._set(local, shape, core.Sharding.at_offset(list(shape), list(offset)))
 
     @classmethod
     def flat(
         cls,
-        local: torch.Tensor,
+        local: "torch.Tensor",
         shape: Sequence[int],
         start: int,
         within: tuple[Sequence[int], Sequence[int]] | None = None,
@@ -85,7 +86,11 @@ class Sharded:
 
     @classmethod
     def ranges(
-        cls, local: torch.Tensor, shape: Sequence[int], dim: int, ranges: Iterable[tuple[int, int]]
+        cls,
+        local: "torch.Tensor",
+        shape: Sequence[int],
+        dim: int,
+        ranges: Iterable[tuple[int, int]],
     ) -> "Sharded":
         """Marks several ranges of one dimension that are joined, as in a fused QKV weight.
 
@@ -98,7 +103,9 @@ class Sharded:
         sharding = core.Sharding.ranges(list(shape), dim, list(ranges))
         return cls.__new__(cls)._set(local, shape, sharding)
 
-    def _set(self, local: torch.Tensor, shape: Sequence[int], sharding: core.Sharding) -> "Sharded":
+    def _set(
+        self, local: "torch.Tensor", shape: Sequence[int], sharding: core.Sharding
+    ) -> "Sharded":
         self.local = local
         self.shape = torch.Size(shape)
         self._sharding = sharding

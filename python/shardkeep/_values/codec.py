@@ -23,12 +23,14 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
-import torch
-
 from shardkeep._errors import ArgumentError, CorruptError, Error, MismatchError, UnsupportedError
+from shardkeep._extension import HAS_TORCH
 from shardkeep._introspection import if_imported, is_config, is_dtensor, is_instance, type_name
 from shardkeep._values.omegaconf_configs import config_from, container_of, resolver_calls
 from shardkeep._values.user_classes import FAMILIES, KnownClasses, from_pickled, take_apart
+
+if HAS_TORCH:
+    import torch
 
 _PICKLE = "pickle"
 _OPAQUE = "opaque"
@@ -55,6 +57,7 @@ class Opaque:
     """What `read` returns for a pickled object in another tool's file that it cannot rebuild.
 
     Rebuilding the object would run its class's code, which Shardkeep never does for such files.
+    Where torch is not installed, an Opaque also stands for a torch.dtype or a torch.device.
 
     Attributes:
         description: What the pickle names, such as the object's class.
@@ -115,7 +118,7 @@ def _defaultdict_parts(mapping: Any) -> list[Any]:
     raise _CannotEncode(f"a defaultdict of {mapping.default_factory!r}")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def dtype_named(name: str) -> "torch.dtype":
     """The torch dtype with a saved name, such as "bfloat16"."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
@@ -213,15 +216,22 @@ _CODECS = [
         lambda n: [vars(n)],
         lambda n: types.SimpleNamespace(**n),
     ),
-    _Codec("torch.Size", torch.Size, lambda size: [list(size)], torch.Size),
-    _Codec("torch.dtype", torch.dtype, lambda d: [str(d).removeprefix("torch.")], dtype_named),
-    _Codec("torch.device", torch.device, lambda device: [str(device)], torch.device),
 ]
+if HAS_TORCH:
+    _CODECS += [
+        _Codec("torch.Size", torch.Size, lambda size: [list(size)], torch.Size),
+        _Codec("torch.dtype", torch.dtype, lambda d: [str(d).removeprefix("torch.")], dtype_named),
+        _Codec("torch.device", torch.device, lambda device: [str(device)], torch.device),
+    ]
 _BY_KIND = {codec.kind: codec for codec in _CODECS}
-_MAKERS: dict[str, Callable[..., Any]] = {codec.name: codec.make for codec in _CODECS} | {
+_MAKERS: dict[str, Callable[..., Any]] = {
     "numpy.ndarray": _numpy_array,
     "numpy.scalar": lambda *parts: _numpy_array(*parts)[()],
-}
+    # What stands for torch's types where `_CODECS` lacks them.
+    "torch.Size": tuple,
+    "torch.dtype": lambda name: Opaque(f"torch.{name}"),
+    "torch.device": lambda name: Opaque(f"torch.device({name!r})"),
+} | {codec.name: codec.make for codec in _CODECS}
 
 
 def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
