@@ -231,7 +231,8 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch.dtype": lambda name: Opaque(f"torch.{name}"),
     "torch.device": lambda name: Opaque(f"torch.device({name!r})"),
-} | {codec.name: codec.make for codec in _CODECS}
+}
+_MAKERS.update((codec.name, codec.make) for codec in _CODECS)
 
 
 def _take_apart(value: Any) -> tuple[str, Sequence[Any]]:
