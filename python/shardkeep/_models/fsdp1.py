@@ -123,7 +123,8 @@ class Fsdp1Wrappers:
             if tie.prim_module is info.module and tie.prim_param_name == info.param_name
         ]
         names = [dotted(path, h.param_name) for h in holders for path in self._paths[id(h.module)]]
-        if not flat._contiguities[i]:
+        # In torch 2.5, FSDP1 flattens every parameter in row-major order, whatever its strides.
+        if hasattr(flat, "_contiguities") and not flat._contiguities[i]:
             raise UnsupportedError(f"{names[0]!r} is not contiguous, and FSDP1 has flattened it")
         member = Member(names, flat._shapes[i], slice(0, 0))
         if (spec := flat._param_extensions[i]) is not None:

@@ -21,6 +21,9 @@ from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._models.plain_names import COMPILE_CHILD, DATA_PARALLEL, DDP_CHILD, PlainNames
 from shardkeep._state.markers import Sharded
 
+# The package of FSDP2, and its package in torch 2.5.
+_FSDP2_PACKAGES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+
 
 def is_stage(value: object) -> bool:
     """Whether `value` is a stage of torch.distributed.pipelining."""
@@ -106,7 +109,7 @@ class Model:
         for _, module in self.modules:
             # After a forward pass, an FSDP2 module may hold gathered copies in place of the sharded
             # parameters that the optimizer knows.
-            if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            if any(is_instance(module, package, "FSDPModule") for package in _FSDP2_PACKAGES):
                 module.reshard()
         flat = {id(stepped.parameter): stepped for stepped in self.fsdp1.stepped()}
         found: dict[int, SteppedTensor] = {}
