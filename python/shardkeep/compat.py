@@ -88,9 +88,10 @@ def _save_arguments(
     _check_stock("planner", planner, "DefaultSavePlanner")
     if not use_collectives:
         raise _refuse("use_collectives=False", "the ranks commit a checkpoint together")
-    if writer is not None and writer.transforms.extensions:
+    # The writers of older releases of torch have neither of these two settings.
+    if hasattr(writer, "transforms") and writer.transforms.extensions:
         raise _refuse("storage_writer", "it has `_extensions`, and data is not transformed")
-    if writer is not None and writer.serialization_format.name != "TORCH_SAVE":
+    if hasattr(writer, "serialization_format") and writer.serialization_format.name != "TORCH_SAVE":
         raise _refuse("storage_writer", "it has a `serialization_format`, and the format is fixed")
     path = _path(checkpoint_id, "storage_writer", writer)
     return {"path": path, "overwrite": writer is None or bool(writer.overwrite), "_as_dcp": True}
