@@ -47,6 +47,22 @@ def _placement(placement: Any) -> core.Placement:
     return core.Placement.shard(placement.dim, getattr(placement, "split_factor", 1))
 
 
+def _with_siblings(mesh: Any) -> torch.Tensor:
+    """The ranks of `mesh` and of its siblings in the root mesh, along an extra first axis."""
+    if hasattr(mesh, "_rank_map"):
+        return mesh._layout.remap_to_tensor(mesh._rank_map)
+    # Older releases of torch know a sub-mesh's axes only by their names in the root mesh.
+    meshes = sys.modules["torch.distributed.device_mesh"]._mesh_resources
+    root = meshes.get_root_mesh(mesh)
+    known = {name: (axis,) for axis, name in enumerate(root.mesh_dim_names or ())}
+    known |= getattr(meshes, "flatten_name_to_root_dims", {}).get(root, {})
+    if root is mesh or not known.keys() >= set(mesh.mesh_dim_names):
+        return mesh.mesh[None]
+    axes = [axis for name in mesh.mesh_dim_names for axis in known[name]]
+    others = [axis for axis in range(root.ndim) if axis not in axes]
+    return root.mesh.permute(*others, *axes).reshape(-1, *mesh.shape)
+
+
 def placing(spec: Any, ranks: Ranks) -> core.Placing:
     """Translates a DTensorSpec's mesh and placements for the engine."""
     mesh, placements = spec.mesh, spec.placements
@@ -61,8 +77,7 @@ def placing(spec: Any, ranks: Ranks) -> core.Placing:
     # With tensor parallelism on a (dp, tp) mesh, for example, each dp group has its own tp mesh.
     # The extra axis tells the engine that the groups should hold the same values.
     with torch.device("cpu"):
-        own = mesh.mesh
-        family = mesh._layout.remap_to_tensor(mesh._rank_map) if hasattr(mesh, "_rank_map") else own
+        own, family = mesh.mesh, _with_siblings(mesh)
     if family.numel() > own.numel():
         members = family.flatten().tolist()
         if all(member in ranks.of_global for member in members):

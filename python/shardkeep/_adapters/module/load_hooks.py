@@ -5,6 +5,7 @@ a DTensor or a parameter that FSDP1 has flattened, and would do nothing on the m
 `ModuleLoad` installs these hooks around load_state_dict.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,6 +21,7 @@ from shardkeep._introspection import is_dtensor
 from shardkeep._models.model import Model
 from shardkeep._models.parameters import Member
 from shardkeep._state.materializer import Materializer
+from shardkeep._state.tensors import dtensor_like
 
 
 def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
@@ -43,6 +45,21 @@ def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
         raise MismatchError(f"{key!r} has a number that is too large for {target.dtype}")
 
 
+def _shard_like(target: Any, whole: torch.Tensor) -> Any:
+    """Makes a DTensor of `whole`. Every rank has that value, so nothing is sent."""
+    mesh, placements = target.device_mesh, target.placements
+    distribute = import_module("torch.distributed.tensor").distribute_tensor
+    if "src_data_rank" in inspect.signature(distribute).parameters:
+        return distribute(whole, mesh, placements, src_data_rank=None)
+    # In older releases of torch, distribute_tensor always scatters one rank's value.
+    local = whole.detach()
+    for axis, index in enumerate(mesh.get_coordinate() or ()):
+        if placements[axis].is_shard():
+            shards, _ = placements[axis]._split_tensor(local, mesh.size(axis), with_padding=False)
+            local = shards[index]
+    return dtensor_like(target, local)
+
+
 def _place(
     module: nn.Module, materializer: Materializer, values: Any, prefix: str, *_: Any
 ) -> None:
@@ -56,10 +73,7 @@ def _place(
             continue
         _check_cast(prefix + name, value, target, spare)
         if is_dtensor(target) and not is_dtensor(value) and value.shape == target.shape:
-            # Every rank has the whole value, so each cuts out its shard and nothing is sent.
-            distribute = import_module("torch.distributed.tensor").distribute_tensor
-            value = distribute(value, target.device_mesh, target.placements, src_data_rank=None)
-            values[prefix + name] = value
+            value = values[prefix + name] = _shard_like(target, value)
         if target.is_meta and not value.is_meta and value.shape == target.shape:
             materializer.fill_now(target, value)
 

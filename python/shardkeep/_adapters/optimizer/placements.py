@@ -73,6 +73,11 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
+def _layout_of(tensor: Any) -> tuple[Any, ...]:
+    """What to compare of two DTensors. In torch 2.5, a strided shard equals a plain one."""
+    return tensor.shape, tensor.placements, [type(each) for each in tensor.placements]
+
+
 def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
     """Returns `value` as it is to be saved, and notes each tensor in it with an unusual layout.
 
@@ -92,7 +97,7 @@ def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
         order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
         notes.append((path, _ORDER, order))
     if is_dtensor(value):
-        if not is_dtensor(like) or (value.shape, value.placements) != (like.shape, like.placements):
+        if not is_dtensor(like) or _layout_of(value) != _layout_of(like):
             description = [list(value.device_mesh.shape), list(map(_described, value.placements))]
             notes.append((path, _TOPIC, description))
         return value._local_tensor if _is_partial_only(value) else value
