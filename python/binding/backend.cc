@@ -9,9 +9,11 @@
 namespace shardkeep::python {
 namespace {
 
+// A tensor that a load has made or, if Python could not make it, the error that opening it gives.
 class NewArray final : public PythonArray {
  public:
-  NewArray(Held object, View view) : object_(std::move(object)), view_(std::move(view)) {}
+  NewArray(Held object, absl::StatusOr<View> view)
+      : object_(std::move(object)), view_(std::move(view)) {}
 
   py::object object() const override { return *object_; }
   absl::StatusOr<View> Open(Access /*access*/) const override { return view_; }
@@ -19,7 +21,7 @@ class NewArray final : public PythonArray {
 
  private:
   Held object_;
-  View view_;
+  absl::StatusOr<View> view_;
 };
 
 class PythonBackend final : public Backend {
@@ -27,13 +29,14 @@ class PythonBackend final : public Backend {
   State::Tensor Allocate(DType dtype, const Dims& shape) const override {
     View view{.dtype = dtype, .shape = shape, .strides = RowMajorStrides(shape)};
     Held object;
-    Notify([&] {
+    const absl::Status status = InPython([&] {
       if (allocate_ == nullptr) allocate_ = Hold(Function("allocate"));
       const py::tuple made = (*allocate_)(ToString(dtype), std::vector(shape.begin(), shape.end()));
       object = Hold(made[0]);
       view.identity = object->ptr();
       view.data = static_cast<std::byte*>(PyLong_AsVoidPtr(py::object(made[1]).ptr()));
     });
+    if (!status.ok()) return std::make_shared<NewArray>(nullptr, status);
     AskForHugePages(view.data, Volume(shape) * SizeOf(dtype));
     return std::make_shared<NewArray>(std::move(object), std::move(view));
   }

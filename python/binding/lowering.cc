@@ -43,6 +43,16 @@ std::optional<State> ScalarOf(py::handle object) {
   return BigInt{py::str(py::module_::import("decimal").attr("Decimal")(object))};
 }
 
+// Compares the placements of two DTensors. Equality is not enough: in torch 2.5, a strided shard
+// equals the plain shard of its dimension.
+bool AreSamePlacements(const py::tuple& first, const py::tuple& second) {
+  const auto have_one_type = [](py::handle a, py::handle b) {
+    return Py_TYPE(a.ptr()) == Py_TYPE(b.ptr());
+  };
+  return first.equal(second) &&
+         std::equal(first.begin(), first.end(), second.begin(), have_one_type);
+}
+
 }  // namespace
 
 class Lowering {
@@ -242,7 +252,7 @@ class Lowering {
     py::object placements = py::getattr(spec, placements_name_);
     py::object order = py::getattr(spec, order_name_, py::none());
     for (const Converter::KnownPlacing& known : converter_.placings_) {
-      if (known.mesh.is(mesh) && known.placements.equal(placements) &&
+      if (known.mesh.is(mesh) && AreSamePlacements(known.placements, placements) &&
           known.shard_order.equal(order)) {
         return known.placing;
       }

@@ -130,7 +130,8 @@ class TensorTable::Entry final : public PythonArray {
 
   absl::StatusOr<View> Describe(Streams& streams) {
     Torch& torch = *Torch::Get();
-    if (IsTrue(tensor_.attr(SK_NAME(is_nested)))) {
+    if (!torch.strided.is(tensor_.attr(SK_NAME(layout))) ||
+        IsTrue(tensor_.attr(SK_NAME(is_nested)))) {
       return absl::UnimplementedError("sparse, nested and quantized tensors are not supported");
     }
     const py::object theirs = tensor_.attr(SK_NAME(dtype));

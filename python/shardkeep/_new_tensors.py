@@ -5,12 +5,10 @@ Without torch, `allocate` makes NumPy arrays, and nothing calls `cast`.
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from shardkeep._errors import Error, UnsupportedError
+from shardkeep._errors import UnsupportedError
 from shardkeep._extension import HAS_TORCH
 
 if HAS_TORCH:
@@ -22,40 +20,22 @@ _PACKAGES = {
     "numpy": re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)"),
     "ml_dtypes": re.compile(r"bfloat16|float8_.*"),
 }
-# The messages with which dtypes have been refused.
-_refusals: set[str] = set()
-
-
-def _refusal(message: str) -> UnsupportedError:
-    _refusals.add(message)
-    return UnsupportedError(message)
-
-
-@contextmanager
-def restoring_refusals() -> Iterator[None]:
-    """Wraps `read`, since the engine keeps only the message of an error that `allocate` raises."""
-    try:
-        yield
-    except Error as error:
-        if str(error) in _refusals:
-            raise UnsupportedError(str(error)) from None
-        raise
 
 
 def _dtype_named(name: str) -> Any:
     if not hasattr(torch, name):
-        raise _refusal(f"torch {torch.__version__} has no dtype {name}")
+        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}")
     return getattr(torch, name)
 
 
 def _numpy_dtype_named(name: str) -> Any:
     package = next((package for package, has in _PACKAGES.items() if has.fullmatch(name)), None)
     if package is None:
-        raise _refusal(f"NumPy cannot hold a tensor of dtype {name}. Install torch")
+        raise UnsupportedError(f"NumPy cannot hold a tensor of dtype {name}. Install torch")
     try:
         return getattr(import_module(package), "bool_" if name == "bool" else name)
     except (ModuleNotFoundError, AttributeError):
-        raise _refusal(
+        raise UnsupportedError(
             f"a tensor of dtype {name} needs torch or a recent {package}. Install one of them"
         ) from None
 

@@ -11,7 +11,6 @@ from typing_extensions import Unpack
 
 from shardkeep._errors import in_engine
 from shardkeep._extension import core
-from shardkeep._new_tensors import restoring_refusals
 from shardkeep._options import (
     CollectiveOptions,
     ConvertOptions,
@@ -54,7 +53,7 @@ def read(
         Error: Another subclass, as in `load`.
     """
     given = dict(options, path=path, keys=keys)
-    with restoring_refusals(), _open_call(given, ranks_of(ALONE)) as call:
+    with _open_call(given, ranks_of(ALONE)) as call:
         return core.read(call, given)
 
 

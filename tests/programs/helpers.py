@@ -52,7 +52,7 @@ def outcomes(result):
 
 def figures(result, label):
     """The numbers that ranks printed as "LABEL RANK NUMBER"."""
-    found = re.findall(rf"^{label} (\d+) (\d+)$", result.stdout, re.M)
+    found = re.findall(rf"^{label} (\d+) (-?\d+)$", result.stdout, re.M)
     return {int(rank): int(number) for rank, number in found}
 
 

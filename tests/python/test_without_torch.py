@@ -1,54 +1,24 @@
 """`read` and the tools work in a process that cannot import torch. Here torch is the oracle."""
 
-import os
-import pickle
-import subprocess
-import sys
-import textwrap
+import functools
 
 import numpy as np
 import pytest
 import torch
 from checks import assert_same, counting, mlp
-from helpers import REPOSITORY
-from ranks import ENVIRONMENT, launcher
+from no_torch import FROZEN, ML_DTYPES, run_without_torch
+from ranks import launcher
 from safetensors.torch import save_file
 
 import shardkeep as sk
 
-FROZEN = REPOSITORY / "tests/frozen/format-1"
 NUMPY_DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64
     complex64 complex128"""
-ML_DTYPES = "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 
 
 @pytest.fixture
 def without_torch(tmp_path):
-    """Runs source in which `sk`, `pytest` and FROZEN are known. Returns its variable `result`."""
-
-    def run(source, absent=("torch",), start=(sys.executable,)):
-        (tmp_path / "program.py").write_text(
-            "import os, pathlib, pickle, sys\n"
-            f"sys.modules.update(dict.fromkeys({absent!r}))\n"
-            "import pytest\n"
-            "import shardkeep as sk\n"
-            f"FROZEN, result = {str(FROZEN)!r}, None\n"
-            f"{textwrap.dedent(source)}\n"
-            "pathlib.Path('result').write_bytes(pickle.dumps(result))\n"
-        )
-        done = subprocess.run(
-            [*start, "program.py"],
-            cwd=tmp_path,
-            env=os.environ | ENVIRONMENT,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return pickle.loads((tmp_path / "result").read_bytes())
-
-    return run
+    return functools.partial(run_without_torch, tmp_path)
 
 
 def as_tensors(tree):
@@ -90,18 +60,6 @@ def test_other_tools_files(without_torch, tmp_path, name, write):
         state["transposed"] = counting(2, 3, dtype=torch.float16).T
     write(state, tmp_path / name)
     assert_same(as_tensors(without_torch(f"result = sk.read({name!r})")), state)
-
-
-def test_ml_dtypes_holds_the_small_floats(without_torch, tmp_path):
-    pytest.importorskip("ml_dtypes")
-    bits = counting(256, dtype=torch.uint8)
-    names = [name for name in ML_DTYPES.split() if hasattr(torch, name)]
-    state = {name: bits.clone().view(getattr(torch, name)) for name in names}
-    sk.save(state, tmp_path / "small")
-    got = without_torch("result = sk.read('small')")
-    for name, tensor in state.items():
-        assert got[name].dtype.name == name
-        np.testing.assert_array_equal(got[name].astype("f4"), tensor.float().numpy())
 
 
 def test_a_dtype_that_nothing_holds_is_refused(without_torch):
