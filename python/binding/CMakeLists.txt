@@ -1,6 +1,6 @@
 Python3_add_library(shardkeep_python MODULE WITH_SOABI
   arguments.cc backend.cc bridge.cc calls.cc checkpointer.cc fsspec_store.cc lifting.cc lowering.cc
-  object.cc ranks.cc reports.cc shardings.cc tensors.cc torch_group.cc)
+  object.cc ranks.cc reports.cc shardings.cc tensors.cc torch_group.cc torch_handles.cc)
 set_target_properties(shardkeep_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
 shardkeep_expose_headers(shardkeep_python)

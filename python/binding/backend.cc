@@ -24,10 +24,33 @@ class NewArray final : public PythonArray {
   absl::StatusOr<View> view_;
 };
 
+// Keeps Python's record of one of the engine's threads until that thread ends. Python would
+// otherwise make and destroy the record around each tensor, which takes longer than making the
+// tensor.
+class ThreadRecord {
+ public:
+  ThreadRecord() {
+    if (PyGILState_GetThisThreadState() != nullptr) return;
+    PyGILState_Ensure();
+    state_ = PyEval_SaveThread();
+  }
+  ThreadRecord(const ThreadRecord&) = delete;
+  ThreadRecord& operator=(const ThreadRecord&) = delete;
+  ~ThreadRecord() {
+    if (state_ == nullptr || Py_IsInitialized() == 0) return;
+    PyEval_RestoreThread(state_);
+    PyGILState_Release(PyGILState_UNLOCKED);
+  }
+
+ private:
+  PyThreadState* state_ = nullptr;
+};
+
 class PythonBackend final : public Backend {
  public:
   State::Tensor Allocate(DType dtype, const Dims& shape) const override {
     View view{.dtype = dtype, .shape = shape, .strides = RowMajorStrides(shape)};
+    thread_local const ThreadRecord record;
     Held object;
     const absl::Status status = InPython([&] {
       if (allocate_ == nullptr) allocate_ = Hold(Function("allocate"));

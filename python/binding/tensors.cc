@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/binding/torch_handles.h"
 #include "shardkeep/dcp/pipeline/region.h"
 
 #ifdef SHARDKEEP_WITH_CUDA
@@ -55,50 +56,43 @@ struct Torch {
     return known;
   }
 
-  std::optional<DType> DTypeOf(const py::object& dtype) {
-    for (const auto& [theirs, ours] : dtypes) {
-      if (theirs.is(dtype)) return ours;
-    }
-    const std::string name = py::str(dtype);
-    return dtypes.emplace_back(dtype, DTypeNamed(std::string(absl::StripPrefix(name, "torch."))))
-        .second;
+  // Returns the dtype of the tensor `of`, whose number in torch is `number`, or nullopt if it
+  // cannot be saved.
+  std::optional<DType> DTypeOf(py::handle of, int32_t number) {
+    if (const auto known = dtypes.find(number); known != dtypes.end()) return known->second;
+    const std::string name = py::str(of.attr("dtype"));
+    return dtypes[number] = DTypeNamed(std::string(absl::StripPrefix(name, "torch.")));
   }
 
   py::object module;
   py::object tensor = module.attr("Tensor");
   py::object parameter = module.attr("nn").attr("Parameter");
   py::object strided = module.attr("strided");
-  // Asking for a mutable address copies a copy-on-write tensor, which a save should not do. Older
-  // versions of torch give no other address.
-  py::handle address_to_read =
-      py::hasattr(tensor, "const_data_ptr") ? SK_NAME(const_data_ptr) : SK_NAME(data_ptr);
-  std::vector<std::pair<py::object, std::optional<DType>>> dtypes;
+  std::map<int32_t, std::optional<DType>> dtypes;
 };
 
-// The caller's current stream on each GPU, by CUDA's index.
-using Streams = std::map<int, void*>;
+// Where a tensor's memory is: a GPU with the caller's current stream there, or nulls for the host.
+struct Place {
+  Device* device = nullptr;
+  void* stream = nullptr;
+};
+// The places that are known, by torch's numbers for the type and the index of a device.
+using Places = std::map<std::pair<int32_t, int32_t>, Place>;
 
-// Sets the device and the stream of `view`, for a tensor that is not in host memory.
-absl::Status FindGpu(py::handle tensor, [[maybe_unused]] Streams& streams,
-                     [[maybe_unused]] View& view) {
-  if (IsTrue(tensor.attr(SK_NAME(is_meta)))) {
-    return absl::InvalidArgumentError("a tensor on the meta device has no data");
-  }
+absl::StatusOr<Place> PlaceOf(py::handle tensor) {
+  const py::object device = tensor.attr("device");
+  const std::string type = py::str(device.attr("type"));
+  if (type == "cpu") return Place();
+  if (type == "meta") return absl::InvalidArgumentError("a tensor on the meta device has no data");
   const auto refuse = [&](const char* reason) {
     return absl::UnimplementedError(
-        absl::StrCat("the tensor is on ", Utf8(py::str(tensor.attr("device"))), ", and ", reason));
+        absl::StrCat("the tensor is on ", Utf8(py::str(device)), ", and ", reason));
   };
-  if (!IsTrue(tensor.attr(SK_NAME(is_cuda))))
-    return refuse("only CPU and CUDA tensors are supported");
+  if (type != "cuda") return refuse("only CPU and CUDA tensors are supported");
 #ifdef SHARDKEEP_WITH_CUDA
-  const int index = CallMethod(tensor, SK_NAME(get_device)).cast<int>();
-  SK_ASSIGN_OR_RETURN(view.device, CudaDevice(index));
-  if (!streams.contains(index)) {
-    const py::object stream = Torch::Get()->module.attr("cuda").attr("current_stream")(index);
-    streams[index] = PyLong_AsVoidPtr(stream.attr("cuda_stream").ptr());
-  }
-  view.stream = streams[index];
-  return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(Device* const gpu, CudaDevice(device.attr("index").cast<int>()));
+  const py::object stream = Torch::Get()->module.attr("cuda").attr("current_stream")(device);
+  return Place{gpu, PyLong_AsVoidPtr(py::object(stream.attr("cuda_stream")).ptr())};
 #else
   return refuse("Shardkeep was built without the headers of CUDA or NCCL");
 #endif
@@ -128,44 +122,43 @@ class TensorTable::Entry final : public PythonArray {
  private:
   friend class TensorTable;
 
-  absl::StatusOr<View> Describe(Streams& streams) {
-    Torch& torch = *Torch::Get();
-    if (!torch.strided.is(tensor_.attr(SK_NAME(layout))) ||
-        IsTrue(tensor_.attr(SK_NAME(is_nested)))) {
+  // `handles` has this entry's tensor at position `i`.
+  absl::StatusOr<View> Describe(const TorchHandles& handles, size_t i, Places& places) const {
+    std::optional<TensorFacts> facts = handles.FactsOf(i);
+    if (!facts)
       return absl::UnimplementedError("sparse, nested and quantized tensors are not supported");
-    }
-    const py::object theirs = tensor_.attr(SK_NAME(dtype));
-    const std::optional<DType> dtype = torch.DTypeOf(theirs);
+    const std::optional<DType> dtype = Torch::Get()->DTypeOf(tensor_, facts->dtype);
     if (!dtype) {
-      return absl::UnimplementedError("the dtype " + Utf8(py::str(theirs)) + " is not supported");
+      return absl::UnimplementedError("the dtype " + Utf8(py::str(tensor_.attr("dtype"))) +
+                                      " is not supported");
     }
-    View view{.dtype = *dtype, .identity = tensor_.ptr()};
-    if (!IsTrue(tensor_.attr(SK_NAME(is_cpu)))) SK_RETURN_IF_ERROR(FindGpu(tensor_, streams, view));
-    view.shape = ShapeOf(tensor_);
-    view.strides = DimsIn(CallMethod(tensor_, SK_NAME(stride)));
+    const std::pair device(facts->device_type, facts->device_index);
+    if (!places.contains(device)) {
+      SK_ASSIGN_OR_RETURN(places[device], PlaceOf(tensor_));
+    }
+    View view{.dtype = *dtype,
+              .shape = std::move(facts->shape),
+              .strides = std::move(facts->strides),
+              .identity = tensor_.ptr(),
+              .device = places[device].device,
+              .stream = places[device].stream};
     if (std::ranges::count(view.shape, 0) > 0) return view;
-
     // FSDP frees the storage of parameters and keeps their shapes.
-    storage_ = CallMethod(tensor_, SK_NAME(untyped_storage));
-    const int64_t end =
-        NumberOf(CallMethod(tensor_, SK_NAME(storage_offset))) + Reach(view.shape, view.strides);
-    if (end * SizeOf(*dtype) > NumberOf(CallMethod(storage_, SK_NAME(nbytes)))) {
+    if ((facts->offset + Reach(view.shape, view.strides)) * SizeOf(*dtype) > facts->storage_size) {
       return absl::InvalidArgumentError("the tensor's storage has been freed");
     }
-    py::object source = tensor_;
+    view.data = handles.AddressOf(i);
+    if (view.data == nullptr) return absl::InvalidArgumentError("the tensor has no data");
     if (IsTrue(CallMethod(tensor_, SK_NAME(is_neg))) ||
         (IsComplex(*dtype) && IsTrue(CallMethod(tensor_, SK_NAME(is_conj))))) {
       if (access_ == Access::kWrite) {
         return absl::InvalidArgumentError("a conjugated or negated view cannot be loaded into");
       }
-      source = tensor_.attr("detach")().attr("resolve_conj")().attr("resolve_neg")();
-      view.strides = DimsIn(CallMethod(source, SK_NAME(stride)));
-      view.copy = Hold(source);
+      const py::object copy = tensor_.attr("detach")().attr("resolve_conj")().attr("resolve_neg")();
+      view.data = static_cast<std::byte*>(PyLong_AsVoidPtr(copy.attr("data_ptr")().ptr()));
+      view.strides = DimsIn(copy.attr("stride")());
+      view.copy = Hold(copy);
     }
-    const py::handle address =
-        access_ == Access::kWrite ? SK_NAME(data_ptr) : torch.address_to_read;
-    view.data = static_cast<std::byte*>(PyLong_AsVoidPtr(CallMethod(source, address).ptr()));
-    if (view.data == nullptr) return absl::InvalidArgumentError("the tensor has no data");
     return view;
   }
 
@@ -190,7 +183,8 @@ class TensorTable::Entry final : public PythonArray {
   py::object tensor_;
   py::object owner_;
   Access access_;
-  // Keeps the described memory alive if the tensor is given other memory, as by `tensor.data = x`.
+  // For a deferred save: keeps the memory alive if the tensor is given other memory, as by
+  // `tensor.data = x`.
   py::object storage_;
   absl::StatusOr<View> view_;
   // The table's epoch when `view_` was made. Once the engine has opened the entry, `view_` stays.
@@ -242,16 +236,13 @@ const Array* TensorTable::Add(py::handle tensor, py::handle owner, Access access
 absl::Status TensorTable::DescribeUnopened() {
   return InPython([&] {
     std::erase_if(unopened_, [](const Entry* entry) { return entry->opened_; });
-    Streams streams;
-    for (Entry* entry : unopened_) {
+    py::list tensors;
+    for (const Entry* entry : unopened_) tensors.append(entry->tensor_);
+    const TorchHandles handles(tensors);
+    Places places;
+    for (size_t i = 0; Entry* entry : unopened_) {
+      entry->view_ = entry->Describe(handles, i++, places);
       entry->described_in_ = epoch_;
-      try {
-        entry->view_ = entry->Describe(streams);
-      } catch (const py::error_already_set& error) {
-        // The error belongs to this tensor's key, and matters only if the call uses the tensor.
-        if (!error.matches(PyExc_Exception)) throw;
-        entry->view_ = absl::InvalidArgumentError(Utf8(py::str(error.value())));
-      }
     }
   });
 }
@@ -259,7 +250,8 @@ absl::Status TensorTable::DescribeUnopened() {
 absl::Status TensorTable::ReadVersions() {
   return InPython([&] {
     for (const std::unique_ptr<Entry>& entry : entries_) {
-      if (!entry->opened_ || !entry->storage_) continue;
+      if (!entry->opened_ || !entry->view_.ok()) continue;
+      entry->storage_ = CallMethod(entry->tensor_, SK_NAME(untyped_storage));
       entry->storage_address_ = entry->StorageAddress();
       entry->first_version_ = entry->Version();
     }

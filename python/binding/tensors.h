@@ -1,7 +1,8 @@
 // Python's tensors as the engine's Arrays, for lowering.cc and lifting.cc.
 //
 // The extension does not link LibTorch, so that one build serves every version of torch. It learns
-// a tensor's address, dtype, shape, strides, device and stream from the tensor's Python attributes.
+// a tensor's address, dtype, shape, strides, device and stream from torch_handles.h and from
+// Python.
 #pragma once
 
 #include <deque>
