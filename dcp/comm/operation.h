@@ -61,7 +61,7 @@ class Operation {
   // Runs one round: every rank sends `own` to rank 0, and gets back what `decide` makes of all the
   // payloads, which are in rank order. payload.h lists the types that can travel.
   template <typename Answer, typename Payload>
-  absl::StatusOr<Answer> Round(Payload own, Decide<Answer, std::vector<Payload>> decide) {
+  absl::StatusOr<Answer> Round(const Payload& own, Decide<Answer, std::vector<Payload>> decide) {
     const auto typed = [&](Strings& all) -> absl::StatusOr<std::string> {
       std::vector<Payload> payloads(all.size());
       for (size_t i = 0; i < all.size(); ++i)
@@ -69,7 +69,7 @@ class Operation {
       SK_ASSIGN_OR_RETURN(Answer answer, decide(payloads));
       return EncodePayload(std::move(answer));
     };
-    SK_ASSIGN_OR_RETURN(std::string bytes, RoundOfBytes(EncodePayload(std::move(own)), typed));
+    SK_ASSIGN_OR_RETURN(std::string bytes, RoundOfBytes(EncodePayload(own), typed));
     Answer answer{};
     SK_RETURN_IF_ERROR(DecodePayload(bytes, answer));
     return answer;
@@ -77,11 +77,12 @@ class Operation {
   // Runs a round for large payloads: of the ranks whose payloads are equal, only one sends its own.
   // Costs one more round, in which the ranks send hashes.
   template <typename Answer, typename Payload>
-  absl::StatusOr<Answer> DistinctRound(Payload own, Decide<Answer, Grouped<Payload>> decide) {
-    std::string bytes = EncodePayload(std::move(own));
+  absl::StatusOr<Answer> DistinctRound(const Payload& own,
+                                       Decide<Answer, Grouped<Payload>> decide) {
+    std::string bytes = EncodePayload(own);
     Grouped<Payload> grouped;
     SK_ASSIGN_OR_RETURN(const std::vector<int64_t> senders, ChooseSenders(bytes, grouped.group_of));
-    return Round<Answer>(std::move(bytes), [&](const Strings& all) -> absl::StatusOr<Answer> {
+    return Round<Answer>(bytes, [&](const Strings& all) -> absl::StatusOr<Answer> {
       for (const int64_t sender : senders) {
         std::string theirs = all[sender];
         SK_RETURN_IF_ERROR(DecodePayload(theirs, grouped.distinct.emplace_back()));
@@ -97,13 +98,13 @@ class Operation {
   // Runs a round whose only answer is the status that `take` returns on rank 0.
   template <typename Payload>
   absl::Status Report(
-      Payload own,
+      const Payload& own,
       std::type_identity_t<absl::FunctionRef<absl::Status(const std::vector<Payload>&)>> take) {
     const auto decide = [&](const auto& all) -> absl::StatusOr<std::string> {
       SK_RETURN_IF_ERROR(take(all));
       return "";
     };
-    return Round<std::string>(std::move(own), decide).status();
+    return Round<std::string>(own, decide).status();
   }
   // Runs `step` on rank 0 once every rank has called OnRank0, and returns its status on every rank.
   absl::Status OnRank0(Step step);

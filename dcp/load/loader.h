@@ -47,7 +47,8 @@ class Loader {
 
   // Fills the requests from this rank's own reads. `reads` is what PlanReads made of requests().
   absl::Status Read(const ReadPlan& reads);
-  // Fills the requests from the supply, in an exchange.
+  // Fills this rank's requests in an exchange, with data that other ranks read from files or hold
+  // in memory.
   absl::Status Receive();
 
   // Copies overrides and padding, assigns plain values, restores stateful objects, and issues the

@@ -106,9 +106,8 @@ class Negotiation {
       if (differing == plan_->differing) return "";
       return EncodeCatalog(ChooseWriters(plan_->survey, differing));
     };
-    SK_ASSIGN_OR_RETURN(proto::Fingerprints own, HashContested(captured));
-    SK_ASSIGN_OR_RETURN(std::string catalog,
-                        operation_.DistinctRound<std::string>(std::move(own), compare));
+    SK_ASSIGN_OR_RETURN(const proto::Fingerprints own, HashContested(captured));
+    SK_ASSIGN_OR_RETURN(std::string catalog, operation_.DistinctRound<std::string>(own, compare));
     return catalog.empty() ? absl::OkStatus() : Adopt(std::move(catalog));
   }
 
@@ -132,6 +131,7 @@ absl::Status AgreeOnPlan(Operation& operation, const CapturedState& captured,
 
 std::string SavePlan::DescribeDiffering(const std::vector<Differing>& entries) const {
   std::vector<std::string> keys;
+  keys.reserve(entries.size());
   for (const Differing& one : entries) keys.push_back(Quoted(catalog.entries[one.entry].path));
   return absl::StrCat(
       "the ranks hold different contents under ", ListSome(keys),
