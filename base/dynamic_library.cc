@@ -35,11 +35,15 @@ absl::Status DynamicLibrary::Open() {
                                   "). Install it, or add its folder to LD_LIBRARY_PATH");
 }
 
-void* DynamicLibrary::Find(const char* symbol) {
+void* DynamicLibrary::FindIfThere(const char* symbol) {
   if (const absl::Status opened = Open(); !opened.ok()) {
     throw std::runtime_error(std::string(opened.message()));
   }
-  void* address = ::dlsym(handle_.value_or(nullptr), symbol);
+  return ::dlsym(handle_.value_or(nullptr), symbol);
+}
+
+void* DynamicLibrary::Find(const char* symbol) {
+  void* address = FindIfThere(symbol);
   if (address == nullptr) throw std::runtime_error("the loaded " + title_ + " lacks " + symbol);
   return address;
 }

@@ -35,6 +35,8 @@ class DynamicLibrary {
   absl::Status Open();
   // Returns the address of `symbol`. Throws if Open fails, or if the library has no such symbol.
   void* Find(const char* symbol);
+  // As Find, but returns null for a symbol that only some versions of the library have.
+  void* FindIfThere(const char* symbol);
 
  private:
   // Tries each of `files_` with these flags of dlopen. Returns the loader's last complaint.

@@ -1,6 +1,6 @@
 // Internal: the interfaces through which the engine uses tensors without including LibTorch.
-// dcp/torch/tensor.cc implements them. FlatState opens tensors, DeferredCopy watches them, and
-// loads allocate and cast them.
+// dcp/torch/ and python/binding/ implement them. FlatState opens tensors, DeferredCopy watches
+// them, and loads allocate and cast them.
 #pragma once
 
 #include <cstddef>
@@ -82,7 +82,7 @@ class Backend : public Caster {
   virtual std::shared_ptr<const Array> Allocate(DType dtype, const Dims& shape) const = 0;
 };
 
-// Returns a Backend for one load; each load makes its own. Defined in dcp/torch/tensor.cc.
+// Returns a Backend for one load. dcp/torch/tensor.cc or python/binding/backend.cc defines it.
 std::unique_ptr<Backend> MakeBackend();
 
 }  // namespace shardkeep

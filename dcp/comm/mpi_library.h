@@ -1,8 +1,8 @@
 // How Shardkeep's own code calls MPI: SK_MPI(MPI_Isend)(...). The MPI communicator, the `shardkeep`
 // command and the Python binding include this header in place of <mpi.h>.
 //
-// Open MPI is opened when it is first needed, since its versions 3 to 5 have one ABI. Any other MPI
-// is linked in the usual way.
+// A shared Open MPI is opened when it is first needed, since its versions 3 to 5 have one ABI. Any
+// other MPI, a static one, or one that the compiler brings along, is linked in the usual way.
 #pragma once
 
 #include <mpi.h>
@@ -11,7 +11,7 @@
 
 namespace shardkeep {
 
-#ifdef OPEN_MPI
+#ifndef SHARDKEEP_LINKS_MPI
 
 inline DynamicLibrary& MpiLibrary() {
   static auto& library =

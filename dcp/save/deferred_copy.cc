@@ -108,13 +108,16 @@ DeferredCopy::Sample DeferredCopy::SampleOf(const Leaf& leaf) {
 }
 
 absl::Status DeferredCopy::Check() const {
-  for (const auto& [leaf, inside, watch, sample] : watched_) {
-    if (!watch->Changed() && SampleOf(*leaf) == sample) continue;
-    return absl::FailedPreconditionError(
-        Quoted(Under(inside, leaf->path)) +
-        " changed during a deferred save. Call WaitStaged (wait_staged in Python) first");
+  // The samples come first, because a watch that has been asked may let go of the memory.
+  auto changed = std::ranges::find_if(
+      watched_, [](const auto& one) { return SampleOf(*one.leaf) != one.sample; });
+  if (changed == watched_.end()) {
+    changed = std::ranges::find_if(watched_, [](const auto& one) { return one.watch->Changed(); });
   }
-  return absl::OkStatus();
+  if (changed == watched_.end()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      Quoted(Under(changed->inside, changed->leaf->path)) +
+      " changed during a deferred save. Call WaitStaged (wait_staged in Python) first");
 }
 
 }  // namespace shardkeep

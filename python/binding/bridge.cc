@@ -1,14 +1,23 @@
 #include "shardkeep/binding/bridge.h"
 
+#include <atomic>
 #include <stdexcept>
 
 #include "shardkeep/dcp/checkpoint.h"
 
 namespace shardkeep::python {
+namespace {
+
+std::atomic<uint64_t> visits = 0;
+
+}  // namespace
+
+uint64_t PythonVisits() { return visits; }
 
 absl::Status InPython(absl::FunctionRef<void()> body) {
   if (Py_IsInitialized() == 0) return absl::UnavailableError("Python has ended");
   const py::gil_scoped_acquire gil;
+  ++visits;
   try {
     body();
     return absl::OkStatus();

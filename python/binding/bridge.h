@@ -4,6 +4,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -38,6 +39,9 @@ inline Held Hold(py::object object) {
 // Runs `body` with the GIL, from any thread. An exception is returned as a status. A Python
 // exception is also remembered, to be the cause of the error that this thread's call ends with.
 absl::Status InPython(absl::FunctionRef<void()> body);
+// Returns how often InPython has been called in this process. If the number has not changed, the
+// engine has run no Python code in between.
+uint64_t PythonVisits();
 // Runs `body` as InPython does, for a callback that has no status to return. Throws
 // std::runtime_error if `body` fails.
 void Notify(absl::FunctionRef<void()> body);

@@ -160,7 +160,7 @@ class Lifting {
 absl::StatusOr<py::object> Converter::WriteBack(const Slot& slot, const State& loaded) {
   Lifting lifting(call_);
   return lifting.Run([&] {
-    tensors_.RaiseVersions();
+    TensorTable::RaiseVersions();
     return lifting.WriteBack(slot, loaded);
   });
 }

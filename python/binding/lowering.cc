@@ -67,7 +67,6 @@ class Lowering {
   // Converts `root`. `slot` is null for a save, and is filled in for a load.
   absl::StatusOr<State> Run(py::handle root, Slot* slot) {
     access_ = slot == nullptr ? Access::kRead : Access::kWrite;
-    converter_.tensors_.NotePythonRan();
     State state;
     const absl::Status status = InPython([&] { state = Visit(root, slot); });
     if (status.ok()) return state;
@@ -297,7 +296,7 @@ Converter::Lease::Lease(py::handle call)
 
 Converter::Lease::~Lease() {
   // A load that has failed has changed its tensors, and has written nothing back.
-  InPython([&] { converter_->tensors_.RaiseVersions(); }).IgnoreError();
+  InPython([&] { TensorTable::RaiseVersions(); }).IgnoreError();
   converter_->call_ = {};
   converter_->placings_.clear();
   converter_->objects_.clear();

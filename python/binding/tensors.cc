@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 #include <optional>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -89,6 +91,9 @@ absl::StatusOr<Place> PlaceOf(py::handle tensor) {
         absl::StrCat("the tensor is on ", Utf8(py::str(device)), ", and ", reason));
   };
   if (type != "cuda") return refuse("only CPU and CUDA tensors are supported");
+  // torch calls AMD's GPUs "cuda" too.
+  if (!Torch::Get()->module.attr("version").attr("hip").is_none())
+    return refuse("ROCm is not supported");
 #ifdef SHARDKEEP_WITH_CUDA
   SK_ASSIGN_OR_RETURN(Device* const gpu, CudaDevice(device.attr("index").cast<int>()));
   const py::object stream = Torch::Get()->module.attr("cuda").attr("current_stream")(device);
@@ -98,12 +103,28 @@ absl::StatusOr<Place> PlaceOf(py::handle tensor) {
 #endif
 }
 
+// The tensors that loads have marked as changed, and whose version counters are yet to be raised. A
+// table's tensors leave the list before the table is destroyed.
+struct Marked {
+  static Marked& Get() {
+    static Marked& marked = *new Marked;
+    return marked;
+  }
+
+  std::mutex mutex;
+  std::vector<py::handle> tensors;
+};
+
 }  // namespace
 
 class TensorTable::Entry final : public PythonArray {
  public:
   Entry(TensorTable& table, py::object tensor, py::object owner, Access access)
-      : table_(table), tensor_(std::move(tensor)), owner_(std::move(owner)), access_(access) {}
+      : table_(table),
+        position_(table.entries_.size()),
+        tensor_(std::move(tensor)),
+        owner_(std::move(owner)),
+        access_(access) {}
 
   py::object object() const override { return tensor_; }
 
@@ -111,12 +132,19 @@ class TensorTable::Entry final : public PythonArray {
     if (access == Access::kWrite && access_ != access) {
       return absl::InternalError("a tensor that was given to be read cannot be loaded into");
     }
-    if (!opened_ && described_in_ != table_.epoch_) SK_RETURN_IF_ERROR(table_.DescribeUnopened());
+    // Python code may give a tensor other memory, so a view is good only until such code runs.
+    if (described_at_ != PythonVisits()) SK_RETURN_IF_ERROR(table_.DescribeFrom(position_));
     opened_ = true;
     return view_;
   }
 
-  void MarkChanged() const override { table_.marked_.push_back(this); }
+  void MarkChanged() const override {
+    Marked& marked = Marked::Get();
+    const std::scoped_lock lock(marked.mutex);
+    marked.tensors.push_back(tensor_);
+    if (owner_) marked.tensors.push_back(owner_);
+  }
+
   std::unique_ptr<Watch> StartWatch() const override;
 
  private:
@@ -147,7 +175,7 @@ class TensorTable::Entry final : public PythonArray {
     if ((facts->offset + Reach(view.shape, view.strides)) * SizeOf(*dtype) > facts->storage_size) {
       return absl::InvalidArgumentError("the tensor's storage has been freed");
     }
-    view.data = handles.AddressOf(i);
+    view.data = handles.AddressOf(i, access_);
     if (view.data == nullptr) return absl::InvalidArgumentError("the tensor has no data");
     if (IsTrue(CallMethod(tensor_, SK_NAME(is_neg))) ||
         (IsComplex(*dtype) && IsTrue(CallMethod(tensor_, SK_NAME(is_conj))))) {
@@ -179,20 +207,41 @@ class TensorTable::Entry final : public PythonArray {
   // and no version counter.
   int64_t StorageAddress() const { return NumberOf(CallMethod(storage_, SK_NAME(data_ptr))); }
 
+  // Shares the tensor's host memory with a copy-on-write clone. If the tensor's storage is then
+  // freed or moved, as by `resize_(0)`, the memory stays with the clone, and the save can go on
+  // reading it. Other kinds of memory need no clone: a storage that is not resizable stays where it
+  // is, and the allocators of pinned and GPU memory keep what is freed.
+  void KeepMemory() const {
+    try {
+      if (IsTrue(CallMethod(storage_, SK_NAME(resizable)))) {
+        clone_ = CallMethod(CallMethod(tensor_, SK_NAME(detach)), SK_NAME(_lazy_clone));
+        return;
+      }
+    } catch (const py::error_already_set& error) {
+      // torch refuses to clone the memory of an allocator that is not the plain one.
+      if (!error.matches(PyExc_RuntimeError)) throw;
+    }
+    // Asking a copy-on-write storage for its address would move the storage.
+    storage_address_ = StorageAddress();
+  }
+
   TensorTable& table_;
+  size_t position_;
   py::object tensor_;
   py::object owner_;
   Access access_;
   // For a deferred save: keeps the memory alive if the tensor is given other memory, as by
   // `tensor.data = x`.
   py::object storage_;
+  mutable py::object clone_;
   absl::StatusOr<View> view_;
-  // The table's epoch when `view_` was made. Once the engine has opened the entry, `view_` stays.
-  int described_in_ = -1;
+  // PythonVisits() when `view_` was made.
+  uint64_t described_at_ = 0;
   mutable bool opened_ = false;
   // For a deferred save: Version() and StorageAddress() when the watches began.
   std::optional<int64_t> first_version_;
-  int64_t storage_address_ = 0;
+  mutable int64_t storage_address_ = 0;
+  bool on_host_ = false;
   mutable bool watched_ = false;
   bool changed_ = false;
 };
@@ -216,7 +265,7 @@ class TensorTable::EntryWatch final : public Watch {
 std::unique_ptr<Watch> TensorTable::Entry::StartWatch() const {
   if (!std::exchange(table_.has_versions_, true)) table_.ReadVersions().IgnoreError();
   // The engine copies a tensor that has no watch before the save's call returns.
-  watched_ = first_version_.has_value();
+  watched_ = first_version_ && (!on_host_ || InPython([&] { KeepMemory(); }).ok());
   return watched_ ? std::make_unique<EntryWatch>(table_, *this) : nullptr;
 }
 
@@ -230,19 +279,25 @@ const Array* TensorTable::Add(py::handle tensor, py::handle owner, Access access
   if (owner.is_none() || owner.is(tensor)) owner = {};
   entries_.push_back(std::make_unique<Entry>(*this, py::reinterpret_borrow<py::object>(tensor),
                                              py::reinterpret_borrow<py::object>(owner), access));
-  return unopened_.emplace_back(entries_.back().get());
+  return entries_.back().get();
 }
 
-absl::Status TensorTable::DescribeUnopened() {
+// The engine opens tensors in about the order in which they were added, so the entries after
+// `first` will be wanted next. Describing all of them would take quadratic time in a state with
+// many stateful objects.
+absl::Status TensorTable::DescribeFrom(size_t first) {
+  constexpr size_t kMostAtOnce = 512;
   return InPython([&] {
-    std::erase_if(unopened_, [](const Entry* entry) { return entry->opened_; });
+    const uint64_t now = PythonVisits();
+    const size_t count = std::min(kMostAtOnce, entries_.size() - first);
     py::list tensors;
-    for (const Entry* entry : unopened_) tensors.append(entry->tensor_);
+    for (size_t i = 0; i < count; ++i) tensors.append(entries_[first + i]->tensor_);
     const TorchHandles handles(tensors);
     Places places;
-    for (size_t i = 0; Entry* entry : unopened_) {
-      entry->view_ = entry->Describe(handles, i++, places);
-      entry->described_in_ = epoch_;
+    for (size_t i = 0; i < count; ++i) {
+      Entry& entry = *entries_[first + i];
+      entry.view_ = entry.Describe(handles, i, places);
+      entry.described_at_ = now;
     }
   });
 }
@@ -252,7 +307,8 @@ absl::Status TensorTable::ReadVersions() {
     for (const std::unique_ptr<Entry>& entry : entries_) {
       if (!entry->opened_ || !entry->view_.ok()) continue;
       entry->storage_ = CallMethod(entry->tensor_, SK_NAME(untyped_storage));
-      entry->storage_address_ = entry->StorageAddress();
+      entry->on_host_ = entry->view_->device == nullptr;
+      if (!entry->on_host_) entry->storage_address_ = entry->StorageAddress();
       entry->first_version_ = entry->Version();
     }
   });
@@ -260,21 +316,26 @@ absl::Status TensorTable::ReadVersions() {
 
 absl::Status TensorTable::FindChanged() {
   return InPython([&] {
+    // A load on other ranks of this process may be writing into the watched tensors.
+    RaiseVersions();
     for (const std::unique_ptr<Entry>& entry : entries_) {
       if (!entry->watched_) continue;
       entry->changed_ = entry->Version() != entry->first_version_ ||
-                        entry->StorageAddress() != entry->storage_address_;
+                        (!entry->clone_ && entry->StorageAddress() != entry->storage_address_);
+      // Without the clone, the next write to the tensor copies nothing.
+      entry->clone_ = {};
     }
   });
 }
 
 void TensorTable::RaiseVersions() {
-  if (marked_.empty()) return;
+  Marked& marked = Marked::Get();
+  std::unique_lock lock(marked.mutex);
+  const std::vector<py::handle> taken = std::exchange(marked.tensors, {});
+  lock.unlock();
+  if (taken.empty()) return;
   py::list tensors;
-  for (const Entry* entry : std::exchange(marked_, {})) {
-    tensors.append(entry->tensor_);
-    if (entry->owner_) tensors.append(entry->owner_);
-  }
+  for (const py::handle tensor : taken) tensors.append(tensor);
   py::module_::import("torch.autograd.graph").attr("increment_version")(tensors);
 }
 

@@ -7,7 +7,6 @@
 
 #include <deque>
 #include <memory>
-#include <vector>
 
 #include "shardkeep/binding/bridge.h"
 #include "shardkeep/dcp/state.h"
@@ -23,7 +22,7 @@ class PythonArray : public Array {
 
 // The caller's tensors in one call. The engine uses Arrays without the GIL, and a thread may have
 // to wait 5 ms each time that it takes the GIL. So the first Array that needs something from Python
-// takes the GIL and fetches that for all.
+// takes the GIL and fetches that for many.
 class TensorTable {
  public:
   TensorTable();
@@ -37,25 +36,19 @@ class TensorTable {
   // as a DTensor changes its local tensor. The owner's version counter is then watched and raised
   // along with the tensor's.
   const Array* Add(py::handle tensor, py::handle owner, Access access);
-  // Tells the table that Python code has run, which may have given tensors other memory.
-  void NotePythonRan() { ++epoch_; }
-  // Raises the version counters of the tensors that a load has marked as changed.
-  void RaiseVersions();
+  // Raises the version counters of the tensors, of any table, that a load has marked as changed.
+  static void RaiseVersions();
 
  private:
   class Entry;
   class EntryWatch;
 
   // These three take the GIL themselves.
-  absl::Status DescribeUnopened();
+  absl::Status DescribeFrom(size_t first);
   absl::Status ReadVersions();
   absl::Status FindChanged();
 
   std::deque<std::unique_ptr<Entry>> entries_;
-  // The entries that the engine has not opened yet, and those whose versions are to be raised.
-  std::vector<Entry*> unopened_;
-  std::vector<const Entry*> marked_;
-  int epoch_ = 0;
   bool has_versions_ = false;
   bool has_looked_for_changes_ = false;
 };

@@ -64,9 +64,14 @@ std::optional<TensorFacts> TorchHandles::FactsOf(size_t i) const {
   return facts;
 }
 
-std::byte* TorchHandles::AddressOf(size_t i) const {
+std::byte* TorchHandles::AddressOf(size_t i, Access access) const {
+  using Getter = decltype(&aoti_torch_get_data_ptr);
+  static const auto to_read =
+      reinterpret_cast<Getter>(TorchLibrary().FindIfThere("torch_get_const_data_ptr"));
+  const Getter get =
+      access == Access::kRead && to_read != nullptr ? to_read : SK_TORCH(get_data_ptr);
   void* data = nullptr;
-  return SK_TORCH(get_data_ptr)(handles_[i], &data) == 0 ? static_cast<std::byte*>(data) : nullptr;
+  return get(handles_[i], &data) == 0 ? static_cast<std::byte*>(data) : nullptr;
 }
 
 }  // namespace shardkeep::python

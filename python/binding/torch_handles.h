@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardkeep/binding/bridge.h"
-#include "shardkeep/planner/box.h"
+#include "shardkeep/dcp/array.h"
 
 namespace shardkeep::python {
 
@@ -35,8 +35,9 @@ class TorchHandles {
   // Returns nullopt if tensor `i` has no strides or no storage, as a sparse or a nested one.
   std::optional<TensorFacts> FactsOf(size_t i) const;
   // Returns the address of the first element of tensor `i`, or null if torch has none. A
-  // copy-on-write tensor gets memory of its own.
-  std::byte* AddressOf(size_t i) const;
+  // copy-on-write tensor gets memory of its own if it is to be written, and in older versions of
+  // torch always.
+  std::byte* AddressOf(size_t i, Access access) const;
 
  private:
   std::vector<void*> handles_;

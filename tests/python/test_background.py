@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import threading
-import time
 import weakref
 
 import pytest
@@ -54,21 +53,54 @@ def test_the_optimizers_step_waits_for_a_deferred_save(path):
     assert len(state["optim"]._optimizer_step_pre_hooks) == 1
 
 
+def free_after_rebinding(weight):
+    storage, weight.data = weight.untyped_storage(), torch.empty(0)
+    storage.resize_(0)
+
+
+FREEING = {
+    "resize": lambda weight: weight.untyped_storage().resize_(0),
+    "rebind": free_after_rebinding,
+    "share": lambda weight: weight.share_memory_(),
+}
+
+
+@pytest.mark.parametrize("how", FREEING)
 @on_ranks(2)
-def test_freeing_an_optimizers_tensor_waits_for_a_deferred_save(path):
+def test_a_deferred_save_keeps_memory_that_the_trainer_frees(path, how):
     torch.manual_seed(0)
-    model = torch.nn.Linear(4096, 4096)
+    model = torch.nn.Linear(4096, 2560)
     expected = model.weight.detach().clone()
     state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
     sk.async_save(state, path / "first").result()
     # Rank 0 cannot begin its copy before rank 1 has come.
-    time.sleep(0.3 * torch.distributed.get_rank())
+    if torch.distributed.get_rank() == 1:
+        torch.distributed.barrier()
     handle = sk.async_save(state, path / "second", deferred=True)
-    model.weight.untyped_storage().resize_(0)
+    FREEING[how](model.weight)
+    if torch.distributed.get_rank() == 0:
+        torch.distributed.barrier()
     handle.result()
-    loaded = {"model": torch.nn.Linear(4096, 4096)}
-    sk.load(loaded, path / "second")
-    assert_same(loaded["model"].weight.detach(), expected)
+    assert_same(sk.read(path / "second")["model"]["weight"], expected)
+
+
+def test_a_deferred_save_leaves_the_parameters_where_they_are(path):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    before = [parameter.data_ptr() for parameter in model.parameters()]
+    for _ in range(2):
+        handle = sk.async_save({"m": model, "o": optimizer}, path, overwrite=True, deferred=True)
+        train(model, optimizer)
+        assert not any(map(torch._C._is_cow_tensor, model.parameters()))
+        assert [parameter.data_ptr() for parameter in model.parameters()] == before
+        handle.result()
+
+
+def test_a_save_does_not_copy_a_lazy_clone(path):
+    clone = (original := torch.ones(3))._lazy_clone()
+    sk.save({"clone": clone}, path)
+    assert torch._C._is_cow_tensor(clone)
+    assert_same(sk.read(path)["clone"], original)
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import pathlib
 import threading
 import zipfile
 
@@ -186,3 +187,44 @@ def test_a_missing_ranks_safetensors_are_noticed(path, sign):
         files[1 if sign == "gap" else 2].unlink()
     with pytest.raises(sk.CorruptError, match="lacks a rank's file"):
         sk.read(path)
+
+
+class Repacker:
+    """Gives a tensor of the state other memory whenever its own state is asked for or loaded."""
+
+    def __init__(self, tensor):
+        self.tensor, self.earlier = tensor, []
+
+    def state_dict(self):
+        self.earlier.append(self.tensor.data)
+        self.tensor.data = self.tensor.data.clone()
+        return {"n": 1}
+
+    def load_state_dict(self, _):
+        self.state_dict()
+
+
+def repacked(value):
+    tensor = torch.full((100_000,), value)
+    return {"other": torch.ones(3), "t": tensor, "repacker": Repacker(tensor)}
+
+
+def test_a_second_attempt_fills_the_memory_that_a_tensor_has_by_then(path):
+    with sk.Checkpointer(path) as run:
+        run.save(repacked(1.0), 1)
+        newest = run.save(repacked(2.0), 2).result().path
+    flip(next(pathlib.Path(newest).glob("*.shard")), 200_000)
+    with pytest.warns(sk.CheckpointWarning, match="DAMAGED"):
+        assert sk.Checkpointer(path).resume(state := repacked(0.0)).step == 1
+    assert state["t"].unique().tolist() == [1.0]
+
+
+def test_a_supplied_value_fills_the_memory_that_a_tensor_has_by_then(path):
+    class Supplier(sk.Callbacks):
+        def on_load_start(self):
+            return {"t": torch.full((100_000,), 7.0)}
+
+    with sk.Checkpointer(path) as run:
+        run.save(repacked(1.0), 1)
+    sk.Checkpointer(path, callbacks=Supplier()).resume(state := repacked(0.0))
+    assert state["t"].unique().tolist() == [7.0]
