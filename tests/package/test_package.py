@@ -31,7 +31,9 @@ def make(seed):
     if "RANK" in os.environ:
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters())
-    model(torch.ones(5) * seed).sum().backward()
+    # The FSDP2 of torch 2.5 has no forward pass on CPUs.
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach() * seed
     optimizer.step()
     return {"model": model, "optim": optimizer}
 
