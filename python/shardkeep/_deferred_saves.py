@@ -7,8 +7,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from shardkeep._errors import in_engine
 from shardkeep._extension import core
+from shardkeep._introspection import local_of
 
 
 def can_hold(optimizer: Any) -> bool:
@@ -29,13 +32,10 @@ def _end_copy_on_write(optimizer: Any) -> None:
 
     torch refuses to do so inside a parallel loop, where an optimizer's kernel may ask for it.
     """
-    import torch
-
     values = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for state in optimizer.state.values():
         values.extend(state.values() if isinstance(state, dict) else [state])
-    for value in values:
-        local = getattr(value, "_local_tensor", value)
+    for local in map(local_of, values):
         plain = type(local) in (torch.Tensor, torch.nn.Parameter)
         if plain and local.is_cpu and local.layout == torch.strided:
             local.data_ptr()
