@@ -10,13 +10,15 @@
 
 #include "absl/status/status.h"
 
-// The address of the function or variable `name` in `library`, with the type that the library's own
-// header gives it. Each use looks the name up once.
-#define SK_ADDRESS_IN(library, name)                                                        \
-  ([] {                                                                                     \
-    static const auto address = reinterpret_cast<decltype(&::name)>((library).Find(#name)); \
-    return address;                                                                         \
+// The address of the symbol `text` in `library`, with the type of the function or variable
+// `declared`. Each use looks the symbol up once.
+#define SK_ADDRESS_AS(library, text, declared)                                                 \
+  ([] {                                                                                        \
+    static const auto address = reinterpret_cast<decltype(&(declared))>((library).Find(text)); \
+    return address;                                                                            \
   }())
+// The address of `name` in `library`, with the type that the library's own header gives it.
+#define SK_ADDRESS_IN(library, name) SK_ADDRESS_AS(library, #name, ::name)
 
 namespace shardkeep {
 

@@ -2,7 +2,7 @@
 (of a save in the background), replicated (save and stall, with dense whole on every rank),
 transfers (gather and scatter), modes (of a load), python (save, load and stall from there), formats
 (on a folder of DCP), s3, memory, growth, convert (its memory), plan, runs (a save into a long run).
-With no name, runs them all."""
+With no name, runs them all. With --device cuda there is also gpu (staging, beside bare copies)."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ from benchmarks import (
     conversion,
     formats,
     from_python,
+    gpu,
     growth,
     memory,
     modes,
@@ -34,6 +35,7 @@ IN_A_FOLDER = {
     "stall": stall,
     "modes": modes,
     "python": from_python,
+    "gpu": gpu,
     "formats": formats,
     "s3": bucket,
 }
@@ -70,7 +72,12 @@ def parse_arguments() -> argparse.Namespace:
         help="where to write, which picks the device (default: build/)",
     )
     arguments = parser.parse_args()
-    if arguments.chart and not {"tmpfs", *WORKLOADS} & {*(arguments.names or NAMES)}:
+    if "gpu" in arguments.names and arguments.device != "cuda":
+        parser.error("gpu needs --device cuda")
+    arguments.names = arguments.names or [
+        name for name in NAMES if name != "gpu" or arguments.device == "cuda"
+    ]
+    if arguments.chart and not {"tmpfs", *WORKLOADS} & {*arguments.names}:
         parser.error("--chart needs dense, many or tmpfs")
     if arguments.device == "cuda":
         import torch
@@ -134,7 +141,7 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
 def main() -> None:
     arguments = parse_arguments()
     results = {}
-    for name in arguments.names or NAMES:
+    for name in arguments.names:
         print(f"running {name}", file=sys.stderr)
         parent = "/dev/shm" if name == "tmpfs" else arguments.folder
         with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as scratch:

@@ -1,7 +1,10 @@
 """One rank of Shardkeep's Python package in a benchmark. team.py lists the commands."""
 
+import statistics
 import time
 from typing import Any
+
+import torch
 
 import shardkeep as sk
 from benchmarks.torch_worker import TorchWorker, serve
@@ -29,11 +32,30 @@ class Worker(TorchWorker):
 
     def stall(self, command: str, folder: str = "", setting: str = "") -> str:
         start = time.perf_counter()
+        if command == "copied":
+            return str(self.saving.result().timing.phases["stage"])
         if command == "finish":
             self.saving.result()
         else:
             self.saving = sk.async_save(self.parts(), folder, **OPTIONS.get(setting, {}))
         return str(time.perf_counter() - start)
+
+    def train(self) -> str:
+        """Answers with the mean seconds of a step until the save is done, and of as many after."""
+        factor = torch.randn(4096, 4096, device=self.mesh.device_type, dtype=torch.bfloat16)
+
+        def step() -> float:
+            start = time.perf_counter()
+            for _ in range(32):
+                product = torch.mm(factor, factor).relu_()
+            product.sum().item()
+            return time.perf_counter() - start
+
+        during = [step()]
+        while not self.saving.done():
+            during.append(step())
+        self.saving.result()
+        return f"{statistics.mean(during)} {statistics.mean([step() for _ in during])}"
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class TorchWorker:
         self.mesh = init_device_mesh(device, (ranks,))
         self.state: dict[str, torch.Tensor] = {}
         self.copies: list[torch.Tensor] = []
+        self.blocks: dict[str, torch.Tensor] = {}
         # The tensors of `state` as parameters. In the layout `live`, only the first third are
         # parameters, and the rest are their moments in `optimizer`.
         self.module = torch.nn.Module()
@@ -68,6 +69,18 @@ class TorchWorker:
                 ctypes.memmove(kept.data_ptr(), source.data_ptr(), source.nbytes)
         if on_gpu:
             torch.cuda.synchronize()
+        return str(time.perf_counter() - start)
+
+    def bare_copy(self, where: str) -> str:
+        """Copies as many bytes as the state has, from the GPU in one piece. Answers the seconds."""
+        if not self.blocks:
+            size = sum(local(tensor).nbytes for tensor in self.state.values())
+            source = torch.randint(256, (size,), dtype=torch.uint8, device=self.mesh.device_type)
+            self.blocks = {"source": source, "device": source.clone()}
+            self.blocks["host"] = source.cpu().pin_memory()
+        start = time.perf_counter()
+        self.blocks[where].copy_(self.blocks["source"], non_blocking=True)
+        torch.cuda.synchronize()
         return str(time.perf_counter() - start)
 
     def digest(self) -> str:

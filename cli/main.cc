@@ -6,7 +6,6 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <iostream>
 #include <span>
 
@@ -263,13 +262,11 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   return kOtherFailure;
 }
 
-// Replaces this process with the doctor, which is part of the Python package. pip and conda install
-// the command beside the Python that has the package. Returns only if there is no Python.
+// Replaces this process with the doctor, which is part of the Python package. A wheel's command
+// (python/command.py) names the Python that has the package. Returns only if there is no Python.
 int RunDoctor(std::span<char*> arguments) {
-  std::error_code ignored;
-  const auto beside =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("python3");
-  std::string python = std::filesystem::exists(beside, ignored) ? beside : "python3";
+  const char* named = std::getenv("SHARDKEEP_PYTHON");
+  std::string python = named != nullptr ? named : "python3";
   std::string option = "-m";
   std::string module = "shardkeep._doctor";
   std::vector<char*> command = {python.data(), option.data(), module.data()};

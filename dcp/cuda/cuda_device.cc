@@ -1,5 +1,6 @@
 #include "shardkeep/dcp/cuda/cuda_device.h"
 
+#include <cstdlib>
 #include <future>
 #include <map>
 #include <mutex>
@@ -50,12 +51,13 @@ class Gpu final : public Device {
   absl::Status Open() {
     SK_RETURN_IF_ERROR(CudaLibrary().Open());
     // The size of cudaDeviceProp differs between versions of CUDA, and the place of its UUID does
-    // not. CUDA 12's header gives the function another name, which only CUDA 12's library has.
+    // not.
     std::vector<cudaDeviceProp> room(4);
-    const auto describe = reinterpret_cast<cudaError_t (*)(cudaDeviceProp*, int)>(
-        CudaLibrary().Find("cudaGetDeviceProperties"));
-    SK_RETURN_IF_ERROR(CheckCuda(describe(room.data(), index_), "find the GPU"));
+    SK_RETURN_IF_ERROR(
+        CheckCuda(SK_CUDA(cudaGetDeviceProperties)(room.data(), index_), "find the GPU"));
     identity_.assign(room[0].uuid.bytes, sizeof room[0].uuid.bytes);
+    // NCCL takes processes with different values here for different hosts, and connects them.
+    if (const char* host = std::getenv("NCCL_HOSTID")) identity_ += host;
     return Visit(index_, [&] {
       return CheckCuda(SK_CUDA(cudaStreamCreateWithFlags)(&stream_, cudaStreamNonBlocking),
                        "make a stream");
@@ -103,10 +105,8 @@ class Gpu final : public Device {
   absl::StatusOr<std::byte*> Allocate(int64_t size) override {
     SK_RETURN_IF_ERROR(Select(index_));
     void* memory = nullptr;
-    // The header overloads cudaMalloc, so SK_CUDA cannot tell its type.
-    const auto allocate =
-        reinterpret_cast<cudaError_t (*)(void**, size_t)>(CudaLibrary().Find("cudaMalloc"));
-    SK_RETURN_IF_ERROR(CheckCuda(allocate(&memory, size), "allocate a buffer on the GPU"));
+    SK_RETURN_IF_ERROR(
+        CheckCuda(SK_CUDA(cudaMalloc)(&memory, size), "allocate a buffer on the GPU"));
     return static_cast<std::byte*>(memory);
   }
 

@@ -8,10 +8,36 @@
 
 #include "shardkeep/base/dynamic_library.h"
 
-#define SK_CUDA(name) SK_ADDRESS_IN(::shardkeep::CudaLibrary(), name)
+#define SK_CUDA(name) SK_ADDRESS_AS(::shardkeep::CudaLibrary(), #name, ::shardkeep::cuda_api::name)
 #define SK_NCCL(name) SK_ADDRESS_IN(::shardkeep::NcclLibrary(), name)
 
 namespace shardkeep {
+
+// The types of the runtime's functions. CUDA's own headers overload some of the names, and more of
+// them with each version.
+namespace cuda_api {
+// NOLINTBEGIN(readability-identifier-naming, readability-named-parameter): the names are CUDA's.
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned);
+cudaError_t cudaEventDestroy(cudaEvent_t);
+cudaError_t cudaEventQuery(cudaEvent_t);
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
+cudaError_t cudaEventSynchronize(cudaEvent_t);
+cudaError_t cudaGetDevice(int*);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaGetLastError();
+cudaError_t cudaHostRegister(void*, size_t, unsigned);
+cudaError_t cudaMalloc(void**, size_t);
+cudaError_t cudaMemcpy2DAsync(void*, size_t, const void*, size_t, size_t, size_t, cudaMemcpyKind,
+                              cudaStream_t);
+cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaSetDevice(int);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned);
+cudaError_t cudaStreamDestroy(cudaStream_t);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned);
+// NOLINTEND(readability-identifier-naming, readability-named-parameter)
+}  // namespace cuda_api
 
 inline DynamicLibrary& CudaLibrary() {
   static auto& library = *new DynamicLibrary(

@@ -104,8 +104,7 @@ class BackgroundSave {
     if (!std::exchange(yielded_, true)) {
       // Lower the priority, so that training comes first. On Linux, setpriority affects only this
       // thread and the threads that it starts.
-      const auto self = static_cast<id_t>(::gettid());
-      ::setpriority(PRIO_PROCESS, self, ::getpriority(PRIO_PROCESS, self) + kNiceness);
+      ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kNiceness);
     }
     if (stage == Stage::kStaged) held_ = nullptr;
   }

@@ -10,5 +10,9 @@ target_link_libraries(shardkeep_python PRIVATE shardkeep_loads shardkeep_engine
 if(SHARDKEEP_WITH_S3)
   target_compile_definitions(shardkeep_python PRIVATE SHARDKEEP_WITH_S3)
 endif()
-# Nothing of the static libraries is for other extensions to bind to.
-target_link_options(shardkeep_python PRIVATE LINKER:--exclude-libs,ALL)
+# The extension shares nothing with others, which may have other versions of its libraries: neither a
+# symbol, nor pybind11's tables of types and exceptions.
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };\n")
+target_link_options(shardkeep_python PRIVATE
+                    LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+target_compile_definitions(shardkeep_python PRIVATE PYBIND11_COMPILER_TYPE="_shardkeep")

@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 TIMEOUT_S = 180
 ENVIRONMENT = ALLOW_ROOT | {
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent / "programs"), *sys.path]),
 }
@@ -34,9 +35,10 @@ def launcher(name, size):
 
 
 class Job:
-    def __init__(self, size, name="torchrun"):
+    def __init__(self, size, name="torchrun", backend="gloo"):
         self.size = size
         self._name = name
+        self._backend = backend
         self._process = None
         self._ranks = []
 
@@ -46,7 +48,7 @@ class Job:
         with Listener(address, backlog=self.size) as listener:
             listener._listener._socket.settimeout(TIMEOUT_S)
             self._process = subprocess.Popen(
-                [*launcher(self._name, self.size), __file__, address],
+                [*launcher(self._name, self.size), __file__, address, self._backend],
                 env=os.environ | ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
             )
@@ -103,7 +105,17 @@ def _run_body(module, name, arguments):
     getattr(importlib.import_module(module), name).body(**arguments)
 
 
-def serve(address):
+def take_a_gpu():
+    """NCCL refuses ranks that share a GPU, unless it takes them for different hosts."""
+    import torch
+
+    rank, count = int(os.environ["RANK"]), torch.cuda.device_count()
+    if int(os.environ["WORLD_SIZE"]) > count:
+        os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_NET": "Socket"}
+    torch.cuda.set_device(rank % count)
+
+
+def serve(address, backend):
     import torch.distributed as dist
 
     import shardkeep as sk
@@ -112,7 +124,9 @@ def serve(address):
         rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
         dist.init_process_group("gloo", f"file://{address}.group", rank=rank, world_size=size)
     else:
-        dist.init_process_group("gloo")
+        if "nccl" in backend:
+            take_a_gpu()
+        dist.init_process_group(backend)
     warnings.simplefilter("ignore")
     with Client(address) as connection:
         connection.send(dist.get_rank())
@@ -133,4 +147,4 @@ def serve(address):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

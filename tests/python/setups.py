@@ -18,6 +18,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 BATCH, LENGTH, VOCABULARY, LAYERS = 12, 8, 101, 4
 
 
+def device():
+    """This rank's GPU in a job that has NCCL, and otherwise the CPU."""
+    on_gpu = dist.is_initialized() and "nccl" in dist.get_backend()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
 def llama(seed):
     torch.manual_seed(seed)
     config = LlamaConfig(
@@ -28,7 +34,7 @@ def llama(seed):
         num_attention_heads=12,
         use_cache=False,
     )
-    return LlamaForCausalLM(config)
+    return LlamaForCausalLM(config).to(device())
 
 
 def distilgpt2(seed):
@@ -41,7 +47,7 @@ def distilgpt2(seed):
 
 @functools.cache
 def mesh(*shape):
-    return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[: len(shape)])
+    return init_device_mesh(device().type, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
 
 
 def layers_of(model):
@@ -71,7 +77,7 @@ class Trainer:
     def step(self, number):
         """Returns this rank's loss, if it has one."""
         generator = torch.Generator().manual_seed(number)
-        tokens = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), generator=generator)
+        tokens = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), generator=generator).to(device())
         loss = self.backward(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -100,9 +106,8 @@ def compiled(model):
 
 def fsdp1(model, **options):
     policy = ModuleWrapPolicy([type(layers_of(model)[0])])
-    cpu = torch.device("cpu")
     return Trainer(
-        FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu, **options)
+        FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device(), **options)
     )
 
 
@@ -110,9 +115,9 @@ def fsdp1_original(model):
     return fsdp1(model, use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)
 
 
-def shard(model, over):
+def shard(model, over, **options):
     for module in (*layers_of(model), model):
-        fully_shard(module, mesh=over)
+        fully_shard(module, mesh=over, **options)
     return model
 
 
@@ -178,7 +183,7 @@ class Stage(nn.Module):
 
     def forward(self, x):
         x = x if self.model.embed_tokens is None else self.model.embed_tokens(x)
-        rotation = self.model.rotary_emb(x, torch.arange(LENGTH)[None])
+        rotation = self.model.rotary_emb(x, torch.arange(LENGTH, device=x.device)[None])
         for layer in self.model.layers.values():
             x = layer(x, position_embeddings=rotation)
         return x if self.lm_head is None else self.lm_head(self.model.norm(x))
@@ -189,7 +194,7 @@ class Pipeline(Trainer):
         index, count = dist.get_rank(), dist.get_world_size()
         super().__init__(Stage(model, index, count))
         self.state["model"] = self.stage = PipelineStage(
-            self.model, index, count, torch.device("cpu")
+            self.model, index, count, device()
         )
         self.schedule = ScheduleGPipe(self.stage, 4, loss_fn=cross_entropy)
 

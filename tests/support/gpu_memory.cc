@@ -21,9 +21,13 @@ struct Streams final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     return c10::Stream(c10::Stream::UNSAFE, device,
                        reinterpret_cast<c10::StreamId>(current_stream));
   }
-  void* getStreamNativeHandle(const c10::Stream stream) const override {
+  // NOLINTNEXTLINE(modernize-use-override): LibTorch 2.11 has no such function to override.
+  void* getStreamNativeHandle(const c10::Stream stream) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it was a pointer.
     return reinterpret_cast<void*>(stream.id());
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    Require(cudaStreamSynchronize(static_cast<cudaStream_t>(getStreamNativeHandle(stream))));
   }
 };
 
