@@ -15,10 +15,6 @@
 namespace shardkeep {
 namespace {
 
-absl::Status Select(int index) {
-  return CheckCuda(SK_CUDA(cudaSetDevice)(index), "select the GPU");
-}
-
 // Runs `work` with GPU `index` current, without changing the calling thread's current GPU: if that
 // is another, `work` runs on a new thread. Switching there and back would make a context on GPU 0,
 // where every new thread starts.
@@ -26,7 +22,7 @@ absl::Status Visit(int index, absl::FunctionRef<absl::Status()> work) {
   int current = 0;
   SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaGetDevice)(&current), "find the current GPU"));
   const auto select_and_work = [&] {
-    SK_RETURN_IF_ERROR(Select(index));
+    SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaSetDevice)(index), "select the GPU"));
     return work();
   };
   return current == index ? select_and_work()
@@ -68,6 +64,15 @@ class Gpu final : public Device {
 
   absl::Status Follow(void* stream) override {
     return Visit(index_, [&] {
+      cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+      SK_RETURN_IF_ERROR(
+          CheckCuda(SK_CUDA(cudaStreamIsCapturing)(static_cast<cudaStream_t>(stream), &capture),
+                    "look at the current stream"));
+      if (capture != cudaStreamCaptureStatusNone) {
+        return absl::InvalidArgumentError(
+            "the current stream is capturing a CUDA graph, which cannot hold a call of "
+            "Shardkeep's");
+      }
       return WithEvent(static_cast<cudaStream_t>(stream), [&](cudaEvent_t event) {
         return SK_CUDA(cudaStreamWaitEvent)(stream_, event, 0);
       });
@@ -81,29 +86,34 @@ class Gpu final : public Device {
   }
 
   absl::Status Enqueue(const RowCopy& copy) override {
-    SK_RETURN_IF_ERROR(Select(index_));
+    SK_RETURN_IF_ERROR(SelectGpu(index_));
+    // Left to guess the direction, CUDA would take the address of freed GPU memory for the host's,
+    // and the process would crash.
+    const cudaMemcpyKind kind = copy.from_host ? cudaMemcpyHostToDevice
+                                : copy.to_host ? cudaMemcpyDeviceToHost
+                                               : cudaMemcpyDeviceToDevice;
     return CheckCuda(
         copy.count == 1
-            ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, cudaMemcpyDefault, stream_)
+            ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, kind, stream_)
             : SK_CUDA(cudaMemcpy2DAsync)(copy.to, copy.to_pitch, copy.from, copy.from_pitch,
-                                         copy.width, copy.count, cudaMemcpyDefault, stream_),
+                                         copy.width, copy.count, kind, stream_),
         "copy");
   }
 
   absl::Status Finish() override {
-    SK_RETURN_IF_ERROR(Select(index_));
+    SK_RETURN_IF_ERROR(SelectGpu(index_));
     return WithEvent(stream_, SK_CUDA(cudaEventSynchronize));
   }
 
   absl::Status Pin(std::span<std::byte> host_memory) override {
-    SK_RETURN_IF_ERROR(Select(index_));
+    SK_RETURN_IF_ERROR(SelectGpu(index_));
     return CheckCuda(
         SK_CUDA(cudaHostRegister)(host_memory.data(), host_memory.size(), cudaHostRegisterPortable),
         "pin a buffer");
   }
 
   absl::StatusOr<std::byte*> Allocate(int64_t size) override {
-    SK_RETURN_IF_ERROR(Select(index_));
+    SK_RETURN_IF_ERROR(SelectGpu(index_));
     void* memory = nullptr;
     SK_RETURN_IF_ERROR(
         CheckCuda(SK_CUDA(cudaMalloc)(&memory, size), "allocate a buffer on the GPU"));
@@ -126,6 +136,13 @@ absl::Status CheckCuda(int code, const char* doing) {
                                             : absl::StatusCode::kUnavailable,
           absl::StrCat("CUDA cannot ", doing, ": ",
                        SK_CUDA(cudaGetErrorString)(static_cast<cudaError_t>(code)))};
+}
+
+absl::Status SelectGpu(int index) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  SK_RETURN_IF_ERROR(
+      CheckCuda(SK_CUDA(cudaThreadExchangeStreamCaptureMode)(&mode), "set up a thread"));
+  return CheckCuda(SK_CUDA(cudaSetDevice)(index), "select the GPU");
 }
 
 absl::StatusOr<Device*> CudaDevice(int index) {

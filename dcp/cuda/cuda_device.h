@@ -11,6 +11,10 @@ namespace shardkeep {
 // destroyed. Nothing touches the CUDA driver before the first call.
 absl::StatusOr<Device*> CudaDevice(int index);
 
+// Makes GPU `index` current on one of Shardkeep's own threads. It also exempts the thread from the
+// rule by which a wait or an allocation would break a CUDA graph that the trainer is capturing.
+absl::Status SelectGpu(int index);
+
 // Converts `code`, a cudaError_t, to a status, and clears CUDA's last error. `doing` completes the
 // message "CUDA cannot ...", as in "pin a buffer".
 absl::Status CheckCuda(int code, const char* doing);

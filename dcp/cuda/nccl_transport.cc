@@ -104,7 +104,7 @@ class Driver {
  private:
   absl::Status Serve() {
     SK_RETURN_IF_ERROR(OpenNccl());
-    SK_RETURN_IF_ERROR(CheckCuda(SK_CUDA(cudaSetDevice)(gpu_), "select the GPU"));
+    SK_RETURN_IF_ERROR(SelectGpu(gpu_));
     SK_RETURN_IF_ERROR(CheckCuda(
         SK_CUDA(cudaStreamCreateWithFlags)(&stream_, cudaStreamNonBlocking), "make a stream"));
     if (invitation_) SK_RETURN_IF_ERROR(Join(*invitation_));

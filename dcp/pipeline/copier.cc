@@ -75,7 +75,11 @@ absl::Status Copier::Enqueue(const Region& from, const Region& to) {
   const Axes joined = JoinAxes(source.box.shape, source, Reordered(to, order));
   std::span<const Axis> axes = joined;
 
-  RowCopy copy{.from = from.data, .to = to.data, .width = SizeOf(from.dtype)};
+  RowCopy copy{.from = from.data,
+               .to = to.data,
+               .width = SizeOf(from.dtype),
+               .from_host = from.device == nullptr,
+               .to_host = to.device == nullptr};
   if (IsRun(axes[0], copy.width)) {
     copy.width *= axes[0].count;
     axes = axes.subspan(1);

@@ -23,6 +23,9 @@ struct RowCopy {
   int64_t count = 1;
   int64_t from_pitch = 0;
   int64_t to_pitch = 0;
+  // Which end of the copy is in host memory. At most one is.
+  bool from_host = false;
+  bool to_host = false;
 };
 
 // One GPU, with one queue of copies that run in order. A Device is thread-safe, and lives as long

@@ -2,66 +2,44 @@
 // that needs torch is done by shardkeep._new_tensors.
 #include <pybind11/stl.h>
 
+#include <map>
+
 #include "shardkeep/base/huge_pages.h"
+#include "shardkeep/base/status.h"
 #include "shardkeep/binding/tensors.h"
+#include "shardkeep/binding/torch_handles.h"
 #include "shardkeep/dcp/pipeline/float_caster.h"
 
 namespace shardkeep::python {
 namespace {
 
-// A tensor that a load has made or, if Python could not make it, the error that opening it gives.
-class NewArray final : public PythonArray {
- public:
-  NewArray(Held object, absl::StatusOr<View> view)
-      : object_(std::move(object)), view_(std::move(view)) {}
-
-  py::object object() const override { return *object_; }
-  absl::StatusOr<View> Open(Access /*access*/) const override { return view_; }
+// A tensor that a load has made or, if it could not be made, the error that opening it gives.
+struct NewArray final : PythonArray {
+  py::object object() const override {
+    if (tensor) held = Hold((*std::exchange(tensor, std::nullopt)).Release());
+    return *held;
+  }
+  absl::StatusOr<View> Open(Access /*access*/) const override { return view; }
   void MarkChanged() const override {}
 
- private:
-  Held object_;
-  absl::StatusOr<View> view_;
-};
-
-// Keeps Python's record of one of the engine's threads until that thread ends. Python would
-// otherwise make and destroy the record around each tensor, which takes longer than making the
-// tensor.
-class ThreadRecord {
- public:
-  ThreadRecord() {
-    if (PyGILState_GetThisThreadState() != nullptr) return;
-    PyGILState_Ensure();
-    state_ = PyEval_SaveThread();
-  }
-  ThreadRecord(const ThreadRecord&) = delete;
-  ThreadRecord& operator=(const ThreadRecord&) = delete;
-  ~ThreadRecord() {
-    if (state_ == nullptr || Py_IsInitialized() == 0) return;
-    PyEval_RestoreThread(state_);
-    PyGILState_Release(PyGILState_UNLOCKED);
-  }
-
- private:
-  PyThreadState* state_ = nullptr;
+  // `tensor` moves into `held` when Python first asks for it.
+  mutable std::optional<NewTensor> tensor;
+  mutable Held held;
+  absl::StatusOr<View> view;
 };
 
 class PythonBackend final : public Backend {
  public:
   State::Tensor Allocate(DType dtype, const Dims& shape) const override {
-    View view{.dtype = dtype, .shape = shape, .strides = RowMajorStrides(shape)};
-    thread_local const ThreadRecord record;
-    Held object;
-    const absl::Status status = InPython([&] {
-      if (allocate_ == nullptr) allocate_ = Hold(Function("allocate"));
-      const py::tuple made = (*allocate_)(ToString(dtype), std::vector(shape.begin(), shape.end()));
-      object = Hold(made[0]);
-      view.identity = object->ptr();
-      view.data = static_cast<std::byte*>(PyLong_AsVoidPtr(py::object(made[1]).ptr()));
-    });
-    if (!status.ok()) return std::make_shared<NewArray>(nullptr, status);
-    AskForHugePages(view.data, Volume(shape) * SizeOf(dtype));
-    return std::make_shared<NewArray>(std::move(object), std::move(view));
+    auto array = std::make_shared<NewArray>();
+    const absl::StatusOr<std::byte*> data = Fill(*array, dtype, shape);
+    if (!data.ok()) {
+      array->view = data.status();
+      return array;
+    }
+    AskForHugePages(*data, Volume(shape) * SizeOf(dtype));
+    array->view = View{*data, dtype, shape, RowMajorStrides(shape), array.get()};
+    return array;
   }
 
   bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
@@ -89,7 +67,28 @@ class PythonBackend final : public Backend {
     return py::module_::import("shardkeep._new_tensors").attr(name);
   }
 
-  mutable Held allocate_;
+  // Gives `array` its tensor, and returns the tensor's address. Python makes the first tensor of
+  // each dtype, and all of NumPy's arrays. The others are made like the first, without the GIL.
+  absl::StatusOr<std::byte*> Fill(NewArray& array, DType dtype, const Dims& shape) const {
+    if (const auto first = firsts_.find(dtype); first != firsts_.end()) {
+      SK_ASSIGN_OR_RETURN(array.tensor, NewTensor::Make(first->second, shape));
+      return array.tensor->data();
+    }
+    void* data = nullptr;
+    SK_RETURN_IF_ERROR(InPython([&] {
+      const py::tuple made =
+          Function("allocate")(ToString(dtype), std::vector(shape.begin(), shape.end()));
+      array.held = Hold(made[0]);
+      data = PyLong_AsVoidPtr(py::object(made[1]).ptr());
+      // torch prints a warning when it makes a tensor of complex numbers of 4 bytes.
+      if (!IsOrdinaryTensor(made[0]) || (IsComplex(dtype) && SizeOf(dtype) == 4)) return;
+      if (const auto facts = TorchHandles(py::make_tuple(made[0])).FactsOf(0))
+        firsts_[dtype] = *facts;
+    }));
+    return static_cast<std::byte*>(data);
+  }
+
+  mutable std::map<DType, TensorFacts> firsts_;
 };
 
 }  // namespace

@@ -190,11 +190,63 @@ class TensorTable::Entry final : public PythonArray {
     return view;
   }
 
-  // Returns a number that rises with each write that torch sees, or nullopt for a tensor that was
-  // made in inference mode, which has no version counter.
+  TensorTable& table_;
+  size_t position_;
+  py::object tensor_;
+  py::object owner_;
+  Access access_;
+  absl::StatusOr<View> view_;
+  // PythonVisits() when `view_` was made.
+  uint64_t described_at_ = 0;
+  mutable bool opened_ = false;
+};
+
+// What a deferred save knows of one tensor, to tell later whether the tensor has changed. Its
+// functions need the GIL, except for is_usable.
+class TensorTable::Baseline {
+ public:
+  Baseline(py::handle tensor, py::handle owner, bool on_host)
+      : tensor_(tensor), owner_(owner), storage_(CallMethod(tensor, SK_NAME(untyped_storage))) {
+    if (!on_host) address_ = Address();
+  }
+
+  // Returns false for a tensor that was made in inference mode, which has no version counter.
+  bool is_usable() const { return version_.has_value(); }
+
+  // For a tensor in host memory. Shares the memory with a copy-on-write clone, if torch can. If the
+  // tensor's storage is then freed or moved, as by `resize_(0)`, the memory stays with the clone,
+  // and the save can go on reading it. A storage that is not resizable stays where it is, and the
+  // allocator of pinned memory keeps what is freed. A GPU's tensor gets no clone, because a write
+  // would then move it away from under a CUDA graph.
+  void KeepMemory() {
+    try {
+      if (IsTrue(CallMethod(storage_, SK_NAME(resizable)))) {
+        const bool tracked = IsTrue(tensor_.attr(SK_NAME(requires_grad)));
+        const py::object detached = tracked ? CallMethod(tensor_, SK_NAME(detach)) : py::object();
+        clone_ = CallMethod(tracked ? py::handle(detached) : tensor_, SK_NAME(_lazy_clone));
+        return;
+      }
+    } catch (const py::error_already_set& error) {
+      // torch refuses to clone the memory of an allocator that is not the plain one.
+      if (!error.matches(PyExc_RuntimeError)) throw;
+    }
+    address_ = Address();
+  }
+
+  // Sets `changed`, and lets go of the clone, so that the next write to the tensor copies nothing.
+  void Compare() {
+    changed = Version() != version_ || (!clone_ && Address() != address_);
+    clone_ = {};
+  }
+
+  bool watched = false;
+  bool changed = false;
+
+ private:
+  // Returns a number that rises with each write that torch sees.
   std::optional<int64_t> Version() const {
     int64_t sum = 0;
-    for (const py::handle tensor : {py::handle(tensor_), py::handle(owner_)}) {
+    for (const py::handle tensor : {tensor_, owner_}) {
       if (!tensor) continue;
       const py::object version = py::getattr(tensor, SK_NAME(_version), py::none());
       if (version.is_none() && tensor.is(tensor_)) return std::nullopt;
@@ -204,69 +256,44 @@ class TensorTable::Entry final : public PythonArray {
   }
 
   // Returns where the storage's memory is now. Freeing or resizing the storage changes the address,
-  // and no version counter.
-  int64_t StorageAddress() const { return NumberOf(CallMethod(storage_, SK_NAME(data_ptr))); }
+  // and no version counter. Asking a copy-on-write storage for its address would move the storage.
+  int64_t Address() const { return NumberOf(CallMethod(storage_, SK_NAME(data_ptr))); }
 
-  // Shares the tensor's host memory with a copy-on-write clone. If the tensor's storage is then
-  // freed or moved, as by `resize_(0)`, the memory stays with the clone, and the save can go on
-  // reading it. Other kinds of memory need no clone: a storage that is not resizable stays where it
-  // is, and the allocators of pinned and GPU memory keep what is freed.
-  void KeepMemory() const {
-    try {
-      if (IsTrue(CallMethod(storage_, SK_NAME(resizable)))) {
-        clone_ = CallMethod(CallMethod(tensor_, SK_NAME(detach)), SK_NAME(_lazy_clone));
-        return;
-      }
-    } catch (const py::error_already_set& error) {
-      // torch refuses to clone the memory of an allocator that is not the plain one.
-      if (!error.matches(PyExc_RuntimeError)) throw;
-    }
-    // Asking a copy-on-write storage for its address would move the storage.
-    storage_address_ = StorageAddress();
-  }
-
-  TensorTable& table_;
-  size_t position_;
-  py::object tensor_;
-  py::object owner_;
-  Access access_;
-  // For a deferred save: keeps the memory alive if the tensor is given other memory, as by
-  // `tensor.data = x`.
+  py::handle tensor_;
+  py::handle owner_;
+  // Keeps the memory alive if the tensor is given other memory, as by `tensor.data = x`.
   py::object storage_;
-  mutable py::object clone_;
-  absl::StatusOr<View> view_;
-  // PythonVisits() when `view_` was made.
-  uint64_t described_at_ = 0;
-  mutable bool opened_ = false;
-  // For a deferred save: Version() and StorageAddress() when the watches began.
-  std::optional<int64_t> first_version_;
-  mutable int64_t storage_address_ = 0;
-  bool on_host_ = false;
-  mutable bool watched_ = false;
-  bool changed_ = false;
+  py::object clone_;
+  std::optional<int64_t> version_ = Version();
+  int64_t address_ = 0;
 };
 
-class TensorTable::EntryWatch final : public Watch {
+class TensorTable::BaselineWatch final : public Watch {
  public:
-  EntryWatch(TensorTable& table, const Entry& entry) : table_(table), entry_(entry) {}
+  BaselineWatch(TensorTable& table, const Baseline& baseline)
+      : table_(table), baseline_(baseline) {}
 
   // A save asks its watches once, one after the other.
   bool Changed() const override {
     if (!std::exchange(table_.has_looked_for_changes_, true) && !table_.FindChanged().ok())
       return true;
-    return entry_.changed_;
+    return baseline_.changed;
   }
 
  private:
   TensorTable& table_;
-  const Entry& entry_;
+  const Baseline& baseline_;
 };
 
+// The engine copies a tensor that has no watch before the save's call returns.
 std::unique_ptr<Watch> TensorTable::Entry::StartWatch() const {
-  if (!std::exchange(table_.has_versions_, true)) table_.ReadVersions().IgnoreError();
-  // The engine copies a tensor that has no watch before the save's call returns.
-  watched_ = first_version_ && (!on_host_ || InPython([&] { KeepMemory(); }).ok());
-  return watched_ ? std::make_unique<EntryWatch>(table_, *this) : nullptr;
+  if (table_.baselines_.empty()) table_.TakeBaselines().IgnoreError();
+  Baseline* baseline =
+      position_ < table_.baselines_.size() ? table_.baselines_[position_].get() : nullptr;
+  if (baseline == nullptr || !baseline->is_usable()) return nullptr;
+  if (view_->device == nullptr && !InPython([&] { baseline->KeepMemory(); }).ok()) return nullptr;
+  baseline->watched = true;
+  return std::make_unique<BaselineWatch>(table_, *baseline);
 }
 
 TensorTable::TensorTable() = default;
@@ -302,14 +329,13 @@ absl::Status TensorTable::DescribeFrom(size_t first) {
   });
 }
 
-absl::Status TensorTable::ReadVersions() {
+absl::Status TensorTable::TakeBaselines() {
+  baselines_.resize(entries_.size());
   return InPython([&] {
     for (const std::unique_ptr<Entry>& entry : entries_) {
       if (!entry->opened_ || !entry->view_.ok()) continue;
-      entry->storage_ = CallMethod(entry->tensor_, SK_NAME(untyped_storage));
-      entry->on_host_ = entry->view_->device == nullptr;
-      if (!entry->on_host_) entry->storage_address_ = entry->StorageAddress();
-      entry->first_version_ = entry->Version();
+      baselines_[entry->position_] = std::make_unique<Baseline>(entry->tensor_, entry->owner_,
+                                                                entry->view_->device == nullptr);
     }
   });
 }
@@ -318,12 +344,8 @@ absl::Status TensorTable::FindChanged() {
   return InPython([&] {
     // A load on other ranks of this process may be writing into the watched tensors.
     RaiseVersions();
-    for (const std::unique_ptr<Entry>& entry : entries_) {
-      if (!entry->watched_) continue;
-      entry->changed_ = entry->Version() != entry->first_version_ ||
-                        (!entry->clone_ && entry->StorageAddress() != entry->storage_address_);
-      // Without the clone, the next write to the tensor copies nothing.
-      entry->clone_ = {};
+    for (const std::unique_ptr<Baseline>& baseline : baselines_) {
+      if (baseline != nullptr && baseline->watched) baseline->Compare();
     }
   });
 }

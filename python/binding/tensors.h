@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <memory>
+#include <vector>
 
 #include "shardkeep/binding/bridge.h"
 #include "shardkeep/dcp/state.h"
@@ -41,15 +42,17 @@ class TensorTable {
 
  private:
   class Entry;
-  class EntryWatch;
+  class Baseline;
+  class BaselineWatch;
 
   // These three take the GIL themselves.
   absl::Status DescribeFrom(size_t first);
-  absl::Status ReadVersions();
+  absl::Status TakeBaselines();
   absl::Status FindChanged();
 
   std::deque<std::unique_ptr<Entry>> entries_;
-  bool has_versions_ = false;
+  // For a deferred save: by position, the baseline of each entry that has been opened.
+  std::vector<std::unique_ptr<Baseline>> baselines_;
   bool has_looked_for_changes_ = false;
 };
 

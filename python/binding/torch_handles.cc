@@ -1,11 +1,16 @@
 #include "shardkeep/binding/torch_handles.h"
 
+#include <algorithm>
+
 #include "shardkeep/base/dynamic_library.h"
 
 // These declarations only give the functions' types. Each function returns 0 for success.
 // NOLINTBEGIN(readability-identifier-naming): torch names them.
 extern "C" {
 int32_t aoti_torch_delete_tensor_object(void* tensor);
+int32_t aoti_torch_empty_strided(int64_t dimensions, const int64_t* sizes, const int64_t* strides,
+                                 int32_t dtype, int32_t device_type, int32_t device_index,
+                                 void** tensor);
 int32_t aoti_torch_get_data_ptr(void* tensor, void** address);
 int32_t aoti_torch_get_device_index(void* tensor, int32_t* index);
 int32_t aoti_torch_get_device_type(void* tensor, int32_t* type);
@@ -73,5 +78,33 @@ std::byte* TorchHandles::AddressOf(size_t i, Access access) const {
   void* data = nullptr;
   return get(handles_[i], &data) == 0 ? static_cast<std::byte*>(data) : nullptr;
 }
+
+absl::StatusOr<NewTensor> NewTensor::Make(const TensorFacts& like, const Dims& shape) {
+  // torch counts a dimension of size 0 as one of size 1 in a contiguous tensor's strides.
+  Dims sizes = shape;
+  std::ranges::replace(sizes, 0, 1);
+  void* handle = nullptr;
+  void* data = nullptr;
+  NewTensor made;
+  if (SK_TORCH(empty_strided)(std::ssize(shape), shape.data(), RowMajorStrides(sizes).data(),
+                              like.dtype, like.device_type, like.device_index, &handle) == 0) {
+    made.handle_.reset(handle);
+  }
+  if (made.handle_ == nullptr || SK_TORCH(get_data_ptr)(handle, &data) != 0) {
+    return absl::ResourceExhaustedError("torch has no memory for a new tensor");
+  }
+  made.data_ = static_cast<std::byte*>(data);
+  return made;
+}
+
+py::object NewTensor::Release() && {
+  static const py::handle adopt =
+      py::object(
+          py::module_::import("torch._C._aoti").attr("alloc_tensor_by_stealing_from_void_ptr"))
+          .release();
+  return adopt(py::capsule(handle_.release()));
+}
+
+void NewTensor::Delete::operator()(void* handle) const { SK_TORCH(delete_tensor_object)(handle); }
 
 }  // namespace shardkeep::python

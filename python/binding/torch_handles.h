@@ -1,6 +1,6 @@
-// Reads tensors through torch's stable C interface, the functions aoti_torch_* of the libtorch that
-// the program has loaded. tensors.cc uses it, because asking for each fact through Python would
-// double the time of a call on thousands of small tensors.
+// Reads and makes tensors through torch's stable C interface, the functions aoti_torch_* of the
+// libtorch that the program has loaded. tensors.cc and backend.cc use it, because going through
+// Python would double the time of a call on thousands of small tensors.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +41,25 @@ class TorchHandles {
 
  private:
   std::vector<void*> handles_;
+};
+
+// A new contiguous tensor, which has no Python object yet. Only Release needs the GIL.
+class NewTensor {
+ public:
+  // Makes a tensor with the dtype and the device of `like`.
+  static absl::StatusOr<NewTensor> Make(const TensorFacts& like, const Dims& shape);
+
+  std::byte* data() const { return data_; }
+  // Returns the tensor as a Python object, which then owns it.
+  py::object Release() &&;
+
+ private:
+  struct Delete {
+    void operator()(void* handle) const;
+  };
+
+  std::unique_ptr<void, Delete> handle_;
+  std::byte* data_ = nullptr;
 };
 
 }  // namespace shardkeep::python

@@ -19,8 +19,17 @@ def can_hold(optimizer: Any) -> bool:
 
     A wrapper such as Lookahead has no step hooks, or changes parameters outside of any step.
     """
-    has_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
-    return has_hooks and not hasattr(optimizer, "base_optimizer")
+    if "_optimizer_step_pre_hooks" not in vars(optimizer) or hasattr(optimizer, "base_optimizer"):
+        return False
+    return not any(map(_may_be_replayed, optimizer.param_groups))
+
+
+def _may_be_replayed(group: dict[str, Any]) -> bool:
+    """Whether a CUDA graph may step this parameter group, which no hook or version counter shows.
+
+    torch refuses to capture a group with `capturable=False`.
+    """
+    return bool(group.get("capturable", True)) and any(p.is_cuda for p in group["params"])
 
 
 # For each optimizer that has the step hook, the saves that its next step must wait for.

@@ -67,7 +67,11 @@ def test_thousands_of_small_tensors_among_those_of_the_cpu(path, save):
 
 def test_expanded_conjugated_and_sparse_tensors(path):
     numbers = torch.randn(5, 7, dtype=torch.complex64, device="cuda")
-    state = {"expanded": numbers[0].expand(3, 7), "conj": numbers.conj(), "neg": numbers.conj().imag}
+    state = {
+        "expanded": numbers[0].expand(3, 7),
+        "conj": numbers.conj(),
+        "neg": numbers.conj().imag,
+    }
     state["sparse"] = numbers.real.relu().to_sparse()
     keep_busy()
     numbers += 1

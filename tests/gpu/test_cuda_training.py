@@ -61,7 +61,9 @@ def test_a_grad_scaler_and_a_generator(path):
         return {"scaler": scaler, "generator": torch.Generator("cuda").manual_seed(seed)}
 
     def draw(state):
-        return state["scaler"].get_scale(), torch.rand(9, device="cuda", generator=state["generator"])
+        return state["scaler"].get_scale(), torch.rand(
+            9, device="cuda", generator=state["generator"]
+        )
 
     draw(saved := make(3))
     sk.save(saved, path)
@@ -135,20 +137,24 @@ def test_a_save_in_the_background_does_not_break_a_capture(tmp_path, deferred):
     run_program(tmp_path, program, tmp_path / "c", deferred)
 
 
-def test_offloading_a_model_does_not_harm_a_deferred_save(tmp_path):
+def test_freeing_a_model_under_a_deferred_save_leaves_a_whole_checkpoint(tmp_path):
     program = """
         from checks import assert_same
         from gpus import Training
         training = Training(0, 4096)
         training.step()
         sk.async_save(training.state, sys.argv[1], deferred=True).result()
+        earlier = training.values()
         training.step()
         wanted = training.values()
         handle = sk.async_save(training.state, sys.argv[1], deferred=True, overwrite=True)
         for parameter in training.model.parameters():
             parameter.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
-        handle.result()
+        try:
+            handle.result()
+        except sk.Error:
+            wanted = earlier
         sk.load((loaded := Training(1, 4096)).state, sys.argv[1])
         assert_same(loaded.values(), wanted)
     """

@@ -193,9 +193,7 @@ class Pipeline(Trainer):
     def __init__(self, model):
         index, count = dist.get_rank(), dist.get_world_size()
         super().__init__(Stage(model, index, count))
-        self.state["model"] = self.stage = PipelineStage(
-            self.model, index, count, device()
-        )
+        self.state["model"] = self.stage = PipelineStage(self.model, index, count, device())
         self.schedule = ScheduleGPipe(self.stage, 4, loss_fn=cross_entropy)
 
     def backward(self, inputs, targets):

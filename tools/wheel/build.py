@@ -100,6 +100,19 @@ def merge(wheels: list[Path], scratch: Path) -> Path:
     return only(scratch, "*.whl")
 
 
+def forget_prefix(wheel: Path, scratch: Path) -> Path:
+    """Returns the wheel without the path of this environment, which conda writes into OpenSSL.
+
+    On a user's machine, OpenSSL would run whatever configuration somebody had put at that path.
+    """
+    run("wheel", "unpack", "--dest", scratch, wheel)
+    tree, path = only(scratch, "*"), bytes(PREFIX)
+    for library in tree.glob("shardkeep.libs/*"):
+        library.write_bytes(library.read_bytes().replace(path, b"/dev/null".ljust(len(path), b"/")))
+    run("wheel", "pack", "--dest-dir", scratch, tree)
+    return only(scratch, "*.whl")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -117,7 +130,8 @@ def main() -> None:
         repair = ("repair", policy, "--only-plat", "--wheel-dir", scratch / "repaired", merged)
         run("auditwheel", *repair, LD_LIBRARY_PATH=str(PREFIX / "lib"))
         arguments.folder.mkdir(parents=True, exist_ok=True)
-        print(shutil.copy(only(scratch / "repaired", "*.whl"), arguments.folder))
+        finished = forget_prefix(only(scratch / "repaired", "*.whl"), scratch / "finished")
+        print(shutil.copy(finished, arguments.folder))
 
 
 if __name__ == "__main__":

@@ -51,6 +51,8 @@ struct Faults {
   int failing_rank = -1;
   // The NCCL rank that fails to join its communicator.
   int unwelcome_rank = -1;
+  // A stream on which some thread is capturing a graph, in CUDA's default mode.
+  cudaStream_t capturing = nullptr;
 };
 
 Counts Count();

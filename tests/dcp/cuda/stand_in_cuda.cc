@@ -60,12 +60,18 @@ struct Runtime {
 
 Runtime& runtime = *new Runtime;
 thread_local int current_gpu = 0;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 Lock Enter() { return Lock(World::Get().mutex); }
 
 cudaError_t Violate(const char* rule) {
   World::Get().violations.emplace_back(rule);
   return cudaErrorInvalidValue;
+}
+
+// Returns whether a call that waits or allocates would break another thread's capture of a graph.
+bool BreaksCapture() {
+  return World::Get().faults.capturing != nullptr && capture_mode == cudaStreamCaptureModeGlobal;
 }
 
 // Returns the allocation that contains `address`, or null, and the offset in that allocation.
@@ -182,6 +188,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   const Lock lock = Enter();
+  if (BreaksCapture()) return Violate("a call breaks the capture of a graph");
   if (World::Get().running_nccl_kernels > 0) return Violate("an allocation may wait for NCCL");
   if (World::Get().faults.out_of_memory) return cudaErrorMemoryAllocation;
   *devPtr = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -208,6 +215,7 @@ cudaError_t cudaFree(void* devPtr) {
 cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned int flags) {
   const Lock lock = Enter();
   if (World::Get().running_nccl_kernels > 0) return Violate("pinning may wait for NCCL");
+  if (BreaksCapture()) return Violate("a call breaks the capture of a graph");
   if (Find(ptr).first != nullptr) return Violate("memory is pinned twice");
   if ((flags & cudaHostRegisterPortable) == 0) return Violate("memory is pinned for one GPU only");
   runtime.allocations[static_cast<std::byte*>(ptr)] = {size};
@@ -237,6 +245,18 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned int flags)
   *pStream = reinterpret_cast<cudaStream_t>(stream.get());
   runtime.streams[*pStream] = stream;
   std::thread(Serve, stream).detach();
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* pCaptureStatus) {
+  const Lock lock = Enter();
+  const bool captures = stream != nullptr && stream == World::Get().faults.capturing;
+  *pCaptureStatus = captures ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
@@ -287,6 +307,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   Lock lock = Enter();
+  if (BreaksCapture()) return Violate("a call breaks the capture of a graph");
   const auto& awaited = *reinterpret_cast<Event*>(event);
   if ((awaited.flags & cudaEventBlockingSync) == 0) return Violate("a wait would spin");
   if (awaited.gpu == World::Get().faults.broken_gpu) return cudaErrorLaunchFailure;
@@ -315,7 +336,12 @@ cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t 
                               size_t width, size_t height, cudaMemcpyKind kind,
                               cudaStream_t stream) {
   const Lock lock = Enter();
-  if (kind != cudaMemcpyDefault || std::min(dpitch, spitch) < width) {
+  const auto on_gpu = [](const void* address) {
+    return Find(address).first != nullptr && Find(address).first->gpu >= 0;
+  };
+  const bool fits_kind = on_gpu(src) == (kind != cudaMemcpyHostToDevice) &&
+                         on_gpu(dst) == (kind != cudaMemcpyDeviceToHost);
+  if ((kind != cudaMemcpyDefault && !fits_kind) || std::min(dpitch, spitch) < width) {
     return Violate("a copy has a wrong kind or pitch");
   }
   std::byte* to = Resolve(dst, (height - 1) * dpitch + width);

@@ -148,6 +148,25 @@ TEST_CASE_METHOD(ThreeGpus, "a GPU that fails before NCCL has connected holds no
   CHECK(wrong == 0);
 }
 
+TEST_CASE_METHOD(ThreeGpus, "Shardkeep's threads do not break the capture of a graph") {
+  GpuMemory trainer(0);
+  const stand_in::Faults faults{
+      .capturing = static_cast<cudaStream_t>(ViewOf(trainer.Zeros(1, DType::kUInt8)).stream)};
+  RequireOk(SaveAndLoad(faults));
+  RequireOk(Reshard(Shard(1), faults));
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("a call on a stream that is capturing a graph is refused") {
+  const TempFolder root;
+  GpuMemory gpu(0);
+  const State tensor = gpu.Upload(Of({1}));
+  SetFaults({.capturing = static_cast<cudaStream_t>(ViewOf(tensor).stream)});
+  const absl::Status saved = Save(Map{{"w", tensor}}, root / "c").status();
+  SetFaults({});
+  CheckError(saved, Code::kInvalidArgument, {"capturing a CUDA graph"});
+}
+
 TEST_CASE("a thread's current GPU is left alone, and gets no context") {
   const TempFolder root;
   const State state = Map{{"w", GpuMemory(2).Upload(Of({1}))}};

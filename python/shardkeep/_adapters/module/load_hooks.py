@@ -5,7 +5,6 @@ a DTensor or a parameter that FSDP1 has flattened, and would do nothing on the m
 `ModuleLoad` installs these hooks around load_state_dict.
 """
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -48,8 +47,8 @@ def _check_cast(key: str, value: Any, target: Any, spare: list[str]) -> None:
 def _shard_like(target: Any, whole: torch.Tensor) -> Any:
     """Makes a DTensor of `whole`. Every rank has that value, so nothing is sent."""
     mesh, placements = target.device_mesh, target.placements
-    distribute = import_module("torch.distributed.tensor").distribute_tensor
-    if "src_data_rank" in inspect.signature(distribute).parameters:
+    if torch.__version__ >= (2, 7):
+        distribute = import_module("torch.distributed.tensor").distribute_tensor
         return distribute(whole, mesh, placements, src_data_rank=None)
     # In older releases of torch, distribute_tensor always scatters one rank's value.
     local = whole.detach()
