@@ -267,9 +267,12 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
 int RunDoctor(std::span<char*> arguments) {
   const char* named = std::getenv("SHARDKEEP_PYTHON");
   std::string python = named != nullptr ? named : "python3";
-  std::string option = "-m";
-  std::string module = "shardkeep._doctor";
-  std::vector<char*> command = {python.data(), option.data(), module.data()};
+  // `python -m` would import whatever the current folder has under the name of a module.
+  std::string option = "-c";
+  std::string program =
+      "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+      "runpy.run_module('shardkeep._doctor', run_name='__main__')";
+  std::vector<char*> command = {python.data(), option.data(), program.data()};
   command.insert(command.end(), arguments.begin(), arguments.end());
   command.push_back(nullptr);
   ::execvp(python.c_str(), command.data());

@@ -12,8 +12,14 @@ import _signal  # type: ignore[import-not-found]  # `signal` takes longer to imp
 
 package = PathFinder.find_spec("shardkeep")
 if package is None or package.origin is None:
-    sys.exit(f"shardkeep: {sys.executable} cannot find the package shardkeep")
+    print(f"shardkeep: {sys.executable} cannot find the package shardkeep", file=sys.stderr)
+    sys.exit(2)
+program = os.path.join(os.path.dirname(package.origin), "bin", "shardkeep")
 # Python ignores this signal, and the program would inherit that.
 _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
 os.environ["SHARDKEEP_PYTHON"] = sys.executable
-os.execv(os.path.join(os.path.dirname(package.origin), "bin", "shardkeep"), sys.argv)
+try:
+    os.execv(program, sys.argv)
+except OSError as error:
+    print(f"shardkeep: cannot run {program}: {error.strerror}. Check PYTHONPATH", file=sys.stderr)
+    sys.exit(2)

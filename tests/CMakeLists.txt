@@ -90,15 +90,17 @@ if(SHARDKEEP_WITH_MPI)
 endif()
 
 # There is one test for each folder of Python tests, since a folder's files share their jobs and
-# servers. The two folders never run at once, which would take too much memory.
+# servers. The folders never run at once, which would take too much memory.
 if(SHARDKEEP_BUILD_PYTHON)
   if(NOT SHARDKEEP_WITH_MPI)
     set(selection -m "not mpi")
   endif()
-  foreach(name python s3)
-    add_test(NAME ${name}
+  foreach(name python s3 gpu)
+    string(REPLACE "gpu" "gpu: python" title ${name})
+    add_test(NAME ${title}
              COMMAND Python3::Interpreter -m pytest ${selection} ${CMAKE_CURRENT_SOURCE_DIR}/${name})
-    set_tests_properties(${name} PROPERTIES TIMEOUT 1800 COST 100 RESOURCE_LOCK memory ENVIRONMENT
-      "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+    set_tests_properties(${title} PROPERTIES TIMEOUT 1800 COST 100 RESOURCE_LOCK memory ENVIRONMENT
+      "SHARDKEEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python"
+      SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")
   endforeach()
 endif()

@@ -97,12 +97,13 @@ absl::StatusOr<NewTensor> NewTensor::Make(const TensorFacts& like, const Dims& s
   return made;
 }
 
+// torch's function for a single tensor never frees the handle. The one for a list does.
 py::object NewTensor::Release() && {
   static const py::handle adopt =
       py::object(
-          py::module_::import("torch._C._aoti").attr("alloc_tensor_by_stealing_from_void_ptr"))
+          py::module_::import("torch._C._aoti").attr("alloc_tensors_by_stealing_from_void_ptrs"))
           .release();
-  return adopt(py::capsule(handle_.release()));
+  return py::list(adopt(py::make_tuple(py::capsule(handle_.release()))))[0];
 }
 
 void NewTensor::Delete::operator()(void* handle) const { SK_TORCH(delete_tensor_object)(handle); }

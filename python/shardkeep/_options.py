@@ -169,7 +169,8 @@ class BackgroundOptions(SaveOptions, total=False):
     Keys:
         deferred (default False): Return from a background save before the optimizers' parameters
             and state are copied. The next `optimizer.step()` waits for that copy. Changing those
-            tensors in any other way before then fails the save.
+            tensors in any other way before then fails the save. On a GPU, only an optimizer with
+            `capturable=False` is deferred, since a CUDA graph may step any other.
         snapshot_memory (default None): The most bytes that this rank's copy of the state may take.
             The save blocks until what does not fit is written. None means no limit.
     """

@@ -7,6 +7,8 @@ from gpus import Training, keep_busy
 
 import shardkeep as sk
 
+pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
+
 GRAPHABLE = {
     "capturable": {"capturable": True},
     "fused": {"capturable": True, "fused": True},

@@ -44,7 +44,7 @@ assert sk.read("s3://checkpoints/beside")["w"].tolist() == list(range(9))
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """The file that SHARDKEEP_WHEEL names, or else a new one."""
+    """A new wheel, unless SHARDKEEP_WHEEL names one that `./dev wheel` has made on this machine."""
     if named := os.environ.get("SHARDKEEP_WHEEL"):
         return Path(named).resolve()
     folder = tmp_path_factory.mktemp("wheel")

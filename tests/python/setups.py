@@ -64,7 +64,9 @@ class Trainer:
     def __init__(self, model, share=None, optimizer=torch.optim.AdamW):
         self.model = model
         self.share = share or (dist.get_rank(), dist.get_world_size())
-        self.optimizer = optimizer(model.parameters(), lr=1e-2)
+        # A GPU's default, foreach, cannot step DTensors together with plain parameters.
+        options = {"foreach": False} if device().type == "cuda" else {}
+        self.optimizer = optimizer(model.parameters(), lr=1e-2, **options)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.8)
         self.state = {"model": model, "optim": self.optimizer, "scheduler": self.scheduler}
 

@@ -17,7 +17,7 @@ CALLS = ["save", "background save", "load by columns", "reshard", "gather", "sca
 # Runs a test's patch in each of the doctor's processes, before the doctor, but not in a launcher.
 SITECUSTOMIZE = """
 import os, sys
-if sys.orig_argv[1:3] == ["-m", "shardkeep._doctor"]:
+if "shardkeep._doctor" in "".join(sys.orig_argv[2:3]):
     import shardkeep as sk
     rank = int(os.environ.get("RANK", 0))
 {}
@@ -258,3 +258,9 @@ def test_without_torch(start, work):
 def test_bad_usage(start):
     _, err = finish(start("new", "--size", "much"), 2)
     assert "shardkeep doctor: error: argument --size" in err
+
+
+def test_no_module_comes_from_the_current_folder(start, work):
+    for name in "shardkeep", "torch":
+        (work / f"{name}.py").write_text("raise SystemExit(77)")
+    assert "--size" in finish(start("--help"), 0)[0]

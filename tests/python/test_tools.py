@@ -1,8 +1,12 @@
 """What the commands do, from Python."""
 
+import gc
+
 import pytest
+import torch
 from checks import counting
 from helpers import flip
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardkeep as sk
 
@@ -56,3 +60,15 @@ def test_an_empty_choice_is_not_taken_for_everything(path):
 def test_export_rules_that_cannot_work_are_refused_at_once(path):
     with pytest.raises(sk.ArgumentError, match="fail_on_differing"):
         sk.Checkpointer(path, export_rules={"fail_on_differing": True})
+
+
+def test_the_tensors_that_a_read_or_a_gather_makes_are_ordinary_and_are_freed(path):
+    state = {f"{i}": torch.ones(shape) for i, shape in enumerate([(3,), (2, 0, 3), (), (4, 5)])}
+    sk.save(state, path)
+    for make in lambda: sk.read(path), lambda: sk.gather(state):
+        made = make()
+        assert [t.stride() for t in made.values()] == [t.stride() for t in state.values()]
+        storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in made.values()]
+        del made
+        gc.collect()
+        assert [storage.expired() for storage in storages] == [True] * len(state)

@@ -78,6 +78,8 @@ def _set_cuda_state(state: Any) -> None:
     Shardkeep saves its state as bytes. Other trainers save a tensor, or a list with a tensor for
     each GPU.
     """
+    # Until CUDA starts, torch only queues the state, and then applies any earlier seed after it.
+    torch.cuda.init()
     if isinstance(state, list | tuple):
         if torch.cuda.current_device() < len(state):
             torch.cuda.set_rng_state(state[torch.cuda.current_device()])

@@ -67,14 +67,16 @@ def _sparse(tag: Composite, parts: Mapping[Any, Any]) -> "torch.Tensor":
     layout = getattr(torch, tag.name.removeprefix("torch."))
     shape, coalesced = tag.details
     given = [parts[name.lstrip("_")] for name in names]
-    # Check the invariants, since an index out of range would later write out of bounds.
-    if layout == torch.sparse_coo:
-        return torch.sparse_coo_tensor(
-            given[0], given[1], shape, is_coalesced=coalesced, check_invariants=True
+    # Check the invariants, since an index out of range would later write out of bounds. Some
+    # versions of torch warn unless the check is also switched on for the whole process.
+    with torch.sparse.check_sparse_tensor_invariants():
+        if layout == torch.sparse_coo:
+            return torch.sparse_coo_tensor(
+                given[0], given[1], shape, is_coalesced=coalesced, check_invariants=True
+            )
+        return torch.sparse_compressed_tensor(
+            given[0], given[1], given[2], shape, layout=layout, check_invariants=True
         )
-    return torch.sparse_compressed_tensor(
-        given[0], given[1], given[2], shape, layout=layout, check_invariants=True
-    )
 
 
 def _quantized(tag: Composite, parts: Mapping[Any, Any]) -> "torch.Tensor":
