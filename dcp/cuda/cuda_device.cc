@@ -40,6 +40,55 @@ absl::Status WithEvent(cudaStream_t stream, absl::FunctionRef<cudaError_t(cudaEv
   return CheckCuda(use(event), "wait for a stream");
 }
 
+absl::Status EnqueueOne(const RowCopy& copy, cudaStream_t stream) {
+  // Left to guess the direction, CUDA would take the address of freed GPU memory for the host's,
+  // and the process would crash.
+  const cudaMemcpyKind kind = copy.from_host ? cudaMemcpyHostToDevice
+                              : copy.to_host ? cudaMemcpyDeviceToHost
+                                             : cudaMemcpyDeviceToDevice;
+  return CheckCuda(
+      copy.count == 1
+          ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, kind, stream)
+          : SK_CUDA(cudaMemcpy2DAsync)(copy.to, copy.to_pitch, copy.from, copy.from_pitch,
+                                       copy.width, copy.count, kind, stream),
+      "copy");
+}
+
+struct Batch {
+  std::vector<const void*> sources;
+  std::vector<void*> targets;
+  std::vector<size_t> sizes;
+};
+
+#if CUDART_VERSION >= 13000
+
+// CUDA 12.8 has a cudaMemcpyBatchAsync too, with other arguments.
+bool HasBatches() {
+  static const bool has = [] {
+    int version = 0;
+    return SK_CUDA(cudaRuntimeGetVersion)(&version) == cudaSuccess && version >= 13000;
+  }();
+  return has;
+}
+
+absl::Status EnqueueBatch(const Batch& batch, cudaStream_t stream) {
+  cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream};
+  size_t first = 0;
+  return CheckCuda(
+      SK_CUDA(cudaMemcpyBatchAsync)(batch.targets.data(), batch.sources.data(), batch.sizes.data(),
+                                    batch.sizes.size(), &attributes, &first, 1, stream),
+      "copy");
+}
+
+#else
+
+bool HasBatches() { return false; }
+absl::Status EnqueueBatch(const Batch& /*batch*/, cudaStream_t /*stream*/) {
+  return absl::InternalError("this build has no batches of copies");
+}
+
+#endif
+
 class Gpu final : public Device {
  public:
   explicit Gpu(int index) : index_(index) {}
@@ -85,19 +134,21 @@ class Gpu final : public Device {
     return ConnectNccl(*this, index_, invitation, rank, size);
   }
 
-  absl::Status Enqueue(const RowCopy& copy) override {
+  absl::Status Enqueue(std::span<const RowCopy> copies) override {
     SK_RETURN_IF_ERROR(SelectGpu(index_));
-    // Left to guess the direction, CUDA would take the address of freed GPU memory for the host's,
-    // and the process would crash.
-    const cudaMemcpyKind kind = copy.from_host ? cudaMemcpyHostToDevice
-                                : copy.to_host ? cudaMemcpyDeviceToHost
-                                               : cudaMemcpyDeviceToDevice;
-    return CheckCuda(
-        copy.count == 1
-            ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, kind, stream_)
-            : SK_CUDA(cudaMemcpy2DAsync)(copy.to, copy.to_pitch, copy.from, copy.from_pitch,
-                                         copy.width, copy.count, kind, stream_),
-        "copy");
+    // A batch takes no pitches, and is no faster for copies within the GPU.
+    const bool batches = copies.size() > 1 && HasBatches();
+    Batch batch;
+    for (const RowCopy& copy : copies) {
+      if (batches && copy.count == 1 && (copy.from_host || copy.to_host)) {
+        batch.sources.push_back(copy.from);
+        batch.targets.push_back(copy.to);
+        batch.sizes.push_back(copy.width);
+      } else {
+        SK_RETURN_IF_ERROR(EnqueueOne(copy, stream_));
+      }
+    }
+    return batch.sizes.empty() ? absl::OkStatus() : EnqueueBatch(batch, stream_);
   }
 
   absl::Status Finish() override {

@@ -31,6 +31,12 @@ cudaError_t cudaMalloc(void**, size_t);
 cudaError_t cudaMemcpy2DAsync(void*, size_t, const void*, size_t, size_t, size_t, cudaMemcpyKind,
                               cudaStream_t);
 cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t);
+#if CUDART_VERSION >= 13000
+// Only for a runtime of CUDA 13.
+cudaError_t cudaMemcpyBatchAsync(void* const*, const void* const*, const size_t*, size_t,
+                                 cudaMemcpyAttributes*, size_t*, size_t, cudaStream_t);
+#endif
+cudaError_t cudaRuntimeGetVersion(int*);
 cudaError_t cudaSetDevice(int);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned);
 cudaError_t cudaStreamDestroy(cudaStream_t);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <new>
@@ -109,6 +110,8 @@ absl::StatusOr<Buffer> Buffer::For(Device* device) {
   if (device == nullptr) return Buffer();
   if (std::byte* idle = Pool::Pinned().Take()) return Buffer(Pool::Pinned(), idle);
   Buffer plain;
+  // CUDA would fault the pages in itself, but for only one thread at a time.
+  std::memset(plain.data(), 0, kBufferSize);
   SK_RETURN_IF_ERROR(device->Pin(plain.first(kBufferSize)));
   return Buffer(Pool::Pinned(), plain.data_.release());
 }

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "shardkeep/base/status.h"
-#include "shardkeep/dcp/pipeline/device.h"
 
 namespace shardkeep {
 namespace {
@@ -13,6 +12,7 @@ namespace {
 constexpr int64_t kHalf = kBufferSize / 2;
 // CUDA's limit for the distance between rows.
 constexpr int64_t kWidestPitch = INT32_MAX;
+constexpr size_t kLargestBatch = 1024;
 
 Device* DeviceOf(const Region& from, const Region& to) {
   return from.device != nullptr ? from.device : to.device;
@@ -55,21 +55,31 @@ Region Mirror(const Region& original, std::byte* memory) {
   return mirror;
 }
 
-// Repeats `copy` along `axes`, which are innermost first.
-absl::Status Repeat(Device& device, RowCopy copy, std::span<const Axis> axes) {
-  if (axes.empty()) return device.Enqueue(copy);
+}  // namespace
+
+absl::Status Copier::Repeat(RowCopy copy, std::span<const Axis> axes) {
+  if (axes.empty()) {
+    batch_.push_back(copy);
+    return batching_ && batch_.size() < kLargestBatch ? absl::OkStatus() : Flush();
+  }
   const Axis& outer = axes.back();
   for (int64_t i = 0; i < outer.count; ++i, copy.from += outer.from, copy.to += outer.to) {
-    SK_RETURN_IF_ERROR(Repeat(device, copy, axes.first(axes.size() - 1)));
+    SK_RETURN_IF_ERROR(Repeat(copy, axes.first(axes.size() - 1)));
   }
   return absl::OkStatus();
 }
 
-}  // namespace
+absl::Status Copier::Flush() {
+  absl::Status status = batch_.empty() ? absl::OkStatus() : batch_device_->Enqueue(batch_);
+  batch_.clear();
+  return status;
+}
 
 absl::Status Copier::Enqueue(const Region& from, const Region& to) {
   Device* device = DeviceOf(from, to);
   if (std::ranges::find(busy_, device) == busy_.end()) busy_.push_back(device);
+  if (device != batch_device_) SK_RETURN_IF_ERROR(Flush());
+  batch_device_ = device;
   const Dims order = MemoryOrder(from.device != nullptr ? from : to);
   const Region source = Reordered(from, order);
   const Axes joined = JoinAxes(source.box.shape, source, Reordered(to, order));
@@ -91,7 +101,7 @@ absl::Status Copier::Enqueue(const Region& from, const Region& to) {
     copy.to_pitch = axes[0].to;
     axes = axes.subspan(1);
   }
-  return Repeat(*device, copy, axes);
+  return Repeat(copy, axes);
 }
 
 absl::Status Copier::CopyThroughHost(const Region& from, const Region& to) {
@@ -167,7 +177,7 @@ absl::Status Copier::CheckCasts(const Path* key, DType dtype) const {
 }
 
 absl::Status Copier::Finish() {
-  absl::Status status;
+  absl::Status status = Flush();
   for (Device* device : busy_) status.Update(device->Finish());
   busy_.clear();
   return status;

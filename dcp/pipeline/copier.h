@@ -3,10 +3,12 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
+#include "shardkeep/dcp/pipeline/device.h"
 #include "shardkeep/dcp/pipeline/region.h"
 #include "shardkeep/planner/path.h"
 
@@ -31,8 +33,8 @@ class CastWatch final : public Caster {
   mutable bool overflowed_ = false;
 };
 
-// Copies regions, for one worker thread. Copies that involve a GPU may be under way until Finish
-// returns or the copier is destroyed, and their memory must stay in place that long.
+// Copies regions, for one worker thread. Copies that involve a GPU may be under way, in any order,
+// until Finish returns or the copier is destroyed, and their memory must stay in place that long.
 //
 // No GPU kernels are used. What a GPU's copy engine cannot do well, which is casting, reordering
 // and reaching memory that is not pinned, is done on the host, in one more buffer.
@@ -54,6 +56,10 @@ class Copier {
   absl::Status Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
                       const Region& to);
 
+  // Hands later copies to the GPU one at a time, which is slower for small ones. Use it if their
+  // GPU memory may have been freed, which then gives an error and no crash.
+  void StopBatching() { batching_ = false; }
+
   // Waits until every GPU copy that this copier has started is done.
   absl::Status Finish();
 
@@ -64,11 +70,20 @@ class Copier {
  private:
   // Queues a copy on the GPU, as copies of rows. Both regions have the same box and dtype.
   absl::Status Enqueue(const Region& from, const Region& to);
+  // Repeats `copy` along `axes`, which are innermost first.
+  absl::Status Repeat(RowCopy copy, std::span<const Axis> axes);
+  // Hands `batch_` to its GPU.
+  absl::Status Flush();
   // Copies by way of `staging_`, where the CPU casts and reorders the elements.
   absl::Status CopyThroughHost(const Region& from, const Region& to);
 
   CastWatch caster_;
   std::unique_ptr<Buffer> staging_;
+  // The copies that `batch_device_` has not been given yet. A call to CUDA for each would take
+  // longer than the copy of a small tensor does.
+  std::vector<RowCopy> batch_;
+  Device* batch_device_ = nullptr;
+  bool batching_ = true;
   // The GPUs that Finish must wait for.
   absl::InlinedVector<Device*, 1> busy_;
 };

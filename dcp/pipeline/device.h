@@ -51,9 +51,10 @@ class Device {
   // The functions below may change the calling thread's current GPU, so only Shardkeep's own
   // threads may call them.
 
-  // Adds a copy to the queue. Its source and its target are each in this GPU's memory or in the
-  // host's.
-  virtual absl::Status Enqueue(const RowCopy& copy) = 0;
+  // Adds copies to the queue, which may run in any order among themselves. Each source and target
+  // is in this GPU's memory or in the host's. Only a single copy fails cleanly if its GPU memory
+  // has been freed.
+  virtual absl::Status Enqueue(std::span<const RowCopy> copies) = 0;
   // Sleeps until everything in the queue is done.
   virtual absl::Status Finish() = 0;
 

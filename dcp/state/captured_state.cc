@@ -272,6 +272,8 @@ std::unique_ptr<CapturedState::Output> CapturedState::Prepare(
         encoded->CopyTo(bytes, out);
         continue;
       }
+      // The trainer runs beside a deferred copy, and may free the tensor.
+      if (steady && region->device != nullptr) copier.StopBatching();
       const int64_t size = SizeOf(region->dtype);
       SK_RETURN_IF_ERROR(copier.Pack(*region, record->part == 0 ? record->box : region->box,
                                      {bytes.start / size, bytes.stop / size}, out, reuse));

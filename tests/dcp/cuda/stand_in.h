@@ -30,6 +30,8 @@ struct Counts {
   int64_t pageable_bytes = 0;
   // How often each GPU was made current, which makes a context on it.
   std::vector<int64_t> selections = std::vector<int64_t>(kGpus);
+  // The calls that have queued one copy, or a batch of copies.
+  int64_t copy_calls = 0;
   int64_t communicators = 0;
   int64_t aborts = 0;
   int64_t sent_bytes = 0;

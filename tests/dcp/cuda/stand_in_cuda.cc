@@ -344,6 +344,7 @@ cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t 
   if ((kind != cudaMemcpyDefault && !fits_kind) || std::min(dpitch, spitch) < width) {
     return Violate("a copy has a wrong kind or pitch");
   }
+  ++World::Get().counts.copy_calls;
   std::byte* to = Resolve(dst, (height - 1) * dpitch + width);
   const std::byte* from = Resolve(src, (height - 1) * spitch + width);
   if (to == nullptr || from == nullptr) return Violate("a copy runs over the end of an allocation");
@@ -361,5 +362,25 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
                             cudaStream_t stream) {
   return cudaMemcpy2DAsync(dst, count, src, count, count, 1, kind, stream);
 }
+
+cudaError_t cudaRuntimeGetVersion(int* runtimeVersion) {
+  return cudaDriverGetVersion(runtimeVersion);
+}
+
+#if CUDART_VERSION >= 13000
+// A batch promises no order, so it runs backwards.
+cudaError_t cudaMemcpyBatchAsync(void* const* dsts, const void* const* srcs, const size_t* sizes,
+                                 size_t count, cudaMemcpyAttributes* /*attrs*/,
+                                 size_t* /*attrsIdxs*/, size_t /*numAttrs*/, cudaStream_t stream) {
+  for (size_t i = count; i-- > 0;) {
+    const cudaError_t error =
+        cudaMemcpyAsync(dsts[i], srcs[i], sizes[i], cudaMemcpyDefault, stream);
+    if (error != cudaSuccess) return error;
+  }
+  const Lock lock = Enter();
+  World::Get().counts.copy_calls -= static_cast<int64_t>(count) - 1;
+  return cudaSuccess;
+}
+#endif
 
 // NOLINTEND(readability-identifier-naming)

@@ -157,6 +157,19 @@ TEST_CASE_METHOD(ThreeGpus, "Shardkeep's threads do not break the capture of a g
   CHECK(wrong == 0);
 }
 
+#if CUDART_VERSION >= 13000
+TEST_CASE("many small tensors are saved and loaded with few calls to CUDA") {
+  const TempFolder root;
+  GpuMemory gpu(0);
+  State state;
+  for (int i = 0; i < 500; ++i) state[i] = gpu.Zeros(100, DType::kFloat32);
+  const int64_t before = Count().copy_calls;
+  RequireOk(Save(state, root / "c").status());
+  RequireOk(Load(state, root / "c").status());
+  CHECK(Count().copy_calls - before == 2);
+}
+#endif
+
 TEST_CASE("a call on a stream that is capturing a graph is refused") {
   const TempFolder root;
   GpuMemory gpu(0);
