@@ -8,7 +8,15 @@ from pathlib import Path
 from helpers import ALLOW_ROOT
 
 SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/bin:/usr/bin:/bin"
-DROPPED = ("CC", "CXX", "CMAKE_PREFIX_PATH", "CONDA_PREFIX", "PYTHONPATH", "MKL_INTERFACE_LAYER")
+DROPPED = (
+    "PYTHONDONTWRITEBYTECODE",
+    "CC",
+    "CXX",
+    "CMAKE_PREFIX_PATH",
+    "CONDA_PREFIX",
+    "PYTHONPATH",
+    "MKL_INTERFACE_LAYER",
+)
 INSTALL = ("pip", "install", "--no-cache-dir", "--force-reinstall", "--no-deps")
 # Open MPI 4 has no other name than this for shared memory.
 MPIRUN = ("mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader")

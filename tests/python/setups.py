@@ -34,7 +34,8 @@ def llama(seed):
         num_attention_heads=12,
         use_cache=False,
     )
-    return LlamaForCausalLM(config).to(device())
+    model = LlamaForCausalLM(config)
+    return model.cuda() if device().type == "cuda" else model
 
 
 def distilgpt2(seed):

@@ -4,6 +4,7 @@ The pieces are tables, which have an entry for each parameter; the settings of e
 shared state, which belongs to no parameter. The optimizer's `adapter` and `load` use this module.
 """
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -178,7 +179,10 @@ class OptimizerTables:
         before = [settings_of(group) for group, _ in self.groups()]
         packed = self._main["param_groups"] if self.has_main else []
         groups = [own | old | new for own, old, new in zip(packed, before, settings, strict=True)]
-        self.inner.load_state_dict(self._state_dict(tables, groups, shared))
+        with warnings.catch_warnings():
+            # torch 2.16 warns of casts that are undone below, or by the optimizer's own code.
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+            self.inner.load_state_dict(self._state_dict(tables, groups, shared))
         for (group, _), old, new in zip(self.groups(), before, settings, strict=True):
             if self.inner is not self.optimizer:
                 group.update(new)
