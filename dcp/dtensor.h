@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/array.h"
@@ -35,9 +36,15 @@ class DTensor {
   const std::shared_ptr<const Array>& array() const { return array_; }
   const Sharding& sharding() const { return *sharding_; }
 
+  // Adds another local tensor, for a rank whose parts of the global tensor lie in separate memory.
+  // All parts must have one dtype, device and global shape, and none may be on a mesh.
+  void Add(DTensor part) { added_.push_back(std::move(part)); }
+  const std::vector<DTensor>& added() const { return added_; }
+
  private:
   std::shared_ptr<const Array> array_;
   std::shared_ptr<const Sharding> sharding_;
+  std::vector<DTensor> added_;
 };
 
 }  // namespace shardkeep

@@ -104,6 +104,10 @@ struct SaveOptions {
   // For SaveAsync: the most bytes that this rank's copy of the state may take. By default there is
   // no limit. What does not fit is written to storage before the tensors may change again.
   std::optional<int64_t> snapshot_memory;
+  // A function that rank 0 calls once the checkpoint is committed, and before the save ends on any
+  // rank. A background save calls it on its own thread. If the function fails, the save fails on
+  // all ranks, and the checkpoint stays. The function must make no collective call.
+  std::function<absl::Status()> on_committed;
   // Internal, for shardkeep.compat: also write a .metadata file, by which programs that were
   // written for torch.distributed.checkpoint recognise a finished checkpoint.
   bool as_dcp = false;

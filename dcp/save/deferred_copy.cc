@@ -54,8 +54,9 @@ absl::StatusOr<DeferredCopy> DeferredCopy::Make(CapturedState& captured) {
   for (FlatState* flat : states) {
     for (Leaf& leaf : flat->leaves) {
       if (leaf.regions.empty()) continue;
-      std::unique_ptr<Watch> watch =
-          stepped.contains(leaf.view.data) ? leaf.array->StartWatch() : nullptr;
+      std::unique_ptr<Watch> watch = stepped.contains(leaf.view.data) && leaf.further.empty()
+                                         ? leaf.array->StartWatch()
+                                         : nullptr;
       leaf.steady = watch != nullptr;
       if (leaf.steady) {
         deferred_copy.watched_.push_back({&leaf, flat->inside, std::move(watch), SampleOf(leaf)});

@@ -25,7 +25,9 @@ struct SaveCall {
                                         SharedSlot<PendingSave>* slot = nullptr);
   // Collective. Begins a save without a Checkpointer, into the folder `location`.
   static absl::StatusOr<SaveCall> Begin(const SaveOptions& options, const Location& location) {
-    return Begin(options, InFolder(location, {options.overwrite, options.as_dcp}));
+    return Begin(options, InFolder(location, {.overwrite = options.overwrite,
+                                              .as_dcp = options.as_dcp,
+                                              .on_committed = options.on_committed}));
   }
 
   // The caller's options. Begin fills in `comm` if it was null.

@@ -175,15 +175,12 @@ class Flattener {
 
     leaf.kind = EntryKind::kTensor;
     leaf.array = sharded != nullptr ? sharded->array().get() : plain->get();
-    if (leaf.array == nullptr) return absl::InvalidArgumentError("the tensor is null");
-    SK_ASSIGN_OR_RETURN(leaf.view, leaf.array->Open(context_.access));
+    SK_ASSIGN_OR_RETURN(leaf.view, ViewOf(leaf.array));
     const View& view = leaf.view;
-    if (context_.access == Access::kWrite && MayOverlap(view)) {
-      return absl::InvalidArgumentError("its elements share memory, as after expand(). Clone it");
-    }
     if (sharded != nullptr) {
       leaf.sharding = &sharded->sharding();
-      SK_RETURN_IF_ERROR(AddShards(leaf));
+      SK_RETURN_IF_ERROR(AddShards(*leaf.sharding, view, leaf));
+      SK_RETURN_IF_ERROR(AddFurtherParts(*sharded, leaf));
     } else {
       SK_RETURN_IF_ERROR(CheckShape(view.shape));
       if (Volume(view.shape) > 0) {
@@ -195,10 +192,36 @@ class Flattener {
     return absl::OkStatus();
   }
 
-  absl::Status AddShards(Leaf& leaf) const {
-    const View& view = leaf.view;
-    SK_ASSIGN_OR_RETURN(auto parts, leaf.sharding->Parts(context_.rank, view.shape, view.strides));
-    if (const MeshLayout* layout = leaf.sharding->mesh_layout();
+  absl::StatusOr<View> ViewOf(const Array* array) const {
+    if (array == nullptr) return absl::InvalidArgumentError("the tensor is null");
+    SK_ASSIGN_OR_RETURN(View view, array->Open(context_.access));
+    if (context_.access == Access::kWrite && MayOverlap(view)) {
+      return absl::InvalidArgumentError("its elements share memory, as after expand(). Clone it");
+    }
+    return view;
+  }
+
+  absl::Status AddFurtherParts(const DTensor& tensor, Leaf& leaf) const {
+    for (const DTensor& part : tensor.added()) {
+      const Array* array = part.array().get();
+      SK_ASSIGN_OR_RETURN(View view, ViewOf(array));
+      if (view.dtype != leaf.view.dtype || view.device != leaf.view.device ||
+          part.sharding().shape() != leaf.shape()) {
+        return absl::InvalidArgumentError("its parts differ in dtype, device or whole shape");
+      }
+      if (part.sharding().mesh_layout() != nullptr || leaf.sharding->mesh_layout() != nullptr) {
+        return absl::InvalidArgumentError("a tensor on a mesh cannot have further parts");
+      }
+      SK_RETURN_IF_ERROR(AddShards(part.sharding(), view, leaf));
+      leaf.further.emplace_back(array, std::move(view));
+      SK_RETURN_IF_ERROR(AddFurtherParts(part, leaf));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddShards(const Sharding& sharding, const View& view, Leaf& leaf) const {
+    SK_ASSIGN_OR_RETURN(auto parts, sharding.Parts(context_.rank, view.shape, view.strides));
+    if (const MeshLayout* layout = sharding.mesh_layout();
         layout != nullptr && layout->mesh.highest_rank() >= context_.world_size) {
       return absl::InvalidArgumentError(
           absl::StrCat("its mesh has rank ", layout->mesh.highest_rank(),

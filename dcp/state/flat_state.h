@@ -26,6 +26,8 @@ struct Leaf {
   // The sharding of a DTensor, or null for a whole tensor.
   const Sharding* sharding = nullptr;
   View view;
+  // The local tensors that DTensor::Add has added to the first.
+  std::vector<std::pair<const Array*, View>> further;
   // The non-empty boxes that this rank holds.
   absl::InlinedVector<Region, 1> regions;
   // The position of the first leaf that is the same tensor, as tied weights are, or -1 if this leaf
@@ -37,6 +39,11 @@ struct Leaf {
   // Whether a stateful object that holds the leaf lists it in Remarks::buffers.
   bool is_buffer = false;
 
+  // Appends each of the leaf's local tensors to `arrays`.
+  void ListArrays(std::vector<const Array*>& arrays) const {
+    arrays.push_back(array);
+    for (const auto& part : further) arrays.push_back(part.first);
+  }
   // Returns the shape of the whole tensor.
   const Dims& shape() const { return sharding != nullptr ? sharding->shape() : view.shape; }
 };

@@ -104,6 +104,9 @@ SaveOptions Arguments::ForSave(bool in_background) {
   Take("overwrite", options.overwrite);
   Take("max_file_size", options.max_file_size);
   Take("_as_dcp", options.as_dcp);
+  if (const Held then = Take<Held>("on_committed")) {
+    options.on_committed = [then] { return InPython([&] { (*then)(); }); };
+  }
   if (in_background) {
     Take("deferred", options.deferred);
     Take("snapshot_memory", options.snapshot_memory);

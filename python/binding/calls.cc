@@ -10,6 +10,7 @@
 #include "shardkeep/dcp/export/selection.h"
 #include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/transfer.h"
+#include "shardkeep/storage/run/open_checkpoint.h"
 
 namespace shardkeep::python {
 namespace {
@@ -92,6 +93,13 @@ py::object PyDiff(py::handle call, const py::dict& given) {
   return ReportOf(Check(Released([&] { return Diff(first, second, options); })));
 }
 
+py::object PyInspect(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto path = arguments.Take<Location>("path", "");
+  Check(arguments.Finish());
+  return ReportOf(Check(Released([&] { return OpenCheckpoint(path); }))->catalog());
+}
+
 py::object PyListCheckpoints(py::handle call, const py::dict& given) {
   Arguments arguments(call, given);
   const auto root = arguments.Take<Location>("root", "");
@@ -168,6 +176,7 @@ void DefineCalls(py::module_& module) {
   module.def("read", PyRead);
   module.def("export", PyExport);
   module.def("convert", PyConvert);
+  module.def("inspect", PyInspect);
   module.def("verify", PyVerify);
   module.def("diff", PyDiff);
   module.def("list_checkpoints", PyListCheckpoints);

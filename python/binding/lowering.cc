@@ -133,6 +133,19 @@ class Lowering {
       if (live[3].is_none()) return array;
       return DTensor(std::move(array), live[3].cast<Sharding>());
     }
+    if (kind == "parts") {
+      std::optional<DTensor> joined;
+      for (const py::handle item : live[1]) {
+        const auto part = item.cast<py::tuple>();
+        DTensor tensor(Keep(part[1], part[2]), part[3].cast<Sharding>());
+        if (joined) {
+          joined->Add(std::move(tensor));
+        } else {
+          joined = std::move(tensor);
+        }
+      }
+      return joined;
+    }
     // A mapping of plain values is one value, which keeps its type.
     const size_t earlier_loans = converter_.loans_.size();
     std::optional<State> map = VisitMap(live[1], slot);

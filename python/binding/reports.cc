@@ -51,6 +51,24 @@ py::object InfoOf(const CheckpointInfo& info) {
       "parent"_a = TextOrNone(info.parent), "time"_a = info.time, **FieldsOf(info.label));
 }
 
+py::tuple TupleOf(const Dims& dims) { return py::cast(std::vector(dims.begin(), dims.end())); }
+
+py::object InfoOf(const Entry& entry) {
+  py::list path;
+  for (const Key& key : entry.path) path.append(KeyOf(key));
+  const py::object make = Class("KeyInfo");
+  const py::str key = Text(Dotted(entry.path));
+  if (entry.kind != EntryKind::kTensor) {
+    return make(key, py::tuple(path), entry.kind == EntryKind::kValue ? "value" : "per_rank",
+                py::none(), py::none(), py::list());
+  }
+  py::list blocks;
+  for (const Piece& piece : PiecesToRead(entry, 0, Box::Whole(entry.shape))) {
+    blocks.append(py::make_tuple(TupleOf(piece.box.offset), TupleOf(piece.box.shape)));
+  }
+  return make(key, py::tuple(path), "tensor", ToString(entry.dtype), TupleOf(entry.shape), blocks);
+}
+
 }  // namespace
 
 py::object ReportOf(const SaveReport& report) {
@@ -82,6 +100,12 @@ py::object ReportOf(const Label& label) { return Class("Label")(**FieldsOf(label
 py::list ReportOf(const std::vector<CheckpointInfo>& infos) {
   py::list list;
   for (const CheckpointInfo& info : infos) list.append(InfoOf(info));
+  return list;
+}
+
+py::list ReportOf(const Catalog& catalog) {
+  py::list list;
+  for (const Entry& entry : catalog.entries) list.append(InfoOf(entry));
   return list;
 }
 

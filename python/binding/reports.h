@@ -5,6 +5,7 @@
 #include "shardkeep/binding/bridge.h"
 #include "shardkeep/dcp/checkpointer.h"
 #include "shardkeep/dcp/tools.h"
+#include "shardkeep/planner/catalog.h"
 
 namespace shardkeep::python {
 
@@ -15,6 +16,7 @@ py::object ReportOf(const LoadReport& report, py::handle call);
 py::object ReportOf(const ResumeResult& result, py::handle call);
 py::object ReportOf(const Label& label);
 py::list ReportOf(const std::vector<CheckpointInfo>& infos);
+py::list ReportOf(const Catalog& catalog);
 py::object ReportOf(const VerifyReport& report);
 py::object ReportOf(const DiffReport& report);
 

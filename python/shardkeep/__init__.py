@@ -11,8 +11,8 @@ looks after all the checkpoints of a training run.
 Most calls are collective: every rank makes them, in the same order, and they succeed or fail on all
 ranks alike. Each call's help says whether it is collective. Errors are subclasses of `Error`.
 
-Without torch, only `read`, `convert`, `verify`, `diff`, `list_checkpoints` and `prune` are there,
-with the classes that they take and return. `read` then gives NumPy arrays.
+Without torch, only `read`, `inspect`, `convert`, `verify`, `diff`, `list_checkpoints` and `prune`
+are there, with the classes that they take and return. `read` then gives NumPy arrays.
 """
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -37,6 +37,7 @@ from shardkeep._reports import (
     CheckpointInfo,
     Difference,
     DiffReport,
+    KeyInfo,
     Label,
     LoadReport,
     Mismatch,
@@ -47,7 +48,7 @@ from shardkeep._reports import (
 )
 from shardkeep._state.markers import PerRank
 from shardkeep._stores import Location, S3Store
-from shardkeep._tools import convert, diff, list_checkpoints, prune, read, verify
+from shardkeep._tools import convert, diff, inspect, list_checkpoints, prune, read, verify
 from shardkeep._values.codec import Opaque
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "Error",
     "ExistsError",
     "ExportRules",
+    "KeyInfo",
     "Label",
     "LoadReport",
     "LoadRules",
@@ -93,6 +95,7 @@ __all__ = [
     "export",
     "finish_saves",
     "gather",
+    "inspect",
     "list_checkpoints",
     "load",
     "preemption_signal",

@@ -14,12 +14,12 @@ from shardkeep._dispatch import open_call
 from shardkeep._errors import in_engine
 from shardkeep._extension import core
 from shardkeep._options import (
-    BackgroundOptions,
+    AsyncSaveOptions,
     ExportOptions,
     GatherOptions,
     LoadOptions,
     Path,
-    SaveOptions,
+    SingleSaveOptions,
     documents,
 )
 from shardkeep._ranks import ranks_of
@@ -61,9 +61,9 @@ class SaveHandle:
             return self._save.result()
 
 
-@documents(SaveOptions)
+@documents(SingleSaveOptions)
 def save(
-    state: Any, path: Path, *, overwrite: bool = False, **options: Unpack[SaveOptions]
+    state: Any, path: Path, *, overwrite: bool = False, **options: Unpack[SingleSaveOptions]
 ) -> SaveReport:
     """Saves the states of all ranks as one checkpoint. Every rank must make the call.
 
@@ -92,9 +92,9 @@ def save(
         return core.save(call, state, given)
 
 
-@documents(BackgroundOptions)
+@documents(AsyncSaveOptions)
 def async_save(
-    state: Any, path: Path, *, overwrite: bool = False, **options: Unpack[BackgroundOptions]
+    state: Any, path: Path, *, overwrite: bool = False, **options: Unpack[AsyncSaveOptions]
 ) -> SaveHandle:
     """Starts a save in the background. Every rank must make the call.
 

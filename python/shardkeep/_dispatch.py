@@ -50,9 +50,7 @@ class Call(CallContext):
         """Removes from `options` the keywords that only Python acts on, such as `device`."""
         super().__init__(ranks, options, options.pop("device", None) if loads else None)
         self._state = state
-        # Set by shardkeep.compat. An optimizer whose model is not in the state is then saved as its
-        # own state_dict, by parameter position, instead of being refused.
-        self._by_position = options.pop("_by_position", False)
+        self._by_position = state is not None and options.pop("by_position", False)
         # The Model of each module, by the module's id, so that each module is inspected once.
         self._models: dict[int, Model] = {}
         # The models met so far, with their dotted names in the state. An optimizer looks up the
@@ -111,6 +109,7 @@ class Call(CallContext):
 
         The answer is one of:
             ("tensor", local, owner, sharding): a tensor or a shard. The last two may be None.
+            ("parts", answers): several shards, each as the answer above.
             ("object", adapter): a live object.
             ("map", entries): a container, to be walked like a dict.
             ("per_rank",): a PerRank, which the extension then passes to `open_per_rank`.
@@ -120,6 +119,8 @@ class Call(CallContext):
             self.values.meet(value)
         if is_sharded_tensor(value):
             value = from_sharded_tensor(value)
+        if isinstance(value, Sharded) and value._parts:
+            return "parts", [self.live(part, name, loads) for part in value._parts]
         if isinstance(value, Sharded):
             if (local := unwrap(value.local)) is None:
                 raise UnsupportedError(f"`Sharded` cannot hold a {type_name(value.local)}")

@@ -154,7 +154,7 @@ class GatherOptions(_Differing, _ReplicaOptions, total=False):
 
 
 class SaveOptions(_ReplicaOptions, total=False):
-    """The keywords of `save`.
+    """The keywords of every save.
 
     Keys:
         max_file_size (default 16 GiB): A rank starts another file rather than pass this many bytes.
@@ -164,7 +164,7 @@ class SaveOptions(_ReplicaOptions, total=False):
 
 
 class BackgroundOptions(SaveOptions, total=False):
-    """The keywords of `async_save` and of a Checkpointer.
+    """The keywords of a Checkpointer, which `async_save` has too.
 
     Keys:
         deferred (default False): Return from a background save before the optimizers' parameters
@@ -177,6 +177,35 @@ class BackgroundOptions(SaveOptions, total=False):
 
     deferred: bool
     snapshot_memory: int | None
+
+
+class _Positions(TypedDict, total=False):
+    """The keyword for optimizers whose parameters have no names.
+
+    Keys:
+        by_position (default False): Take an optimizer whose model is not in the state as its own
+            `state_dict`, which numbers the parameters, instead of refusing it. All ranks must then
+            list the same parameters in the same order.
+    """
+
+    by_position: bool
+
+
+class SingleSaveOptions(_Positions, SaveOptions, total=False):
+    """The keywords of `save`.
+
+    Keys:
+        on_committed (default None): A function without arguments, which rank 0 calls once the
+            checkpoint is committed and before the save ends on any rank. A background save calls it
+            on its own thread. If it raises, the save fails on all ranks, and the checkpoint stays.
+            It must make no collective call.
+    """
+
+    on_committed: Callable[[], object] | None
+
+
+class AsyncSaveOptions(SingleSaveOptions, BackgroundOptions, total=False):
+    """The keywords of `async_save`."""
 
 
 class _Selection(_Differing, total=False):
@@ -255,7 +284,7 @@ class ResumeOptions(LoadRules, _Device, _Pickle, total=False):
     """The keywords of `Checkpointer.resume`."""
 
 
-class LoadOptions(LoadRules, _Device, CollectiveOptions, total=False):
+class LoadOptions(LoadRules, _Device, _Positions, CollectiveOptions, total=False):
     """The keywords of `load`, `scatter` and `reshard`."""
 
 
@@ -301,7 +330,7 @@ class ExportRules(_Conversion, total=False):
     format: Format
 
 
-class ExportOptions(_Output, _ReplicaOptions, total=False):
+class ExportOptions(_Output, _Positions, _ReplicaOptions, total=False):
     """The keywords of `export`."""
 
 

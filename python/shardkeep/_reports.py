@@ -163,6 +163,26 @@ class CheckpointInfo(Label):
     time: int
 
 
+class KeyInfo(NamedTuple):
+    """One saved key, as `inspect` lists it.
+
+    Attributes:
+        key: The dotted name.
+        path: The steps from the root to the key: names, integer keys and positions in lists.
+        kind: "tensor", "value" for a plain value, or "per_rank" for what a PerRank held.
+        dtype: torch's name for a tensor's dtype, such as "float32". None for other kinds.
+        shape: A tensor's whole shape. None for other kinds.
+        blocks: The (offset, shape) of each block in which a tensor is stored.
+    """
+
+    key: str
+    path: tuple[str | int, ...]
+    kind: Literal["tensor", "value", "per_rank"]
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    blocks: list[tuple[tuple[int, ...], tuple[int, ...]]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
     """The result of `verify`.

@@ -1,4 +1,4 @@
-"""The public calls that read, convert, check, compare, list and prune checkpoints.
+"""The public calls that read, inspect, convert, check, compare, list and prune checkpoints.
 
 These calls have no live state, and work without torch.
 """
@@ -21,7 +21,7 @@ from shardkeep._options import (
     documents,
 )
 from shardkeep._ranks import ALONE, Ranks, ranks_of
-from shardkeep._reports import CheckpointInfo, DiffReport, SaveReport, VerifyReport
+from shardkeep._reports import CheckpointInfo, DiffReport, KeyInfo, SaveReport, VerifyReport
 from shardkeep._state.basic_call import BasicCall
 
 
@@ -55,6 +55,24 @@ def read(
     given = dict(options, path=path, keys=keys)
     with _open_call(given, ranks_of(ALONE)) as call:
         return core.read(call, given)
+
+
+def inspect(path: Path) -> list[KeyInfo]:
+    """Lists the keys of a checkpoint, and reads no tensor. This process makes the call alone.
+
+    Args:
+        path: Any checkpoint that `load` takes.
+
+    Returns:
+        A KeyInfo for each tensor and each plain value.
+
+    Raises:
+        NotFoundError: There is no finished checkpoint at `path`.
+        CorruptError: The checkpoint's index is damaged.
+    """
+    given = {"path": path}
+    with _open_call(given, ranks_of(ALONE)) as call:
+        return core.inspect(call, given)
 
 
 @documents(ConvertOptions)

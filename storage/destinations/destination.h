@@ -3,6 +3,7 @@
 // storage/native/commit.h. InFolder, InRun and AsExport make the three kinds.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -57,6 +58,8 @@ struct FolderRules {
   // Whether the conversion in place changes only the layout, and so may replace a checkpoint of a
   // run.
   bool lossless = false;
+  // The last step of the commit, or null.
+  std::function<absl::Status()> on_committed;
 };
 
 // Returns the destination for a native checkpoint that has `folder` to itself.

@@ -51,7 +51,8 @@ class FolderDestination final : public Destination {
         if_exists_(rules.overwrite ? IfExists::kReplace : IfExists::kFail),
         in_place_(rules.in_place),
         lossless_(rules.lossless),
-        as_dcp_(rules.as_dcp) {}
+        as_dcp_(rules.as_dcp),
+        on_committed_(rules.on_committed) {}
 
   absl::StatusOr<NamedValues> Terms() const override {
     SK_ASSIGN_OR_RETURN(const std::string path, folder_.Spelling());
@@ -120,7 +121,8 @@ class FolderDestination final : public Destination {
                                       Printable(*foreign_),
                                       ") stays, and other tools will go on reading that"));
     }
-    return absl::OkStatus();
+    if (!on_committed_) return absl::OkStatus();
+    return Within("the checkpoint is saved, but `on_committed` failed", on_committed_());
   }
 
   // A failure to clear up is ignored: the save's own error is the one to report, and the next save
@@ -169,6 +171,7 @@ class FolderDestination final : public Destination {
   bool in_place_;
   bool lossless_;
   bool as_dcp_;
+  std::function<absl::Status()> on_committed_;
   // The ids of the saves that had files in the folder when Check listed it.
   std::set<uint64_t> earlier_;
   // The files of a DCP checkpoint that the save replaces, except its .metadata.

@@ -1,5 +1,6 @@
 """Background saves and the Checkpointer."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -263,3 +264,20 @@ def test_progress_is_told(path):
     seen = []
     sk.save({"w": counting(1 << 22)}, path, on_progress=lambda *counts: seen.append(counts))
     assert seen[-1][0] == seen[-1][1] >= 1 << 24
+
+
+@pytest.mark.parametrize("background", [False, True])
+@on_ranks(2)
+def test_on_committed_runs_on_rank_0_before_the_save_ends(tmp_path, background):
+    def save(path, on_committed):
+        state = {"w": counting(3)}
+        if background:
+            return sk.async_save(state, path, on_committed=on_committed).result()
+        return sk.save(state, path, on_committed=on_committed)
+
+    save(tmp_path / "draft", lambda: (tmp_path / "draft").rename(tmp_path / "final"))
+    assert sk.read(tmp_path / "final")["w"].tolist() == [0, 1, 2]
+    warning = warns_on_rank_0("division") if background else contextlib.nullcontext()
+    with warning, pytest.raises(sk.Error, match=r"`on_committed` failed.*division"):
+        save(tmp_path / "stays", lambda: 1 / 0)
+    assert not sk.verify(tmp_path / "stays").damage

@@ -72,3 +72,19 @@ def test_the_tensors_that_a_read_or_a_gather_makes_are_ordinary_and_are_freed(pa
         del made
         gc.collect()
         assert [storage.expired() for storage in storages] == [True] * len(state)
+
+
+@pytest.mark.parametrize("name", ["native", "file.pt"])
+def test_inspect_lists_the_keys(tmp_path, name):
+    halves = [sk.Sharded(counting(2, 3), (4, 3), (row, 0)) for row in (0, 2)]
+    sk.save({"a": {7: [sk.Sharded.join(halves)]}, "step": 1}, tmp_path / "native")
+    blocks = [((0, 0), (2, 3)), ((2, 0), (2, 3))]
+    if name != "native":
+        torch.save(sk.read(tmp_path / "native"), tmp_path / name)
+        blocks = [((0, 0), (4, 3))]
+    assert sk.inspect(tmp_path / name) == [
+        sk.KeyInfo("a.7.0", ("a", 7, 0), "tensor", "float32", (4, 3), blocks),
+        sk.KeyInfo("step", ("step",), "value", None, None, []),
+    ]
+    with pytest.raises(sk.NotFoundError):
+        sk.inspect(tmp_path / "absent")

@@ -148,7 +148,7 @@ class Matcher {
                                                        Quoted(NameOf(leaf)), ", which is ",
                                                        KindOf(leaf)));
       }
-      context_.plan.targets.push_back(leaf.array);
+      leaf.ListArrays(context_.plan.targets);
       for (const Region& region : leaf.regions) {
         context_.plan.copies.push_back({given->regions[0], region, &leaf.path});
       }
@@ -229,7 +229,7 @@ class Matcher {
     const Leaf& leaf = flat_.leaves[i];
     LoadPlan& plan = context_.plan;
     std::optional<LeafRef>& tied_ref = TiedRefOf(i);
-    plan.targets.push_back(leaf.array);
+    leaf.ListArrays(plan.targets);
     const auto fill = [&](const Region& region) {
       if (!tied_ref)
         return stored.Request(region, IsReplicated(leaf, context_.world_size), plan.requests);

@@ -6,6 +6,7 @@ They only hold their arguments. `_dispatch` acts on them when a save or a load m
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from shardkeep._errors import ArgumentError
 from shardkeep._extension import HAS_TORCH, core
 from shardkeep._introspection import SCALARS, is_dtensor, is_stateful, leaves
 
@@ -53,7 +54,7 @@ class Sharded:
 
     For example, the rank with rows 4 to 7 of an [8, 3] matrix has `Sharded(rows, (8, 3), (4, 0))`.
     In a save, the ranks' parts must cover the whole tensor, and may overlap only by being the same
-    box. `Sharded.flat` and `Sharded.ranges` describe parts that are not one box.
+    box. `Sharded.flat`, `Sharded.ranges` and `Sharded.join` describe parts that are not one box.
 
     Args:
         local: This rank's tensor. A load fills it in place, and it stays in the attribute `local`.
@@ -103,12 +104,32 @@ class Sharded:
         sharding = core.Sharding.ranges(list(shape), dim, list(ranges))
         return cls.__new__(cls)._set(local, shape, sharding)
 
+    @classmethod
+    def join(cls, parts: Iterable["Sharded"]) -> "Sharded":
+        """Marks several separate tensors of this rank as parts of one, such as stacked layers.
+
+        Args:
+            parts: At least one Sharded, all with the same `shape`, dtype and device. A load fills
+                each part's own `local`.
+        """
+        singles = [single for part in parts for single in part._parts or [part]]
+        if not singles:
+            raise ArgumentError("`Sharded.join` needs at least one part")
+        first = singles[0]
+        if len(singles) == 1:
+            return first
+        joined = cls.__new__(cls)._set(first.local, first.shape, first._sharding)
+        joined._parts = singles
+        return joined
+
     def _set(
         self, local: "torch.Tensor", shape: Sequence[int], sharding: core.Sharding
     ) -> "Sharded":
         self.local = local
         self.shape = torch.Size(shape)
         self._sharding = sharding
+        # What `join` was given, which then stands in for `local` and `_sharding`.
+        self._parts: list[Sharded] = []
         # The parameter that `local` is a detached view of, if any. Training changes that
         # parameter's version counter, so the engine watches it too.
         self._owner: torch.Tensor | None = None

@@ -225,3 +225,22 @@ def test_factored_optimizer_state_is_sharded_too(path):
     assert optimizer.state[model[0].weight]["row_var"].to_local().shape == (2, 1)
     if (full := sk.gather(state)) is not None:
         assert_same(full, sk.read(path))
+
+
+@on_ranks(2)
+def test_separate_tensors_are_saved_and_loaded_as_parts_of_one(path):
+    def layers(whole, numbers):
+        return [sk.Sharded(whole[n : n + 1].clone(), whole.shape, (n, 0, 0)) for n in numbers]
+
+    whole, rank = counting(5, 3, 2), dist.get_rank()
+    sk.async_save({"w": sk.Sharded.join(layers(whole, range(rank, 5, 2)))}, path).result()
+    assert torch.equal(sk.read(path)["w"], whole)
+    wanted = [4, rank, 4]
+    for mode in "direct", "exchange":
+        parts = layers(whole * 0, wanted)
+        versions = [part.local._version for part in parts]
+        sk.load({"w": sk.Sharded.join(parts)}, path, mode=mode)
+        assert torch.equal(torch.cat([part.local for part in parts]), whole[wanted])
+        assert all(part.local._version > old for part, old in zip(parts, versions, strict=True))
+    with pytest.raises(sk.ArgumentError, match="its parts differ"):
+        sk.load({"w": sk.Sharded.join(layers(whole, [0]) + layers(whole.half(), [1]))}, path)
