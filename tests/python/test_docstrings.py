@@ -18,7 +18,9 @@ def public_callables():
         for member in vars(owner) if inspect.isclass(owner) else ():
             if not member.startswith("_") and inspect.isroutine(getattr(owner, member)):
                 found[f"{name}.{member}"] = getattr(owner, member)
-    return found | {f"compat.{name}": getattr(compat, name) for name in compat.__all__}
+    # The names that `compat` only forwards are torch's own.
+    own = {name: vars(compat).get(name) for name in compat.__all__}
+    return found | {f"compat.{name}": thing for name, thing in own.items() if callable(thing)}
 
 
 PUBLIC = public_callables()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -85,7 +86,7 @@ def test_process_group_and_no_dist(path):
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore::FutureWarning")
 @pytest.mark.parametrize("package", [stock, dcp], ids=["stock", "ours"])
 def test_it_behaves_as_dcp_does(path, package):
-    failure = (sk.Error, stock.CheckpointException)
+    failure = stock.CheckpointException
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     package.save({"model": model, "optim": optimizer, "n": 4}, checkpoint_id=str(path))
@@ -119,26 +120,6 @@ def test_it_behaves_as_dcp_does(path, package):
     stager.close()
 
 
-class OwnPlanner(stock.DefaultSavePlanner):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("name", "make"),
-    [
-        ("planner", lambda path: OwnPlanner()),
-        ("use_collectives", lambda path: False),
-        ("async_stager", lambda path: object()),
-        ("storage_writer", lambda path: stock.HuggingFaceStorageWriter(str(path))),
-        ("storage_writer", lambda path: stock.FileSystemWriter(path, _extensions=[object()])),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(path, name, make):
-    with pytest.raises(sk.UnsupportedError, match=f"`{name}"):
-        dcp.async_save({"n": 1}, checkpoint_id=path, **{name: make(path)})
-    assert not path.exists()
-
-
 def test_a_failure_is_the_futures_and_else_the_exits(tmp_path):
     source = """
         import resource
@@ -151,3 +132,12 @@ def test_a_failure_is_the_futures_and_else_the_exits(tmp_path):
     result = run_program(tmp_path, source, tmp_path, status=1)
     assert "/asked" in result.stdout
     assert "/forgotten" in result.stderr.splitlines()[-1]
+
+
+@on_ranks(2)
+def test_a_save_needs_no_gloo(path):
+    group = dist.new_group([0, 1])
+    with mock.patch("shardkeep._ranks.GlooLink") as link:
+        dcp.save({"w": counting(2)}, checkpoint_id=path, process_group=group)
+        dcp.async_save({"w": counting(2)}, checkpoint_id=path, process_group=group).result()
+    link.assert_not_called()
