@@ -33,7 +33,8 @@ def use_the_others():
     grpc.server(None).stop(None)
     assert pyarrow.table({"a": [1, 2]}).group_by("a").aggregate([]).num_rows == 2
     awscrt.io.ClientTlsContext(awscrt.io.TlsContextOptions())
-    boto3.client("s3").put_object(Bucket="checkpoints", Key="other", Body=b"x", ChecksumAlgorithm="CRC32C")
+    s3 = boto3.client("s3")
+    s3.put_object(Bucket="checkpoints", Key="other", Body=b"x", ChecksumAlgorithm="CRC32C")
 
 use_the_others()
 sk.async_save({"w": torch.arange(9)}, "s3://checkpoints/beside", overwrite=True).result()

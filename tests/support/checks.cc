@@ -1,6 +1,9 @@
 #include "support/checks.h"
 
+#include <ftw.h>
+
 #include <algorithm>
+#include <cstdio>
 #include <fstream>
 #include <iterator>
 
@@ -29,8 +32,11 @@ TempFolder::TempFolder() : path_(fs::temp_directory_path() / ("shardkeep-" + IdT
 }
 
 TempFolder::~TempFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  // pip's LibTorch 2.11 exports a std::filesystem::remove_all of its own, which crashes.
+  const auto remove = [](const char* path, const struct stat*, int, FTW*) {
+    return ::remove(path);
+  };
+  ::nftw(path_.c_str(), remove, 16, FTW_DEPTH | FTW_PHYS);
 }
 
 std::string FileContents(const std::string& path) {

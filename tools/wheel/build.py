@@ -1,6 +1,6 @@
 """Makes the manylinux wheel. `./dev wheel` runs this file in the environment beside it.
 
-The wheel has one extension module for each Python. pip builds a wheel for each, and they are merged.
+The wheel has one extension module for each Python. pip builds a wheel for each, to be merged.
 """
 
 import argparse
