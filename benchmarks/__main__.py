@@ -2,7 +2,8 @@
 (of a save in the background), replicated (save and stall, with dense whole on every rank),
 transfers (gather and scatter), modes (of a load), python (save, load and stall from there), formats
 (on a folder of DCP), s3, memory, growth, convert (its memory), plan, runs (a save into a long run).
-With no name, runs them all. With --device cuda there is also gpu (staging, beside bare copies)."""
+With no name, runs them all. With --device cuda there is also gpu (staging, beside bare copies).
+frameworks (the plug-ins' stalls) installs further packages, and runs only if it is named."""
 
 import argparse
 import json
@@ -16,6 +17,7 @@ from benchmarks import (
     chart,
     conversion,
     formats,
+    frameworks,
     from_python,
     gpu,
     growth,
@@ -51,7 +53,7 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("names", nargs="*", choices=NAMES)
+    parser.add_argument("names", nargs="*", choices=(*NAMES, "frameworks"))
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--output", type=Path, help="also write the JSON to this file")
     parser.add_argument("--chart", type=Path, help="draw dense, many and tmpfs: FILE.svg or .png")
@@ -128,6 +130,9 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
     if name == "replicated":
         result = replicated.measure(WORKLOADS["dense"](), setup, arguments.repeats, folder)
         return result, replicated.describe(result)
+    if name == "frameworks":
+        result = frameworks.measure(setup, arguments.repeats, folder)
+        return result, frameworks.describe(result)
     if name == "memory":
         result = memory.measure(setup, folder)
         return result, memory.describe(result)

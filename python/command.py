@@ -4,11 +4,10 @@
 The program cannot lie in bin/ itself, where it would not find the libraries that the wheel brings.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` takes longer to import than all else.
 import os
 import sys
 from importlib.machinery import PathFinder
-
-import _signal  # type: ignore[import-not-found]  # `signal` takes longer to import than all else.
 
 package = PathFinder.find_spec("shardkeep")
 if package is None or package.origin is None:

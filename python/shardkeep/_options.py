@@ -163,8 +163,8 @@ class SaveOptions(_ReplicaOptions, total=False):
     max_file_size: int
 
 
-class BackgroundOptions(SaveOptions, total=False):
-    """The keywords of a Checkpointer, which `async_save` has too.
+class _Background(TypedDict, total=False):
+    """The keywords of every save in the background.
 
     Keys:
         deferred (default False): Return from a background save before the optimizers' parameters
@@ -177,6 +177,10 @@ class BackgroundOptions(SaveOptions, total=False):
 
     deferred: bool
     snapshot_memory: int | None
+
+
+class BackgroundOptions(_Background, SaveOptions, total=False):
+    """The keywords of a Checkpointer."""
 
 
 class _Positions(TypedDict, total=False):
@@ -204,7 +208,7 @@ class SingleSaveOptions(_Positions, SaveOptions, total=False):
     on_committed: Callable[[], object] | None
 
 
-class AsyncSaveOptions(SingleSaveOptions, BackgroundOptions, total=False):
+class AsyncSaveOptions(_Background, SingleSaveOptions, total=False):
     """The keywords of `async_save`."""
 
 

@@ -117,7 +117,6 @@ def take_a_gpu():
 
 def serve(address, backend):
     import torch.distributed as dist
-    import torch.distributed.optim  # Its import warns in torch 2.5, whatever the filters say.
 
     import shardkeep as sk
 

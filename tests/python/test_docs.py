@@ -60,6 +60,10 @@ RUN_BY = {
     "docs/tutorial.md console": "this file",
     "docs/tutorial.md python": "this file",
     "docs/tutorial.md sh": "package",
+} | {
+    f"docs/{framework}.md {kind}": "frameworks/test_examples.py"
+    for framework in ("accelerate", "fabric", "lightning", "megatron", "torchtitan", "transformers")
+    for kind in ("diff", "sh")
 }
 
 SRUN = """#!/bin/bash
