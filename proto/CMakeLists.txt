@@ -14,9 +14,10 @@ list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE inputs)
 list(TRANSFORM schemas PREPEND ${folder}/ OUTPUT_VARIABLE stems)
 list(TRANSFORM stems APPEND .pb.cc OUTPUT_VARIABLE sources)
 list(TRANSFORM stems APPEND .pb.h OUTPUT_VARIABLE headers)
+# Nothing uses reflection, and a static link of the lite runtime leaves it out.
 add_custom_command(
   OUTPUT ${sources} ${headers}
-  COMMAND protobuf::protoc --cpp_out=${folder} ${inputs}
+  COMMAND protobuf::protoc --cpp_out=lite:${folder} ${inputs}
   DEPENDS ${inputs}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
