@@ -3,6 +3,7 @@
 from shardkeep.accelerate import Accelerator
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -14,9 +15,9 @@ import accelerate
 from accelerate.checkpointing import load_accelerator_state, save_accelerator_state
 
 import shardkeep as sk
-from shardkeep._plugins import folders, job
+from shardkeep._plugins import folders, job, loads
 from shardkeep._plugins.saves import Saves
-from shardkeep._plugins.switches import allows_pickle, wants_stock_saves
+from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["Accelerator"]
 
@@ -34,6 +35,11 @@ def _number_of(folder: Path) -> int:
 def _is_finished(folder: Path) -> bool:
     """The stock class writes its generator states after the weights and the optimizers."""
     return folders.is_native(folder) or (folder / "random_states_0.pkl").exists()
+
+
+def _is_for_shardkeep(folder: Path) -> bool:
+    """Whether Shardkeep is to load the folder, or to say that its save there is unfinished."""
+    return folders.is_native(folder) or (any(folder.glob("*.shard")) and not _is_finished(folder))
 
 
 def _rotate(newest: Path, limit: int) -> None:
@@ -70,15 +76,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._saves.close()
         super().end_training()
 
+    def _loaders(self) -> dict[str, Any]:
+        stateful = (one for one in self._dataloaders if getattr(one, "use_stateful_dataloader", 0))
+        return _named("loader", list(stateful))
+
     def _parts(self) -> dict[str, Any]:
-        """Everything but the models."""
-        loaders = [one for one in self._dataloaders if getattr(one, "use_stateful_dataloader", 0)]
+        """The objects to save and load, except the models and the data loaders."""
         return (
             _named("optimizer", self._optimizers)
             | _named("scheduler", self._schedulers)
             | _named("scaler", [] if self.scaler is None else [self.scaler])
             | _named("custom_checkpoint", self._custom_objects)
-            | {name: loader.state_dict() for name, loader in _named("loader", loaders).items()}
         )
 
     def _leaves_save_to_stock(self) -> bool:
@@ -91,46 +99,49 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         )
 
     def _next_folder(self) -> Path:
-        """Waits for the last save, and names the next. An unfinished folder is used again."""
+        """Waits for the last save, and names the next. An unfinished save there is removed."""
         self._saves.wait()
         folder = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
-        if self.is_main_process and _is_finished(folder):
-            raise sk.ExistsError(
-                f"{folder} exists. Call `load_state()` first, or set the project's `iteration`"
-            )
+        if self.is_main_process:
+            if _is_finished(folder):
+                advice = "Call `load_state()` first, or set the project's `iteration`"
+                raise sk.ExistsError(f"{folder} exists. {advice}")
+            folders.remove(folder)
         return folder
 
-    def _run_save_hooks(self, folder: Path) -> dict[str, Any]:
-        """Returns the models that no hook has taken it upon itself to save."""
-        models, hooks = _named("model", self._models), self._save_model_state_pre_hook.values()
-        weights = []
-        if hooks and self.distributed_type != "FSDP":
-            weights = [self.get_state_dict(model, unwrap=False) for model in self._models]
-        left = list(weights)
+    def _run_save_hooks(self, folder: Path) -> list[Any]:
+        """Returns the models to save, or the weights that the hooks have left of them."""
+        hooks = self._save_model_state_pre_hook.values()
+        gives_weights = bool(hooks) and self.distributed_type != "FSDP"
+        weights = [self.get_state_dict(one, unwrap=False) for one in self._models if gives_weights]
         for hook in hooks:
-            hook(self._models, left, str(folder))
-        taken = [n for n, own in zip(models, weights, strict=False) if id(own) not in map(id, left)]
-        # A hook that has put other weights in the place of a model's has not saved that model.
-        if len(taken) + len(left) != len(weights):
-            return models
-        return {name: model for name, model in models.items() if name not in taken}
+            hook(self._models, weights, str(folder))
+        return weights if gives_weights else self._models
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Path:
         """Does what the stock method does, but returns before the checkpoint is on the disk."""
         project = self.project_configuration
-        if self._leaves_save_to_stock():
-            self._saves.wait()
-            written: Path = super().save_state(output_dir, *args, **kwargs)
-            if self.is_main_process:
-                folders.remove_native_files(written)
-            return written
-
+        if project.automatic_checkpoint_naming:
+            output_dir = self._ranks.on_each(self._next_folder)[0]
         self._saves.wait()
-        automatic = project.automatic_checkpoint_naming
-        folder = self._ranks.on_each(self._next_folder)[0] if automatic else Path(output_dir)
+        if not self._leaves_save_to_stock():
+            # Shardkeep refuses to save into a folder that holds the run's other checkpoints.
+            with contextlib.suppress(sk.ExistsError):
+                return self._start_save(Path(output_dir))
+        written: Path = super().save_state(output_dir, *args, **kwargs)
+        if self.is_main_process:
+            folders.remove_native_files(written)
+        return written
+
+    def _start_save(self, folder: Path) -> Path:
         # Programs write files of their own into the folder as soon as the call has returned.
         folder.mkdir(parents=True, exist_ok=True)
-        state = self._run_save_hooks(folder) | self._parts() | {"generators": sk.RngState()}
+        others = [name for name in folders.others_in(folder) if "random_states_" not in name]
+        # Such files of this step would lie beside the last step's state until the commit.
+        must_wait = bool(others) and _is_finished(folder)
+        state = _named("model", self._run_save_hooks(folder)) | self._parts()
+        state |= {name: loader.state_dict() for name, loader in self._loaders().items()}
+        state["generators"] = sk.RngState()
         state["accelerator"] = {"step": self.step, "processes": self.num_processes}
         # Many programs call `save_state` on the main process alone, as replicas allow.
         if job.is_sharded(self._models, self._optimizers):
@@ -139,8 +150,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._saves.start(state, folder, sk.ALONE)
         else:
             save_accelerator_state(folder, [], [], [], [], self.process_index, self.step)
-        if self.is_main_process and automatic and project.total_limit is not None:
-            self._saves.after_commit(lambda: _rotate(folder.absolute(), project.total_limit))
+        project, newest = self.project_configuration, folder.absolute()
+        limit = project.total_limit if project.automatic_checkpoint_naming else None
+        if self.is_main_process and limit is not None:
+            self._saves.after_commit(lambda: _rotate(newest, limit))
+        if must_wait:
+            self._saves.wait()
         project.iteration += 1
         return folder
 
@@ -162,50 +177,40 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """
         self.wait_for_checkpoint()
         folder = Path(self._ranks.on_first(lambda: self._folder_to_load(input_dir)))
-        # An unfinished save gets Shardkeep's error, which says so.
-        if self._ranks.on_first(lambda: folders.is_native(folder) or any(folder.glob("*.shard"))):
+        if self._ranks.on_first(lambda: _is_for_shardkeep(folder)):
             weights_only = (load_kwargs or {}).get("weights_only")
-            self._load_native(folder, kwargs.get("strict", True), allows_pickle(weights_only))
+            self._load_native(folder, kwargs.get("strict", True), weights_only)
         else:
             super().load_state(str(folder), load_kwargs, **kwargs)
         if input_dir is None:
             project = self.project_configuration
             project.iteration = max(project.iteration, _number_of(folder) + 1)
 
-    def _load_native(self, folder: Path, strict: bool, allow_pickle: bool) -> None:
-        saved, parts = job.parts_in(folder), self._parts()
-        if spare := [name for name in saved if "custom_" in name and name not in parts]:
+    def _load_native(self, folder: Path, strict: bool, weights_only: bool | None) -> None:
+        state = self._parts() | dict.fromkeys([*self._loaders(), "accelerator"])
+        if spare := [
+            name for name in loads.parts_in(folder) if "custom_" in name and name not in state
+        ]:
             raise sk.MismatchError(f"{folder} has {spare}, which no registered object is for")
-        left = [] if self.distributed_type == "FSDP" else list(self._models)
+        is_fsdp = self.distributed_type == "FSDP"
+        left = [] if is_fsdp else list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(left, str(folder))
-        models = _named("model", self._models)
-        wanted = [n for n, model in models.items() if model in left or n in saved]
-        wanted = list(models) if self.distributed_type == "FSDP" else wanted
 
         is_sharded = job.is_sharded(self._models, self._optimizers)
-        loaders = [name for name in parts if name.startswith("loader")]
-        state: dict[str, Any] = {name: models[name] for name in wanted} | parts
-        state |= dict.fromkeys([*loaders, "accelerator"])
+        group = self._ranks.group if is_sharded else sk.ALONE
         if is_sharded or self.is_main_process:
             state["generators"] = sk.RngState()
         else:
             load_accelerator_state(folder, [], [], [], [], self.process_index)
-        load = functools.partial(
-            sk.load,
-            state,
-            folder,
-            group=self._ranks.group if is_sharded else sk.ALONE,
-            by_position=True,
-            allow_pickle=allow_pickle,
-        )
-        if wanted:
-            policy: Any = "error" if strict else "report"
-            load(parts=wanted, on_missing=policy, on_unexpected=policy)
-        load(parts=[name for name in state if name not in wanted])
+        if models := _named("model", self._models if is_fsdp else left):
+            loads.load(models, folder, weights_only, strict, group=group)
+        # The models only name the optimizers' parameters here.
+        parts = list(state)
+        state |= _named("model", self._models)
+        loads.load(state, folder, weights_only, group=group, parts=parts)
 
-        stateful = [one for one in self._dataloaders if getattr(one, "use_stateful_dataloader", 0)]
-        for name, loader in zip(loaders, stateful, strict=True):
+        for name, loader in self._loaders().items():
             loader.load_state_dict(state[name])
         self.step = state["accelerator"]["step"]
         self._warn_of_schedules(state["accelerator"]["processes"])

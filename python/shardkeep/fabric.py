@@ -10,14 +10,8 @@ import torch
 from lightning.fabric import strategies as stock
 
 import shardkeep as sk
-from shardkeep._plugins.lightning_base import (
-    SavesInBackground,
-    as_data,
-    is_live,
-    is_native,
-    read_except,
-)
-from shardkeep._plugins.switches import allows_pickle
+from shardkeep._plugins import loads
+from shardkeep._plugins.lightning_base import SavesInBackground, as_data, is_live
 
 __all__ = ["DDPStrategy", "FSDPStrategy", "ModelParallelStrategy", "SingleDeviceStrategy"]
 
@@ -40,7 +34,9 @@ class _Strategy(SavesInBackground, stock.Strategy):  # type: ignore[misc]
             return
         self.wait_for_checkpoint()
         if self._is_sharded:
-            parts = {key: one if is_live(one) else as_data(one) for key, one in state.items()}
+            # As in the stock classes, only rank 0's plain values and tensors count.
+            own = {key: one for key, one in state.items() if is_live(one) or self.is_global_zero}
+            parts = {key: one if is_live(one) else as_data(one) for key, one in own.items()}
         else:
             parts = as_data(self._convert_stateful_objects_in_state(state, filter={}))
         self._start_save(parts, path)
@@ -48,29 +44,20 @@ class _Strategy(SavesInBackground, stock.Strategy):  # type: ignore[misc]
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> Any:
-        self.wait_for_checkpoint()
-        if not is_native(path):
+        if (native := self._find_native(path)) is None:
             return super().load_checkpoint(path, state, strict, weights_only=weights_only)
         if is_live(state):
             raise sk.ArgumentError(f"{path} is a whole checkpoint, so load it with `fabric.load`")
-        state, saved = state or {}, sk.inspect(path)
+        state, saved = state or {}, sk.inspect(native)
         parts = {info.path[0] for info in saved}
         if strict and (missing := [key for key in state if key not in parts]):
             raise KeyError(f"{path} lacks {missing}. To load the rest, pass `strict=False`")
         live = {key: one for key, one in state.items() if key in parts and is_live(one)}
         # No rank may have room for a sharded part that nobody has asked for.
         sharded = {info.path[0] for info in saved if self._is_sharded and len(info.blocks) > 1}
-        rest = read_except(path, live.keys() | (sharded - state.keys()), weights_only)
+        rest = loads.read_except(native, live.keys() | (sharded - state.keys()), weights_only)
         if live:
-            sk.load(
-                live,
-                path,
-                on_missing="error" if strict else "report",
-                on_unexpected="error" if strict else "report",
-                group=self._ranks.group,
-                by_position=True,
-                allow_pickle=allows_pickle(weights_only),
-            )
+            loads.load(live, native, weights_only, strict, group=self._ranks.group)
         state.update({key: rest.pop(key) for key in state if key in rest})
         return rest
 

@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import shardkeep as sk
-from shardkeep._plugins import folders
-from shardkeep._plugins.lightning_base import SavesInBackground, as_data, is_native, read_except
+from shardkeep._plugins import folders, loads
+from shardkeep._plugins.lightning_base import SavesInBackground, as_data
 from shardkeep._plugins.model_checkpoint import Steering
 from shardkeep._plugins.switches import allows_pickle
 
@@ -34,7 +34,7 @@ def _replace_with_file(path: Path, allow_pickle: bool) -> None:
     """Turns a checkpoint into the single file that `load_from_checkpoint` opens."""
     draft, tensors = folders.draft_of(path), folders.draft_of(path.with_suffix(".tensors"))
     large = [_WEIGHTS, _OPTIMIZERS] if _has_named_optimizers(path) else []
-    checkpoint = read_except(path, large, weights_only=not allow_pickle)
+    checkpoint = loads.read_except(path, large, weights_only=not allow_pickle)
     try:
         if large:
             sk.convert(path, tensors, format="torch", parts=large, overwrite=True, group=sk.ALONE)
@@ -98,9 +98,6 @@ class _Strategy(SavesInBackground, stock.Strategy):  # type: ignore[misc]
             if self._stock_writes_files() and folders.is_native(path):
                 _replace_with_file(path, path in self._own or allows_pickle(self._resumed[1]))
 
-    def _stock_writes_files(self) -> bool:
-        return True
-
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         if not self._is_in_background:
             write = functools.partial(super().save_checkpoint, checkpoint)
@@ -112,7 +109,7 @@ class _Strategy(SavesInBackground, stock.Strategy):  # type: ignore[misc]
         # As in the stock classes, only rank 0's loops, callbacks and hyperparameters count.
         if self.is_global_zero:
             state = {k: v if k in live else as_data(v) for k, v in checkpoint.items()}
-        self._start_save(state, filepath)
+        self._start_save(state, filepath, replaces_link=True)
         self._trust(filepath)
 
     def _trust(self, path: Any) -> None:
@@ -129,32 +126,20 @@ class _Strategy(SavesInBackground, stock.Strategy):  # type: ignore[misc]
     def _load_optimizers(self) -> None:
         path, weights_only = self._resumed
         model = self.model if self._is_sharded else self.lightning_module
-        sk.load(
-            {_OPTIMIZERS: [sk.OptimizerState(model, one) for one in self.optimizers]},
-            path,
-            group=self._ranks.group,
-            allow_pickle=allows_pickle(weights_only),
-        )
+        state = {_OPTIMIZERS: [sk.OptimizerState(model, one) for one in self.optimizers]}
+        loads.load(state, path, weights_only, group=self._ranks.group)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        self.wait_for_checkpoint()
-        self._resumed = (checkpoint_path, weights_only)
-        if not is_native(checkpoint_path):
+        path = self._find_native(checkpoint_path)
+        self._resumed = (path, weights_only)
+        if path is None:
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
         if not self._is_sharded:
-            if not _has_named_optimizers(checkpoint_path):
-                return read_except(checkpoint_path, (), weights_only)
-            return read_except(checkpoint_path, [_OPTIMIZERS], weights_only) | {_OPTIMIZERS: ...}
-        rest = read_except(checkpoint_path, (_WEIGHTS, _OPTIMIZERS), weights_only)
-        policy: Any = "error" if self.lightning_module.strict_loading else "report"
-        sk.load(
-            {_WEIGHTS: self.model},
-            checkpoint_path,
-            on_missing=policy,
-            on_unexpected=policy,
-            group=self._ranks.group,
-            allow_pickle=allows_pickle(weights_only),
-        )
+            unread = {_OPTIMIZERS: ...} if _has_named_optimizers(path) else {}
+            return loads.read_except(path, unread, weights_only) | unread
+        rest = loads.read_except(path, (_WEIGHTS, _OPTIMIZERS), weights_only)
+        strict = self.lightning_module.strict_loading
+        loads.load({_WEIGHTS: self.model}, path, weights_only, strict, group=self._ranks.group)
         if self.lightning_module.trainer.state.fn == "fit" and self.optimizers:
             self._load_optimizers()
         return rest
@@ -193,12 +178,6 @@ class DDPStrategy(_Strategy, stock.DDPStrategy):  # type: ignore[misc]
 class FSDPStrategy(_ShardedStrategy, stock.FSDPStrategy):  # type: ignore[misc]
     """Takes the arguments of Lightning's FSDPStrategy, and loads its checkpoints too."""
 
-    def _stock_writes_files(self) -> bool:
-        return bool(self._state_dict_type == "full")
-
 
 class ModelParallelStrategy(_ShardedStrategy, stock.ModelParallelStrategy):  # type: ignore[misc]
     """Takes the arguments of Lightning's ModelParallelStrategy, and loads its checkpoints too."""
-
-    def _stock_writes_files(self) -> bool:
-        return not self._save_distributed_checkpoint

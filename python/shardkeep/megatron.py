@@ -22,8 +22,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies import torch as stock
 
 import shardkeep as sk
-from shardkeep._plugins import folders
-from shardkeep._plugins.switches import allows_pickle, wants_stock_saves
+from shardkeep._plugins import folders, loads
+from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["AsyncRequest", "TorchDistLoadShardedStrategy", "TorchDistSaveShardedStrategy"]
 
@@ -161,14 +161,8 @@ class TorchDistLoadShardedStrategy(stock.TorchDistLoadShardedStrategy):  # type:
                 resize.add(glob.escape(shard.key))
         state |= {key: sk.Sharded.join(parts) for key, parts in blocks.items()}
         if state:
-            sk.load(
-                state,
-                checkpoint_dir,
-                group=sk.ALONE,
-                resize=sorted(resize),
-                padding="zeros",
-                allow_pickle=allows_pickle(),
-            )
+            options = {"group": sk.ALONE, "resize": sorted(resize), "padding": "zeros"}
+            loads.load(state, checkpoint_dir, None, True, **options)
 
         def loaded(shard: Any) -> Any:
             return state[shard.unique_key][0] if isinstance(shard, ShardedObject) else shard.data

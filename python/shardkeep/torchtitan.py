@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from torchtitan.components.checkpointer import dcp as stock
 
-import shardkeep as sk
 from shardkeep import compat
-from shardkeep._plugins.switches import allows_pickle, wants_stock_saves
+from shardkeep._plugins import loads
+from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["CheckpointManager"]
 
@@ -62,6 +62,6 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             super()._load_checkpoint(states, checkpoint_id, from_hf=from_hf, **arguments)
             return
         flat = self._flattened_model_states_sd(states)
-        sk.load(flat, checkpoint_id, on_unexpected="report", allow_pickle=allows_pickle())
+        loads.load(flat, checkpoint_id, on_unexpected="report")
         if stock.MODEL in states:
             states[stock.MODEL].load_state_dict(flat)

@@ -20,9 +20,9 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.trainer_utils import rotate_checkpoints
 
 import shardkeep as sk
-from shardkeep._plugins import folders, job
+from shardkeep._plugins import folders, job, loads
 from shardkeep._plugins.saves import Saves
-from shardkeep._plugins.switches import allows_pickle, wants_stock_saves
+from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["Trainer"]
 
@@ -47,8 +47,18 @@ def _needs_checkpoint(callback: Any) -> bool:
     return bool(getattr(callback, "needs_checkpoint", True))
 
 
+def _is_not_of_a_checkpoint(name: str) -> bool:
+    """Whether a file is one that a callback may have put into a checkpoint's folder."""
+    return not re.fullmatch(
+        r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|pytorch_model_fsdp.*"
+        r"|optimizer(\.pt|\.bin|_\d+)|(scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+        r"|checkpoint-is-incomplete\.txt",
+        name,
+    )
+
+
 def _is_finished(folder: Path) -> bool:
-    """Both kinds of save write the state file last. A save on SIGTERM also sets a marker."""
+    """The stock class writes the state file last. A save on SIGTERM also sets a marker."""
     try:
         json.loads((folder / _STATE_FILE).read_bytes())
     except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
@@ -130,6 +140,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         scaler = getattr(self.accelerator, "scaler", None)
         return parts if scaler is None else parts | {"scaler": scaler}
 
+    def _group(self) -> Any:
+        """Under DDP each rank acts alone, since only rank 0 may see the folder."""
+        return self._ranks.group if job.is_sharded([self.model], [self.optimizer]) else sk.ALONE
+
     def _leaves_save_to_stock(self) -> bool:
         args, model = self.args, self.accelerator.unwrap_model(self.model)
         return bool(
@@ -164,10 +178,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         files = self._generator_files()
         if self.args.should_save:
             files |= self._assets | {_STATE_FILE: self._state_text()}
-        if job.is_sharded([self.model], [self.optimizer]):
-            self._saves.start(self._parts(), folder, self._ranks.group, files)
-        elif self.args.should_save:
-            self._saves.start(self._parts(), folder, sk.ALONE, files)
+        if (group := self._group()) is not sk.ALONE or self.args.should_save:
+            self._saves.start(self._parts(), folder, group, files, spare=_is_not_of_a_checkpoint)
         if self.args.should_save:
             rotate = functools.partial(
                 rotate_checkpoints,
@@ -204,14 +216,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_parts(self, folder: str, *names: str) -> None:
         parts = self._parts()
-        sk.load(
-            {name: parts[name] for name in ("model", *names)},
-            folder,
-            parts=names,
-            group=self._ranks.group,
-            by_position=True,
-            allow_pickle=allows_pickle(),
-        )
+        state = {name: parts[name] for name in ("model", *names)}
+        loads.load(state, folder, parts=names, group=self._group())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if folders.is_native(resume_from_checkpoint):
@@ -222,7 +228,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not folders.is_native(checkpoint):
             self._load_stock_optimizer(checkpoint)
-        elif "scaler" in self._parts() and "scaler" in job.parts_in(checkpoint):
+        elif "scaler" in self._parts() and "scaler" in loads.parts_in(checkpoint):
             self._load_parts(checkpoint, "optimizer", "scheduler", "scaler")
         else:
             self._load_parts(checkpoint, "optimizer", "scheduler")

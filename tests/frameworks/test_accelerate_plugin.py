@@ -1,5 +1,7 @@
 """shardkeep.accelerate, with the real Accelerator."""
 
+import threading
+
 import accelerate
 import pytest
 import torch
@@ -12,6 +14,7 @@ from migration import (
     adamw,
     assert_moves_and_survives,
     decaying,
+    during_save,
     loss_of,
     mean_over_ranks,
     needs_a_gpu,
@@ -148,7 +151,7 @@ def test_hooks_may_take_a_model_over(tmp_path):
 def test_a_pickled_object_loads_only_with_consent(tmp_path):
     (saved := Training()).progress.value = ValueError("anything")
     saved.accelerator.save_state(tmp_path)
-    with pytest.raises(sk.Error, match="pickle"):
+    with pytest.raises(sk.Error, match="TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"):
         saved.accelerator.load_state(tmp_path)
     (loaded := Training()).accelerator.load_state(tmp_path, {"weights_only": False})
     assert loaded.progress.value.args == ("anything",)
@@ -180,3 +183,49 @@ def test_a_schedule_that_counts_processes_is_pointed_out(jobs, tmp_path):
     (saved := Training()).accelerator.save_state(tmp_path)
     saved.accelerator.wait_for_checkpoint()
     jobs(2).run(load_a_schedule, tmp_path)
+
+
+def test_a_hook_may_save_other_weights(tmp_path):
+    def save(models, weights, folder):
+        weights[0] = mlp(7).state_dict()
+
+    (saved := Training(0)).accelerator.register_save_state_pre_hook(save)
+    saved.accelerator.save_state(tmp_path)
+    saved.accelerator.load_state(tmp_path)
+    assert_same(saved.model.cpu().state_dict(), mlp(7).state_dict())
+
+
+def test_a_save_blocks_only_if_it_overwrites_a_checkpoint_beside_other_files(tmp_path):
+    accelerator, returned, seen = Training().accelerator, threading.Event(), []
+    accelerator.save_state(tmp_path)
+    for patience in 20, 0.5:
+        returned.clear()
+        with during_save(1, lambda seconds=patience: seen.append(returned.wait(seconds))):
+            accelerator.save_state(tmp_path)
+        returned.set()
+        accelerator.wait_for_checkpoint()
+        (tmp_path / "step.json").write_text("1")
+    assert seen == [True, False]
+
+
+def test_a_link_to_a_folder_is_followed(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "link").symlink_to("scratch")
+    (accelerator := Training().accelerator).save_state(tmp_path / "link")
+    accelerator.wait_for_checkpoint()
+    assert (tmp_path / "scratch/index.pb").exists()
+
+
+def test_a_stock_checkpoint_loads_beside_the_files_of_a_killed_save(tmp_path):
+    (saved := Training(0, accelerate.Accelerator)).accelerator.save_state(tmp_path)
+    (tmp_path / "0123456789abcdef-00000-0.shard").touch()
+    (loaded := Training(1)).accelerator.load_state(tmp_path)
+    assert_same(loaded.model.state_dict(), saved.model.state_dict())
+
+
+def test_the_last_save_may_go_to_the_folder_that_holds_the_others(tmp_path):
+    (saved := Training(0)).accelerator.save_state(tmp_path / "step_5")
+    saved.step()
+    saved.accelerator.save_state(tmp_path)
+    (loaded := Training(1)).accelerator.load_state(tmp_path)
+    assert loaded.step() == saved.step()

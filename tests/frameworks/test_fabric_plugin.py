@@ -1,5 +1,7 @@
 """shardkeep.fabric, with the real Fabric."""
 
+import threading
+
 import lightning
 import pytest
 import torch
@@ -10,12 +12,14 @@ from migration import (
     adamw,
     assert_moves_and_survives,
     decaying,
+    during_save,
     loss_of,
     mean_over_ranks,
     needs_a_gpu,
     share_of,
     world_size,
 )
+from ranks import on_ranks
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep as sk
@@ -107,3 +111,25 @@ def test_weights_alone_are_a_stock_file_even_in_the_place_of_a_checkpoint(tmp_pa
     fabric.strategy.wait_for_checkpoint()
     assert sk.read(tmp_path / "model.pt")["step"] == 1
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
+
+
+def test_a_save_returns_before_its_commit_and_goes_to_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (fabric, state), returned, seen = start(), threading.Event(), []
+    with during_save(1, lambda: seen.append(returned.wait(20))):
+        fabric.save("~/last.ckpt", state)
+    assert not (tmp_path / "last.ckpt").exists()
+    returned.set()
+    assert (fabric.load("~/last.ckpt")["step"], seen) == (0, [True])
+    assert (tmp_path / "last.ckpt/index.pb").exists()
+
+
+@on_ranks(2)
+def test_a_sharded_save_takes_the_plain_tensors_of_rank_0_and_spares_other_files(tmp_path):
+    fabric, state = start("ModelParallelStrategy")
+    (tmp_path / "log.txt").touch()
+    fabric.save(tmp_path, state | {"losses": torch.ones(1 + fabric.global_rank)})
+    assert fabric.load(tmp_path, state)["losses"].tolist() == [1]
+    step(fabric, state)
+    fabric.save(tmp_path, {"model": state["model"]})
+    assert {"log.txt", "index.pb"} & {path.name for path in tmp_path.iterdir()} == {"log.txt"}

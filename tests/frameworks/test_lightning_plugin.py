@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import shutil
 import threading
 
 import lightning
@@ -195,3 +196,31 @@ def test_one_strategy_goes_on_from_another(tmp_path, before, after):
     first, saver = tmp_path / "epoch=0-step=2.ckpt", ModelCheckpoint(tmp_path, save_top_k=0)
     fit(strategy_of(after), resumed := Module(1), 6, saver, ckpt_path=first)
     assert resumed.losses == pytest.approx({n: whole.losses[n] for n in range(3, 7)}, rel=1e-5)
+
+
+def test_the_link_leads_to_a_checkpoint_whenever_one_is_removed(tmp_path, monkeypatch):
+    remove, seen = shutil.rmtree, []
+
+    def spy(path, **options):
+        if path.exists():
+            seen.append((tmp_path / "last.ckpt").exists())
+        remove(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", spy)
+    fit(alone(), Module(), 8, ModelCheckpoint(tmp_path, save_last="link"))
+    assert seen == [True] * 4
+
+
+class Unsynced(Module):
+    def training_step(self, batch):
+        self.log("own", float(self.global_rank), batch_size=1)
+        return super().training_step(batch)
+
+
+@on_ranks(2)
+def test_the_ranks_may_have_other_names_for_a_checkpoint(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{own}")
+    fit(strategy_of("ModelParallelStrategy"), Unsynced(), 2, saver)
+    strategy, path = strategy_of("ModelParallelStrategy"), saver.best_model_path
+    fit(strategy, resumed := Unsynced(), 3, [], ckpt_path=path)
+    assert list(resumed.losses) == [3]

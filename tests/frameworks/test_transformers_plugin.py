@@ -17,8 +17,10 @@ from migration import (
     assert_moves_and_survives,
     during_save,
     needs_a_gpu,
+    rank,
     world_size,
 )
+from ranks import on_ranks
 from transformers.trainer_utils import get_last_checkpoint
 
 import shardkeep as sk
@@ -186,3 +188,20 @@ def test_a_save_that_fails_ends_the_training_and_removes_nothing(tmp_path):
         make(tmp_path, until=4, save_total_limit=1).train(True)
     assert get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
     assert not sk.verify(tmp_path / "checkpoint-2").damage
+
+
+def test_a_save_replaces_an_older_checkpoint_of_its_step_and_spares_other_files(tmp_path):
+    make(tmp_path, transformers.Trainer, until=2).train()
+    for name in "ema.pt", "checkpoint-is-incomplete.txt":
+        (tmp_path / "checkpoint-2" / name).write_text("mine")
+    make(tmp_path, until=2).train()
+    left = set(names(tmp_path / "checkpoint-2"))
+    assert not left & {"model.safetensors", "optimizer.pt", "checkpoint-is-incomplete.txt"}
+    assert left > {"ema.pt", "index.pb", "trainer_state.json"}
+
+
+@on_ranks(2)
+def test_under_ddp_only_rank_0_needs_the_folder(tmp_path):
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+    make(tmp_path / str(rank()), until=4, **best).train()
+    assert names(tmp_path / "0") == ["checkpoint-2", "checkpoint-4"]

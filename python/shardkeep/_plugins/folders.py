@@ -5,12 +5,14 @@ that no framework looks for, and gets its real name when it is whole.
 """
 
 import contextlib
+import ctypes
 import errno
 import hashlib
 import os
+import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 Name = str | os.PathLike[str]
@@ -18,6 +20,8 @@ INDEX = "index.pb"
 _DRAFT = ".shardkeep-{}.unfinished"
 # A save that makes no progress for half as long has failed by its own timeout.
 _ABANDONED_SECONDS = 3600
+_NATIVE_FILE = re.compile(r"index\.pb|[0-9a-f]{16}(-\d+-\d+\.shard|\.pending|\.discarded|\.link)")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def is_url(path: Name) -> bool:
@@ -27,6 +31,11 @@ def is_url(path: Name) -> bool:
 def is_native(path: Name) -> bool:
     """Whether a local path is a committed checkpoint in Shardkeep's format."""
     return Path(path, INDEX).exists()
+
+
+def others_in(folder: Path) -> list[str]:
+    """The names in a folder that are no files of Shardkeep's."""
+    return [name for name in os.listdir(folder) if not _NATIVE_FILE.fullmatch(name)]
 
 
 def draft_of(path: Path) -> Path:
@@ -81,12 +90,36 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     sync(folder)
 
 
+def _share(source: Name, target: Name) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        sync(Path(shutil.copy2(source, target)))
+
+
+def share_files(source: Path, target: Path, takes: Callable[[str], object]) -> None:
+    """Gives `target` the entries of `source` that it lacks and takes, by hard link if possible."""
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        if Path(folder) != source:
+            return []
+        return [name for name in names if not takes(name) or os.path.lexists(target / name)]
+
+    shutil.copytree(source, target, True, left_out, _share, dirs_exist_ok=True)
+    os.utime(target)
+
+
 def publish(draft: Path, path: Path) -> None:
     """Gives a draft its real name, and removes what had that name."""
     if not draft.is_symlink():
         sync(draft)
-    # No rename puts a folder in the place of anything. In between, Lightning still finds the old
-    # `last.ckpt` under this name.
+    exchange = ctypes.CDLL(None).renameat2
+    if exchange(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE) == 0:
+        sync(path.parent)
+        remove(draft)
+        return
+    # Either the name is free, or the file system cannot exchange names, as NFS cannot. Between the
+    # two renames, Lightning still finds the old `last.ckpt` under this name.
     aside = path.with_name(f"{path.stem}-replaced{path.suffix}")
     if os.path.lexists(path):
         remove(aside)

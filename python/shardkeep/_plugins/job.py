@@ -1,4 +1,4 @@
-"""What the plug-ins ask about a job: its ranks, how its state is spread, and what it saved."""
+"""What the plug-ins ask about a job: its ranks, and how its state is spread."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -60,8 +60,3 @@ def is_sharded(models: Iterable[Any], optimizers: Iterable[Any]) -> bool:
         hasattr(getattr(optimizer, "optimizer", optimizer), "consolidate_state_dict")
         for optimizer in optimizers
     )
-
-
-def parts_in(path: Any) -> list[str]:
-    """The top-level keys of a checkpoint."""
-    return list(dict.fromkeys(str(info.path[0]) for info in sk.inspect(path)))

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Container
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 import shardkeep as sk
 from shardkeep._plugins import folders, job
 from shardkeep._plugins.saves import Saves
-from shardkeep._plugins.switches import allows_pickle, wants_stock_saves
+from shardkeep._plugins.switches import wants_stock_saves
 
 
 class _Pickled:
@@ -38,7 +39,7 @@ def as_data(value: Any) -> Any:
     return type(value)(map(as_data, value)) if type(value) in (list, tuple) else value
 
 
-def is_native(path: folders.Name) -> bool:
+def _is_native(path: folders.Name) -> bool:
     """Whether a path or a URL is a committed checkpoint in Shardkeep's format."""
     if not folders.is_url(path):
         return folders.is_native(path)
@@ -47,12 +48,6 @@ def is_native(path: folders.Name) -> bool:
     files = get_filesystem(path)
     files.invalidate_cache()
     return bool(files.isfile(f"{path}/{folders.INDEX}"))
-
-
-def read_except(path: folders.Name, parts: Container[Any], weights_only: bool | None) -> Any:
-    """Reads a checkpoint's other top-level keys."""
-    keys = [key for key in job.parts_in(path) if key not in parts]
-    return sk.read(path, keys, allow_pickle=allows_pickle(weights_only)) if keys else {}
 
 
 class SavesInBackground:
@@ -84,27 +79,50 @@ class SavesInBackground:
             or not (self._is_sharded or type(self.checkpoint_io) is TorchCheckpointIO)
         )
 
-    def _start_save(self, state: Any, path: folders.Name) -> None:
-        """Rank 0's path counts, since the ranks' own may have unequal metrics in them."""
-        if self._is_sharded:
-            self._saves.start(state, self._ranks.on_first(lambda: path), self._ranks.group)
-        elif self._ranks.is_first:
-            self._saves.start(state, path, sk.ALONE)
+    def _stock_writes_files(self) -> bool:
+        """Whether the stock class writes a checkpoint as one file, and not as a folder."""
+        is_full = getattr(self, "_state_dict_type", "full") == "full"
+        return is_full and not getattr(self, "_save_distributed_checkpoint", False)
+
+    def _find_native(self, path: folders.Name) -> str | None:
+        """Waits for the last save, and returns the path if Shardkeep is to load it."""
+
+        def find() -> str | None:
+            return found if _is_native(found := os.path.expanduser(path)) else None
+
+        self.wait_for_checkpoint()
+        # The ranks' own paths may have unequal metrics in them.
+        native: str | None = self._ranks.on_first(find) if self._is_sharded else find()
+        return native
+
+    def _start_save(self, state: Any, path: folders.Name, replaces_link: bool = False) -> None:
+        def choose() -> tuple[str, bool]:
+            return (own := os.path.expanduser(path)), replaces_link and os.path.islink(own)
+
+        target, is_link = self._ranks.on_first(choose) if self._is_sharded else choose()
+        if self._is_sharded or self._ranks.is_first:
+            group = self._ranks.group if self._is_sharded else sk.ALONE
+            self._saves.start(state, target, group, spare=(lambda _: False) if is_link else None)
 
     def _save_as_stock(self, path: folders.Name, write: Callable[[Any], object]) -> None:
         """Has the stock class write to a path, where there may be a folder of Shardkeep's."""
+        target = Path(os.path.expanduser(path))
 
-        def choose() -> folders.Name:
-            if folders.is_url(path) or not folders.is_native(path):
-                return path
-            folders.remove(draft := folders.draft_of(Path(path)))
-            return draft
-
-        def publish(chosen: folders.Name) -> None:
-            if chosen != path:
-                folders.publish(Path(chosen), Path(path))
+        def choose() -> tuple[Any, bool]:
+            """Returns where to write, and whether that replaces a folder of Shardkeep's."""
+            if folders.is_url(path) or not folders.is_native(target):
+                return path, False
+            if not self._stock_writes_files():
+                return target, True
+            if {*folders.others_in(target)} - {".metadata", "meta.pt"}:
+                raise IsADirectoryError(f"{target} is a folder with other files in it")
+            folders.remove(draft := folders.draft_of(target))
+            return draft, True
 
         self.wait_for_checkpoint()
-        chosen = self._ranks.on_first(choose)
+        chosen, replaces = self._ranks.on_first(choose)
         write(chosen)
-        self._ranks.on_first(lambda: publish(chosen))
+        if replaces and self._stock_writes_files():
+            self._ranks.on_first(lambda: folders.publish(chosen, target))
+        elif replaces:
+            self._ranks.on_first(lambda: folders.remove_native_files(target))

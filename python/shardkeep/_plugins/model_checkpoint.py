@@ -2,14 +2,16 @@
 
 import functools
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 from shardkeep._plugins import folders
 from shardkeep._plugins.saves import Saves
 
-_REPLACED = ("_save_checkpoint", "_link_checkpoint", "file_exists")
+_REPLACED = (
+    *("_save_checkpoint", "_save_last_checkpoint", "_link_checkpoint"),
+    *("_remove_checkpoint", "file_exists"),
+)
 
 
 def _link(source: Path, link: Path) -> None:
@@ -18,22 +20,20 @@ def _link(source: Path, link: Path) -> None:
     folders.publish(draft, link)
 
 
-def _share(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        folders.sync(Path(shutil.copy2(source, target)))
-
-
 def _clone(source: Path, copy: Path) -> None:
     folders.remove(draft := folders.draft_of(copy))
-    shutil.copytree(source, draft, copy_function=_share)
-    os.utime(draft)
+    folders.share_files(source, draft, lambda _: True)
     folders.publish(draft, copy)
 
 
+def _is_uploaded(callback: Any, loggers: list[Any]) -> bool:
+    """Whether a logger uploads checkpoints besides those that are files once `fit` has ended."""
+    wishes = [getattr(logger, "_log_model", None) for logger in loggers]
+    return "all" in wishes or (any(wishes) and callback.save_top_k not in (0, 1))
+
+
 class Steering:
-    """Stands in for three methods of one callback, from `Strategy.setup` to `teardown`."""
+    """Stands in for some methods of one callback, from `Strategy.setup` to `teardown`."""
 
     def __init__(self, callback: Any, strategy: Any, saves: Saves, pending: set[str]) -> None:
         """`pending` has the name that a save will take, and is shared with other callbacks."""
@@ -42,6 +42,7 @@ class Steering:
         self._stock = {name: getattr(callback, name) for name in _REPLACED}
         # The step, the `last_model_path` and the path of the callback's last save.
         self._last: tuple[int, str, str] | None = None
+        self._removals: list[Any] = []
         for name in _REPLACED:
             setattr(callback, name, getattr(self, name))
 
@@ -56,9 +57,12 @@ class Steering:
 
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
         callback, last, self._last = self.callback, self._last, None
-        uploads = any(getattr(logger, "_log_model", None) == "all" for logger in trainer.loggers)
         # Other programs open these files, or the job is about to end.
-        if callback.save_weights_only or uploads or trainer.interrupted:
+        if (
+            callback.save_weights_only
+            or _is_uploaded(callback, trainer.loggers)
+            or trainer.interrupted
+        ):
             self._stock["_save_checkpoint"](trainer, filepath)
         elif last and last[:2] == (trainer.global_step, filepath):
             # `save_last` asks for the checkpoint that was just saved, and must not wait for it.
@@ -72,6 +76,19 @@ class Steering:
             self._pending.add(filepath)
             if is_in_background and not folders.is_url(filepath):
                 self._last = trainer.global_step, callback.last_model_path, filepath
+
+    def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
+        """Lightning asks for a removal before it moves the link, which must never lead nowhere."""
+        self._removals.append(
+            functools.partial(self._stock["_remove_checkpoint"], trainer, filepath)
+        )
+        if self.callback.save_last != "link":
+            self._removals.pop()()
+
+    def _save_last_checkpoint(self, *arguments: Any) -> None:
+        self._stock["_save_last_checkpoint"](*arguments)
+        while self._removals:
+            self._removals.pop()()
 
     def _link_checkpoint(self, trainer: Any, filepath: str, linkpath: str) -> None:
         """A link that led nowhere after a crash would make the next job start afresh."""

@@ -26,23 +26,34 @@ class Saves:
         return Saves, ()
 
     def start(
-        self, state: Any, path: folders.Name, group: Any, files: Mapping[str, bytes] | None = None
+        self,
+        state: Any,
+        path: folders.Name,
+        group: Any,
+        files: Mapping[str, bytes] | None = None,
+        spare: Callable[[str], object] | None = None,
     ) -> None:
         """Starts a save. Unless `path` is a folder already, nothing has that name until the commit.
 
-        `files` go beside the checkpoint. Only those of the group's rank 0 count.
+        Args:
+            files: Files to go beside the checkpoint. Only those of the group's rank 0 count.
+            spare: Makes the save replace a folder at `path`, and not write into it. The function
+                says by their names which of the old folder's entries the new one gets too.
         """
         self.wait()
         if folders.is_url(path):
             self._start(state, str(path), group, lambda: None)
             return
         target = Path(path).absolute()
-        in_place = target.is_dir() and not target.is_symlink()
+        in_place = spare is None and target.is_dir()
         folder = target if in_place else folders.draft_of(target)
 
         def finish() -> None:
             if files:
                 folders.write_files(folder, files)
+            if spare is not None and target.is_dir():
+                others = folders.others_in(target)
+                folders.share_files(target, folder, lambda name: name in others and spare(name))
             if not in_place:
                 folders.publish(folder, target)
             folders.remove_abandoned_drafts(target.parent)
@@ -81,13 +92,14 @@ class Saves:
 
     def wait(self) -> None:
         """Waits for this rank's save and its chores, and raises their failure."""
-        handle, self._handle = self._handle, None
+        handle = self._handle
         try:
             if handle is not None:
                 handle.result()
         finally:
+            # A signal may have ended the wait, and the save then goes on.
             if handle is None or handle.done():
-                self._chores = None
+                self._handle = self._chores = None
 
     def close(self) -> None:
         """Waits as `wait` does, and frees the copy of the state."""
