@@ -11,11 +11,14 @@ shardkeep_library(storage
           foreign/compression.cc foreign/decompression_cache.cc foreign/foreign_reader.cc
           foreign/framed_file.cc foreign/json_values.cc foreign/module_notes.cc
           foreign/stored_elements.cc
+          foreign/deepspeed/tag_folder.cc foreign/deepspeed/zero_layout.cc
+          foreign/deepspeed/zero_optimizer.cc foreign/deepspeed/zero_reader.cc
           foreign/folders/assets.cc foreign/folders/file_names.cc foreign/folders/trainer_parts.cc
           foreign/hugging_face/folder_reader.cc foreign/hugging_face/folder_writer.cc
           foreign/hugging_face/missing_ranks.cc foreign/hugging_face/recipe.cc
           foreign/hugging_face/safetensors_reader.cc foreign/hugging_face/safetensors_writer.cc
-          foreign/torch/archive.cc foreign/torch/copy_comparison.cc foreign/torch/dcp_reader.cc
+          foreign/torch/archive.cc foreign/torch/archive_file.cc foreign/torch/script_reader.cc
+          foreign/torch/copy_comparison.cc foreign/torch/dcp_reader.cc
           foreign/torch/dcp_writer.cc foreign/torch/file_reader.cc foreign/torch/file_writer.cc
           foreign/torch/object_tree.cc foreign/torch/pickle_parser.cc foreign/torch/pickle_writer.cc
           foreign/torch/pickled_scalars.cc foreign/torch/pickled_values.cc

@@ -29,10 +29,11 @@ shardkeep_tests(dcp NAMES comm/ranks comm/scale exchange/exchange export/export
                           load/damage load/layout load/transfer
                           load/match/fine_tuning load/match/load_rules
                           run/checkpointer run/leak run/lineage run/resume run/retention
-                          save/async save/commit save/replica torch/adapters
+                          save/async save/commit save/replica torch/adapters torch/libtorch_files
                 LINK shardkeep_test_states)
-# It replaces LibTorch's CHECK by Catch2's, which must not have been included yet.
-set_source_files_properties(dcp/torch/adapters_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# These tests replace LibTorch's CHECK by Catch2's, which must not have been included yet.
+set_source_files_properties(dcp/torch/adapters_test.cc dcp/torch/libtorch_files_test.cc
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 shardkeep_tests(crash NAMES careless history power_cut LINK shardkeep_test_states)
 target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)

@@ -10,6 +10,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/assets.h"
+#include "shardkeep/storage/foreign/deepspeed/tag_folder.h"
 #include "shardkeep/storage/foreign/export_layout.h"
 #include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/foreign_reader.h"
@@ -314,7 +315,8 @@ absl::StatusOr<Arrival> ChooseArrival(const Location& target, bool is_folder, bo
   if (!overwrite && !std::ranges::all_of(names, IsDraft)) return Taken(target);
   // A load would go on finding another trainer's checkpoint, whose files an export must not remove.
   SK_ASSIGN_OR_RETURN(const bool is_of_parts, HasFilePerPart(target, names));
-  if (is_of_parts || std::ranges::any_of(names, IsRankFile)) {
+  if (is_of_parts || std::ranges::any_of(names, IsRankFile) ||
+      std::ranges::any_of(names, IsDeepSpeedFile)) {
     return CannotSwap(target, "it holds another trainer's checkpoint");
   }
   if (store.HoldsObjects()) {

@@ -1,5 +1,6 @@
 // The CheckpointReader of every foreign checkpoint. OpenCheckpoint and folders/trainer_parts.cc
-// create one, and the formats' readers in torch/ and hugging_face/ add files and leaves to it.
+// create one, and the formats' readers in torch/, hugging_face/ and deepspeed/ add files and leaves
+// to it.
 //
 // The engine reads only byte ranges of files, with the elements in row-major order. Whatever is not
 // stored that way, such as a plain value or a transposed or compressed tensor, is presented as a
@@ -56,6 +57,10 @@ class ForeignReader final : public CheckpointReader {
   // and is empty or ends in a slash. Returns the previous subfolder.
   std::string Enter(std::string subfolder) {
     return std::exchange(subfolder_, std::move(subfolder));
+  }
+  // Returns the folder in which AddFile looks.
+  Location CurrentFolder() const {
+    return subfolder_.empty() ? summary().folder : summary().folder / subfolder_;
   }
   // Raises the catalog's world size, if needed, so that it includes `rank`.
   void AddRank(int rank) { building().world_size = std::max(building().world_size, rank + 1); }

@@ -9,6 +9,7 @@
 #include "shardkeep/base/parallel.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
+#include "shardkeep/storage/foreign/deepspeed/tag_folder.h"
 #include "shardkeep/storage/foreign/folders/file_names.h"
 #include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/hugging_face/folder_reader.h"
@@ -45,7 +46,7 @@ class FolderSearch {
       const bool is_sure = ProgressIn(name) || above_ + name == run_.pointer.target;
       const bool is_possible = !only_numbered &&
                                (IsTorchFileName(name) || IsCalledCheckpoint(name)) &&
-                               !IsRankFile(name) && name != "checkpoint";
+                               !IsRankFile(name) && !IsDeepSpeedFile(name) && name != "checkpoint";
       if ((is_sure || is_possible) && !IsNeverResumed(name) && !IsSibling(name, names_) &&
           !links.contains(name)) {
         candidates.push_back({name, is_sure});

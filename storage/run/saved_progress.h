@@ -15,7 +15,7 @@ namespace shardkeep {
 // These parts may hold a trainer's other small state too.
 inline constexpr std::initializer_list<const char*> kCounterHolders = {
     "",          "trainer.",     "trainer_state.", "train_state.", "training_state.", "state.",
-    "metadata.", "extra_state.", "app.",           "meta.",        "common."};
+    "metadata.", "extra_state.", "app.",           "meta.",        "common.",         "deepspeed."};
 
 struct SavedProgress {
   // The step and the epoch. The step is a saved counter, else the number in the name, else the

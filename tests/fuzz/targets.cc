@@ -9,6 +9,7 @@
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/storage/foreign/deepspeed/tag_folder.h"
 #include "shardkeep/storage/foreign/export_layout.h"
 #include "shardkeep/storage/foreign/torch/zip.h"
 #include "shardkeep/storage/memory_store.h"
@@ -60,11 +61,16 @@ void Use(const Location& location) {
   }
 }
 
-// Returns a torch.save archive of `pickle`, with some storages, and CRCs that match.
-std::string ArchiveOf(std::string_view pickle) {
+// Returns a torch.save archive of `pickle`, with some storages, and CRCs that match. With
+// `is_script`, the result is a TorchScript archive whose constants are `pickle` too.
+std::string ArchiveOf(std::string_view pickle, bool is_script = false) {
   FramedFile file("");
   ZipWriter zip(file);
   zip.Add("archive/data.pkl", pickle);
+  if (is_script) {
+    zip.Add("archive/constants.pkl", pickle);
+    zip.Add("archive/code/__torch__.py", "class Net(Module):\n  __buffers__ = [\"weight\", ]\n");
+  }
   for (const char key : std::string_view("01234567")) {
     zip.Add(std::string("archive/data/") + key, std::string(kMostRead, key));
   }
@@ -74,11 +80,23 @@ std::string ArchiveOf(std::string_view pickle) {
   return bytes;
 }
 
-// Parses `bytes` both as the pickle of a torch.save file and as DCP's metadata.
+// Parses `bytes` as the pickle of a torch.save file, of a TorchScript archive and of each of
+// DeepSpeed's files, and as DCP's metadata.
 void FuzzPickle(const Location& folder, std::string_view bytes) {
   const std::string archive = ArchiveOf(bytes);
   Put(folder / "file", archive);
   Use(folder / "file");
+  Put(folder / "script", ArchiveOf(bytes, true));
+  Use(folder / "script");
+  for (const bool is_stage_3 : {false, true}) {
+    const Location tag(MakeMemoryStore(), "/input");
+    const TagFolder names{.has_model_per_rank = is_stage_3};
+    for (int rank = 0; rank < 2; ++rank) {
+      if (is_stage_3 || rank == 0) Put(tag / names.ModelFile(rank), archive);
+      Put(tag / names.OptimizerFile(rank), archive);
+    }
+    Use(tag);
+  }
   Put(folder / ".metadata", bytes);
   Put(folder / "__0_0.distcp", archive + std::string(16 * kMostRead, '\0'));
   Use(folder);

@@ -48,6 +48,27 @@ def trees():
     ]
 
 
+def zero_states(stage):
+    """The keys of DeepSpeed's two kinds of file in one dict, which the target puts in each file."""
+    flat = counting(4)
+    inner = {
+        "state": {0: {"step": torch.tensor(1.0), "exp_avg": flat}},
+        "param_groups": [{"lr": 0.1, "params": [0]}],
+    }
+    own = {"fp32_flat_groups": [flat], "optimizer_state_dict": inner}
+    if stage < 3:
+        own = {"single_partition_of_fp32_groups": [flat], "base_optimizer_state": inner}
+    return {
+        "module": {"w": counting(0), "buffer": flat},
+        "buffer_names": ["buffer"],
+        "param_shapes": [{"w": (2, 3), "b": (2,)}],
+        "shared_params": {"tied": "w"},
+        "frozen_param_shapes": {"f": (7,)},
+        "frozen_param_fragments": {"f": flat},
+        "optimizer_state_dict": own | {"partition_count": 2, "group_paddings": [0]},
+    }
+
+
 def save_shards(folder):
     rows = distribute_tensor(counting(5, 3), mesh(1, 2), [Replicate(), Shard(0)])
     rank = torch.distributed.get_rank()
@@ -70,6 +91,10 @@ def seeds(tmp_path_factory):
     xla = test_xla_files.file_of(0, "flat")
     xla["shard_metadata"]["world_size"] = 1
     torch.save(xla, folder / "xla.pt")
+    for stage in 2, 3:
+        torch.save(zero_states(stage), folder / f"zero{stage}.pt")
+    with pytest.warns((DeprecationWarning, FutureWarning), match="deprecated"):
+        torch.jit.script(mlp()).save(folder / "script.pt")
     dcp.save({"w": counting(2, 2), "l": [{"n": 1}]}, checkpoint_id=folder / "dcp")
     with zipfile.ZipFile(folder / "1.pt") as old, zipfile.ZipFile(folder / "again.pt", "w") as new:
         for name in old.namelist():
@@ -90,7 +115,7 @@ def seeds(tmp_path_factory):
 
     return {
         "pickle": [*map(pickle_in, folder.glob("*.pt")), *read("dcp/.metadata")],
-        "zip": read("[01].pt", "again.pt", "[01].legacy"),
+        "zip": read("[01].pt", "again.pt", "[01].legacy", "script.pt"),
         "safetensors": read("**/*.safetensors"),
         "index": [index[:-9] for index in read("run/step-*/index.pb")],
     }

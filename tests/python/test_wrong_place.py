@@ -6,7 +6,6 @@ import time
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from checks import assert_same, counting, mlp, run_program, train
 from helpers import shardkeep
 from safetensors.torch import save_file
@@ -335,8 +334,8 @@ def test_a_folder_without_a_number_may_be_the_newest(path):
 
 def test_every_part_is_read_converted_and_verified_or_named(path, tmp_path):
     model, optimizer, counters = trainer_checkpoint(path, 5)
-    write(path / "global_step5/mp_rank_00_model_states.pt", 0)
-    with pytest.warns(sk.CheckpointWarning, match="'global_step5' is left out"):
+    write(path / "teacher/model.pt", 0)
+    with pytest.warns(sk.CheckpointWarning, match="'teacher' is left out"):
         sk.convert(path, tmp_path / "native")
     tree = sk.read(tmp_path / "native")
     assert tree["trainer_state"] == counters
@@ -355,20 +354,12 @@ def test_every_part_is_read_converted_and_verified_or_named(path, tmp_path):
         assert_same(new.state_dict(), model.state_dict())
 
 
-def test_megatrons_common_file_is_a_part(path):
-    dcp.save({"w": counting(3)}, checkpoint_id=path / "iter_0000007")
-    torch.save({"iteration": 7}, path / "iter_0000007/common.pt")
-    (path / "latest_checkpointed_iteration.txt").write_text("7\n")
-    assert resumed(path)[:2] == (7, "iter_0000007")
-    assert sk.read(path)["common"] == {"iteration": 7}
-
-
 @pytest.mark.parametrize(
     ("files", "pointer"),
     [
-        (["global_step100/mp_rank_00_model_states.pt"], ("latest", "global_step100")),
-        (["global_step100/mp_rank_00_model_states.pt"], None),
-        (["tag/mp_rank_00_model_states.pt"], ("latest", "tag")),
+        (["step100/weights.pt"], ("latest", "step100")),
+        (["step100/weights.pt"], None),
+        (["tag/weights.pt"], ("latest", "tag")),
         (
             ["iter_0001000/mp_rank_00/model_optim_rng.pt"],
             ("latest_checkpointed_iteration.txt", "1000"),

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/storage/foreign/deepspeed/tag_folder.h"
 #include "shardkeep/storage/foreign/folders/trainer_parts.h"
 #include "shardkeep/storage/foreign/hugging_face/folder_reader.h"
 #include "shardkeep/storage/foreign/torch/dcp_reader.h"
@@ -72,7 +73,7 @@ std::string WithoutDigits(std::string name) {
 
 bool MarksCheckpoint(const std::string& name) {
   return name == kIndexName || IsHuggingFaceWeights(name) || IsDcpMetadata(name) ||
-         IsRankFile(name);
+         IsRankFile(name) || IsDeepSpeedFile(name);
 }
 
 bool IsTorchFileName(const std::string& name) {

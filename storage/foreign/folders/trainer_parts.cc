@@ -9,6 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
+#include "shardkeep/storage/foreign/deepspeed/tag_folder.h"
+#include "shardkeep/storage/foreign/deepspeed/zero_reader.h"
 #include "shardkeep/storage/foreign/folders/file_names.h"
 #include "shardkeep/storage/foreign/foreign_reader.h"
 #include "shardkeep/storage/foreign/hugging_face/folder_reader.h"
@@ -38,6 +40,15 @@ std::string PartIn(const std::string& name) {
   return std::regex_match(name, parts, pattern) ? parts[1].str() : "";
 }
 
+bool IsDamage(const absl::Status& status) {
+  return absl::IsDataLoss(status) || absl::IsInvalidArgument(status);
+}
+
+// Returns whether the error lies in the files, and not in the store or the rights to it.
+bool IsUnreadable(const absl::Status& status) {
+  return IsDamage(status) || absl::IsNotFound(status) || absl::IsUnimplemented(status);
+}
+
 absl::Status CheckRanks(const Location& folder, const FilesByRank& by_rank) {
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     if (by_rank.contains(rank)) continue;
@@ -53,6 +64,31 @@ absl::Status AddOwnVersions(ForeignReader& checkpoint, const FilesByRank& files,
   const size_t first = checkpoint.catalog().entries.size();
   SK_RETURN_IF_ERROR(AddTorchFiles(checkpoint, files, base));
   checkpoint.MarkInterchangeable(first);
+  return absl::OkStatus();
+}
+
+// Returns the name of the tag folder that DeepSpeed has saved in a checkpoint of the transformers
+// Trainer or of Accelerate. Returns an empty string unless there is exactly one such folder.
+absl::StatusOr<std::string> FindInnerTag(const Location& folder, const Names& names) {
+  const auto is_tag = [](const std::string& name) {
+    return name.starts_with("global_step") || name == "pytorch_model";
+  };
+  if (!HasTrainerState(names) || std::ranges::count_if(names, is_tag) != 1) return "";
+  const std::string& tag = *std::ranges::find_if(names, is_tag);
+  SK_ASSIGN_OR_RETURN(const Names inside, NamesIn(folder / tag));
+  return std::ranges::any_of(inside, IsDeepSpeedFile) ? tag : "";
+}
+
+// Adds the tag folder `tag` of a trainer's checkpoint, in the layout of that trainer's other
+// checkpoints: the weights at the top level, and the rest as parts beside them.
+absl::Status AddInnerTag(ForeignReader& checkpoint, const std::string& tag, bool with_weights) {
+  SK_ASSIGN_OR_RETURN(const Names inside, NamesIn(checkpoint.summary().folder / tag));
+  const std::string above = checkpoint.Enter(tag + "/");
+  const absl::Cleanup leave = [&] { checkpoint.Enter(above); };
+  DeepSpeedKeys keys{std::nullopt, {"optimizer"}, {"deepspeed"}};
+  if (with_weights) keys.model = Path();
+  SK_RETURN_IF_ERROR(AddDeepSpeed(checkpoint, inside, keys));
+  checkpoint.quirks().side_parts.emplace_back("deepspeed");
   return absl::OkStatus();
 }
 
@@ -133,12 +169,9 @@ class PartAdder {
     FormatQuirks& quirks = checkpoint_.quirks();
     if (beside) quirks.side_parts.push_back(part);
     absl::Status status = add();
-    const bool is_damaged = absl::IsDataLoss(status) || absl::IsInvalidArgument(status);
-    if (!beside || !(is_damaged || absl::IsNotFound(status) || absl::IsUnimplemented(status))) {
-      return status;
-    }
+    if (!beside || !IsUnreadable(status)) return status;
     LeaveOut(name, std::string(status.message()));
-    if (is_damaged && quirks.damaged_part.empty())
+    if (IsDamage(status) && quirks.damaged_part.empty())
       quirks.damaged_part = std::string(status.message());
     return absl::OkStatus();
   }
@@ -157,6 +190,14 @@ class PartAdder {
       PartAdder inner(checkpoint_, above_ + name + "/", *inside);
       SK_RETURN_IF_ERROR(inner.AddFiles(name, {{0, kFsdpFile}}, false));
       return inner.AddAll(true);
+    }
+    if (above_.empty() && std::ranges::any_of(*inside, IsDeepSpeedFile)) {
+      SK_ASSIGN_OR_RETURN(const std::string tag,
+                          FindInnerTag(checkpoint_.summary().folder, names_));
+      if (tag == name) {
+        return AddPart("optimizer", name, beside,
+                       [&] { return AddInnerTag(checkpoint_, tag, false); });
+      }
     }
     SK_ASSIGN_OR_RETURN(const Names data, FindLookalikes(folder, *inside));
     if (!data.empty() || std::ranges::any_of(*inside, IsHuggingFaceWeights))
@@ -190,6 +231,47 @@ std::optional<Sibling> AsSibling(const std::string& other) {
                  parts[1].str() + parts[4].str()};
 }
 
+// Returns whether the model is a file or a DCP folder beside those of the other parts.
+absl::StatusOr<bool> HasModelPart(const Location& folder, const Names& names) {
+  if (Lists(names, "model_state_dict.pt")) return true;
+  for (const std::string extension : {".pt", ".pth"}) {
+    if (Lists(names, "model" + extension) &&
+        (Lists(names, "optimizer" + extension) || Lists(names, "optim" + extension))) {
+      return true;
+    }
+  }
+  const std::string model = Lists(names, kFsdpFolder) ? kFsdpFolder : "model";
+  if (!Lists(names, model)) return false;
+  SK_ASSIGN_OR_RETURN(const Names inner, NamesIn(folder / model));
+  return std::ranges::any_of(inner, IsDcpMetadata) ||
+         (Lists(inner, kFsdpFile) && Lists(names, "metadata.pth"));
+}
+
+// Opens a tag folder of DeepSpeed, or a trainer's checkpoint with the master weights of its inner
+// tag folder. Returns null for any other folder, and for a trainer's checkpoint whose own weights
+// are to be read: an adapter's, or those beside a tag folder that cannot be read.
+absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenDeepSpeed(const Location& folder,
+                                                                const Names& names) {
+  if (std::ranges::any_of(names, IsDeepSpeedFile)) {
+    return ForeignReader::Make("torch", folder, [&](ForeignReader& checkpoint) {
+      return AddDeepSpeed(checkpoint, names, {});
+    });
+  }
+  SK_ASSIGN_OR_RETURN(const std::string tag, FindInnerTag(folder, names));
+  const bool has_weights = std::ranges::any_of(names, IsHuggingFaceWeights);
+  if (tag.empty() || (has_weights && Lists(names, "adapter_config.json"))) return nullptr;
+  Names others = names;
+  std::erase_if(others,
+                [&](const std::string& name) { return name == tag || IsHuggingFaceWeights(name); });
+  auto opened = ForeignReader::Make("hf", folder, [&](ForeignReader& checkpoint) {
+    checkpoint.quirks().side_parts.emplace_back("optimizer");
+    SK_RETURN_IF_ERROR(AddInnerTag(checkpoint, tag, true));
+    return PartAdder(checkpoint, "", others).AddAll(true);
+  });
+  if (has_weights && IsUnreadable(opened.status())) return nullptr;
+  return opened;
+}
+
 }  // namespace
 
 bool IsSideFile(const std::string& name) {
@@ -215,27 +297,18 @@ bool IsSibling(const std::string& name, const Names& names) {
 }
 
 absl::StatusOr<bool> HasFilePerPart(const Location& folder, const Names& names) {
-  if (Lists(names, "model_state_dict.pt")) return true;
-  for (const std::string extension : {".pt", ".pth"}) {
-    if (Lists(names, "model" + extension) &&
-        (Lists(names, "optimizer" + extension) || Lists(names, "optim" + extension))) {
-      return true;
-    }
-  }
-  const std::string model = Lists(names, kFsdpFolder) ? kFsdpFolder : "model";
-  if (!Lists(names, model)) return false;
-  SK_ASSIGN_OR_RETURN(const Names inner, NamesIn(folder / model));
-  return std::ranges::any_of(inner, IsDcpMetadata) ||
-         (Lists(inner, kFsdpFile) && Lists(names, "metadata.pth"));
+  SK_ASSIGN_OR_RETURN(const std::string tag, FindInnerTag(folder, names));
+  return tag.empty() ? HasModelPart(folder, names) : true;
 }
 
 absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenToolFolder(const Location& folder,
                                                                  const Names& names) {
+  if (auto opened = OpenDeepSpeed(folder, names); !opened.ok() || *opened != nullptr) return opened;
   const bool is_dcp = std::ranges::any_of(names, IsDcpMetadata);
   const bool has_ranks = !is_dcp && std::ranges::any_of(names, IsRankFile);
   bool is_of_parts = false;
   if (!is_dcp && !has_ranks) {
-    SK_ASSIGN_OR_RETURN(is_of_parts, HasFilePerPart(folder, names));
+    SK_ASSIGN_OR_RETURN(is_of_parts, HasModelPart(folder, names));
   }
   const bool is_hf = !is_dcp && !has_ranks && !is_of_parts;
   if (is_hf && std::ranges::none_of(names, IsHuggingFaceWeights)) return nullptr;

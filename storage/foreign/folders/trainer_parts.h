@@ -31,7 +31,8 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenWithSiblings(const Locatio
 bool IsSibling(const std::string& name, const std::vector<std::string>& names);
 
 // Returns whether the folder has a file or a DCP folder for each part of the state, the model
-// included, as with model.pt beside optimizer.pt.
+// included, as with model.pt beside optimizer.pt. A tag folder of DeepSpeed beside a trainer's own
+// files counts too.
 absl::StatusOr<bool> HasFilePerPart(const Location& folder, const std::vector<std::string>& names);
 
 // Returns whether trainers use this name for a part beside the weights, such as optimizer.pt,

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/store_helpers.h"
 
@@ -50,19 +52,27 @@ struct Storage {
   int64_t size = 0;
 };
 
+// Returns the dtype of a storage class. For a dtype that has no class in Python, LibTorch makes up
+// a name, such as Float8_e5m2Storage.
+std::optional<DType> DTypeOfStorage(std::string_view name) {
+  const auto* type =
+      std::ranges::find(kStorageTypes, name, &std::pair<std::string_view, DType>::first);
+  if (type != std::end(kStorageTypes)) return type->second;
+  if (!absl::ConsumeSuffix(&name, "Storage")) return std::nullopt;
+  return DTypeNamed(absl::AsciiStrToLower(name));
+}
+
 // Parses the persistent id of a storage, which is ("storage", class, key, device, count).
 absl::StatusOr<Storage> StorageOf(const Node& node) {
-  const auto* type = std::ranges::find(kStorageTypes, node.Argument(1).ShortName(),
-                                       &std::pair<std::string_view, DType>::first);
-  if (node.kind != Node::Kind::kPersistent || node.Argument(0).text != "storage" ||
-      type == std::end(kStorageTypes) || node.Argument(2).kind != Node::Kind::kText ||
-      node.Argument(2).text.size() > kLongestKey) {
+  const std::optional<DType> dtype = DTypeOfStorage(node.Argument(1).ShortName());
+  if (node.kind != Node::Kind::kPersistent || node.Argument(0).text != "storage" || !dtype ||
+      node.Argument(2).kind != Node::Kind::kText || node.Argument(2).text.size() > kLongestKey) {
     return absl::DataLossError("a tensor's storage is of no known kind");
   }
   SK_ASSIGN_OR_RETURN(const int64_t count, node.Argument(4).Count("the size of a storage"));
-  if (count > kLargestStorage / SizeOf(type->second))
+  if (count > kLargestStorage / SizeOf(*dtype))
     return absl::DataLossError("a storage is too large");
-  return Storage{std::string(node.Argument(2).text), type->second, count * SizeOf(type->second)};
+  return Storage{std::string(node.Argument(2).text), *dtype, count * SizeOf(*dtype)};
 }
 
 absl::Status CheckFits(const StoredElements& view, int64_t offset, int64_t storage_size) {
@@ -184,7 +194,7 @@ TorchTensor TorchTensor::Part(const Box& box) const {
 }
 
 std::string TorchTensor::Identity() const {
-  return absl::StrCat(storage.size(), ":", storage, " ", elements.Identity());
+  return absl::StrCat(storage.size(), is_constant ? "c" : ":", storage, " ", elements.Identity());
 }
 
 absl::StatusOr<TorchArchive::Opened> TorchArchive::Open(ReadFile& file, Range bytes) {
@@ -213,9 +223,6 @@ absl::StatusOr<Graph> TorchArchive::OpenZip(ReadFile& file, Range bytes) {
         "unzip it");
   }
   top_folder_ = main->name.substr(0, main->name.size() - kPickleName.size());
-  if (zip.Find(top_folder_ + "constants.pkl") != nullptr) {
-    return absl::UnimplementedError("it is a TorchScript program. Save its state_dict instead");
-  }
   if (const Zip::Member* order = zip.Find(top_folder_ + "byteorder")) {
     SK_ASSIGN_OR_RETURN(const std::string word, zip.Read(file, *order, 16));
     big_endian_ = word == "big";
@@ -251,7 +258,15 @@ absl::StatusOr<Graph> TorchArchive::OpenLegacy(ReadFile& file, Range bytes) {
 }
 
 const Zip::Member* TorchArchive::MemberOf(const TorchTensor& tensor) const {
-  return zip_ ? zip_->Find(absl::StrCat(top_folder_, "data/", tensor.storage)) : nullptr;
+  const char* folder = tensor.is_constant ? "constants/" : "data/";
+  return zip_ ? zip_->Find(absl::StrCat(top_folder_, folder, tensor.storage)) : nullptr;
+}
+
+absl::StatusOr<std::string> TorchArchive::ReadMember(ReadFile& file, const std::string& name,
+                                                     int64_t most) const {
+  const Zip::Member* member = zip_ ? zip_->Find(top_folder_ + name) : nullptr;
+  if (member == nullptr) return absl::DataLossError("it lacks " + Quoted(name));
+  return zip()->Read(file, *member, most);
 }
 
 uint32_t TorchArchive::CrcOf(const TorchTensor& tensor) const {

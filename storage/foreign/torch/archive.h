@@ -16,6 +16,9 @@
 
 namespace shardkeep {
 
+// The member that makes a zip a TorchScript archive.
+inline constexpr char kScriptConstants[] = "constants.pkl";
+
 // Returns whether a file that begins with `start` is a zip or a legacy archive. A few dozen bytes
 // are enough.
 bool LooksLikeTorchArchive(std::string_view start);
@@ -42,6 +45,9 @@ struct TorchTensor {
   StoredElements elements;
   // The storage's size in bytes, as the pickle gives it.
   int64_t storage_size = 0;
+  // Whether the tensor is a constant of a TorchScript archive. Constants' storages have keys of
+  // their own.
+  bool is_constant = false;
 };
 
 // Knows where the storages of one archive lie in a file. A damaged archive gives DataLoss.
@@ -62,6 +68,13 @@ class TorchArchive {
   const Zip* zip() const { return zip_ ? &*zip_ : nullptr; }
   // Returns the CRC of a tensor's storage, or 0 if the archive records none.
   uint32_t CrcOf(const TorchTensor& tensor) const;
+
+  // Returns whether torch.jit.save or LibTorch's torch::save wrote the archive.
+  bool is_script() const { return zip_ && zip_->Find(top_folder_ + kScriptConstants) != nullptr; }
+  // Returns the contents of a member of the zip, whose `name` is relative to the pickle's folder.
+  // Returns DataLoss if the member is missing, or has more than `most` bytes.
+  absl::StatusOr<std::string> ReadMember(ReadFile& file, const std::string& name,
+                                         int64_t most) const;
 
  private:
   absl::StatusOr<pickle::Graph> OpenZip(ReadFile& file, Range bytes);

@@ -86,10 +86,19 @@ int RankIn(std::string_view name) {
   return rank >= 0 && rank < kMaxRanks ? rank : 0;
 }
 
+// Returns whether a key is that of one of Megatron's ShardedObjects, which ends in the object's
+// place in a grid and the grid's shape, as rng_state/shard_0.1_1.2 does.
+bool IsShardedObject(std::string_view key) {
+  constexpr std::string_view kMark = "/shard_";
+  const size_t mark = key.rfind(kMark);
+  return mark != std::string_view::npos &&
+         key.find_first_not_of("0123456789._-", mark + kMark.size()) == std::string_view::npos;
+}
+
 class Reader {
  public:
-  Reader(ForeignReader& checkpoint, Path base, bool alone)
-      : checkpoint_(checkpoint), base_(std::move(base)), alone_(alone) {}
+  Reader(ForeignReader& checkpoint, Path base, bool alone, bool is_megatron)
+      : checkpoint_(checkpoint), base_(std::move(base)), alone_(alone), is_megatron_(is_megatron) {}
 
   absl::Status AddMetadata(const std::string& name) {
     SK_ASSIGN_OR_RETURN(const int file, checkpoint_.AddFile(name));
@@ -254,9 +263,21 @@ class Reader {
   }
 
   absl::Status AddLeaves(const SavedKey& key, const Item& item, ReadFile& handle) {
-    const absl::StatusOr<OpenItem> open = item.Open(handle, checkpoint_);
+    absl::StatusOr<OpenItem> open = item.Open(handle, checkpoint_);
     if (!open.ok()) return Within(Quoted(key.name), open.status());
-    SK_ASSIGN_OR_RETURN(TorchTree tree, TreeOf(open->opened.graph, key.path));
+    pickle::Graph& graph = open->opened.graph;
+    Path path = key.path;
+    // Megatron wraps each object in a list.
+    if (is_megatron_ && IsShardedObject(key.name) && graph.root->kind == Node::Kind::kList &&
+        graph.root->items.size() == 1) {
+      graph.root = graph.root->items[0];
+      // The common state gets the key that it has when Megatron saves it as common.pt.
+      if (key.name == "common_state/shard_0_1") {
+        path.back() = "common";
+        if (base_.empty()) checkpoint_.quirks().side_parts.emplace_back("common");
+      }
+    }
+    SK_ASSIGN_OR_RETURN(TorchTree tree, TreeOf(graph, path));
     checkpoint_.AddNotes(std::move(tree.notes));
     for (TorchLeaf& leaf : tree.leaves) {
       if (leaf.kind == TorchLeaf::Kind::kReference)
@@ -277,6 +298,8 @@ class Reader {
   Path base_;
   // Whether each rank has written a metadata file of its own.
   bool alone_;
+  // Whether the folder is one of Megatron's, in its format torch_dist.
+  bool is_megatron_;
   RankMerge merge_;
   // The parsed metadata files, which own the text that the string_views below point into.
   std::vector<pickle::Graph> graphs_;
@@ -305,7 +328,7 @@ absl::Status AddDcp(ForeignReader& checkpoint, const std::vector<std::string>& n
     std::ranges::copy_if(names, std::back_inserter(own), IsDcpMetadata);
     std::ranges::stable_sort(own, {}, RankIn);
   }
-  Reader reader(checkpoint, base, alone);
+  Reader reader(checkpoint, base, alone, std::ranges::count(names, "metadata.json") > 0);
   for (const std::string& name : own) SK_RETURN_IF_ERROR(reader.AddMetadata(name));
   return reader.Finish();
 }

@@ -9,8 +9,8 @@
 #include "absl/strings/str_format.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
-#include "shardkeep/storage/foreign/torch/object_tree.h"
-#include "shardkeep/storage/foreign/torch/rank_merge.h"
+#include "shardkeep/storage/foreign/torch/archive_file.h"
+#include "shardkeep/storage/foreign/torch/script_reader.h"
 #include "shardkeep/storage/foreign/torch/xla_reader.h"
 
 namespace shardkeep {
@@ -20,61 +20,22 @@ using Kind = TorchLeaf::Kind;
 
 constexpr int kManyRanks = 1 << 16;
 
-struct Source {
-  int file = 0;
-  std::shared_ptr<const TorchArchive> archive;
-};
-
-RankLeaf HoldingOf(int rank, const Source& source, TorchLeaf leaf) {
-  RankLeaf holding{rank};
-  for (auto& [box, tensor] : std::exchange(leaf.parts, {})) {
-    RankLeaf::Part& part = holding.parts.emplace_back();
-    if (leaf.may_tie) part.identity = tensor.Identity();
-    part.shard = {
-        {rank, std::move(box)},
-        source.file,
-        [archive = source.archive, view = tensor](ReadFile& from, ForeignReader& /*checkpoint*/) {
-          return archive->Locate(from, view);
-        }};
-    part.print =
-        ViewFingerprint(source.archive->CrcOf(tensor), tensor.storage_size, tensor.elements);
-  }
-  holding.leaf = std::move(leaf);
-  return holding;
-}
-
-absl::StatusOr<pickle::Graph> OpenArchive(ForeignReader& checkpoint, const std::string& name,
-                                          Source& source) {
-  SK_ASSIGN_OR_RETURN(source.file, checkpoint.AddFile(name));
-  SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(source.file));
-  auto opened = TorchArchive::Open(*handle, {0, handle->size()});
-  if (!opened.ok()) return checkpoint.BlameAny(source.file, opened.status());
-  source.archive = opened->archive;
-  if (const Zip* zip = source.archive->zip()) {
-    checkpoint.AddToId(zip->id());
-    checkpoint.AddChecker(source.file, [archive = source.archive](ReadFile& from, ForeignReader&) {
-      return archive->zip()->CheckCrcs(from);
-    });
-  }
-  return std::move(opened->graph);
-}
-
 // Replaces each of torch_xla's references with the tensor that it stands for. Each such tensor is a
 // file of its own, in the folder `name`.tensors. The opened files are added to `sources`.
 absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name,
-                              std::vector<TorchLeaf>& leaves, std::map<int64_t, Source>& sources) {
+                              std::vector<TorchLeaf>& leaves,
+                              std::map<int64_t, ArchiveFile>& sources) {
   const std::string folder = checkpoint.Enter("");
   checkpoint.Enter(folder + name + ".tensors/");
   const absl::Cleanup leave = [&] { checkpoint.Enter(folder); };
   for (TorchLeaf& leaf : leaves) {
     if (leaf.kind != Kind::kReference) continue;
-    Source& source = sources[leaf.reference];
+    ArchiveFile& source = sources[leaf.reference];
     if (source.archive != nullptr) {
       return checkpoint.Blame(source.file, absl::DataLossError("two keys refer to it"));
     }
-    SK_ASSIGN_OR_RETURN(
-        const pickle::Graph graph,
-        OpenArchive(checkpoint, absl::StrCat("tensor_", leaf.reference, ".pt"), source));
+    SK_ASSIGN_OR_RETURN(const pickle::Graph graph,
+                        source.Open(checkpoint, absl::StrCat("tensor_", leaf.reference, ".pt")));
     absl::StatusOr<std::optional<TorchTensor>> tensor = TorchTensor::Of(*graph.root);
     SK_RETURN_IF_ERROR(checkpoint.Blame(source.file, tensor.status()));
     std::optional<TorchTensor>& dense = *tensor;
@@ -84,15 +45,26 @@ absl::Status FollowReferences(ForeignReader& checkpoint, const std::string& name
   return absl::OkStatus();
 }
 
+absl::StatusOr<TorchTree> TreeOfFile(ForeignReader& checkpoint, const ArchiveFile& source,
+                                     pickle::Graph& graph, const Path& base) {
+  if (!source.archive->is_script()) return TreeOf(graph, base);
+  SK_ASSIGN_OR_RETURN(const std::shared_ptr<ReadFile> handle, checkpoint.Handle(source.file));
+  SK_ASSIGN_OR_RETURN(TorchTree tree, ScriptTreeOf(*source.archive, *handle, graph, base));
+  if (!tree.leaves.empty() && tree.leaves.back().path[0] == kScriptPart) {
+    checkpoint.quirks().side_parts.emplace_back(kScriptPart);
+  }
+  return tree;
+}
+
 // Adds the file `name` to the checkpoint, and returns its leaves as those of `rank`.
 absl::StatusOr<std::vector<RankLeaf>> AddArchive(ForeignReader& checkpoint, const std::string& name,
                                                  int rank, const Path& base) {
   // The archives of torch_xla's references by their numbers, and under -1 the file's own archive.
-  std::map<int64_t, Source> sources;
-  SK_ASSIGN_OR_RETURN(const pickle::Graph graph, OpenArchive(checkpoint, name, sources[-1]));
+  std::map<int64_t, ArchiveFile> sources;
+  SK_ASSIGN_OR_RETURN(pickle::Graph graph, sources[-1].Open(checkpoint, name));
   const int file = sources[-1].file;
   SK_RETURN_IF_ERROR(checkpoint.AddSamplesToId(file));
-  absl::StatusOr<TorchTree> tree = TreeOf(graph, base);
+  absl::StatusOr<TorchTree> tree = TreeOfFile(checkpoint, sources[-1], graph, base);
   if (!tree.ok()) return checkpoint.BlameAny(file, tree.status());
   absl::StatusOr<std::vector<TorchLeaf>> leaves = std::move(tree->leaves);
   SK_RETURN_IF_ERROR(FollowReferences(checkpoint, name, *leaves, sources));
@@ -112,8 +84,8 @@ absl::StatusOr<std::vector<RankLeaf>> AddArchive(ForeignReader& checkpoint, cons
   std::vector<RankLeaf> held;
   held.reserve(leaves->size());
   for (TorchLeaf& leaf : *leaves) {
-    const Source& source = sources[leaf.reference];
-    held.push_back(HoldingOf(rank, source, std::move(leaf)));
+    const ArchiveFile& source = sources[leaf.reference];
+    held.push_back(source.HoldingOf(rank, std::move(leaf)));
   }
   return held;
 }

@@ -161,6 +161,20 @@ void TorchLeaf::Hold(TorchTensor tensor) {
   parts = {{Box::Whole(shape), std::move(tensor)}};
 }
 
+void TorchLeaf::AddFlatParts(const TorchTensor& flat, Range held) {
+  const Range elements{std::max<int64_t>(held.start, 0), std::min(held.stop, Volume(shape))};
+  if (elements.size() <= 0) return;
+  int64_t next = elements.start - held.start;
+  for (Box& box : FlatRangeBoxes(Box::Whole(shape), elements)) {
+    TorchTensor part = flat.Part({{next}, {box.Volume()}});
+    part.elements.shape = box.shape;
+    part.elements.strides = RowMajorStrides(box.shape);
+    for (int64_t& stride : part.elements.strides) stride *= flat.elements.strides[0];
+    next += box.Volume();
+    parts.push_back({std::move(box), std::move(part)});
+  }
+}
+
 absl::StatusOr<TorchTree> TreeOf(const pickle::Graph& graph, const Path& base) {
   Walker walker(base, MostVisits(graph));
   const absl::Status status = walker.Walk(*graph.root);

@@ -1,5 +1,5 @@
 // Turns the parsed pickle of a torch.save archive into a list of leaves: tensors, shards and plain
-// values, each with its path. Called by file_reader.cc and dcp_reader.cc.
+// values, each with its path. Called by the readers in this folder and in deepspeed/.
 #pragma once
 
 #include <algorithm>
@@ -31,6 +31,10 @@ struct TorchLeaf {
 
   // Makes this leaf a kTensor whose only part is all of `tensor`.
   void Hold(TorchTensor tensor);
+  // Adds a part for each box that the one-dimensional tensor `flat` has of this leaf's `shape`.
+  // `held` is the range of `flat`, counted from the leaf's first element, and may reach beyond the
+  // leaf on both sides.
+  void AddFlatParts(const TorchTensor& flat, Range held);
 
   Path path;
   Kind kind = Kind::kValue;

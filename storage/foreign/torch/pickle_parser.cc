@@ -148,6 +148,13 @@ class Machine {
   }
 
   void Call(const Node& callee, const Node& arguments) {
+    // LibTorch wraps a list or a dict in a call such as build_intlist, which only tells TorchScript
+    // the type of the items.
+    const NodeKind wrapped = arguments[0].kind;
+    if (callee.kind == NodeKind::kGlobal && callee.text.starts_with("torch.jit._pickle.") &&
+        (wrapped == NodeKind::kList || wrapped == NodeKind::kDict)) {
+      return stack_.push_back(const_cast<Node*>(&arguments[0]));
+    }
     Node& call = Push(NodeKind::kCall);
     call.callee = &callee;
     call.arguments = &arguments;
@@ -255,7 +262,7 @@ class Machine {
     } else if (opcode == 'R' || opcode == 0x81 || opcode == 0x92) {
       const auto parts = PopSome(opcode == 0x92 ? 3 : 2);
       Call(*parts[0], *parts[1]);
-      Top().has_keywords = opcode == 0x92 && !parts[2]->items.empty();
+      if (opcode == 0x92) Top().has_keywords = !parts[2]->items.empty();
     } else if (opcode == 'b') {
       const Node& state = Pop();
       Top().state = &state;
@@ -329,6 +336,36 @@ absl::StatusOr<Graph> Graph::Parse(std::shared_ptr<const std::string> bytes, siz
   SK_RETURN_IF_ERROR(Machine(graph, start).Run());
   return graph;
 }
+
+// NOLINTBEGIN(readability-make-member-function-const): the graph owns what its pointers lead to.
+const Node& Graph::AddText(std::string text) {
+  Node& node = nodes->emplace_back();
+  node.kind = NodeKind::kText;
+  node.text = texts->emplace_back(std::move(text));
+  return node;
+}
+
+const Node& Graph::AddInteger(int64_t number) {
+  Node& node = nodes->emplace_back();
+  node.kind = NodeKind::kInteger;
+  node.number = number;
+  return node;
+}
+
+const Node& Graph::AddList(std::vector<const Node*> items) {
+  Node& node = nodes->emplace_back();
+  node.kind = NodeKind::kList;
+  node.items = std::move(items);
+  return node;
+}
+
+const Node& Graph::AddDict(std::vector<const Node*> pairs) {
+  Node& node = nodes->emplace_back();
+  node.kind = NodeKind::kDict;
+  node.items = std::move(pairs);
+  return node;
+}
+// NOLINTEND(readability-make-member-function-const)
 
 absl::StatusOr<Graph> ParseWhole(std::string bytes) {
   absl::StatusOr<Graph> graph = Graph::Parse(std::make_shared<std::string>(std::move(bytes)));

@@ -95,6 +95,13 @@ struct Graph {
   // too soon, and DataLoss for anything else that is wrong.
   static absl::StatusOr<Graph> Parse(std::shared_ptr<const std::string> bytes, size_t start = 0);
 
+  // The Add functions make new nodes, from which a reader can put together another root. A dict
+  // takes its keys and values in turn.
+  const Node& AddText(std::string text);
+  const Node& AddInteger(int64_t number);
+  const Node& AddList(std::vector<const Node*> items);
+  const Node& AddDict(std::vector<const Node*> pairs);
+
   const Node* root = nullptr;
   // The offset in `bytes` just after the pickle.
   size_t stop = 0;

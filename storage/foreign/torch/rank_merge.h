@@ -1,5 +1,5 @@
 // Merges the leaves that each rank saved in its own file into the entries of one checkpoint. Called
-// by file_reader.cc and dcp_reader.cc.
+// by file_reader.cc, dcp_reader.cc and deepspeed/zero_reader.cc.
 #pragma once
 
 #include <string>

@@ -230,7 +230,7 @@ class Unsharder {
       if (leaf.shape.size() > 1) {
         SK_RETURN_IF_ERROR(Within(Quoted(name), AddRows(leaf.parts[0].tensor, own, added)));
       } else {
-        AddElements(leaf.parts[0].tensor, {own.start - start, own.stop - start}, added);
+        added.AddFlatParts(leaf.parts[0].tensor, {own.start - start, own.stop - start});
       }
       start += Volume(shape);
     }
@@ -251,22 +251,6 @@ class Unsharder {
     box.offset[0] = rows.start;
     leaf.parts.push_back({std::move(box), std::move(part)});
     return absl::OkStatus();
-  }
-
-  // Adds the elements that a flat local tensor has of the leaf's parameter. `held` is the range of
-  // the local tensor, counted from the parameter's first element.
-  static void AddElements(const TorchTensor& local, Range held, TorchLeaf& leaf) {
-    const Range elements{std::max<int64_t>(held.start, 0), std::min(held.stop, Volume(leaf.shape))};
-    if (elements.size() <= 0) return;
-    int64_t next = elements.start - held.start;
-    for (Box& box : FlatRangeBoxes(Box::Whole(leaf.shape), elements)) {
-      TorchTensor part = local.Part({{next}, {box.Volume()}});
-      part.elements.shape = box.shape;
-      part.elements.strides = RowMajorStrides(box.shape);
-      for (int64_t& stride : part.elements.strides) stride *= local.elements.strides[0];
-      next += box.Volume();
-      leaf.parts.push_back({std::move(box), std::move(part)});
-    }
   }
 
   static constexpr size_t kMostOptimizers = 64;
