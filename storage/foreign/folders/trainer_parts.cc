@@ -248,26 +248,26 @@ absl::StatusOr<bool> HasModelPart(const Location& folder, const Names& names) {
 }
 
 // Opens a tag folder of DeepSpeed, or a trainer's checkpoint with the master weights of its inner
-// tag folder. Returns null for any other folder, and for a trainer's checkpoint whose own weights
-// are to be read: an adapter's, or those beside a tag folder that cannot be read.
+// tag folder. Returns null for any other folder, and for one whose Hugging Face weights are to be
+// read instead: an adapter's, or those beside DeepSpeed's files that cannot be read.
 absl::StatusOr<std::unique_ptr<CheckpointReader>> OpenDeepSpeed(const Location& folder,
                                                                 const Names& names) {
-  if (std::ranges::any_of(names, IsDeepSpeedFile)) {
-    return ForeignReader::Make("torch", folder, [&](ForeignReader& checkpoint) {
-      return AddDeepSpeed(checkpoint, names, {});
-    });
-  }
+  const bool is_tag = std::ranges::any_of(names, IsDeepSpeedFile);
   SK_ASSIGN_OR_RETURN(const std::string tag, FindInnerTag(folder, names));
+  if (!is_tag && tag.empty()) return nullptr;
   const bool has_weights = std::ranges::any_of(names, IsHuggingFaceWeights);
-  if (tag.empty() || (has_weights && Lists(names, "adapter_config.json"))) return nullptr;
-  Names others = names;
-  std::erase_if(others,
-                [&](const std::string& name) { return name == tag || IsHuggingFaceWeights(name); });
-  auto opened = ForeignReader::Make("hf", folder, [&](ForeignReader& checkpoint) {
-    checkpoint.quirks().side_parts.emplace_back("optimizer");
-    SK_RETURN_IF_ERROR(AddInnerTag(checkpoint, tag, true));
-    return PartAdder(checkpoint, "", others).AddAll(true);
-  });
+  if (has_weights && Lists(names, "adapter_config.json")) return nullptr;
+  auto opened =
+      ForeignReader::Make(is_tag ? "torch" : "hf", folder, [&](ForeignReader& checkpoint) {
+        if (is_tag) return AddDeepSpeed(checkpoint, names, {});
+        checkpoint.quirks().side_parts.emplace_back("optimizer");
+        SK_RETURN_IF_ERROR(AddInnerTag(checkpoint, tag, true));
+        Names others = names;
+        std::erase_if(others, [&](const std::string& name) {
+          return name == tag || IsHuggingFaceWeights(name);
+        });
+        return PartAdder(checkpoint, "", others).AddAll(true);
+      });
   if (has_weights && IsUnreadable(opened.status())) return nullptr;
   return opened;
 }

@@ -9,8 +9,6 @@
 // LibTorch defines a CHECK macro too, and the tests need Catch2's.
 #undef CHECK
 
-#include <fstream>
-
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -21,7 +19,8 @@ namespace optim = torch::optim;
 
 nn::Sequential Network(uint64_t seed) {
   torch::manual_seed(seed);
-  return {nn::Linear(nn::LinearOptions(3, 5).bias(false)), nn::BatchNorm1d(5), nn::Linear(5, 2)};
+  return nn::Sequential(nn::Linear(nn::LinearOptions(3, 5).bias(false)), nn::BatchNorm1d(5),
+                        nn::Linear(5, 2));
 }
 
 void Train(nn::Sequential& network, optim::Optimizer& optimizer) {
@@ -41,15 +40,15 @@ bool AreEqual(const nn::Sequential& a, const nn::Sequential& b) {
          std::ranges::equal(a->buffers(), b->buffers(), torch::equal);
 }
 
-// Returns an optimizer with two groups. The second group has its own learning rate.
+// Returns an optimizer with two groups, of which the second has its own learning rate.
 template <typename Kind, typename Options>
-Kind WithTwoGroups(nn::Sequential& network, Options options) {
+Kind InGroups(nn::Sequential& network, const Options& options) {
   const std::vector<torch::Tensor> all = network->parameters();
-  Kind optimizer(std::vector(all.begin() + 2, all.end()), options);
-  options.lr(options.lr() / 2);
-  optimizer.add_param_group(
-      {std::vector(all.begin(), all.begin() + 2), std::make_unique<Options>(options)});
-  return optimizer;
+  std::vector<optim::OptimizerParamGroup> groups;
+  groups.emplace_back(std::vector(all.begin() + 2, all.end()));
+  groups.emplace_back(std::vector(all.begin(), all.begin() + 2),
+                      std::make_unique<Options>(Options(options).lr(options.lr() / 2)));
+  return Kind(groups, options);
 }
 
 template <typename Kind, typename Options>
@@ -57,16 +56,16 @@ void CheckGoesOn(const Options& options) {
   CAPTURE(typeid(Kind).name());
   const TempFolder root;
   nn::Sequential saved = Network(1);
-  Kind original = WithTwoGroups<Kind>(saved, options);
+  Kind original = InGroups<Kind>(saved, options);
   Train(saved, original);
-  torch::save(saved, (root / "model.pt").path());
-  torch::save(original, (root / "optimizer.pt").path());
+  torch::save(saved, root / "model.pt");
+  torch::save(original, root / "optimizer.pt");
   Train(saved, original);
 
   nn::Sequential resumed = Network(2);
-  Kind fresh = WithTwoGroups<Kind>(resumed, Options(0.5));
+  Kind fresh = InGroups<Kind>(resumed, Options(0.5));
   State state = Map{{"model", Module(*resumed)}, {"optimizer", Optimizer(fresh, *resumed)}};
-  RequireOk(Load(state, (root / "model.pt").Parent()).status());
+  RequireOk(Load(state, root / "").status());
   Train(resumed, fresh);
   CHECK(AreEqual(resumed, saved));
 }
@@ -74,8 +73,8 @@ void CheckGoesOn(const Options& options) {
 TEST_CASE("a module loads from its own torch::save file") {
   const TempFolder root;
   const nn::Sequential saved = Network(1);
-  torch::save(saved, (root / "net.pt").path());
-  const nn::Sequential loaded = Network(2);
+  torch::save(saved, root / "net.pt");
+  nn::Sequential loaded = Network(2);
   State state = Module(*loaded);
   CHECK(Ok(Load(state, root / "net.pt")).unexpected.empty());
   CHECK(AreEqual(loaded, saved));
@@ -91,6 +90,17 @@ TEST_CASE("training goes on bit for bit from the torch::save files of a module a
   CheckGoesOn<optim::SGD>(optim::SGDOptions(0.01));
 }
 
+TEST_CASE("the torch::save file of an LBFGS is read, and a load refuses its flat history") {
+  const TempFolder root;
+  nn::Sequential network = Network(1);
+  optim::LBFGS optimizer(network->parameters(), optim::LBFGSOptions(0.05).history_size(1));
+  Train(network, optimizer);
+  torch::save(optimizer, root / "lbfgs.pt");
+  CHECK(Ok(Read(root / "lbfgs.pt"))["state"][0]["old_dirs"].items()->size() == 1);
+  State state = Optimizer(optimizer, *network);
+  CHECK(absl::IsFailedPrecondition(Load(state, root / "lbfgs.pt").status()));
+}
+
 TEST_CASE("an OutputArchive with a module, an optimizer and a counter loads") {
   const TempFolder root;
   nn::Sequential saved = Network(1);
@@ -104,7 +114,7 @@ TEST_CASE("an OutputArchive with a module, an optimizer and a counter loads") {
   whole.write("model", model);
   whole.write("optim", optimizer);
   whole.write("step", c10::IValue(int64_t{2}));
-  whole.save_to((root / "all.pt").path());
+  whole.save_to(root / "all.pt");
   Train(saved, original);
 
   nn::Sequential resumed = Network(2);
@@ -120,12 +130,12 @@ TEST_CASE("an OutputArchive with a module, an optimizer and a counter loads") {
 TEST_CASE("torch::save numbers a tensor, and the tensors of a vector") {
   const TempFolder root;
   const torch::Tensor turned = torch::arange(6.0).view({2, 3}).t();
-  torch::save(turned, (root / "one.pt").path());
+  torch::save(turned, root / "one.pt");
   CHECK(torch::equal(Ok(Read(root / "one.pt"))["0"].tensor(), turned));
 
   const std::vector<torch::Tensor> tensors = {turned.to(torch::kBFloat16), torch::tensor(7),
                                               turned.to(torch::kFloat8_e5m2)};
-  torch::save(tensors, (root / "many.pt").path());
+  torch::save(tensors, root / "many.pt");
   State read = Ok(Read(root / "many.pt"));
   for (size_t i = 0; i < tensors.size(); ++i) {
     const torch::Tensor own = read[std::to_string(i)].tensor();
@@ -138,7 +148,7 @@ TEST_CASE("what pickle_save writes is read with its lists and dicts") {
   const TempFolder root;
   const auto round_trip = [&](const c10::IValue& value) {
     const std::vector<char> bytes = torch::pickle_save(value);
-    std::ofstream((root / "value.pt").path()).write(bytes.data(), std::ssize(bytes));
+    WriteContents(root / "value.pt", {bytes.begin(), bytes.end()});
     return Ok(Read(root / "value.pt"));
   };
   const torch::Tensor weight = torch::arange(4.0);
