@@ -54,11 +54,18 @@ absl::Status CheckDataParallel(const StatesFile& model) {
 
 // The weights that one rank holds of the partitioned parameters, in the order of their adding.
 struct PartitionedWeights {
+  struct Item {
+    std::string_view name;
+    RankLeaf holding;
+    // Whether `holding` has been moved into the RankMerge.
+    bool is_taken = false;
+  };
+
   void Add(std::string_view name, RankLeaf holding) {
-    if (index.try_emplace(name, items.size()).second) items.emplace_back(name, std::move(holding));
+    if (index.try_emplace(name, items.size()).second) items.push_back({name, std::move(holding)});
   }
 
-  std::vector<std::pair<std::string_view, std::optional<RankLeaf>>> items;
+  std::vector<Item> items;
   absl::flat_hash_map<std::string_view, size_t> index;
 };
 
@@ -257,36 +264,35 @@ class ZeroReader {
   absl::Status AddModel(std::vector<TorchLeaf> module, const StatesFile* model,
                         PartitionedWeights& weights) {
     if (!keys_.model) return absl::OkStatus();
+    const Path& base = *keys_.model;
     const Nodes ties = pickle::PairsOf(first_.Entry("shared_params")).value_or(Nodes());
     for (size_t i = 0; i < ties.size(); i += 2) {
       const int64_t bytes = std::ssize(ties[i]->text) + std::ssize(ties[i + 1]->text);
       SK_RETURN_IF_ERROR(visits_.Add(0, 1 + bytes / pickle::kBytesPerVisit));
       const auto found = weights.index.find(ties[i + 1]->text);
       if (found == weights.index.end()) continue;
-      RankLeaf alias = *weights.items[found->second].second;
+      RankLeaf alias = weights.items[found->second].holding;
       SK_RETURN_IF_ERROR(visits_.Add(0, std::ssize(alias.parts)));
       weights.Add(ties[i]->text, std::move(alias));
     }
     for (TorchLeaf& leaf : module) {
-      const bool is_direct = leaf.path.size() == keys_.model->size() + 1;
+      const bool is_direct = leaf.path.size() == base.size() + 1;
       const auto found = weights.index.find(leaf.path.back().name());
       if (is_direct && found != weights.index.end()) {
-        AddWeight(weights.items[found->second]);
+        AddWeight(base, weights.items[found->second]);
       } else if (!is_direct || !IsPlaceholder(leaf)) {
         SK_RETURN_IF_ERROR(AddLeaf(*model, std::move(leaf)));
       }
     }
-    for (auto& weight : weights.items) AddWeight(weight);
+    for (PartitionedWeights::Item& weight : weights.items) AddWeight(base, weight);
     return absl::OkStatus();
   }
 
-  // Adds an item of PartitionedWeights, unless it has been added.
-  void AddWeight(std::pair<std::string_view, std::optional<RankLeaf>>& weight) {
-    std::optional<RankLeaf> holding = std::exchange(weight.second, std::nullopt);
-    if (!holding || (rank_ > 0 && holding->parts.empty())) return;
-    holding->leaf.path = *keys_.model;
-    holding->leaf.path.emplace_back(std::string(weight.first));
-    merge_.Add(*std::move(holding));
+  void AddWeight(const Path& base, PartitionedWeights::Item& weight) {
+    if (std::exchange(weight.is_taken, true) || (rank_ > 0 && weight.holding.parts.empty())) return;
+    weight.holding.leaf.path = base;
+    weight.holding.leaf.path.emplace_back(std::string(weight.name));
+    merge_.Add(std::move(weight.holding));
   }
 
   // Returns whether a leaf of the state_dict is the empty tensor that ZeRO 3 leaves in place of a
