@@ -16,7 +16,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from multiprocessing import forkserver
+from multiprocessing import forkserver, util
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
@@ -71,6 +71,11 @@ def _shield_running(iterator: Any, signals: _Signals) -> None:
     for worker, tasks in zip(iterator._workers, iterator._index_queues, strict=False):
         tasks.put(_CallWhenUnpickled(_withstand_between_tasks, signals))
         _keep_terminable(worker, signals)
+        if _uses_fork_server(worker):
+            # If the signal kills this worker's server, multiprocessing takes the worker for dead,
+            # and the rank's exit may wait for a pipe that the worker holds. Closing the handle
+            # tells the worker that the rank has ended.
+            util.Finalize(worker._popen, worker._popen.finalizer, exitpriority=-1)
 
 
 @functools.cache
