@@ -60,9 +60,9 @@ def build_for(python: Path, sources: Path, folder: Path) -> Path:
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CXX_FLAGS_RELEASE": "-O2 -DNDEBUG",
         "PYBIND11_INCLUDE_DIR": PREFIX / "include",
+        # auditwheel would take these two from the user's system, and not bundle them.
         "EXPAT_LIBRARY": PREFIX / "lib/libexpat.a",
         "ZLIB_LIBRARY": PREFIX / "lib/libz.a",
-        "ZSTD_LIBRARY": PREFIX / "lib/libzstd.a",
     } | {f"SHARDKEEP_WITH_{feature}": "ON" for feature in ("CUDA", "MPI", "S3")}
     run(
         *("pip", "--python", python, "wheel", "--no-deps", "--wheel-dir", folder, ROOT),
