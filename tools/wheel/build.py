@@ -107,8 +107,8 @@ def forget_prefix(wheel: Path, scratch: Path) -> Path:
     """
     run("wheel", "unpack", "--dest", scratch, wheel)
     tree, path = only(scratch, "*"), bytes(PREFIX)
-    for library in tree.glob("shardkeep.libs/*"):
-        library.write_bytes(library.read_bytes().replace(path, b"/dev/null".ljust(len(path), b"/")))
+    for file in filter(Path.is_file, tree.rglob("*")):
+        file.write_bytes(file.read_bytes().replace(path, b"/dev/null".ljust(len(path), b"/")))
     run("wheel", "pack", "--dest-dir", scratch, tree)
     return only(scratch, "*.whl")
 

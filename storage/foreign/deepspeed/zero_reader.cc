@@ -17,12 +17,11 @@ using pickle::Node;
 using pickle::Nodes;
 
 // The keys of a model file that hold the model and the optimizer, or say how they are laid out.
-constexpr std::initializer_list<std::string_view> kLayoutKeys = {
+constexpr std::string_view kLayoutKeys[] = {
     "module",        "optimizer",           "buffer_names",          "param_shapes",
     "shared_params", "frozen_param_shapes", "frozen_param_fragments"};
 // The keys of a model file that are None unless the run used the feature.
-constexpr std::initializer_list<std::string_view> kFeatureKeys = {"lr_scheduler", "data_sampler",
-                                                                  "random_ltd"};
+constexpr std::string_view kFeatureKeys[] = {"lr_scheduler", "data_sampler", "random_ltd"};
 
 // A file of the tag folder, with its pickle.
 struct StatesFile : ArchiveFile {

@@ -1,6 +1,7 @@
 #include "shardkeep/storage/foreign/torch/script_reader.h"
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -43,23 +44,24 @@ class Declarations {
 
  private:
   absl::Status Search(std::string_view module) {
-    const std::string name = "code/" + absl::StrReplaceAll(module, {{".", "/"}}) + ".py";
+    const std::string name =
+        "code/" + absl::StrReplaceAll(std::string(module), {{".", "/"}}) + ".py";
     SK_ASSIGN_OR_RETURN(const std::string source, archive_.ReadMember(file_, name, bytes_left_));
     bytes_left_ -= std::ssize(source);
     absl::flat_hash_set<std::string>* names = nullptr;
-    for (std::string_view line : absl::StrSplit(source, '\n')) {
+    for (absl::string_view line : absl::StrSplit(source, '\n')) {
       if (absl::ConsumePrefix(&line, "class ")) {
         SK_RETURN_IF_ERROR(visits_.Add(0));
         names = &declared_[{module, std::string(line.substr(0, line.find_first_of("(:")))}];
       }
-      if (names == nullptr ||
-          !(line.starts_with("  __parameters__ = ") || line.starts_with("  __buffers__ = "))) {
+      if (names == nullptr || !(absl::StartsWith(line, "  __parameters__ = ") ||
+                                absl::StartsWith(line, "  __buffers__ = "))) {
         continue;
       }
       bool is_quoted = false;
-      for (const std::string_view word : absl::StrSplit(line, '"')) {
+      for (const absl::string_view word : absl::StrSplit(line, '"')) {
         SK_RETURN_IF_ERROR(visits_.Add(0));
-        if (std::exchange(is_quoted, !is_quoted)) names->emplace(word);
+        if (std::exchange(is_quoted, !is_quoted)) names->emplace(std::string(word));
       }
     }
     return absl::OkStatus();
