@@ -16,6 +16,7 @@ from accelerate.checkpointing import load_accelerator_state, save_accelerator_st
 
 import shardkeep as sk
 from shardkeep._plugins import folders, job, loads
+from shardkeep._plugins.accelerate_fsdp1 import reload_optimizers
 from shardkeep._plugins.saves import Saves
 from shardkeep._plugins.switches import wants_stock_saves
 
@@ -182,6 +183,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._load_native(folder, kwargs.get("strict", True), weights_only)
         else:
             super().load_state(str(folder), load_kwargs, **kwargs)
+            reload_optimizers(self, folder, self._models, self._optimizers)
         if input_dir is None:
             project = self.project_configuration
             project.iteration = max(project.iteration, _number_of(folder) + 1)

@@ -21,6 +21,7 @@ from transformers.trainer_utils import rotate_checkpoints
 
 import shardkeep as sk
 from shardkeep._plugins import folders, job, loads
+from shardkeep._plugins.accelerate_fsdp1 import reload_optimizers
 from shardkeep._plugins.saves import Saves
 from shardkeep._plugins.switches import wants_stock_saves
 
@@ -238,6 +239,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         on_cpus = self.args.device.type == "cpu" and self.args.world_size > 1
         if not (checkpoint and on_cpus and Path(checkpoint, "optimizer.pt").exists()):
             super()._load_optimizer_and_scheduler(checkpoint)
+            if checkpoint is not None:
+                reload_optimizers(self.accelerator, checkpoint, [self.model], [self.optimizer])
             return
         for name in "optimizer", "scheduler":
             saved = torch.load(Path(checkpoint, f"{name}.pt"), "cpu", weights_only=True)

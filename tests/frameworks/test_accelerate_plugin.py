@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import FullyShardedDataParallelPlugin, ProjectConfiguration
 from checks import assert_same, mlp, warns_on_rank_0
+from fsdp_on_cpus import fsdp_on_cpus
 from migration import (
     DEVICE,
     adamw,
@@ -17,7 +18,6 @@ from migration import (
     during_save,
     loss_of,
     mean_over_ranks,
-    needs_a_gpu,
     share_of,
 )
 from ranks import on_ranks
@@ -62,6 +62,7 @@ def project(root, limit=1):
     return ProjectConfiguration(str(root), automatic_checkpoint_naming=True, total_limit=limit)
 
 
+@fsdp_on_cpus()
 def train(root, stock, until, fsdp_version=None):
     arguments = {"project_config": project(root)}
     if fsdp_version:
@@ -90,10 +91,9 @@ def test_a_run_under_ddp_moves_and_survives(jobs, tmp_path):
     assert_moves_and_survives(jobs, tmp_path, train)
 
 
-@needs_a_gpu
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_run_under_fsdp_moves_and_survives(jobs, tmp_path, version):
-    assert_moves_and_survives(jobs, tmp_path, train, fsdp_version=version)
+    assert_moves_and_survives(jobs, tmp_path, train, version == 2, fsdp_version=version)
 
 
 @pytest.mark.quick

@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 from checks import assert_same, mlp
+from fsdp_on_cpus import fsdp_on_cpus
 from lightning.fabric import strategies
 from migration import (
     DEVICE,
@@ -15,7 +16,6 @@ from migration import (
     during_save,
     loss_of,
     mean_over_ranks,
-    needs_a_gpu,
     share_of,
     world_size,
 )
@@ -36,7 +36,9 @@ def start(name="SingleDeviceStrategy", stock=False, seed=0, **arguments):
         arguments["tensor_parallel_size"] = 1
     if name == "SingleDeviceStrategy":
         arguments["device"] = torch.device(DEVICE, 0) if DEVICE == "cuda" else DEVICE
-    strategy = getattr(strategies if stock else shardkeep.fabric, name)(**arguments)
+    kind = getattr(strategies if stock else shardkeep.fabric, name)
+    # Lightning refuses CPUs to its own FSDPStrategy, but not to a subclass.
+    strategy = type(name, (kind,), {})(**arguments)
     if DEVICE == "cuda" and name != "SingleDeviceStrategy":
         strategy.parallel_devices = [
             torch.device("cuda", torch.cuda.current_device())
@@ -56,6 +58,7 @@ def step(fabric, state):
     return mean_over_ranks(loss)
 
 
+@fsdp_on_cpus()
 def train(root, stock, until, name, **arguments):
     """Keeps one checkpoint, under one name."""
     fabric, state = start(name, stock, torch.initial_seed(), **arguments)
@@ -76,7 +79,7 @@ def train(root, stock, until, name, **arguments):
     [
         "DDPStrategy",
         pytest.param("ModelParallelStrategy", marks=pytest.mark.quick),
-        pytest.param("FSDPStrategy", marks=needs_a_gpu),
+        "FSDPStrategy",
     ],
 )
 def test_a_run_moves_and_survives(jobs, tmp_path, name):

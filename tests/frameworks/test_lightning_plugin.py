@@ -5,10 +5,12 @@ import functools
 import shutil
 import threading
 
+import fsspec
 import lightning
 import pytest
 import torch
 from checks import assert_same, mlp
+from fsdp_on_cpus import fsdp_on_cpus
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
 from migration import (
@@ -19,7 +21,6 @@ from migration import (
     during_save,
     loss_of,
     mean_over_ranks,
-    needs_a_gpu,
     share_of,
     world_size,
 )
@@ -57,7 +58,9 @@ def strategy_of(name, stock=False, **arguments):
         arguments["device"] = torch.device(DEVICE, 0) if DEVICE == "cuda" else DEVICE
     if name == "ModelParallelStrategy":
         arguments |= {"data_parallel_size": world_size(), "tensor_parallel_size": 1}
-    strategy = getattr(strategies if stock else shardkeep.lightning, name)(**arguments)
+    kind = getattr(strategies if stock else shardkeep.lightning, name)
+    # Lightning refuses CPUs to its own FSDPStrategy, but not to a subclass.
+    strategy = type(name, (kind,), {})(**arguments)
     if DEVICE == "cuda" and name != "SingleDeviceStrategy":
         strategy.parallel_devices = [
             torch.device("cuda", torch.cuda.current_device())
@@ -81,6 +84,7 @@ def fit(strategy, module, until, callbacks, **arguments):
     return trainer
 
 
+@fsdp_on_cpus()
 def train(root, stock, until, name, last=True, **arguments):
     module = Module(torch.initial_seed())
     saver = ModelCheckpoint(root, save_last=last, every_n_train_steps=2)
@@ -103,7 +107,7 @@ def names(root):
         {"name": "DDPStrategy", "last": "link"},
         pytest.param({"name": "ModelParallelStrategy"}, marks=pytest.mark.quick),
         {"name": "ModelParallelStrategy", "save_distributed_checkpoint": False},
-        pytest.param({"name": "FSDPStrategy", "use_orig_params": True}, marks=needs_a_gpu),
+        {"name": "FSDPStrategy", "state_dict_type": "sharded"},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
@@ -224,3 +228,17 @@ def test_the_ranks_may_have_other_names_for_a_checkpoint(tmp_path):
     strategy, path = strategy_of("ModelParallelStrategy"), saver.best_model_path
     fit(strategy, resumed := Unsynced(), 3, [], ckpt_path=path)
     assert list(resumed.losses) == [3]
+
+
+def test_a_run_under_a_url_rotates_and_resumes(tmp_path):
+    def losses(seed, until, **arguments):
+        saver = ModelCheckpoint(f"memory://{tmp_path.name}", save_last=True)
+        fit(alone(), module := Module(seed), until, saver, **arguments)
+        return module.losses
+
+    whole = losses(0, 4)
+    kept = fsspec.filesystem("memory").ls(tmp_path.name, detail=False)
+    assert sorted(name.rpartition("/")[2] for name in kept) == ["epoch=1-step=4.ckpt", "last.ckpt"]
+    fit(alone(), wanted := Module(0), 6, [])
+    resumed = losses(1, 6, ckpt_path=f"memory://{tmp_path.name}/last.ckpt")
+    assert whole | resumed == wanted.losses

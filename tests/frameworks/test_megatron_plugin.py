@@ -20,7 +20,6 @@ from migration import (
     assert_moves_and_survives,
     during_save,
     loss_of,
-    needs_a_gpu,
     samples,
 )
 from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
@@ -175,7 +174,7 @@ def test_each_way_to_load_gives_what_the_stock_strategies_give(tmp_path):
     assert (tmp_path / "ours/index.pb").exists()
 
 
-@needs_a_gpu
+@pytest.mark.skipif(DEVICE == "cpu", reason="the wrappers exchange tensors on GPUs")
 @on_ranks(2)
 def test_the_fully_parallel_wrappers_take_the_strategies(tmp_path):
     save(tmp_path, fully_parallel.FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy()))

@@ -10,13 +10,13 @@ import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
 from checks import assert_same, files_up_to
+from fsdp_on_cpus import fsdp_on_cpus
 from migration import (
     BATCH,
     DEVICE,
     STEPS,
     assert_moves_and_survives,
     during_save,
-    needs_a_gpu,
     rank,
     world_size,
 )
@@ -72,13 +72,20 @@ def finding_cpu_0():
     )
 
 
+@fsdp_on_cpus()
 def train(root, stock, until, fsdp_version=None, **arguments):
     """Finds its checkpoint as transformers' own example scripts do."""
     if fsdp_version:
-        arguments |= {"fsdp": True, "fsdp_config": {"version": fsdp_version}}
+        config = {"version": fsdp_version, "sync_module_states": False}
+        arguments |= {"fsdp": True, "fsdp_config": config}
     last = get_last_checkpoint(root) if root.exists() else None
     kind = transformers.Trainer if stock else Trainer
     trainer = make(root, kind, until, save_total_limit=1, **arguments)
+    if fsdp_version == 1:
+        # On CPUs, the full state dict of FSDP1 has wrong moments.
+        plugin = trainer.accelerator.state.fsdp_plugin
+        plugin.state_dict_config = plugin.optim_state_dict_config = None
+        plugin.set_state_dict_type("SHARDED_STATE_DICT")
     with finding_cpu_0() if stock else contextlib.nullcontext():
         trainer.train(resume_from_checkpoint=last)
     first = int(last.rpartition("-")[2]) if last else 0
@@ -97,10 +104,9 @@ def test_a_run_under_ddp_moves_and_survives(jobs, tmp_path):
     assert_moves_and_survives(jobs, tmp_path, train)
 
 
-@needs_a_gpu
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_run_under_fsdp_moves_and_survives(jobs, tmp_path, version):
-    assert_moves_and_survives(jobs, tmp_path, train, fsdp_version=version)
+    assert_moves_and_survives(jobs, tmp_path, train, version == 2, fsdp_version=version)
 
 
 @pytest.mark.quick
