@@ -242,3 +242,37 @@ def test_a_run_under_a_url_rotates_and_resumes(tmp_path):
     fit(alone(), wanted := Module(0), 6, [])
     resumed = losses(1, 6, ckpt_path=f"memory://{tmp_path.name}/last.ckpt")
     assert whole | resumed == wanted.losses
+
+
+class Twins(Module):
+    """Has two parameter groups with equal settings, and tied weights."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.net.extend([torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)])
+        self.net[4].weight = self.net[3].weight
+
+    def configure_optimizers(self):
+        (optimizer := adamw(self)).param_groups[0]["weight_decay"] = 0.01
+        return optimizer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"name": "FSDPStrategy"},
+        {"name": "ModelParallelStrategy", "save_distributed_checkpoint": False},
+    ],
+    ids=lambda options: options["name"],
+)
+@on_ranks(2)
+def test_a_sharded_run_goes_on_from_its_final_file(tmp_path, options):
+    def run(seed, until, root):
+        saver = ModelCheckpoint(root, save_last=True)
+        with fsdp_on_cpus():
+            fit(strategy_of(**options), module := Twins(seed), until, saver, ckpt_path="last")
+        return module.losses
+
+    first = run(0, 4, tmp_path / "a")
+    assert (tmp_path / "a/last.ckpt").is_file()
+    assert first | run(1, 8, tmp_path / "a") == pytest.approx(run(0, 8, tmp_path / "b"), rel=1e-5)
