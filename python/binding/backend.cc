@@ -16,7 +16,7 @@ namespace {
 // A tensor that a load has made or, if it could not be made, the error that opening it gives.
 struct NewArray final : PythonArray {
   py::object object() const override {
-    if (tensor) held = Hold((*std::exchange(tensor, std::nullopt)).Release());
+    if (auto made = std::exchange(tensor, std::nullopt)) held = Hold(std::move(*made).Release());
     return *held;
   }
   absl::StatusOr<View> Open(Access /*access*/) const override { return view; }

@@ -189,10 +189,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             project.iteration = max(project.iteration, _number_of(folder) + 1)
 
     def _load_native(self, folder: Path, strict: bool, weights_only: bool | None) -> None:
-        state = self._parts() | dict.fromkeys([*self._loaders(), "accelerator"])
-        if spare := [
-            name for name in loads.parts_in(folder) if "custom_" in name and name not in state
-        ]:
+        state: dict[str, Any] = self._parts() | dict.fromkeys([*self._loaders(), "accelerator"])
+        customs = (name for name in loads.parts_in(folder) if name.startswith("custom_"))
+        if spare := [name for name in customs if name not in state]:
             raise sk.MismatchError(f"{folder} has {spare}, which no registered object is for")
         is_fsdp = self.distributed_type == "FSDP"
         left = [] if is_fsdp else list(self._models)

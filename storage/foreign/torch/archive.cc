@@ -4,7 +4,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/store_helpers.h"
 
@@ -58,8 +57,8 @@ std::optional<DType> DTypeOfStorage(std::string_view name) {
   const auto* type =
       std::ranges::find(kStorageTypes, name, &std::pair<std::string_view, DType>::first);
   if (type != std::end(kStorageTypes)) return type->second;
-  if (!absl::ConsumeSuffix(&name, "Storage")) return std::nullopt;
-  return DTypeNamed(absl::AsciiStrToLower(name));
+  if (!name.ends_with("Storage")) return std::nullopt;
+  return DTypeNamed(absl::AsciiStrToLower(std::string(name.substr(0, name.rfind("Storage")))));
 }
 
 // Parses the persistent id of a storage, which is ("storage", class, key, device, count).
