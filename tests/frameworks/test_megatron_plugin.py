@@ -190,7 +190,7 @@ def test_megatrons_queue_finalizes_a_save_when_it_has_ended(tmp_path):
     first = save(tmp_path / "first", TorchDistSaveShardedStrategy(), async_sharded_save=True)
     queue.schedule_async_request(first)
     assert queue.maybe_finalize_async_calls(blocking=True, **alone)
-    with during_save(1, release.wait):
+    with during_save(1, lambda: release.wait(60)):
         request = save(tmp_path / "c", TorchDistSaveShardedStrategy(), async_sharded_save=True)
     try:
         queue.schedule_async_request(request)

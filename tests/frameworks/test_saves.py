@@ -16,9 +16,12 @@ from shardkeep._plugins.saves import Saves
 pytestmark = pytest.mark.quick
 
 
-def test_a_save_is_still_published_after_an_interrupted_wait(tmp_path):
+def test_a_save_is_still_published_after_an_interrupted_wait(tmp_path, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     saves, release, done = Saves(), threading.Event(), []
-    with during_save(1, release.wait):
+    with during_save(1, lambda: release.wait(20)):
         saves.start({"step": 1}, tmp_path / "c", sk.ALONE)
     saves.after_commit(lambda: done.append(os.listdir(tmp_path)))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
