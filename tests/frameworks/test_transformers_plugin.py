@@ -188,6 +188,7 @@ def test_weights_alone_are_saved_for_from_pretrained(tmp_path):
     assert_same(model.to(DEVICE).state_dict(), trainer.model.state_dict())
 
 
+@pytest.mark.usefixtures("capsys")  # The limit would also apply to a log file.
 def test_a_save_that_fails_ends_the_training_and_removes_nothing(tmp_path):
     make(tmp_path, until=2, save_total_limit=1).train()
     with files_up_to(16_000), pytest.raises(sk.StorageError):
