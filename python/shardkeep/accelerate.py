@@ -4,7 +4,6 @@ from shardkeep.accelerate import Accelerator
 """
 
 import contextlib
-import functools
 import os
 import re
 import warnings
@@ -17,7 +16,7 @@ from accelerate.checkpointing import load_accelerator_state, save_accelerator_st
 import shardkeep as sk
 from shardkeep._plugins import folders, job, loads
 from shardkeep._plugins.accelerate_fsdp1 import reload_optimizers
-from shardkeep._plugins.saves import Saves
+from shardkeep._plugins.saves import HasSaves
 from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["Accelerator"]
@@ -57,20 +56,12 @@ def _named(kind: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{kind}_{i}" if i else kind: one for i, one in enumerate(objects)}
 
 
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class Accelerator(HasSaves, accelerate.Accelerator):  # type: ignore[misc]
     """Takes the arguments of `accelerate.Accelerator`, and loads its checkpoints too."""
-
-    @functools.cached_property
-    def _saves(self) -> Saves:
-        return Saves()
 
     @property
     def _ranks(self) -> job.Ranks:
         return job.Ranks(self.num_processes)
-
-    def wait_for_checkpoint(self) -> None:
-        """Waits until the last checkpoint is on the disk. Every rank must make the call."""
-        self._ranks.on_each(self._saves.wait)
 
     def end_training(self) -> None:
         """Waits for the last checkpoint, and then does what the stock method does."""

@@ -32,14 +32,14 @@ def _has_named_optimizers(path: folders.Name) -> bool:
 
 def _replace_with_file(path: Path, allow_pickle: bool) -> None:
     """Turns a checkpoint into the single file that `load_from_checkpoint` opens."""
-    draft, tensors = folders.draft_of(path), folders.draft_of(path.with_suffix(".tensors"))
+    tensors = folders.draft_of(path.with_suffix(".tensors"))
     large = [_WEIGHTS, _OPTIMIZERS] if _has_named_optimizers(path) else []
     checkpoint = loads.read_except(path, large, weights_only=not allow_pickle)
     try:
         if large:
             sk.convert(path, tensors, format="torch", parts=large, overwrite=True, group=sk.ALONE)
             checkpoint |= torch.load(tensors, weights_only=True, mmap=True)
-        folders.remove(draft)
+        draft = folders.fresh_draft_of(path)
         with draft.open("wb") as file:
             torch.save(checkpoint, file)
     finally:

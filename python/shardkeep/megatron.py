@@ -161,8 +161,9 @@ class TorchDistLoadShardedStrategy(stock.TorchDistLoadShardedStrategy):  # type:
                 resize.add(glob.escape(shard.key))
         state |= {key: sk.Sharded.join(parts) for key, parts in blocks.items()}
         if state:
-            options = {"group": sk.ALONE, "resize": sorted(resize), "padding": "zeros"}
-            loads.load(state, checkpoint_dir, None, True, **options)
+            loads.load(
+                state, checkpoint_dir, group=sk.ALONE, resize=sorted(resize), padding="zeros"
+            )
 
         def loaded(shard: Any) -> Any:
             return state[shard.unique_key][0] if isinstance(shard, ShardedObject) else shard.data

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torchtitan.components.checkpointer import dcp as stock
 
 from shardkeep import compat
-from shardkeep._plugins import loads
+from shardkeep._plugins import folders, loads
 from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["CheckpointManager"]
@@ -58,7 +58,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self, states: dict[str, Any], checkpoint_id: str, *, from_hf: bool, **arguments: Any
     ) -> None:
         self.maybe_wait_for_saving()
-        if from_hf or not self._storage.isfile(f"{checkpoint_id}/index.pb"):
+        if from_hf or not self._storage.isfile(f"{checkpoint_id}/{folders.INDEX}"):
             super()._load_checkpoint(states, checkpoint_id, from_hf=from_hf, **arguments)
             return
         flat = self._flattened_model_states_sd(states)

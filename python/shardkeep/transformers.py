@@ -22,7 +22,7 @@ from transformers.trainer_utils import rotate_checkpoints
 import shardkeep as sk
 from shardkeep._plugins import folders, job, loads
 from shardkeep._plugins.accelerate_fsdp1 import reload_optimizers
-from shardkeep._plugins.saves import Saves
+from shardkeep._plugins.saves import HasSaves
 from shardkeep._plugins.switches import wants_stock_saves
 
 __all__ = ["Trainer"]
@@ -85,12 +85,8 @@ def _files_from(write: Callable[[str], object]) -> dict[str, bytes]:
         return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
     """Takes the arguments of `transformers.Trainer`, and resumes from its checkpoints too."""
-
-    @functools.cached_property
-    def _saves(self) -> Saves:
-        return Saves()
 
     @property
     def _ranks(self) -> job.Ranks:
@@ -114,10 +110,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             torch.save(self.args, Path(folder, "training_args.bin"))
 
         return _files_from(write)
-
-    def wait_for_checkpoint(self) -> None:
-        """Waits until the last checkpoint is on the disk. Every rank must make the call."""
-        self._ranks.on_each(self._saves.wait)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Trains as the stock class does, and returns when every checkpoint is on the disk."""

@@ -52,6 +52,12 @@ def remove(path: Path) -> None:
     shutil.rmtree(path.rename(nameless), ignore_errors=True)
 
 
+def fresh_draft_of(path: Path) -> Path:
+    """The draft's path, cleared of what a killed job has left there."""
+    remove(draft := draft_of(path))
+    return draft
+
+
 def remove_abandoned_drafts(folder: Path) -> None:
     """Removes the drafts of killed jobs, and spares those of other jobs that share the folder."""
     for draft in folder.glob(_DRAFT.format("*")):

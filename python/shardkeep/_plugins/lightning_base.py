@@ -1,6 +1,5 @@
 """What the strategies for Lightning's Trainer and for Fabric share."""
 
-import functools
 import operator
 import os
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 import shardkeep as sk
 from shardkeep._plugins import folders, job
-from shardkeep._plugins.saves import Saves
+from shardkeep._plugins.saves import HasSaves
 from shardkeep._plugins.switches import wants_stock_saves
 
 
@@ -50,7 +49,7 @@ def _is_native(path: folders.Name) -> bool:
     return bool(files.isfile(f"{path}/{folders.INDEX}"))
 
 
-class SavesInBackground:
+class SavesInBackground(HasSaves):
     """A base class for the strategies, which comes before the stock class."""
 
     # Whether each rank has only a part of the model. If not, rank 0 saves alone.
@@ -59,17 +58,9 @@ class SavesInBackground:
     checkpoint_io: Any
     root_device: Any
 
-    @functools.cached_property
-    def _saves(self) -> Saves:
-        return Saves()
-
     @property
     def _ranks(self) -> job.Ranks:
         return job.Ranks(getattr(self, "world_size", 1))
-
-    def wait_for_checkpoint(self) -> None:
-        """Waits until the last checkpoint is on the disk. Every rank must make the call."""
-        self._ranks.on_each(self._saves.wait)
 
     def _leaves_saves_to_stock(self) -> bool:
         return (
@@ -116,8 +107,7 @@ class SavesInBackground:
                 return target, True
             if {*folders.others_in(target)} - {".metadata", "meta.pt"}:
                 raise IsADirectoryError(f"{target} is a folder with other files in it")
-            folders.remove(draft := folders.draft_of(target))
-            return draft, True
+            return folders.fresh_draft_of(target), True
 
         self.wait_for_checkpoint()
         chosen, replaces = self._ranks.on_first(choose)

@@ -15,13 +15,13 @@ _REPLACED = (
 
 
 def _link(source: Path, link: Path) -> None:
-    folders.remove(draft := folders.draft_of(link))
+    draft = folders.fresh_draft_of(link)
     draft.symlink_to(os.path.relpath(source, link.parent))
     folders.publish(draft, link)
 
 
 def _clone(source: Path, copy: Path) -> None:
-    folders.remove(draft := folders.draft_of(copy))
+    draft = folders.fresh_draft_of(copy)
     folders.share_files(source, draft, lambda _: True)
     folders.publish(draft, copy)
 

@@ -1,12 +1,13 @@
 """A plug-in's background saves, and the work that must wait until a save is committed."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import shardkeep as sk
-from shardkeep._plugins import folders
+from shardkeep._plugins import folders, job
 
 Chore = Callable[[], object]
 
@@ -106,3 +107,19 @@ class Saves:
         self.wait()
         sk.finish_saves(group=self._group)
         self._group = sk.ALONE
+
+
+class HasSaves:
+    """A base class for the plug-ins that run their own saves. It comes before the stock class."""
+
+    @functools.cached_property
+    def _saves(self) -> Saves:
+        return Saves()
+
+    @property
+    def _ranks(self) -> job.Ranks:
+        raise NotImplementedError
+
+    def wait_for_checkpoint(self) -> None:
+        """Waits until the last checkpoint is on the disk. Every rank must make the call."""
+        self._ranks.on_each(self._saves.wait)
