@@ -1,5 +1,5 @@
 // Interner numbers distinct values from 0, in the order of their first appearance. planner/ uses it
-// to encode each mesh and layout once, and Operation and LoadSource to group equal payloads.
+// to encode each mesh and layout once, and LoadSource to group equal payloads.
 #pragma once
 
 #include <utility>

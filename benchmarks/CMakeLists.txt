@@ -2,7 +2,7 @@ if(NOT SHARDKEEP_WITH_MPI)
   message(FATAL_ERROR "The benchmarks need SHARDKEEP_WITH_MPI")
 endif()
 
-add_executable(shardkeep_bench_plan plan.cc rounds.cc simulated_job.cc)
+add_executable(shardkeep_bench_plan exchange_plan.cc plan.cc simulated_job.cc simulation.cc)
 target_link_libraries(shardkeep_bench_plan PRIVATE shardkeep_loads shardkeep_engine shardkeep_proto)
 
 add_executable(shardkeep_bench_worker bare_transport.cc raw_device.cc stall_probe.cc worker.cc)

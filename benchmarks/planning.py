@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-LAYOUTS = ("fsdp", "fsdp-tp", "zero", "405b", "moe")
+LAYOUTS = ("fsdp", "fsdp-tp", "zero", "405b", "moe", "exchanges")
 
 
 def measure_layout(
@@ -28,25 +28,45 @@ def measure(
     """The figures at the top level are those of `layout`, or of FSDP if all layouts are run."""
     names = LAYOUTS if layout is None else (layout,)
     layouts = {name: measure_layout(name, ranks, tensors, repeats, folder) for name in names}
+    return {"ranks": ranks, "layout": names[0], **layouts[names[0]], "layouts": layouts}
+
+
+def _megabytes(figures: dict[str, float]) -> dict[str, Any]:
     return {
-        "ranks": ranks,
-        "layout": names[0],
-        **layouts[names[0]],
-        "layouts": layouts,
+        name: f"{value / 1e6:.2f} MB" if name.endswith("_bytes") else value
+        for name, value in figures.items()
     }
+
+
+def _describe_layout(name: str, figures: dict[str, float]) -> list[str]:
+    lines = [
+        "  a first save's plan: {plan_s:.3f} s; the index has {index_bytes}",
+        "  rank 0 gets {received_bytes}, sends {sent_bytes} and keeps {held_bytes};"
+        " its peak is {peak_bytes}, and another rank's {other_peak_bytes}",
+        "  a load's plan: {open_s:.3f} s and {open_peak_bytes}; a rank opens {load_files} files,"
+        " and reads {read_over_wanted:.2f} times what it wants",
+    ]
+    title = f"{name}: {figures['tensors']:,} tensors, {figures['state_bytes'] / 1e12:.2f} TB"
+    return [title, *(line.format(**_megabytes(figures)) for line in lines)]
+
+
+def _describe_exchanges(figures: dict[str, float]) -> list[str]:
+    shown = _megabytes(figures)
+    lines = [
+        "exchanges, at rank 0:",
+        "  auto: {auto_s:.3f} s, {auto_peak_bytes}; sends {auto_sent_bytes}".format(**shown),
+    ]
+    for call in "rank0", "gather", "scatter":
+        first, peak, waves, each = (
+            shown[f"{call}_{what}"] for what in ("s", "peak_bytes", "waves", "wave_s")
+        )
+        lines.append(f"  {call}: {first:.3f} s, {peak}; {waves:,} waves of {each:.3f} s")
+    return lines
 
 
 def describe(result: dict[str, Any]) -> list[str]:
     lines = [f"{result['ranks']} simulated ranks"]
     for name, figures in result["layouts"].items():
-        lines += [
-            f"{name}: {figures['tensors']:,} tensors, {figures['state_bytes'] / 1e12:.2f} TB",
-            "  plan {plan_s:.4f} s, index {index_bytes:,} bytes, open {open_s:.4f} s,"
-            " peak memory {mib:.0f} MiB".format(mib=figures["peak_bytes"] / 2**20, **figures),
-            "  a loading rank opens {load_files} files, and reads {read_over_wanted:.2f} times"
-            " what it wants".format(**figures),
-        ]
-        for call in "first_save", "later_save", "load":
-            messages, size = figures[f"{call}_messages"], figures[f"{call}_bytes"]
-            lines.append(f"  {call} at rank 0: {messages:,} messages, {size / 1e6:.1f} MB")
+        is_layout = name != "exchanges"
+        lines += _describe_layout(name, figures) if is_layout else _describe_exchanges(figures)
     return lines

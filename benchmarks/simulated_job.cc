@@ -18,7 +18,7 @@ class OneElement final : public Array {
   explicit OneElement(Dims shape) : shape_(std::move(shape)) {}
   absl::StatusOr<View> Open(Access /*access*/) const override {
     return View{reinterpret_cast<std::byte*>(&element_), DType::kFloat32, shape_,
-                Dims(shape_.size(), 0), this};
+                RowMajorStrides(shape_), this};
   }
   void MarkChanged() const override {}
 

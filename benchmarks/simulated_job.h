@@ -32,7 +32,7 @@ struct SimulatedJob {
   int GroupSize() const;
 };
 
-// Returns a float32 tensor of `shape` whose elements all share one float. Each such tensor has an
+// Returns a float32 tensor of `shape` that has no memory for its elements. Each such tensor has an
 // address of its own, so none counts as tied to another.
 State::Tensor Placeholder(Dims shape);
 

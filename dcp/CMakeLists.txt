@@ -5,7 +5,7 @@ shardkeep_library(engine
           comm/sockets/store_rendezvous.cc
           comm/threads/thread_communicator.cc comm/threads/thread_transport.cc
           exchange/exchange.cc exchange/file_supply.cc exchange/read_ahead.cc exchange/schedule.cc
-          exchange/transport_choice.cc exchange/transport_driver.cc
+          exchange/transport_choice.cc exchange/transport_driver.cc exchange/waves.cc
           export/convert.cc export/export.cc export/exporter.cc export/model_part.cc
           export/published_names.cc export/selection.cc
           load/load_mode.cc load/loader.cc

@@ -17,7 +17,7 @@ namespace shardkeep {
 struct Session;
 
 // One rank's connection to the other ranks. Keep one communicator for the life of the job: it holds
-// the cached plans, the NCCL communicator, and the memory of background saves.
+// the cached plans, and the connections and the memory of background saves.
 class Communicator {
  public:
   // Returns the communicator of MPI_COMM_WORLD if MPI is initialised, and otherwise one for this

@@ -91,16 +91,18 @@ int CopyHeldBy(const Entry& entry, int rank) {
   return -1;
 }
 
+void AddWrites(const Entry& entry, int number, int rank, std::vector<Write>& writes) {
+  const int copy = entry.tied_to < 0 ? CopyHeldBy(entry, rank) : -1;
+  if (copy < 0) return;
+  for (Box& box : entry.copies->layouts[copy].WrittenBy(entry.shape, entry.rule, rank)) {
+    writes.push_back({number, std::move(box)});
+  }
+}
+
 std::vector<Write> WritesOf(const Catalog& catalog, int rank) {
   std::vector<Write> writes;
-  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
-    const Entry& entry = catalog.entries[e];
-    const int copy = entry.tied_to < 0 ? CopyHeldBy(entry, rank) : -1;
-    if (copy < 0) continue;
-    for (Box& box : entry.copies->layouts[copy].WrittenBy(entry.shape, entry.rule, rank)) {
-      writes.push_back({e, std::move(box)});
-    }
-  }
+  for (int e = 0; e < std::ssize(catalog.entries); ++e)
+    AddWrites(catalog.entries[e], e, rank, writes);
   return writes;
 }
 

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/planner/dtype.h"
 #include "shardkeep/planner/layout.h"
@@ -128,12 +129,20 @@ std::string EncodeCatalog(const Catalog& catalog);
 // tree, and every copy tiles its tensor. Returns DataLoss for any other bytes.
 absl::StatusOr<Catalog> DecodeCatalog(std::string_view bytes);
 
+// Parses a catalog one entry at a time, for a caller that has no room for all of them. Passes each
+// entry and its position to `take`, and returns the catalog without entries. Only single entries
+// are checked, and of a tied entry only `path`, `tied_to` and `holders` are set.
+absl::StatusOr<Catalog> ScanCatalog(std::string_view bytes,
+                                    absl::FunctionRef<absl::Status(int, Entry)> take);
+
 // One piece that a rank writes: a box of a tensor entry, or a value, whose box has no dimensions.
 struct Write {
   int entry = 0;
   Box box;
 };
 
+// Appends to `writes` the pieces that `rank` writes of `entry`, whose position is `number`.
+void AddWrites(const Entry& entry, int number, int rank, std::vector<Write>& writes);
 // Returns the pieces that `rank` writes, ordered by entry.
 std::vector<Write> WritesOf(const Catalog& catalog, int rank);
 

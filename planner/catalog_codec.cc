@@ -1,6 +1,6 @@
-// Defines EncodeCatalog and DecodeCatalog of catalog.h, which convert a Catalog to and from the
-// message in proto/index.proto. The index stores a catalog in that form, which OpenNative decodes,
-// and dcp/save/ and dcp/load/ send one between ranks.
+// Defines EncodeCatalog, DecodeCatalog and ScanCatalog of catalog.h, which convert a Catalog to and
+// from the message in proto/index.proto. The index stores a catalog in that form, which OpenNative
+// decodes, and dcp/save/ and dcp/load/ send one between ranks.
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -8,16 +8,20 @@
 #include "shardkeep/planner/catalog.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/planner/proto_convert.h"
+#include "shardkeep/planner/proto_rows.h"
 
 namespace shardkeep {
 namespace {
+
+constexpr char kWhat[] = "the catalog";
+constexpr int kEntries = proto::Catalog::kEntriesFieldNumber;
 
 class Encoder {
  public:
   explicit Encoder(proto::Catalog& out) : out_(out) {}
 
-  void Add(const Entry& entry) {
-    proto::Entry& stored = *out_.add_entries();
+  // Fills in `stored`, and adds what it refers to to the catalog.
+  void Add(const Entry& entry, proto::Entry& stored) {
     LeafToProto(entry.path, entry.kind, entry.dtype, entry.shape, stored);
     if (entry.holders != nullptr) {
       const auto [number, added] = holders_.Add(entry.holders.get());
@@ -121,6 +125,10 @@ absl::StatusOr<Copies> DecodeCopies(const proto::Copies& in, const std::vector<L
   return copies;
 }
 
+absl::Status BadTie() {
+  return absl::DataLossError("it is tied to something other than an earlier tensor");
+}
+
 absl::Status CheckCopies(const Entry& entry) {
   const Copies& copies = *entry.copies;
   if (copies.keys.size() != (entry.kind == EntryKind::kPerRank ? copies.layouts.size() : 0)) {
@@ -135,21 +143,13 @@ absl::Status CheckCopies(const Entry& entry) {
   return absl::OkStatus();
 }
 
-// Fills in where `entry` is stored: its copies and writer rule, or the entry that it is tied to.
-// `earlier` are the entries before it.
-absl::Status Resolve(const proto::Entry& in, const std::vector<Entry>& earlier,
+// Fills in where `entry` is stored: its copies and writer rule, or the position of the entry that
+// it is tied to. `number` is its own position.
+absl::Status Resolve(const proto::Entry& in, int number,
                      const std::vector<std::shared_ptr<const Copies>>& copies, Entry& entry) {
   if (in.kind() == proto::Entry::ALIAS) {
-    const int target = in.target();
-    if (target < 0 || target >= std::ssize(earlier) || earlier[target].kind != EntryKind::kTensor ||
-        earlier[target].tied_to >= 0) {
-      return absl::DataLossError("it is tied to something other than an earlier tensor");
-    }
-    Path path = std::move(entry.path);
-    entry = earlier[target];
-    entry.path = std::move(path);
-    entry.tied_to = target;
-    return absl::OkStatus();
+    entry.tied_to = in.target();
+    return in.target() >= 0 && in.target() < number ? absl::OkStatus() : BadTie();
   }
   if (in.copies() < 0 || in.copies() >= std::ssize(copies)) {
     return absl::DataLossError("it refers to copies that are not listed");
@@ -159,7 +159,9 @@ absl::Status Resolve(const proto::Entry& in, const std::vector<Entry>& earlier,
   return CheckCopies(entry);
 }
 
-absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
+absl::StatusOr<Catalog> Scan(const Rows& rows, absl::FunctionRef<absl::Status(int, Entry)> take) {
+  proto::Catalog in;
+  SK_RETURN_IF_ERROR(Parse(rows.rest, kWhat, in));
   if (in.world_size() < 1 || in.world_size() > kMaxRanks) {
     return absl::DataLossError(absl::StrCat("the world size is ", in.world_size()));
   }
@@ -192,31 +194,54 @@ absl::StatusOr<Catalog> Decode(const proto::Catalog& in) {
                              in.free_of_pickles(),
                              in.lacks_versions()}};
   SK_ASSIGN_OR_RETURN(catalog.notes, NotesFromProto(in.notes()));
-  catalog.entries.reserve(in.entries_size());
-  PathTree tree;
-  tree.Reserve(in.entries_size());
-  for (const proto::Entry& stored : in.entries()) {
-    SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(stored));
-    if (const absl::Status status = Resolve(stored, catalog.entries, copies, entry); !status.ok()) {
+  RowParser<proto::Entry> parser;
+  for (int e = 0; e < std::ssize(rows.rows); ++e) {
+    SK_ASSIGN_OR_RETURN(const proto::Entry* const stored, parser.Parse(rows.rows[e], kWhat));
+    SK_ASSIGN_OR_RETURN(Entry entry, LeafFromProto(*stored));
+    if (const absl::Status status = Resolve(*stored, e, copies, entry); !status.ok()) {
       return Within(Quoted(entry.path), status);
     }
-    SK_RETURN_IF_ERROR(tree.Attach(entry.path, 0));
-    if (stored.holders() < 0 || stored.holders() >= std::ssize(holders)) {
+    if (stored->holders() < 0 || stored->holders() >= std::ssize(holders)) {
       return absl::DataLossError(Quoted(entry.path) + " refers to holders that are not listed");
     }
-    entry.holders = holders[stored.holders()];
-    catalog.entries.push_back(std::move(entry));
+    entry.holders = holders[stored->holders()];
+    SK_RETURN_IF_ERROR(take(e, std::move(entry)));
   }
+  return catalog;
+}
+
+absl::StatusOr<Catalog> Decode(const Rows& rows) {
+  std::vector<Entry> entries;
+  entries.reserve(rows.rows.size());
+  PathTree tree;
+  tree.Reserve(rows.rows.size());
+  const auto add = [&](int /*number*/, Entry entry) {
+    SK_RETURN_IF_ERROR(tree.Attach(entry.path, 0));
+    if (const int target = entry.tied_to; target >= 0) {
+      if (entries[target].kind != EntryKind::kTensor || entries[target].tied_to >= 0) {
+        return Within(Quoted(entry.path), BadTie());
+      }
+      const Entry tied = std::exchange(entry, entries[target]);
+      entry.path = tied.path;
+      entry.holders = tied.holders;
+      entry.tied_to = target;
+    }
+    entries.push_back(std::move(entry));
+    return absl::OkStatus();
+  };
+  SK_ASSIGN_OR_RETURN(Catalog catalog, Scan(rows, add));
   SK_RETURN_IF_ERROR(tree.Validate());
+  catalog.entries = std::move(entries);
   return catalog;
 }
 
 }  // namespace
 
 std::string EncodeCatalog(const Catalog& catalog) {
-  google::protobuf::Arena arena;
-  proto::Catalog& out = NewMessage<proto::Catalog>(arena);
+  proto::Catalog out;
   out.set_world_size(catalog.world_size);
+  std::string bytes = out.SerializeAsString();
+  out.Clear();
   out.set_saves_first_ranks(catalog.quirks.saves_first_ranks);
   out.set_omits_empty_maps(catalog.quirks.omits_empty_maps);
   for (const std::string& part : catalog.quirks.side_parts) out.add_side_parts(part);
@@ -226,17 +251,25 @@ std::string EncodeCatalog(const Catalog& catalog) {
   out.set_lacks_versions(catalog.quirks.lacks_versions);
   NotesToProto(catalog.notes, *out.mutable_notes());
   Encoder encoder(out);
-  for (const Entry& entry : catalog.entries) encoder.Add(entry);
-  return out.SerializeAsString();
+  RowWriter<proto::Entry> rows(kEntries, bytes);
+  for (const Entry& entry : catalog.entries) {
+    rows.Add([&](proto::Entry& stored) { encoder.Add(entry, stored); });
+  }
+  bytes += out.SerializeAsString();
+  return bytes;
 }
 
 absl::StatusOr<Catalog> DecodeCatalog(std::string_view bytes) {
-  google::protobuf::Arena arena;
-  proto::Catalog& in = NewMessage<proto::Catalog>(arena);
-  SK_RETURN_IF_ERROR(Parse(bytes, "the catalog", in));
-  absl::StatusOr<Catalog> catalog = Decode(in);
+  SK_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(bytes, kEntries, kWhat));
+  absl::StatusOr<Catalog> catalog = Decode(rows);
   if (!catalog.ok()) return AsDamage(catalog.status());
   return catalog;
+}
+
+absl::StatusOr<Catalog> ScanCatalog(std::string_view bytes,
+                                    absl::FunctionRef<absl::Status(int, Entry)> take) {
+  SK_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(bytes, kEntries, kWhat));
+  return Scan(rows, take);
 }
 
 }  // namespace shardkeep

@@ -1,5 +1,5 @@
 // Works out which complete copies of a tensor a job's ranks hold between them. Survey::Merge makes
-// a Distribution for each leaf, Survey::FindDiffering compares its copies, and ChooseWriters picks
+// a Distribution for each leaf, FindDiffering compares its copies, and ChooseWriters picks
 // the one to store.
 #pragma once
 

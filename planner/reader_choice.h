@@ -9,10 +9,20 @@
 
 namespace shardkeep {
 
-// Returns, for each of a checkpoint's `cells` equal parts, the rank that reads it, or -1 if no rank
-// wants it. `wanted` has each rank's ranges of cell numbers. A reader is always one of the ranks
-// that want the cell, and the work is spread evenly over them.
-std::vector<int64_t> ChooseReaders(const Grouped<std::vector<Range>>& wanted, int64_t cells);
+// Which rank reads each cell, which is one of the equal parts of a checkpoint. The cells from
+// starts[i] up to the next start are read by ranks[i], or by no rank if that is -1.
+struct Readers {
+  // Returns the reader of `cell`, or -1.
+  int Of(int64_t cell) const;
+
+  std::vector<int64_t> starts;
+  std::vector<int> ranks;
+};
+
+// Chooses the readers. `wanted` has each rank's ranges of cell numbers, which do not overlap. A
+// reader is always one of the ranks that want the cell, and the work is spread evenly over them.
+// The time and the result grow with the ranks and the ranges, and not with the cells.
+Readers ChooseReaders(const Grouped<std::vector<Range>>& wanted);
 
 // Returns whether reading each block once, and sending it on, is likely to beat direct reads.
 // `uncached` is the sum over the ranks of the bytes that each would read and does not have in its

@@ -28,12 +28,14 @@ struct Draft {
   Entry entry;
   int node = 0;
   bool only_empty_containers = true;
+  // Whether the path is no leaf after all, because other ranks have entries under it.
+  bool dropped = false;
   absl::InlinedVector<Claim, 1> claims;
   // The irregular boxes and the per-rank keys from each rank's Description::particulars, ordered by
   // rank.
   std::vector<Piece> pieces;
   std::vector<std::pair<int, int64_t>> keys;
-  // The draft's position in Survey::items, or -1 while it has none.
+  // The draft's position in Survey::entries, or -1 while it has none.
   int position = -1;
 };
 
@@ -44,10 +46,11 @@ class Merger {
     for (int rank = 0; rank < world_size(); ++rank) members_[common.group_of[rank]].push_back(rank);
   }
 
-  absl::StatusOr<Survey> Run(const std::vector<std::string>& particulars) {
+  absl::StatusOr<Survey> Run(const Grouped<std::string>& particulars) {
     for (int group = 0; group < std::ssize(members_); ++group) SK_RETURN_IF_ERROR(AddGroup(group));
     for (int rank = 0; rank < world_size(); ++rank) {
-      if (!particulars[rank].empty()) SK_RETURN_IF_ERROR(AddParticulars(rank, particulars[rank]));
+      const std::string& own = particulars.distinct[particulars.group_of[rank]];
+      if (!own.empty()) SK_RETURN_IF_ERROR(AddParticulars(rank, own));
     }
     for (const Draft& draft : drafts_) {
       PathTree::Node& node = tree_[draft.node];
@@ -60,15 +63,18 @@ class Merger {
 
     Survey survey{
         .world_size = world_size(), .notes = std::move(notes_), .has_pickles = has_pickles_};
-    survey.items.reserve(drafts_.size());
+    for (Draft& draft : drafts_) draft.dropped = tree_[draft.node].leaf == PathTree::kNone;
+    tree_ = PathTree();
+    survey.entries.reserve(drafts_.size());
     for (Draft& draft : drafts_) {
-      if (tree_[draft.node].leaf == PathTree::kNone) continue;
+      if (draft.dropped) continue;
       auto distribution = DistributionOf(draft);
       if (!distribution.ok()) return Within(Quoted(draft.entry.path), distribution.status());
       draft.entry.tied_to = TieOf(draft, distribution->get(), survey);
       if (draft.entry.kind == EntryKind::kPerRank) SetPerRankCopies(**distribution, draft);
-      draft.position = static_cast<int>(survey.items.size());
-      survey.items.push_back({std::move(draft.entry), *std::move(distribution)});
+      draft.position = static_cast<int>(survey.entries.size());
+      survey.entries.push_back(std::move(draft.entry));
+      survey.distributions.push_back(*std::move(distribution));
     }
     return survey;
   }
@@ -224,8 +230,8 @@ class Merger {
   int TieOf(const Draft& draft, const Distribution* distribution, const Survey& survey) const {
     const int target = std::ranges::max(draft.claims, {}, &Claim::tied_to).tied_to;
     const int position = target < 0 ? -1 : drafts_[target].position;
-    if (position < 0 || survey.items[position].entry.tied_to >= 0 ||
-        survey.items[position].distribution.get() != distribution) {
+    if (position < 0 || survey.entries[position].tied_to >= 0 ||
+        survey.distributions[position].get() != distribution) {
       return -1;
     }
     for (const Claim& claim : draft.claims) {
@@ -267,74 +273,23 @@ class Merger {
   absl::flat_hash_map<std::pair<Dims, std::vector<Piece>>, DistributionPtr> irregular_;
 };
 
-// Returns, for each copy in `candidates`, the boxes whose fingerprints (hashes) add up to the
-// copy's. Ranks that sent equal fingerprints form a group, and each box's rank is replaced by the
-// number of its group. Copies whose lists are then equal have equal contents in every entry, so
-// each list is returned only once.
-std::vector<std::vector<Witness>> DistinctWitnesses(const std::vector<Candidate>& candidates,
-                                                    const std::vector<int>& group_of) {
-  absl::flat_hash_set<std::vector<Witness>> distinct;
-  for (const Candidate& candidate : candidates) {
-    std::vector<Witness> witnesses = candidate.witnesses;
-    for (Witness& witness : witnesses) witness.rank = group_of[witness.rank];
-    distinct.insert(std::move(witnesses));
-  }
-  return {distinct.begin(), distinct.end()};
-}
-
-// Returns the fingerprint of one copy of `entry`. `witnesses` is a list from DistinctWitnesses, and
-// `groups` has the fingerprints that each group of ranks sent.
-uint64_t FingerprintOfCopy(int entry, const std::vector<Witness>& witnesses,
-                           const std::vector<Fingerprints>& groups) {
-  uint64_t sum = 0;
-  for (const auto& [group, box] : witnesses) {
-    // A rank whose shard is empty sends no fingerprint.
-    if (!groups[group].contains(entry)) continue;
-    const auto& boxes = groups[group].at(entry);
-    for (int b = 0; b < std::ssize(boxes); ++b) {
-      if (box == Witness::kAllBoxes || box == b) sum += boxes[b];
-    }
-  }
-  return sum;
-}
-
 }  // namespace
 
 absl::StatusOr<Survey> Survey::Merge(const Grouped<std::string>& common,
-                                     const std::vector<std::string>& particulars) {
+                                     const Grouped<std::string>& particulars) {
   return Merger(common).Run(particulars);
 }
 
-bool Survey::contested(int entry) const {
-  const Item& item = items[entry];
-  return item.entry.kind != EntryKind::kPerRank && item.entry.tied_to < 0 &&
-         item.distribution->copies().size() > 1;
-}
-
-absl::StatusOr<std::vector<Differing>> Survey::FindDiffering(
-    const Grouped<Fingerprints>& fingerprints) const {
-  absl::flat_hash_map<const std::vector<Candidate>*, std::vector<std::vector<Witness>>> known;
-  const auto are_equal = [&](int e, const std::vector<Candidate>& candidates) {
-    std::vector<std::vector<Witness>>& copies = known[&candidates];
-    if (copies.empty()) copies = DistinctWitnesses(candidates, fingerprints.group_of);
-    const uint64_t first = FingerprintOfCopy(e, copies[0], fingerprints.distinct);
-    return std::all_of(copies.begin() + 1, copies.end(), [&](const std::vector<Witness>& copy) {
-      return FingerprintOfCopy(e, copy, fingerprints.distinct) == first;
-    });
-  };
-  std::vector<Differing> differing;
-  for (int e = 0; e < std::ssize(items); ++e) {
-    const Distribution& distribution = *items[e].distribution;
-    if (!contested(e) || are_equal(e, distribution.copies())) continue;
-    if (!distribution.separable) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Quoted(items[e].entry.path),
-          ": the shards overlap: ranks that hold the same box have different contents"));
+std::vector<Contested> Survey::FindContested() const {
+  std::vector<Contested> contested;
+  for (int e = 0; e < std::ssize(entries); ++e) {
+    const Entry& entry = entries[e];
+    if (entry.kind != EntryKind::kPerRank && entry.tied_to < 0 &&
+        distributions[e]->copies().size() > 1) {
+      contested.push_back({e, entry.path, entry.interchangeable, distributions[e]});
     }
-    differing.push_back(
-        {e, items[e].entry.interchangeable || are_equal(e, distribution.candidates)});
   }
-  return differing;
+  return contested;
 }
 
 }  // namespace shardkeep

@@ -154,17 +154,17 @@ std::shared_ptr<const Copies> AllCopies(const Distribution& distribution) {
 
 }  // namespace
 
-Catalog ChooseWriters(const Survey& survey, const std::vector<Differing>& differing) {
+Catalog ChooseWriters(Survey survey, const std::vector<Differing>& differing) {
   Catalog catalog{.world_size = survey.world_size,
+                  .entries = std::move(survey.entries),
                   .quirks = {.free_of_pickles = !survey.has_pickles},
                   .notes = survey.notes};
-  catalog.entries.reserve(survey.items.size());
   std::vector<Class> classes;
   Interner<const Distribution*> class_numbers;
   absl::flat_hash_map<const Distribution*, std::shared_ptr<const Copies>> all_copies;
-  for (int e = 0; e < std::ssize(survey.items); ++e) {
-    Entry& entry = catalog.entries.emplace_back(survey.items[e].entry);
-    const Distribution* distribution = survey.items[e].distribution.get();
+  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
+    Entry& entry = catalog.entries[e];
+    const Distribution* distribution = survey.distributions[e].get();
     if (entry.kind == EntryKind::kPerRank || entry.tied_to >= 0) continue;
     if (const auto found = std::ranges::lower_bound(differing, e, {}, &Differing::entry);
         found != differing.end() && found->entry == e) {

@@ -25,7 +25,7 @@ shardkeep_tests(base NAMES dynamic_library text LINK shardkeep_test_support)
 shardkeep_tests(planner NAMES box plan reader_choice LINK shardkeep_test_support)
 shardkeep_tests(storage NAMES native/format stores/bucket_mount stores/store
                 LINK shardkeep_test_support shardkeep_proto)
-shardkeep_tests(dcp NAMES comm/ranks comm/scale exchange/exchange export/export
+shardkeep_tests(dcp NAMES comm/ranks comm/scale comm/tree exchange/exchange export/export
                           load/damage load/layout load/transfer
                           load/match/fine_tuning load/match/load_rules
                           run/checkpointer run/leak run/lineage run/resume run/retention
@@ -34,6 +34,9 @@ shardkeep_tests(dcp NAMES comm/ranks comm/scale exchange/exchange export/export
 # These tests replace LibTorch's CHECK by Catch2's, which must not have been included yet.
 set_source_files_properties(dcp/torch/adapters_test.cc dcp/torch/libtorch_files_test.cc
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# A program of its own, since it lowers its limit on open files for good.
+shardkeep_tests(dcp/comm NAMES connections LINK shardkeep_test_states)
 
 shardkeep_tests(crash NAMES careless history power_cut LINK shardkeep_test_states)
 target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)

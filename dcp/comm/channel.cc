@@ -17,8 +17,10 @@ namespace {
 using proto::Envelope;
 using std::chrono::milliseconds;
 
-// The longest sleep between two polls, and the interval between checks of the deadlines.
+// The shortest interval between checks of the deadlines.
 constexpr milliseconds kTick(10);
+// The longest sleep between two polls.
+constexpr milliseconds kLongestWait(200);
 // The longest time between heartbeats. Short enough for a peer whose deadline is far shorter than
 // this rank's.
 constexpr milliseconds kLongestHeartbeat(1000);
@@ -27,8 +29,8 @@ constexpr milliseconds kLongestHeartbeat(1000);
 constexpr milliseconds kLastFlush(500);
 // How long the ranks that have joined get to answer after Communicator::Insist.
 constexpr milliseconds kRollCall(1000);
-// The smallest payload that is compressed. Compression pays because rank 0 sends each answer to
-// every rank, and the large answers are repetitive lists.
+// The smallest payload that is compressed. Compression pays because each answer goes to dozens
+// of children, and the large payloads are repetitive lists.
 constexpr int64_t kLeastCompressed = 4 << 10;
 // The smallest job that compresses. With fewer ranks, compressing takes longer than it saves.
 constexpr int kLeastCompressingRanks = 16;
@@ -46,6 +48,19 @@ Envelope NewEnvelope(Envelope::Kind kind, uint64_t operation, std::string payloa
   envelope.set_payload(std::move(payload));
   envelope.set_release(SHARDKEEP_RELEASE);
   return envelope;
+}
+
+Envelope FailureEnvelope(uint64_t operation, const absl::Status& failure) {
+  Envelope envelope = NewEnvelope(Envelope::FAILURE, operation, std::string(failure.message()));
+  envelope.set_status_code(failure.raw_code());
+  for (const std::string& tag : TagsOf(failure)) envelope.add_tags(tag);
+  return envelope;
+}
+
+absl::Status FailureIn(const Envelope& envelope) {
+  absl::Status failure(static_cast<absl::StatusCode>(envelope.status_code()), envelope.payload());
+  for (const std::string& tag : envelope.tags()) failure = Tagged(std::move(failure), tag);
+  return failure;
 }
 
 // Checks the `release` that rank `peer` has sent to rank `own_rank`. Returns an error that names
@@ -74,31 +89,41 @@ bool IsCompressed(int64_t size, int ranks) {
 Channel::Channel(Communicator& comm, const Timeouts& timeouts)
     : comm_(comm),
       timeouts_(timeouts),
-      number_(++comm.session().operations),
-      peers_(peer_ranks().stop, Peer{.heard = Clock::now()}) {
+      tree_(comm.rank(), comm.size()),
+      number_(++comm.session().operations) {
+  for (const int peer : tree_.Neighbours()) peers_[peer];
   for (Communicator::Message& message : std::exchange(comm.session().early, {})) {
     if (const absl::Status status = Accept(std::move(message)); !status.ok())
       Conclude(status, true);
   }
 }
 
-absl::Status Channel::Post(int kind, std::string payload, const absl::Status& failure) {
-  Envelope envelope = NewEnvelope(static_cast<Envelope::Kind>(kind), number_, std::move(payload));
-  if (kind == Envelope::DATA && IsCompressed(std::ssize(envelope.payload()), comm_.size())) {
+absl::Status Channel::Post(Envelope envelope, std::span<const int> peers) {
+  if (peers.empty()) return absl::OkStatus();
+  if (envelope.kind() == Envelope::DATA &&
+      IsCompressed(std::ssize(envelope.payload()), comm_.size())) {
     SK_ASSIGN_OR_RETURN(*envelope.mutable_payload(), Compress(envelope.payload()));
     envelope.set_compressed(true);
   }
-  envelope.set_status_code(failure.raw_code());
-  for (const std::string& tag : TagsOf(failure)) envelope.add_tags(tag);
-  envelope.set_progressed(std::exchange(progressed_, false));
-  present_ = kind != Envelope::AWAY;
-  last_post_ = Clock::now();
-  if (peer_ranks().size() == 0) return absl::OkStatus();
   const auto bytes = std::make_shared<const std::string>(envelope.SerializeAsString());
   absl::Status status;
-  for (auto to = peer_ranks().start; to < peer_ranks().stop; ++to) {
-    status.Update(comm_.Send(static_cast<int>(to), bytes));
-  }
+  for (const int to : peers) status.Update(comm_.Send(to, bytes));
+  return status;
+}
+
+absl::Status Channel::PostUp(Envelope envelope) {
+  const int parent = tree_.parent();
+  return Post(std::move(envelope), {&parent, is_root() ? 0U : 1U});
+}
+
+absl::Status Channel::Beat(bool present) {
+  present_ = present;
+  last_beat_ = Clock::now();
+  Envelope envelope = NewEnvelope(present ? Envelope::HEARTBEAT : Envelope::AWAY, number_, "");
+  envelope.set_progressed(std::exchange(news_for_parent_, false));
+  absl::Status status = PostUp(envelope);
+  envelope.set_progressed(std::exchange(news_for_children_, false));
+  status.Update(Post(std::move(envelope), tree_.children()));
   return status;
 }
 
@@ -114,13 +139,15 @@ absl::Status Channel::Accept(Communicator::Message message) {
     letters_.push_back({message.from, std::move(*envelope.mutable_payload())});
     return absl::OkStatus();
   }
+  const bool from_parent = message.from == tree_.parent();
   if (envelope.progressed()) {
     last_progress_ = Clock::now();
-    progressed_ |= is_root();
+    news_for_children_ = true;
+    news_for_parent_ |= !from_parent;
   }
   Peer& peer = peers_.at(message.from);
-  heard_any_ = true;
   peer.heard = Clock::now();
+  peer.joined = true;
   peer.present = envelope.kind() != Envelope::AWAY;
   if (envelope.compressed()) {
     const auto frame = FileOf(std::move(*envelope.mutable_payload()));
@@ -129,10 +156,10 @@ absl::Status Channel::Accept(Communicator::Message message) {
   }
   if (envelope.kind() == Envelope::DATA) {
     peer.payloads.push_back(std::move(*envelope.mutable_payload()));
+    owed_ += from_parent ? 1 : 0;
   } else if (envelope.kind() == Envelope::FAILURE) {
-    absl::Status failure(static_cast<absl::StatusCode>(envelope.status_code()), envelope.payload());
-    for (const std::string& tag : envelope.tags()) failure = Tagged(std::move(failure), tag);
-    Conclude(failure, is_root());
+    if (!from_parent) return Report(FailureIn(envelope));
+    Conclude(FailureIn(envelope), false);
   }
   return absl::OkStatus();
 }
@@ -140,10 +167,9 @@ absl::Status Channel::Accept(Communicator::Message message) {
 absl::Status Channel::CheckDeadlines(Clock::time_point now) {
   std::vector<int> silent;
   std::vector<int> absent;
-  for (auto rank = peer_ranks().start; rank < peer_ranks().stop; ++rank) {
-    const Peer& peer = peers_[rank];
+  for (const auto& [rank, peer] : peers_) {
     if (Between(peer.heard, now) > (peer.present ? timeouts_.silent : timeouts_.absent)) {
-      (peer.present ? silent : absent).push_back(static_cast<int>(rank));
+      (peer.present ? silent : absent).push_back(rank);
     }
   }
   if (!silent.empty()) {
@@ -152,7 +178,7 @@ absl::Status Channel::CheckDeadlines(Clock::time_point now) {
                                                     ": dead, frozen or cut off"));
   }
   if (absent.empty()) return absl::OkStatus();
-  if (comm_.Insist()) roll_call_end_ = now + kRollCall;
+  if (comm_.Insist()) roll_call_end_ = now + kRollCall * tree_.Height();
   if (now < roll_call_end_) return absl::OkStatus();
   return absl::DeadlineExceededError(
       absl::StrCat("no word from ", RankList(absent), " within ", Seconds(timeouts_.absent),
@@ -161,13 +187,13 @@ absl::Status Channel::CheckDeadlines(Clock::time_point now) {
 
 void Channel::NoteProgress() {
   last_progress_ = Clock::now();
-  progressed_ = true;
+  news_for_parent_ = news_for_children_ = true;
 }
 
-// News of progress takes one heartbeat to reach rank 0, and another to reach the other ranks. A
-// third heartbeat is subtracted for slack.
+// News of progress takes a heartbeat for each link up to rank 0, and for each link down again. One
+// more heartbeat is subtracted for slack.
 milliseconds Channel::Standstill() const {
-  return Between(last_progress_, Clock::now()) - 3 * kLongestHeartbeat;
+  return Between(last_progress_, Clock::now()) - (2 * tree_.Height() + 1) * kLongestHeartbeat;
 }
 
 absl::Status Channel::PollOnce() {
@@ -182,8 +208,8 @@ absl::Status Channel::PollOnce() {
   if (const absl::Status go_on = InterruptScope::Check(); !go_on.ok()) {
     return Within(absl::StrCat("rank ", comm_.rank()), go_on);
   }
-  if (!present_ || Between(last_post_, now) >= std::min(timeouts_.silent / 8, kLongestHeartbeat)) {
-    SK_RETURN_IF_ERROR(Post(Envelope::HEARTBEAT, ""));
+  if (!present_ || Between(last_beat_, now) >= std::min(timeouts_.silent / 8, kLongestHeartbeat)) {
+    SK_RETURN_IF_ERROR(Beat(true));
   }
   if (now - last_check_ < kTick) return absl::OkStatus();
   last_check_ = now;
@@ -196,34 +222,70 @@ absl::Status Channel::Pump() {
   return verdict_;
 }
 
-void Channel::Conclude(const absl::Status& verdict, bool tell_peers) {
+void Channel::Wait() {
+  const milliseconds longest =
+      InterruptScope::IsActive() ? InterruptScope::kInterval : kLongestWait;
+  comm_.Wait(std::clamp(std::min(timeouts_.silent, timeouts_.absent) / 16, kTick, longest));
+}
+
+absl::Status Channel::Report(const absl::Status& failure) {
+  if (is_root()) Conclude(failure, false);
+  if (!verdict_.ok() || std::exchange(reported_, true)) return absl::OkStatus();
+  return PostUp(FailureEnvelope(number_, failure));
+}
+
+// Peers that cannot be told meet their own deadlines.
+void Channel::Conclude(const absl::Status& verdict, bool tell_parent) {
   if (!verdict_.ok()) return;
+  if (tell_parent && !is_root()) Report(verdict).IgnoreError();
   verdict_ = verdict;
-  // Peers that cannot be told meet their own deadlines.
-  if (tell_peers) Post(Envelope::FAILURE, std::string(verdict.message()), verdict).IgnoreError();
+  if (owed_ == 0) PassVerdictDown();
 }
 
-absl::Status Channel::Send(std::string payload) {
+void Channel::PassVerdictDown() {
+  if (verdict_.ok() || std::exchange(announced_, true)) return;
+  Post(FailureEnvelope(number_, verdict_), tree_.children()).IgnoreError();
+}
+
+absl::Status Channel::SendUp(std::string payload) {
   SK_RETURN_IF_ERROR(verdict_);
-  return Post(Envelope::DATA, std::move(payload));
+  return PostUp(NewEnvelope(Envelope::DATA, number_, std::move(payload)));
 }
 
-absl::StatusOr<std::vector<std::string>> Channel::Receive() {
-  std::vector<std::string> payloads(peers_.size());
-  for (auto rank = peer_ranks().start; rank < peer_ranks().stop; ++rank) {
-    std::deque<std::string>& queue = peers_[rank].payloads;
-    while (queue.empty()) {
-      const absl::Status status = Pump();
-      // An answer that came before the job's error still counts: the round is then over on every
-      // rank.
-      if (!queue.empty()) break;
-      SK_RETURN_IF_ERROR(status);
-      comm_.Wait(kTick);
-    }
-    payloads[rank] = std::move(queue.front());
-    queue.pop_front();
+absl::StatusOr<std::string> Channel::Receive(int peer) {
+  std::deque<std::string>& queue = peers_.at(peer).payloads;
+  while (queue.empty()) {
+    const absl::Status status = Pump();
+    // An answer that came before the job's error still counts: the round is then over on every
+    // rank.
+    if (!queue.empty()) break;
+    SK_RETURN_IF_ERROR(status);
+    Wait();
   }
-  return payloads;
+  std::string payload = std::move(queue.front());
+  queue.pop_front();
+  return payload;
+}
+
+absl::Status Channel::SendDown(std::string payload) {
+  if (announced_) return verdict_;
+  if (!is_root()) --owed_;
+  absl::Status status =
+      Post(NewEnvelope(Envelope::DATA, number_, std::move(payload)), tree_.children());
+  PassVerdictDown();
+  return status;
+}
+
+absl::Status Channel::SendDown(std::vector<std::string> payloads) {
+  if (announced_) return verdict_;
+  if (!is_root()) --owed_;
+  absl::Status status;
+  for (size_t i = 0; i < payloads.size(); ++i) {
+    status.Update(Post(NewEnvelope(Envelope::DATA, number_, std::move(payloads[i])),
+                       {&tree_.children()[i], 1}));
+  }
+  PassVerdictDown();
+  return status;
 }
 
 absl::Status Channel::SendLetter(int to, std::string payload) {
@@ -232,37 +294,40 @@ absl::Status Channel::SendLetter(int to, std::string payload) {
     letters_.push_back({to, std::move(payload)});
     return absl::OkStatus();
   }
-  const Envelope envelope = NewEnvelope(Envelope::LETTER, number_, std::move(payload));
-  return comm_.Send(to, std::make_shared<const std::string>(envelope.SerializeAsString()));
+  return Post(NewEnvelope(Envelope::LETTER, number_, std::move(payload)), {&to, 1});
 }
 
 absl::StatusOr<std::vector<Communicator::Message>> Channel::ReceiveLetters(size_t count) {
   while (letters_.size() < count) {
     SK_RETURN_IF_ERROR(Pump());
-    if (letters_.size() < count) comm_.Wait(kTick);
+    if (letters_.size() < count) Wait();
   }
   return std::exchange(letters_, {});
 }
 
 absl::Status Channel::GoAway() {
   SK_RETURN_IF_ERROR(verdict_);
-  if (!present_) return absl::OkStatus();
-  SK_RETURN_IF_ERROR(Post(Envelope::AWAY, ""));
+  SK_RETURN_IF_ERROR(Beat(false));
   Flush();
   return verdict_;
 }
 
 void Channel::Flush() {
-  // A communicator may need every rank to join before it can send, so rank 0 waits for late ranks
-  // in order to deliver its verdict, the error that all ranks return. The wait is short if nobody
-  // may be listening: after a missed deadline, and on other ranks after any verdict, since rank 0
-  // then takes in nothing more.
-  const bool unheeded = absl::IsDeadlineExceeded(verdict_) || (!is_root() && !verdict_.ok());
-  const milliseconds limit = unheeded     ? kLastFlush
-                             : heard_any_ ? timeouts_.silent
-                                          : timeouts_.absent;
-  const Clock::time_point start = Clock::now();
-  while (!comm_.AllSent() && Between(start, Clock::now()) < limit) {
+  PassVerdictDown();
+  // A communicator may need a peer to join before it can send, so a rank waits for late children in
+  // order to deliver the verdict. The wait is short if nobody may be listening: after a missed
+  // deadline, and on other ranks than 0 after any verdict, since the parent then takes in nothing
+  // more.
+  const auto limit = [&] {
+    if (absl::IsDeadlineExceeded(verdict_)) return kLastFlush;
+    const auto is_late = [&](int peer) { return !peers_.at(peer).joined; };
+    if (std::ranges::any_of(verdict_.ok() ? tree_.Neighbours() : tree_.children(), is_late)) {
+      return timeouts_.absent;
+    }
+    return is_root() || verdict_.ok() ? timeouts_.silent : kLastFlush;
+  };
+  Clock::time_point start = Clock::now();
+  for (milliseconds most = limit(); !comm_.AllSent() && Between(start, Clock::now()) < most;) {
     if (!InterruptScope::Check().ok() && Between(start, Clock::now()) > kLastFlush) return;
     auto message = comm_.Poll();
     if (!message.ok()) return;
@@ -272,18 +337,18 @@ void Channel::Flush() {
     } else if (!comm_.AllSent()) {
       comm_.Wait(kTick);
     }
+    if (const milliseconds now = limit(); std::exchange(most, now) != now) start = Clock::now();
   }
 }
 
 absl::Status Channel::Fail(const absl::Status& failure) {
-  if (is_root()) Conclude(failure, true);
-  if (!verdict_.ok()) return verdict_;
-  absl::Status status = Post(Envelope::FAILURE, std::string(failure.message()), failure);
+  absl::Status status = Report(failure);
   while (status.ok() && verdict_.ok()) {
-    comm_.Wait(kTick);
+    Wait();
     status = PollOnce();
   }
   Conclude(failure, false);
+  PassVerdictDown();
   return verdict_;
 }
 

@@ -6,8 +6,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/base/checksum.h"
-#include "shardkeep/base/interner.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
@@ -50,7 +48,10 @@ absl::Status Operation::Run(std::shared_ptr<Communicator> comm, const RunOptions
     if (comm->session().busy.exchange(true)) {
       return absl::InvalidArgumentError("the communicator is in use by another call");
     }
-    const absl::Cleanup release = [&] { comm->session().busy = false; };
+    const absl::Cleanup release = [&] {
+      comm->session().ReleaseIdleTransport();
+      comm->session().busy = false;
+    };
     return Operation(*comm, options).Perform(body);
   });
 }
@@ -79,47 +80,38 @@ absl::Status Operation::Fail(const absl::Status& failure) {
   return channel_.Fail(size() == 1 ? failure : Within(absl::StrCat("rank ", rank()), failure));
 }
 
-absl::StatusOr<std::string> Operation::RoundOfBytes(
-    std::string own, absl::FunctionRef<absl::StatusOr<std::string>(Strings&)> decide) {
-  if (rank() != 0) {
-    SK_RETURN_IF_ERROR(channel_.Send(std::move(own)));
-    SK_ASSIGN_OR_RETURN(Strings answer, channel_.Receive());
-    return std::move(answer[0]);
+absl::StatusOr<std::string> Operation::Ask(std::string own, Join join, Conclude conclude) {
+  Strings parts;
+  parts.push_back(std::move(own));
+  for (const int child : tree().children()) {
+    SK_ASSIGN_OR_RETURN(parts.emplace_back(), channel_.Receive(child));
   }
-  SK_ASSIGN_OR_RETURN(Strings payloads, channel_.Receive());
-  payloads[0] = std::move(own);
+  const auto joined = [&]() -> absl::StatusOr<std::string> {
+    Strings taken = std::move(parts);
+    return taken.size() == 1 ? std::move(taken[0]) : join(taken);
+  };
+  if (rank() != 0) {
+    SK_ASSIGN_OR_RETURN(std::string of_subtree, joined());
+    SK_RETURN_IF_ERROR(channel_.SendUp(std::move(of_subtree)));
+    return channel_.Receive(tree().parent());
+  }
   absl::StatusOr<std::string> answer;
-  SK_RETURN_IF_ERROR(Work([&] {
-    answer = decide(payloads);
+  SK_RETURN_IF_ERROR(Work([&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(std::string of_job, joined());
+    answer = conclude(of_job);
     return absl::OkStatus();
   }));
-  // An error from `decide` is about the whole job, so its message gets no "rank 0: " prefix.
+  // An error from `conclude` is about the whole job, so its message gets no "rank 0: " prefix.
   if (!answer.ok()) return channel_.Fail(answer.status());
-  SK_RETURN_IF_ERROR(channel_.Send(*answer));
   return answer;
 }
 
-absl::StatusOr<Numbers> Operation::ChooseSenders(std::string& own, std::vector<int>& group_of) {
-  proto::Digest digest;
-  digest.set_checksum(Checksum(own));
-  digest.set_size(own.size());
-  const auto choose = [&](const Strings& digests) {
-    Interner<std::string> groups;
-    Numbers senders;
-    for (int r = 0; r < size(); ++r) {
-      const auto [group, added] = groups.Add(digests[r]);
-      group_of.push_back(group);
-      if (added) senders.push_back(r);
-    }
-    return senders;
-  };
-  SK_ASSIGN_OR_RETURN(Numbers senders, Round<Numbers>(EncodePayload(digest), choose));
-  if (!std::ranges::binary_search(senders, rank())) own.clear();
-  return senders;
-}
-
 absl::Status Operation::OnRank0(Step step) {
-  return Report(std::string(), [&](const Strings& /*nothing*/) { return step(); });
+  const auto run = [&]() -> absl::StatusOr<std::string> {
+    SK_RETURN_IF_ERROR(step());
+    return "";
+  };
+  return Announce<std::string>(run).status();
 }
 
 absl::StatusOr<std::vector<std::string>> Operation::Collect(const Strings& items) {
@@ -131,37 +123,54 @@ absl::StatusOr<std::vector<std::string>> Operation::Collect(const Strings& items
 }
 
 absl::StatusOr<Numbers> Operation::Greatest(const Numbers& numbers) {
-  return Round<Numbers>(numbers, [](const std::vector<Numbers>& lists) {
+  const auto merge = [](const std::vector<Numbers>& lists) {
     Numbers greatest;
     for (const Numbers& theirs : lists) {
       greatest.resize(std::max(greatest.size(), theirs.size()), INT64_MIN);
       for (size_t i = 0; i < theirs.size(); ++i) greatest[i] = std::max(greatest[i], theirs[i]);
     }
     return greatest;
-  });
+  };
+  return MergingRound<Numbers>(numbers, merge, [](const Numbers& all) { return all; });
+}
+
+absl::StatusOr<int64_t> Operation::CountSenders(const Letters& letters) {
+  Tally own;
+  for (const auto& [to, payload] : letters) own[to] = 1;
+  const auto join = [](Strings& parts) -> absl::StatusOr<std::string> {
+    Tally sum;
+    for (std::string& part : parts) {
+      Tally more;
+      SK_RETURN_IF_ERROR(DecodePayload(part, more));
+      for (const auto& [to, count] : more) sum[to] += count;
+    }
+    return EncodePayload(sum);
+  };
+  SK_ASSIGN_OR_RETURN(std::string answer, Ask(EncodePayload(own), join,
+                                              [](std::string& all) { return std::move(all); }));
+  Tally counts;
+  SK_RETURN_IF_ERROR(DecodePayload(answer, counts));
+  Strings shares;
+  for (const int child : tree().children()) {
+    shares.push_back(EncodePayload(
+        Tally(counts.lower_bound(child), counts.lower_bound(tree().Under(child).stop))));
+  }
+  SK_RETURN_IF_ERROR(channel_.SendDown(std::move(shares)));
+  return counts[rank()];
 }
 
 absl::StatusOr<Operation::Letters> Operation::Deliver(Letters letters) {
-  Numbers addressees;
-  for (const auto& [to, payload] : letters) addressees.push_back(to);
-  const auto count = [&](const std::vector<Numbers>& lists) {
-    Numbers counts(size(), 0);
-    for (const Numbers& ranks : lists) {
-      for (const int64_t to : ranks) ++counts.at(to);
-    }
-    return counts;
-  };
   // The round also keeps these letters apart from those of the last delivery.
-  SK_ASSIGN_OR_RETURN(const Numbers counts, Round<Numbers>(addressees, count));
+  SK_ASSIGN_OR_RETURN(const int64_t count, CountSenders(letters));
   for (auto& [to, payload] : letters)
     SK_RETURN_IF_ERROR(channel_.SendLetter(to, std::move(payload)));
-  SK_ASSIGN_OR_RETURN(auto received, channel_.ReceiveLetters(counts.at(rank())));
+  SK_ASSIGN_OR_RETURN(auto received, channel_.ReceiveLetters(count));
   letters.clear();
   for (auto& [from, payload] : received) letters[from] = std::move(payload);
   return letters;
 }
 
-absl::Status Operation::Barrier() { return Collect({}).status(); }
+absl::Status Operation::Barrier() { return Greatest({}).status(); }
 
 absl::Status Operation::Agree(std::string call, const NamedValues& terms) {
   return AgreeOnGreatest(std::move(call), terms, 0).status();
@@ -173,19 +182,22 @@ absl::StatusOr<int64_t> Operation::AgreeOnGreatest(std::string call, const Named
   own.add_values(std::move(call));
   for (const auto& [name, value] : terms) own.add_values(value);
   own.set_number(number);
-  return Round<int64_t>(own, [&](const std::vector<proto::Terms>& all) -> absl::StatusOr<int64_t> {
-    for (int r = 1; r < size(); ++r) {
-      const auto [ours, theirs] = std::ranges::mismatch(own.values(), all[r].values());
-      if (ours == own.values().end() && theirs == all[r].values().end()) continue;
+  const auto compare = [&](const Grouped<proto::Terms>& all) -> absl::StatusOr<int64_t> {
+    for (int group = 1; group < std::ssize(all.distinct); ++group) {
+      const proto::Terms& other = all.distinct[group];
+      const auto [ours, theirs] = std::ranges::mismatch(own.values(), other.values());
+      if (ours == own.values().end() && theirs == other.values().end()) continue;
+      const auto r = std::ranges::find(all.group_of, group) - all.group_of.begin();
       // If the lists of terms differ in length, the ranks are making different calls.
-      const bool same_length = own.values_size() == all[r].values_size();
+      const bool same_length = own.values_size() == other.values_size();
       const int at = same_length ? static_cast<int>(ours - own.values().begin()) : 0;
       return absl::InvalidArgumentError(absl::StrCat(
           "the ranks disagree on ", at == 0 ? "the call" : terms.at(at - 1).first, ": rank 0 has ",
-          Quoted(own.values(at)), " and rank ", r, " has ", Quoted(all[r].values(at))));
+          Quoted(own.values(at)), " and rank ", r, " has ", Quoted(other.values(at))));
     }
-    return std::ranges::max_element(all, {}, &proto::Terms::number)->number();
-  });
+    return std::ranges::max_element(all.distinct, {}, &proto::Terms::number)->number();
+  };
+  return DistinctRound<int64_t>(own, compare);
 }
 
 absl::Status Operation::Watch(bool busy) {

@@ -1,6 +1,6 @@
-// Operation: one rank's view of a collective call. A call consists of rounds through rank 0, with
-// local work in between, and has one outcome on every rank. Saves, loads, exchanges, exports, the
-// tools and the Checkpointer all run inside Operation::Run.
+// Operation: one rank's view of a collective call. A call consists of rounds, up the tree of ranks
+// to rank 0 and down again, with local work in between, and has one outcome on every rank. Saves,
+// loads, exchanges, exports, the tools and the Checkpointer all run inside Operation::Run.
 //
 // The functions that run rounds, from Round to AgreeOnGreatest, are collective: every rank must
 // call the same ones in the same order, on the thread that called Run. When a rank fails, the job
@@ -29,7 +29,7 @@ class Operation {
  public:
   using Step = absl::FunctionRef<absl::Status()>;
   // A function that makes the answer of a round from the ranks' payloads. It runs on rank 0, on the
-  // thread that Work starts.
+  // thread that Work starts. Also a function that merges payloads, on any rank.
   template <typename Answer, typename Payloads>
   using Decide = std::type_identity_t<absl::FunctionRef<absl::StatusOr<Answer>(const Payloads&)>>;
 
@@ -54,46 +54,65 @@ class Operation {
   int rank() const { return comm_.rank(); }
   int size() const { return comm_.size(); }
   Session& session() { return comm_.session(); }
+  const RankTree& tree() const { return channel_.tree(); }
   Workers& workers() { return workers_; }
   Transport& host_transport() { return *comm_.transport(); }
   const RunOptions& options() const { return options_; }
 
   // Runs one round: every rank sends `own` to rank 0, and gets back what `decide` makes of all the
-  // payloads, which are in rank order. payload.h lists the types that can travel.
+  // payloads, of which equal ones travel and are given once. payload.h lists the types that can
+  // travel.
+  template <typename Answer, typename Payload>
+  absl::StatusOr<Answer> DistinctRound(
+      const Payload& own,
+      std::type_identity_t<absl::FunctionRef<absl::StatusOr<Answer>(Grouped<Payload>)>> decide) {
+    const auto open = [&](std::string& bundle) -> absl::StatusOr<Answer> {
+      SK_ASSIGN_OR_RETURN(Grouped<std::string> all, OpenBundle(bundle));
+      Grouped<Payload> typed{.group_of = std::move(all.group_of)};
+      for (std::string& bytes : all.distinct) {
+        SK_RETURN_IF_ERROR(DecodePayload(bytes, typed.distinct.emplace_back()));
+      }
+      return decide(std::move(typed));
+    };
+    return RoundOfBytes<Answer>(BundleOf(EncodePayload(own)), JoinBundles, open);
+  }
+  // Runs a round in which `decide` gets every rank's payload, in rank order.
   template <typename Answer, typename Payload>
   absl::StatusOr<Answer> Round(const Payload& own, Decide<Answer, std::vector<Payload>> decide) {
-    const auto typed = [&](Strings& all) -> absl::StatusOr<std::string> {
-      std::vector<Payload> payloads(all.size());
-      for (size_t i = 0; i < all.size(); ++i)
-        SK_RETURN_IF_ERROR(DecodePayload(all[i], payloads[i]));
-      SK_ASSIGN_OR_RETURN(Answer answer, decide(payloads));
-      return EncodePayload(std::move(answer));
-    };
-    SK_ASSIGN_OR_RETURN(std::string bytes, RoundOfBytes(EncodePayload(own), typed));
-    Answer answer{};
-    SK_RETURN_IF_ERROR(DecodePayload(bytes, answer));
-    return answer;
-  }
-  // Runs a round for large payloads: of the ranks whose payloads are equal, only one sends its own.
-  // Costs one more round, in which the ranks send hashes.
-  template <typename Answer, typename Payload>
-  absl::StatusOr<Answer> DistinctRound(const Payload& own,
-                                       Decide<Answer, Grouped<Payload>> decide) {
-    std::string bytes = EncodePayload(own);
-    Grouped<Payload> grouped;
-    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> senders, ChooseSenders(bytes, grouped.group_of));
-    return Round<Answer>(bytes, [&](const Strings& all) -> absl::StatusOr<Answer> {
-      for (const int64_t sender : senders) {
-        std::string theirs = all[sender];
-        SK_RETURN_IF_ERROR(DecodePayload(theirs, grouped.distinct.emplace_back()));
-      }
-      return decide(grouped);
+    return DistinctRound<Answer>(own, [&](const Grouped<Payload>& all) {
+      std::vector<Payload> payloads;
+      payloads.reserve(all.group_of.size());
+      for (const int group : all.group_of) payloads.push_back(all.distinct[group]);
+      return decide(payloads);
     });
+  }
+  // Runs a round whose payloads are merged on their way, so that rank 0 has no more work than any
+  // other rank. `merge` makes one payload of several, which are in rank order and may be its own
+  // results. `decide` gets the payload of the whole job.
+  template <typename Answer, typename Payload>
+  absl::StatusOr<Answer> MergingRound(const Payload& own,
+                                      Decide<Payload, std::vector<Payload>> merge,
+                                      Decide<Answer, Payload> decide) {
+    const auto join = [&](Strings& parts) -> absl::StatusOr<std::string> {
+      std::vector<Payload> payloads(parts.size());
+      for (size_t i = 0; i < parts.size(); ++i)
+        SK_RETURN_IF_ERROR(DecodePayload(parts[i], payloads[i]));
+      SK_ASSIGN_OR_RETURN(Payload merged, merge(payloads));
+      return EncodePayload(std::move(merged));
+    };
+    const auto open = [&](std::string& bytes) -> absl::StatusOr<Answer> {
+      Payload all{};
+      SK_RETURN_IF_ERROR(DecodePayload(bytes, all));
+      return decide(all);
+    };
+    return RoundOfBytes<Answer>(EncodePayload(own), join, open);
   }
   // Runs a round in which every rank gets what `make` returns on rank 0.
   template <typename Answer>
   absl::StatusOr<Answer> Announce(absl::FunctionRef<absl::StatusOr<Answer>()> make) {
-    return Round<Answer>(std::string(), [&](const Strings& /*nothing*/) { return make(); });
+    return RoundOfBytes<Answer>(
+        "", [](Strings& /*nothing*/) { return std::string(); },
+        [&](std::string& /*nothing*/) { return make(); });
   }
   // Runs a round whose only answer is the status that `take` returns on rank 0.
   template <typename Payload>
@@ -115,7 +134,7 @@ class Operation {
   absl::StatusOr<std::vector<int64_t>> Greatest(const std::vector<int64_t>& numbers);
   // Deliver sends letters: payloads that go straight from one rank to another. It takes serialized
   // payloads by the rank that they are for, and returns the payloads for this rank by their sender.
-  // Only a communicator of sockets passes letters through rank 0.
+  // A communicator of sockets passes letters along the tree of ranks.
   using Letters = std::map<int, std::string>;
   absl::StatusOr<Letters> Deliver(Letters letters);
   absl::Status Barrier();
@@ -176,11 +195,30 @@ class Operation {
 
   Operation(Communicator& comm, const RunOptions& options);
 
-  absl::StatusOr<std::string> RoundOfBytes(
-      std::string own, absl::FunctionRef<absl::StatusOr<std::string>(Strings&)> decide);
-  // Runs a round that groups the ranks by payload. Returns the lowest rank of each group, and
-  // clears `own` on all other ranks. On rank 0 it also fills `group_of` with each rank's group.
-  absl::StatusOr<std::vector<int64_t>> ChooseSenders(std::string& own, std::vector<int>& group_of);
+  using Join = absl::FunctionRef<absl::StatusOr<std::string>(Strings&)>;
+  using Conclude = absl::FunctionRef<absl::StatusOr<std::string>(std::string&)>;
+
+  // The first half of a round. Joins `own` with the children's payloads, and sends the result up.
+  // Returns the answer: on rank 0 what `conclude` makes of the result, and elsewhere the parent's
+  // next payload. The caller must pass the answer down.
+  absl::StatusOr<std::string> Ask(std::string own, Join join, Conclude conclude);
+
+  template <typename Answer>
+  absl::StatusOr<Answer> RoundOfBytes(
+      std::string own, Join join, absl::FunctionRef<absl::StatusOr<Answer>(std::string&)> decide) {
+    const auto conclude = [&](std::string& all) -> absl::StatusOr<std::string> {
+      SK_ASSIGN_OR_RETURN(Answer answer, decide(all));
+      return EncodePayload(std::move(answer));
+    };
+    SK_ASSIGN_OR_RETURN(std::string bytes, Ask(std::move(own), join, conclude));
+    SK_RETURN_IF_ERROR(channel_.SendDown(bytes));
+    Answer answer{};
+    SK_RETURN_IF_ERROR(DecodePayload(bytes, answer));
+    return answer;
+  }
+
+  // Runs a round that returns how many ranks have a letter for this one.
+  absl::StatusOr<int64_t> CountSenders(const Letters& letters);
 
   // Runs `body`, turns its error into the verdict, and flushes the channel.
   absl::Status Perform(absl::FunctionRef<absl::Status(Operation&)> body);

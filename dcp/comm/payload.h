@@ -6,16 +6,23 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "shardkeep/planner/description.h"
 
 namespace shardkeep {
+
+// Amounts by key.
+using Tally = std::map<int64_t, int64_t>;
 
 inline std::string EncodePayload(std::string bytes) { return bytes; }
 std::string EncodePayload(const std::vector<std::string>& items);
 std::string EncodePayload(const std::vector<int64_t>& items);
+std::string EncodePayload(const Tally& tally);
 inline std::string EncodePayload(int64_t number) { return EncodePayload(std::vector{number}); }
 template <typename Message>
 std::string EncodePayload(const Message& message) {
@@ -27,11 +34,18 @@ std::string EncodePayload(const Message& message) {
 absl::Status DecodePayload(std::string& bytes, std::string& out);
 absl::Status DecodePayload(std::string& bytes, std::vector<std::string>& out);
 absl::Status DecodePayload(std::string& bytes, std::vector<int64_t>& out);
+absl::Status DecodePayload(std::string& bytes, Tally& out);
 absl::Status DecodePayload(std::string& bytes, int64_t& out);
 template <typename Message>
 absl::Status DecodePayload(std::string& bytes, Message& out) {
   if (out.ParseFromString(bytes)) return absl::OkStatus();
   return absl::DataLossError("a message between ranks cannot be parsed");
 }
+
+// A bundle is the payloads of a range of ranks, as a serialized proto::Bundle. BundleOf makes that
+// of one rank, and JoinBundles that of adjacent ranges, which it empties.
+std::string BundleOf(std::string payload);
+absl::StatusOr<std::string> JoinBundles(std::vector<std::string>& bundles);
+absl::StatusOr<Grouped<std::string>> OpenBundle(std::string& bundle);
 
 }  // namespace shardkeep

@@ -57,10 +57,18 @@ struct Session {
   SharedSlot<PendingSave> last_plain_save;
 
   // The transport between the ranks' GPUs. Null until an exchange needs it or BorrowNccl supplies
-  // it, and again after it has failed.
+  // it, and again after it has failed or has been released.
   std::unique_ptr<Transport> device_transport;
   // Whether `device_transport` uses the NCCL communicator that the caller gave to BorrowNccl.
   bool borrowed_transport = false;
+  // How many gathers, scatters and reshards there have been since the last FinishSaves.
+  int64_t transfers = 0;
+
+  // Ends Shardkeep's own NCCL communicator, which takes much of a GPU's memory, unless the job
+  // makes one transfer after another and so is likely to need it again.
+  void ReleaseIdleTransport() {
+    if (!borrowed_transport && transfers < 2) device_transport.reset();
+  }
 
   // The owners of memory that an aborted transport may still touch.
   std::vector<std::shared_ptr<const void>> retained;

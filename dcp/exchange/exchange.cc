@@ -11,6 +11,7 @@
 #include "shardkeep/dcp/exchange/read_ahead.h"
 #include "shardkeep/dcp/exchange/transport_choice.h"
 #include "shardkeep/dcp/exchange/transport_driver.h"
+#include "shardkeep/dcp/exchange/waves.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/dcp/pipeline/device.h"
 
@@ -47,7 +48,9 @@ class Pipeline {
     std::future<void> reading;
     std::future<void> moving;
     absl::Status status = Guarded([&] {
-      SK_RETURN_IF_ERROR(Open());
+      if (absl::Status opened = Open(); !opened.ok()) {
+        return absl::IsDeadlineExceeded(opened) ? opened : Tagged(opened, kNoTransportTag);
+      }
       before_writing();
       for (const Step& step : schedule_.steps) workers_.Expect(BytesOf(step));
       reading = std::async(std::launch::async, [&] { ReadAll(); });
@@ -285,13 +288,24 @@ class Pipeline {
 }  // namespace
 
 absl::Status Exchange(Operation& operation, Supply& supply, std::span<ReadRequest> requests,
-                      const Caster* caster, absl::FunctionRef<void()> before_writing) {
-  SK_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Make(operation, supply, requests));
-  Device* device = AnyDevice(requests);
+                      const Caster* caster, absl::FunctionRef<void()> before_writing,
+                      Device* device) {
+  if (device == nullptr) device = AnyDevice(requests);
   if (device == nullptr) device = supply.device();
-  SK_ASSIGN_OR_RETURN(Transport* const transport, ChooseTransport(operation, device));
-  return Pipeline(operation, supply, requests, caster, schedule, *transport, device)
-      .Run(before_writing);
+  SK_ASSIGN_OR_RETURN(Waves waves, Waves::Agree(operation, supply, requests));
+  Transport* transport = nullptr;
+  for (int64_t wave = 0; wave < waves.count(); ++wave) {
+    const std::span<ReadRequest> wanted = waves.Open(wave);
+    SK_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Make(operation, supply, wanted));
+    if (wave == 0) {
+      SK_ASSIGN_OR_RETURN(transport, ChooseTransport(operation, device));
+    }
+    Pipeline pipeline(operation, supply, wanted, caster, schedule, *transport, device);
+    SK_RETURN_IF_ERROR(pipeline.Run([&] {
+      if (wave == 0) before_writing();
+    }));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

@@ -7,7 +7,6 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/operation.h"
 #include "shardkeep/dcp/pipeline/reader.h"
-#include "shardkeep/planner/reader_choice.h"
 #include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
@@ -60,6 +59,31 @@ void Tidy(Batch& batch) {
 
 }  // namespace
 
+proto::CellReaders AssignCells(const Grouped<proto::WantedCells>& all) {
+  Grouped<std::vector<Range>> wanted{.group_of = all.group_of};
+  for (const proto::WantedCells& runs : all.distinct) {
+    std::vector<Range>& cells = wanted.distinct.emplace_back();
+    for (int i = 0; i < runs.starts_size(); ++i) cells.push_back({runs.starts(i), runs.stops(i)});
+  }
+  const Readers readers = ChooseReaders(wanted);
+  proto::CellReaders message;
+  std::adjacent_difference(readers.starts.begin(), readers.starts.end(),
+                           RepeatedFieldBackInserter(message.mutable_starts()));
+  std::adjacent_difference(readers.ranks.begin(), readers.ranks.end(),
+                           RepeatedFieldBackInserter(message.mutable_ranks()));
+  return message;
+}
+
+// If the ranks share the reading, each has only its own requests to plan, and one wave will do.
+// Otherwise the waves follow the files, so that few blocks are read in two of them. Each writer's
+// entries are cut into so many bands that there are about as many keys as ranks.
+int64_t FileSupply::WaveKey(const ReadRequest& request) const {
+  if (shared_) return 0;
+  const int64_t bands = CeilDiv(ranks_, catalog_.world_size);
+  return request.writer * bands +
+         catalog_.StoredAs(request.entry) * bands / std::ssize(catalog_.entries);
+}
+
 int64_t FileSupply::CellOf(const ReadTask& task) const {
   return first_cell_[task.file] + task.bytes.start / CellSize(*checkpoint_);
 }
@@ -89,18 +113,15 @@ absl::StatusOr<Routes> FileSupply::Route(Operation& operation,
     }
     *mine.mutable_stops()->rbegin() = cell + 1;
   }
-  const auto choose = [&](const Grouped<proto::WantedCells>& all) {
-    Grouped<std::vector<Range>> wanted{.group_of = all.group_of};
-    for (const proto::WantedCells& runs : all.distinct) {
-      std::vector<Range>& cells = wanted.distinct.emplace_back();
-      for (int i = 0; i < runs.starts_size(); ++i) cells.push_back({runs.starts(i), runs.stops(i)});
-    }
-    return ChooseReaders(wanted, first_cell_.back());
-  };
-  SK_ASSIGN_OR_RETURN(readers_, operation.DistinctRound<std::vector<int64_t>>(mine, choose));
+  SK_ASSIGN_OR_RETURN(const auto answer,
+                      operation.DistinctRound<proto::CellReaders>(mine, AssignCells));
+  readers_ = {{answer.starts().begin(), answer.starts().end()},
+              {answer.ranks().begin(), answer.ranks().end()}};
+  std::partial_sum(readers_.starts.begin(), readers_.starts.end(), readers_.starts.begin());
+  std::partial_sum(readers_.ranks.begin(), readers_.ranks.end(), readers_.ranks.begin());
 
   for (const ReadTask& task : reads.tasks) {
-    std::vector<int>& route = routes[static_cast<int>(readers_.at(CellOf(task)))];
+    std::vector<int>& route = routes[readers_.Of(CellOf(task))];
     for (const Segment& segment : task.segments) {
       const auto number = static_cast<int>(segment.request - requests.data());
       if (route.empty() || route.back() != number) route.push_back(number);
@@ -133,7 +154,7 @@ absl::StatusOr<std::vector<Batch>> FileSupply::Accept(std::span<Order> orders) {
 
   int64_t used = kBufferSize;
   for (const ReadTask& task : plan_.tasks) {
-    if (shared_ && readers_.at(CellOf(task)) != rank_) continue;
+    if (shared_ && readers_.Of(CellOf(task)) != rank_) continue;
     if (used + task.bytes.size() > kBufferSize) {
       batches_.emplace_back();
       batches.emplace_back();

@@ -7,20 +7,36 @@
 #include <vector>
 
 #include "shardkeep/dcp/exchange/supply.h"
+#include "shardkeep/planner/reader_choice.h"
 
 namespace shardkeep {
+
+namespace proto {
+class CellReaders;
+class WantedCells;
+}  // namespace proto
+
+// Returns rank 0's choice of a reader for each cell that the ranks want.
+proto::CellReaders AssignCells(const Grouped<proto::WantedCells>& all);
 
 // Reads each block that any rank wants once in the whole job. The files are divided into cells of
 // about one buffer (see CellSize), and one rank reads each cell.
 class FileSupply final : public Supply {
  public:
   // If `shared`, every rank passes a `checkpoint`, and the ranks divide the reading. If not, rank 0
-  // reads everything and `checkpoint` is null on the other ranks. `checkpoint` must outlive the
-  // supply. The status of each read passes through `explain`, which may give a better error.
-  FileSupply(CheckpointReader* checkpoint, bool shared,
+  // reads everything and `checkpoint` is null on the other ranks. `catalog` and `checkpoint` must
+  // outlive the supply. `ranks` is the size of the job. The status of each read passes through
+  // `explain`, which may give a better error.
+  FileSupply(const Catalog& catalog, CheckpointReader* checkpoint, bool shared, int ranks,
              std::function<absl::Status(absl::Status)> explain)
-      : checkpoint_(checkpoint), shared_(shared), explain_(std::move(explain)) {}
+      : catalog_(catalog),
+        checkpoint_(checkpoint),
+        shared_(shared),
+        ranks_(ranks),
+        explain_(std::move(explain)) {}
 
+  bool is_on_rank0() const override { return !shared_; }
+  int64_t WaveKey(const ReadRequest& request) const override;
   absl::StatusOr<Routes> Route(Operation& operation,
                                std::span<const ReadRequest> requests) override;
   absl::StatusOr<std::vector<Batch>> Accept(std::span<Order> orders) override;
@@ -43,14 +59,16 @@ class FileSupply final : public Supply {
   // consecutively.
   int64_t CellOf(const ReadTask& task) const;
 
+  const Catalog& catalog_;
   CheckpointReader* checkpoint_;
   bool shared_;
+  int ranks_;
   std::function<absl::Status(absl::Status)> explain_;
   int rank_ = 0;
   // The number of each file's first cell, followed by the total number of cells.
   std::vector<int64_t> first_cell_;
-  // The rank that reads each cell, or -1 if no rank wants the cell. Empty unless `shared_`.
-  std::vector<int64_t> readers_;
+  // Empty unless `shared_`.
+  Readers readers_;
 
   std::vector<ReadRequest> orders_;
   ReadPlan plan_;

@@ -272,37 +272,61 @@ std::vector<Step> StepsOf(std::vector<Parcel>& parcels, int rank, int ranks,
 
 }  // namespace
 
-absl::StatusOr<Schedule> Schedule::Make(Operation& operation, Supply& supply,
-                                        std::span<ReadRequest> requests) {
-  const int rank = operation.rank();
-  SK_ASSIGN_OR_RETURN(const Routes routes, supply.Route(operation, requests));
+struct Scheduler::Impl {
+  int rank;
+  int ranks;
+  std::span<ReadRequest> requests;
+  Schedule schedule;
+  Server server{rank, ranks, schedule.orders};
+};
+
+Scheduler::Scheduler(int rank, int ranks, std::span<ReadRequest> requests)
+    : impl_(new Impl{rank, ranks, requests}) {}
+
+Scheduler::~Scheduler() = default;
+
+Letters Scheduler::Orders(const Routes& routes) const {
   Letters letters;
   proto::Order scratch;
   for (const auto& [server, route] : routes) {
     proto::Orders orders;
     orders.mutable_requests()->Add(route.begin(), route.end());
-    for (const int request : route) orders.add_orders(EncodeOrder(requests[request], scratch));
+    for (const int request : route)
+      orders.add_orders(EncodeOrder(impl_->requests[request], scratch));
     letters[server] = EncodePayload(orders);
   }
-  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
+  return letters;
+}
 
-  Schedule schedule;
-  Server server(rank, operation.size(), schedule.orders);
-  SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
-    SK_RETURN_IF_ERROR(server.TakeOrders(letters));
-    SK_ASSIGN_OR_RETURN(const std::vector<Batch> batches, supply.Accept(schedule.orders));
-    schedule.batches = static_cast<int>(batches.size());
-    server.Divide(batches);
-    letters = server.Manifests();
-    return absl::OkStatus();
-  }));
-  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
-  SK_ASSIGN_OR_RETURN(const Numbers largest, operation.Greatest(server.largest));
-  for (auto& [from, letter] : letters) {
+absl::StatusOr<Letters> Scheduler::Serve(Supply& supply, Letters orders) {
+  SK_RETURN_IF_ERROR(impl_->server.TakeOrders(orders));
+  SK_ASSIGN_OR_RETURN(const std::vector<Batch> batches, supply.Accept(impl_->schedule.orders));
+  impl_->schedule.batches = static_cast<int>(batches.size());
+  impl_->server.Divide(batches);
+  return impl_->server.Manifests();
+}
+
+const Numbers& Scheduler::largest() const { return impl_->server.largest; }
+
+absl::StatusOr<Schedule> Scheduler::Finish(Letters manifests, const Numbers& largest) {
+  auto& [rank, ranks, requests, schedule, server] = *impl_;
+  for (auto& [from, letter] : manifests) {
     SK_RETURN_IF_ERROR(ReadManifest(rank, from, letter, requests, server.parcels));
   }
-  schedule.steps = StepsOf(server.parcels, rank, operation.size(), largest);
-  return schedule;
+  schedule.steps = StepsOf(server.parcels, rank, ranks, largest);
+  return std::move(schedule);
+}
+
+absl::StatusOr<Schedule> Schedule::Make(Operation& operation, Supply& supply,
+                                        std::span<ReadRequest> requests) {
+  Scheduler scheduler(operation.rank(), operation.size(), requests);
+  SK_ASSIGN_OR_RETURN(const Routes routes, supply.Route(operation, requests));
+  SK_ASSIGN_OR_RETURN(Letters letters, operation.Deliver(scheduler.Orders(routes)));
+  SK_ASSIGN_OR_RETURN(letters, operation.WorkWithResult(
+                                   [&] { return scheduler.Serve(supply, std::move(letters)); }));
+  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
+  SK_ASSIGN_OR_RETURN(const Numbers largest, operation.Greatest(scheduler.largest()));
+  return scheduler.Finish(std::move(letters), largest);
 }
 
 }  // namespace shardkeep

@@ -12,7 +12,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -62,6 +65,31 @@ struct Schedule {
   int batches = 0;
   // The steps in which this rank has a part, by increasing number.
   std::vector<Step> steps;
+};
+
+// The steps by which a rank makes its Schedule. Between them, Schedule::Make passes the letters
+// between the ranks.
+class Scheduler {
+ public:
+  // Serialized messages, by the rank that they are for or from.
+  using Letters = std::map<int, std::string>;
+
+  // `requests` must outlive the scheduler.
+  Scheduler(int rank, int ranks, std::span<ReadRequest> requests);
+  ~Scheduler();
+
+  // Returns this rank's orders to the ranks that serve it.
+  Letters Orders(const Routes& routes) const;
+  // Takes the `orders` to this rank, and returns a manifest for each taker.
+  absl::StatusOr<Letters> Serve(Supply& supply, Letters orders);
+  // Returns for each round the bytes of the largest parcel that this rank sends.
+  const std::vector<int64_t>& largest() const;
+  // Takes the `manifests` for this rank, and the greatest of the ranks' largest().
+  absl::StatusOr<Schedule> Finish(Letters manifests, const std::vector<int64_t>& largest);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace shardkeep

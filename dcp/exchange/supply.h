@@ -45,6 +45,12 @@ class Supply {
  public:
   virtual ~Supply() = default;
 
+  // Returns whether rank 0 serves every request.
+  virtual bool is_on_rank0() const = 0;
+  // Returns a number by which requests are put into waves (see waves.h), the same on every rank.
+  // Requests whose numbers are equal go into one wave, and those whose numbers are close often do.
+  virtual int64_t WaveKey(const ReadRequest& request) const = 0;
+
   // Collective. Returns which ranks serve each of this rank's `requests`.
   virtual absl::StatusOr<Routes> Route(Operation& operation,
                                        std::span<const ReadRequest> requests) = 0;

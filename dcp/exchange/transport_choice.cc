@@ -33,7 +33,9 @@ absl::StatusOr<TransportChoice> Decide(const std::vector<TransportOffer>& offers
           "only ", RankList(ranks_with[TransportOffer::BORROWED]), " called BorrowNccl"));
     }
     if (gpus.size() < offers.size()) return choice;
-    SK_ASSIGN_OR_RETURN(*choice.mutable_invitation(), device->Invite());
+    const absl::StatusOr<std::string> invitation = device->Invite();
+    if (!invitation.ok()) return Tagged(invitation.status(), kNoTransportTag);
+    choice.set_invitation(*invitation);
   }
   choice.set_between_gpus(true);
   return choice;

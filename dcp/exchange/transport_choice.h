@@ -7,6 +7,10 @@
 
 namespace shardkeep {
 
+// The tag (see base/status.h) of the error of an exchange that has moved nothing, because its
+// transport could not be set up.
+inline constexpr char kNoTransportTag[] = "shardkeep/no_transport";
+
 // Collective. Returns the transport for an exchange, which the communicator owns. `device` is a GPU
 // that this rank has tensors on, or null.
 //

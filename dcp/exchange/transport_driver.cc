@@ -157,9 +157,10 @@ absl::Status TransportDriver::Serve(absl::FunctionRef<bool()> busy) {
 
 absl::Status TransportDriver::Drain(Operation& cleanup) {
   if (broken_) return absl::UnavailableError("the transport has failed");
-  std::vector<int64_t> reached(cleanup.rank() + 1, -1);
-  if (started_ > 0) reached.back() = pending_steps_[started_ - 1].step->number;
-  SK_ASSIGN_OR_RETURN(reached, cleanup.Greatest(reached));
+  using Numbers = std::vector<int64_t>;
+  const int64_t own = started_ > 0 ? pending_steps_[started_ - 1].step->number : -1;
+  SK_ASSIGN_OR_RETURN(const Numbers reached,
+                      cleanup.Round<Numbers>(own, [](const Numbers& all) { return all; }));
   const int64_t furthest = std::ranges::max(reached);
 
   std::vector<Buffer>& scratch = *scratch_;

@@ -4,6 +4,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/exchange/file_supply.h"
+#include "shardkeep/dcp/exchange/transport_choice.h"
 #include "shardkeep/dcp/load/load_mode.h"
 #include "shardkeep/dcp/load/loader.h"
 #include "shardkeep/dcp/load/source/open_checkpoints.h"
@@ -26,11 +27,12 @@ struct Attempt {
   absl::Status LoadShared(Operation& operation, CheckpointReader& checkpoint) {
     timeline.Enter("plan");
     const LoadSource source(checkpoint);
-    FileSupply supply = SupplyOf(&checkpoint, true);
+    FileSupply supply = SupplyOf(operation, source, &checkpoint, true);
     Loader loader(operation, source, supply, *backend, options, attempts.modified);
     SK_RETURN_IF_ERROR(Plan(operation, loader, &checkpoint));
 
-    report.mode = options.mode;
+    report.mode = no_exchange.empty() ? options.mode : LoadMode::kDirect;
+    if (!no_exchange.empty()) report.warnings.push_back(no_exchange);
     ReadPlan reads;
     if (report.mode != LoadMode::kExchange) {
       const auto plan = [&] { return PlanReads(checkpoint, loader.requests()); };
@@ -71,7 +73,7 @@ struct Attempt {
     SK_ASSIGN_OR_RETURN(const Catalog shared, ShareCatalog(operation, own));
     SK_ASSIGN_OR_RETURN(const LoadSource source,
                         LoadSource::Remote(operation, own != nullptr ? *own : shared, subtrees));
-    FileSupply supply = SupplyOf(checkpoint, false);
+    FileSupply supply = SupplyOf(operation, source, checkpoint, false);
     Loader loader(operation, source, supply, *backend, options, attempts.modified);
     SK_RETURN_IF_ERROR(Plan(operation, loader, checkpoint));
     report.mode = LoadMode::kRank0;
@@ -112,8 +114,10 @@ struct Attempt {
 
   // Returns the supply that serves `checkpoint` in an exchange. An exchange tells all ranks of a
   // failed read at once, so the supply itself must check whether the checkpoint was replaced.
-  FileSupply SupplyOf(CheckpointReader* checkpoint, bool shared) const {
-    return {checkpoint, shared, [this, checkpoint](absl::Status status) {
+  FileSupply SupplyOf(const Operation& operation, const LoadSource& source,
+                      CheckpointReader* checkpoint, bool shared) const {
+    return {source.catalog(), checkpoint, shared, operation.size(),
+            [this, checkpoint](absl::Status status) {
               return ExplainDamage(*checkpoint, location, std::move(status));
             }};
   }
@@ -125,6 +129,10 @@ struct Attempt {
   std::unique_ptr<Backend> backend = MakeBackend();
   LoadReport report;
   Timeline timeline{"open"};
+  // Whether every rank has the checkpoint open.
+  bool is_shared = false;
+  // The warning for an exchange that kAuto chose and that could not be set up. Otherwise empty.
+  std::string no_exchange;
 };
 
 }  // namespace
@@ -139,10 +147,17 @@ absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
   reading.chosen = attempts.chosen;
   Attempt attempt{state, location, options, attempts};
   const auto load = [&](Operation& operation, Checkpoints& checkpoints) {
+    attempt.is_shared = checkpoints.shared;
     return checkpoints.shared ? attempt.LoadShared(operation, *checkpoints[0])
                               : attempt.LoadFromRank0(operation, checkpoints[0].get());
   };
-  SK_RETURN_IF_ERROR(reading.Run(options.comm, options.run, load));
+  absl::Status status = reading.Run(options.comm, options.run, load);
+  if (HasTag(status, kNoTransportTag) && options.mode == LoadMode::kAuto && attempt.is_shared) {
+    attempt.no_exchange =
+        absl::StrCat("each rank reads for itself, which is slower: ", status.message());
+    status = reading.Run(options.comm, options.run, load);
+  }
+  SK_RETURN_IF_ERROR(status);
   return std::move(attempt.report);
 }
 

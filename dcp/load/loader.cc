@@ -133,13 +133,18 @@ bool Loader::ReadsByExchange() const {
   return context_->source.checkpoint() == nullptr || options_.mode == LoadMode::kExchange;
 }
 
+// A job that has only NCCL cannot pass even plain values through host memory.
+absl::Status Loader::Fetch(std::span<ReadRequest> wanted) {
+  return Exchange(operation_, supply_, wanted, nullptr, [] {}, AnyDevice(requests()));
+}
+
 absl::Status Loader::VetValues() {
   std::vector<ReadRequest> wanted;
   const auto is_value = [](const ReadRequest& request) { return request.bytes != nullptr; };
   std::ranges::copy_if(requests(), std::back_inserter(wanted), is_value);
   std::erase_if(requests(), is_value);
   if (ReadsByExchange()) {
-    SK_RETURN_IF_ERROR(Exchange(operation_, supply_, wanted, nullptr, [] {}));
+    SK_RETURN_IF_ERROR(Fetch(wanted));
   } else if (!wanted.empty()) {
     SK_RETURN_IF_ERROR(operation_.Work([&]() -> absl::Status {
       CheckpointReader& checkpoint = *context_->source.checkpoint();
@@ -156,13 +161,14 @@ absl::Status Loader::VetValues() {
 absl::Status Loader::Settle(SavedSubtree& subtree, const Unsettled& rest) {
   SK_ASSIGN_OR_RETURN(const auto verdict, CompareClaims(operation_, subtree.catalog(), rest));
   if (verdict.any_spares()) {
-    const auto combine = [](const Grouped<std::string>& ranks) {
+    const auto combine = [](const std::vector<std::string>& parts) {
       std::string all;
-      for (const std::string& marks : ranks.distinct) AddBits(marks, all);
+      for (const std::string& marks : parts) AddBits(marks, all);
       return all;
     };
     SK_ASSIGN_OR_RETURN(const std::string marks,
-                        operation_.DistinctRound<std::string>(subtree.marks(), combine));
+                        operation_.MergingRound<std::string>(
+                            subtree.marks(), combine, [](const std::string& all) { return all; }));
     SK_RETURN_IF_ERROR(TakeSpare(subtree, rest.spares, marks));
   }
   if (rest.claims.empty()) return absl::OkStatus();
@@ -184,9 +190,7 @@ absl::Status Loader::CheckTies() {
   }
   std::vector<int64_t> differences;
   if (ReadsByExchange()) {
-    const auto fetch = [&](std::span<ReadRequest> wanted) {
-      return Exchange(operation_, supply_, wanted, nullptr, [] {});
-    };
+    const auto fetch = [&](std::span<ReadRequest> wanted) { return Fetch(wanted); };
     SK_ASSIGN_OR_RETURN(differences, FirstDifferences(ties, operation_, fetch));
   } else if (!ties.empty()) {
     const auto compare = [&] { return FirstDifferences(ties, operation_.workers()); };
@@ -202,9 +206,9 @@ absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
   SK_RETURN_IF_ERROR(context_->JudgeBorrowed());
   context_->matches.marks = subtree.marks();
   context_->matches.used_rules = context_->rules.used();
-  const auto judge = [&](const Grouped<std::string>& ranks) -> absl::StatusOr<std::string> {
+  const auto judge = [&](const std::string& of_job) -> absl::StatusOr<std::string> {
     MatchReport all;
-    for (const std::string& encoded : ranks.distinct) SK_RETURN_IF_ERROR(all.Merge(encoded));
+    SK_RETURN_IF_ERROR(all.Merge(of_job));
     SK_RETURN_IF_ERROR(context_->rules.CheckUnmatchedRules(all.used_rules, all.report.warnings));
     distinct_bytes_ = UsedBytes(subtree.catalog(), all.marks);
     const bool takes_any =
@@ -220,8 +224,9 @@ absl::StatusOr<LoadReport> Loader::Judge(SavedSubtree& subtree) {
                               all.Enforce(options_, takes_any, subtree.catalog().quirks)));
     return all.Encode();
   };
-  SK_ASSIGN_OR_RETURN(const std::string answer,
-                      operation_.DistinctRound<std::string>(context_->matches.Encode(), judge));
+  SK_ASSIGN_OR_RETURN(
+      const std::string answer,
+      operation_.MergingRound<std::string>(context_->matches.Encode(), MatchReport::Join, judge));
   MatchReport all;
   SK_RETURN_IF_ERROR(all.Merge(answer));
   return std::move(all.report);

@@ -63,6 +63,8 @@ class Loader {
   // Returns whether the data that Plan needs comes through the supply, rather than from this rank's
   // own reads.
   bool ReadsByExchange() const;
+  // Collective. Fills requests that Plan needs, and that are none of the state's, in an exchange.
+  absl::Status Fetch(std::span<ReadRequest> wanted);
   // Reads and decodes the plain values ahead of the tensors, and passes the pickled and opaque ones
   // to LoadOptions::vet. A refused value thus leaves the state as it was.
   absl::Status VetValues();

@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/exchange/exchange.h"
 #include "shardkeep/dcp/load/loader.h"
 #include "shardkeep/dcp/load/source/live_state.h"
@@ -29,6 +30,7 @@ absl::StatusOr<LoadReport> LoadLive(State* state, const std::string& call, const
   bool modified = false;
   const auto body = [&](Operation& operation) -> absl::Status {
     SK_RETURN_IF_ERROR(operation.Agree(call, TermsOf(options)));
+    ++operation.session().transfers;
     SK_ASSIGN_OR_RETURN(const std::unique_ptr<LiveState> live, open(operation));
     Loader loader(operation, live->source(), *live, *backend, options, modified);
     SK_ASSIGN_OR_RETURN(report, loader.Plan(state, name));
@@ -48,6 +50,7 @@ absl::StatusOr<State> Gather(const State& state, const GatherOptions& options) {
   const auto body = [&](Operation& operation) -> absl::Status {
     const ReplicaRules rules{options.replica_check, options.fail_on_differing};
     SK_RETURN_IF_ERROR(operation.Agree("Gather", rules.Terms()));
+    ++operation.session().transfers;
     SK_ASSIGN_OR_RETURN(const auto live, LiveState::OfRanks(operation, *OrEmpty(&state), rules));
     const auto context =
         std::make_shared<LoadContext>(LoadContext{.source = live->source(),

@@ -37,6 +37,10 @@ struct ReadRequest {
   std::string* bytes = nullptr;
   // For a tensor: its key, to name in the error if a cast overflows.
   const Path* key = nullptr;
+  // If not null, the request is for every piece of copy `copy` of this entry that overlaps `into`,
+  // and has no `piece` or `writer`. Only an exchange takes such requests, and splits them.
+  const Entry* unsplit = nullptr;
+  int copy = 0;
 
   // Returns a request to copy all the bytes of `extent` to `out`, or only to check them if `out` is
   // null.

@@ -12,10 +12,8 @@ namespace {
 // Adds to `report` the keys whose copies differ between ranks, and a warning about them.
 void ReportDiffering(const SavePlan& plan, SaveReport& report) {
   if (plan.differing.empty()) return;
-  for (const Entry& entry : plan.catalog.entries) {
-    if (entry.differs()) report.differing.push_back(Dotted(entry.path));
-  }
-  report.warnings.push_back(plan.DescribeDiffering(plan.differing) +
+  for (const Path& path : plan.differing_paths) report.differing.push_back(Dotted(path));
+  report.warnings.push_back(DescribeDiffering(plan.differing_paths) +
                             ". Every copy is saved, and the same ranks get their own back");
 }
 
@@ -70,7 +68,8 @@ absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::s
   SK_RETURN_IF_ERROR(operation.Agree(name, terms));
 
   SK_RETURN_IF_ERROR(AgreeOnPlan(operation, captured, rules, operation.session().save_plan));
-  const SavePlan& plan = *operation.session().save_plan;
+  SavePlan& plan = *operation.session().save_plan;
+  if (operation.rank() != 0) std::string().swap(plan.encoded);
   ReportDiffering(plan, report);
   auto output = captured.Prepare(plan.writes, plan.leaf_of_entry);
   std::vector<FilePlan> files =

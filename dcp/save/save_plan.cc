@@ -13,13 +13,13 @@ namespace {
 // The rounds of one call of AgreeOnPlan.
 class Negotiation {
  public:
-  Negotiation(Operation& operation, const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan)
-      : operation_(operation), rules_(rules), plan_(plan) {}
+  Negotiation(Operation& operation, const CapturedState& captured, const ReplicaRules& rules,
+              std::shared_ptr<SavePlan>& plan)
+      : operation_(operation), captured_(captured), rules_(rules), plan_(plan) {}
 
-  absl::Status Run(const CapturedState& captured) {
-    specs_ = captured.Specs();
-    SK_RETURN_IF_ERROR(FindPlan(DescribeLeaves(specs_, captured.Notes())));
-    if (!plan_->contested.empty()) SK_RETURN_IF_ERROR(CompareReplicas(captured));
+  absl::Status Run() {
+    SK_RETURN_IF_ERROR(FindPlan(captured_.Describe()));
+    if (!plan_->contested.empty()) SK_RETURN_IF_ERROR(CompareReplicas());
     if (plan_->id == 0) plan_->id = operation_.session().operations;
     return absl::OkStatus();
   }
@@ -38,18 +38,18 @@ class Negotiation {
 
     plan_ = std::make_shared<SavePlan>();
     plan_->description = std::move(description);
-    std::vector<std::string> particulars;
-    SK_RETURN_IF_ERROR(operation_.Report(plan_->description.particulars, [&](const auto& all) {
-      particulars = all;
-      return absl::OkStatus();
-    }));
-    const auto merge = [&](const Grouped<std::string>& common) -> absl::StatusOr<proto::NewPlan> {
-      SK_ASSIGN_OR_RETURN(plan_->survey, Survey::Merge(common, particulars));
+    SavePlan::Overview& overview = plan_->overview;
+    const auto keep = [&](Grouped<std::string> particulars) {
+      overview.particulars = std::move(particulars);
+      return std::string();
+    };
+    SK_RETURN_IF_ERROR(
+        operation_.DistinctRound<std::string>(plan_->description.particulars, keep).status());
+    const auto merge = [&](Grouped<std::string> common) -> absl::StatusOr<proto::NewPlan> {
+      overview.common = std::move(common);
       proto::NewPlan answer;
-      answer.set_catalog(EncodeCatalog(ChooseWriters(plan_->survey, {})));
-      for (int e = 0; e < std::ssize(plan_->survey.items); ++e) {
-        if (plan_->survey.contested(e)) answer.add_contested(e);
-      }
+      SK_ASSIGN_OR_RETURN(*answer.mutable_catalog(), overview.MakeCatalog({}));
+      for (const Contested& one : overview.contested) answer.add_contested(one.entry);
       return answer;
     };
     SK_ASSIGN_OR_RETURN(proto::NewPlan answer,
@@ -60,20 +60,22 @@ class Negotiation {
 
   absl::Status Adopt(std::string catalog) {
     plan_->id = 0;
+    plan_->encoded = std::move(catalog);
+    plan_->catalog.reset();
     return operation_.Work(
-        [&] { return plan_->Adopt(std::move(catalog), specs_, operation_.rank()); });
+        [&] { return plan_->Adopt(plan_->encoded, captured_.leaves(), operation_.rank()); });
   }
 
   // Returns the hashes of this rank's copies of the entries that several ranks hold.
-  absl::StatusOr<proto::Fingerprints> HashContested(const CapturedState& captured) {
+  absl::StatusOr<proto::Fingerprints> HashContested() {
     std::vector<int64_t> held = plan_->contested;
     std::erase_if(held, [&](int64_t entry) { return plan_->leaf_of_entry[entry] < 0; });
     std::vector<Fingerprints::mapped_type> prints(held.size());
     SK_RETURN_IF_ERROR(operation_.Work([&] {
       return operation_.workers().ForEach(
-          std::ssize(held), captured.device() == nullptr ? 0 : 2, [&](int64_t i) -> absl::Status {
+          std::ssize(held), captured_.device() == nullptr ? 0 : 2, [&](int64_t i) -> absl::Status {
             SK_ASSIGN_OR_RETURN(prints[i],
-                                captured.Fingerprint(plan_->leaf_of_entry[held[i]], rules_.check));
+                                captured_.Fingerprint(plan_->leaf_of_entry[held[i]], rules_.check));
             return absl::OkStatus();
           });
     }));
@@ -89,7 +91,7 @@ class Negotiation {
 
   // Compares the ranks' copies of the entries that several ranks hold. Replaces the catalog if the
   // entries that differ are not those that the plan expects.
-  absl::Status CompareReplicas(const CapturedState& captured) {
+  absl::Status CompareReplicas() {
     const auto compare =
         [&](const Grouped<proto::Fingerprints>& all) -> absl::StatusOr<std::string> {
       Grouped<Fingerprints> prints{.group_of = all.group_of};
@@ -98,23 +100,29 @@ class Negotiation {
         for (int i = 0; i < rows.entries_size(); ++i)
           of_rank[rows.entries(i)].push_back(rows.hashes(i));
       }
-      SK_ASSIGN_OR_RETURN(const std::vector<Differing> differing,
-                          plan_->survey.FindDiffering(prints));
+      const std::vector<Contested>& contested = plan_->overview.contested;
+      SK_ASSIGN_OR_RETURN(const std::vector<Differing> differing, FindDiffering(contested, prints));
       if (rules_.fail_on_differing && !differing.empty()) {
-        return absl::InvalidArgumentError(plan_->DescribeDiffering(differing));
+        std::vector<Path> paths;
+        paths.reserve(differing.size());
+        for (const Differing& one : differing) {
+          paths.push_back(
+              std::ranges::lower_bound(contested, one.entry, {}, &Contested::entry)->path);
+        }
+        return absl::InvalidArgumentError(DescribeDiffering(paths));
       }
       if (differing == plan_->differing) return "";
-      return EncodeCatalog(ChooseWriters(plan_->survey, differing));
+      return plan_->overview.MakeCatalog(differing);
     };
-    SK_ASSIGN_OR_RETURN(const proto::Fingerprints own, HashContested(captured));
+    SK_ASSIGN_OR_RETURN(const proto::Fingerprints own, HashContested());
     SK_ASSIGN_OR_RETURN(std::string catalog, operation_.DistinctRound<std::string>(own, compare));
     return catalog.empty() ? absl::OkStatus() : Adopt(std::move(catalog));
   }
 
   Operation& operation_;
+  const CapturedState& captured_;
   const ReplicaRules& rules_;
   std::shared_ptr<SavePlan>& plan_;
-  std::vector<LeafSpec> specs_;
 };
 
 }  // namespace
@@ -126,34 +134,45 @@ NamedValues ReplicaRules::Terms() const {
 
 absl::Status AgreeOnPlan(Operation& operation, const CapturedState& captured,
                          const ReplicaRules& rules, std::shared_ptr<SavePlan>& plan) {
-  return Negotiation(operation, rules, plan).Run(captured);
+  return Negotiation(operation, captured, rules, plan).Run();
 }
 
-std::string SavePlan::DescribeDiffering(const std::vector<Differing>& entries) const {
+std::string DescribeDiffering(const std::vector<Path>& paths) {
   std::vector<std::string> keys;
-  keys.reserve(entries.size());
-  for (const Differing& one : entries) keys.push_back(Quoted(catalog.entries[one.entry].path));
+  keys.reserve(paths.size());
+  for (const Path& path : paths) keys.push_back(Quoted(path));
   return absl::StrCat(
       "the ranks hold different contents under ", ListSome(keys),
       ". Describe shards with Sharded or a DTensor, and wrap each rank's own state in PerRank");
 }
 
-absl::Status SavePlan::Adopt(std::string encoded_catalog, const std::vector<LeafSpec>& leaves,
-                             int rank) {
-  encoded = std::move(encoded_catalog);
-  SK_ASSIGN_OR_RETURN(catalog, DecodeCatalog(encoded));
+absl::StatusOr<std::string> SavePlan::Overview::MakeCatalog(
+    const std::vector<Differing>& differing) {
+  SK_ASSIGN_OR_RETURN(Survey survey, Survey::Merge(common, particulars));
+  contested = survey.FindContested();
+  return EncodeCatalog(ChooseWriters(std::move(survey), differing));
+}
+
+absl::Status SavePlan::Adopt(std::string_view bytes, const std::vector<Leaf>& leaves, int rank) {
   PathTree mine;
+  mine.Reserve(leaves.size());
   for (int i = 0; i < std::ssize(leaves); ++i) mine[mine.Insert(leaves[i].path)].leaf = i;
   leaf_of_entry.clear();
   differing.clear();
-  for (int e = 0; e < std::ssize(catalog.entries); ++e) {
-    const Entry& entry = catalog.entries[e];
+  differing_paths.clear();
+  writes.clear();
+  const auto take = [&](int e, Entry entry) {
     const int node = mine.Find(entry.path);
     leaf_of_entry.push_back(node == PathTree::kNone ? -1 : mine[node].leaf);
-    if (entry.differs() && entry.tied_to < 0) differing.push_back({e, entry.interchangeable});
-  }
-  writes = WritesOf(catalog, rank);
-  return absl::OkStatus();
+    if (leaf_of_entry.back() >= 0) AddWrites(entry, e, rank, writes);
+    if (entry.tied_to < 0 && entry.differs()) differing.push_back({e, entry.interchangeable});
+    if (std::ranges::binary_search(differing, entry.tied_to < 0 ? e : entry.tied_to, {},
+                                   &Differing::entry)) {
+      differing_paths.push_back(std::move(entry.path));
+    }
+    return absl::OkStatus();
+  };
+  return ScanCatalog(bytes, take).status();
 }
 
 }  // namespace shardkeep

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -15,33 +17,47 @@
 namespace shardkeep {
 
 struct SavePlan {
-  // Takes the catalog that rank 0 made, and derives this rank's writes.
-  absl::Status Adopt(std::string encoded_catalog, const std::vector<LeafSpec>& leaves, int rank);
+  // What only rank 0 keeps. A Survey of the job takes several times the room of the descriptions,
+  // so it is made again whenever the entries that differ change.
+  struct Overview {
+    // Returns the serialized catalog for these `differing` entries, and sets `contested`.
+    absl::StatusOr<std::string> MakeCatalog(const std::vector<Differing>& differing);
 
-  // Returns a message that names `entries` as differing between ranks, and says what to do.
-  std::string DescribeDiffering(const std::vector<Differing>& entries) const;
+    // The two parts of the ranks' descriptions.
+    Grouped<std::string> common;
+    Grouped<std::string> particulars;
+    std::vector<Contested> contested;
+  };
+
+  // Derives this rank's writes from `bytes`, the serialized catalog that rank 0 made.
+  absl::Status Adopt(std::string_view bytes, const std::vector<Leaf>& leaves, int rank);
 
   // The number of the operation that last changed the plan, or 0 while the plan is changing. Ranks
   // that have the same id have parts of the same plan.
   uint64_t id = 0;
   // The description of this rank's state when the plan was made.
   Description description;
-  // The merged descriptions of all ranks. Set on rank 0 only.
-  Survey survey;
+  Overview overview;
 
   // The entries that several ranks hold, and those of them whose copies differed when last
   // compared.
   std::vector<int64_t> contested;
   std::vector<Differing> differing;
+  // The paths of the entries that differ, and of those that are tied to one.
+  std::vector<Path> differing_paths;
 
-  // The catalog, serialized as it goes into the index, and decoded.
+  // The catalog, serialized as it goes into the index. A save frees it on all ranks but 0.
   std::string encoded;
-  Catalog catalog;
+  // The decoded catalog. Only a LiveState needs it, and fills it in.
+  std::optional<Catalog> catalog;
   // For each entry of the catalog, the position of this rank's leaf, or -1 if it has none.
   std::vector<int> leaf_of_entry;
   // What this rank writes.
   std::vector<Write> writes;
 };
+
+// Returns a message that names `paths` as differing between ranks, and says what to do.
+std::string DescribeDiffering(const std::vector<Path>& paths);
 
 // How the ranks' copies of an entry are compared: the options `replica_check` and
 // `fail_on_differing` of SaveOptions.

@@ -180,7 +180,7 @@ Catalog CapturedState::AsWhole() const {
   return catalog;
 }
 
-std::vector<LeafSpec> CapturedState::Specs() const {
+Description CapturedState::Describe() const {
   std::vector<LeafSpec> specs;
   specs.reserve(flat_.leaves.size());
   for (int i = 0; i < std::ssize(leaves()); ++i) {
@@ -200,7 +200,7 @@ std::vector<LeafSpec> CapturedState::Specs() const {
     spec.boxes.emplace();
     for (const Region& region : leaf.regions) spec.boxes->push_back(region.box);
   }
-  return specs;
+  return DescribeLeaves(specs, Notes());
 }
 
 absl::StatusOr<Fingerprints::mapped_type> CapturedState::Fingerprint(int leaf,

@@ -47,8 +47,8 @@ class CapturedState {
   // Returns the FlatState of this state, followed by those of its subtrees.
   std::vector<FlatState*> FlatStates();
 
-  // Returns a description of each leaf, for the planner.
-  std::vector<LeafSpec> Specs() const;
+  // Returns the description of the leaves and the notes, for the planner.
+  Description Describe() const;
   // Returns the notes of the stateful objects, with paths from the root of the state.
   std::vector<Note> Notes() const;
   // Returns a catalog in which rank 0 holds every leaf whole.

@@ -13,14 +13,15 @@ namespace {
 
 Catalog PlanFor(int ranks, const std::function<std::vector<LeafSpec>(int rank)>& leaves) {
   Grouped<std::string> common;
-  std::vector<std::string> particulars;
+  Grouped<std::string> particulars;
   Interner<std::string> groups;
   for (int rank = 0; rank < ranks; ++rank) {
     const Description description = DescribeLeaves(leaves(rank));
     const auto [group, added] = groups.Add(description.common);
     if (added) common.distinct.push_back(description.common);
     common.group_of.push_back(group);
-    particulars.push_back(description.particulars);
+    particulars.distinct.push_back(description.particulars);
+    particulars.group_of.push_back(rank);
   }
   return Ok(
       DecodeCatalog(EncodeCatalog(ChooseWriters(Ok(Survey::Merge(common, particulars)), {}))));

@@ -4,7 +4,6 @@
 #include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -26,7 +25,6 @@ namespace {
 
 constexpr char kInterfaceVariable[] = "SHARDKEEP_SOCKET_IFNAME";
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
-constexpr int kSpareDescriptors = 1024;
 constexpr int kKeepAliveSeconds = 60;
 
 // The bytes of a sockaddr.
@@ -65,18 +63,8 @@ absl::StatusOr<std::vector<Address>> OwnAddresses(const std::string& interface) 
     }
   }
   if (!addresses.empty() || !loopback.empty()) return addresses.empty() ? loopback : addresses;
-  return absl::InvalidArgumentError(absl::StrCat("rank 0 has no network interface ",
+  return absl::InvalidArgumentError(absl::StrCat("its host has no network interface ",
                                                  Quoted(interface), ". Set ", kInterfaceVariable));
-}
-
-// Raises the limit on open files for a large job. Rank 0 needs a descriptor for each rank, and the
-// usual limit is 1,024.
-void MakeRoomForDescriptors(int ranks) {
-  rlimit limit{};
-  const rlim_t wanted = ranks + kSpareDescriptors;
-  if (ranks < kSpareDescriptors / 8 || ::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min(wanted, limit.rlim_max));
-  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 // Makes TCP send at once and keep an idle connection alive. Errors are ignored: only speed and long
@@ -98,8 +86,8 @@ void DropClosed(std::list<UnverifiedSocket>& strangers) {
   strangers.remove_if([](const UnverifiedSocket& stranger) { return !stranger.socket.is_open(); });
 }
 
-// The positions in an invitation, which is a list of strings that ends in rank 0's addresses. Every
-// release must read every other's invitation, so these positions never change.
+// The positions in an invitation, which is a list of strings that ends in the parent's addresses.
+// Every release must read every other's invitation, so these positions never change.
 enum InvitationPart : uint8_t { kGreeting, kPassword, kHost, kAddresses };
 
 }  // namespace
@@ -120,11 +108,8 @@ bool UnverifiedSocket::HasSaid(size_t size) {
   return heard.size() == size;
 }
 
-HandshakeServer::HandshakeServer(int size)
-    : admitted_(size, false), greeting_(NewSecret()), password_(NewSecret()) {
-  admitted_[0] = true;
-  MakeRoomForDescriptors(size);
-}
+HandshakeServer::HandshakeServer(const std::vector<int>& children)
+    : awaited_(children.begin(), children.end()), greeting_(NewSecret()), password_(NewSecret()) {}
 
 absl::Status HandshakeServer::Listen(bool other_hosts) {
   const char* variable = std::getenv(kInterfaceVariable);
@@ -150,7 +135,7 @@ absl::Status HandshakeServer::ListenAt(const std::vector<Address>& addresses) {
     socklen_t size = sizeof stored;
     Socket listener(::socket(stored.ss_family, SOCK_STREAM | kSocketFlags, 0));
     if (!listener.is_open() || ::bind(listener.get(), name, address.size()) != 0 ||
-        ::listen(listener.get(), std::max(static_cast<int>(admitted_.size()), SOMAXCONN)) != 0 ||
+        ::listen(listener.get(), SOMAXCONN) != 0 ||
         ::getsockname(listener.get(), name, &size) != 0) {
       failure = SocketFailure("listen");
       continue;
@@ -182,20 +167,19 @@ absl::StatusOr<std::vector<Link>> HandshakeServer::Admit() {
     if (!stranger.HasSaid(password_.size() + sizeof(uint64_t))) continue;
     Socket socket = std::move(stranger.socket);
     const uint64_t rank = Fixed64(stranger.heard.substr(password_.size()));
-    if (!stranger.heard.starts_with(password_) || rank >= admitted_.size() || admitted_[rank]) {
-      continue;
-    }
-    admitted_[rank] = true;
+    if (!stranger.heard.starts_with(password_) || awaited_.erase(rank) == 0) continue;
     links.push_back({static_cast<int>(rank), std::move(socket)});
   }
   DropClosed(strangers_);
   return links;
 }
 
-absl::StatusOr<HandshakeClient> HandshakeClient::Invited(std::string invitation, int rank) {
+absl::StatusOr<HandshakeClient> HandshakeClient::Invited(std::string invitation, int rank,
+                                                         int parent) {
   std::vector<std::string> parts;
   SK_RETURN_IF_ERROR(DecodePayload(invitation, parts));
   HandshakeClient client;
+  client.parent_ = parent;
   client.greeting_ = parts.at(kGreeting);
   client.answer_ = parts.at(kPassword);
   AppendFixed64(rank, client.answer_);
@@ -220,16 +204,16 @@ std::vector<Link> HandshakeClient::Knock() {
     Socket socket = std::move(stranger.socket);
     Tune(socket);
     if (stranger.heard == greeting_ && Say(socket, answer_))
-      links.push_back({0, std::move(socket)});
+      links.push_back({parent_, std::move(socket)});
   }
   DropClosed(strangers_);
   return links;
 }
 
-absl::Status HandshakeClient::Unreachable() {
-  return absl::UnavailableError(absl::StrCat("none of rank 0's addresses can be reached. Set ",
-                                             kInterfaceVariable,
-                                             " to an interface that all ranks can reach"));
+absl::Status HandshakeClient::Unreachable() const {
+  return absl::UnavailableError(
+      absl::StrCat("none of rank ", parent_, "'s addresses can be reached. Set ",
+                   kInterfaceVariable, " to an interface that all ranks can reach"));
 }
 
 }  // namespace shardkeep

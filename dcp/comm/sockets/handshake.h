@@ -1,14 +1,16 @@
-// The handshake by which each rank connects a socket to rank 0. ConnectSockets and
-// RendezvousCommunicator drive it by polling; nothing here blocks.
+// The handshake by which each rank connects a socket to its parent in the RankTree. ConnectSockets
+// and RendezvousCommunicator drive it by polling; nothing here blocks.
 //
-// Rank 0 makes an invitation, which holds its addresses and two secrets, and the caller takes it to
-// the other ranks. Rank 0 greets each connection with the first secret, and a rank answers with the
-// second and its rank number. So a rank that reaches an unrelated process, as it may at a private
-// address that many hosts have, gives nothing away, and an unrelated process that reaches rank 0 is
-// dropped.
+// The parent makes an invitation, which holds its addresses and two secrets, and the caller takes
+// it to the children. The parent greets each connection with the first secret, and a child answers
+// with the second and its rank. So a child that reaches an unrelated process, as it may at a
+// private address that many hosts have, gives nothing away, and an unrelated process that reaches
+// the parent is dropped.
 #pragma once
 
+#include <cstdint>
 #include <list>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,11 +33,13 @@ struct UnverifiedSocket {
   bool HasSaid(size_t size);
 };
 
-// Rank 0's side of the handshake, which listens and admits each other rank once.
+// The parent's side of the handshake, which listens and admits each child once.
 class HandshakeServer {
  public:
-  // `size` is the number of ranks in the job.
-  explicit HandshakeServer(int size);
+  explicit HandshakeServer(const std::vector<int>& children);
+
+  // Returns whether every child has been admitted.
+  bool done() const { return awaited_.empty(); }
 
   // Listens on a Unix socket and, if `other_hosts` is true, on the network interfaces too. If
   // $SHARDKEEP_SOCKET_IFNAME names an interface, listens there alone. May be called again, to add
@@ -52,7 +56,7 @@ class HandshakeServer {
  private:
   absl::Status ListenAt(const std::vector<std::string>& addresses);
 
-  std::vector<bool> admitted_;
+  std::set<uint64_t> awaited_;
   std::string greeting_;
   std::string password_;
   std::vector<std::string> addresses_;
@@ -61,27 +65,28 @@ class HandshakeServer {
   std::list<UnverifiedSocket> strangers_;
 };
 
-// The handshake's side on a rank other than 0. A HandshakeClient tries all of rank 0's addresses at
+// A child's side of the handshake. A HandshakeClient tries all of the parent's addresses at
 // once, since some may lead nowhere.
 class HandshakeClient {
  public:
-  // Starts to connect, as rank `rank`, to the addresses in the result of
+  // Starts to connect, as rank `rank`, to the addresses in `parent`'s result of
   // HandshakeServer::Invitation.
-  static absl::StatusOr<HandshakeClient> Invited(std::string invitation, int rank);
+  static absl::StatusOr<HandshakeClient> Invited(std::string invitation, int rank, int parent);
 
-  // Advances the handshake. Returns the link to rank 0 when it is made, and an empty list until
+  // Advances the handshake. Returns the link to the parent when it is made, and an empty list until
   // then.
   std::vector<Link> Knock();
 
-  // Returns whether this rank needs the network, because it may not reach rank 0's Unix socket.
+  // Returns whether this rank needs the network, because it may not reach the parent's Unix socket.
   bool on_other_host() const { return on_other_host_; }
   // Returns whether no connection is left to wait for. Before Knock has returned a link, that means
   // that every address has failed.
   bool exhausted() const { return strangers_.empty(); }
-  // Returns the error for a rank that cannot reach rank 0.
-  static absl::Status Unreachable();
+  // Returns the error for a rank that cannot reach its parent.
+  absl::Status Unreachable() const;
 
  private:
+  int parent_ = 0;
   std::string greeting_;
   std::string answer_;
   bool on_other_host_ = false;

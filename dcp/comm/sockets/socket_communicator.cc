@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/bytes.h"
@@ -18,11 +19,14 @@ namespace {
 struct Header {
   // The number of bytes that follow the header.
   uint64_t length = 0;
-  // In a message to rank 0, the rank that it is for. In a message from rank 0, the rank that first
-  // sent it.
-  uint64_t party = 0;
+  // The rank that first sent the message, and the rank that it is for. Both are 0 in a message
+  // between neighbours.
+  uint32_t from = 0;
+  uint32_t to = 0;
 };
 constexpr size_t kHeaderSize = sizeof(Header);
+// The longest sleep while links are still to be made, since no event announces them.
+constexpr std::chrono::microseconds kLinkingInterval(10'000);
 
 class SocketRanks final : public Communicator {
  public:
@@ -30,8 +34,10 @@ class SocketRanks final : public Communicator {
       : Communicator(rank, size),
         linker_(std::move(linker)),
         transport_(std::move(transport)),
-        lines_(rank == 0 ? size : 1),
-        unlinked_(rank == 0 ? size - 1 : 1) {}
+        tree_(rank, size) {
+    for (const int peer : tree_.Neighbours()) lines_[peer];
+    unlinked_ = lines_.size();
+  }
 
   absl::Status Open() {
     events_ = Socket(::epoll_create1(EPOLL_CLOEXEC));
@@ -39,7 +45,10 @@ class SocketRanks final : public Communicator {
   }
 
   absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
-    return rank() == 0 ? Enqueue(to, 0, std::move(bytes)) : Enqueue(0, to, std::move(bytes));
+    Header header{bytes->size()};
+    if (!lines_.contains(to))
+      header = {header.length, static_cast<uint32_t>(rank()), static_cast<uint32_t>(to)};
+    return Enqueue(to, header, std::move(bytes));
   }
 
   absl::StatusOr<std::optional<Message>> Poll() override {
@@ -55,7 +64,8 @@ class SocketRanks final : public Communicator {
     }
     // A lost connection is reported last: the messages that arrived before the loss still count,
     // and the other ranks still get their last answer.
-    if (arrived_.empty() && !lost_.ok() && std::ranges::none_of(lines_, &Line::watching_room)) {
+    const auto is_full = [](const auto& item) { return item.second.watching_room; };
+    if (arrived_.empty() && !lost_.ok() && std::ranges::none_of(lines_, is_full)) {
       return lost_;
     }
     if (arrived_.empty()) return std::nullopt;
@@ -68,6 +78,7 @@ class SocketRanks final : public Communicator {
 
   void Wait(std::chrono::microseconds longest) override {
     if (!arrived_.empty()) return;
+    if (unlinked_ > 0) longest = std::min(longest, kLinkingInterval);
     epoll_event event{};
     ::epoll_wait(events_.get(), &event, 1,
                  static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(longest).count()));
@@ -113,14 +124,15 @@ class SocketRanks final : public Communicator {
     return absl::OkStatus();
   }
 
-  absl::Status Enqueue(uint64_t peer, uint64_t party, std::shared_ptr<const std::string> bytes) {
-    if (peer >= lines_.size()) return absl::InternalError("a message is for no rank");
+  // Queues a message on the line that leads to rank `to`.
+  absl::Status Enqueue(int to, const Header& header, std::shared_ptr<const std::string> bytes) {
+    if (to < 0 || to >= size()) return absl::InternalError("a message is for no rank");
+    const int peer = tree_.Towards(to);
     Line& line = lines_[peer];
     if (line.lost) return absl::OkStatus();
-    const Header header{bytes->size(), party};
     line.outgoing.push_back({header, std::move(bytes)});
     ++unsent_;
-    return line.socket.is_open() ? Push(static_cast<int>(peer)) : absl::OkStatus();
+    return line.socket.is_open() ? Push(peer) : absl::OkStatus();
   }
 
   void DropOutgoing(Line& line) {
@@ -158,8 +170,8 @@ class SocketRanks final : public Communicator {
     return Watch(peer, EPOLL_CTL_MOD, full ? EPOLLIN | EPOLLOUT : EPOLLIN);
   }
 
-  // Reads what has arrived from `peer`. Queues each whole message for Poll or, on rank 0, forwards
-  // it if it is for another rank.
+  // Reads what has arrived from `peer`. Queues each whole message for Poll, or forwards it if it is
+  // for another rank.
   absl::Status Pull(int peer) {
     Line& line = lines_[peer];
     ssize_t count = 0;
@@ -169,12 +181,16 @@ class SocketRanks final : public Communicator {
     const bool closed = count == 0 || !WouldBlock();
     std::string_view rest = line.incoming;
     while (rest.size() >= kHeaderSize && rest.size() - kHeaderSize >= Fixed64(rest)) {
-      const uint64_t party = Fixed64(rest.substr(offsetof(Header, party)));
-      std::string body(rest.substr(kHeaderSize, Fixed64(rest)));
-      if (rank() == 0 && party != 0) {
-        SK_RETURN_IF_ERROR(Enqueue(party, peer, std::make_shared<std::string>(std::move(body))));
+      Header header;
+      rest.copy(reinterpret_cast<char*>(&header), kHeaderSize);
+      std::string body(rest.substr(kHeaderSize, header.length));
+      const auto to = static_cast<int>(header.to);
+      if (header.from == header.to) {
+        arrived_.push_back({peer, std::move(body)});
+      } else if (to == rank()) {
+        arrived_.push_back({static_cast<int>(header.from), std::move(body)});
       } else {
-        arrived_.push_back({rank() == 0 ? peer : static_cast<int>(party), std::move(body)});
+        SK_RETURN_IF_ERROR(Enqueue(to, header, std::make_shared<std::string>(std::move(body))));
       }
       rest.remove_prefix(kHeaderSize + Fixed64(rest));
     }
@@ -193,10 +209,11 @@ class SocketRanks final : public Communicator {
   std::unique_ptr<Transport> transport_;
   // The epoll instance that watches all lines.
   Socket events_;
-  // The connections, indexed by the peer's rank.
-  std::vector<Line> lines_;
+  RankTree tree_;
+  // The connection to each neighbour, by its rank.
+  std::map<int, Line> lines_;
   // How many links the linker has yet to make.
-  int unlinked_;
+  size_t unlinked_ = 0;
   int64_t unsent_ = 0;
   std::deque<Message> arrived_;
   std::array<char, 64 << 10> chunk_{};

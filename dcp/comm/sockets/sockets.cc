@@ -12,54 +12,58 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kNap(1);
+constexpr milliseconds kLongestNap(20);
 
-// Waits on rank 0 until every other rank has connected. There is no deadline here: a rank that
-// cannot connect fails the operation, which cancels the wait.
-absl::Status AdmitAll(Operation& operation, HandshakeServer& server, std::vector<Link>& links) {
-  while (std::ssize(links) < operation.size() - 1) {
-    if (operation.workers().cancelled()) return Cancelled();
-    std::this_thread::sleep_for(kNap);
-    SK_ASSIGN_OR_RETURN(std::vector<Link> more, server.Admit());
-    std::ranges::move(more, std::back_inserter(links));
-  }
-  return absl::OkStatus();
-}
-
-// Connects a rank other than 0 to rank 0, and sets `links` to that one link.
-absl::Status Join(Operation& operation, const std::string& invitation, std::vector<Link>& links) {
-  SK_ASSIGN_OR_RETURN(HandshakeClient client,
-                      HandshakeClient::Invited(invitation, operation.rank()));
+// Makes this rank's links: `server` admits its children, and `client` reaches its parent, if it has
+// one. There is no deadline for the children: one that cannot connect fails the operation, which
+// cancels the wait.
+absl::StatusOr<std::vector<Link>> MakeLinks(Operation& operation, HandshakeServer& server,
+                                            std::optional<HandshakeClient> client) {
+  std::vector<Link> links;
   const auto start = Channel::Clock::now();
-  while ((links = client.Knock()).empty()) {
-    if (operation.workers().cancelled()) return Cancelled();
+  while (true) {
+    SK_ASSIGN_OR_RETURN(std::vector<Link> children, server.Admit());
+    std::ranges::move(children, std::back_inserter(links));
     const auto waited = std::chrono::duration_cast<milliseconds>(Channel::Clock::now() - start);
-    if (client.exhausted() || waited > operation.options().timeouts.silent) {
-      return Within("background saves need a connection to rank 0", HandshakeClient::Unreachable());
+    if (client) {
+      if (std::vector<Link> parent = client->Knock(); !parent.empty()) {
+        links.push_back(std::move(parent[0]));
+        client.reset();
+      } else if (client->exhausted() || waited > operation.options().timeouts.silent) {
+        return Within("background saves need connections between the ranks", client->Unreachable());
+      }
     }
-    std::this_thread::sleep_for(kNap);
+    if (!client && server.done()) return links;
+    if (operation.workers().cancelled()) return Cancelled();
+    std::this_thread::sleep_for(std::clamp(waited / 4, milliseconds(1), kLongestNap));
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Communicator>> ConnectSockets(Operation& operation) {
   if (operation.size() == 1) return Communicator::Single();
-  std::unique_ptr<HandshakeServer> server;
-  const auto invite = [&](const std::vector<std::string>& hosts) -> absl::StatusOr<std::string> {
-    server = std::make_unique<HandshakeServer>(operation.size());
-    SK_RETURN_IF_ERROR(server->Listen(hosts[0].empty() ||
-                                      std::ranges::count(hosts, hosts[0]) < std::ssize(hosts)));
-    return server->Invitation();
-  };
-  SK_ASSIGN_OR_RETURN(const std::string invitation,
-                      operation.Round<std::string>(HostIdentity(), invite));
+  const RankTree& tree = operation.tree();
+  const std::string host = HostIdentity();
+  Operation::Letters letters;
+  if (operation.rank() != 0) letters[tree.parent()] = host;
+  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
+
+  HandshakeServer server(tree.children());
+  if (!letters.empty()) {
+    const auto is_remote = [&](const auto& letter) { return letter.second != host; };
+    SK_RETURN_IF_ERROR(server.Listen(host.empty() || std::ranges::any_of(letters, is_remote)));
+    for (auto& [child, letter] : letters) letter = server.Invitation();
+  }
+  SK_ASSIGN_OR_RETURN(letters, operation.Deliver(std::move(letters)));
+
+  std::optional<HandshakeClient> client;
+  for (auto& [parent, invitation] : letters) {
+    SK_ASSIGN_OR_RETURN(client, HandshakeClient::Invited(invitation, operation.rank(), parent));
+  }
   const auto links = std::make_shared<std::vector<Link>>();
-  SK_RETURN_IF_ERROR(operation.Work([&] {
-    return server != nullptr ? AdmitAll(operation, *server, *links)
-                             : Join(operation, invitation, *links);
-  }));
+  SK_ASSIGN_OR_RETURN(*links, operation.WorkWithResult(
+                                  [&] { return MakeLinks(operation, server, std::move(client)); }));
   const auto hand_over = [links] { return std::exchange(*links, {}); };
   SK_ASSIGN_OR_RETURN(auto ranks,
                       SocketCommunicator(operation.rank(), operation.size(), hand_over, nullptr));

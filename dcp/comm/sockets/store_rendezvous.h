@@ -1,5 +1,5 @@
 // A communicator for ranks that have nothing in common but a key-value store, as under torchrun.
-// The store carries only rank 0's invitation, and the messages go by sockets.
+// The store carries only invitations, and the messages go by sockets.
 // python/binding/torch_group.cc makes one for a torch process group.
 #pragma once
 
@@ -23,7 +23,7 @@ class RendezvousStore {
 };
 
 // Returns a name that is equal on all ranks and unique to this job. Call only after the ranks are
-// connected, since the name is a hash of the invitation in `store`.
+// connected, since the name is a hash of rank 0's invitation in `store`.
 std::string JobName(RendezvousStore& store);
 
 // Returns the communicator of rank `rank` of `size`. Not collective: the first collective call

@@ -87,6 +87,12 @@ absl::Status MatchReport::Merge(std::string_view encoded) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::string> MatchReport::Join(const std::vector<std::string>& reports) {
+  MatchReport all;
+  for (const std::string& encoded : reports) SK_RETURN_IF_ERROR(all.Merge(encoded));
+  return all.Encode();
+}
+
 void MatchReport::AddUnexpected(const SavedKeys& keys, const std::string& entry_marks,
                                 const Path* base) {
   for (int e = 0; e < std::ssize(entry_marks); ++e) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "shardkeep/dcp/load/match/saved_keys.h"
 #include "shardkeep/dcp/options.h"
 
@@ -46,6 +47,8 @@ struct MatchReport {
   std::string Encode() const;
   // Adds another rank's report, as Encode returned it, and leaves out repeats.
   absl::Status Merge(std::string_view encoded);
+  // Merges several results of Encode into one.
+  static absl::StatusOr<std::string> Join(const std::vector<std::string>& reports);
 
   // Lists as unexpected the entries that `entry_marks` shows to be unused, apart from those that
   // `keys` hides. `base` is the path of the PerRank that holds the keys, or null.

@@ -80,7 +80,8 @@ absl::Status GrowWhole(LoadContext& context, const std::vector<std::string>& nam
   SK_ASSIGN_OR_RETURN(SavedSubtree subtree, SavedSubtree::OfSource(context, "", {}));
   SK_ASSIGN_OR_RETURN(const auto entries, Select(subtree.keys(), names));
   // Without a reserve, the vector would move thousands of large requests again and again.
-  context.plan.requests.reserve(entries.size() * std::min(subtree.catalog().world_size, 8));
+  const int pieces = context.source.checkpoint() == nullptr ? 1 : subtree.catalog().world_size;
+  context.plan.requests.reserve(entries.size() * std::min(pieces, 8));
   if (!entries.empty()) SK_RETURN_IF_ERROR(subtree.Grow(entries, into));
   return context.JudgeBorrowed();
 }
@@ -245,9 +246,11 @@ absl::Status SavedSubtree::GrowTensor(int entry, State& into) {
     tensor = context_.backend.Allocate(saved.dtype, saved.shape);
     SK_ASSIGN_OR_RETURN(const View view, tensor->Open(Access::kWrite));
     if (Volume(saved.shape) > 0) {
-      SK_RETURN_IF_ERROR(
-          stored.Request(Region::Packed(Box::Whole(saved.shape), view.data, view.dtype),
-                         context_.world_size > 1, context_.plan.requests));
+      const Region whole = Region::Packed(Box::Whole(saved.shape), view.data, view.dtype);
+      std::vector<ReadRequest>& requests = context_.plan.requests;
+      SK_RETURN_IF_ERROR(context_.reading
+                             ? stored.RequestWhole(whole, requests)
+                             : stored.Request(whole, context_.world_size > 1, requests));
     }
   }
   into = tensor;

@@ -89,6 +89,11 @@ absl::Status LeafRef::Request(const Region& into, bool shared,
   return absl::OkStatus();
 }
 
+absl::Status LeafRef::RequestWhole(const Region& into, std::vector<ReadRequest>& requests) const {
+  if (checkpoint != nullptr || part > 0) return Request(into, false, requests);
+  return Add({.dtype = leaf->dtype, .into = into, .unsplit = leaf, .copy = copy}, requests);
+}
+
 absl::Status LeafRef::RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
                                       std::vector<ReadRequest>& requests) const {
   for (const Box& run : FlatRangeBoxes(box, elements)) {

@@ -46,6 +46,9 @@ struct LeafRef {
   // For a tensor: adds to `requests` the requests that fill `into`. `shared` says whether other
   // ranks are likely to read the same bytes.
   absl::Status Request(const Region& into, bool shared, std::vector<ReadRequest>& requests) const;
+  // Does what Request does for a region that no other rank wants. If the data comes in an exchange,
+  // adds one request for all pieces, however many ranks have one.
+  absl::Status RequestWhole(const Region& into, std::vector<ReadRequest>& requests) const;
   // For a tensor: adds the requests that put a range of the elements of `box`, numbered in
   // row-major order, contiguously at `out` as `dtype`.
   absl::Status RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/exchange/waves.h"
 
 namespace shardkeep {
 namespace {
@@ -54,18 +55,24 @@ absl::StatusOr<std::unique_ptr<LiveState>> LiveState::OfRanks(Operation& operati
   }));
   SK_RETURN_IF_ERROR(
       AgreeOnPlan(operation, *live->captured_, rules, operation.session().live_plan));
-  const SavePlan& plan = *(live->plan_ = operation.session().live_plan);
+  SavePlan& plan = *operation.session().live_plan;
+  live->plan_ = operation.session().live_plan;
+  if (!plan.catalog) {
+    SK_ASSIGN_OR_RETURN(plan.catalog,
+                        operation.WorkWithResult([&] { return DecodeCatalog(plan.encoded); }));
+  }
+  const Catalog& catalog = *plan.catalog;
 
   Subtrees subtrees;
   for (const Write& write : plan.writes) {
-    const Entry& entry = plan.catalog.entries[write.entry];
+    const Entry& entry = catalog.entries[write.entry];
     if (!IsSharedAhead(entry)) continue;
     const int leaf = plan.leaf_of_entry[write.entry];
     subtrees[{write.entry, CopyHeldBy(entry, operation.rank())}] = live->captured_->bytes(leaf);
     if (entry.kind != EntryKind::kPerRank) continue;
     live->subtrees_[{write.entry, operation.rank()}] = &live->captured_->subtree(leaf);
   }
-  SK_ASSIGN_OR_RETURN(LoadSource source, LoadSource::Remote(operation, plan.catalog, subtrees));
+  SK_ASSIGN_OR_RETURN(LoadSource source, LoadSource::Remote(operation, catalog, subtrees));
   live->source_ = std::make_unique<LoadSource>(std::move(source));
   return live;
 }
@@ -160,6 +167,10 @@ absl::Status LiveState::SettleOverlaps(std::vector<ReadRequest>& requests) const
     return false;
   });
   return status;
+}
+
+int64_t LiveState::WaveKey(const ReadRequest& request) const {
+  return WaveKeyByEntry(request, operation_.size());
 }
 
 absl::StatusOr<Routes> LiveState::Route(Operation& operation,

@@ -35,6 +35,8 @@ class LiveState final : public Supply {
   // is any other.
   absl::Status SettleOverlaps(std::vector<ReadRequest>& requests) const;
 
+  bool is_on_rank0() const override { return plan_ == nullptr; }
+  int64_t WaveKey(const ReadRequest& request) const override;
   absl::StatusOr<Routes> Route(Operation& operation,
                                std::span<const ReadRequest> requests) override;
   absl::StatusOr<std::vector<Batch>> Accept(std::span<Order> orders) override;

@@ -1,5 +1,7 @@
-// Tests that a save and a load on another mesh work with hundreds of ranks, as threads.
+// Tests saves, loads and transfers with hundreds of ranks, as threads, and with many pieces.
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/status.h"
+#include "shardkeep/dcp/exchange/waves.h"
 #include "support/job.h"
 
 namespace shardkeep::testing {
@@ -70,6 +72,41 @@ TEST_CASE("256 ranks save, and 96 load on another mesh") {
       }
     }
   }
+}
+
+TEST_CASE("rank 0 gathers, scatters and reads more pieces than fit in one wave") {
+  constexpr int kRanks = 20;
+  constexpr int kTensors = 3 * kPiecesInWave / kRanks;
+  const auto make = [](int rank, int dim, bool filled) {
+    const Sharding sharding = Sharding::OnMesh({2 * kRanks, 2}, Mesh::Line(kRanks), {Shard(dim)});
+    State state = Map{{"own", PerRank(filled ? rank : -1)}};
+    for (int t = 0; t < kTensors; ++t) {
+      state[t] = filled ? Counting(sharding, rank, 100 * t) : Blank(sharding, rank);
+    }
+    return state;
+  };
+  const TempFolder folder;
+  Job job(kRanks);
+  RequireOk(job.Run([&](int rank) -> absl::Status {
+    const State source = make(rank, 0, true);
+    const auto& comm = job.comm(rank);
+    SK_RETURN_IF_ERROR(Save(source, folder / "c", {.comm = comm}).status());
+    SK_ASSIGN_OR_RETURN(const State full, Gather(source, {.comm = comm}));
+    bool right = true;
+    for (const int dim : {0, 1}) {
+      State wanted = make(rank, dim, true);
+      State scattered = make(rank, dim, false);
+      State loaded = make(rank, dim, false);
+      SK_RETURN_IF_ERROR(Scatter(scattered, full, {.comm = comm}).status());
+      SK_RETURN_IF_ERROR(
+          Load(loaded, folder / "c", {.mode = LoadMode::kRank0, .comm = comm}).status());
+      for (State* state : {&scattered, &loaded}) {
+        right &= (*state)["own"].As<PerRank>()->value() == rank;
+        for (int t = 0; t < kTensors; ++t) right &= NumbersOf((*state)[t]) == NumbersOf(wanted[t]);
+      }
+    }
+    return right ? absl::OkStatus() : absl::InternalError("a tensor is wrong");
+  }));
 }
 
 }  // namespace
