@@ -14,11 +14,13 @@ shardkeep_library(engine
           load/match/saved_view.cc load/match/spare_keys.cc
           load/source/leaf_ref.cc load/source/live_state.cc load/source/load_source.cc
           load/source/open_checkpoints.cc load/source/tensor_comparison.cc
-          pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/read_plan.cc
-          pipeline/reader.cc pipeline/region.cc pipeline/workers.cc pipeline/writer.cc
-          save/commit_rounds.cc save/deferred_copy.cc save/pending_save.cc save/save.cc
-          save/save_async.cc save/save_plan.cc save/staging.cc
-          state/captured_state.cc state/flat_state.cc state/state.cc state/value_codec.cc
+          pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/gpu_batch.cc
+          pipeline/in_flight.cc pipeline/kernel_trial.cc pipeline/read_plan.cc pipeline/reader.cc
+          pipeline/region.cc pipeline/region_hasher.cc pipeline/workers.cc pipeline/writer.cc
+          save/commit_rounds.cc save/deferred_copy.cc save/device_snapshot.cc save/pending_save.cc
+          save/save.cc save/save_async.cc save/save_plan.cc save/snapshot_memory.cc save/staging.cc
+          state/captured_state.cc state/fingerprints.cc state/flat_state.cc state/state.cc
+          state/value_codec.cc
           tools/diff.cc tools/verify.cc
   HEADERS array.h async.h checkpoint.h checkpointer.h communicator.h dtensor.h export.h options.h
           state.h stateful.h tools.h transfer.h transport.h
@@ -66,12 +68,17 @@ target_link_libraries(shardkeep_loads PRIVATE shardkeep_engine shardkeep_proto a
 # cuda/libraries.h opens CUDA and NCCL at run time, so this library needs only their headers.
 if(SHARDKEEP_WITH_CUDA)
   shardkeep_library(cuda
-    SOURCES cuda/cuda_device.cc cuda/nccl_transport.cc
+    SOURCES cuda/cuda_device.cc cuda/cuda_workbench.cc cuda/nccl_transport.cc
     HEADERS cuda/nccl.h
     PUBLIC shardkeep_engine
     PRIVATE absl::cleanup)
   target_include_directories(shardkeep_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
   target_compile_definitions(shardkeep_cuda PUBLIC SHARDKEEP_WITH_CUDA)
+  file(READ cuda/kernels.ptx ptx)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/kernels.ptx)
+  file(CONFIGURE OUTPUT generated/kernels_ptx.h @ONLY
+       CONTENT "inline constexpr char kKernelsPtx[] = R\"ptx(@ptx@)ptx\";\n")
+  target_include_directories(shardkeep_cuda SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 endif()
 
 if(NOT SHARDKEEP_BUILD_LIBRARY)

@@ -56,14 +56,15 @@ class SaveHandle {
 //
 // With `options.deferred`, the parameters and state of the optimizers in `state` are copied after
 // the call has returned, and must stay as they are until WaitStaged returns. If one changes
-// earlier, the save fails with FailedPrecondition. A deferred call need not wait for the other
-// ranks, so all its errors come from the handle.
+// earlier, the save fails with FailedPrecondition. A call that is deferred or has `device_memory`
+// need not wait for the other ranks, so all its errors come from the handle.
 absl::StatusOr<SaveHandle> SaveAsync(const State& state, const Location& location,
                                      const SaveOptions& options = {});
 
-// Not collective. Waits for the background save of `comm`, and frees the buffers that are kept for
-// the next save. Returns the save's failure, unless this rank has already been told of it. A null
-// `comm` means Communicator::Default().
+// Not collective. Waits for the background save of `comm`, and frees the host, pinned and GPU
+// memory that is kept for later calls, with Shardkeep's own NCCL communicator. Returns the save's
+// failure, unless this rank has already been told of it. A null `comm` means
+// Communicator::Default().
 absl::Status FinishSaves(std::shared_ptr<Communicator> comm = nullptr);
 
 }  // namespace shardkeep

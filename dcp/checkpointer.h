@@ -118,9 +118,11 @@ struct CheckpointerOptions {
 
   // Whether Save writes in the background. If false, Save returns only after the commit.
   bool background = true;
-  // The next five options mean what they mean in SaveOptions. `deferred` needs `background`.
+  // The next six options mean what they mean in SaveOptions. `deferred` and `device_memory` need
+  // `background`.
   bool deferred = false;
   std::optional<int64_t> snapshot_memory;
+  std::optional<int64_t> device_memory;
   ReplicaCheck replica_check = SaveOptions().replica_check;
   bool fail_on_differing = false;
   int64_t max_file_size = SaveOptions().max_file_size;

@@ -78,7 +78,8 @@ struct Timing {
 // How a save compares the copies of a tensor that several ranks hold.
 enum class ReplicaCheck : uint8_t {
   // Hash all of a tensor of up to 256 KiB, and 256 samples of 1 KiB of a larger one. A difference
-  // that lies outside the samples is missed, and one copy is then stored for all ranks.
+  // that lies outside the samples is missed, and one copy is then stored for all ranks. A job
+  // with tensors on GPUs always hashes every byte.
   kSampled,
   // Hash every byte.
   kWhole,
@@ -104,6 +105,10 @@ struct SaveOptions {
   // For SaveAsync: the most bytes that this rank's copy of the state may take. By default there is
   // no limit. What does not fit is written to storage before the tensors may change again.
   std::optional<int64_t> snapshot_memory;
+  // For SaveAsync: the most bytes that this rank's copy of the state may take on its GPUs. Tensors
+  // that fit are copied within their GPU, and the call does not wait for that copy. Every rank or
+  // none must set this option, and the ranks' numbers may differ.
+  std::optional<int64_t> device_memory;
   // A function that rank 0 calls once the checkpoint is committed, and before the save ends on any
   // rank. A background save calls it on its own thread. If the function fails, the save fails on
   // all ranks, and the checkpoint stays. The function must make no collective call.

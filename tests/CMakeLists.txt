@@ -27,7 +27,7 @@ shardkeep_tests(storage NAMES native/format stores/bucket_mount stores/store
                 LINK shardkeep_test_support shardkeep_proto)
 shardkeep_tests(dcp NAMES comm/ranks comm/scale comm/tree exchange/exchange export/export
                           load/damage load/layout load/transfer
-                          load/match/fine_tuning load/match/load_rules
+                          load/match/fine_tuning load/match/load_rules pipeline/buffer
                           run/checkpointer run/leak run/lineage run/resume run/retention
                           save/async save/commit save/replica torch/adapters torch/libtorch_files
                 LINK shardkeep_test_states)
@@ -67,8 +67,9 @@ if(SHARDKEEP_WITH_CUDA)
   add_executable(shardkeep_gpu_tests dcp/cuda/generator_test.cc)
   target_link_libraries(shardkeep_gpu_tests PRIVATE shardkeep_test_gpu_cases Catch2::Catch2WithMain)
   catch_discover_tests(shardkeep_gpu_tests TEST_PREFIX "gpu: " PROPERTIES TIMEOUT 600)
-  shardkeep_tests(dcp/cuda NAMES stand_in LINK shardkeep_test_gpu_cases)
-  target_sources(shardkeep_cuda_tests PRIVATE dcp/cuda/stand_in_cuda.cc dcp/cuda/stand_in_nccl.cc)
+  shardkeep_tests(dcp/cuda NAMES stand_in traffic LINK shardkeep_test_gpu_cases)
+  target_sources(shardkeep_cuda_tests PRIVATE
+                 dcp/cuda/stand_in_cuda.cc dcp/cuda/stand_in_driver.cc dcp/cuda/stand_in_nccl.cc)
   set_target_properties(shardkeep_cuda_tests PROPERTIES UNITY_BUILD OFF ENABLE_EXPORTS ON)
 endif()
 

@@ -14,8 +14,10 @@
 namespace shardkeep {
 
 struct Background;
+class Device;
 class PendingSave;
 struct SavePlan;
+class SnapshotMemory;
 
 // A shared_ptr behind a mutex, for pointers that are also used outside of operations, and so
 // perhaps by two threads at once.
@@ -49,8 +51,13 @@ struct Session {
   std::shared_ptr<SavePlan> save_plan;
   std::shared_ptr<SavePlan> live_plan;
 
-  // The sockets and memory that background saves reuse. Null until the first background save.
+  // The sockets and the memory that background saves reuse. Null until they are first needed.
   SharedSlot<Background> background;
+  SharedSlot<SnapshotMemory> snapshot_memory;
+  // About how many bytes this rank would write in a save of the state that it has last loaded, and
+  // a GPU of that state, or null.
+  int64_t loaded_share = 0;
+  Device* loaded_device = nullptr;
   // The latest save on this communicator, if it is a background save. Null otherwise.
   SharedSlot<PendingSave> last_save;
   // The last background save that no Checkpointer made. Each Checkpointer has a slot of its own.

@@ -1,14 +1,19 @@
 #include "shardkeep/dcp/cuda/cuda_device.h"
 
+#include <array>
 #include <cstdlib>
+#include <fstream>
 #include <future>
 #include <map>
 #include <mutex>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/dcp/comm/operation.h"
+#include "shardkeep/dcp/cuda/cuda_workbench.h"
 #include "shardkeep/dcp/cuda/libraries.h"
 #include "shardkeep/dcp/cuda/nccl_transport.h"
 
@@ -40,54 +45,20 @@ absl::Status WithEvent(cudaStream_t stream, absl::FunctionRef<cudaError_t(cudaEv
   return CheckCuda(use(event), "wait for a stream");
 }
 
-absl::Status EnqueueOne(const RowCopy& copy, cudaStream_t stream) {
-  // Left to guess the direction, CUDA would take the address of freed GPU memory for the host's,
-  // and the process would crash.
-  const cudaMemcpyKind kind = copy.from_host ? cudaMemcpyHostToDevice
-                              : copy.to_host ? cudaMemcpyDeviceToHost
-                                             : cudaMemcpyDeviceToDevice;
-  return CheckCuda(
-      copy.count == 1
-          ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, kind, stream)
-          : SK_CUDA(cudaMemcpy2DAsync)(copy.to, copy.to_pitch, copy.from, copy.from_pitch,
-                                       copy.width, copy.count, kind, stream),
-      "copy");
+// Makes later work on `second` wait for the work that has been put on `first`.
+absl::Status Chain(cudaStream_t first, cudaStream_t second) {
+  return WithEvent(
+      first, [&](cudaEvent_t event) { return SK_CUDA(cudaStreamWaitEvent)(second, event, 0); });
 }
 
-struct Batch {
-  std::vector<const void*> sources;
-  std::vector<void*> targets;
-  std::vector<size_t> sizes;
-};
-
-#if CUDART_VERSION >= 13000
-
-// CUDA 12.8 has a cudaMemcpyBatchAsync too, with other arguments.
-bool HasBatches() {
-  static const bool has = [] {
-    int version = 0;
-    return SK_CUDA(cudaRuntimeGetVersion)(&version) == cudaSuccess && version >= 13000;
-  }();
-  return has;
+// Returns the NUMA node of GPU `index`, or -1 if Linux does not tell it.
+int NumaNodeOf(int index) {
+  std::array<char, 32> bus{};
+  if (!CheckCuda(SK_CUDA(cudaDeviceGetPCIBusId)(bus.data(), bus.size(), index), "").ok()) return -1;
+  std::ifstream file("/sys/bus/pci/devices/" + absl::AsciiStrToLower(bus.data()) + "/numa_node");
+  int node = -1;
+  return file >> node ? node : -1;
 }
-
-absl::Status EnqueueBatch(const Batch& batch, cudaStream_t stream) {
-  cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream};
-  size_t first = 0;
-  return CheckCuda(
-      SK_CUDA(cudaMemcpyBatchAsync)(batch.targets.data(), batch.sources.data(), batch.sizes.data(),
-                                    batch.sizes.size(), &attributes, &first, 1, stream),
-      "copy");
-}
-
-#else
-
-bool HasBatches() { return false; }
-absl::Status EnqueueBatch(const Batch& /*batch*/, cudaStream_t /*stream*/) {
-  return absl::InternalError("this build has no batches of copies");
-}
-
-#endif
 
 class Gpu final : public Device {
  public:
@@ -103,6 +74,7 @@ class Gpu final : public Device {
     identity_.assign(room[0].uuid.bytes, sizeof room[0].uuid.bytes);
     // NCCL takes processes with different values here for different hosts, and connects them.
     if (const char* host = std::getenv("NCCL_HOSTID")) identity_ += host;
+    numa_node_ = NumaNodeOf(index_);
     return Visit(index_, [&] {
       return CheckCuda(SK_CUDA(cudaStreamCreateWithFlags)(&stream_, cudaStreamNonBlocking),
                        "make a stream");
@@ -110,6 +82,7 @@ class Gpu final : public Device {
   }
 
   const std::string& identity() const override { return identity_; }
+  int numa_node() const override { return numa_node_; }
 
   absl::Status Follow(void* stream) override {
     return Visit(index_, [&] {
@@ -122,10 +95,19 @@ class Gpu final : public Device {
             "the current stream is capturing a CUDA graph, which cannot hold a call of "
             "Shardkeep's");
       }
-      return WithEvent(static_cast<cudaStream_t>(stream), [&](cudaEvent_t event) {
-        return SK_CUDA(cudaStreamWaitEvent)(stream_, event, 0);
-      });
+      // The kernels are tried out first, so that the trial does not wait for the caller's work.
+      SetUpWorkbench();
+      return Chain(static_cast<cudaStream_t>(stream), stream_);
     });
+  }
+
+  absl::Status Lead(void* stream) override {
+    return Visit(index_, [&] { return Chain(stream_, static_cast<cudaStream_t>(stream)); });
+  }
+
+  std::shared_ptr<Workbench> workbench() override {
+    const std::scoped_lock lock(mutex_);
+    return workbench_;
   }
 
   absl::StatusOr<std::string> Invite() override { return NcclInvitation(); }
@@ -134,21 +116,19 @@ class Gpu final : public Device {
     return ConnectNccl(*this, index_, invitation, rank, size);
   }
 
-  absl::Status Enqueue(std::span<const RowCopy> copies) override {
+  absl::Status Enqueue(const RowCopy& copy) override {
     SK_RETURN_IF_ERROR(SelectGpu(index_));
-    // A batch takes no pitches, and is no faster for copies within the GPU.
-    const bool batches = copies.size() > 1 && HasBatches();
-    Batch batch;
-    for (const RowCopy& copy : copies) {
-      if (batches && copy.count == 1 && (copy.from_host || copy.to_host)) {
-        batch.sources.push_back(copy.from);
-        batch.targets.push_back(copy.to);
-        batch.sizes.push_back(copy.width);
-      } else {
-        SK_RETURN_IF_ERROR(EnqueueOne(copy, stream_));
-      }
-    }
-    return batch.sizes.empty() ? absl::OkStatus() : EnqueueBatch(batch, stream_);
+    // Left to guess the direction, CUDA would take the address of freed GPU memory for the host's,
+    // and the process would crash.
+    const cudaMemcpyKind kind = copy.from_host ? cudaMemcpyHostToDevice
+                                : copy.to_host ? cudaMemcpyDeviceToHost
+                                               : cudaMemcpyDeviceToDevice;
+    return CheckCuda(
+        copy.count == 1
+            ? SK_CUDA(cudaMemcpyAsync)(copy.to, copy.from, copy.width, kind, stream_)
+            : SK_CUDA(cudaMemcpy2DAsync)(copy.to, copy.to_pitch, copy.from, copy.from_pitch,
+                                         copy.width, copy.count, kind, stream_),
+        "copy");
   }
 
   absl::Status Finish() override {
@@ -171,10 +151,49 @@ class Gpu final : public Device {
     return static_cast<std::byte*>(memory);
   }
 
+  absl::Status Unpin(std::byte* host_memory) override {
+    SK_RETURN_IF_ERROR(SelectGpu(index_));
+    return CheckCuda(SK_CUDA(cudaHostUnregister)(host_memory), "unpin a buffer");
+  }
+
+  absl::Status Free(std::byte* gpu_memory) override {
+    SK_RETURN_IF_ERROR(SelectGpu(index_));
+    return CheckCuda(SK_CUDA(cudaFree)(gpu_memory), "free a buffer on the GPU");
+  }
+
+  void DropWorkbench() override {
+    // Freeing the workbench may wait for the GPU, so it is freed after the lock is released.
+    std::shared_ptr<Workbench> dropped;
+    const std::scoped_lock lock(mutex_);
+    dropped.swap(workbench_);
+    is_unfit_ = false;
+  }
+
  private:
+  // A GPU without a workbench does the same work more slowly, so no error fails the call. One that
+  // is short of memory is tried again in the next call.
+  void SetUpWorkbench() {
+    const std::scoped_lock lock(mutex_);
+    if (workbench_ != nullptr || is_unfit_) return;
+    const auto made = GuardedOr<std::shared_ptr<Workbench>>([&] {
+      return std::async(std::launch::async, MakeWorkbench, std::ref(*this), index_, stream_).get();
+    });
+    workbench_ = made.value_or(nullptr);
+    is_unfit_ = !made.ok() && !absl::IsResourceExhausted(made.status());
+    if (!is_unfit_) return;
+    Warn({}, absl::StrCat("the CPU packs, casts and hashes the tensors of GPU ", index_,
+                          ", which is slower: ", made.status().message()));
+  }
+
   int index_;
   std::string identity_;
+  int numa_node_ = -1;
   cudaStream_t stream_ = nullptr;
+
+  std::mutex mutex_;
+  std::shared_ptr<Workbench> workbench_;
+  // Whether the GPU has turned out to be unable to run the kernels.
+  bool is_unfit_ = false;
 };
 
 }  // namespace

@@ -231,11 +231,6 @@ class Pipeline {
     return buffer->data() + std::exchange(memory.used[side], memory.used[side] + message.bytes);
   }
 
-  absl::Status CheckCasts(const Item& item, const Copier& copier) const {
-    const ReadRequest& request = requests_[item.request];
-    return copier.CheckCasts(request.key, request.into.dtype);
-  }
-
   // Packs the items of an outgoing message into `data`, or unpacks an incoming message from `data`.
   absl::Status Copy(const Message& message, std::byte* data, const Memory& memory,
                     Copier& copier) const {
@@ -243,11 +238,11 @@ class Pipeline {
       for (const Region& run : RunsOf(item, message.outgoing, memory)) {
         const DType dtype = message.outgoing ? run.dtype : requests_[item.request].dtype;
         const Region staged = Region::InBuffer(run.box, data, dtype, transport_device_);
-        SK_RETURN_IF_ERROR(message.outgoing ? copier.Copy(run.box, run, staged)
-                                            : copier.Copy(run.box, staged, run));
+        SK_RETURN_IF_ERROR(message.outgoing
+                               ? copier.Copy(run.box, run, staged)
+                               : copier.Copy(run.box, staged, run, requests_[item.request].key));
         data += staged.bytes();
       }
-      if (!message.outgoing) SK_RETURN_IF_ERROR(CheckCasts(item, copier));
     }
     return absl::OkStatus();
   }
@@ -256,10 +251,10 @@ class Pipeline {
   absl::Status CopyOwn(const Step& step, const Memory& memory) const {
     Copier copier(caster_);
     for (const Item& item : step.own) {
+      const ReadRequest& request = requests_[item.request];
       for (const Region& run : RunsOf(item, true, memory)) {
-        SK_RETURN_IF_ERROR(copier.Copy(run.box, run, requests_[item.request].into));
+        SK_RETURN_IF_ERROR(copier.Copy(run.box, run, request.into, request.key));
       }
-      SK_RETURN_IF_ERROR(CheckCasts(item, copier));
     }
     return copier.Finish();
   }

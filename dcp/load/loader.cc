@@ -9,10 +9,12 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/checkpoint.h"
+#include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/exchange/exchange.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/proto/calls.pb.h"
+#include "shardkeep/storage/native/footer.h"
 #include "shardkeep/storage/native/index.h"
 
 namespace shardkeep {
@@ -82,6 +84,22 @@ absl::Status RefuseOpaque(const Typed& value) {
   return absl::UnimplementedError(
       absl::StrCat("it has an object of the class ", ToString(value.parts[0]),
                    ", which cannot be loaded without running its code. Leave it out with `drop`"));
+}
+
+// Returns about how many bytes of `flat` one of `ranks` ranks would write in a save.
+int64_t ShareOf(const FlatState& flat, int ranks) {
+  int64_t share = 0;
+  for (const Leaf& leaf : flat.leaves) {
+    if (leaf.tied_to >= 0) continue;
+    int64_t copies = leaf.sharding == nullptr && flat.inside == nullptr ? ranks : 1;
+    if (const MeshLayout* layout =
+            leaf.sharding == nullptr ? nullptr : leaf.sharding->mesh_layout()) {
+      copies = layout->mesh.size() / Volume(layout->AxesOf(Placement::Kind::kShard));
+    }
+    share += kPieceAlignment;
+    for (const Region& region : leaf.regions) share += region.bytes() / copies;
+  }
+  return share;
 }
 
 absl::Status Untied(const Comparison& tie) {
@@ -256,8 +274,8 @@ absl::Status Loader::MakeCopies() {
   return operation_.Work([&] {
     return operation_.workers().ForEach(std::ssize(copies), 1, [&](int64_t i) {
       Copier copier(&context_->backend);
-      SK_RETURN_IF_ERROR(copier.Copy(copies[i].to.box, copies[i].from, copies[i].to));
-      SK_RETURN_IF_ERROR(copier.CheckCasts(copies[i].key, copies[i].to.dtype));
+      SK_RETURN_IF_ERROR(
+          copier.Copy(copies[i].to.box, copies[i].from, copies[i].to, copies[i].key));
       return copier.Finish();
     });
   });
@@ -292,6 +310,11 @@ absl::Status Loader::ShareEnding(const MatchReport& late, LoadReport& report) {
 }
 
 absl::Status Loader::Finish(LoadReport& report) {
+  Session& session = operation_.session();
+  session.loaded_share = 0;
+  session.loaded_device = AnyDevice(requests());
+  for (const FlatState& flat : context_->plan.states)
+    session.loaded_share += ShareOf(flat, operation_.size());
   SK_RETURN_IF_ERROR(MakeCopies());
   SK_RETURN_IF_ERROR(context_->plan.DecodeValues());
   SK_RETURN_IF_ERROR(operation_.Barrier());

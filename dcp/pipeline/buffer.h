@@ -23,16 +23,23 @@ inline constexpr int64_t kWindowSize = 256 << 10;
 enum class Reuse : uint8_t { kSoon, kLater };
 
 // kBufferSize bytes, borrowed from one of the process's pools and given back on destruction. The
-// contents start out undefined.
+// contents start out undefined. In host memory, the address is a multiple of kBufferSize.
 class Buffer {
  public:
   // Borrows a buffer in host memory, aligned for direct I/O. Throws std::bad_alloc.
   Buffer();
-  // Returns an aligned buffer in host memory for copies to and from `device`. The buffer is pinned
-  // unless `device` is null.
+  // Returns an aligned buffer in host memory for copies to and from `device`. The buffer is pinned,
+  // and on the GPU's NUMA node, unless `device` is null.
   static absl::StatusOr<Buffer> For(Device* device);
   // Returns a buffer in the memory of `device`, or in host memory if `device` is null.
   static absl::StatusOr<Buffer> On(Device* device);
+
+  // Frees the pinned buffers and the GPUs' buffers that nobody has borrowed, and the GPUs'
+  // workbenches. May wait for all work on those GPUs. Only for Shardkeep's own threads.
+  static absl::Status FreeIdle();
+
+  // Makes the kernel give a buffer in host memory its pages, which is slow the first time.
+  void Touch() const;
 
   std::byte* data() const { return data_.get(); }
   std::span<std::byte> first(int64_t size) const { return {data(), static_cast<size_t>(size)}; }

@@ -1,91 +1,107 @@
 // Copying between regions in any memory: the host's, or a GPU's. The reader, CapturedState,
-// DeferredCopy, the Loader and the exchange use a Copier wherever a tensor may be on a GPU.
+// DeferredCopy, RegionHasher, the Loader and the exchange use a Copier wherever a tensor may be on
+// a GPU.
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
 #include "shardkeep/dcp/pipeline/device.h"
+#include "shardkeep/dcp/pipeline/gpu_batch.h"
 #include "shardkeep/dcp/pipeline/region.h"
 #include "shardkeep/planner/path.h"
 
 namespace shardkeep {
 
-// A Caster that forwards to another, and remembers whether any cast has overflowed.
-class CastWatch final : public Caster {
+// The GPUs that have been given work, and have not been waited for since.
+class BusyGpus {
  public:
-  explicit CastWatch(const Caster* caster) : caster_(caster) {}
+  BusyGpus() = default;
+  BusyGpus(BusyGpus&& other) noexcept : gpus_(std::exchange(other.gpus_, {})) {}
+  // Waits, and ignores the result. Work is left unfinished only after an earlier error, which is
+  // the one to report.
+  ~BusyGpus() { Wait().IgnoreError(); }
 
-  bool Cast(const std::byte* from, DType from_type, std::byte* to, DType to_type,
-            int64_t count) const override {
-    const bool fits = caster_->Cast(from, from_type, to, to_type, count);
-    overflowed_ |= !fits;
-    return fits;
-  }
-
-  bool overflowed() const { return overflowed_; }
+  void Add(Device* gpu);
+  // Takes over the GPUs of `other`.
+  void Add(BusyGpus other);
+  absl::Status Wait();
+  // For work that nobody has to wait for.
+  void Forget() { gpus_.clear(); }
 
  private:
-  const Caster* caster_;
-  mutable bool overflowed_ = false;
+  std::vector<Device*> gpus_;
 };
 
 // Copies regions, for one worker thread. Copies that involve a GPU may be under way, in any order,
 // until Finish returns or the copier is destroyed, and their memory must stay in place that long.
 //
-// No GPU kernels are used. What a GPU's copy engine cannot do well, which is casting, reordering
-// and reaching memory that is not pinned, is done on the host, in one more buffer.
+// The GPU packs, reorders and casts the elements itself, in a GpuBatch. The CPU does that, in one
+// more buffer, for host memory that is not pinned, for rare dtypes, for memory that may vanish, and
+// if the GPU has no Workbench.
 class Copier {
  public:
   // `caster` is needed only for casts.
   explicit Copier(const Caster* caster = nullptr) : caster_(caster) {}
-  Copier(const Copier&) = delete;
-  Copier& operator=(const Copier&) = delete;
-  // Waits for unfinished copies, and ignores their result. Copies are left unfinished only after an
-  // earlier error, which is the one to report.
-  ~Copier() { Finish().IgnoreError(); }
 
   // Copy, Pack and Unpack do what CopyBox, Pack and Unpack in region.h do, for any memory. `in` and
-  // `out` must lie in a Buffer in host memory.
-  absl::Status Copy(const Box& box, const Region& from, const Region& to);
-  absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out,
-                    Reuse reuse = Reuse::kSoon);
+  // `out` must lie in a Buffer in host memory. If a cast meets a number that is too large for its
+  // target, Finish or Release fails, and names the tensor `key`.
+  absl::Status Copy(const Box& box, const Region& from, const Region& to,
+                    const Path* key = nullptr);
+  absl::Status Pack(const Region& from, const Box& piece, Range elements, std::byte* out);
   absl::Status Unpack(const std::byte* in, DType dtype, const Box& piece, Range elements,
-                      const Region& to);
+                      const Region& to, const Path* key);
 
-  // Hands later copies to the GPU one at a time, which is slower for small ones. Use it if their
-  // GPU memory may have been freed, which then gives an error and no crash.
-  void StopBatching() { batching_ = false; }
+  // See GpuBatch::OverwriteGaps.
+  void OverwriteGaps() { batch_.OverwriteGaps(); }
 
+  // Adds the copies so far to their GPUs' queues.
+  absl::Status Flush() { return batch_.Flush(); }
   // Waits until every GPU copy that this copier has started is done.
   absl::Status Finish();
-
-  // Returns an error that names the tensor `key` if any cast so far has met a number that is too
-  // large for its target type. `dtype` is that type, for the message.
-  absl::Status CheckCasts(const Path* key, DType dtype) const;
+  // Queues the copies so far, and leaves the waiting to the caller. Only if the copier's own memory
+  // is in use does Release wait, as Finish does.
+  absl::StatusOr<BusyGpus> Release();
 
  private:
-  // Queues a copy on the GPU, as copies of rows. Both regions have the same box and dtype.
-  absl::Status Enqueue(const Region& from, const Region& to);
-  // Repeats `copy` along `axes`, which are innermost first.
-  absl::Status Repeat(RowCopy copy, std::span<const Axis> axes);
-  // Hands `batch_` to its GPU.
-  absl::Status Flush();
-  // Copies by way of `staging_`, where the CPU casts and reorders the elements.
-  absl::Status CopyThroughHost(const Region& from, const Region& to);
+  // A cast by a GPU that may overflow.
+  struct Narrowing {
+    const Path* key = nullptr;
+    DType dtype = DType::kUInt8;
+  };
 
-  CastWatch caster_;
-  std::unique_ptr<Buffer> staging_;
-  // The copies that `batch_device_` has not been given yet. A call to CUDA for each would take
-  // longer than the copy of a small tensor does.
-  std::vector<RowCopy> batch_;
-  Device* batch_device_ = nullptr;
-  bool batching_ = true;
-  // The GPUs that Finish must wait for.
-  absl::InlinedVector<Device*, 1> busy_;
+  // Copies within one GPU, or between it and a Buffer. The two regions have the same box.
+  absl::Status Convert(const Region& from, const Region& to, const Path* key);
+  absl::Status AddRun(const Region& from, const Region& to, int64_t size);
+  // Queues a copy on the GPU, as copies of rows. Both regions have the same box and dtype.
+  absl::Status EnqueueRows(const Region& from, const Region& to);
+  // Copies by way of `staging_`, where the CPU casts and reorders the elements.
+  absl::Status CopyThroughHost(const Region& from, const Region& to, const Path* key);
+  // Runs `copy` on the CPU, with a caster that notes an overflow in a cast to `dtype`.
+  void OnHost(const Path* key, DType dtype, absl::FunctionRef<void(const Caster*)> copy);
+  // Returns the pinned word that is to say whether the GPU's cast of `key` to `dtype` overflows.
+  absl::StatusOr<uint64_t*> NewFlag(Device* device, const Path* key, DType dtype);
+  absl::Status NeedStaging(Device* device);
+  std::byte* staging() const;
+  uint64_t* flags() const;
+  // Waits for the GPUs, and notes any overflow.
+  absl::Status Wait();
+
+  const Caster* caster_;
+  std::optional<Buffer> staging_;
+  GpuBatch batch_;
+  // The casts whose flags are in `staging_`.
+  std::vector<Narrowing> narrowings_;
+  // The error for the first overflow.
+  absl::Status overflow_;
+  // The last member, so that its destructor waits before `staging_` is given back.
+  BusyGpus busy_;
 };
 
 }  // namespace shardkeep

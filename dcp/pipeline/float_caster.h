@@ -3,8 +3,12 @@
 #pragma once
 
 #include "shardkeep/dcp/array.h"
+#include "shardkeep/dcp/pipeline/float_bits.h"
 
 namespace shardkeep {
+
+// Returns the kind of a `dtype` for which IsOrdinaryFloat is true.
+floats::Kind FloatKindOf(DType dtype);
 
 class FloatCaster final : public Caster {
  public:

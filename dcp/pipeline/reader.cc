@@ -6,6 +6,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/pipeline/copier.h"
+#include "shardkeep/dcp/pipeline/in_flight.h"
 
 namespace shardkeep {
 namespace {
@@ -42,11 +43,12 @@ void NoteCrc(CheckpointReader& checkpoint, const ReadTask& task, Range bytes,
 
 // Runs one task, a window at a time. Data that is in the page cache is read by the window, where
 // possible straight into its tensor. Other data is first read whole, in one request to storage.
+// The caller must finish the copier.
 class TaskReader {
  public:
   TaskReader(CheckpointReader& checkpoint, const ReadTask& task, const Buffer& buffer,
-             const Caster* caster)
-      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(caster) {}
+             Copier& copier)
+      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(copier) {}
 
   absl::Status Run() {
     SK_ASSIGN_OR_RETURN(file_, checkpoint_.Handle(task_.file));
@@ -74,7 +76,7 @@ class TaskReader {
         active.push_back(*next++);
       SK_RETURN_IF_ERROR(ReadWindow(window, active));
     }
-    return copier_.Finish();
+    return absl::OkStatus();
   }
 
  private:
@@ -128,7 +130,6 @@ class TaskReader {
           file_->ReadAt(window.start, buffer_.first(stop - window.start), Caching::kUse));
     }
 
-    absl::Status casts;
     for (const Segment& segment : segments) {
       const ReadRequest& request = *segment.request;
       const Range bytes = Share(segment, window);
@@ -137,19 +138,17 @@ class TaskReader {
       const Range elements{(bytes.start - request.extent.offset) / size,
                            (bytes.stop - request.extent.offset) / size};
       SK_RETURN_IF_ERROR(copier_.Unpack(data + (bytes.start - window.start), request.dtype,
-                                        request.piece, elements, request.into));
-      if (casts.ok()) casts = copier_.CheckCasts(request.key, request.into.dtype);
+                                        request.piece, elements, request.into, request.key));
       NoteCrc(checkpoint_, task_, bytes, data + (bytes.start - window.start));
     }
     // The checksum comes last, because the copy has brought the window into the CPU's cache.
-    SK_RETURN_IF_ERROR(Check(checkpoint_, task_, window.start, std::span(data, window.size())));
-    return casts;
+    return Check(checkpoint_, task_, window.start, std::span(data, window.size()));
   }
 
   CheckpointReader& checkpoint_;
   const ReadTask& task_;
   const Buffer& buffer_;
-  Copier copier_;
+  Copier& copier_;
   std::shared_ptr<ReadFile> file_;
   // Whether the buffer holds all of the task's bytes.
   bool whole_ = false;
@@ -159,12 +158,19 @@ class TaskReader {
 
 absl::Status ReadInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
                             const Caster* caster) {
-  return workers.ForEach(std::ssize(plan.tasks), plan.device == nullptr ? 1 : 2, [&](int64_t t) {
-    SK_ASSIGN_OR_RETURN(const Buffer buffer, Buffer::For(plan.device));
-    SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], buffer, caster).Run());
-    workers.Advance(plan.tasks[t].bytes.size());
-    return absl::OkStatus();
-  });
+  // With a GPU, each thread counts for its buffer, its copier's, and one in the backlog.
+  const int buffers = plan.device == nullptr ? 1 : 3;
+  Backlog backlog(workers.ThreadsFor(buffers));
+  SK_RETURN_IF_ERROR(
+      workers.ForEach(std::ssize(plan.tasks), buffers, [&](int64_t t) -> absl::Status {
+        SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(plan.device));
+        Copier copier(caster);
+        SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], buffer, copier).Run());
+        SK_RETURN_IF_ERROR(plan.device == nullptr ? copier.Finish() : backlog.Add(copier, &buffer));
+        workers.Advance(plan.tasks[t].bytes.size());
+        return absl::OkStatus();
+      }));
+  return backlog.Finish();
 }
 
 absl::Status ReadHere(CheckpointReader& checkpoint, std::span<const ReadRequest> requests,
@@ -172,7 +178,9 @@ absl::Status ReadHere(CheckpointReader& checkpoint, std::span<const ReadRequest>
   SK_ASSIGN_OR_RETURN(const ReadPlan plan, PlanReads(checkpoint, requests));
   const Buffer buffer;
   for (const ReadTask& task : plan.tasks) {
-    SK_RETURN_IF_ERROR(TaskReader(checkpoint, task, buffer, caster).Run());
+    Copier copier(caster);
+    SK_RETURN_IF_ERROR(TaskReader(checkpoint, task, buffer, copier).Run());
+    SK_RETURN_IF_ERROR(copier.Finish());
   }
   return absl::OkStatus();
 }

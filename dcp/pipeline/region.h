@@ -23,6 +23,9 @@ struct Region {
   Device* device = nullptr;
   // Whether the region lies in a Buffer, which is pinned if a GPU is involved.
   bool buffered = false;
+  // Whether the caller may free the GPU's memory while the region is read, as under a deferred
+  // save.
+  bool may_vanish = false;
 
   // Returns a region of host memory whose elements lie at `data` in row-major order.
   static Region Packed(Box box, std::byte* data, DType dtype);
@@ -33,7 +36,7 @@ struct Region {
   std::byte* At(const Dims& position) const;
   // Returns the region for `part`, a box that lies within this region's box.
   Region Part(const Box& part) const {
-    return {part, At(part.offset), dtype, strides, device, buffered};
+    return {part, At(part.offset), dtype, strides, device, buffered, may_vanish};
   }
   int64_t bytes() const { return box.Volume() * SizeOf(dtype); }
   bool operator==(const Region&) const = default;

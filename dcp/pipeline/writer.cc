@@ -7,6 +7,7 @@
 
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
+#include "shardkeep/dcp/pipeline/in_flight.h"
 
 namespace shardkeep {
 
@@ -42,10 +43,30 @@ absl::Status FileWriter::Stage(int64_t task, const Buffer& buffer) {
   return Fill(tasks_[task].file, tasks_[task].bytes, buffer.data(), Reuse::kLater);
 }
 
+absl::Status FileWriter::Fetch(int64_t task, const Buffer& buffer, Copier& copier) const {
+  copier.OverwriteGaps();
+  return source_.fetch(FragmentsOf(tasks_[task].file, tasks_[task].bytes, buffer.data()), copier);
+}
+
 absl::Status FileWriter::Write(std::span<const int64_t> tasks) {
-  return workers_.ForEach(std::ssize(tasks), fills_slowly() ? 2 : 1, [&](int64_t i) {
+  std::vector<int64_t> fetched;
+  std::ranges::copy_if(tasks, std::back_inserter(fetched), [&](int64_t task) {
+    return source_.device != nullptr && tasks_[task].staged == nullptr;
+  });
+  // With a GPU, each thread counts for its buffer, and for one in each of the prefetcher's waves.
+  const int buffers = !fetched.empty() ? 3 : source_.reads_files ? 2 : 1;
+  Prefetcher prefetcher(std::ssize(fetched), workers_.ThreadsFor(buffers), source_.device,
+                        [&](int64_t i, const Buffer& buffer, Copier& copier) {
+                          return Fetch(fetched[i], buffer, copier);
+                        });
+  return workers_.ForEach(std::ssize(tasks), buffers, [&](int64_t i) {
     const Task& task = tasks_[tasks[i]];
-    absl::Status status = Guarded([&] { return Write(task); });
+    absl::Status status = Guarded([&]() -> absl::Status {
+      const auto found = std::ranges::lower_bound(fetched, tasks[i]);
+      if (found == fetched.end() || *found != tasks[i]) return Write(task, std::nullopt);
+      SK_ASSIGN_OR_RETURN(Buffer buffer, prefetcher.Take(found - fetched.begin()));
+      return Write(task, std::move(buffer));
+    });
     if (status.ok()) workers_.Advance(task.bytes.size());
     const std::scoped_lock lock(failure_mutex_);
     failure_.Update(status);
@@ -83,19 +104,29 @@ absl::StatusOr<WriteFile*> FileWriter::FileOf(size_t f) {
   return progress.file->get();
 }
 
-// Puts `bytes` of a file at `out`, with zeros between the records.
-absl::Status FileWriter::Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const {
+std::vector<Fragment> FileWriter::FragmentsOf(size_t file, Range bytes, std::byte* out) const {
+  const std::span<const Record> records = files_[file]->RecordsIn(bytes);
   std::vector<Fragment> fragments;
-  int64_t filled = bytes.start;
-  for (const Record& record : files_[file]->RecordsIn(bytes)) {
+  fragments.reserve(records.size());
+  for (const Record& record : records) {
     if (record.size == 0) continue;
     const int64_t start = std::max(record.offset, bytes.start);
-    std::memset(out + (filled - bytes.start), 0, start - filled);
-    filled = std::min(record.offset + record.size, bytes.stop);
+    const int64_t stop = std::min(record.offset + record.size, bytes.stop);
     fragments.push_back(
-        {&record, {start - record.offset, filled - record.offset}, out + (start - bytes.start)});
+        {&record, {start - record.offset, stop - record.offset}, out + (start - bytes.start)});
   }
-  std::memset(out + (filled - bytes.start), 0, bytes.stop - filled);
+  return fragments;
+}
+
+// Puts `bytes` of a file at `out`, with zeros between the records.
+absl::Status FileWriter::Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const {
+  const std::vector<Fragment> fragments = FragmentsOf(file, bytes, out);
+  std::byte* filled = out;
+  for (const Fragment& fragment : fragments) {
+    std::memset(filled, 0, fragment.out - filled);
+    filled = fragment.out + fragment.bytes.size();
+  }
+  std::memset(filled, 0, out + bytes.size() - filled);
   return source_.fill(fragments, reuse);
 }
 
@@ -120,16 +151,14 @@ void FileWriter::PassTurn(const Task& task) {
   progress.advanced.notify_all();
 }
 
-absl::Status FileWriter::WriteWhole(const Task& task, WriteFile& file) {
+absl::Status FileWriter::WriteWhole(const Task& task, std::optional<Buffer> buffer,
+                                    WriteFile& file) {
   OutputFile& output = *files_[task.file];
   Progress& progress = progress_[task.file];
-  std::optional<Buffer> buffer;
-  if (task.staged == nullptr) {
-    SK_ASSIGN_OR_RETURN(buffer, Buffer::For(source_.device));
-  }
+  if (task.staged == nullptr && !buffer) buffer.emplace();
   std::byte* const data = buffer ? buffer->data() : task.staged;
   const auto at = [&](int64_t offset) { return data + (offset - task.bytes.start); };
-  const int64_t step = fills_slowly() ? kBufferSize : kWindowSize;
+  const int64_t step = source_.reads_files ? kBufferSize : kWindowSize;
   for (int64_t start = task.bytes.start; start < task.bytes.stop; start += step) {
     const int64_t stop = std::min(start + step, task.bytes.stop);
     if (buffer) SK_RETURN_IF_ERROR(Fill(task.file, {start, stop}, at(start), Reuse::kSoon));
@@ -161,13 +190,14 @@ absl::Status FileWriter::WriteByWindow(const Task& task, WriteFile& file) {
   return absl::OkStatus();
 }
 
-absl::Status FileWriter::Write(const Task& task) {
+absl::Status FileWriter::Write(const Task& task, std::optional<Buffer> fetched) {
   SK_ASSIGN_OR_RETURN(WriteFile* const file, FileOf(task.file));
   OutputFile& output = *files_[task.file];
   Progress& progress = progress_[task.file];
-  const bool by_window =
-      file->IsInMemory() && task.staged == nullptr && !fills_slowly() && !output.frames_in_order();
-  SK_RETURN_IF_ERROR(by_window ? WriteByWindow(task, *file) : WriteWhole(task, *file));
+  const bool by_window = file->IsInMemory() && task.staged == nullptr && !fetched &&
+                         !source_.reads_files && !output.frames_in_order();
+  SK_RETURN_IF_ERROR(by_window ? WriteByWindow(task, *file)
+                               : WriteWhole(task, std::move(fetched), *file));
   if (--progress.tasks_left > 0) return absl::OkStatus();
 
   const std::string trailer = output.Trailer();

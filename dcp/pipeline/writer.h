@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,6 +18,8 @@
 #include "shardkeep/storage/output_file.h"
 
 namespace shardkeep {
+
+class Copier;
 
 // A range of a record's bytes, always whole elements, and where to put them. `bytes` counts from
 // the start of the record.
@@ -33,9 +36,11 @@ struct RecordSource {
   // Whether `fill` reads files. If so, `fill` uses a buffer of its own, and is asked for a whole
   // buffer at a time instead of a window.
   bool reads_files = false;
-  // A GPU that `fill` copies from, or null. With a GPU, `fill` is asked for a whole buffer at a
-  // time, in pinned memory.
+  // A GPU that some records lie on, or null. `fill` leaves the fragments of such records alone, and
+  // `fetch` starts their copies, on `copier`. The copies end before `fill` is called, and may
+  // overwrite the bytes between them. The fragments are those of one pinned buffer, in order.
   Device* device = nullptr;
+  std::function<absl::Status(std::span<const Fragment>, Copier& copier)> fetch;
 };
 
 struct WrittenFile {
@@ -67,13 +72,16 @@ class FileWriter {
   // in order counts as one part.
   bool Continues(int64_t task) const;
 
-  // Copies a task's bytes into `buffer`, from where they will be written, so `buffer` must stay
-  // alive until then. The source is not asked for them again. May be called for several tasks at
-  // once.
+  // For a source with a GPU: starts the copies of a task's bytes from GPUs into `buffer`. They must
+  // have ended when Stage is called.
+  absl::Status Fetch(int64_t task, const Buffer& buffer, Copier& copier) const;
+  // Copies a task's other bytes into `buffer`, from where they will be written, so `buffer` must
+  // stay alive until then. The source is not asked for them again. May be called for several tasks
+  // at once.
   absl::Status Stage(int64_t task, const Buffer& buffer);
 
-  // Writes `tasks` on the worker threads, and waits for them. A file is finished and synced with
-  // its last task.
+  // Writes `tasks`, which are in increasing order, on the worker threads, and waits for them. A
+  // file is finished and synced with its last task.
   absl::Status Write(std::span<const int64_t> tasks);
   absl::Status WriteAll();
 
@@ -101,16 +109,17 @@ class FileWriter {
     std::byte* staged = nullptr;
   };
 
-  bool fills_slowly() const { return source_.reads_files || source_.device != nullptr; }
-
   // Returns file number `f`, creating it on the first call.
   absl::StatusOr<WriteFile*> FileOf(size_t f);
+  // Returns the fragments in `bytes` of a file, for the memory at `out`.
+  std::vector<Fragment> FragmentsOf(size_t file, Range bytes, std::byte* out) const;
   absl::Status Fill(size_t file, Range bytes, std::byte* out, Reuse reuse) const;
   absl::Status AwaitTurn(const Task& task);
   void PassTurn(const Task& task);
-  absl::Status WriteWhole(const Task& task, WriteFile& file);
+  // `buffer` is empty, or has the task's bytes from GPUs.
+  absl::Status WriteWhole(const Task& task, std::optional<Buffer> buffer, WriteFile& file);
   absl::Status WriteByWindow(const Task& task, WriteFile& file);
-  absl::Status Write(const Task& task);
+  absl::Status Write(const Task& task, std::optional<Buffer> fetched);
 
   Location folder_;
   std::string predecessor_;

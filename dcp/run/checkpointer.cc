@@ -107,6 +107,9 @@ class Checkpointer::Impl {
       if (options_.deferred && !options_.background) {
         return absl::InvalidArgumentError("`deferred` needs `background`");
       }
+      if (options_.device_memory && !options_.background) {
+        return absl::InvalidArgumentError("`device_memory` needs `background`");
+      }
       SK_RETURN_IF_ERROR(CheckAssets(options_.assets));
       if (options_.export_every.value_or(1) < 1) {
         return absl::InvalidArgumentError("`export_every` must be positive");
@@ -147,6 +150,7 @@ class Checkpointer::Impl {
                             " at step ", result.step, " from ", Quoted(result.path), ": ",
                             Describe(result.report.timing)));
       log_.Trace(options_.comm, absl::StrCat("load step ", result.step), result.report.timing);
+      if (options_.background) PrepareSnapshot(*options_.comm, options_.snapshot_memory);
     }
     Notify("on_load_end", options_.callbacks.on_load_end, result);
     return result;
@@ -167,6 +171,7 @@ class Checkpointer::Impl {
                                          .max_file_size = options_.max_file_size,
                                          .deferred = options_.deferred,
                                          .snapshot_memory = options_.snapshot_memory,
+                                         .device_memory = options_.device_memory,
                                          .comm = options_.comm,
                                          .run = log_.run()},
                                         InRun(lineage_, *spelling_, label, pinned), &unsettled_));

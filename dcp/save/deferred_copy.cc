@@ -43,49 +43,141 @@ absl::StatusOr<absl::flat_hash_set<const std::byte*>> FindStepped(
   return stepped;
 }
 
-}  // namespace
+// Runs `work`, on a thread of its own if it may use a GPU, as only Shardkeep's own threads may.
+absl::Status AwayFromCaller(bool uses_gpu, absl::FunctionRef<absl::Status()> work) {
+  return uses_gpu ? std::async(std::launch::async, work).get() : work();
+}
 
-absl::StatusOr<DeferredCopy> DeferredCopy::Make(CapturedState& captured) {
-  const std::vector<FlatState*> states = captured.FlatStates();
-  SK_ASSIGN_OR_RETURN(const auto stepped, FindStepped(states));
-  DeferredCopy deferred_copy;
-  deferred_copy.complete_ = !captured.HasLentBytes();
-  std::vector<Leaf*> others;
+// Takes the snapshot of the leaves on GPUs. Those that an optimizer steps come last, since they can
+// be read later if there is no room for them.
+absl::Status TakeSnapshot(const std::vector<FlatState*>& states,
+                          const absl::flat_hash_set<const std::byte*>& stepped, int64_t limit,
+                          DeviceSnapshot& snapshot) {
+  std::vector<Leaf*> leaves;
   for (FlatState* flat : states) {
     for (Leaf& leaf : flat->leaves) {
-      if (leaf.regions.empty()) continue;
+      if (!leaf.regions.empty() && leaf.view.device != nullptr && leaf.tied_to < 0)
+        leaves.push_back(&leaf);
+    }
+  }
+  if (leaves.empty()) return absl::OkStatus();
+  std::ranges::stable_partition(leaves,
+                                [&](Leaf* leaf) { return !stepped.contains(leaf->view.data); });
+  SK_RETURN_IF_ERROR(AwayFromCaller(true, [&] { return snapshot.Take(leaves, limit); }));
+  for (FlatState* flat : states) {
+    for (Leaf& leaf : flat->leaves) {
+      if (leaf.tied_to < 0 || !flat->leaves[leaf.tied_to].steady) continue;
+      leaf.regions = flat->leaves[leaf.tied_to].regions;
+      leaf.steady = true;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChangedError(const Path* inside, const Leaf& leaf) {
+  return absl::FailedPreconditionError(
+      Quoted(Under(inside, leaf.path)) +
+      " changed during a deferred save. Call WaitStaged (wait_staged in Python) first");
+}
+
+}  // namespace
+
+absl::StatusOr<DeferredCopy> DeferredCopy::Make(CapturedState& captured, const SaveOptions& options,
+                                                DeviceSnapshot& snapshot) {
+  const std::vector<FlatState*> states = captured.FlatStates();
+  absl::flat_hash_set<const std::byte*> stepped;
+  if (options.deferred) {
+    SK_ASSIGN_OR_RETURN(stepped, FindStepped(states));
+  }
+  if (options.device_memory) {
+    SK_RETURN_IF_ERROR(TakeSnapshot(states, stepped, *options.device_memory, snapshot));
+  }
+
+  DeferredCopy made;
+  made.complete_ = !captured.HasLentBytes();
+  std::vector<Leaf*> others;
+  bool uses_gpu = false;
+  for (FlatState* flat : states) {
+    for (Leaf& leaf : flat->leaves) {
+      if (leaf.regions.empty() || leaf.steady) continue;
+      uses_gpu |= leaf.view.device != nullptr;
       std::unique_ptr<Watch> watch = stepped.contains(leaf.view.data) && leaf.further.empty()
                                          ? leaf.array->StartWatch()
                                          : nullptr;
       leaf.steady = watch != nullptr;
       if (leaf.steady) {
-        deferred_copy.watched_.push_back({&leaf, flat->inside, std::move(watch), SampleOf(leaf)});
+        made.watched_.push_back({&leaf, flat->inside, std::move(watch), SampleOf(leaf)});
       } else {
         others.push_back(&leaf);
       }
     }
   }
-  if (others.empty()) return deferred_copy;
-  // Only Shardkeep's own threads may copy from a GPU, so such a copy runs on a thread of its own.
-  const auto where = captured.device() == nullptr ? std::launch::deferred : std::launch::async;
-  const auto copy = [&] {
-    return deferred_copy.CopySmallest(std::move(others), captured.device());
-  };
-  SK_RETURN_IF_ERROR(std::async(where, copy).get());
-  return deferred_copy;
+  SK_RETURN_IF_ERROR(AwayFromCaller(uses_gpu, [&]() -> absl::Status {
+    SK_RETURN_IF_ERROR(made.CopySmallest(std::move(others)));
+    auto hasher = std::make_unique<RegionHasher>();
+    SK_RETURN_IF_ERROR(made.HashWatched(*hasher));
+    made.before_ = std::move(hasher);
+    return absl::OkStatus();
+  }));
+  // From now on the trainer runs beside the save, and may free a tensor.
+  for (const Watched& one : made.watched_) {
+    for (Region& region : one.leaf->regions) region.may_vanish = region.device != nullptr;
+  }
+  for (const FlatState* flat : states) {
+    for (const auto& [device, stream] : flat->streams) SK_RETURN_IF_ERROR(device->Lead(stream));
+  }
+  return made;
 }
 
-absl::Status DeferredCopy::CopySmallest(std::vector<Leaf*> leaves, Device* device) {
+absl::Status DeferredCopy::HashWatched(RegionHasher& hasher) const {
+  for (const Watched& one : watched_) {
+    for (const Region& region : one.leaf->regions) {
+      if (region.device != nullptr) SK_RETURN_IF_ERROR(hasher.Add(region));
+    }
+  }
+  return hasher.Flush();
+}
+
+absl::Status DeferredCopy::CheckOnGpus() {
+  if (before_ == nullptr) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const std::vector<uint64_t> before,
+                      std::exchange(before_, nullptr)->Finish());
+  RegionHasher hasher;
+  SK_RETURN_IF_ERROR(HashWatched(hasher));
+  SK_ASSIGN_OR_RETURN(const std::vector<uint64_t> after, hasher.Finish());
+  size_t next = 0;
+  for (const Watched& one : watched_) {
+    for (const Region& region : one.leaf->regions) {
+      if (region.device == nullptr) continue;
+      if (before[next] != after[next]) return ChangedError(one.inside, *one.leaf);
+      ++next;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DeferredCopy::CopySmallest(std::vector<Leaf*> leaves) {
+  if (leaves.empty()) return absl::OkStatus();
+  Device* const device = std::ranges::max(leaves, {}, [](const Leaf* leaf) {
+                           return leaf->view.device != nullptr;
+                         })->view.device;
   SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(device));
   std::byte* const start = copies_.emplace(std::move(buffer)).data();
   std::ranges::sort(leaves, {}, [](const Leaf* leaf) { return RoomFor(*leaf); });
+  size_t count = 0;
+  for (int64_t room = kBufferSize; count < leaves.size() && RoomFor(*leaves[count]) <= room;
+       ++count) {
+    room -= RoomFor(*leaves[count]);
+  }
+  complete_ &= count == leaves.size();
+  leaves.resize(count);
+  // With the GPUs' tensors last, only padding lies between their copies.
+  std::ranges::stable_partition(leaves,
+                                [](const Leaf* leaf) { return leaf->view.device == nullptr; });
   Copier copier;
+  copier.OverwriteGaps();
   int64_t used = 0;
   for (Leaf* leaf : leaves) {
-    if (used + RoomFor(*leaf) > kBufferSize) {
-      complete_ = false;
-      break;
-    }
     for (Region& region : leaf->regions) {
       const Region copy = Region::InBuffer(region.box, start + used, region.dtype);
       SK_RETURN_IF_ERROR(copier.Copy(region.box, region, copy));
@@ -116,9 +208,7 @@ absl::Status DeferredCopy::Check() const {
     changed = std::ranges::find_if(watched_, [](const auto& one) { return one.watch->Changed(); });
   }
   if (changed == watched_.end()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      Quoted(Under(changed->inside, changed->leaf->path)) +
-      " changed during a deferred save. Call WaitStaged (wait_staged in Python) first");
+  return ChangedError(changed->inside, *changed->leaf);
 }
 
 }  // namespace shardkeep

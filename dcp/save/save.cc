@@ -54,6 +54,9 @@ absl::StatusOr<SaveCall> SaveCall::Begin(SaveOptions options,
   if (call.options.snapshot_memory.value_or(0) < 0) {
     call.local_error = absl::InvalidArgumentError("`snapshot_memory` must not be negative");
   }
+  if (call.options.device_memory.value_or(0) < 0) {
+    call.local_error = absl::InvalidArgumentError("`device_memory` must not be negative");
+  }
   return call;
 }
 
@@ -106,9 +109,9 @@ absl::StatusOr<SaveReport> Save(const State& state, const Location& location,
                                 const SaveOptions& options) {
   return GuardedOr<SaveReport>([&]() -> absl::StatusOr<SaveReport> {
     SK_ASSIGN_OR_RETURN(SaveCall call, SaveCall::Begin(options, location));
-    if (options.deferred || options.snapshot_memory) {
-      call.local_error =
-          absl::InvalidArgumentError("`deferred` and `snapshot_memory` are for SaveAsync");
+    if (options.deferred || options.snapshot_memory || options.device_memory) {
+      call.local_error = absl::InvalidArgumentError(
+          "`deferred`, `snapshot_memory` and `device_memory` are for SaveAsync");
     }
     return SaveNow(std::move(call), state);
   });

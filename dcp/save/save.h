@@ -59,9 +59,12 @@ using Epilogue = std::function<absl::Status(const std::shared_ptr<Communicator>&
 absl::StatusOr<std::shared_ptr<PendingSave>> SaveInBackground(SaveCall call, State state,
                                                               Epilogue epilogue = nullptr);
 
-// Waits for the communicator's background save, and frees the SnapshotMemory that is kept for the
-// next one.
+// Waits for the communicator's background save, and frees what is kept for later calls: the
+// SnapshotMemory, pinned and GPU memory, and Shardkeep's own NCCL communicator.
 absl::Status FreeSnapshot(Communicator& comm);
+// Gets the SnapshotMemory ready, behind the caller's work, for a save of the state that the
+// communicator has last loaded. `limit` is the option `snapshot_memory`.
+void PrepareSnapshot(Communicator& comm, std::optional<int64_t> limit);
 
 // A save that the ranks have agreed on, and that has not touched the destination yet.
 struct PlannedSave {

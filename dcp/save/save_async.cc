@@ -1,7 +1,6 @@
 // Implements background saves: SaveAsync and FinishSaves of dcp/async.h, and SaveInBackground,
 // which the Checkpointer calls too. The caller's thread captures the state. One operation on a
 // thread of its own does all the rest, and lets the call return as early as it can.
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
@@ -16,13 +15,11 @@
 
 namespace shardkeep {
 
-// What one background save leaves in the Session for the next: a communicator of sockets, and the
-// staging buffers.
+// The communicator of sockets that one background save leaves in the Session for the next.
 struct Background {
   std::shared_ptr<Communicator> comm;
-  SnapshotMemory memory;
-  // The process that made this object. A forked child must make its own, since it has neither the
-  // memory nor any right to the sockets.
+  // The process that made this object. A forked child must make its own, since it has no right to
+  // the sockets.
   pid_t process = ::getpid();
 };
 
@@ -30,8 +27,10 @@ namespace {
 
 using Stage = PendingSave::Stage;
 
-// How much the save's thread lowers its priority once the call may return.
-constexpr int kNiceness = 10;
+// Returns whether the call may return before the ranks have planned the save.
+bool ReturnsEarly(const SaveOptions& options) {
+  return options.deferred || options.device_memory.has_value();
+}
 
 // Keeps the caller's tensors alive for as long as they are needed.
 struct HeldState {
@@ -40,12 +39,12 @@ struct HeldState {
   std::optional<DeferredCopy> deferred;
 };
 
-absl::Status Capture(const SaveOptions& options, HeldState& held) {
+absl::Status Capture(const SaveOptions& options, SnapshotMemory& memory, HeldState& held) {
   SK_ASSIGN_OR_RETURN(CapturedState captured,
                       CapturedState::Take(held.state, options.comm->rank(), options.comm->size()));
   CapturedState& kept = held.captured.emplace(std::move(captured));
-  if (options.deferred) {
-    SK_ASSIGN_OR_RETURN(held.deferred, DeferredCopy::Make(kept));
+  if (ReturnsEarly(options)) {
+    SK_ASSIGN_OR_RETURN(held.deferred, DeferredCopy::Make(kept, options, memory.on_gpus()));
   }
   return absl::OkStatus();
 }
@@ -68,10 +67,12 @@ absl::StatusOr<std::shared_ptr<Background>> BackgroundOf(const SaveOptions& opti
 class BackgroundSave {
  public:
   BackgroundSave(SaveCall call, std::shared_ptr<HeldState> held,
-                 std::shared_ptr<Background> background, PendingSave& pending, Epilogue epilogue)
+                 std::shared_ptr<Background> background, std::shared_ptr<SnapshotMemory> memory,
+                 PendingSave& pending, Epilogue epilogue)
       : call_(std::move(call)),
         held_(std::move(held)),
         background_(std::move(background)),
+        memory_(std::move(memory)),
         pending_(pending),
         epilogue_(std::move(epilogue)) {}
 
@@ -83,8 +84,9 @@ class BackgroundSave {
     const absl::Status status =
         Operation::Run(background_->comm, call_.options.run,
                        [&](Operation& operation) { return Save(operation); });
+    if (held_ != nullptr && held_->deferred) held_->deferred->DropHashes();
     call_.timeline.Finish(report_.timing);
-    PendingSave::Ending ending{report_, !status.ok() && !planned_ && !call_.options.deferred};
+    PendingSave::Ending ending{report_, !status.ok() && !planned_ && !ReturnsEarly(call_.options)};
     if (!status.ok()) ending.result = status;
     if (!ending.told) Reach(Stage::kStaged);
     if (!status.ok() && !ending.told && background_->comm->rank() == 0) {
@@ -101,23 +103,31 @@ class BackgroundSave {
   void Reach(Stage stage) {
     call_.timeline.Unblock();
     pending_.Reach(stage);
-    if (!std::exchange(yielded_, true)) {
-      // Lower the priority, so that training comes first. On Linux, setpriority affects only this
-      // thread and the threads that it starts.
-      ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kNiceness);
-    }
+    if (!std::exchange(yielded_, true)) YieldToTraining();
     if (stage == Stage::kStaged) held_ = nullptr;
+  }
+
+  // Lets go of the caller's tensors, which have all been copied.
+  absl::Status EndStaging(Operation& operation) {
+    if (held_ == nullptr) return absl::OkStatus();
+    if (DeferredCopy* deferred = held_->deferred ? &*held_->deferred : nullptr) {
+      SK_RETURN_IF_ERROR(operation.Work([&] { return deferred->CheckOnGpus(); }));
+    }
+    Reach(Stage::kStaged);
+    return absl::OkStatus();
   }
 
   absl::Status Save(Operation& operation) {
     SK_RETURN_IF_ERROR(call_.local_error);
     const std::optional<CapturedState>& captured = held_->captured;
     if (!captured) return absl::InternalError("the state was not captured");
-    const bool deferred = call_.options.deferred;
+    const bool deferred = ReturnsEarly(call_.options);
     SK_ASSIGN_OR_RETURN(
         PlannedSave planned,
-        PlannedSave::Make(operation, deferred ? "a deferred SaveAsync" : "SaveAsync", call_,
-                          *captured, report_));
+        PlannedSave::Make(
+            operation,
+            deferred ? "a SaveAsync that is deferred, or has `device_memory`" : "SaveAsync", call_,
+            *captured, report_));
     planned_ = true;
 
     call_.timeline.Enter("stage");
@@ -127,7 +137,7 @@ class BackgroundSave {
       return !deferred || !output.steady[&record - output.records.data()];
     };
     Staging staging(writer, is_urgent, call_.options.snapshot_memory, output.source.device,
-                    background_->memory);
+                    *memory_);
     const Staging::Group& first = staging.urgent();
     const Staging::Group& second = staging.deferred();
     const auto copy = [&](const Staging::Group& group) {
@@ -137,7 +147,7 @@ class BackgroundSave {
     SK_RETURN_IF_ERROR(copy(first));
     if (first.excess.empty() && deferred) Reach(Stage::kReleased);
     SK_RETURN_IF_ERROR(copy(second));
-    if (first.excess.empty() && second.excess.empty()) Reach(Stage::kStaged);
+    if (first.excess.empty() && second.excess.empty()) SK_RETURN_IF_ERROR(EndStaging(operation));
 
     call_.timeline.Enter("write");
     const auto write = [&](const std::vector<int64_t>& tasks) {
@@ -148,7 +158,7 @@ class BackgroundSave {
       SK_RETURN_IF_ERROR(write(first.excess));
       Reach(Stage::kReleased);
       SK_RETURN_IF_ERROR(write(second.excess));
-      Reach(Stage::kStaged);
+      SK_RETURN_IF_ERROR(EndStaging(operation));
       SK_RETURN_IF_ERROR(write(staging.Held()));
       call_.timeline.Enter("commit");
       // Check for changed tensors as late as possible, unless WaitStaged has checked already: a
@@ -161,6 +171,7 @@ class BackgroundSave {
   SaveCall call_;
   std::shared_ptr<HeldState> held_;
   std::shared_ptr<Background> background_;
+  std::shared_ptr<SnapshotMemory> memory_;
   PendingSave& pending_;
   Epilogue epilogue_;
   SaveReport report_;
@@ -180,9 +191,10 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveInBackground(SaveCall call, Sta
     if (epilogue) epilogue(call.options.comm, background.status()).IgnoreError();
     return background.status();
   }
+  std::shared_ptr<SnapshotMemory> memory = SnapshotMemory::Of(*call.options.comm);
   auto held = std::make_shared<HeldState>(HeldState{std::move(state)});
   if (call.local_error.ok())
-    call.local_error = Guarded([&] { return Capture(call.options, *held); });
+    call.local_error = Guarded([&] { return Capture(call.options, *memory, *held); });
 
   std::function<absl::Status()> check;
   const DeferredCopy* deferred = held->deferred ? &*held->deferred : nullptr;
@@ -190,14 +202,14 @@ absl::StatusOr<std::shared_ptr<PendingSave>> SaveInBackground(SaveCall call, Sta
   auto pending = std::make_shared<PendingSave>(std::move(check));
   if (deferred != nullptr && deferred->complete()) {
     call.timeline.Unblock();
-    pending->Reach(Stage::kReleased);
+    pending->Reach(deferred->reads_caller() ? Stage::kReleased : Stage::kStaged);
   }
   // The communicator's session holds the save, so the save must not hold the communicator.
   const std::shared_ptr<Communicator> comm = std::move(call.options.comm);
   SharedSlot<PendingSave>& slot = *call.slot;
   pending->Start([save = std::make_shared<BackgroundSave>(
-                      std::move(call), std::move(held), *std::move(background), *pending,
-                      std::move(epilogue))] { return save->Run(); });
+                      std::move(call), std::move(held), *std::move(background), std::move(memory),
+                      *pending, std::move(epilogue))] { return save->Run(); });
   comm->session().last_save.Set(pending);
   slot.Set(pending);
   if (!pending->Await(Stage::kReleased).ok()) {
@@ -221,8 +233,19 @@ absl::StatusOr<SaveHandle> SaveAsync(const State& state, const Location& locatio
 
 absl::Status FreeSnapshot(Communicator& comm) {
   SK_RETURN_IF_ERROR(AwaitLastSave(comm));
-  if (const auto background = comm.session().background.Get()) background->memory = {};
-  return absl::OkStatus();
+  if (!comm.session().busy.exchange(true)) {
+    comm.session().transfers = 0;
+    comm.session().ReleaseIdleTransport();
+    comm.session().busy = false;
+  }
+  return SnapshotMemory::Of(comm)->Free();
+}
+
+void PrepareSnapshot(Communicator& comm, std::optional<int64_t> limit) {
+  const Session& session = comm.session();
+  const int64_t most = limit.value_or(INT64_MAX) / kBufferSize * kBufferSize;
+  SnapshotMemory::Of(comm)->Prepare(std::clamp<int64_t>(most, 0, session.loaded_share),
+                                    session.loaded_device);
 }
 
 absl::Status FinishSaves(std::shared_ptr<Communicator> comm) {

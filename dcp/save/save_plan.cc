@@ -4,6 +4,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/state/fingerprints.h"
 #include "shardkeep/planner/path_tree.h"
 #include "shardkeep/proto/calls.pb.h"
 
@@ -33,7 +34,9 @@ class Negotiation {
                         plan_->description.particulars == description.particulars;
     // The ranks' ids are equal if the greatest is also the least, which the greatest `-id` gives.
     const int64_t id = usable ? static_cast<int64_t>(plan_->id) : 0;
-    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> greatest, operation_.Greatest({id, -id}));
+    SK_ASSIGN_OR_RETURN(const std::vector<int64_t> greatest,
+                        operation_.Greatest({id, -id, captured_.device() != nullptr ? 1 : 0}));
+    with_gpus_ = greatest.at(2) != 0;
     if (usable && greatest.at(0) == -greatest.at(1)) return absl::OkStatus();
 
     plan_ = std::make_shared<SavePlan>();
@@ -70,14 +73,11 @@ class Negotiation {
   absl::StatusOr<proto::Fingerprints> HashContested() {
     std::vector<int64_t> held = plan_->contested;
     std::erase_if(held, [&](int64_t entry) { return plan_->leaf_of_entry[entry] < 0; });
-    std::vector<Fingerprints::mapped_type> prints(held.size());
-    SK_RETURN_IF_ERROR(operation_.Work([&] {
-      return operation_.workers().ForEach(
-          std::ssize(held), captured_.device() == nullptr ? 0 : 2, [&](int64_t i) -> absl::Status {
-            SK_ASSIGN_OR_RETURN(prints[i],
-                                captured_.Fingerprint(plan_->leaf_of_entry[held[i]], rules_.check));
-            return absl::OkStatus();
-          });
+    std::vector<int> leaves;
+    leaves.reserve(held.size());
+    for (const int64_t entry : held) leaves.push_back(plan_->leaf_of_entry[entry]);
+    SK_ASSIGN_OR_RETURN(const auto prints, operation_.WorkWithResult([&] {
+      return FingerprintsOf(captured_, leaves, rules_.check, with_gpus_, operation_.workers());
     }));
     proto::Fingerprints message;
     for (size_t i = 0; i < held.size(); ++i) {
@@ -123,6 +123,8 @@ class Negotiation {
   const CapturedState& captured_;
   const ReplicaRules& rules_;
   std::shared_ptr<SavePlan>& plan_;
+  // Whether any rank has a tensor on a GPU.
+  bool with_gpus_ = false;
 };
 
 }  // namespace

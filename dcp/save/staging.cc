@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardkeep/base/status.h"
+#include "shardkeep/dcp/pipeline/in_flight.h"
 
 namespace shardkeep {
 
@@ -20,10 +21,7 @@ Staging::Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_u
     } while (by_parts && task < writer.tasks() && writer.Continues(task));
     for (int64_t i = first; i < task; ++i) (urgent ? urgent_ : deferred_).excess.push_back(i);
   }
-  if (std::exchange(memory.pinned, device != nullptr) != (device != nullptr)) {
-    memory.buffers.clear();
-  }
-  memory.buffers.resize(left);
+  memory.Resize(left, device);
   // The tasks without a buffer are written first. Giving the buffers to the last tasks therefore
   // makes the files fill from the front.
   for (Group* group : {&urgent_, &deferred_}) {
@@ -41,12 +39,22 @@ std::vector<int64_t> Staging::Held() const {
 }
 
 absl::Status Staging::Copy(const Group& group, Workers& workers) {
-  const size_t first = &group == &urgent_ ? 0 : urgent_.held.size();
-  return workers.ForEach(std::ssize(group.held), 1, [&](int64_t i) -> absl::Status {
-    std::optional<Buffer>& slot = memory_.buffers[first + i];
-    if (slot) return writer_.Stage(group.held[i], *slot);
-    SK_ASSIGN_OR_RETURN(Buffer buffer, Buffer::For(device_));
-    return writer_.Stage(group.held[i], slot.emplace(std::move(buffer)));
+  const int64_t first = &group == &urgent_ ? 0 : std::ssize(urgent_.held);
+  const int64_t count = std::ssize(group.held);
+  if (device_ != nullptr) {
+    // All copies are queued before any is waited for, so that PCIe is never idle.
+    Backlog backlog;
+    SK_RETURN_IF_ERROR(workers.ForEach(count, 1, [&](int64_t i) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(const Buffer* buffer, memory_.Get(first + i));
+      Copier copier;
+      SK_RETURN_IF_ERROR(writer_.Fetch(group.held[i], *buffer, copier));
+      return backlog.Add(copier);
+    }));
+    SK_RETURN_IF_ERROR(backlog.Finish());
+  }
+  return workers.ForEach(count, 1, [&](int64_t i) -> absl::Status {
+    SK_ASSIGN_OR_RETURN(const Buffer* buffer, memory_.Get(first + i));
+    return writer_.Stage(group.held[i], *buffer);
   });
 }
 

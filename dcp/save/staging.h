@@ -8,17 +8,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "shardkeep/dcp/pipeline/writer.h"
+#include "shardkeep/dcp/save/snapshot_memory.h"
 
 namespace shardkeep {
-
-// The staging buffers of a communicator. They are kept from one save to the next, since freshly
-// allocated memory takes several times as long to fill.
-struct SnapshotMemory {
-  // A buffer is allocated when it is first needed, and is nullopt until then.
-  std::vector<std::optional<Buffer>> buffers;
-  // Whether the buffers are pinned for a GPU.
-  bool pinned = false;
-};
 
 // Assigns buffers to the tasks of a FileWriter, and fills them. Each buffer becomes 4 MiB of a
 // shard file, and is written as it is.

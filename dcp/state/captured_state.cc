@@ -3,55 +3,11 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "shardkeep/base/bytes.h"
-#include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/copier.h"
 
 namespace shardkeep {
 namespace {
-
-constexpr int64_t kSamples = 256;
-constexpr int64_t kSampleSize = 1 << 10;
-
-// Returns a hash of a region's elements, or of samples of them. The hash covers the region's
-// position too, so that shards in a different order differ.
-absl::StatusOr<uint64_t> FingerprintOf(const Region& region, ReplicaCheck check) {
-  const int64_t size = SizeOf(region.dtype);
-  const int64_t total = region.box.Volume();
-  const bool whole = check == ReplicaCheck::kWhole || total * size <= kSamples * kSampleSize;
-  const int64_t length = (whole ? kWindowSize : kSampleSize) / size;
-  const int64_t count = whole ? CeilDiv(total, length) : kSamples;
-  const auto sample = [&](int64_t i) {
-    const int64_t spread = i + 1 == count ? total - length : (total - length) / (kSamples - 1) * i;
-    const int64_t start = whole ? i * length : spread;
-    return Range{start, std::min(total, start + length)};
-  };
-
-  // Samples that cannot be read where they are get copied, a window's worth at a time.
-  std::optional<Buffer> scratch;
-  if (region.device != nullptr || !IsPacked(region.box.shape, region.strides)) {
-    SK_ASSIGN_OR_RETURN(scratch, Buffer::For(region.device));
-  }
-  Copier copier;
-  std::string digests;
-  for (const int64_t offset : region.box.offset) AppendFixed64(offset, digests);
-  const int64_t together = whole ? 1 : kSamples;
-  for (int64_t first = 0; first < count; first += together) {
-    const auto place = [&](int64_t i) {
-      return scratch ? scratch->data() + (i - first) * length * size
-                     : region.data + sample(i).start * size;
-    };
-    for (int64_t i = first; scratch && i < first + together; ++i) {
-      SK_RETURN_IF_ERROR(copier.Pack(region, region.box, sample(i), place(i)));
-    }
-    SK_RETURN_IF_ERROR(copier.Finish());
-    for (int64_t i = first; i < first + together; ++i) {
-      AppendFixed64(Checksum(std::span(place(i), sample(i).size() * size)), digests);
-    }
-  }
-  return Checksum(digests);
-}
 
 bool IsEmptyContainer(const State& node) {
   return node.As<Map>() != nullptr || (node.items() != nullptr && node.items()->empty());
@@ -203,16 +159,6 @@ Description CapturedState::Describe() const {
   return DescribeLeaves(specs, Notes());
 }
 
-absl::StatusOr<Fingerprints::mapped_type> CapturedState::Fingerprint(int leaf,
-                                                                     ReplicaCheck check) const {
-  Fingerprints::mapped_type prints;
-  if (flat_.leaves[leaf].kind == EntryKind::kValue) prints.push_back(bytes_[leaf].Fingerprint());
-  for (const Region& region : flat_.leaves[leaf].regions) {
-    SK_ASSIGN_OR_RETURN(prints.emplace_back(), FingerprintOf(region, check));
-  }
-  return prints;
-}
-
 void CapturedState::AddParts(int entry, std::vector<Record>& records,
                              std::vector<RecordData>& data_of_records) const {
   for (int k = 0; k < std::ssize(flat_.leaves); ++k) {
@@ -262,24 +208,33 @@ std::unique_ptr<CapturedState::Output> CapturedState::Prepare(
 
   for (const RecordData& record_data : data_of_records)
     output->steady.push_back(record_data.steady);
-  output->source.device = device();
-  output->source.fill = [first = records.data(), data_of_records = std::move(data_of_records)](
-                            std::span<const Fragment> fragments, Reuse reuse) {
-    Copier copier;
+  // Copies the fragments that lie on GPUs if there is a `copier`, and otherwise the others.
+  const auto copy = [first = records.data(), data = std::make_shared<const std::vector<RecordData>>(
+                                                 std::move(data_of_records))](
+                        std::span<const Fragment> fragments, Copier* copier, Reuse reuse) {
     for (const auto& [record, bytes, out] : fragments) {
-      const auto& [region, encoded, steady] = data_of_records[record - first];
+      const auto& [region, encoded, steady] = (*data)[record - first];
+      if ((region != nullptr && region->device != nullptr) != (copier != nullptr)) continue;
       if (region == nullptr) {
         encoded->CopyTo(bytes, out);
         continue;
       }
-      // The trainer runs beside a deferred copy, and may free the tensor.
-      if (steady && region->device != nullptr) copier.StopBatching();
       const int64_t size = SizeOf(region->dtype);
-      SK_RETURN_IF_ERROR(copier.Pack(*region, record->part == 0 ? record->box : region->box,
-                                     {bytes.start / size, bytes.stop / size}, out, reuse));
+      const Box& piece = record->part == 0 ? record->box : region->box;
+      const Range elements{bytes.start / size, bytes.stop / size};
+      if (copier == nullptr) {
+        Pack(*region, piece, elements, out, reuse);
+      } else {
+        SK_RETURN_IF_ERROR(copier->Pack(*region, piece, elements, out));
+      }
     }
-    return copier.Finish();
+    return absl::OkStatus();
   };
+  output->source = {
+      .fill = [=](auto fragments, Reuse reuse) { return copy(fragments, nullptr, reuse); },
+      .device = device(),
+      .fetch = [=](auto fragments,
+                   Copier& copier) { return copy(fragments, &copier, Reuse::kLater); }};
   return output;
 }
 

@@ -33,6 +33,7 @@ class CapturedState {
   // Returns the encoded value of a plain leaf or, after Take, the encoded catalog of a PerRank's
   // subtree. Copies any large Bytes of the leaf. For one thread at a time.
   const std::string& bytes(int leaf) const { return bytes_[leaf].Joined(); }
+  const EncodedValue& value(int leaf) const { return bytes_[leaf]; }
   // The subtrees of a PerRank leaf. After Take there is one, for this rank's value. After TakeFull
   // there is one for each key of PerRank::all().
   using Subtrees = std::map<int64_t, std::unique_ptr<CapturedState>>;
@@ -53,10 +54,6 @@ class CapturedState {
   std::vector<Note> Notes() const;
   // Returns a catalog in which rank 0 holds every leaf whole.
   Catalog AsWhole() const;
-
-  // Returns the hashes by which ranks compare their copies of a leaf: one for each box of a tensor,
-  // or one for a plain value.
-  absl::StatusOr<Fingerprints::mapped_type> Fingerprint(int leaf, ReplicaCheck check) const;
 
   // What a FileWriter needs: the records, and the source of their bytes. The source refers to this
   // CapturedState, which must outlive it.

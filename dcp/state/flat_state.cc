@@ -263,10 +263,9 @@ class Flattener {
 // Makes each GPU's copies wait for the caller's streams, and sets `flat.device`. Must run after
 // every object has given its state, because an object may put work on the streams.
 absl::Status FollowStreams(FlatState& flat) {
-  absl::flat_hash_set<std::pair<Device*, void*>> followed;
   for (const Leaf& leaf : flat.leaves) {
     const View& view = leaf.view;
-    if (view.device == nullptr || !followed.emplace(view.device, view.stream).second) continue;
+    if (view.device == nullptr || !flat.streams.emplace(view.device, view.stream).second) continue;
     SK_RETURN_IF_ERROR(view.device->Follow(view.stream));
     if (flat.device == nullptr) flat.device = view.device;
   }

@@ -7,6 +7,7 @@
 #include <list>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/pipeline/region.h"
@@ -85,6 +86,8 @@ struct FlatState {
   std::list<Object> objects;
   // The first GPU that a leaf is on, or null.
   Device* device = nullptr;
+  // Each GPU that a leaf is on, with the caller's stream there.
+  absl::flat_hash_set<std::pair<Device*, void*>> streams;
 };
 
 // Returns the status of a stateful object or a callback, with NotFound, DataLoss and Aborted

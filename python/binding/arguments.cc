@@ -110,6 +110,7 @@ SaveOptions Arguments::ForSave(bool in_background) {
   if (in_background) {
     Take("deferred", options.deferred);
     Take("snapshot_memory", options.snapshot_memory);
+    Take("device_memory", options.device_memory);
   }
   return options;
 }
@@ -187,6 +188,7 @@ CheckpointerOptions Arguments::ForCheckpointer() {
   Take("background", options.background);
   Take("deferred", options.deferred);
   Take("snapshot_memory", options.snapshot_memory);
+  Take("device_memory", options.device_memory);
   Take("max_file_size", options.max_file_size);
   Take("assets", options.assets);
   Take("export_every", options.export_every);

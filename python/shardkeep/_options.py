@@ -173,10 +173,14 @@ class _Background(TypedDict, total=False):
             `capturable=False` is deferred, since a CUDA graph may step any other.
         snapshot_memory (default None): The most bytes that this rank's copy of the state may take.
             The save blocks until what does not fit is written. None means no limit.
+        device_memory (default None): The most bytes that this rank's copy of the state may take on
+            its GPUs. Tensors that fit are copied within their GPU, and the call does not wait for
+            that copy. Every rank or none must give it.
     """
 
     deferred: bool
     snapshot_memory: int | None
+    device_memory: int | None
 
 
 class BackgroundOptions(_Background, SaveOptions, total=False):

@@ -1,6 +1,7 @@
 // Tests saves, loads and transfers of CUDA tensors, with threads as ranks. The same cases run on
 // real GPUs and on the stand-in (stand_in.h).
 #include <catch2/generators/catch_generators.hpp>
+#include <latch>
 
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/cuda/cuda_device.h"
@@ -117,6 +118,76 @@ TEST_CASE_METHOD(Gpus, "a background save has what the stream had made at the ca
   }));
   CHECK((Saved(root / "c", {"w"}) == NumbersOf(Counting(Rows({3 << 20}, 1), 0))));
   CHECK(Saved(root / "c", {"buffer"}) == Numbers{5, 6});
+}
+
+TEST_CASE_METHOD(Gpus, "a snapshot on the GPU has what the stream had made at the call") {
+  const int64_t room = GENERATE(0, 1 << 10, 8 << 20, 64 << 20);
+  const bool deferred = GENERATE(false, true);
+  const Sharding rows = Rows({3 << 20}, 2);
+  Job job(2);
+  RequireOk(Run(job, [&](int rank, GpuMemory& gpu) -> absl::Status {
+    const State weight = gpu.Upload(Counting(rows, rank));
+    const State small = gpu.Upload(Of({1, 2, 3, 4, 5, 6}));
+    const State state = Map{{"w", weight},
+                            {"tied", weight},
+                            {"turned", Strided(*small.As<State::Tensor>(), {3, 2}, {1, 3})},
+                            {"own", PerRank(gpu.Upload(Of({1.0 + rank})))}};
+    SK_ASSIGN_OR_RETURN(
+        const SaveHandle handle,
+        SaveAsync(state, root / "c",
+                  {.deferred = deferred, .device_memory = room, .comm = job.comm(rank)}));
+    const std::vector<std::byte> junk(8, std::byte{0x55});
+    for (const State& tensor : {weight, small}) gpu.Write(ViewOf(tensor).data, junk);
+    gpu.Read(ViewOf(weight).data, 1);
+    return handle.Result().status();
+  }));
+  for (const char* name : {"w", "tied"}) {
+    CHECK((Saved(root / "c", {name}) == NumbersOf(Counting(Rows({3 << 20}, 1), 0))));
+  }
+  CHECK(Saved(root / "c", {"turned"}) == Numbers{1, 4, 2, 5, 3, 6});
+}
+
+// GpuMemory::Write raises no version counter, and neither does the replay of a graph.
+TEST_CASE_METHOD(Gpus, "a step that nothing announces fails a deferred save, and tears none") {
+  Job job(2);
+  std::latch stepped(1);
+  CheckError(
+      Run(job,
+          [&](int rank, GpuMemory& gpu) -> absl::Status {
+            const State weight = gpu.Upload(Counting(Rows({3 << 20}, 2), rank));
+            const State state =
+                Map{{"w", weight},
+                    {"optimizer", std::make_shared<Stepped>(weight.As<DTensor>()->array(), Map())}};
+            // The first save connects the ranks. In the second, rank 0 cannot copy anything before
+            // rank 1 has joined.
+            SK_ASSIGN_OR_RETURN(const SaveHandle first,
+                                SaveAsync(Map{{"n", 1}}, root / "first", {.comm = job.comm(rank)}));
+            if (rank == 1) stepped.wait();
+            SK_ASSIGN_OR_RETURN(
+                const SaveHandle handle,
+                SaveAsync(state, root / "c", {.deferred = true, .comm = job.comm(rank)}));
+            if (rank == 0) {
+              gpu.Write(ViewOf(weight).data + 5'000'001,
+                        std::vector<std::byte>(1, std::byte{0x55}));
+              gpu.Read(ViewOf(weight).data, 1);
+              stepped.count_down();
+            }
+            return handle.Result().status();
+          }),
+      Code::kFailedPrecondition, {"'w' changed during a deferred save"});
+  CHECK(absl::IsNotFound(Read(root / "c").status()));
+}
+
+TEST_CASE_METHOD(Gpus, "a cast on the GPU that overflows names its tensor") {
+  RequireOk(
+      Save(Map{{"fine", Of({1, 2})}, {"huge", Of({1, 70'000})}, {"last", Of({3, 4})}}, root / "c")
+          .status());
+  GpuMemory gpu(0);
+  State state;
+  for (const char* name : {"fine", "huge", "last"}) state[name] = gpu.Zeros(2, DType::kFloat16);
+  CheckError(Load(state, root / "c").status(), Code::kFailedPrecondition, {"'huge'", "float16"});
+  RequireOk(Load(state, root / "c", {.drop = {"huge"}}).status());
+  CHECK(gpu.Download(state["last"]) == Numbers{3, 4});
 }
 
 TEST_CASE_METHOD(Gpus, "overrides and padding reach a GPU") {

@@ -1,6 +1,7 @@
 // The CUDA runtime's functions, as the stand-in defines them. stand_in.h describes the stand-in.
 #include <sys/mman.h>
 
+#include <cstdio>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -69,11 +70,6 @@ cudaError_t Violate(const char* rule) {
   return cudaErrorInvalidValue;
 }
 
-// Returns whether a call that waits or allocates would break another thread's capture of a graph.
-bool BreaksCapture() {
-  return World::Get().faults.capturing != nullptr && capture_mode == cudaStreamCaptureModeGlobal;
-}
-
 // Returns the allocation that contains `address`, or null, and the offset in that allocation.
 std::pair<Allocation*, size_t> Find(const void* address) {
   const auto* byte = static_cast<const std::byte*>(address);
@@ -106,7 +102,8 @@ void Serve(const std::shared_ptr<Stream>& stream) {
     const std::function<void(Lock&)> work = std::move(stream->queue.front());
     stream->queue.pop_front();
     work(lock);
-    if (++stream->done >= stream->demanded) world.changed.notify_all();
+    ++stream->done;
+    world.changed.notify_all();
   }
 }
 
@@ -133,6 +130,10 @@ std::vector<std::string> TakeViolations() {
 }
 
 int CurrentGpu() { return current_gpu; }
+
+bool BreaksCapture() {
+  return World::Get().faults.capturing != nullptr && capture_mode == cudaStreamCaptureModeGlobal;
+}
 
 std::byte* Backing(const void* address, size_t size, int gpu) {
   const auto [allocation, offset] = Find(address);
@@ -175,6 +176,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   return device >= 0 && device < kGpus ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
+cudaError_t cudaDeviceGetPCIBusId(char* pciBusId, int len, int device) {
+  std::snprintf(pciBusId, len, "FFFF:FF:0%d.0", device);
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDevice(int* device) {
   *device = current_gpu;
   return cudaSuccess;
@@ -190,7 +196,9 @@ cudaError_t cudaMalloc(void** devPtr, size_t size) {
   const Lock lock = Enter();
   if (BreaksCapture()) return Violate("a call breaks the capture of a graph");
   if (World::Get().running_nccl_kernels > 0) return Violate("an allocation may wait for NCCL");
-  if (World::Get().faults.out_of_memory) return cudaErrorMemoryAllocation;
+  const Faults& faults = World::Get().faults;
+  if (faults.out_of_memory || std::cmp_equal(size, faults.refused_size))
+    return cudaErrorMemoryAllocation;
   *devPtr = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   runtime.allocations[static_cast<std::byte*>(*devPtr)] = {
       size, current_gpu, std::vector<std::byte>(size, std::byte{0xCD})};
@@ -208,6 +216,7 @@ cudaError_t cudaFree(void* devPtr) {
   }
   for (const Mark& end : ends) end.Await(lock);
   ::munmap(devPtr, found->second.size);
+  World::Get().counts.freed_bytes += static_cast<int64_t>(found->second.size);
   runtime.allocations.erase(found);
   return cudaSuccess;
 }
@@ -220,6 +229,15 @@ cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned int flags) {
   if ((flags & cudaHostRegisterPortable) == 0) return Violate("memory is pinned for one GPU only");
   runtime.allocations[static_cast<std::byte*>(ptr)] = {size};
   World::Get().counts.pinned_bytes += static_cast<int64_t>(size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* ptr) {
+  const Lock lock = Enter();
+  if (BreaksCapture()) return Violate("a call breaks the capture of a graph");
+  const auto pinned = runtime.allocations.extract(static_cast<std::byte*>(ptr));
+  if (pinned.empty()) return Violate("memory is unpinned that is not pinned");
+  World::Get().counts.unpinned_bytes += static_cast<int64_t>(pinned.mapped().size);
   return cudaSuccess;
 }
 
@@ -269,13 +287,15 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   Lock lock = Enter();
+  ++World::Get().counts.waits;
   EndOf(stream).Await(lock);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int /*flags*/) {
   const Lock lock = Enter();
-  if (World::Get().faults.skip_stream_waits) return cudaSuccess;
+  // Nothing is ever put on the default stream.
+  if (World::Get().faults.skip_stream_waits || stream == nullptr) return cudaSuccess;
   Enqueue(stream, [mark = reinterpret_cast<Event*>(event)->mark](Lock& held) { mark.Await(held); });
   return cudaSuccess;
 }
@@ -311,6 +331,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   const auto& awaited = *reinterpret_cast<Event*>(event);
   if ((awaited.flags & cudaEventBlockingSync) == 0) return Violate("a wait would spin");
   if (awaited.gpu == World::Get().faults.broken_gpu) return cudaErrorLaunchFailure;
+  ++World::Get().counts.waits;
   if (!World::Get().faults.skip_event_waits) awaited.mark.Await(lock);
   return cudaSuccess;
 }
@@ -344,10 +365,18 @@ cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t 
   if ((kind != cudaMemcpyDefault && !fits_kind) || std::min(dpitch, spitch) < width) {
     return Violate("a copy has a wrong kind or pitch");
   }
-  ++World::Get().counts.copy_calls;
+  if (on_gpu(src) != on_gpu(dst)) {
+    ++World::Get().counts.pcie_copies;
+    World::Get().counts.pcie_bytes += static_cast<int64_t>(width * height);
+  }
   std::byte* to = Resolve(dst, (height - 1) * dpitch + width);
   const std::byte* from = Resolve(src, (height - 1) * spitch + width);
-  if (to == nullptr || from == nullptr) return Violate("a copy runs over the end of an allocation");
+  const auto fits = [&](const void* address, size_t pitch) {
+    const auto [allocation, offset] = Find(address);
+    return allocation == nullptr || offset + (height - 1) * pitch + width <= allocation->size;
+  };
+  if (!fits(dst, dpitch) || !fits(src, spitch))
+    return Violate("a copy runs over the end of an allocation");
   if (Find(dst).first == nullptr || Find(src).first == nullptr) {
     World::Get().counts.pageable_bytes += static_cast<int64_t>(width * height);
   }
@@ -362,25 +391,5 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
                             cudaStream_t stream) {
   return cudaMemcpy2DAsync(dst, count, src, count, count, 1, kind, stream);
 }
-
-cudaError_t cudaRuntimeGetVersion(int* runtimeVersion) {
-  return cudaDriverGetVersion(runtimeVersion);
-}
-
-#if CUDART_VERSION >= 13000
-// A batch promises no order, so it runs backwards.
-cudaError_t cudaMemcpyBatchAsync(void* const* dsts, const void* const* srcs, const size_t* sizes,
-                                 size_t count, cudaMemcpyAttributes* /*attrs*/,
-                                 size_t* /*attrsIdxs*/, size_t /*numAttrs*/, cudaStream_t stream) {
-  for (size_t i = count; i-- > 0;) {
-    const cudaError_t error =
-        cudaMemcpyAsync(dsts[i], srcs[i], sizes[i], cudaMemcpyDefault, stream);
-    if (error != cudaSuccess) return error;
-  }
-  const Lock lock = Enter();
-  World::Get().counts.copy_calls -= static_cast<int64_t>(count) - 1;
-  return cudaSuccess;
-}
-#endif
 
 // NOLINTEND(readability-identifier-naming)

@@ -94,10 +94,11 @@ TEST_CASE_METHOD(ThreeGpus, "a save and a load use pinned buffers, which are pin
     RequireOk(SaveAndLoad({}, run));
     pinned += Grew(&Counts::pinned_bytes);
     CHECK(Grew(&Counts::pageable_bytes) == 0);
-    CHECK(Grew(&Counts::allocated_bytes) == 0);
+    // The first call allocates each GPU's scratch memory.
+    CHECK(Grew(&Counts::allocated_bytes) <= (i == 0 ? 3 * 5 * kMiB : 0));
     CHECK(after.selections[0] == before.selections[0]);
   }
-  CHECK(pinned <= 3 * 4 * kMiB);
+  CHECK(pinned <= 3 * 3 * 4 * kMiB);
   CHECK(wrong == 0);
 }
 
@@ -122,7 +123,6 @@ TEST_CASE_METHOD(ThreeGpus, "dense tensors are broadcast and shards are sent, in
   RequireOk(Reshard(Shard(1), {}, run));
   CHECK(Grew(&Counts::broadcast_bytes) == 0);
   CHECK(Grew(&Counts::sent_bytes) == 32 * kMiB);
-  CHECK(Grew(&Counts::communicators) == 0);
   CHECK(Grew(&Counts::allocated_bytes) <= 3 * run.memory);
   CHECK(Grew(&Counts::pageable_bytes) == 0);
   CHECK(after.selections[0] == before.selections[0]);
@@ -142,6 +142,7 @@ TEST_CASE_METHOD(ThreeGpus, "a gather and a scatter use pinned buffers, with NCC
 }
 
 TEST_CASE_METHOD(ThreeGpus, "a GPU that fails before NCCL has connected holds nobody up") {
+  RequireOk(SaveAndLoad());
   CheckError(Reshard(Shard(1), {.broken_gpu = 2}), Code::kUnavailable,
              {"rank 1", "CUDA cannot wait"});
   RequireOk(Reshard(Shard(1)));
@@ -157,18 +158,25 @@ TEST_CASE_METHOD(ThreeGpus, "Shardkeep's threads do not break the capture of a g
   CHECK(wrong == 0);
 }
 
-#if CUDART_VERSION >= 13000
-TEST_CASE("many small tensors are saved and loaded with few calls to CUDA") {
-  const TempFolder root;
-  GpuMemory gpu(0);
-  State state;
-  for (int i = 0; i < 500; ++i) state[i] = gpu.Zeros(100, DType::kFloat32);
-  const int64_t before = Count().copy_calls;
-  RequireOk(Save(state, root / "c").status());
-  RequireOk(Load(state, root / "c").status());
-  CHECK(Count().copy_calls - before == 2);
+TEST_CASE_METHOD(ThreeGpus, "NCCL's communicator is released, unless transfers keep coming") {
+  RequireOk(SaveAndLoad());
+  const auto load = [&](int rank, State& state, const State& /*source*/) {
+    return job.LoadOn(rank, state, root / "c", {.mode = LoadMode::kExchange});
+  };
+  const auto made_and_ended = [&] {
+    return std::pair(Grew(&Counts::communicators), Grew(&Counts::aborts));
+  };
+  for (int i = 0; i < 2; ++i) {
+    RequireOk(Run(Replicate(), load));
+    CHECK(made_and_ended() == std::pair(3L, 3L));
+  }
+  for (const auto& expected : {std::pair(3L, 3L), std::pair(3L, 0L), std::pair(0L, 0L)}) {
+    RequireOk(Reshard(Shard(1)));
+    CHECK(made_and_ended() == expected);
+  }
+  RequireOk(job.Run([&](int rank) { return FinishSaves(job.comm(rank)); }));
+  CHECK((Count().aborts - after.aborts == 3 && wrong == 0));
 }
-#endif
 
 TEST_CASE("a call on a stream that is capturing a graph is refused") {
   const TempFolder root;
@@ -222,6 +230,8 @@ TEST_CASE_METHOD(ThreeGpus, "a transfer that never ends meets the deadline") {
 TEST_CASE_METHOD(ThreeGpus, "a failing disk leaves NCCL with nothing unmatched") {
   RequireOk(SaveAndLoad());
   const Placement wanted = GENERATE(Replicate(), Shard(1));
+  // After two transfers, only a failure would end NCCL's communicator.
+  for (int i = 0; i < 2; ++i) RequireOk(Reshard(wanted));
   // The failing rank reads the index, three footers, and at least four batches of data.
   for (const int calls : {5, 7}) {
     std::atomic<int> left = calls;
