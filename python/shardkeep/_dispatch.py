@@ -30,7 +30,7 @@ from shardkeep._models.model import Model, is_stage, module_of
 from shardkeep._models.parameters import Member, SteppedTensor
 from shardkeep._notices import warn
 from shardkeep._ranks import Ranks, ranks_of
-from shardkeep._state.adapter import Adapter
+from shardkeep._state.adapter import BLANK, Adapter
 from shardkeep._state.composites import is_sparse_or_quantized, parts_of, refill
 from shardkeep._state.context import CallContext
 from shardkeep._state.markers import ModelState, OptimizerState, PerRank, Sharded
@@ -115,6 +115,8 @@ class Call(CallContext):
             ("per_rank",): a PerRank, which the extension then passes to `open_per_rank`.
             None: a plain value, which `values` encodes.
         """
+        if value is BLANK:
+            return None
         if loads:
             self.values.meet(value)
         if is_sharded_tensor(value):

@@ -25,7 +25,8 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_dtensor(value: object) -> bool:
-    return is_instance(value, "torch.distributed.tensor", "DTensor")
+    # This is `is_instance` written out, because it is called many times for each tensor.
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local_of(value: Any) -> Any:
@@ -43,7 +44,7 @@ def is_stateful(value: object) -> bool:
 
     A mapping's `__getattr__` is not asked, because some mappings answer for any attribute.
     """
-    if isinstance(value, type) or is_config(value):
+    if type(value) is dict or isinstance(value, type) or is_config(value):
         return False
     get: Any = inspect.getattr_static if isinstance(value, Mapping) else getattr
     return all(callable(get(value, name, None)) for name in ("state_dict", "load_state_dict"))
@@ -57,7 +58,7 @@ def type_name(value: object) -> str:
 
 def dotted(*names: object) -> str:
     """Joins names with dots and skips empty ones: dotted("", "layers", 0) is "layers.0"."""
-    return ".".join(str(name) for name in names if name != "")
+    return ".".join([str(name) for name in names if name != ""])
 
 
 def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:

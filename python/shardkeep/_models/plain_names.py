@@ -25,7 +25,7 @@ def key_prefix(path: str) -> str:
 
 
 def _steps(name: str) -> tuple[str, ...]:
-    return tuple(step for step in name.split(".") if step and step not in _WRAPPED)
+    return tuple([step for step in name.split(".") if step and step not in _WRAPPED])
 
 
 def without_wrappers(name: str) -> str:

@@ -102,7 +102,7 @@ def numbered_parts(value: Any) -> dict[Any, Any] | None:
     """
     if type(value) is collections.deque:
         return dict(enumerate(value)) | {CLASS_KEY: Composite("deque", "", value.maxlen)}
-    if type(value) is dict and not all(type(key) in (str, int) for key in value):
+    if type(value) is dict and not {*map(type, value)} <= {str, int}:
         return dict(enumerate(value.values())) | {CLASS_KEY: Composite("dict", "", list(value))}
     return None
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from shardkeep._adapters.optimizer.load import OptimizerLoad
-from shardkeep._adapters.optimizer.parameter_state import capture_state, is_stock
+from shardkeep._adapters.optimizer.parameter_state import capture_state
 from shardkeep._adapters.optimizer.placements import note_layouts
 from shardkeep._adapters.optimizer.tables import (
     OptimizerTables,
@@ -90,7 +90,7 @@ class OptimizerAdapter(Adapter):
         notes = self.remarks.notes = []
         tables: dict[str, dict[str, Any]] = {}
         for optimizer in self._optimizers:
-            stock = is_stock(optimizer.inner)
+            stock = optimizer.is_stock
             for table in optimizer.tables:
                 own, entries = tables.setdefault(table, {}), optimizer.entries(table)
                 for key, stepped in optimizer.parameters(table).items():

@@ -4,13 +4,13 @@ A fresh optimizer has no state to fill, so the template is built from what the c
 `OptimizerAdapter` makes an `OptimizerLoad`, which leaves each parameter to a `ParameterLoad`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shardkeep._adapters.class_checks import check_fields, check_settings, is_same_algorithm
-from shardkeep._adapters.optimizer.parameter_state import ParameterLoad, SavedTable, is_stock
+from shardkeep._adapters.optimizer.parameter_state import ParameterLoad, SavedTable
 from shardkeep._adapters.optimizer.placements import SavedLayouts
 from shardkeep._adapters.optimizer.tables import (
     MAIN,
@@ -30,14 +30,14 @@ from shardkeep._state.adapter import BLANK, CLASS_TOPIC
 from shardkeep._state.context import CallContext
 
 
-def _is_simple(values: Iterable[Any]) -> bool:
-    return all(type(v) in SCALARS or (type(v) is tuple and _is_simple(v)) for v in values)
+def _is_simple(values: Collection[Any]) -> bool:
+    """Whether `values` are all scalars or tuples of those, which `==` can compare."""
+    others = [value for value in values if type(value) not in SCALARS]
+    return all(type(value) is tuple and SCALARS.issuperset(map(type, value)) for value in others)
 
 
 def _same_settings(first: Any, second: Any) -> bool:
     """Whether two dicts of settings are equal, comparing tensors and arrays by value."""
-    if _is_simple(first.values()) and _is_simple(second.values()) and first == second:
-        return True
 
     def comparable(settings: Any) -> dict[str, Any]:
         own = {k: local_of(v) for k, v in leaves(settings)}
@@ -49,15 +49,18 @@ def _same_settings(first: Any, second: Any) -> bool:
 def _group_settings(members: Sequence[Member], settings: Mapping[str, Any]) -> Any:
     """The saved settings for a live group. All its `members` must have been saved with the same."""
     names = [name for member in members for name in member.names if name in settings]
+    first = settings[names[0]] if names else {}
+    is_simple = _is_simple(first.values())
     for name in names[1:]:
-        if settings[name] is not settings[names[0]] and not _same_settings(
-            settings[names[0]], settings[name]
-        ):
+        own = settings[name]
+        if own is first or (is_simple and _is_simple(own.values()) and own == first):
+            continue
+        if not _same_settings(first, own):
             raise MismatchError(
                 f"{names[0]!r} and {name!r} share a group, but were saved with the settings "
-                f"{settings[names[0]]} and {settings[name]}"
+                f"{first} and {own}"
             )
-    return settings[names[0]] if names else {}
+    return first
 
 
 class OptimizerLoad:
@@ -104,7 +107,7 @@ class OptimizerLoad:
             check_settings(optimizer.optimizer, settings, left_out)
         members = (member for _, members in optimizer.groups() for member in members)
         key = next((k for m in members for k in self._keys_of(m) if table.fields.get(k)), None)
-        if key is not None and is_stock(inner):
+        if key is not None and optimizer.is_stock:
             check_fields(inner, table.fields[key], lambda f: saved.leaves_out(MAIN, key, f))
 
     def _keys_of(self, member: Member) -> Sequence[Any]:
@@ -164,7 +167,8 @@ class OptimizerLoad:
         return self._torch_layout is not None and bool(self._torch_layout.positions)
 
     def template(self, saved: core.Saved) -> Any:
-        tables = self._prepare_tables(saved)
+        with torch.inference_mode(False):
+            tables = self._prepare_tables(saved)
         # Shardkeep's own export in torch's layout keeps shared state under "shared".
         if self._torch_layout is not None and saved.has("shared"):
             ours = {i: own for i, own in enumerate(self._shared_templates(saved)) if own}

@@ -48,17 +48,8 @@ def _is_held(stepped: SteppedTensor) -> bool:
     return stepped.shard is None or stepped.shard.numel() > 0
 
 
-def is_stock(optimizer: Any) -> bool:
-    """Whether the optimizer steps with torch's own code, so that its fields are known.
-
-    LBFGS does not count, since it keeps the state of all parameters under the first.
-    """
-    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
-    return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
-
-
 def _fields_of(entry: Any) -> Fields:
-    if entry is None or isinstance(entry, Mapping):
+    if entry is None or type(entry) is dict or isinstance(entry, Mapping):
         return dict(entry or {})
     return {_ONLY_FIELD: entry}
 
@@ -114,7 +105,8 @@ class SavedTable:
 class ParameterLoad:
     """The load of one stepped tensor's entry in one table.
 
-    Making it builds `template`. After the load, `restored` gives the entry.
+    Making it builds `template`, and must happen outside inference mode. After the load, `restored`
+    gives the entry.
     """
 
     def __init__(
@@ -138,13 +130,17 @@ class ParameterLoad:
         self._call = call
         self._layouts = layouts
         self._like = stepped.parameter if stepped.shard is None else stepped.shard
-        self._is_stock = is_stock(optimizer.inner)
+        self._is_stock = optimizer.is_stock
         # An optimizer of torch casts floating state to the parameter's dtype when it is loaded, so
         # read the state in that dtype at once.
         self._casts = self._is_stock and not optimizer.sees_saved_state
         # The live fields that the load's options leave out, and that so keep their values.
-        path = (*table.root, keys[0][0])
-        self._kept = {f: v for f, v in self._live.items() if table.saved.leaves_out(*path, f)}
+        path, shown = (*table.root, keys[0][0]), table.fields.get(keys[0][0], ())
+        self._kept = {
+            f: v
+            for f, v in self._live.items()
+            if f not in shown and table.saved.leaves_out(*path, f)
+        }
         # The tensor to fill for each elementwise field.
         self._made: Fields = {}
         self._fits = True
@@ -156,8 +152,7 @@ class ParameterLoad:
                 for key in own
                 if key in table.fields
             ]
-            with torch.inference_mode(False):
-                self._prepare(found)
+            self._prepare(found)
 
     def _prepare(
         self, found: Sequence[tuple[Member, Any, Mapping[Any, core.SavedTensor | None]]]

@@ -59,8 +59,11 @@ def _is_partial_only(tensor: Any) -> bool:
 
     Each rank's term is saved as that rank's own copy.
     """
-    is_sharded = any(hasattr(p, "dim") for p in tensor.placements)
-    return not is_sharded and any(p.is_partial() for p in tensor.placements)
+    placements = tensor._spec.placements
+    for placement in placements:
+        if hasattr(placement, "dim"):
+            return False
+    return any(placement.is_partial() for placement in placements)
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
@@ -73,9 +76,16 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
-def _layout_of(tensor: Any) -> tuple[Any, ...]:
-    """What to compare of two DTensors. In torch 2.5, a strided shard equals a plain one."""
-    return tensor.shape, tensor.placements, [type(each) for each in tensor.placements]
+def _is_laid_out_like(tensor: Any, like: Any) -> bool:
+    """Whether the DTensor `tensor` has the shape and the placements of `like`."""
+    if not is_dtensor(like):
+        return False
+    own, other = tensor._spec, like._spec
+    if own is other:
+        return True
+    # In torch 2.5, a strided shard equals a plain one, so the types are compared too.
+    are_alike = own.placements == other.placements and tensor.shape == like.shape
+    return are_alike and [*map(type, own.placements)] == [*map(type, other.placements)]
 
 
 def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
@@ -83,28 +93,35 @@ def note_layouts(value: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
 
     `like` is the parameter that `value` belongs to, or None. `path` is where `value` is saved.
     """
-    if isinstance(value, torch.Generator) or (not torch.is_tensor(value) and is_stateful(value)):
+    if isinstance(value, torch.Tensor):
+        return _note_layout(value, like, path, notes)
+    if isinstance(value, torch.Generator) or is_stateful(value):
         return Unrestorable(value)
     parts = numbered_parts(value)
-    if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(parts)):
+    if parts and any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(parts)):
         value = parts
     if type(value) is dict:
         return {key: note_layouts(item, like, (*path, key), notes) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(note_layouts(v, like, (*path, i), notes) for i, v in enumerate(value))
-    local = local_of(value)
+    return value
+
+
+def _note_layout(tensor: Any, like: Any, path: Keys, notes: list[Note]) -> Any:
+    """What `note_layouts` does for one tensor."""
+    local = local_of(tensor)
     if type(local) is torch.Tensor and local.layout == torch.strided and not local.is_contiguous():
         order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
         notes.append((path, _ORDER, order))
-    if is_dtensor(value):
-        if not is_dtensor(like) or _layout_of(value) != _layout_of(like):
-            description = [list(value.device_mesh.shape), list(map(_described, value.placements))]
+    if local is not tensor:
+        if not _is_laid_out_like(tensor, like):
+            description = [list(tensor.device_mesh.shape), list(map(_described, tensor.placements))]
             notes.append((path, _TOPIC, description))
-        return value._local_tensor if _is_partial_only(value) else value
-    if isinstance(value, torch.Tensor) and is_dtensor(like) and is_reduced(value.shape, like.shape):
+        return local if _is_partial_only(tensor) else tensor
+    if is_dtensor(like) and is_reduced(tensor.shape, like.shape):
         # Without this note, a load would shard this plain tensor like its parameter.
         notes.append((path, _TOPIC, None))
-    return value
+    return tensor
 
 
 class SavedLayouts:
@@ -112,18 +129,26 @@ class SavedLayouts:
 
     def __init__(self, call: CallContext, saved: core.Saved) -> None:
         self._call = call
-        self._notes = {(dotted(*path), topic): value for path, topic, value in saved.notes()}
+        notes = {(dotted(*path), topic): value for path, topic, value in saved.notes()}
+        self._notes: dict[tuple[str | None, str], Any] = dict(notes.items())
+        # The last key of each path that has a note. Most paths have none, and need no dotted name.
+        self._noted = {name.rpartition(".")[2] for name, _ in notes}
         # The Partial DTensors, by the id of the local tensor that stands for each in the template.
         self._summands: dict[int, Any] = {}
 
     def has_note(self, path: Keys) -> bool:
         """Whether the tensor at `path` was saved with a note on its placements or its order."""
-        name = dotted(*path) if self._notes else ""
+        name = self._name_of(path)
         return (name, _TOPIC) in self._notes or (name, _ORDER) in self._notes
+
+    def _name_of(self, path: Keys) -> str | None:
+        """The name under which `_notes` has any notes on `path`, or None if it surely has none."""
+        last = str(path[-1]).rpartition(".")[2] if path else ""
+        return dotted(*path) if not last or last in self._noted else None
 
     def has_placements(self, root: str) -> bool:
         """Whether any tensor under the top-level key `root` has a note on its placements."""
-        return any(topic == _TOPIC and at.startswith(f"{root}.") for at, topic in self._notes)
+        return any(topic == _TOPIC and str(at).startswith(f"{root}.") for at, topic in self._notes)
 
     def template(self, node: SavedNode, live: Any, path: Keys, like: Any, is_own: bool) -> Any:
         """A template with the structure of `node`, which reuses tensors of `live` where they fit.
@@ -135,7 +160,7 @@ class SavedLayouts:
             return self._tensor(node.tensor, live, path, like, is_own)
         if not node.children:
             return BLANK
-        tag = self._notes.get((dotted(*path), CLASS_TOPIC))
+        tag = self._notes.get((self._name_of(path), CLASS_TOPIC))
         if isinstance(tag, Composite) and CLASS_KEY in node.children:
             parts = {key: child.tensor for key, child in node.children.items() if key != CLASS_KEY}
             try:
@@ -152,7 +177,7 @@ class SavedLayouts:
 
     def _placements(self, shape: list[int], path: Keys, like: Any, is_own: bool) -> Any:
         """The placements on `like`'s mesh for the tensor at `path`. None for a plain tensor."""
-        if (dotted(*path), _TOPIC) in self._notes:
+        if (self._name_of(path), _TOPIC) in self._notes:
             description = self._notes[dotted(*path), _TOPIC]
             mesh, own = description or ([], [])
             now = list(like.device_mesh.shape) if is_dtensor(like) else []
@@ -183,7 +208,7 @@ class SavedLayouts:
         shape, dtype = saved.shape, dtype_named(saved.dtype)
         placements = self._placements(shape, path, like, is_own)
         is_tensor = isinstance(live, torch.Tensor) and not live.is_meta
-        order = self._notes.get((dotted(*path), _ORDER))
+        order = self._notes.get((self._name_of(path), _ORDER))
         if placements is None:
             fits = type(live) is torch.Tensor and (list(live.shape), live.dtype) == (shape, dtype)
             fits = fits and is_tensor and live.layout == torch.strided and live.is_contiguous()

@@ -43,6 +43,8 @@ def _undo_casts(ours: Any, theirs: Any) -> Any:
     torch casts floating state to its parameter's dtype, which would round float32 moments of a
     bfloat16 weight. It also turns a string into other text. Its choice of device is kept.
     """
+    if ours is theirs:
+        return ours
     if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
         if theirs.is_meta:
             return ours
@@ -58,6 +60,17 @@ def _undo_casts(ours: Any, theirs: Any) -> Any:
         items = map(_undo_casts, ours, theirs)
         return deque(items, ours.maxlen) if type(ours) is deque else type(ours)(items)
     return ours if isinstance(ours, str) else theirs
+
+
+def _as_range(numbers: Sequence[Any]) -> Sequence[Any]:
+    """`numbers` as a range, if they are consecutive.
+
+    torch's load_state_dict searches a group's "params" for each tensor. In a list, that takes
+    quadratic time.
+    """
+    first = numbers[0] if numbers and type(numbers[0]) is int else 0
+    run = range(first, first + len(numbers))
+    return run if numbers == list(run) else numbers
 
 
 def _is_keyed_by_index(value: Any) -> bool:
@@ -84,6 +97,10 @@ class OptimizerTables:
             if optimizer._overlap_with_ddp:
                 raise UnsupportedError("ZeRO with overlap_with_ddp is not supported")
             self.inner = optimizer.optim
+        # Whether the optimizer steps with torch's own code, so that its fields are known. LBFGS
+        # does not count, since it keeps the state of all parameters under the first.
+        is_torchs = type(self.inner).step.__module__.startswith("torch.optim.")
+        self.is_stock = is_torchs and not isinstance(self.inner, torch.optim.LBFGS)
         self._stepped = stepped
         self._whole = dict(self.inner.state_dict())
         self._nested = [key for key, value in self._whole.items() if self._is_layout(value)]
@@ -179,6 +196,8 @@ class OptimizerTables:
         before = [settings_of(group) for group, _ in self.groups()]
         packed = self._main["param_groups"] if self.has_main else []
         groups = [own | old | new for own, old, new in zip(packed, before, settings, strict=True)]
+        if not self.sees_saved_state:
+            groups = [group | {"params": _as_range(group["params"])} for group in groups]
         with warnings.catch_warnings():
             # torch 2.16 warns of casts that are undone below, or by the optimizer's own code.
             warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
