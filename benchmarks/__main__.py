@@ -1,9 +1,10 @@
 """Runs benchmarks: dense, many (save and load, beside the peers), tmpfs (the same in memory), stall
-(of a save in the background), replicated (save and stall, with dense whole on every rank),
-transfers (gather and scatter), modes (of a load), python (save, load and stall from there), formats
-(on a folder of DCP), s3, memory, growth, convert (its memory), plan, runs (a save into a long run).
-With no name, runs them all. With --device cuda there is also gpu (staging, beside bare copies).
-frameworks (the plug-ins' stalls) installs further packages, and runs only if it is named."""
+(of a save in the background), first (the stall of a job's first save), replicated (save and stall,
+with dense whole on every rank), transfers (gather and scatter), modes (of a load), python (save,
+load and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory),
+plan, runs (a save into a long run). With no name, runs them all. With --device cuda there is also
+gpu (staging and snapshots, beside bare copies). frameworks (the plug-ins' stalls) installs further
+packages, and runs only if it is named."""
 
 import argparse
 import json
@@ -16,6 +17,7 @@ from benchmarks import (
     bucket,
     chart,
     conversion,
+    first_save,
     formats,
     frameworks,
     from_python,
@@ -35,6 +37,7 @@ from benchmarks.workloads import WORKLOADS
 
 IN_A_FOLDER = {
     "stall": stall,
+    "first": first_save,
     "modes": modes,
     "python": from_python,
     "gpu": gpu,

@@ -10,6 +10,7 @@ from benchmarks.workloads import WORKLOADS
 BARS = {
     "shardkeep, python": ("Shardkeep", "#0b6e99"),
     "safetensors": ("safetensors, per rank", "#9aa5ad"),
+    "fastsafetensors": ("fastsafetensors, per rank", "#9aa5ad"),
     "torch.save": ("torch.save, per rank", "#9aa5ad"),
     "torch-checkpointing": ("torch-checkpointing", "#9aa5ad"),
     "dcp": ("DCP", "#9aa5ad"),

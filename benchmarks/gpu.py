@@ -10,7 +10,7 @@ from benchmarks.team import Setup, Team, dcp_team, python_team
 from benchmarks.trials import Times, Trials, describe_spreads, interleave
 from benchmarks.workloads import Shapes
 
-SETTINGS = ("staged", "deferred")
+SETTINGS = ("staged", "deferred", "snapshot")
 
 
 def save_trial(team: Team, folder: Path, setting: str) -> Times:
@@ -50,7 +50,9 @@ def describe(result: dict[str, Any]) -> list[str]:
 
     share = ratio("copy", "bare, to host", "copy", "staged")
     longer = ratio("stall", "dcp, pinned stager", "stall", "staged")
+    copies = ratio("stall", "snapshot", "copy", "bare, to device")
     return [
+        f"a snapshot on the GPU takes {copies:.2f} bare copies within the GPU",
         f"staging runs at {share:.0%} of a bare pinned copy:",
         *describe_spreads(result["copy"], digits=4),
         f"DCP's stall is {longer:.1f} times that of a staged save:",

@@ -5,9 +5,11 @@ A setting is the peer's name and one of its options. No peer syncs by itself, so
 
 import functools
 import os
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import fastsafetensors
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -47,6 +49,10 @@ class Worker(TorchWorker):
             manager(option).save(folder, {"state": self.locals})
             dist.barrier()
             files = sorted(root.iterdir())[rank :: dist.get_world_size()]
+        elif peer == "fastsafetensors":
+            root.mkdir(exist_ok=True)
+            saver = fastsafetensors.ParallelSaver(num_shards=1, num_threads=int(option.split()[0]))
+            files = list(map(Path, saver.save(self.locals, f"{folder}/{rank}-part")))
         else:
             root.mkdir(exist_ok=True)
             files = [root / str(rank)]
@@ -59,12 +65,30 @@ class Worker(TorchWorker):
         if peer == "torch-checkpointing":
             manager(option).load(folder, into={"state": self.locals})
             return
+        if peer == "fastsafetensors":
+            self.load_fast(Path(folder), option)
+            return
         file = Path(folder) / str(dist.get_rank())
         if peer == "torch.save":
             saved = torch.load(file, mmap=option == "mmap", weights_only=False)
         else:
             saved = safetensors.torch.load_file(file)
         torch._foreach_copy_(list(self.locals.values()), [saved[name] for name in self.locals])
+
+    def load_fast(self, folder: Path, option: str) -> None:
+        """Loads with fastsafetensors. On a GPU, "direct" uses GPUDirect Storage if it is there."""
+        os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(option == "direct"))
+        files = list(map(str, folder.glob(f"{dist.get_rank()}-part*")))
+        device = next(iter(self.locals.values())).device
+        nogds = device.type == "cpu" or option != "direct"
+        loader = fastsafetensors.SafeTensorsFileLoader(None, str(device), nogds=nogds)
+        with closing(loader):
+            loader.add_filenames({0: files})
+            with closing(loader.copy_files_to_device(borrowed_tensors=True)) as loaded:
+                saved = [loaded.get_tensor(name) for name in self.locals]
+                torch._foreach_copy_(list(self.locals.values()), saved)
+                if device.type == "cuda":
+                    torch.cuda.synchronize()
 
 
 if __name__ == "__main__":

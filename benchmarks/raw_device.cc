@@ -77,4 +77,20 @@ void RawRead(const std::string& path, int64_t size, RawMode mode) {
   ::close(file);
 }
 
+void RawFill(const std::string& path, const std::vector<std::span<std::byte>>& parts, int threads) {
+  const int file = ::open(path.c_str(), O_RDONLY);
+  RequireCall(file >= 0, "open");
+  std::vector<int64_t> starts = {0};
+  for (const std::span<std::byte> part : parts) starts.push_back(starts.back() + std::ssize(part));
+  InChunks(starts.back(), threads, [&](std::byte* /*buffer*/, int64_t count, int64_t at) {
+    const int64_t stop = at + count;
+    for (auto i = std::ranges::upper_bound(starts, at) - starts.begin() - 1; at < stop; ++i) {
+      const int64_t size = std::min(stop, starts[i + 1]) - at;
+      RequireCall(::pread(file, parts[i].data() + (at - starts[i]), size, at) == size, "pread");
+      at += size;
+    }
+  });
+  ::close(file);
+}
+
 }  // namespace shardkeep::bench

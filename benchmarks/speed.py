@@ -15,10 +15,12 @@ from benchmarks.workloads import Shapes, size_of
 PHASES = ("save", "cold_load", "warm_load")
 DCP_THREADS = (1, 2, 4, 8)
 RAW_MODES = (("direct", 2), ("direct", 4), ("direct", 8), ("buffered", 1), ("buffered", 4))
+FILLING, FILLING_THREADS = "filling read", (1, 4)
 # For each peer, the options to try for its save, and those for its load.
 PEERS = {
     "torch.save": (("no CRC",), ("mmap", "read")),
     "safetensors": (("default",), ("mmap",)),
+    "fastsafetensors": (("1 thread", "4 threads", "8 threads"), ("direct", "buffered")),
     "torch-checkpointing": (("buffered",), ("mmap", "read")),
 }
 
@@ -92,6 +94,17 @@ def raw_trial(team: Team, folder: Path, mode: str, threads: int, loads: Loads) -
     return times
 
 
+def filling_trial(team: Team, folder: Path, threads: int) -> Times:
+    """Times a bare read from the page cache into as much memory as the state takes."""
+    folder.mkdir()
+    team.ask("write", folder, "buffered", 1)
+    team.ask("clear")
+    bring_into_cache(folder)
+    times = {"warm_load": team.time("fill", folder, threads)}
+    remove(folder)
+    return times
+
+
 def save_trial(team: Team, folder: Path, setting: object) -> Times:
     times = {"save": team.time("save", folder, setting)}
     remove(folder)
@@ -150,6 +163,8 @@ def measure(
             if mode == "buffered" or loads is LOADS:
                 name = f"raw, {mode}, {count} threads"
                 trials[name] = partial(raw_trial, ours, folder, mode, count, loads)
+        for count in FILLING_THREADS if setup.device == "cpu" else ():
+            trials[f"{FILLING}, {count} threads"] = partial(filling_trial, ours, folder, count)
         phases = interleave(trials, repeats)
 
     result = {"tensors": len(shapes), "bytes": size_of(shapes), "ranks": setup.ranks}
@@ -163,7 +178,9 @@ def best_of(spreads: Spreads, *kinds: str) -> float:
 
 def summarise(spreads: Spreads) -> dict[str, Any]:
     ours, package = (spreads[name]["median_s"] for name in ("shardkeep", "shardkeep, python"))
+    is_filled = any(name.startswith(FILLING) for name in spreads)
     return {
+        "time_over_filling": ours / best_of(spreads, FILLING) if is_filled else None,
         "of_raw": best_of(spreads, "raw") / ours,
         "times_dcp": best_of(spreads, "dcp") / ours,
         "python_times_dcp": best_of(spreads, "dcp") / package,
@@ -182,5 +199,7 @@ def describe(result: dict[str, Any]) -> list[str]:
     )
     for phase in filter(result.__contains__, PHASES):
         lines.append(summary.format(phase.replace("_", " "), **result[phase]))
+        if (ratio := result[phase]["time_over_filling"]) is not None:
+            lines[-1] += f"; {ratio:.2f} times the time of a read that fills as much memory"
         lines += describe_spreads(result[phase]["contenders"])
     return lines

@@ -16,6 +16,7 @@ every rank. They spell `stall copy` as `copy`. The ranks in C++ also know these 
 
     bare prepare|gather|scatter                  Baseline of a gather or scatter: one MPI call
     write|read FOLDER direct|buffered THREADS    Baseline of a save or load: bare system calls
+    fill FOLDER THREADS      Baseline of a warm load: read what `write` wrote into the shards
     stall copy               Copy the shards into memory that is kept for that
     stall train              Compute while the save runs, and answer with the mean time of a step
     stall idle FOLDER        Hold a save up, and answer with the share of a core that it uses

@@ -66,6 +66,9 @@ class Worker {
       (command == "write" ? RawWrite : RawRead)(absl::StrCat(words.at(1), "/", comm_->rank()),
                                                 bytes_, mode);
     }
+    if (command == "fill") {
+      RawFill(absl::StrCat(words.at(1), "/", comm_->rank()), memory_, std::stoi(words.at(2)));
+    }
     if (command == "mark") {
       std::ofstream("/proc/self/clear_refs") << "5";
       resident_ = StatusBytes("VmRSS:");
@@ -88,6 +91,8 @@ class Worker {
       const DTensor zeros = Require(DTensor::Zeros(DType::kFloat32, sharding, comm_->rank()));
       locals_.push_back(zeros.local().to(device_).uniform_());
       bytes_ += static_cast<int64_t>(locals_.back().nbytes());
+      memory_.emplace_back(static_cast<std::byte*>(locals_.back().data_ptr()),
+                           locals_.back().nbytes());
       state_[parts[0]] = DTensor(locals_.back(), sharding);
     }
   }
@@ -110,6 +115,7 @@ class Worker {
   std::unique_ptr<BareTransport> bare_;
   std::unique_ptr<StallProbe> probe_;
   std::vector<at::Tensor> locals_;
+  std::vector<std::span<std::byte>> memory_;
   int64_t bytes_ = 0;
   int64_t resident_ = 0;
 };

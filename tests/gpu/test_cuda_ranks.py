@@ -1,10 +1,12 @@
 """Jobs whose ranks have GPUs. With too few GPUs, NCCL connects the ranks over sockets."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_same, counting, warns_on_rank_0
-from ranks import on_ranks
+from ranks import Job, on_ranks
 from setups import SETUPS, Trainer, llama, mesh, plain, shard
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -112,3 +114,37 @@ def test_nccl_works_again_after_a_load_that_failed(path):
     state["w"].zero_()
     sk.load(state, path / "good", mode="exchange")
     assert torch.equal(state["w"], torch.arange(9_000_000, device="cuda"))
+
+
+@on_ranks(2)
+def test_nccl_is_let_go_of_after_a_load(path):
+    def threads():
+        """NCCL runs threads for as long as a communicator lives."""
+        return len(os.listdir("/proc/self/task"))
+
+    state = {"w": torch.arange(9_000_000, device="cuda")}
+    sk.save(state, path)
+    sk.load(state, path, mode="exchange")
+    sk.finish_saves()
+    released = threads()
+    sk.load(state, path, mode="exchange")
+    assert threads() <= released
+    for _ in range(2):
+        sk.gather({"w": sk.PerRank(state["w"])})
+    assert threads() > released
+    sk.finish_saves()
+    assert threads() <= released
+
+
+def load_without_gloo(path):
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    state = {"w": torch.arange(40_000_000, device="cuda"), "cpu": counting(40_000_000)}
+    sk.save(state, path)
+    blank = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    sk.load(blank, path)
+    assert_same(blank, state)
+
+
+def test_a_job_without_a_usable_gloo_loads_in_the_default_mode(path):
+    (job := Job(2, backend="nccl")).run(load_without_gloo, path)
+    assert job.close() == 0

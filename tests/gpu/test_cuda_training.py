@@ -1,5 +1,8 @@
 """Models, optimizers, generators and CUDA graphs on one GPU."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 import torch
 from checks import assert_same, run_program
@@ -161,3 +164,41 @@ def test_freeing_a_model_under_a_deferred_save_leaves_a_whole_checkpoint(tmp_pat
         assert_same(loaded.values(), wanted)
     """
     run_program(tmp_path, program, tmp_path / "c")
+
+
+@pytest.mark.parametrize("room", [0, 40 << 20, 1 << 30])
+@pytest.mark.parametrize("kind", GRAPHABLE)
+def test_a_captured_step_does_not_tear_a_snapshot_on_the_gpu(path, kind, room):
+    options = GRAPHABLE[kind] | {"width": 2048}
+    graph = (training := Training(0, **options)).graphed_step()
+    wanted = training.values()
+    handle = sk.async_save(training.state, path, device_memory=room)
+    for _ in range(20):
+        graph.replay()
+    handle.result()
+    assert_same(values_in(path, **options), wanted)
+
+
+def test_a_snapshot_on_the_gpu_does_not_wait_for_the_gpu(tmp_path):
+    (training := Training(0, 1024, fused=True, capturable=True)).step()
+    sk.async_save(training.state, tmp_path / "first", device_memory=1 << 30).result()
+    keep_busy(5)
+    handle = sk.async_save(training.state, tmp_path / "second", device_memory=1 << 30)
+    assert not torch.cuda.current_stream().query()
+    handle.result()
+
+
+def test_closing_frees_the_pinned_memory_and_the_snapshot(tmp_path):
+    def taken():
+        free, total = torch.cuda.mem_get_info()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return torch.tensor([total - free, resident])
+
+    state = {"w": torch.ones(256 << 20, dtype=torch.uint8, device="cuda")}
+    sk.async_save(state, tmp_path / "first").result()
+    sk.finish_saves()
+    before = taken()
+    with sk.Checkpointer(tmp_path / "run", device_memory=1 << 30) as run:
+        run.save(state, 1).result()
+        assert (taken() - before)[0] >= 256 << 20
+    assert (taken() - before < 64 << 20).all()

@@ -54,6 +54,21 @@ def test_the_optimizers_step_waits_for_a_deferred_save(path):
     assert len(state["optim"]._optimizer_step_pre_hooks) == 1
 
 
+@on_ranks(2)
+def test_device_memory_leaves_tensors_of_the_cpu_to_the_call(path):
+    state = {"w": counting(1 << 22), "n": 3}
+    handle = sk.async_save(state, path, device_memory=torch.distributed.get_rank() << 30)
+    state["w"].zero_()
+    handle.result()
+    assert_same(sk.read(path), {"w": counting(1 << 22), "n": 3})
+
+
+@pytest.mark.filterwarnings("ignore:a save in the background failed")
+def test_a_negative_device_memory_is_refused(path):
+    with pytest.raises(sk.ArgumentError, match="device_memory"):
+        sk.async_save({"n": 1}, path, device_memory=-1).result()
+
+
 def free_after_rebinding(weight):
     storage, weight.data = weight.untyped_storage(), torch.empty(0)
     storage.resize_(0)

@@ -132,6 +132,20 @@ def test_one_rank_with_slow_saves_on_a_small_and_poor_file_system(start, work):
     assert [path.name for path in work.iterdir()] == ["mine"]
 
 
+def test_the_checks_of_a_gpus_speed_run_on_cpu_tensors_too(start, work):
+    patch = """
+        from shardkeep._doctor import examination, gpu_speed
+
+        examination.check_speeds = gpu_speed.check_gpu_speeds
+    """
+    report = report_of(start(".", "--json", "--size", "1M", patch=patch), 0)
+    judged = having("ok", report) | having("advice", report)
+    for name in "staging, small tensors", "staging, large tensors", "snapshot on the GPU":
+        assert re.match(r"[\d.]+%? .*the target is", judged[name])
+    assert {"stall beside DCP", "training during a save"} <= set(judged)
+    assert not list(work.iterdir())
+
+
 def test_each_check_finds_its_own_fault(start, work):
     """Rank 1 has one fault for each check, and rank 0 has to hear of them all."""
     patch = """

@@ -136,6 +136,27 @@ def test_a_group_that_cannot_move_cpu_tensors_and_tcp(tmp_path, path):
     run_program(tmp_path, source, path, ranks=2, SHARDKEEP_SOCKET_IFNAME="lo")
 
 
+@pytest.mark.parametrize("broken", ["01", "1"])
+def test_the_default_load_does_without_gloo(tmp_path, path, broken):
+    source = """
+        import os, warnings
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        if str(dist.get_rank()) in sys.argv[2]:
+            os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+        sk.save({"w": (saved := torch.arange(1 << 24))}, sys.argv[1])
+        for name in os.listdir(sys.argv[1]):
+            file = os.open(f"{sys.argv[1]}/{name}", os.O_RDONLY)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+        dist.barrier()
+        for _ in range(2):
+            report = sk.load(loaded := {"w": torch.zeros_like(saved)}, sys.argv[1])
+            assert report.mode == "direct" and torch.equal(loaded["w"], saved)
+    """
+    printed = run_program(tmp_path, source, path, broken, ranks=2).stderr
+    assert "each rank reads for itself" in printed
+
+
 def test_ranks_that_would_each_be_alone_are_refused(path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(sk.ArgumentError, match=r"one of 2 .*init_process_group"):

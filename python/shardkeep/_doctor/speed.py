@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from shardkeep._doctor.contenders import SIZE_STEP, Contenders, Times
+from shardkeep._doctor.gpu_speed import check_gpu_speeds
 from shardkeep._doctor.job import Job, StepFailed
 from shardkeep._doctor.report import Report, in_units
 from shardkeep._doctor.scratch import is_url
@@ -49,7 +50,7 @@ def _room(job: Job, folder: str, device: Any) -> int:
         limits.append(shutil.disk_usage(folder).free // (4 * job.size))
     if device.type == "cuda":
         sharing = -(-job.ranks_on_host // torch.cuda.device_count())
-        limits.append(torch.cuda.mem_get_info(device)[0] // (4 * sharing))
+        limits.append(torch.cuda.mem_get_info(device)[0] // (5 * sharing))
     return min(limits)
 
 
@@ -115,11 +116,16 @@ def check_speeds(job: Job, report: Report, folder: str, device: Any, wanted: int
     report.add("speeds", "ok", detail)
     if is_url(folder):
         errors["bare disk"] = "a URL has no disk to measure"
+    remaining = {name for name, _ in trials}
     for name, why in errors.items():
-        if name not in {name for name, _ in trials}:
+        if name not in remaining:
             report.add(f"speed of {name}", "skipped", why)
     for case, results in best.items():
         _judge(report, case, results, size * job.size)
+    if device.type == "cuda":
+        # The contenders' tensors make room for those of the next checks.
+        del field, trials
+        check_gpu_speeds(job, report, folder, device, size)
 
 
 def _judge(report: Report, case: str, results: dict[str, tuple[float, str]], size: int) -> None:
