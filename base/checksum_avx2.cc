@@ -10,4 +10,10 @@ namespace shardkeep {
 
 uint64_t ChecksumAvx2(const void* data, size_t size) { return XXH3_64bits(data, size); }
 
+void WideHashAvx2(const void* data, size_t size, uint64_t seed, uint64_t& low, uint64_t& high) {
+  const XXH128_hash_t hash = XXH3_128bits_withSeed(data, size, seed);
+  low = hash.low64;
+  high = hash.high64;
+}
+
 }  // namespace shardkeep

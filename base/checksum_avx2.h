@@ -1,4 +1,4 @@
-// XXH3 for processors that have AVX2. Only Checksum in checksum.cc calls it, after checking the
+// XXH3 for processors that have AVX2. Only checksum.cc calls it, after checking the
 // processor.
 #pragma once
 
@@ -8,5 +8,6 @@
 namespace shardkeep {
 
 uint64_t ChecksumAvx2(const void* data, size_t size);
+void WideHashAvx2(const void* data, size_t size, uint64_t seed, uint64_t& low, uint64_t& high);
 
 }  // namespace shardkeep

@@ -2,9 +2,10 @@
 (of a save in the background), first (the stall of a job's first save), replicated (save and stall,
 with dense whole on every rank), transfers (gather and scatter), modes (of a load), python (save,
 load and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory),
-plan, runs (a save into a long run). With no name, runs them all. With --device cuda there is also
-gpu (staging and snapshots, beside bare copies). frameworks (the plug-ins' stalls) installs further
-packages, and runs only if it is named."""
+plan, runs (a save into a long run), incremental (saves, beside full ones), stats (beside verify).
+With no name, runs them all. With --device cuda there is also gpu (staging and snapshots, beside
+bare copies). frameworks (the plug-ins' stalls) installs further packages, and runs only if it is
+named."""
 
 import argparse
 import json
@@ -23,6 +24,7 @@ from benchmarks import (
     from_python,
     gpu,
     growth,
+    incremental,
     memory,
     modes,
     planning,
@@ -30,6 +32,7 @@ from benchmarks import (
     runs,
     speed,
     stall,
+    stats,
     transfers,
 )
 from benchmarks.team import Setup
@@ -44,8 +47,19 @@ IN_A_FOLDER = {
     "formats": formats,
     "s3": bucket,
 }
+# These choose their workloads themselves.
+OF_THEIR_OWN = {"growth": growth, "incremental": incremental, "stats": stats}
 ON_EACH_WORKLOAD = ("tmpfs", "transfers", *IN_A_FOLDER)
-NAMES = (*WORKLOADS, *ON_EACH_WORKLOAD, "replicated", "memory", "growth", "convert", "plan", "runs")
+NAMES = (
+    *WORKLOADS,
+    *ON_EACH_WORKLOAD,
+    "replicated",
+    "memory",
+    "convert",
+    "plan",
+    "runs",
+    *OF_THEIR_OWN,
+)
 
 
 def positive(text: str) -> int:
@@ -139,9 +153,9 @@ def run(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[dict[st
     if name == "memory":
         result = memory.measure(setup, folder)
         return result, memory.describe(result)
-    if name == "growth":
-        result = growth.measure(setup, arguments.repeats, folder)
-        return result, growth.describe(result)
+    if name in OF_THEIR_OWN:
+        result = OF_THEIR_OWN[name].measure(setup, arguments.repeats, folder)
+        return result, OF_THEIR_OWN[name].describe(result)
     result = speed.measure(WORKLOADS[name](), setup, arguments.repeats, folder)
     return result, speed.describe(result)
 

@@ -9,6 +9,10 @@
 
 namespace shardkeep::bench {
 
+inline void Require(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+
 template <typename T>
 T Require(absl::StatusOr<T> result) {
   if (!result.ok()) throw std::runtime_error(result.status().ToString());

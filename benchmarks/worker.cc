@@ -11,7 +11,9 @@
 #include <array>
 #include <fstream>
 #include <iostream>
+#include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "bare_transport.h"
@@ -21,6 +23,7 @@
 #include "shardkeep/base/checksum.h"
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/shardkeep.h"
+#include "slow_store.h"
 #include "stall_probe.h"
 
 namespace shardkeep::bench {
@@ -46,6 +49,14 @@ class Worker {
                                    {.mode = LoadModeNamed(words.at(2)).value_or(LoadMode::kAuto)}))
                           .mode);
     }
+    if (command == "limit") LimitBandwidth(std::stod(words.at(1)));
+    if (command == "change") {
+      for (const auto& [key, value] : *state_.As<Map>()) {
+        if (absl::StrContains(key.name(), words.at(1))) value.tensor().add_(1);
+      }
+    }
+    if (command == "step")
+      return Step(words.at(1), words.at(2) == "incremental", words.at(3) == "background");
     if (command == "stall") {
       if (probe_ == nullptr) probe_ = std::make_unique<StallProbe>(state_);
       return absl::StrCat(probe_->Run({words.begin() + 1, words.end()}));
@@ -97,6 +108,21 @@ class Worker {
     }
   }
 
+  // Saves the next step of the run in `folder`, which keeps ten. Returns the seconds up to the
+  // commit, and the bytes that the job wrote.
+  std::string Step(const std::string& folder, bool incremental, bool background) {
+    if (!runs_.contains(folder)) {
+      runs_.emplace(folder, Require(Checkpointer::Open(folder, {.retention = {.keep_last = 10},
+                                                                .incremental = incremental,
+                                                                .background = background,
+                                                                .quiet = true})));
+    }
+    Checkpointer& run = runs_.at(folder);
+    const Timing timing = Require(Require(run.Save(state_, ++step_)).Result()).timing;
+    Require(run.Wait());
+    return absl::StrCat(timing.seconds, " ", timing.job_bytes);
+  }
+
   std::string Digest() const {
     uint64_t digest = 0;
     for (const at::Tensor& tensor : locals_) {
@@ -114,6 +140,8 @@ class Worker {
   State full_;
   std::unique_ptr<BareTransport> bare_;
   std::unique_ptr<StallProbe> probe_;
+  std::map<std::string, Checkpointer> runs_;
+  int64_t step_ = 0;
   std::vector<at::Tensor> locals_;
   std::vector<std::span<std::byte>> memory_;
   int64_t bytes_ = 0;

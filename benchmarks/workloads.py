@@ -5,8 +5,7 @@ import math
 Shapes = dict[str, tuple[int, ...]]
 
 
-def dense() -> Shapes:
-    """GPT-2 small with both AdamW moments: 444 tensors, 1.49 GB."""
+def _gpt2(layers: int) -> Shapes:
     width = 768
     model: Shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
     linear = {
@@ -16,11 +15,29 @@ def dense() -> Shapes:
         "mlp.c_proj": (4 * width, width),
     }
     norms = ["ln_f"]
-    for layer in range(12):
+    for layer in range(layers):
         norms += [f"h.{layer}.ln_1", f"h.{layer}.ln_2"]
         for name, shape in linear.items():
             model |= {f"h.{layer}.{name}.weight": shape, f"h.{layer}.{name}.bias": shape[1:]}
-    model |= {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
+    return model | {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
+
+
+def dense() -> Shapes:
+    """GPT-2 small with both AdamW moments: 444 tensors, 1.49 GB."""
+    return _with_moments(_gpt2(12))
+
+
+def lora() -> Shapes:
+    """distilgpt2, frozen, with adapters of rank 8 on its attention and their moments: 0.33 GB."""
+    frozen = _gpt2(6)
+    adapters: Shapes = {}
+    for name, shape in frozen.items():
+        if ".attn." in name and name.endswith(".weight"):
+            adapters |= {f"{name}.lora_A": (8, shape[0]), f"{name}.lora_B": (shape[1], 8)}
+    return {f"model.{name}": shape for name, shape in frozen.items()} | _with_moments(adapters)
+
+
+def _with_moments(model: Shapes) -> Shapes:
     parts = ("model", "exp_avg", "exp_avg_sq")
     return {f"{part}.{name}": shape for part in parts for name, shape in model.items()}
 

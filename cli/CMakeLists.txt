@@ -2,7 +2,7 @@ find_package(CLI11 2 QUIET)
 shardkeep_require(CLI11_FOUND "CLI11 2" libcli11-dev cli11)
 find_package(nlohmann_json 3 REQUIRED)
 
-add_executable(shardkeep_cli commands.cc listing.cc listing_json.cc main.cc progress_bar.cc
+add_executable(shardkeep_cli commands.cc json_output.cc listing.cc main.cc progress_bar.cc
                              run_commands.cc shard_map.cc)
 set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")

@@ -2,8 +2,11 @@
 
 #include <iostream>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
+#include "shardkeep/cli/json_output.h"
 #include "shardkeep/cli/listing.h"
 #include "shardkeep/cli/progress_bar.h"
 #include "shardkeep/cli/shard_map.h"
@@ -42,48 +45,111 @@ absl::StatusOr<int> FindTensor(const Catalog& catalog, const std::string& key) {
                              (near.empty() ? "" : ". Similar keys: " + ListSome(near)));
 }
 
+std::string VerdictOn(const Location& location, const VerifyReport& report, bool has_details) {
+  std::string text;
+  if (has_details) {
+    for (const std::string& damage : report.damage) text += damage + "\n";
+    for (const auto& [key, stats] : report.non_finite) {
+      absl::StrAppend(&text, Printable(key), ": ", stats.nans, " NaN, ", stats.infs, " inf\n");
+    }
+  }
+  const char* verdict = !report.damage.empty()      ? "DAMAGED"
+                        : report.non_finite.empty() ? "ok"
+                                                    : "NOT FINITE";
+  const auto count = std::ssize(report.checkpoints);
+  return absl::StrCat(text, Printable(location.path()), ": ", verdict, ", ",
+                      count > 0 ? Counted(count, "checkpoint") + ", " : "",
+                      Counted(report.files, "file"), ", ", HumanBytes(report.bytes),
+                      report.has_checksums ? "" : " (structure only: this format has no checksums)",
+                      "\n");
+}
+
+std::string AsText(const DiffReport& report) {
+  std::string text;
+  for (const auto& [key, detail, distance, tied] : report.differences) {
+    absl::StrAppend(&text, Printable(key), ": ");
+    if (distance) {
+      absl::StrAppendFormat(&text, "relative %.4g, largest %.4g, ", distance->relative,
+                            distance->largest);
+    }
+    absl::StrAppend(&text, detail, tied.empty() ? "" : " (tied: " + Printable(ListSome(tied)) + ")",
+                    "\n");
+  }
+  for (const Difference& tie : report.ties)
+    absl::StrAppend(&text, Printable(tie.key), ": ", tie.detail, "\n");
+  const auto count = std::ssize(report.differences);
+  return absl::StrCat(text, count == 0 ? "identical" : Counted(count, "difference"), ", ",
+                      Counted(report.compared, "key"), " in common\n");
+}
+
+std::string AsText(const Location& destination, const CopyReport& report) {
+  std::string text;
+  for (const std::string& damage : report.damage) text += damage + "\n";
+  absl::StrAppend(&text, Printable(destination.path()), ": ");
+  if (!report.damage.empty())
+    absl::StrAppend(&text, "LEFT OUT ", Counted(std::ssize(report.damage), "damaged checkpoint"),
+                    ", ");
+  if (report.checkpoints > 0)
+    absl::StrAppend(&text, Counted(report.checkpoints, "checkpoint"), ", ");
+  absl::StrAppend(&text, HumanBytes(report.bytes_copied), " copied and verified");
+  if (report.bytes_shared > 0)
+    absl::StrAppend(&text, ", ", HumanBytes(report.bytes_shared), " shared");
+  if (report.bytes_present > 0)
+    absl::StrAppend(&text, ", ", HumanBytes(report.bytes_present), " there already");
+  return text + "\n";
+}
+
 }  // namespace
 
-absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments) {
-  SK_ASSIGN_OR_RETURN(const auto checkpoint, OpenCheckpoint(location));
-  if (arguments.map) {
-    SK_ASSIGN_OR_RETURN(const int entry, FindTensor(checkpoint->catalog(), *arguments.map));
-    std::cout << (arguments.json ? PiecesAsJson(*checkpoint, entry)
-                                 : DrawShardMap(*checkpoint, entry));
+absl::StatusOr<int> RunInspect(const Location& location, const InspectArguments& arguments,
+                               ToolOptions options, bool json) {
+  const bool speaks = options.comm->rank() == 0;
+  if (!speaks && !arguments.scope.stats) return kFine;
+  const auto inspect = [&] { return Inspection::Of(location, arguments.scope, options); };
+  SK_ASSIGN_OR_RETURN(const Inspection inspection, WithProgress("reading", options, inspect));
+  if (!speaks) return kFine;
+  if (const CheckpointReader& checkpoint = *inspection.checkpoint; arguments.map) {
+    SK_ASSIGN_OR_RETURN(const int entry, FindTensor(checkpoint.catalog(), *arguments.map));
+    std::cout << (json ? PiecesAsJson(checkpoint, entry) : DrawShardMap(checkpoint, entry));
     return kFine;
   }
-  const Listing listing = Listing::Of(*checkpoint);
-  std::cout << (arguments.json ? ListingAsJson(listing) : ListingAsTree(listing, location.path()));
+  const Listing listing = Listing::Of(inspection);
+  std::cout << (json ? AsJson(listing) : ListingAsTree(listing, location.path(), arguments.scope));
   SK_RETURN_IF_ERROR(listing.local_error);
   return kFine;
 }
 
-absl::StatusOr<int> RunVerify(const Location& location, ToolOptions options) {
-  const auto verify = [&] { return Verify(location, options); };
-  SK_ASSIGN_OR_RETURN(const VerifyReport report, WithProgress("verifying", options, verify));
+absl::StatusOr<int> RunVerify(const Location& location, const VerifyScope& scope,
+                              ToolOptions options, bool json) {
+  const auto verify = [&] { return Verify(location, options, scope); };
+  absl::StatusOr<VerifyReport> report = WithProgress("verifying", options, verify);
+  // A program that reads the JSON gets a report for any damage, even that of the index.
+  if (json && absl::IsDataLoss(report.status()))
+    report = VerifyReport{.damage = {std::string(report.status().message())}};
+  SK_RETURN_IF_ERROR(report.status());
   if (options.comm->rank() == 0) {
-    for (const std::string& damage : report.damage) std::cout << damage << "\n";
-    std::cout << Printable(location.path()) << (report.damage.empty() ? ": ok, " : ": DAMAGED, ")
-              << Counted(report.files, "file") << ", " << HumanBytes(report.bytes)
-              << (report.has_checksums ? "" : " (structure only: this format has no checksums)")
-              << "\n";
+    std::string text;
+    for (const VerifyReport& one : report->checkpoints)
+      text += VerdictOn(location / one.name, one, true);
+    std::cout << (json ? AsJson(*report) : text + VerdictOn(location, *report, !scope.all));
   }
-  return report.damage.empty() ? kFine : kDamagedOrDifferent;
+  return report->damage.empty() && report->non_finite.empty() ? kFine : kDamagedOrDifferent;
 }
 
-absl::StatusOr<int> RunDiff(const Location& first, const Location& second, ToolOptions options) {
-  const auto diff = [&] { return Diff(first, second, options); };
+absl::StatusOr<int> RunDiff(const Location& first, const Location& second, const DiffScope& scope,
+                            ToolOptions options, bool json) {
+  const auto diff = [&] { return Diff(first, second, options, scope); };
   SK_ASSIGN_OR_RETURN(const DiffReport report, WithProgress("comparing", options, diff));
-  if (options.comm->rank() == 0) {
-    for (const auto& [key, detail] : report.differences) {
-      std::cout << Printable(key) << ": " << detail << "\n";
-    }
-    std::cout << (report.differences.empty()
-                      ? "identical"
-                      : Counted(std::ssize(report.differences), "difference"))
-              << ", " << Counted(report.compared, "key") << " in common\n";
-  }
+  if (options.comm->rank() == 0) std::cout << (json ? AsJson(report) : AsText(report));
   return report.differences.empty() ? kFine : kDamagedOrDifferent;
+}
+
+absl::StatusOr<int> RunCopy(const Location& source, const Location& destination,
+                            ToolOptions options, bool json) {
+  const auto copy = [&] { return Copy(source, destination, options); };
+  SK_ASSIGN_OR_RETURN(const CopyReport report, WithProgress("copying", options, copy));
+  if (options.comm->rank() == 0) std::cout << (json ? AsJson(report) : AsText(destination, report));
+  return report.damage.empty() ? kFine : kDamagedOrDifferent;
 }
 
 absl::StatusOr<int> RunConvert(const Location& source, const Location& destination,

@@ -1,9 +1,8 @@
-// Makes the JSON that `inspect --json` and `ls --json` print, for RunInspect and RunLs. The
-// functions are declared in cli/listing.h and cli/run_commands.h.
+#include "shardkeep/cli/json_output.h"
+
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "shardkeep/cli/listing.h"
 #include "shardkeep/cli/run_commands.h"
 
 namespace shardkeep::cli {
@@ -61,19 +60,92 @@ Json EntryOf(const CheckpointReader& checkpoint, int e) {
   return out;
 }
 
+Json StatsAsJson(const Stats& stats) {
+  const auto number = [&](double value) { return stats.finite > 0 ? ValueOf(value) : Json(); };
+  return {
+      {"min", number(stats.min)},      {"max", number(stats.max)}, {"mean", number(stats.mean())},
+      {"norm", ValueOf(stats.norm())}, {"nan", stats.nans},        {"inf", stats.infs}};
+}
+
+Json StatsAsJson(std::span<const TensorStats> tensors) {
+  Json list = Json::array();
+  for (const auto& [key, stats] : tensors)
+    list.push_back({{"key", key}, {"stats", StatsAsJson(stats)}});
+  return list;
+}
+
+Json KeyOf(const Listing& listing, const ListedKey& key) {
+  const EntryTotals totals = listing.inspection.TotalsOf(key.entries);
+  const int e = key.entries[0];
+  Json out = key.is_group ? Json{{"key", key.key},
+                                 {"kind", "group"},
+                                 {"tensors", totals.tensors},
+                                 {"values", totals.values},
+                                 {"bytes", totals.bytes}}
+                          : EntryOf(listing.checkpoint, e);
+  if (totals.stats) out["stats"] = StatsAsJson(*totals.stats);
+  if (key.is_group) return out;
+  if (const std::optional<State>& value = listing.values[e]) out["value"] = ValueOf(*value);
+  if (const auto parts = listing.inspection.PartsOf(e); !parts.empty())
+    out["parts"] = StatsAsJson(parts);
+  return out;
+}
+
+Json FieldsOf(const VerifyReport& report) {
+  return {{"ok", report.damage.empty() && report.non_finite.empty()},
+          {"files", report.files},
+          {"bytes", report.bytes},
+          {"has_checksums", report.has_checksums},
+          {"damage", report.damage},
+          {"non_finite", StatsAsJson(report.non_finite)}};
+}
+
+Json ListOf(const std::vector<Difference>& differences) {
+  Json list = Json::array();
+  for (const auto& [key, detail, distance, tied] : differences) {
+    Json& out = list.emplace_back(Json{{"key", key}, {"detail", detail}});
+    if (distance) {
+      out["largest"] = ValueOf(distance->largest);
+      out["relative"] = ValueOf(distance->relative);
+    }
+    if (!tied.empty()) out["tied"] = tied;
+  }
+  return list;
+}
+
 }  // namespace
 
-std::string ListingAsJson(const Listing& listing) {
+std::string AsJson(const VerifyReport& report) {
+  Json out = FieldsOf(report);
+  for (const VerifyReport& one : report.checkpoints) {
+    out["checkpoints"].emplace_back(Json{{"name", one.name}}).update(FieldsOf(one));
+  }
+  return Text(out);
+}
+
+std::string AsJson(const DiffReport& report) {
+  return Text({{"compared", report.compared},
+               {"differences", ListOf(report.differences)},
+               {"ties", ListOf(report.ties)}});
+}
+
+std::string AsJson(const CopyReport& report) {
+  return Text({{"checkpoints", report.checkpoints},
+               {"bytes_copied", report.bytes_copied},
+               {"bytes_shared", report.bytes_shared},
+               {"bytes_present", report.bytes_present},
+               {"damage", report.damage},
+               {"warnings", report.warnings}});
+}
+
+std::string AsJson(const Listing& listing) {
   const CheckpointReader::Summary& summary = listing.checkpoint.summary();
   Json files = Json::array();
   for (const CheckpointReader::File& file : summary.stored_files()) {
     files.push_back({{"name", file.name}, {"bytes", file.size}});
   }
   Json entries = Json::array();
-  for (int e = 0; e < std::ssize(summary.catalog.entries); ++e) {
-    Json& entry = entries.emplace_back(EntryOf(listing.checkpoint, e));
-    if (const std::optional<State>& value = listing.values[e]) entry["value"] = ValueOf(*value);
-  }
+  for (const ListedKey& key : listing.inspection.listed) entries.push_back(KeyOf(listing, key));
   return Text({{"format", summary.format},
                {"world_size", summary.catalog.world_size},
                {"files", std::move(files)},
@@ -96,7 +168,7 @@ std::string PiecesAsJson(const CheckpointReader& checkpoint, int e) {
   return Text(out);
 }
 
-std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints) {
+std::string AsJson(const std::vector<CheckpointInfo>& checkpoints) {
   Json list = Json::array();
   for (const CheckpointInfo& info : checkpoints) {
     Json out = {{"name", info.name},
@@ -110,6 +182,8 @@ std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints) {
                   {"parent", info.parent.empty() ? Json() : Json(info.parent)},
                   {"time", info.time},
                   {"bytes", info.bytes},
+                  {"bytes_written", info.bytes - info.bytes_reused},
+                  {"bytes_reused", info.bytes_reused},
                   {"epoch", info.label.epoch ? Json(*info.label.epoch) : Json()},
                   {"tag", info.label.tag},
                   {"metrics", Json::object()}});

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/load/source/leaf_ref.h"
 #include "shardkeep/planner/path_tree.h"
@@ -22,10 +26,17 @@ size_t Width(const std::string& text) {
 
 class TreePrinter {
  public:
-  explicit TreePrinter(const Listing& listing)
-      : listing_(listing), catalog_(listing.checkpoint.catalog()) {
-    for (int e = 0; e < std::ssize(catalog_.entries); ++e) {
-      tree_[tree_.Insert(catalog_.entries[e].path)].leaf = e;
+  TreePrinter(const Listing& listing, const InspectScope& scope)
+      : listing_(listing),
+        listed_(listing.inspection.listed),
+        catalog_(listing.checkpoint.catalog()),
+        has_totals_(scope.depth || !scope.keys.empty()) {
+    for (size_t k = 0; k < listed_.size(); ++k) {
+      // A depth counts the parts of a dotted name, even those within one key of a state_dict.
+      const std::vector<std::string> parts = absl::StrSplit(listed_[k].key, '.');
+      const Path path = scope.depth ? Path(parts.begin(), parts.end())
+                                    : catalog_.entries[listed_[k].entries[0]].path;
+      keys_at_[tree_.Insert(path)].push_back(k);
     }
     AddChildren(PathTree::kRoot, "");
   }
@@ -43,29 +54,69 @@ class TreePrinter {
         const std::string padding(widths[c] - std::min(widths[c], Width(row[c])), ' ');
         absl::StrAppend(&text, c == 2 ? padding + row[c] : row[c] + padding, "  ");
       }
-      absl::StrAppend(&text, row.back(), "\n");
+      text += row.back();
+      text.resize(text.find_last_not_of(' ') + 1);
+      text += '\n';
     }
     return text;
   }
 
  private:
-  // The cells of one line. A tensor has its name, type, size and layout. Any other leaf has its
-  // name and one description.
+  // The cells of one line. A tensor has its name, type, size, and its layout or its statistics. A
+  // group has its counts in place of a type. Any other leaf has its name and one description.
   using Row = std::vector<std::string>;
+
+  const std::vector<size_t>& KeysAt(int node) const {
+    static const std::vector<size_t> none;
+    const auto found = keys_at_.find(node);
+    return found == keys_at_.end() ? none : found->second;
+  }
 
   void AddChildren(int node, const std::string& indent) {
     const PathTree::Children& children = tree_[node].children;
     for (const int child : children) {
       const bool last = child == children.back();
-      Row& row = rows_.emplace_back(
-          Row{absl::StrCat(indent, last ? "└─ " : "├─ ", Printable(tree_[child].key.Text()))});
-      if (tree_[child].leaf != PathTree::kNone) {
-        AddLeaf(tree_[child].leaf, row);
-      } else if (const std::optional<State> values = Folded(child)) {
-        row.push_back(ToString(*values));
-      } else {
-        AddChildren(child, indent + (last ? "   " : "│  "));
+      const std::string name =
+          absl::StrCat(indent, last ? "└─ " : "├─ ", Printable(tree_[child].key.Text()));
+      const std::string deeper = indent + (last ? "   " : "│  ");
+      for (const size_t k : KeysAt(child)) AddKey(listed_[k], name, deeper);
+      if (tree_[child].children.empty()) continue;
+      if (const std::optional<State> values = Folded(child)) {
+        rows_.push_back({name, ToString(*values)});
+        continue;
       }
+      std::vector<int> entries;
+      if (has_totals_) CollectEntries(child, entries);
+      rows_.push_back(has_totals_ ? GroupRow(name, entries) : Row{name});
+      AddChildren(child, deeper);
+    }
+  }
+
+  void CollectEntries(int node, std::vector<int>& entries) const {
+    for (const int child : tree_[node].children) {
+      for (const size_t k : KeysAt(child))
+        std::ranges::copy(listed_[k].entries, std::back_inserter(entries));
+      CollectEntries(child, entries);
+    }
+  }
+
+  Row GroupRow(const std::string& name, const std::vector<int>& entries) const {
+    const auto [tensors, values, bytes, stats] = listing_.inspection.TotalsOf(entries);
+    return {name,
+            absl::StrCat(tensors > 0 ? Counted(tensors, "tensor") : "",
+                         tensors > 0 && values > 0 ? ", " : "",
+                         values > 0 ? Counted(values, "value") : ""),
+            tensors > 0 ? HumanBytes(bytes) : "", stats ? Describe(*stats) : ""};
+  }
+
+  void AddKey(const ListedKey& key, const std::string& name, const std::string& indent) {
+    if (key.is_group) return rows_.push_back(GroupRow(name, key.entries));
+    AddLeaf(key.entries[0], rows_.emplace_back(Row{name}));
+    const std::span<const TensorStats> parts = listing_.inspection.PartsOf(key.entries[0]);
+    for (const TensorStats& part : parts) {
+      rows_.push_back({absl::StrCat(indent, &part == &parts.back() ? "└─ " : "├─ ",
+                                    Printable(part.key.substr(key.key.size()))),
+                       "", "", Describe(part.stats)});
     }
   }
 
@@ -74,11 +125,9 @@ class TreePrinter {
   std::optional<State> Folded(int node) const {
     Map map;
     for (const int child : tree_[node].children) {
-      const int entry = tree_[child].leaf;
-      if (entry == PathTree::kNone || !listing_.values[entry] ||
-          catalog_.entries[entry].differs()) {
-        return std::nullopt;
-      }
+      if (KeysAt(child).size() != 1 || !tree_[child].children.empty()) return std::nullopt;
+      const int entry = listed_[KeysAt(child)[0]].entries[0];
+      if (!listing_.values[entry] || catalog_.entries[entry].differs()) return std::nullopt;
       map[tree_[child].key] = listing_.values[entry].value_or(State());
     }
     State folded = std::move(map);
@@ -91,6 +140,9 @@ class TreePrinter {
     const std::string placing = Placing(listing_.checkpoint, e);
     if (entry.kind == EntryKind::kTensor) {
       row.insert(row.end(), {Describe(entry), HumanBytes(entry.bytes()), placing});
+      const std::vector<TensorStats>& stats = listing_.inspection.stats[e];
+      if (stats.empty() || entry.differs()) return;
+      row.back() = Describe(stats[0].stats) + (entry.tied_to >= 0 ? "  (" + placing + ")" : "");
     } else if (entry.kind == EntryKind::kPerRank) {
       row.push_back("per rank: " + placing);
     } else {
@@ -101,19 +153,26 @@ class TreePrinter {
   }
 
   const Listing& listing_;
+  const std::vector<ListedKey>& listed_;
   const Catalog& catalog_;
+  // Whether the nodes above the keys show the sums of what lies under them.
+  bool has_totals_;
   PathTree tree_;
+  // The positions in `listed_` of the keys at a node. Different paths may have one dotted name.
+  std::map<int, std::vector<size_t>> keys_at_;
   std::vector<Row> rows_;
 };
 
 }  // namespace
 
-Listing Listing::Of(CheckpointReader& checkpoint) {
+Listing Listing::Of(const Inspection& inspection) {
+  CheckpointReader& checkpoint = *inspection.checkpoint;
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
-  Listing listing{checkpoint, std::vector<std::optional<State>>(entries.size())};
+  Listing listing{inspection, checkpoint, std::vector<std::optional<State>>(entries.size())};
   std::vector<LeafRef> small;
-  for (int e = 0; e < std::ssize(entries); ++e) {
-    if (entries[e].kind != EntryKind::kValue) continue;
+  for (const ListedKey& key : inspection.listed) {
+    const int e = key.entries[0];
+    if (key.is_group || entries[e].kind != EntryKind::kValue) continue;
     const LeafRef stored = LeafRef::Of(checkpoint, e, 0);
     const absl::StatusOr<Extent> extent = stored.Locate();
     listing.local_error.Update(extent.status());
@@ -170,9 +229,21 @@ std::string Placing(const CheckpointReader& checkpoint, int e) {
   return absl::StrCat(layouts.size(), " copies that differ, from ", RankList(ranks));
 }
 
-std::string ListingAsTree(const Listing& listing, const std::string& path) {
+std::string Describe(const Stats& stats) {
+  std::vector<std::string> parts;
+  if (stats.finite > 0) {
+    parts.push_back(absl::StrFormat("min %-10.4g  max %-10.4g  mean %-10.4g  norm %.4g", stats.min,
+                                    stats.max, stats.mean(), stats.norm()));
+  }
+  if (stats.nans > 0) parts.push_back(absl::StrCat(stats.nans, " NaN"));
+  if (stats.infs > 0) parts.push_back(absl::StrCat(stats.infs, " inf"));
+  return parts.empty() ? "no elements" : absl::StrJoin(parts, "  ");
+}
+
+std::string ListingAsTree(const Listing& listing, const std::string& path,
+                          const InspectScope& scope) {
   return absl::StrCat(Printable(path), ": ", Headline(listing.checkpoint), "\n",
-                      TreePrinter(listing).Text());
+                      TreePrinter(listing, scope).Text());
 }
 
 }  // namespace shardkeep::cli

@@ -1,5 +1,5 @@
-// Formats the contents of a checkpoint as text or JSON. RunInspect prints these listings, and
-// RunConvert prints the headline of what it wrote. The JSON is made in cli/listing_json.cc.
+// Formats the contents of a checkpoint as text. RunInspect prints these listings, and
+// RunConvert prints the headline of what it wrote.
 #pragma once
 
 #include <optional>
@@ -8,16 +8,17 @@
 
 #include "absl/status/status.h"
 #include "shardkeep/dcp/state.h"
-#include "shardkeep/storage/checkpoint_reader.h"
+#include "shardkeep/dcp/tools/inspection.h"
 
 namespace shardkeep::cli {
 
 // A checkpoint together with those of its plain values that are small enough to show.
 struct Listing {
-  // Reads the plain values of up to 64 KiB, and no other data. `checkpoint` must outlive the
-  // result.
-  static Listing Of(CheckpointReader& checkpoint);
+  // Reads the listed plain values of up to 64 KiB, and no other data. `inspection` must outlive
+  // the result.
+  static Listing Of(const Inspection& inspection);
 
+  const Inspection& inspection;
   const CheckpointReader& checkpoint;
   // The plain value of each catalog entry, by the entry's number. Empty for a tensor, a per-rank
   // entry, and a value that is too large or could not be read.
@@ -34,13 +35,12 @@ std::string Headline(const CheckpointReader& checkpoint);
 // name of its file.
 std::string Placing(const CheckpointReader& checkpoint, int entry);
 
-// Returns the output of `inspect`: `path` and the headline, and then the tree of keys.
-std::string ListingAsTree(const Listing& listing, const std::string& path);
+// Returns statistics in one line, such as "min -1  max 2  mean 0.5  norm 2.236  3 NaN".
+std::string Describe(const Stats& stats);
 
-// Returns the output of `inspect --json`.
-std::string ListingAsJson(const Listing& listing);
-// Returns the output of `inspect --map --json`: the rank and box of every piece of a tensor entry.
-std::string PiecesAsJson(const CheckpointReader& checkpoint, int entry);
+// Returns the output of `inspect`: `path` and the headline, and then the tree of keys.
+std::string ListingAsTree(const Listing& listing, const std::string& path,
+                          const InspectScope& scope);
 
 // Returns whether the "rank" that the catalog gives for an entry is only the position of its file,
 // as in a Hugging Face folder. The listing then shows the file's name in place of a rank.

@@ -26,7 +26,7 @@ namespace {
 constexpr char kFooter[] =
     R"(A PATH is a checkpoint folder, a run folder (its newest checkpoint), a file of safetensors or
 torch.save, or a folder of Hugging Face or torch.distributed.checkpoint.
-It may be an s3:// URL. Under mpirun, the ranks share the work of verify, diff and convert.
+It may be an s3:// URL. Under mpirun, the ranks share the work of reading data.
 Exit status: 0 fine, 1 damaged or different, 2 anything else.)";
 
 // Starts and ends MPI, but only under mpirun: starting MPI takes longer than most commands do.
@@ -155,6 +155,24 @@ void AddConvertOptions(CLI::App& command, ExportOptions& options,
   command.footer("--rename, --part, --drop and --assets may be repeated.");
 }
 
+void AddInspectOptions(CLI::App& command, InspectArguments& arguments) {
+  InspectScope& scope = arguments.scope;
+  CLI::Option* keys =
+      command
+          .add_option("--keys", scope.keys, "Show only these keys, with wildcards; may be repeated")
+          ->allow_extra_args(false)
+          ->type_name("PATTERN");
+  CLI::Option* depth =
+      command.add_option("--depth", scope.depth, "Sum up what lies below N parts of a dotted name")
+          ->type_name("N");
+  CLI::Option* stats = command.add_flag(
+      "--stats", scope.stats,
+      "Read the tensors, and show their minimum, maximum, mean, norm, NaN and inf");
+  command.add_option("--map", arguments.map, "Draw which rank holds what of one tensor")
+      ->type_name("KEY")
+      ->excludes(keys, depth, stats);
+}
+
 void AddPruneOptions(CLI::App& command, Retention& retention, PruneOptions& options) {
   command.add_option("--keep-last", retention.keep_last, "Keep the last N steps")->type_name("N");
   command
@@ -175,7 +193,8 @@ void AddPruneOptions(CLI::App& command, Retention& retention, PruneOptions& opti
 }
 
 absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Communicator>& comm) {
-  CLI::App app("Inspect, check, compare, convert and prune sharded checkpoints.", "shardkeep");
+  CLI::App app("Inspect, check, compare, convert, copy and prune sharded checkpoints.",
+               "shardkeep");
   app.footer(kFooter);
   app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION);
   app.require_subcommand(0, 1);
@@ -187,19 +206,21 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   CLI::App& inspect =
       *app.add_subcommand("inspect", "Show the keys, shapes, dtypes, layouts and sizes");
   inspect.add_option("PATH", first, "The checkpoint")->required()->type_name("");
-  inspect.add_flag("--json", listing.json, "Print JSON");
-  inspect.add_option("--map", listing.map, "Draw which rank holds what of one tensor")
-      ->type_name("KEY");
+  AddInspectOptions(inspect, listing);
 
   CLI::App& verify = *app.add_subcommand("verify", "Read every byte, and check every checksum");
   verify.add_option("PATH", first, "The checkpoint")->required()->type_name("");
-  AddRunOptions(verify, run);
+  VerifyScope checks;
+  verify.add_flag("--finite", checks.finite, "Also fail if a tensor has a NaN or an infinity");
+  verify.add_flag("--all", checks.all, "Check every checkpoint of the run at PATH");
 
   CLI::App& diff =
       *app.add_subcommand("diff", "Compare two checkpoints bit for bit, whatever their layouts");
   diff.add_option("A", first, "The first checkpoint")->required()->type_name("");
   diff.add_option("B", second, "The second checkpoint")->required()->type_name("");
-  AddRunOptions(diff, run);
+  DiffScope measures;
+  diff.add_flag("--stats", measures.stats,
+                "Show how far the tensors are apart, the furthest first");
 
   ExportOptions conversion{.comm = comm};
   std::vector<std::string> assets;
@@ -208,11 +229,15 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   convert.add_option("SRC", first, "The checkpoint to read")->required()->type_name("");
   convert.add_option("DST", second, "The folder or file to write")->required()->type_name("");
   AddConvertOptions(convert, conversion, assets);
-  AddRunOptions(convert, run);
+
+  CLI::App& copy = *app.add_subcommand("copy", "Copy a checkpoint or a run, and verify the copy");
+  copy.add_option("SRC", first, "The checkpoint or run folder")->required()->type_name("");
+  copy.add_option("DST", second, "The path of the copy, which may have been begun")
+      ->required()
+      ->type_name("");
 
   CLI::App& ls = *app.add_subcommand("ls", "List the checkpoints of a run, the newest last");
   ls.add_option("ROOT", first, "The run folder")->required()->type_name("");
-  ls.add_flag("--json", listing.json, "Print JSON");
 
   Retention retention;
   PruneOptions pruning;
@@ -221,8 +246,13 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
   prune.add_option("ROOT", first, "The run folder")->required()->type_name("");
   AddPruneOptions(prune, retention, pruning);
 
+  bool json = false;
+  for (CLI::App* command : {&inspect, &verify, &diff, &copy, &ls})
+    command->add_flag("--json", json, "Print JSON");
+  for (CLI::App* command : {&inspect, &verify, &diff, &convert, &copy})
+    AddRunOptions(*command, run);
   std::vector<std::string> profiles;
-  for (CLI::App* command : {&inspect, &verify, &diff, &convert, &ls, &prune}) {
+  for (CLI::App* command : {&inspect, &verify, &diff, &convert, &copy, &ls, &prune}) {
     command
         ->add_option("--profile", profiles,
                      "The AWS profile for s3://; with two paths, one for each")
@@ -242,21 +272,22 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
     return absl::InvalidArgumentError(Printable(problem) + ". See --help");
   }
   conversion.run = run;
-  if (std::ssize(profiles) > (diff.parsed() || convert.parsed() ? 2 : 1)) {
+  if (std::ssize(profiles) > (diff.parsed() || convert.parsed() || copy.parsed() ? 2 : 1)) {
     return absl::InvalidArgumentError("--profile is given more often than there are paths");
   }
   if (profiles.empty()) profiles.emplace_back();
   SK_ASSIGN_OR_RETURN(const Location one, Locate(first, profiles.front()));
   SK_ASSIGN_OR_RETURN(const Location other, Locate(second, profiles.back()));
-  if (inspect.parsed()) return speaks ? RunInspect(one, listing) : kFine;
-  if (verify.parsed()) return RunVerify(one, {comm, run});
-  if (diff.parsed()) return RunDiff(one, other, {comm, run});
+  if (inspect.parsed()) return RunInspect(one, listing, {comm, run}, json);
+  if (verify.parsed()) return RunVerify(one, checks, {comm, run}, json);
+  if (diff.parsed()) return RunDiff(one, other, measures, {comm, run}, json);
+  if (copy.parsed()) return RunCopy(one, other, {comm, run}, json);
   std::vector<Location> asset_places;
   for (const std::string& path : assets) {
     SK_ASSIGN_OR_RETURN(asset_places.emplace_back(""), Locate(path, profiles.front()));
   }
   if (convert.parsed()) return RunConvert(one, other, asset_places, conversion);
-  if (ls.parsed()) return speaks ? RunLs(one, listing.json) : kFine;
+  if (ls.parsed()) return speaks ? RunLs(one, json) : kFine;
   if (prune.parsed()) return speaks ? RunPrune(one, retention, pruning) : kFine;
   if (speaks) std::cerr << app.help();
   return kOtherFailure;

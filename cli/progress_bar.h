@@ -1,4 +1,4 @@
-// A progress bar on standard error. cli/commands.cc shows one during verify, diff and convert.
+// A progress bar on standard error. cli/commands.cc shows one while a command reads data.
 #pragma once
 
 #include <chrono>

@@ -11,6 +11,7 @@
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/cli/commands.h"
+#include "shardkeep/cli/json_output.h"
 #include "shardkeep/storage/run/run_survey.h"
 
 namespace shardkeep::cli {
@@ -28,6 +29,10 @@ std::string NotesOn(const CheckpointInfo& info) {
   if (info.condition == Condition::kUnfinished) notes.emplace_back("unfinished");
   if (info.condition == Condition::kDamaged) notes.push_back("DAMAGED: " + info.damage);
   if (info.format != "native" && !info.format.empty()) notes.push_back("format " + info.format);
+  if (info.bytes_reused > 0) {
+    notes.push_back(absl::StrCat(HumanBytes(info.bytes - info.bytes_reused), " written, ",
+                                 HumanBytes(info.bytes_reused), " reused"));
+  }
   if (info.pinned) notes.emplace_back("pinned");
   if (info.label.epoch) notes.push_back(absl::StrCat("epoch ", *info.label.epoch));
   if (!info.label.tag.empty()) notes.push_back("tag " + Quoted(info.label.tag));
@@ -66,7 +71,7 @@ absl::StatusOr<int> RunLs(const Location& root, bool json) {
   if (!doubt.ok())
     std::cerr << "shardkeep: warning: a resume would fail " << doubt.message() << "\n";
   if (json) {
-    std::cout << RunAsJson(all);
+    std::cout << AsJson(all);
   } else {
     std::cout << (all.empty() ? Printable(root.path()) + ": no checkpoints of a run\n"
                               : RunAsTable(all));

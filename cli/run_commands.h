@@ -13,9 +13,6 @@ absl::StatusOr<int> RunLs(const Location& root, bool json);
 absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
                              const PruneOptions& options);
 
-// Returns the output of `ls --json`. Defined in cli/listing_json.cc.
-std::string RunAsJson(const std::vector<CheckpointInfo>& checkpoints);
-
 // Returns whether the checkpoint could be opened, so that its size and its label are known.
 inline bool IsRead(const CheckpointInfo& info) {
   return info.sequence > 0 || info.condition == Condition::kCommitted;

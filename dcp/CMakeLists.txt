@@ -16,12 +16,15 @@ shardkeep_library(engine
           load/source/open_checkpoints.cc load/source/tensor_comparison.cc
           pipeline/buffer.cc pipeline/copier.cc pipeline/float_caster.cc pipeline/gpu_batch.cc
           pipeline/in_flight.cc pipeline/kernel_trial.cc pipeline/read_plan.cc pipeline/reader.cc
-          pipeline/region.cc pipeline/region_hasher.cc pipeline/workers.cc pipeline/writer.cc
-          save/commit_rounds.cc save/deferred_copy.cc save/device_snapshot.cc save/pending_save.cc
-          save/save.cc save/save_async.cc save/save_plan.cc save/snapshot_memory.cc save/staging.cc
+          pipeline/record_hashes.cc pipeline/region.cc pipeline/region_hasher.cc
+          pipeline/workers.cc pipeline/writer.cc
+          save/commit_rounds.cc save/deferred_copy.cc save/device_snapshot.cc save/increment.cc
+          save/pending_save.cc save/save.cc save/save_async.cc save/save_history.cc save/save_plan.cc
+          save/shared_file.cc save/snapshot_memory.cc save/staging.cc
           state/captured_state.cc state/fingerprints.cc state/flat_state.cc state/state.cc
           state/value_codec.cc
-          tools/diff.cc tools/verify.cc
+          tools/copy.cc tools/copy_plan.cc tools/diff.cc tools/file_check.cc tools/file_copy.cc
+          tools/inspection.cc tools/numbers.cc tools/stats.cc tools/tensor_pairs.cc tools/verify.cc
   HEADERS array.h async.h checkpoint.h checkpointer.h communicator.h dtensor.h export.h options.h
           state.h stateful.h tools.h transfer.h transport.h
   PUBLIC shardkeep_storage
@@ -35,8 +38,9 @@ string(SHA1 hash "${control}${calls}")
 string(SUBSTRING ${hash} 0 8 hash)
 set_source_files_properties(comm/channel.cc PROPERTIES
   COMPILE_DEFINITIONS SHARDKEEP_RELEASE="${PROJECT_VERSION}+${hash}")
-# So that its loops are vectorised.
-set_source_files_properties(pipeline/float_caster.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+# So that their loops are vectorised.
+set_source_files_properties(pipeline/float_caster.cc tools/numbers.cc
+                            PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fopenmp-simd")
 
 if(SHARDKEEP_WITH_MPI)
   target_sources(shardkeep_engine PRIVATE comm/mpi/mpi_communicator.cc comm/mpi/mpi_transport.cc)

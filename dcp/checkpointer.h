@@ -115,6 +115,10 @@ struct CheckpointerOptions {
   // Lets a job that has not resumed save a step below the run's newest, and lets Resume start
   // afresh beside files that it cannot resume from. The run's earlier checkpoints stay.
   bool start_over = false;
+  // Whether a save takes the tensors that have not changed over from an earlier checkpoint, by hard
+  // links or by copies within a bucket, and writes only the rest. Each checkpoint is whole by
+  // itself either way.
+  bool incremental = true;
 
   // Whether Save writes in the background. If false, Save returns only after the commit.
   bool background = true;

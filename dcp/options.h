@@ -69,6 +69,8 @@ struct Timing {
   double blocked_seconds = 0;
   // The bytes written or read by all ranks together.
   int64_t job_bytes = 0;
+  // The bytes that all ranks together took over from an earlier checkpoint, in an incremental save.
+  int64_t job_bytes_reused = 0;
 
   double bytes_per_second() const {
     return seconds > 0 ? static_cast<double>(job_bytes) / seconds : 0;
@@ -132,6 +134,8 @@ struct SaveReport {
   std::vector<std::string> differing;
   std::vector<std::string> warnings;
   Timing timing;
+  // The bytes that this rank took over from an earlier checkpoint, in an incremental save.
+  int64_t bytes_reused = 0;
 };
 
 // Whether a key that does not match fails a load (kError), or is only listed in the LoadReport.

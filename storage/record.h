@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "shardkeep/base/checksum.h"
 #include "shardkeep/planner/box.h"
 
 namespace shardkeep {
@@ -20,6 +21,8 @@ struct Record {
   // The size of the piece and its offset in the file, both in bytes.
   int64_t size = 0;
   int64_t offset = 0;
+  // The hash of the record's bytes. Set only in a shard file that checkpoints may share.
+  WideHash hash;
 };
 
 }  // namespace shardkeep

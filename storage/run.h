@@ -75,6 +75,8 @@ struct CheckpointInfo : RunRecord {
   std::string damage;
   // The total size of the checkpoint's data files.
   int64_t bytes = 0;
+  // How much of `bytes` the save took over from an earlier checkpoint, and so did not write.
+  int64_t bytes_reused = 0;
   // Whether retention must keep the checkpoint.
   bool pinned = false;
 };

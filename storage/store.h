@@ -153,6 +153,16 @@ class Store {
   // the store cannot do that.
   virtual absl::Status Swap(const std::string& first, const std::string& second) = 0;
 
+  // Returns whether Share is worth trying.
+  virtual bool CanShare() const { return false; }
+  // Gives the bytes of the finished file `from` the further path `to`, which must be free, without
+  // moving them through this process: by a hard link, or a copy within an object store. The new
+  // file is as durable as a finished one, and outlives `from`. Returns Unimplemented where the
+  // store cannot do that. After any other error, `to` may exist.
+  virtual absl::Status Share(const std::string& /*from*/, const std::string& /*to*/) {
+    return absl::UnimplementedError("the store can neither link nor copy files");
+  }
+
   // Renames `from` in one step, replacing any file at `to`. Returns Unimplemented in an object
   // store.
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
@@ -170,6 +180,7 @@ class Store {
   }
 
   // Makes the changes to the names in `folder` durable. Until then, a crash may undo any of them.
+  // Given the path of a file, makes its contents durable.
   virtual absl::Status Sync(const std::string& folder) = 0;
 
   // Makes `path` a symbolic link to `target`. Returns Unimplemented if the store has no links.

@@ -107,7 +107,7 @@ class Exporter {
     SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation_, *folder));
     std::vector<FilePlan> shards;
     SK_RETURN_IF_ERROR(operation_.Work([&] { return PlanShards(shards); }));
-    FileWriter writer = commit.WriterOf(shards, record_source_);
+    FileWriter& writer = commit.WriterOf(shards, record_source_);
     return Finish(
         commit, writer,
         {.catalog = EncodeCatalog(selection_.catalog), .run = source_.checkpoint()->summary().run});
@@ -221,7 +221,7 @@ class Exporter {
     SK_ASSIGN_OR_RETURN(const auto target, AsExport(destination_, arrival, overwrite));
     SK_ASSIGN_OR_RETURN(Outputs outputs, LayOut(arrival));
     SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation_, *target));
-    FileWriter writer = commit.WriterOf(std::move(outputs.files), record_source_);
+    FileWriter& writer = commit.WriterOf(std::move(outputs.files), record_source_);
     return Finish(commit, writer, {});
   }
 
@@ -255,7 +255,7 @@ class Exporter {
       timeline_.Enter("commit");
       return absl::OkStatus();
     };
-    return commit.Finish(std::move(index), writer, write, report_);
+    return commit.Finish(std::move(index), write, report_);
   }
 
   Operation& operation_;

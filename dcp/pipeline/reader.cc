@@ -47,13 +47,14 @@ void NoteCrc(CheckpointReader& checkpoint, const ReadTask& task, Range bytes,
 class TaskReader {
  public:
   TaskReader(CheckpointReader& checkpoint, const ReadTask& task, const Buffer& buffer,
-             Copier& copier)
-      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(copier) {}
+             Copier& copier, const Viewer* viewer = nullptr)
+      : checkpoint_(checkpoint), task_(task), buffer_(buffer), copier_(copier), viewer_(viewer) {}
 
   absl::Status Run() {
     SK_ASSIGN_OR_RETURN(file_, checkpoint_.Handle(task_.file));
     // A task that only checks bytes must read them from storage, not from the page cache.
-    const bool only_checking = task_.segments[0].request->into.data == nullptr;
+    const bool only_checking =
+        viewer_ == nullptr && task_.segments[0].request->into.data == nullptr;
     // A copy to a GPU is still under way when the next window is read, so the windows of such a
     // task cannot share one place in the buffer.
     const bool for_device = std::ranges::any_of(task_.segments, [](const Segment& segment) {
@@ -133,13 +134,18 @@ class TaskReader {
     for (const Segment& segment : segments) {
       const ReadRequest& request = *segment.request;
       const Range bytes = Share(segment, window);
-      if (request.into.data == nullptr || bytes.size() <= 0) continue;
+      if ((request.into.data == nullptr && viewer_ == nullptr) || bytes.size() <= 0) continue;
+      const std::byte* const first = data + (bytes.start - window.start);
       const int64_t size = SizeOf(request.dtype);
       const Range elements{(bytes.start - request.extent.offset) / size,
                            (bytes.stop - request.extent.offset) / size};
-      SK_RETURN_IF_ERROR(copier_.Unpack(data + (bytes.start - window.start), request.dtype,
-                                        request.piece, elements, request.into, request.key));
-      NoteCrc(checkpoint_, task_, bytes, data + (bytes.start - window.start));
+      if (viewer_ != nullptr) {
+        (*viewer_)(request, std::span(first, bytes.size()));
+      } else {
+        SK_RETURN_IF_ERROR(copier_.Unpack(first, request.dtype, request.piece, elements,
+                                          request.into, request.key));
+      }
+      NoteCrc(checkpoint_, task_, bytes, first);
     }
     // The checksum comes last, because the copy has brought the window into the CPU's cache.
     return Check(checkpoint_, task_, window.start, std::span(data, window.size()));
@@ -149,6 +155,7 @@ class TaskReader {
   const ReadTask& task_;
   const Buffer& buffer_;
   Copier& copier_;
+  const Viewer* viewer_;
   std::shared_ptr<ReadFile> file_;
   // Whether the buffer holds all of the task's bytes.
   bool whole_ = false;
@@ -171,6 +178,17 @@ absl::Status ReadInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, 
         return absl::OkStatus();
       }));
   return backlog.Finish();
+}
+
+absl::Status ViewInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
+                            const Viewer& viewer) {
+  return workers.ForEach(std::ssize(plan.tasks), 1, [&](int64_t t) {
+    const Buffer buffer;
+    Copier unused;
+    SK_RETURN_IF_ERROR(TaskReader(checkpoint, plan.tasks[t], buffer, unused, &viewer).Run());
+    workers.Advance(plan.tasks[t].bytes.size());
+    return absl::OkStatus();
+  });
 }
 
 absl::Status ReadHere(CheckpointReader& checkpoint, std::span<const ReadRequest> requests,

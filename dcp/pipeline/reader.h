@@ -5,6 +5,7 @@
 // anything.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "absl/status/status.h"
@@ -17,6 +18,15 @@ namespace shardkeep {
 // needed only for casts.
 absl::Status ReadInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
                             const Caster* caster = nullptr);
+
+// A function that is shown some whole elements of a request, as they are in the file and at any
+// alignment. It is called from several threads at once, in any order.
+using Viewer = std::function<void(const ReadRequest&, std::span<const std::byte> elements)>;
+
+// Does what ReadInParallel does for requests whose regions have no memory, and shows each of their
+// elements to `viewer` once. What a request wants must be contiguous in its piece.
+absl::Status ViewInParallel(CheckpointReader& checkpoint, const ReadPlan& plan, Workers& workers,
+                            const Viewer& viewer);
 
 // Plans and reads `requests` on the calling thread, with one buffer. For use within a worker's
 // task.

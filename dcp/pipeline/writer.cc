@@ -22,6 +22,7 @@ FileWriter::FileWriter(Location folder, OutputFiles files, const RecordSource& s
   for (size_t f = 0; f < files_.size(); ++f) {
     const int64_t size = files_[f]->size();
     largest = std::max(largest, size);
+    progress_[f].first_task = std::ssize(tasks_);
     progress_[f].writing = folder_.store().WritingOf(size);
     for (int64_t start = 0; start == 0 || start < size; start += kBufferSize) {
       tasks_.push_back({f, {start, std::min(size, start + kBufferSize)}});
@@ -46,6 +47,38 @@ absl::Status FileWriter::Stage(int64_t task, const Buffer& buffer) {
 absl::Status FileWriter::Fetch(int64_t task, const Buffer& buffer, Copier& copier) const {
   copier.OverwriteGaps();
   return source_.fetch(FragmentsOf(tasks_[task].file, tasks_[task].bytes, buffer.data()), copier);
+}
+
+std::span<const std::byte> FileWriter::StagedFrom(const Record& record, int64_t start) const {
+  const auto after = std::ranges::upper_bound(
+      files_, &record, {}, [](const auto& file) { return file->records().data(); });
+  const int64_t offset = record.offset + start;
+  const Task& task =
+      tasks_[progress_[after - files_.begin() - 1].first_task + offset / kBufferSize];
+  return std::span(task.staged, task.bytes.size()).subspan(offset - task.bytes.start);
+}
+
+RecordSource FileWriter::Staged() const {
+  const auto fill = [this](std::span<const Fragment> fragments, Reuse /*reuse*/) {
+    for (const auto& [record, bytes, out] : fragments) {
+      for (int64_t done = 0; done < bytes.size();) {
+        const std::span<const std::byte> rest = StagedFrom(*record, bytes.start + done);
+        const int64_t size = std::min(std::ssize(rest), bytes.size() - done);
+        std::memcpy(out + done, rest.data(), size);
+        done += size;
+      }
+    }
+    return absl::OkStatus();
+  };
+  const auto find = [this](const Record& record, Range bytes) {
+    const std::span<const std::byte> rest = StagedFrom(record, bytes.start);
+    return std::ssize(rest) >= bytes.size() ? rest.data() : nullptr;
+  };
+  return {.fill = fill, .find = find};
+}
+
+void FileWriter::Dismiss() {
+  for (const auto& file : files_) workers_.Expect(-file->size());
 }
 
 absl::Status FileWriter::Write(std::span<const int64_t> tasks) {

@@ -41,6 +41,9 @@ struct RecordSource {
   // overwrite the bytes between them. The fragments are those of one pinned buffer, in order.
   Device* device = nullptr;
   std::function<absl::Status(std::span<const Fragment>, Copier& copier)> fetch;
+  // Returns where a range of a record's bytes lies in host memory, if it is in one piece there, and
+  // otherwise null. The function itself may be null.
+  std::function<const std::byte*(const Record&, Range)> find;
 };
 
 struct WrittenFile {
@@ -80,6 +83,13 @@ class FileWriter {
   // at once.
   absl::Status Stage(int64_t task, const Buffer& buffer);
 
+  // Returns a source that gives the records' bytes from the buffers of Stage. Every task must have
+  // been staged, and the records of the files must be consecutive in one array.
+  RecordSource Staged() const;
+  // Takes the files' bytes out of the workers' expected progress, for a writer that is not going to
+  // write, or whose bytes are expected already.
+  void Dismiss();
+
   // Writes `tasks`, which are in increasing order, on the worker threads, and waits for them. A
   // file is finished and synced with its last task.
   absl::Status Write(std::span<const int64_t> tasks);
@@ -95,6 +105,7 @@ class FileWriter {
     std::mutex mutex;
     absl::StatusOr<std::unique_ptr<WriteFile>> file = nullptr;
     std::atomic<int64_t> tasks_left = 0;
+    int64_t first_task = 0;
     int64_t trailer_size = 0;
     Writing writing;
     // For a file whose tasks go in order: the offset of the task whose turn it is.
@@ -109,6 +120,8 @@ class FileWriter {
     std::byte* staged = nullptr;
   };
 
+  // Returns the staged bytes from `start` of `record` up to the end of their buffer.
+  std::span<const std::byte> StagedFrom(const Record& record, int64_t start) const;
   // Returns file number `f`, creating it on the first call.
   absl::StatusOr<WriteFile*> FileOf(size_t f);
   // Returns the fragments in `bytes` of a file, for the memory at `out`.

@@ -124,6 +124,7 @@ class Checkpointer::Impl {
           "Checkpointer::Open",
           {{"the run folder", *spelling_},
            {"`start_over`", absl::StrCat(options_.start_over)},
+           {"`incremental`", absl::StrCat(options_.incremental)},
            {"`background`", absl::StrCat(options_.background)},
            {"whether there is a trace", absl::StrCat(!options_.trace_file.empty())},
            {"`when`", absl::StrFormat("%d steps, %g s, %d signals, checked each %d",
@@ -141,6 +142,7 @@ class Checkpointer::Impl {
     SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
     AwaitPruning();
     lineage_.BeginResume();
+    *history_ = {};
     SK_ASSIGN_OR_RETURN(ResumeResult result, ResumeRun({options_, log_, lineage_}, state, options));
     trigger->Reset(result.step);
     if (result.source == ResumeSource::kFresh) {
@@ -165,16 +167,20 @@ class Checkpointer::Impl {
                                   bool exported) {
     SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
     exported |= options_.export_every && label.step % *options_.export_every == 0;
-    SK_ASSIGN_OR_RETURN(SaveCall call,
-                        SaveCall::Begin({.replica_check = options_.replica_check,
-                                         .fail_on_differing = options_.fail_on_differing,
-                                         .max_file_size = options_.max_file_size,
-                                         .deferred = options_.deferred,
-                                         .snapshot_memory = options_.snapshot_memory,
-                                         .device_memory = options_.device_memory,
-                                         .comm = options_.comm,
-                                         .run = log_.run()},
-                                        InRun(lineage_, *spelling_, label, pinned), &unsettled_));
+    std::optional<Retention> sharing;
+    if (options_.incremental && folder_.root().store().CanShare()) sharing = options_.retention;
+    SK_ASSIGN_OR_RETURN(
+        SaveCall call,
+        SaveCall::Begin({.replica_check = options_.replica_check,
+                         .fail_on_differing = options_.fail_on_differing,
+                         .max_file_size = options_.max_file_size,
+                         .deferred = options_.deferred,
+                         .snapshot_memory = options_.snapshot_memory,
+                         .device_memory = options_.device_memory,
+                         .comm = options_.comm,
+                         .run = log_.run()},
+                        InRun(lineage_, *spelling_, label, pinned, sharing), &unsettled_));
+    if (sharing) call.history = history_;
     call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
     call.local_error.Update(Guarded([&] { return Compose(state, label, whole); }));
@@ -378,6 +384,7 @@ class Checkpointer::Impl {
   const absl::StatusOr<std::string> spelling_;
   RunFolder folder_;
   Lineage lineage_{folder_, options_.start_over};
+  std::shared_ptr<SaveHistory> history_ = std::make_shared<SaveHistory>();
   // The trigger of IsDue. Empty once the Checkpointer is closed.
   std::optional<SaveTrigger> trigger_;
   // The save of the last SaveHandle that Save returned, or null.

@@ -131,7 +131,10 @@ void RunLog::Trace(const std::shared_ptr<Communicator>& comm, const std::string&
 }
 
 std::string Describe(const Timing& timing) {
-  return absl::StrFormat("%s in %.3f s (%s/s)", HumanBytes(timing.job_bytes), timing.seconds,
+  const int64_t reused = timing.job_bytes_reused;
+  return absl::StrFormat("%s%s in %.3f s (%s/s)", HumanBytes(timing.job_bytes),
+                         reused > 0 ? " written and " + HumanBytes(reused) + " reused" : "",
+                         timing.seconds,
                          HumanBytes(static_cast<int64_t>(timing.bytes_per_second())));
 }
 

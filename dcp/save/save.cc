@@ -79,8 +79,35 @@ absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::s
       PlanFiles(operation.rank(), output->records, call.options.max_file_size);
 
   SK_ASSIGN_OR_RETURN(CommitRounds commit, CommitRounds::Begin(operation, *call.destination));
-  return PlannedSave{
-      std::move(commit), {.catalog = plan.encoded}, std::move(output), std::move(files)};
+  PlannedSave planned{std::move(commit),
+                      {.catalog = plan.encoded},
+                      std::move(output),
+                      std::move(files),
+                      plan.checksum};
+  planned.writer = &planned.commit.WriterOf(planned.files, planned.output->source);
+  return planned;
+}
+
+absl::Status PlannedSave::Reuse(Operation& operation, const SaveCall& call,
+                                const RecordSource& source) {
+  const auto make = [&]() -> absl::Status {
+    SK_ASSIGN_OR_RETURN(increment, Increment::Make({*output, source, *call.history, commit,
+                                                    operation.workers(), operation.rank(),
+                                                    call.options.max_file_size, catalog_checksum}));
+    return absl::OkStatus();
+  };
+  SK_RETURN_IF_ERROR(operation.Work(make));
+  if (increment != nullptr) writer = &commit.WriterOf(increment->files(), increment->source());
+  return absl::OkStatus();
+}
+
+absl::Status PlannedSave::Finish(const SaveCall& call, Operation::Step write, SaveReport& report) {
+  SK_RETURN_IF_ERROR(commit.Finish(std::move(index), write, report));
+  if (call.history != nullptr) {
+    call.history->Committed(commit.folder().Name(), {commit.save_id(), commit.Rows()},
+                            commit.donors());
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
@@ -92,13 +119,14 @@ absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
     SK_ASSIGN_OR_RETURN(PlannedSave planned,
                         PlannedSave::Make(operation, "Save", call, captured, report));
     call.timeline.Enter("write");
-    FileWriter writer = planned.commit.WriterOf(planned.files, planned.output->source);
     const auto write = [&] {
-      SK_RETURN_IF_ERROR(operation.Work([&] { return writer.WriteAll(); }));
+      if (call.history != nullptr)
+        SK_RETURN_IF_ERROR(planned.Reuse(operation, call, planned.output->source));
+      SK_RETURN_IF_ERROR(operation.Work([&] { return planned.writer->WriteAll(); }));
       call.timeline.Enter("commit");
       return absl::OkStatus();
     };
-    return planned.commit.Finish(std::move(planned.index), writer, write, report);
+    return planned.Finish(call, write, report);
   };
   SK_RETURN_IF_ERROR(Operation::Run(call.options.comm, call.options.run, save));
   call.timeline.Finish(report.timing);

@@ -10,6 +10,7 @@
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/pipeline/timeline.h"
 #include "shardkeep/dcp/save/commit_rounds.h"
+#include "shardkeep/dcp/save/increment.h"
 #include "shardkeep/dcp/state/captured_state.h"
 
 namespace shardkeep {
@@ -42,6 +43,8 @@ struct SaveCall {
   absl::Status local_error;
   // Further arguments that all ranks must agree on, besides the destination and the options.
   NamedValues terms;
+  // What this rank remembers of earlier saves, if the save is incremental. Otherwise null.
+  std::shared_ptr<SaveHistory> history;
 };
 
 // Collective. Saves `state`, and returns once the checkpoint is committed or the save has failed.
@@ -75,11 +78,21 @@ struct PlannedSave {
                                           SaveCall& call, const CapturedState& captured,
                                           SaveReport& report);
 
+  // For an incremental save, within the `write` of Finish: reuses what it can, and points `writer`
+  // at a writer of the rest, unless that is everything. `source` gives the bytes of `output`.
+  absl::Status Reuse(Operation& operation, const SaveCall& call, const RecordSource& source);
+  // Collective. Does what CommitRounds::Finish does.
+  absl::Status Finish(const SaveCall& call, Operation::Step write, SaveReport& report);
+
   CommitRounds commit;
   Index index;
   // The records that this rank writes, and the shard files that they are divided into.
   std::unique_ptr<CapturedState::Output> output;
   std::vector<FilePlan> files;
+  uint64_t catalog_checksum = 0;
+  std::unique_ptr<Increment> increment;
+  // The writer of this rank's files, which `commit` owns.
+  FileWriter* writer = nullptr;
 };
 
 }  // namespace shardkeep

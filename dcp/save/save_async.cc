@@ -130,14 +130,53 @@ class BackgroundSave {
             *captured, report_));
     planned_ = true;
 
-    call_.timeline.Enter("stage");
-    const CapturedState::Output& output = *planned.output;
-    FileWriter writer = planned.commit.WriterOf(planned.files, output.source);
-    const auto is_urgent = [&](const Record& record) {
-      return !deferred || !output.steady[&record - output.records.data()];
+    // An incremental save looks for unchanged records in the snapshot, so that the caller need not
+    // wait for that. If the snapshot has no room for all records, the save looks first.
+    const bool is_incremental = call_.history != nullptr;
+    const bool looks_first =
+        is_incremental &&
+        planned.writer->tasks() > call_.options.snapshot_memory.value_or(INT64_MAX) / kBufferSize;
+    std::optional<Staging> staging;
+    if (!looks_first) SK_RETURN_IF_ERROR(StageRecords(operation, planned, staging));
+    const auto write = [&](const std::vector<int64_t>& tasks) {
+      if (tasks.empty()) return absl::OkStatus();
+      return operation.Work([&] { return planned.writer->Write(tasks); });
     };
-    Staging staging(writer, is_urgent, call_.options.snapshot_memory, output.source.device,
-                    *memory_);
+    const auto write_all = [&] {
+      if (looks_first) {
+        SK_RETURN_IF_ERROR(planned.Reuse(operation, call_, planned.output->source));
+        SK_RETURN_IF_ERROR(StageRecords(operation, planned, staging));
+      }
+      SK_RETURN_IF_ERROR(write(staging->urgent().excess));
+      Reach(Stage::kReleased);
+      SK_RETURN_IF_ERROR(write(staging->deferred().excess));
+      SK_RETURN_IF_ERROR(EndStaging(operation));
+      if (is_incremental && !looks_first)
+        SK_RETURN_IF_ERROR(planned.Reuse(operation, call_, planned.writer->Staged()));
+      // A writer that Reuse has made since the snapshot reads all its records from there.
+      SK_RETURN_IF_ERROR(looks_first || planned.increment == nullptr
+                             ? write(staging->Held())
+                             : operation.Work([&] { return planned.writer->WriteAll(); }));
+      call_.timeline.Enter("commit");
+      // Check for changed tensors as late as possible, unless WaitStaged has checked already: a
+      // tensor's version rises only after the operation that changes it.
+      return pending_.ConfirmStaged();
+    };
+    return planned.Finish(call_, write_all, report_);
+  }
+
+  // Copies what the snapshot has room for, and lets the caller go on as early as that allows.
+  absl::Status StageRecords(Operation& operation, const PlannedSave& planned,
+                            std::optional<Staging>& made) {
+    call_.timeline.Enter("stage");
+    const bool deferred = ReturnsEarly(call_.options);
+    const CapturedState::Output& output = *planned.output;
+    const auto is_urgent = [&](const Record& record) {
+      const Record& original = planned.increment ? planned.increment->OriginalOf(record) : record;
+      return !deferred || !output.steady[&original - output.records.data()];
+    };
+    Staging& staging = made.emplace(*planned.writer, is_urgent, call_.options.snapshot_memory,
+                                    output.source.device, *memory_);
     const Staging::Group& first = staging.urgent();
     const Staging::Group& second = staging.deferred();
     const auto copy = [&](const Staging::Group& group) {
@@ -148,24 +187,8 @@ class BackgroundSave {
     if (first.excess.empty() && deferred) Reach(Stage::kReleased);
     SK_RETURN_IF_ERROR(copy(second));
     if (first.excess.empty() && second.excess.empty()) SK_RETURN_IF_ERROR(EndStaging(operation));
-
     call_.timeline.Enter("write");
-    const auto write = [&](const std::vector<int64_t>& tasks) {
-      if (tasks.empty()) return absl::OkStatus();
-      return operation.Work([&] { return writer.Write(tasks); });
-    };
-    const auto write_all = [&] {
-      SK_RETURN_IF_ERROR(write(first.excess));
-      Reach(Stage::kReleased);
-      SK_RETURN_IF_ERROR(write(second.excess));
-      SK_RETURN_IF_ERROR(EndStaging(operation));
-      SK_RETURN_IF_ERROR(write(staging.Held()));
-      call_.timeline.Enter("commit");
-      // Check for changed tensors as late as possible, unless WaitStaged has checked already: a
-      // tensor's version rises only after the operation that changes it.
-      return pending_.ConfirmStaged();
-    };
-    return planned.commit.Finish(std::move(planned.index), writer, write_all, report_);
+    return absl::OkStatus();
   }
 
   SaveCall call_;

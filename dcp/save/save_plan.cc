@@ -1,6 +1,7 @@
 #include "shardkeep/dcp/save/save_plan.h"
 
 #include "absl/strings/str_cat.h"
+#include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/session.h"
@@ -163,6 +164,7 @@ absl::Status SavePlan::Adopt(std::string_view bytes, const std::vector<Leaf>& le
   differing.clear();
   differing_paths.clear();
   writes.clear();
+  checksum = Checksum(bytes);
   const auto take = [&](int e, Entry entry) {
     const int node = mine.Find(entry.path);
     leaf_of_entry.push_back(node == PathTree::kNone ? -1 : mine[node].leaf);

@@ -48,6 +48,8 @@ struct SavePlan {
 
   // The catalog, serialized as it goes into the index. A save frees it on all ranks but 0.
   std::string encoded;
+  // The checksum of `encoded`, which all ranks keep.
+  uint64_t checksum = 0;
   // The decoded catalog. Only a LiveState needs it, and fills it in.
   std::optional<Catalog> catalog;
   // For each entry of the catalog, the position of this rank's leaf, or -1 if it has none.

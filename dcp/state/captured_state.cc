@@ -206,12 +206,21 @@ std::unique_ptr<CapturedState::Output> CapturedState::Prepare(
     data_of_records.push_back({region, nullptr, leaf.steady});
   }
 
-  for (const RecordData& record_data : data_of_records)
+  for (const RecordData& record_data : data_of_records) {
     output->steady.push_back(record_data.steady);
+    output->of_tensor.push_back(record_data.region != nullptr);
+  }
+  const Record* const first = records.data();
+  const auto data = std::make_shared<const std::vector<RecordData>>(std::move(data_of_records));
+  const auto find = [=](const Record& record, Range bytes) -> const std::byte* {
+    const Region* region = (*data)[&record - first].region;
+    if (region == nullptr || region->device != nullptr) return nullptr;
+    const Box& piece = record.part == 0 ? record.box : region->box;
+    return IsPacked(piece.shape, region->strides) ? region->At(piece.offset) + bytes.start
+                                                  : nullptr;
+  };
   // Copies the fragments that lie on GPUs if there is a `copier`, and otherwise the others.
-  const auto copy = [first = records.data(), data = std::make_shared<const std::vector<RecordData>>(
-                                                 std::move(data_of_records))](
-                        std::span<const Fragment> fragments, Copier* copier, Reuse reuse) {
+  const auto copy = [=](std::span<const Fragment> fragments, Copier* copier, Reuse reuse) {
     for (const auto& [record, bytes, out] : fragments) {
       const auto& [region, encoded, steady] = (*data)[record - first];
       if ((region != nullptr && region->device != nullptr) != (copier != nullptr)) continue;
@@ -234,7 +243,8 @@ std::unique_ptr<CapturedState::Output> CapturedState::Prepare(
       .fill = [=](auto fragments, Reuse reuse) { return copy(fragments, nullptr, reuse); },
       .device = device(),
       .fetch = [=](auto fragments,
-                   Copier& copier) { return copy(fragments, &copier, Reuse::kLater); }};
+                   Copier& copier) { return copy(fragments, &copier, Reuse::kLater); },
+      .find = find};
   return output;
 }
 

@@ -61,6 +61,8 @@ class CapturedState {
     std::vector<Record> records;
     // For each record, whether its bytes stay as they are after the call of a save has returned.
     std::vector<bool> steady;
+    // For each record, whether it is of a tensor.
+    std::vector<bool> of_tensor;
     RecordSource source;
   };
   // Returns the records for the `writes` that the plan gives this rank. `leaf_of_entry` maps each

@@ -11,8 +11,9 @@
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/load/match/saved_keys.h"
 #include "shardkeep/dcp/load/source/open_checkpoints.h"
-#include "shardkeep/dcp/load/source/tensor_comparison.h"
 #include "shardkeep/dcp/tools.h"
+#include "shardkeep/dcp/tools/numbers.h"
+#include "shardkeep/dcp/tools/tensor_pairs.h"
 
 namespace shardkeep {
 namespace {
@@ -31,11 +32,7 @@ struct Side {
 
 std::string Brief(const State& value) { return Shortened(ToString(value), 60); }
 
-Dims PositionOf(int64_t element, const Dims& shape) {
-  Dims position = RowMajorStrides(shape);
-  for (size_t d = 0; d < shape.size(); ++d) position[d] = element / position[d] % shape[d];
-  return position;
-}
+const char* OnlyIn(int side) { return side == 0 ? "only in the first" : "only in the second"; }
 
 using Atoms = std::map<std::string, const State*>;
 
@@ -66,6 +63,8 @@ void TakeApart(const std::string& name, const State& value, Atoms& atoms) {
 
 class Differ {
  public:
+  explicit Differ(const DiffScope& scope) : scope_(scope), tensors_(scope) {}
+
   // Compares the structure of two sides, and lists the values and tensors that CompareValues and
   // CompareTensors are to compare. `base` is the name that the sides' keys lie under.
   absl::Status Pair(const Side& first, const Side& second, const std::string& base) {
@@ -78,19 +77,33 @@ class Differ {
     for (const Entry& entry : first.catalog->entries) paths.push_back(&entry.path);
     const std::vector<int> matches = keys.Match(paths);
     std::vector<bool> matched(second.catalog->entries.size(), false);
-    for (int e = 0; e < std::ssize(matches); ++e) {
+    // For each side, a name under which both sides have each of its stored entries.
+    std::array<std::map<int, std::string>, 2> common;
+    for (int e = 0; scope_.stats && e < std::ssize(matches); ++e) {
+      if (matches[e] < 0) continue;
       const std::string key = name(first.catalog->entries[e]);
+      common[0].try_emplace(first.catalog->StoredAs(e), key);
+      common[1].try_emplace(second.catalog->StoredAs(matches[e]), key);
+    }
+    const auto note_alone = [&](int which, const Side& side, int e) {
+      const std::string key = name(side.catalog->entries[e]);
+      const auto tie = common[which].find(side.catalog->StoredAs(e));
+      if (tie == common[which].end()) return NoteAlone(which, side, e, key);
+      report_.ties.push_back(
+          {key, absl::StrCat(OnlyIn(which), ", where it is tied to ", Printable(tie->second))});
+    };
+    for (int e = 0; e < std::ssize(matches); ++e) {
       if (matches[e] < 0) {
-        NoteAlone(0, first, e, key);
+        note_alone(0, first, e);
         continue;
       }
       matched[matches[e]] = true;
       if (!first.holder) ++report_.compared;
-      SK_RETURN_IF_ERROR(PairEntries(first, e, second, matches[e], key));
+      SK_RETURN_IF_ERROR(
+          PairEntries(first, e, second, matches[e], name(first.catalog->entries[e])));
     }
-    for (size_t e = 0; e < matched.size(); ++e) {
-      if (matched[e]) continue;
-      NoteAlone(1, second, static_cast<int>(e), name(second.catalog->entries[e]));
+    for (int e = 0; e < std::ssize(matched); ++e) {
+      if (!matched[e]) note_alone(1, second, e);
     }
     return absl::OkStatus();
   }
@@ -106,24 +119,12 @@ class Differ {
 
   // Collective. Compares the listed tensors, and returns the finished report.
   absl::StatusOr<DiffReport> CompareTensors(Operation& operation) {
-    const auto compare = [&] {
-      return FirstDifferences(tensors_, operation.workers(), operation.rank(), operation.size());
-    };
-    SK_ASSIGN_OR_RETURN(std::vector<int64_t> mine, operation.WorkWithResult(compare));
-    const auto earliest = [&](const Grouped<std::vector<int64_t>>& ranks) {
-      for (const std::vector<int64_t>& theirs : ranks.distinct) {
-        for (size_t i = 0; i < mine.size(); ++i) mine[i] = std::min(mine[i], theirs[i]);
-      }
-      return mine;
-    };
-    SK_ASSIGN_OR_RETURN(const auto elements,
-                        operation.DistinctRound<std::vector<int64_t>>(mine, earliest));
-    for (size_t i = 0; i < elements.size(); ++i) {
-      if (elements[i] == kNoDifference) continue;
-      report_.differences.push_back(
-          {tensor_keys_[i],
-           "first differs at " + ToString(PositionOf(elements[i], tensors_[i].box.shape))});
-    }
+    SK_ASSIGN_OR_RETURN(std::vector<Difference> found, tensors_.Compare(operation));
+    std::ranges::move(found, std::back_inserter(report_.differences));
+    std::ranges::stable_sort(report_.differences, std::greater<>(), [](const Difference& one) {
+      const Distance distance = one.distance.value_or(Distance());
+      return std::tuple(!one.distance, distance.relative, distance.largest);
+    });
     return std::move(report_);
   }
 
@@ -139,7 +140,7 @@ class Differ {
       alone_[which].values.push_back(side.At(entry, 0));
       alone_[which].differences.push_back(report_.differences.size());
     }
-    report_.differences.push_back({key, which == 0 ? "only in the first" : "only in the second"});
+    report_.differences.push_back({key, OnlyIn(which)});
   }
 
   // Removes the differences that arise only because one side stores a plain value whole and the
@@ -176,7 +177,10 @@ class Differ {
                            const std::string& key) {
     const Entry& left = first.catalog->entries[a];
     const Entry& right = second.catalog->entries[b];
-    if (Describe(left) != Describe(right)) {
+    const bool can_measure = scope_.stats && left.kind == EntryKind::kTensor &&
+                             right.kind == EntryKind::kTensor && left.shape == right.shape &&
+                             CanMeasure(left.dtype, right.dtype);
+    if (!can_measure && Describe(left) != Describe(right)) {
       Note(key, Describe(left), Describe(right));
       return absl::OkStatus();
     }
@@ -201,8 +205,7 @@ class Differ {
 
   absl::Status PairCopies(const LeafRef& first, const LeafRef& second, const std::string& key) {
     if (first.leaf->kind == EntryKind::kTensor) {
-      tensors_.push_back({first, second, Box::Whole(first.leaf->shape)});
-      tensor_keys_.push_back(key);
+      tensors_.Add(first, second, key);
     } else if (first.leaf->kind == EntryKind::kValue) {
       first_values_.push_back(first);
       second_values_.push_back(second);
@@ -220,10 +223,10 @@ class Differ {
     return Side{holder.checkpoint, &subtrees_.back(), holder};
   }
 
+  DiffScope scope_;
   DiffReport report_;
   std::deque<Catalog> subtrees_;
-  std::vector<Comparison> tensors_;
-  std::vector<std::string> tensor_keys_;
+  TensorPairs tensors_;
   std::vector<LeafRef> first_values_;
   std::vector<LeafRef> second_values_;
   std::vector<std::string> value_keys_;
@@ -238,10 +241,10 @@ class Differ {
 }  // namespace
 
 absl::StatusOr<DiffReport> Diff(const Location& first, const Location& second,
-                                const ToolOptions& options) {
+                                const ToolOptions& options, const DiffScope& scope) {
   DiffReport report;
   const auto diff = [&](Operation& operation, Checkpoints& both) -> absl::Status {
-    Differ differ;
+    Differ differ(scope);
     SK_RETURN_IF_ERROR(operation.Work([&] {
       SK_RETURN_IF_ERROR(differ.Pair({both[0].get(), &both[0]->catalog()},
                                      {both[1].get(), &both[1]->catalog()}, ""));
@@ -252,7 +255,8 @@ absl::StatusOr<DiffReport> Diff(const Location& first, const Location& second,
       SK_RETURN_IF_ERROR(ConfirmReads(operation, *checkpoint, true));
     return operation.Barrier();
   };
-  SK_RETURN_IF_ERROR((ReadingCall{"Diff", {first, second}}.Run(options.comm, options.run, diff)));
+  const ReadingCall call{"Diff", {first, second}, {{"`stats`", absl::StrCat(scope.stats)}}};
+  SK_RETURN_IF_ERROR(call.Run(options.comm, options.run, diff));
   return report;
 }
 

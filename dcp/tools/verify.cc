@@ -2,19 +2,26 @@
 // command line. The ranks share out a checkpoint's files, read all of their data, and collect the
 // damage that they find.
 #include <algorithm>
+#include <deque>
+#include <numeric>
+#include <ranges>
 
+#include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/load/source/leaf_ref.h"
 #include "shardkeep/dcp/load/source/open_checkpoints.h"
-#include "shardkeep/dcp/pipeline/reader.h"
+#include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/tools.h"
+#include "shardkeep/dcp/tools/file_check.h"
+#include "shardkeep/dcp/tools/stats.h"
+#include "shardkeep/storage/run/foreign_checkpoint.h"
 
 namespace shardkeep {
 namespace {
 
 // Checks that the plain values of a file decode, and that its per-rank subtrees are complete.
-absl::Status CheckValues(CheckpointReader& checkpoint, int file,
-                         const std::vector<Record>& records) {
+absl::Status CheckValues(CheckpointReader& checkpoint, int file) {
+  SK_ASSIGN_OR_RETURN(const std::vector<Record> records, checkpoint.Audit(file));
   std::deque<Catalog> subtrees;
   std::vector<LeafRef> values;
   for (const Record& record : records) {
@@ -35,24 +42,6 @@ absl::Status CheckValues(CheckpointReader& checkpoint, int file,
   return ReadValues(values).status();
 }
 
-// Divides the file's data into `shares` parts, and reads and checks part number `share`. Share 0
-// also checks the file's plain values and per-rank subtrees.
-absl::Status CheckFile(CheckpointReader& checkpoint, int file, int share, int shares,
-                       Workers& workers) {
-  SK_ASSIGN_OR_RETURN(const std::vector<Record> records, checkpoint.Audit(file));
-  const int64_t size = checkpoint.summary().files[file].data_size;
-  // The records are requested only so that an error can name their keys.
-  std::vector<ReadRequest> requests = {ReadRequest::Raw(-1, {file, 0, size}, nullptr)};
-  for (const Record& record : records) {
-    requests.push_back(ReadRequest::Raw(record.entry, {file, record.offset, record.size}, nullptr));
-  }
-  SK_ASSIGN_OR_RETURN(ReadPlan plan, PlanReads(checkpoint, requests));
-  const Range mine = Chunk(std::ssize(plan.tasks), shares, share);
-  plan.tasks = std::vector(plan.tasks.begin() + mine.start, plan.tasks.begin() + mine.stop);
-  SK_RETURN_IF_ERROR(ReadInParallel(checkpoint, plan, workers));
-  return share == 0 ? CheckValues(checkpoint, file, records) : absl::OkStatus();
-}
-
 absl::Status CheckAll(Operation& operation, CheckpointReader& checkpoint, const Location& location,
                       VerifyReport& report) {
   const std::span<const CheckpointReader::File> files = checkpoint.summary().stored_files();
@@ -67,9 +56,10 @@ absl::Status CheckAll(Operation& operation, CheckpointReader& checkpoint, const 
   std::vector<std::string> damage;
   SK_RETURN_IF_ERROR(operation.Work([&] {
     for (const int job : jobs) {
-      absl::Status status = ExplainDamage(
-          checkpoint, location,
-          CheckFile(checkpoint, job / shares, job % shares, shares, operation.workers()));
+      const int file = job / shares;
+      absl::Status status = CheckFile(checkpoint, file, operation.workers(), job % shares, shares);
+      if (status.ok() && job % shares == 0) status = CheckValues(checkpoint, file);
+      status = ExplainDamage(checkpoint, location, std::move(status));
       if (absl::IsDataLoss(status)) {
         damage.emplace_back(status.message());
       } else if (!status.ok()) {
@@ -90,15 +80,88 @@ absl::Status CheckAll(Operation& operation, CheckpointReader& checkpoint, const 
   return absl::OkStatus();
 }
 
-}  // namespace
+absl::Status FindNonFinite(Operation& operation, CheckpointReader& checkpoint,
+                           VerifyReport& report) {
+  std::vector<int> entries(checkpoint.catalog().entries.size());
+  std::iota(entries.begin(), entries.end(), 0);
+  SK_ASSIGN_OR_RETURN(const auto all, StatsOfEntries(operation, checkpoint, entries));
+  for (const TensorStats& tensor : all | std::views::join) {
+    if (tensor.stats.nans + tensor.stats.infs > 0) report.non_finite.push_back(tensor);
+  }
+  return absl::OkStatus();
+}
 
-absl::StatusOr<VerifyReport> Verify(const Location& location, const ToolOptions& options) {
+// Collective. `chosen` says that `location` is a checkpoint that a run's listing has.
+absl::StatusOr<VerifyReport> VerifyOne(const Location& location, const ToolOptions& options,
+                                       bool finite, bool chosen) {
   VerifyReport report;
   const auto verify = [&](Operation& operation, Checkpoints& checkpoints) {
-    return CheckAll(operation, *checkpoints[0], location, report);
+    SK_RETURN_IF_ERROR(CheckAll(operation, *checkpoints[0], location, report));
+    if (!finite || !report.damage.empty()) return absl::OkStatus();
+    return FindNonFinite(operation, *checkpoints[0], report);
   };
-  SK_RETURN_IF_ERROR((ReadingCall{"Verify", {location}}.Run(options.comm, options.run, verify)));
+  const ReadingCall call{
+      "Verify", {location}, {{"`finite`", absl::StrCat(finite)}}, Viewers::kAll, chosen};
+  SK_RETURN_IF_ERROR(call.Run(options.comm, options.run, verify));
   return report;
+}
+
+// Collective. Returns the names of the run's finished checkpoints, oldest first.
+absl::StatusOr<std::vector<std::string>> FinishedIn(const Location& root,
+                                                    const ToolOptions& options) {
+  using Names = std::vector<std::string>;
+  const auto list = [&]() -> absl::StatusOr<Names> {
+    SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root));
+    Names names;
+    for (const CheckpointInfo& info : all) {
+      if (info.condition != Condition::kUnfinished) names.push_back(info.name);
+    }
+    return names;
+  };
+  return Operation::RunWithResult<Names>(
+      options.comm, options.run, [&](Operation& operation) -> absl::StatusOr<Names> {
+        SK_RETURN_IF_ERROR(operation.Agree("Verify of a whole run", {}));
+        return operation.Announce<Names>(list);
+      });
+}
+
+absl::StatusOr<VerifyReport> VerifyRun(const Location& root, const ToolOptions& options,
+                                       bool finite) {
+  SK_ASSIGN_OR_RETURN(const auto comm, OrDefault(options.comm));
+  SK_RETURN_IF_ERROR(AwaitLastSave(*comm));
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> names, FinishedIn(root, options));
+  VerifyReport whole{.has_checksums = true};
+  for (const std::string& name : names) {
+    absl::StatusOr<VerifyReport> report = VerifyOne(MemberOf(root, name), options, finite, true);
+    if (!report.ok() || !report->damage.empty()) {
+      // A job may have pruned the checkpoint meanwhile.
+      SK_ASSIGN_OR_RETURN(const std::vector<std::string> left, FinishedIn(root, options));
+      if (std::ranges::count(left, name) == 0) continue;
+    }
+    // A checkpoint that is listed, and is not found, has lost its index.
+    if (absl::IsDataLoss(report.status()) || absl::IsNotFound(report.status())) {
+      report =
+          VerifyReport{.has_checksums = true, .damage = {std::string(report.status().message())}};
+    }
+    SK_RETURN_IF_ERROR(report.status());
+    report->name = name;
+    whole.files += report->files;
+    whole.bytes += report->bytes;
+    whole.has_checksums &= report->has_checksums;
+    std::ranges::copy(report->damage, std::back_inserter(whole.damage));
+    std::ranges::copy(report->non_finite, std::back_inserter(whole.non_finite));
+    whole.checkpoints.push_back(*std::move(report));
+  }
+  if (!whole.checkpoints.empty()) return whole;
+  return absl::NotFoundError(Quoted(root.path()) + " is no run folder with a finished checkpoint");
+}
+
+}  // namespace
+
+absl::StatusOr<VerifyReport> Verify(const Location& location, const ToolOptions& options,
+                                    const VerifyScope& scope) {
+  return scope.all ? VerifyRun(location, options, scope.finite)
+                   : VerifyOne(location, options, scope.finite, false);
 }
 
 }  // namespace shardkeep

@@ -185,6 +185,7 @@ CheckpointerOptions Arguments::ForCheckpointer() {
   Take("signals", options.when.signals);
   Take("check_steps", options.when.check_steps);
   Take("start_over", options.start_over);
+  Take("incremental", options.incremental);
   Take("background", options.background);
   Take("deferred", options.deferred);
   Take("snapshot_memory", options.snapshot_memory);

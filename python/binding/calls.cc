@@ -10,7 +10,6 @@
 #include "shardkeep/dcp/export/selection.h"
 #include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/transfer.h"
-#include "shardkeep/storage/run/open_checkpoint.h"
 
 namespace shardkeep::python {
 namespace {
@@ -80,8 +79,9 @@ py::object PyVerify(py::handle call, const py::dict& given) {
   Arguments arguments(call, given);
   const auto path = arguments.Take<Location>("path", "");
   const ToolOptions options{arguments.comm(), arguments.Run()};
+  const VerifyScope scope{arguments.Take<bool>("finite"), arguments.Take<bool>("all")};
   arguments.RefuseIfMistaken();
-  return ReportOf(Check(Released([&] { return Verify(path, options); })));
+  return ReportOf(Check(Released([&] { return Verify(path, options, scope); })));
 }
 
 py::object PyDiff(py::handle call, const py::dict& given) {
@@ -89,15 +89,30 @@ py::object PyDiff(py::handle call, const py::dict& given) {
   const auto first = arguments.Take<Location>("first", "");
   const auto second = arguments.Take<Location>("second", "");
   const ToolOptions options{arguments.comm(), arguments.Run()};
+  const DiffScope scope{arguments.Take<bool>("stats")};
   arguments.RefuseIfMistaken();
-  return ReportOf(Check(Released([&] { return Diff(first, second, options); })));
+  return ReportOf(Check(Released([&] { return Diff(first, second, options, scope); })));
+}
+
+py::object PyCopy(py::handle call, const py::dict& given) {
+  Arguments arguments(call, given);
+  const auto source = arguments.Take<Location>("src", "");
+  const auto destination = arguments.Take<Location>("dst", "");
+  const ToolOptions options{arguments.comm(), arguments.Run()};
+  arguments.RefuseIfMistaken();
+  return ReportOf(Check(Released([&] { return Copy(source, destination, options); })));
 }
 
 py::object PyInspect(py::handle call, const py::dict& given) {
   Arguments arguments(call, given);
   const auto path = arguments.Take<Location>("path", "");
+  const ToolOptions options{arguments.comm(), arguments.Run()};
+  const InspectScope scope{arguments.TakeChoice("keys"),
+                           arguments.Take<std::optional<int>>("depth"),
+                           arguments.Take<bool>("stats")};
+  if (scope.stats) arguments.RefuseIfMistaken();
   Check(arguments.Finish());
-  return ReportOf(Check(Released([&] { return OpenCheckpoint(path); }))->catalog());
+  return ReportOf(Check(Released([&] { return Inspection::Of(path, scope, options); })));
 }
 
 py::object PyListCheckpoints(py::handle call, const py::dict& given) {
@@ -179,6 +194,7 @@ void DefineCalls(py::module_& module) {
   module.def("inspect", PyInspect);
   module.def("verify", PyVerify);
   module.def("diff", PyDiff);
+  module.def("copy", PyCopy);
   module.def("list_checkpoints", PyListCheckpoints);
   module.def("prune", PyPrune);
   module.def("gather", PyGather);

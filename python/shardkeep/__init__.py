@@ -11,8 +11,8 @@ looks after all the checkpoints of a training run.
 Most calls are collective: every rank makes them, in the same order, and they succeed or fail on all
 ranks alike. Each call's help says whether it is collective. Errors are subclasses of `Error`.
 
-Without torch, only `read`, `inspect`, `convert`, `verify`, `diff`, `list_checkpoints` and `prune`
-are there, with the classes that they take and return. `read` then gives NumPy arrays.
+Without torch, only `read`, `inspect`, `convert`, `copy`, `verify`, `diff`, `list_checkpoints` and
+`prune` are there, with the classes that they take and return. `read` then gives NumPy arrays.
 """
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -35,20 +35,25 @@ from shardkeep._options import ExportRules, LoadRules
 from shardkeep._ranks import ALONE
 from shardkeep._reports import (
     CheckpointInfo,
-    Difference,
-    DiffReport,
-    KeyInfo,
     Label,
     LoadReport,
     Mismatch,
     ResumeResult,
     SaveReport,
     Timing,
-    VerifyReport,
 )
 from shardkeep._state.markers import PerRank
 from shardkeep._stores import Location, S3Store
-from shardkeep._tools import convert, diff, inspect, list_checkpoints, prune, read, verify
+from shardkeep._tool_reports import (
+    CopyReport,
+    Difference,
+    DiffReport,
+    Distance,
+    KeyInfo,
+    TensorStats,
+    VerifyReport,
+)
+from shardkeep._tools import convert, copy, diff, inspect, list_checkpoints, prune, read, verify
 from shardkeep._values.codec import Opaque
 
 __all__ = [
@@ -58,9 +63,11 @@ __all__ = [
     "CheckpointInfo",
     "CheckpointWarning",
     "Checkpointer",
+    "CopyReport",
     "CorruptError",
     "DiffReport",
     "Difference",
+    "Distance",
     "Error",
     "ExistsError",
     "ExportRules",
@@ -84,6 +91,7 @@ __all__ = [
     "SaveReport",
     "Sharded",
     "StorageError",
+    "TensorStats",
     "TimeoutError",
     "Timing",
     "UnsupportedError",
@@ -91,6 +99,7 @@ __all__ = [
     "__version__",
     "async_save",
     "convert",
+    "copy",
     "diff",
     "export",
     "finish_saves",

@@ -166,6 +166,9 @@ class Checkpointer:
         start_over (default False): Let a job that has not resumed save a step below the run's
             newest, and let `resume` start afresh beside files that it cannot resume from. The
             earlier checkpoints stay. `resume` still resumes if it can.
+        incremental (default True): Take the tensors that have not changed over from an earlier
+            checkpoint, by hard links or by copies within a bucket, and write only the rest. Each
+            checkpoint is whole by itself either way.
         every_steps (default None): `is_due` asks for a save at each multiple of this step count.
         every_seconds (default None): `is_due` asks for a save this long after the last one.
         signals (default ()): Signals to catch until `close`, such as `[preemption_signal()]`.
@@ -195,6 +198,7 @@ class Checkpointer:
         root: Path,
         *,
         start_over: bool = False,
+        incremental: bool = True,
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
@@ -220,6 +224,7 @@ class Checkpointer:
             options,
             root=root,
             start_over=start_over,
+            incremental=incremental,
             keep_last=keep_last,
             keep_every=keep_every,
             keep_best=keep_best,

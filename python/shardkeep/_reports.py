@@ -1,4 +1,4 @@
-"""The reports that the public calls return. The extension makes them (python/binding/reports.cc).
+"""The reports of saves, loads and runs. The extension makes them (python/binding/reports.cc).
 
 Keys are dotted names, such as "model.head.weight". All ranks get the same value in a field, unless
 its description speaks of this rank.
@@ -20,12 +20,14 @@ class Timing:
         seconds: The time from start to end, including work in the background.
         blocked_seconds: The part of `seconds` for which the caller was blocked.
         job_bytes: The bytes that all ranks together wrote or read.
+        job_bytes_reused: The bytes that all ranks together took over from an earlier checkpoint.
     """
 
     phases: dict[str, float]
     seconds: float
     blocked_seconds: float
     job_bytes: int
+    job_bytes_reused: int
 
     @property
     def bytes_per_second(self) -> float:
@@ -57,6 +59,7 @@ class SaveReport:
     Attributes:
         path: The folder or file that was written.
         bytes_written: The bytes that this rank wrote.
+        bytes_reused: The bytes that this rank took over from an earlier checkpoint of the run.
         differing: The keys whose copies differ between ranks. A save keeps every copy, and an
             export the lowest rank's.
         warnings: The texts of the call's warnings.
@@ -65,6 +68,7 @@ class SaveReport:
 
     path: str
     bytes_written: int
+    bytes_reused: int
     differing: list[str]
     warnings: list[str]
     timing: Timing
@@ -145,6 +149,7 @@ class CheckpointInfo(Label):
             interrupted.
         damage: What is wrong with a damaged checkpoint, and otherwise "".
         bytes: The checkpoint's size.
+        bytes_reused: How much of `bytes` its save took over from an earlier checkpoint.
         pinned: Whether the checkpoint is protected from pruning.
         sequence: A number that rises with each commit, from 1. It is 0 for another trainer's
             checkpoint, and for one without a sound index.
@@ -157,70 +162,8 @@ class CheckpointInfo(Label):
     condition: Literal["committed", "damaged", "unfinished"]
     damage: str
     bytes: int
+    bytes_reused: int
     pinned: bool
     sequence: int
     parent: str | None
     time: int
-
-
-class KeyInfo(NamedTuple):
-    """One saved key, as `inspect` lists it.
-
-    Attributes:
-        key: The dotted name.
-        path: The steps from the root to the key: names, integer keys and positions in lists.
-        kind: "tensor", "value" for a plain value, or "per_rank" for what a PerRank held.
-        dtype: torch's name for a tensor's dtype, such as "float32". None for other kinds.
-        shape: A tensor's whole shape. None for other kinds.
-        blocks: The (offset, shape) of each block in which a tensor is stored.
-    """
-
-    key: str
-    path: tuple[str | int, ...]
-    kind: Literal["tensor", "value", "per_rank"]
-    dtype: str | None
-    shape: tuple[int, ...] | None
-    blocks: list[tuple[tuple[int, ...], tuple[int, ...]]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class VerifyReport:
-    """The result of `verify`.
-
-    Attributes:
-        files: The number of files that were checked.
-        bytes: The number of bytes that were checked.
-        has_checksums: False for a format without checksums, such as safetensors, of which only the
-            structure can be checked.
-        damage: The first fault of each damaged file. Empty if the checkpoint is sound.
-    """
-
-    files: int
-    bytes: int
-    has_checksums: bool
-    damage: list[str]
-
-
-class Difference(NamedTuple):
-    """One key in which two checkpoints differ.
-
-    Attributes:
-        key: The dotted name.
-        detail: How they differ, such as "only in the first" or "first differs at [0, 3]".
-    """
-
-    key: str
-    detail: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiffReport:
-    """The result of `diff`.
-
-    Attributes:
-        compared: The number of keys that both checkpoints have.
-        differences: A Difference for each key that differs. Empty if the two hold the same.
-    """
-
-    compared: int
-    differences: list[Difference]

@@ -1,4 +1,4 @@
-"""The public calls that read, inspect, convert, check, compare, list and prune checkpoints.
+"""The public calls that read, inspect, convert, copy, check, compare, list and prune checkpoints.
 
 These calls have no live state, and work without torch.
 """
@@ -21,8 +21,9 @@ from shardkeep._options import (
     documents,
 )
 from shardkeep._ranks import ALONE, Ranks, ranks_of
-from shardkeep._reports import CheckpointInfo, DiffReport, KeyInfo, SaveReport, VerifyReport
+from shardkeep._reports import CheckpointInfo, SaveReport
 from shardkeep._state.basic_call import BasicCall
+from shardkeep._tool_reports import CopyReport, DiffReport, KeyInfo, VerifyReport
 
 
 @contextmanager
@@ -57,21 +58,36 @@ def read(
         return core.read(call, given)
 
 
-def inspect(path: Path) -> list[KeyInfo]:
-    """Lists the keys of a checkpoint, and reads no tensor. This process makes the call alone.
+@documents(CollectiveOptions)
+def inspect(
+    path: Path,
+    keys: Iterable[str] | None = None,
+    *,
+    depth: int | None = None,
+    stats: bool = False,
+    **options: Unpack[CollectiveOptions],
+) -> list[KeyInfo]:
+    """Lists the keys of a checkpoint. This process makes the call alone, unless it gives a `group`.
 
     Args:
         path: Any checkpoint that `load` takes.
+        keys (default None): List only the keys that match one of these patterns, or lie under a
+            match, such as `["model.*.bias"]`. None lists every key.
+        depth (default None): Sum up the keys that have more dotted parts than this, by those parts.
+        stats (default False): Read the listed tensors, and give their statistics. Without it, no
+            tensor is read.
+        group (default ALONE): The ranks that share the reading for `stats`, all of which must make
+            the call. None means all ranks of the job.
 
     Returns:
-        A KeyInfo for each tensor and each plain value.
+        A KeyInfo for each tensor, plain value and group.
 
     Raises:
-        NotFoundError: There is no finished checkpoint at `path`.
-        CorruptError: The checkpoint's index is damaged.
+        NotFoundError: There is no finished checkpoint at `path`, or a pattern matches no key.
+        CorruptError: The checkpoint's index is damaged, or with `stats` a file.
     """
-    given = {"path": path}
-    with _open_call(given, ranks_of(ALONE)) as call:
+    given = {"group": ALONE, **options, "path": path, "keys": keys, "depth": depth, "stats": stats}
+    with _open_call(given) as call:
         return core.inspect(call, given)
 
 
@@ -110,13 +126,41 @@ def convert(
 
 
 @documents(CollectiveOptions)
-def verify(path: Path, **options: Unpack[CollectiveOptions]) -> VerifyReport:
+def copy(src: Path, dst: Path, **options: Unpack[CollectiveOptions]) -> CopyReport:
+    """Copies a checkpoint or a run, and verifies the copy. Every rank must make the call.
+
+    The ranks share the work, and one process is enough. A checkpoint appears at `dst` only when it
+    is whole. After a failure, the same call goes on from the files that have arrived.
+
+    Args:
+        src: A checkpoint of any format, or a run folder, on a disk or in a bucket.
+        dst: The path of the copy.
+
+    Returns:
+        A CopyReport. A damaged checkpoint raises nothing: it is left out, and listed in `damage`.
+
+    Raises:
+        NotFoundError: `src` is neither a checkpoint nor a run.
+        ExistsError: `dst` holds another checkpoint, or other contents under one of the names.
+        StorageError: A file cannot be read or written.
+    """
+    given = dict(options, src=src, dst=dst)
+    with _open_call(given) as call:
+        return core.copy(call, given)
+
+
+@documents(CollectiveOptions)
+def verify(
+    path: Path, *, finite: bool = False, all: bool = False, **options: Unpack[CollectiveOptions]
+) -> VerifyReport:
     """Reads every byte of a checkpoint and checks every checksum. Every rank must make the call.
 
     The ranks share the work, and one process is enough.
 
     Args:
         path: Any checkpoint that `load` takes.
+        finite (default False): Also look for NaN and infinity in the tensors.
+        all (default False): Check every finished checkpoint of the run folder `path`.
 
     Returns:
         A VerifyReport. Damage to data files is listed in its `damage`, and is not raised.
@@ -126,13 +170,15 @@ def verify(path: Path, **options: Unpack[CollectiveOptions]) -> VerifyReport:
         CorruptError: The checkpoint's index is damaged.
         Error: Another subclass, as in `load`.
     """
-    given = dict(options, path=path)
+    given = dict(options, path=path, finite=finite, all=all)
     with _open_call(given) as call:
         return core.verify(call, given)
 
 
 @documents(CollectiveOptions)
-def diff(first: Path, second: Path, **options: Unpack[CollectiveOptions]) -> DiffReport:
+def diff(
+    first: Path, second: Path, *, stats: bool = False, **options: Unpack[CollectiveOptions]
+) -> DiffReport:
     """Compares the keys, types, shapes and bits of two checkpoints. Every rank must make the call.
 
     The ranks share the work, and one process is enough.
@@ -140,6 +186,8 @@ def diff(first: Path, second: Path, **options: Unpack[CollectiveOptions]) -> Dif
     Args:
         first: Any checkpoint that `load` takes.
         second: The checkpoint to compare it with, which may have another format and sharding.
+        stats (default False): Also measure how far the tensors are apart, even if their dtypes
+            differ, and list tied keys once.
 
     Returns:
         A DiffReport, whose `differences` is empty if the two hold the same.
@@ -148,7 +196,7 @@ def diff(first: Path, second: Path, **options: Unpack[CollectiveOptions]) -> Dif
         NotFoundError: There is no finished checkpoint at one of the paths.
         Error: Another subclass, as in `load`.
     """
-    given = dict(options, first=first, second=second)
+    given = dict(options, first=first, second=second, stats=stats)
     with _open_call(given) as call:
         return core.diff(call, given)
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/native/commit.h"
+#include "shardkeep/storage/run/donors.h"
 
 namespace shardkeep {
 
@@ -34,6 +35,8 @@ class Destination {
 
   // Step 1: checks that the save may go ahead, and changes nothing in the store.
   virtual absl::Status Check() = 0;
+  // Returns the checkpoints that an incremental save may take files from. Call after Check.
+  virtual Donors FindDonors() { return {}; }
   // Step 2: clears what earlier saves left, and makes the ticket of the save `save_id`.
   virtual absl::Status Open(uint64_t save_id, Warnings& warnings) = 0;
   // Returns the path of a file that the save replaces, or an empty string if there is none. The new

@@ -8,11 +8,13 @@ namespace {
 
 class RunDestination final : public Destination {
  public:
-  RunDestination(Lineage& lineage, std::string spelling, Label label, bool pinned)
+  RunDestination(Lineage& lineage, std::string spelling, Label label, bool pinned,
+                 std::optional<Retention> sharing)
       : lineage_(lineage),
         spelling_(std::move(spelling)),
         label_(std::move(label)),
-        pinned_(pinned) {}
+        pinned_(pinned),
+        sharing_(std::move(sharing)) {}
 
   absl::StatusOr<NamedValues> Terms() const override {
     if (label_.step < 0) return absl::InvalidArgumentError("the step must not be negative");
@@ -28,6 +30,10 @@ class RunDestination final : public Destination {
   }
 
   absl::Status Check() override { return lineage_.Admit(label_.step); }
+
+  Donors FindDonors() override {
+    return sharing_ ? lineage_.DonorsFor(label_, *sharing_) : Donors();
+  }
 
   absl::Status Open(uint64_t save_id, Warnings& warnings) override {
     // Unfinished saves are cleared before the writing, since their files may be what has filled the
@@ -68,13 +74,15 @@ class RunDestination final : public Destination {
   std::string spelling_;
   Label label_;
   bool pinned_;
+  std::optional<Retention> sharing_;
 };
 
 }  // namespace
 
-std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, Label label,
-                                   bool pinned) {
-  return std::make_unique<RunDestination>(lineage, std::move(spelling), std::move(label), pinned);
+std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, Label label, bool pinned,
+                                   std::optional<Retention> sharing) {
+  return std::make_unique<RunDestination>(lineage, std::move(spelling), std::move(label), pinned,
+                                          std::move(sharing));
 }
 
 }  // namespace shardkeep

@@ -42,7 +42,7 @@ int64_t Place(std::span<Record> records, int64_t end) {
   return end;
 }
 
-proto::RecordPage ToPage(std::span<const Record> records) {
+proto::RecordPage ToPage(std::span<const Record> records, bool with_hashes) {
   proto::RecordPage page;
   for (const Record& record : records) {
     page.add_entries(record.entry);
@@ -51,6 +51,9 @@ proto::RecordPage ToPage(std::span<const Record> records) {
     page.add_sizes(record.size);
     page.add_ndims(static_cast<int>(record.box.shape.size()));
     AppendBox(record.box, *page.mutable_box_offsets(), *page.mutable_box_extents());
+    if (!with_hashes) continue;
+    page.add_hashes(record.hash.low);
+    page.add_hashes(record.hash.high);
   }
   return page;
 }
@@ -107,6 +110,7 @@ std::vector<FilePlan> PlanFiles(int rank, std::span<Record> records, int64_t max
     next += entry.size();
     plans.back().file.data_size = end;
     plans.back().records = records.subspan(first, next - first);
+    plans.back().file.entries = {records[first].entry, entry[0].entry + 1};
   }
   return plans;
 }
@@ -116,6 +120,8 @@ std::string EncodeFooter(uint64_t save_id, std::span<const uint64_t> checksums, 
   root.set_save_id(save_id);
   root.set_rank(plan.file.rank);
   root.set_block_size(kBlockSize);
+  root.set_catalog_checksum(plan.catalog_checksum.value_or(0));
+  plan.file.origin = plan.catalog_checksum ? save_id : 0;
   std::string bytes;
   const auto append = [&](const std::string& page, int64_t first, proto::PageLocation& location) {
     location.set_offset(plan.file.data_size + std::ssize(bytes));
@@ -126,7 +132,8 @@ std::string EncodeFooter(uint64_t save_id, std::span<const uint64_t> checksums, 
   };
   for (std::span<const Record> rest = plan.records; !rest.empty();) {
     const size_t count = EndOfEntry(rest, std::min(rest.size(), kRecordsPerPage) - 1);
-    append(ToPage(rest.first(count)).SerializeAsString(), rest[0].entry, *root.add_record_pages());
+    append(ToPage(rest.first(count), plan.catalog_checksum.has_value()).SerializeAsString(),
+           rest[0].entry, *root.add_record_pages());
     rest = rest.subspan(count);
   }
   for (size_t first = 0; first < checksums.size(); first += kChecksumsPerPage) {
@@ -169,13 +176,14 @@ absl::Status FooterReader::ReadRoot(ReadFile& file, uint64_t save_id) {
   SK_ASSIGN_OR_RETURN(const std::string ending, ReadBytes(file, {root_start, file_.size}));
   proto::Footer root;
   const bool parsed = Parse(std::string_view(ending).substr(0, root_size), "a footer", root).ok();
-  if (!parsed || root.save_id() != save_id || root.rank() != file_.rank ||
-      Checksum(ending) != file_.footer_checksum) {
+  if (!parsed || root.save_id() != (file_.origin != 0 ? file_.origin : save_id) ||
+      root.rank() != file_.rank || Checksum(ending) != file_.footer_checksum) {
     return absl::DataLossError(
         "its footer is not the one that the index records: the file was changed, or comes from "
         "another save");
   }
 
+  catalog_checksum_ = root.catalog_checksum();
   block_size_ = root.block_size();
   if (block_size_ < kIoAlignment || block_size_ > kLargestBlock ||
       !std::has_single_bit(static_cast<uint64_t>(block_size_))) {
@@ -217,7 +225,8 @@ absl::Status FooterReader::Load(ReadFile& file, Page<Record>& page) const {
   SK_RETURN_IF_ERROR(Parse(bytes, "a page of its footer", in));
   const int count = in.entries_size();
   if (in.parts_size() != count || in.offsets_size() != count || in.sizes_size() != count ||
-      in.ndims_size() != count) {
+      in.ndims_size() != count ||
+      in.hashes_size() != (file_.origin != 0 ? 2 * int64_t{count} : 0)) {
     return Invalid("columns that differ in length");
   }
   std::vector<Record> records;
@@ -233,6 +242,7 @@ absl::Status FooterReader::Load(ReadFile& file, Page<Record>& page) const {
         record.size > file_.data_size - record.offset) {
       return Invalid("a misplaced record");
     }
+    if (file_.origin != 0) record.hash = {in.hashes(2 * i), in.hashes(2 * i + 1)};
     records.push_back(std::move(record));
   }
   std::ranges::sort(records, {}, SortKey);
@@ -278,6 +288,18 @@ absl::StatusOr<uint64_t> FooterReader::ChecksumOf(ReadFile& file, int64_t block)
   if (page == nullptr || block >= page->covers.stop) return Invalid("a block with no checksum");
   SK_RETURN_IF_ERROR(Load(file, *page));
   return page->items[block - page->covers.start];
+}
+
+absl::StatusOr<std::optional<Range>> FooterReader::FindDamage(ReadFile& file, int64_t offset,
+                                                              std::span<const std::byte> data) {
+  while (!data.empty()) {
+    const int64_t size = std::min(block_size_, std::ssize(data));
+    SK_ASSIGN_OR_RETURN(const uint64_t expected, ChecksumOf(file, offset / block_size_));
+    if (Checksum(data.first(size)) != expected) return Range{offset, offset + size};
+    offset += size;
+    data = data.subspan(size);
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<bool> HasTrailer(ReadFile& file) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,9 @@ inline constexpr int64_t kPieceAlignment = 64;
 struct FilePlan {
   ShardFile file;
   std::span<const Record> records;
+  // Set if later checkpoints may share the file: the checksum of the save's serialized catalog. The
+  // records must then have their hashes.
+  std::optional<uint64_t> catalog_checksum;
 };
 
 // Divides a rank's records, which are ordered by entry, into files, and sets their offsets. The
@@ -54,6 +58,8 @@ class FooterReader {
                                                             const ShardFile& expected);
 
   int64_t block_size() const { return block_size_; }
+  // Returns FilePlan::catalog_checksum, or 0.
+  uint64_t catalog_checksum() const { return catalog_checksum_; }
 
   // Returns the record of the piece whose box starts at `origin`, or null if the file has none. The
   // FooterReader owns the record.
@@ -61,6 +67,9 @@ class FooterReader {
   absl::StatusOr<std::vector<Record>> AllRecords(ReadFile& file);
   // Returns the stored checksum of block number `block` of the data.
   absl::StatusOr<uint64_t> ChecksumOf(ReadFile& file, int64_t block);
+  // Does what CheckpointReader::FindDamage does.
+  absl::StatusOr<std::optional<Range>> FindDamage(ReadFile& file, int64_t offset,
+                                                  std::span<const std::byte> data);
 
  private:
   template <typename T>
@@ -82,6 +91,7 @@ class FooterReader {
 
   ShardFile file_;
   int64_t block_size_ = 0;
+  uint64_t catalog_checksum_ = 0;
   // The last bytes of the file, which Open reads in one request. They hold all of a small footer.
   std::string tail_;
   std::mutex mutex_;

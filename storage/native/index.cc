@@ -1,5 +1,6 @@
 #include "shardkeep/storage/native/index.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
@@ -25,31 +26,49 @@ constexpr int64_t kLargestIndex = std::numeric_limits<int32_t>::max();
 constexpr int64_t kLargestFile = int64_t{1} << 56;
 constexpr int64_t kLargestSequence = int64_t{1} << 62;
 
-void ToTable(const std::vector<ShardFile>& files, proto::FileTable& table) {
+void ToTable(const std::vector<ShardFile>& files, proto::FileTable& table, bool is_version_2) {
   for (const ShardFile& file : files) {
     table.add_ranks(file.rank);
     table.add_first_entries(file.first_entry);
     table.add_sizes(file.size);
     table.add_data_sizes(file.data_size);
     table.add_footer_checksums(file.footer_checksum);
+    if (!is_version_2) continue;
+    table.add_origins(file.origin);
+    table.add_entry_starts(static_cast<int>(file.entries.start));
+    table.add_entry_stops(static_cast<int>(file.entries.stop));
+    table.add_checked(file.checked);
   }
 }
 
-absl::StatusOr<std::vector<ShardFile>> FromTable(const proto::FileTable& table) {
+absl::StatusOr<std::vector<ShardFile>> FromTable(const proto::FileTable& table, bool is_version_2) {
   const int count = table.ranks_size();
+  const bool lacks_columns =
+      is_version_2 && (table.origins_size() != count || table.entry_starts_size() != count ||
+                       table.entry_stops_size() != count || table.checked_size() != count);
   if (table.first_entries_size() != count || table.sizes_size() != count ||
-      table.data_sizes_size() != count || table.footer_checksums_size() != count) {
+      table.data_sizes_size() != count || table.footer_checksums_size() != count || lacks_columns) {
     return absl::DataLossError("the columns of the file table differ in length");
   }
   std::vector<ShardFile> files;
   files.reserve(count);
   for (int i = 0; i < count; ++i) {
-    const ShardFile file{table.ranks(i), table.first_entries(i), table.sizes(i),
-                         table.data_sizes(i), table.footer_checksums(i)};
+    ShardFile file{table.ranks(i), table.first_entries(i), table.sizes(i), table.data_sizes(i),
+                   table.footer_checksums(i)};
+    if (is_version_2) {
+      file.entries = {table.entry_starts(i), table.entry_stops(i)};
+      file.origin = table.origins(i);
+      file.checked = table.checked(i);
+    } else {
+      const bool is_last = i + 1 == count || table.ranks(i + 1) != file.rank;
+      file.entries = {file.first_entry,
+                      is_last ? std::numeric_limits<int>::max() : table.first_entries(i + 1)};
+    }
     const bool in_order = i == 0 || std::pair(files.back().rank, files.back().first_entry) <
                                         std::pair(file.rank, file.first_entry);
     if (!in_order || file.rank < 0 || file.first_entry < 0 || file.data_size < 0 ||
-        file.size <= file.data_size || file.size > kLargestFile) {
+        file.size <= file.data_size || file.size > kLargestFile || file.checked < 0 ||
+        file.checked > file.data_size) {
       return absl::DataLossError(absl::StrCat("row ", i, " of the file table is invalid"));
     }
     files.push_back(file);
@@ -66,10 +85,12 @@ std::string ShardName(uint64_t save_id, const ShardFile& file) {
 
 std::string EncodeIndex(const Index& index) {
   proto::Index out;
-  out.set_format_version(kFormatVersion);
+  const bool is_version_2 =
+      std::ranges::any_of(index.files, [](const ShardFile& file) { return file.origin != 0; });
+  out.set_format_version(is_version_2 ? 2 : 1);
   out.set_save_id(index.save_id);
   out.set_catalog(index.catalog);
-  ToTable(index.files, *out.mutable_files());
+  ToTable(index.files, *out.mutable_files(), is_version_2);
   out.set_as_dcp(index.as_dcp);
   out.set_run(EncodeRunRecord(index.run));
   std::string bytes = out.SerializeAsString();
@@ -102,7 +123,7 @@ absl::StatusOr<Index> DecodeIndex(std::string_view bytes) {
   }
   Index index{
       .save_id = in.save_id(), .catalog = std::move(*in.mutable_catalog()), .as_dcp = in.as_dcp()};
-  SK_ASSIGN_OR_RETURN(index.files, FromTable(in.files()));
+  SK_ASSIGN_OR_RETURN(index.files, FromTable(in.files(), in.format_version() >= 2));
   SK_ASSIGN_OR_RETURN(index.run, DecodeRunRecord(in.run()));
   return index;
 }
@@ -128,14 +149,14 @@ absl::StatusOr<Index> ReadIndex(const Location& folder) {
 
 std::string EncodeShardFiles(const std::vector<ShardFile>& files) {
   proto::FileTable table;
-  ToTable(files, table);
+  ToTable(files, table, true);
   return table.SerializeAsString();
 }
 
 absl::StatusOr<std::vector<ShardFile>> DecodeShardFiles(std::string_view bytes) {
   proto::FileTable table;
   SK_RETURN_IF_ERROR(Parse(bytes, "a file table", table));
-  return FromTable(table);
+  return FromTable(table, true);
 }
 
 std::string EncodeRunRecord(const std::optional<RunRecord>& record) {

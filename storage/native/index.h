@@ -9,24 +9,40 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "shardkeep/planner/box.h"
 #include "shardkeep/storage/location.h"
 #include "shardkeep/storage/run.h"
 
 namespace shardkeep {
 
-inline constexpr uint32_t kFormatVersion = 1;
+// The newest version of the format. An index is written in version 1 unless it needs version 2.
+inline constexpr uint32_t kFormatVersion = 2;
 inline constexpr char kIndexName[] = "index.pb";
 inline constexpr char kShardSuffix[] = ".shard";
 
-// The index's row for one shard file. The file holds all that its rank wrote from `first_entry` up
-// to the first entry of the rank's next file.
+// The index's row for one shard file. A record is in the last of its rank's files that has it.
 struct ShardFile {
   int rank = 0;
+  // The number in the file's name, which orders the rank's files. In version 1 of the format, it is
+  // also the start of `entries`.
   int first_entry = 0;
   int64_t size = 0;
   // The size of the data, which is the offset at which the footer starts.
   int64_t data_size = 0;
   uint64_t footer_checksum = 0;
+  // A range that has the entries of all the file's records.
+  Range entries;
+  // For a file that checkpoints may share, the id of the save that wrote it. Otherwise 0.
+  uint64_t origin = 0;
+  // The offset in the data from which the next save that shares the file goes on checking it.
+  int64_t checked = 0;
+
+  // Returns whether the two rows, of any checkpoints, stand for one file that they share.
+  bool IsSharedWith(const ShardFile& other) const {
+    return origin != 0 && origin == other.origin && footer_checksum == other.footer_checksum;
+  }
+  // Returns whether the save `save_id` has taken the file over from an earlier one.
+  bool IsReusedBy(uint64_t save_id) const { return origin != 0 && origin != save_id; }
 };
 
 struct Index {

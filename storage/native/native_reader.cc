@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/numeric/int128.h"
 #include "absl/strings/str_cat.h"
-#include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/storage/native/footer.h"
@@ -19,23 +19,17 @@ class NativeCheckpoint final : public CheckpointReader {
 
   absl::StatusOr<Extent> Locate(int entry, int part, const Piece& piece) override {
     const Entry& described = catalog().entries[entry];
-    const int file = FileOf(piece.rank, entry);
-    if (file < 0) {
+    const Homes homes = HomesOf(piece.rank, entry);
+    if (homes.empty()) {
       return absl::DataLossError(absl::StrCat(Quoted((summary().folder / kIndexName).path()),
                                               " is damaged: it lists no file of rank ", piece.rank,
                                               ", which wrote ", Quoted(described.path)));
     }
-    SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
-    const auto found = opened.footer->Find(*opened.handle, entry, part, piece.box.offset);
-    if (!found.ok()) return Blame(file, found.status());
-    const Record* record = *found;
-    if (record == nullptr || record->box != piece.box ||
-        (described.kind == EntryKind::kTensor &&
-         record->size != piece.box.Volume() * SizeOf(described.dtype))) {
-      return Blame(file, absl::DataLossError(absl::StrCat("it lacks ", Quoted(described.path), " ",
-                                                          ToString(piece.box))));
+    for (const int file : homes) {
+      SK_ASSIGN_OR_RETURN(const Record* record, FindIn(file, entry, part, piece.box));
+      if (record != nullptr) return Extent{file, record->offset, record->size};
     }
-    return Extent{file, record->offset, record->size};
+    return Lacks(homes.back(), entry, piece.box);
   }
 
   absl::StatusOr<std::vector<Record>> Audit(int file) override {
@@ -45,10 +39,20 @@ class NativeCheckpoint final : public CheckpointReader {
     const int rank = files_[file].rank;
     int64_t expected = 0;
     for (const Write& write : WritesOf(catalog(), rank)) {
-      const int home = FileOf(rank, write.entry);
-      if (home >= 0 && home != file) continue;
-      SK_RETURN_IF_ERROR(Locate(write.entry, 0, {rank, write.box}).status());
-      ++expected;
+      const Homes homes = HomesOf(rank, write.entry);
+      if (homes.empty()) return Locate(write.entry, 0, {rank, write.box}).status();
+      if (std::ranges::count(homes, file) == 0) continue;
+      SK_ASSIGN_OR_RETURN(const Record* record, FindIn(file, write.entry, 0, write.box));
+      // Damage to another file is left to the audit of that file.
+      const auto may_have_it = [&](int other) {
+        const absl::StatusOr<const Record*> found = FindIn(other, write.entry, 0, write.box);
+        return !found.ok() || *found != nullptr;
+      };
+      if (record != nullptr) {
+        ++expected;
+      } else if (file == homes.back() && std::ranges::none_of(homes, may_have_it)) {
+        return Lacks(file, write.entry, write.box);
+      }
     }
     const auto unknown = [&](const Record& record) {
       return record.entry >= std::ssize(catalog().entries) ||
@@ -69,16 +73,9 @@ class NativeCheckpoint final : public CheckpointReader {
   absl::StatusOr<std::optional<Range>> FindDamage(int file, int64_t offset,
                                                   std::span<const std::byte> data) override {
     SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
-    const int64_t block_size = opened.footer->block_size();
-    while (!data.empty()) {
-      const int64_t size = std::min(block_size, std::ssize(data));
-      const auto expected = opened.footer->ChecksumOf(*opened.handle, offset / block_size);
-      if (!expected.ok()) return Blame(file, expected.status());
-      if (Checksum(data.first(size)) != *expected) return Range{offset, offset + size};
-      offset += size;
-      data = data.subspan(size);
-    }
-    return std::nullopt;
+    auto damage = opened.footer->FindDamage(*opened.handle, offset, data);
+    if (!damage.ok()) return Blame(file, damage.status());
+    return damage;
   }
 
  private:
@@ -91,13 +88,39 @@ class NativeCheckpoint final : public CheckpointReader {
     FooterReader* footer;
   };
 
-  // Returns the file in which `rank` put its pieces of `entry`, or -1.
-  int FileOf(int rank, int entry) const {
-    const auto after = std::ranges::upper_bound(
-        files_, std::pair(rank, entry), {},
-        [](const ShardFile& file) { return std::pair(file.rank, file.first_entry); });
-    if (after == files_.begin() || after[-1].rank != rank) return -1;
-    return static_cast<int>(after - files_.begin()) - 1;
+  using Homes = absl::InlinedVector<int, 4>;
+
+  // Returns the files in which `rank` may have put its pieces of `entry`, in the order to look in.
+  Homes HomesOf(int rank, int entry) const {
+    Homes homes;
+    const auto own = std::ranges::equal_range(files_, rank, {}, &ShardFile::rank);
+    for (auto file = own.end(); file != own.begin();) {
+      --file;
+      if (entry >= file->entries.start && entry < file->entries.stop)
+        homes.push_back(static_cast<int>(file - files_.begin()));
+    }
+    return homes;
+  }
+
+  absl::Status Lacks(int file, int entry, const Box& box) const {
+    return Blame(
+        file, absl::DataLossError(absl::StrCat("it lacks ", Quoted(catalog().entries[entry].path),
+                                               " ", ToString(box))));
+  }
+
+  // Returns the record that `file` has of a piece, or null if it has none.
+  absl::StatusOr<const Record*> FindIn(int file, int entry, int part, const Box& box) {
+    SK_ASSIGN_OR_RETURN(const Opened opened, OpenFooter(file));
+    const auto found = opened.footer->Find(*opened.handle, entry, part, box.offset);
+    if (!found.ok()) return Blame(file, found.status());
+    const Record* record = *found;
+    const Entry& described = catalog().entries[entry];
+    if (record != nullptr &&
+        (record->box != box || (described.kind == EntryKind::kTensor &&
+                                record->size != box.Volume() * SizeOf(described.dtype)))) {
+      return Lacks(file, entry, box);
+    }
+    return record;
   }
 
   absl::StatusOr<Opened> OpenFooter(int file) {

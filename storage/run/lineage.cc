@@ -22,6 +22,8 @@ namespace {
 constexpr size_t kRemembered = 32;
 // Before a removal, this many of the checkpoints that it relies on are examined again.
 constexpr size_t kMostRechecked = 16;
+// A save avoids the files of this many damaged checkpoints, the newest.
+constexpr size_t kMostAvoided = 8;
 
 void ForgetOldJobs(const std::vector<CheckpointInfo>& listed, Ancestry& ancestry) {
   std::set<uint64_t> present;
@@ -73,7 +75,10 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
   const std::scoped_lock lock(mutex_);
   history_.clear();
   unrelated_step_ = -1;
+  damaged_.clear();
   for (const CheckpointInfo& info : own.native()) {
+    if (info.condition == Condition::kDamaged && (!is_native || info.name != parent->name))
+      damaged_.push_back(info.name);
     const Ancestry::Kinship kinship = KinshipOf(next_, info.ancestry.job);
     if (info.sequence > 0 && info.sequence <= std::max(kinship.continued, kinship.given_up)) {
       history_.push_back(WithoutKin(info));
@@ -140,6 +145,35 @@ absl::Status Lineage::ClearRemains() {
 
 void Lineage::RemoveTombstones() {
   std::erase_if(tombstones_, [&](const std::string& name) { return run_.Clear(name).ok(); });
+}
+
+Donors Lineage::DonorsFor(const Label& label, const Retention& retention) {
+  const std::scoped_lock lock(mutex_);
+  CheckpointInfo coming{next_};
+  coming.label = label;
+  coming.condition = Condition::kCommitted;
+  history_.push_back(coming);
+  std::vector<const CheckpointInfo*> others = Judge(retention, coming, history_).kept;
+  std::erase(others, &history_.back());
+  history_.pop_back();
+
+  Donors donors;
+  if (!others.empty()) {
+    // After a rollback, the checkpoint that the job goes on from is not the last that was saved.
+    const CheckpointInfo* latest = std::ranges::max(others, {}, &CheckpointInfo::sequence);
+    donors.avoided = {others.back()->name};
+    if (latest != others.back()) donors.avoided.push_back(latest->name);
+  }
+  std::ranges::copy(damaged_ | std::views::reverse | std::views::take(kMostAvoided),
+                    std::back_inserter(donors.avoided));
+  for (const CheckpointInfo& info : history_ | std::views::reverse) {
+    if (info.condition != Condition::kCommitted ||
+        std::ranges::count(donors.avoided, info.name) > 0)
+      continue;
+    donors.source = info.name;
+    break;
+  }
+  return donors;
 }
 
 RunRecord Lineage::NextRecord(const Label& label) {

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "shardkeep/storage/run/donors.h"
 #include "shardkeep/storage/run/run_folder.h"
 #include "shardkeep/storage/run/run_survey.h"
 
@@ -44,6 +45,10 @@ class Lineage {
   // Removes the tombstones that ClearRemains left. Call once a committed record lists those saves
   // as cleared. A tombstone that cannot be removed is left to the next save.
   void RemoveTombstones();
+  // Returns the donors for a save that Admit has admitted. So that one bad block cannot take both
+  // of the two newest checkpoints, the save avoids the newest one that `retention` will keep beside
+  // it. The save also avoids checkpoints that are known to be damaged.
+  Donors DonorsFor(const Label& label, const Retention& retention);
   // Returns the run record for the checkpoint that is about to commit, and uses up its sequence
   // number.
   RunRecord NextRecord(const Label& label);
@@ -85,6 +90,8 @@ class Lineage {
   std::vector<std::string> failed_;
   // The folders of other jobs' saves, in which only a tombstone is left for RemoveTombstones.
   std::vector<std::string> tombstones_;
+  // The checkpoints of the run that were known to be damaged when the job began, oldest first.
+  std::vector<std::string> damaged_;
   // The checkpoints whose removal has begun and failed. Only Prune uses the list.
   std::vector<CheckpointInfo> half_removed_;
 

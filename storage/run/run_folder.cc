@@ -22,7 +22,6 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr char kDamageName[] = "damaged";
 constexpr int kMostScans = 4;
 constexpr int kMostRemovals = 8;
 
@@ -116,7 +115,10 @@ absl::Status RunFolder::InspectIndex(CheckpointInfo& info, const Presence& prese
   }
   static_cast<RunRecord&>(info) = *index.run;
   info.condition = Condition::kCommitted;
-  for (const ShardFile& file : index.files) info.bytes += file.size;
+  for (const ShardFile& file : index.files) {
+    info.bytes += file.size;
+    if (file.IsReusedBy(index.save_id)) info.bytes_reused += file.size;
+  }
   const std::scoped_lock lock(mutex_);
   known_[info.name] = info;
   return absl::OkStatus();

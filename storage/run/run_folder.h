@@ -20,6 +20,8 @@ namespace shardkeep {
 
 // The empty file in a checkpoint's folder that makes retention keep it.
 inline constexpr char kPinName[] = "pinned";
+// The empty file that says that a resume has found damage in the checkpoint.
+inline constexpr char kDamageName[] = "damaged";
 // The symbolic link in a run folder to the checkpoint that was committed last.
 inline constexpr char kLatestName[] = "latest";
 

@@ -140,6 +140,16 @@ class MemoryStore final : public Store {
     return refused ? Absent(one.empty() ? first : second) : absl::OkStatus();
   }
 
+  bool CanShare() const override { return true; }
+
+  absl::Status Share(const std::string& from, const std::string& to) override {
+    std::shared_ptr<Contents> contents = Find(from);
+    if (contents == nullptr) return Absent(from);
+    const std::scoped_lock lock(mutex_);
+    return files_.try_emplace(Normalize(to), std::move(contents)).second ? absl::OkStatus()
+                                                                         : Taken(to);
+  }
+
   absl::Status Rename(const std::string& from, const std::string& to) override {
     return Place(from, to, IfExists::kReplace);
   }

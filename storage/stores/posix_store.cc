@@ -182,6 +182,26 @@ class PosixStore final : public Store {
     return error == 0 ? absl::OkStatus() : Failure(error, "replace", second);
   }
 
+  bool CanShare() const override { return true; }
+
+  absl::Status Share(const std::string& from, const std::string& to) override {
+    const auto link = [&] {
+      return Call("link", to, [&] { return ::link(from.c_str(), to.c_str()); });
+    };
+    int error = link();
+    if (error == ENOENT) {
+      SK_RETURN_IF_ERROR(MakeFolder(FolderOf(to)));
+      error = link();
+    }
+    // On NFS, a request that is repeated because its answer was lost finds the link that it made.
+    if (std::error_code ignored; error == EEXIST && fs::equivalent(from, to, ignored)) error = 0;
+    if (Unsupported(error) || error == EPERM || error == EXDEV || error == EMLINK) {
+      return absl::UnimplementedError("the file system makes no hard link to " + Quoted(from));
+    }
+    // Whoever put `from` there, such as `cp`, may not have synced it.
+    return error == 0 ? Sync(to) : Failure(error, "link", from);
+  }
+
   absl::Status Rename(const std::string& from, const std::string& to) override {
     const int error = Replace(from, to);
     return error == 0 ? absl::OkStatus() : Failure(error, "rename", from);
@@ -201,7 +221,7 @@ class PosixStore final : public Store {
   }
 
   absl::Status Sync(const std::string& folder) override {
-    const posix::Descriptor descriptor(*options_, folder, O_RDONLY | O_DIRECTORY);
+    const posix::Descriptor descriptor(*options_, folder, O_RDONLY | O_NONBLOCK);
     if (!descriptor.is_open()) return Failure(-descriptor.get(), "open", folder);
     const int error = Call("fsync", folder, [&] { return ::fsync(descriptor.get()); });
     // File systems that cannot sync a folder change folders synchronously, or not durably at all.

@@ -11,6 +11,8 @@
 #include <random>
 #include <set>
 
+#include "shardkeep/base/bytes.h"
+#include "shardkeep/storage/posix_store.h"
 #include "support/checks.h"
 
 namespace shardkeep::testing {
@@ -137,6 +139,17 @@ Image Replay(size_t position, const std::map<size_t, Fate>& fates, std::mt19937&
 }
 
 }  // namespace
+
+void WriteImage(const Image& image, const std::string& root) {
+  const std::shared_ptr<Store> store = MakePosixStore();
+  for (const auto& [name, bytes] : image) {
+    const fs::path path = fs::path(root) / name;
+    const auto file = Ok(store->Create(path, 0));
+    RequireOk(file->WriteAt(0, AsBytes(bytes)));
+    RequireOk(file->Finish());
+    for (auto above = path; above != root;) RequireOk(store->Sync(above = above.parent_path()));
+  }
+}
 
 Disk::Disk(std::string root) {
   Recorder& disk = TheRecorder();

@@ -19,6 +19,9 @@ namespace shardkeep::testing {
 // The contents of the regular files, by their paths under the root.
 using Image = std::map<std::string, std::string>;
 
+// Puts the files of `image` under `root`, durably.
+void WriteImage(const Image& image, const std::string& root);
+
 // One recorded change or sync. Each file, folder and link has a number, its node, which stays the
 // same when it is renamed.
 struct DiskEvent {

@@ -6,9 +6,7 @@
 #include "crash/disk.h"
 #include "crash/seeds.h"
 #include "crash/versions.h"
-#include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
-#include "shardkeep/storage/posix_store.h"
 
 namespace shardkeep::testing {
 namespace {
@@ -64,7 +62,7 @@ class History {
       const TempFolder folder;
       const std::string root = std::filesystem::canonical(folder / "");
       const Disk disk(root);
-      Restore(root);
+      WriteImage(image_, root);
       const Location run = root + "/run";
       Observe(run);
       Live(disk, run, version);
@@ -79,17 +77,6 @@ class History {
 
  private:
   int Below(int count) { return static_cast<int>(random_() % count); }
-
-  void Restore(const std::string& root) const {
-    const std::shared_ptr<Store> store = MakePosixStore();
-    for (const auto& [name, bytes] : image_) {
-      const std::filesystem::path path = std::filesystem::path(root) / name;
-      const auto file = Ok(store->Create(path, 0));
-      RequireOk(file->WriteAt(0, AsBytes(bytes)));
-      RequireOk(file->Finish());
-      for (auto above = path; above != root;) RequireOk(store->Sync(above = above.parent_path()));
-    }
-  }
 
   // Checks the checkpoints that the last job has left, and makes them the model.
   void Observe(const Location& run) {

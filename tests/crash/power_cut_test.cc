@@ -119,6 +119,19 @@ TEST_CASE("the old or the new checkpoint is whole after any failure and any powe
   }
 }
 
+TEST_CASE("a save that shares a file with the one that it prunes survives them too") {
+  const auto story = [](Trial& trial) {
+    trial.has_frozen = true;
+    RequireOk(trial.SaveInRun(1));
+    trial.Begin();
+    absl::Status outcome = trial.SaveInRun(2);
+    if (!trial.met_chosen_call())
+      CHECK(std::ranges::count(trial.disk().events(), "link", &DiskEvent::call) == 1);
+    return outcome;
+  };
+  CHECK(Sweep(story) > 5);
+}
+
 TEST_CASE("the old or the new export is whole after any failure and any power cut") {
   for (const Format format : {Format::kTorch, Format::kHuggingFace, Format::kDcp}) {
     for (const std::string before : {"nothing", "an export", "an empty folder"}) {

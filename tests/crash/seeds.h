@@ -1,4 +1,4 @@
-// The seeds of the random histories that history_test.cc and careless_test.cc play: 0 to 299, or
+// The seeds of the random histories that the tests in tests/crash play: 0 to 299, or
 // FIRST to STOP - 1 if the environment has SHARDKEEP_TEST_SEEDS="FIRST STOP".
 #pragma once
 

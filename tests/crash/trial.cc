@@ -85,7 +85,9 @@ absl::Status Trial::SaveInRun(int64_t version, const Location& root,
     Promise(version);
   };
   SK_ASSIGN_OR_RETURN(Checkpointer run, Checkpointer::Open(root, options));
-  SK_RETURN_IF_ERROR(run.Save(Version(version, comm->rank(), comm->size()), version).status());
+  State state = Version(version, comm->rank(), comm->size());
+  if (has_frozen && comm->rank() == 0) state["frozen"] = Frozen();
+  SK_RETURN_IF_ERROR(run.Save(state, version).status());
   return run.Close();
 }
 

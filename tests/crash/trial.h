@@ -31,6 +31,9 @@ class Trial {
   // the failures that are part of a story.
   std::function<int(std::string_view call, const std::string& path)> also_fail;
 
+  // Whether SaveInRun adds Frozen() to the state.
+  bool has_frozen = false;
+
   // Save, SaveInRun and Export write the state Version(version) of crash/versions.h to path(). In a
   // run, the version is also the step, which Pin takes.
   absl::Status Save(int64_t version, bool background = false);

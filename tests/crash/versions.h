@@ -18,6 +18,9 @@ inline State Version(int64_t version, int rank, int ranks) {
              {"v", Counting(Rows({3}, ranks), rank, base)}};
 }
 
+// Returns a tensor that no version changes, and that is large enough for checkpoints to share.
+inline State Frozen() { return Counting(Rows({17'000}, 1), 0).array(); }
+
 inline bool Holds(State& state, int64_t version, int rank, int ranks) {
   State wanted = Version(version, rank, ranks);
   return NumbersOf(state["w"]) == NumbersOf(wanted["w"]) &&
@@ -37,7 +40,9 @@ inline absl::StatusOr<int64_t> VersionAt(const Location& location) {
     return absl::InternalError("it loads with a tensor missing");
   }
   const auto version = static_cast<int64_t>(NumbersOf(state["w"]).at(0) / 1000);
-  if (Holds(state, version, 0, 1)) return version;
+  const bool has_thawed =
+      state.Find({"frozen"}) != nullptr && NumbersOf(state["frozen"]) != NumbersOf(Frozen());
+  if (Holds(state, version, 0, 1) && !has_thawed) return version;
   return absl::InternalError("it loads as a mixture");
 }
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
+from xxhash import xxh3_128_intdigest
 
 TENSOR, VALUE, PER_RANK, ALIAS = range(4)
 REPLICATE, SHARD = range(2)
@@ -201,6 +202,12 @@ def mesh_pieces(entry, mesh, placements):
                 yield rank, tuple(box)
 
 
+def hash_of(data):
+    size = 256 << 10
+    parts = [xxh3_128_intdigest(data[at : at + size], seed=at) for at in range(0, len(data), size)]
+    return [sum(part >> shift for part in parts) % 2**64 for shift in (0, 64)]
+
+
 def read_shard(path, save_id, rank, size, data_size, footer_checksum):
     """Checks a whole file. Returns its records, as {(entry, part, box): bytes}."""
     file = path.read_bytes()
@@ -232,10 +239,14 @@ def read_shard(path, save_id, rank, size, data_size, footer_checksum):
     records, padding = {}, bytearray(data)
     for first, page in pages[4]:
         offsets, extents = iter(page.numbers(6)), iter(page.numbers(7))
+        hashes = page.fixeds(8)
         for entry, part, at, length, dims in zip(*map(page.numbers, range(1, 6)), strict=True):
             require(entry >= first and at % 64 == 0 and at + length <= data_size, "a record")
             records[entry, part, take_box(offsets, extents, dims)] = data[at : at + length]
             padding[at : at + length] = bytes(length)
+            if hashes:
+                stored, hashes = hashes[:2], hashes[2:]
+                require(stored == hash_of(data[at : at + length]), "a record's hash")
     require(padding.count(0) == data_size, "the bytes between records")
     return records
 
@@ -245,7 +256,9 @@ class Checkpoint:
         data = (Path(folder) / "index.pb").read_bytes()
         require(data[-9:] == struct.pack("<BQ", 0x79, checksum(data[:-9])), "the index's checksum")
         index = Message(data)
-        require(index.number(1) == 1 and not index.all(2), "the format is newer than this reader")
+        require(
+            index.number(1) in (1, 2) and not index.all(2), "the format is newer than this reader"
+        )
 
         catalog = index.message(4)
         self.world_size = catalog.number(1)
@@ -257,15 +270,18 @@ class Checkpoint:
 
         save_id, table = index.fixed(3), index.message(5)
         self.names, self.files = [], {}
-        for rank, first, *row in zip(
-            *map(table.numbers, range(1, 5)), table.fixeds(5), strict=True
+        origins = table.fixeds(6) if index.number(1) == 2 else [0] * len(table.numbers(1))
+        for origin, rank, first, *row in zip(
+            origins, *map(table.numbers, range(1, 5)), table.fixeds(5), strict=True
         ):
             self.names.append(f"{save_id:016x}-{rank:05}-{first}.shard")
-            self.files[rank, first] = read_shard(Path(folder) / self.names[-1], save_id, rank, *row)
+            path = Path(folder) / self.names[-1]
+            self.files[rank, first] = read_shard(path, origin or save_id, rank, *row)
 
     def record(self, rank, number, part=0, box=()):
-        file = max(file for file in self.files if file[0] == rank and file[1] <= number)
-        return self.files[file][number, part, box]
+        key = number, part, box
+        file = max(file for file, own in self.files.items() if file[0] == rank and key in own)
+        return self.files[file][key]
 
     def pieces(self, number, rank=None):
         """The (rank, box) pairs of the copy that `rank` is part of, or else of the first."""

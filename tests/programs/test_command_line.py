@@ -146,9 +146,9 @@ def test_damage_stops_diff_and_convert(zoo, copy, tmp_path):
 def test_a_newer_format_is_not_damage(copy):
     index = copy / "index.pb"
     # Append field 1, the format version, again: protobuf takes a field's last value.
-    body = index.read_bytes()[:-9] + b"\x08\x02"
+    body = index.read_bytes()[:-9] + b"\x08\x03"
     index.write_bytes(body + struct.pack("<BQ", 0x79, checksum(body)))
-    assert "version 2" in shardkeep("verify", copy, status=2).stderr
+    assert "version 3" in shardkeep("verify", copy, status=2).stderr
 
 
 def test_diff_prints_a_line_for_each_difference(tmp_path):

@@ -29,6 +29,7 @@ FOR_ONE_PROCESS = [
     "docs/errors.md",
     "docs/exports.md",
     "docs/from-dcp.md",
+    "docs/incremental-saves.md",
     "docs/python.md",
 ]
 FOR_TWO_RANKS = ["docs/between-ranks.md", "docs/shards-and-replicas.md"]

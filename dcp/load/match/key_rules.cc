@@ -21,6 +21,12 @@ bool Leeway::Allows(const Dims& saved, const Dims& wanted) const {
   return resize || std::equal(saved.begin(), saved.begin() + common, wanted.begin());
 }
 
+bool MatchesPattern(const std::string& name, const std::string& pattern) {
+  const std::string below = absl::StrCat(absl::StripSuffix(pattern, "."), ".*");
+  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
+         ::fnmatch(below.c_str(), name.c_str(), 0) == 0;
+}
+
 bool IsExtraState(std::string_view name) {
   return name.ends_with("_extra_state") || name.find("_extra_state.") != std::string_view::npos;
 }
@@ -60,12 +66,7 @@ bool KeyRules::AnyMatches(Kind kind, const std::string& name) {
   for (size_t i = 0; i < rules_.size() && rules_[i].kind <= kind; ++i) {
     const std::string& text = rules_[i].text;
     if (rules_[i].kind != kind) continue;
-    const bool matches =
-        kind == Kind::kPart
-            ? IsWithin(name, text)
-            : ::fnmatch(text.c_str(), name.c_str(), 0) == 0 ||
-                  ::fnmatch(absl::StrCat(absl::StripSuffix(text, "."), ".*").c_str(), name.c_str(),
-                            0) == 0;
+    const bool matches = kind == Kind::kPart ? IsWithin(name, text) : MatchesPattern(name, text);
     if (matches) used_[i] = 1;
     any |= matches;
   }

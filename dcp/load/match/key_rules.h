@@ -76,6 +76,10 @@ class KeyRules {
   absl::flat_hash_map<std::string, size_t> override_rules_;
 };
 
+// Returns whether a dotted name, or a name that it lies under, matches a pattern with the shell's
+// wildcards.
+bool MatchesPattern(const std::string& name, const std::string& pattern);
+
 // Returns whether a dotted name is that of a torch module's `_extra_state`, or lies under one.
 bool IsExtraState(std::string_view name);
 

@@ -19,6 +19,12 @@ LeafRef LeafRef::Inside(const Catalog& subtree, int leaf_number) const {
           &subtree.entries[leaf_number]};
 }
 
+std::string LeafRef::Name() const {
+  const Entry& whole = catalog->entries[entry];
+  if (whole.kind != EntryKind::kPerRank && !whole.differs()) return Dotted(whole.path);
+  return Dotted(whole.path) + "[rank " + std::to_string(writer()) + "]";
+}
+
 absl::Status LeafRef::Blame(const absl::Status& damage) const {
   absl::Status named = Within(Quoted(catalog->entries[entry].path), damage);
   if (checkpoint == nullptr) return named;

@@ -29,6 +29,10 @@ struct LeafRef {
 
   static LeafRef Of(CheckpointReader& checkpoint, int entry, int copy);
 
+  // Returns the entry's dotted name. If the entry has a copy for each rank, or copies that differ,
+  // the copy's lowest rank follows, as in "mean[rank 1]".
+  std::string Name() const;
+
   // For a per-rank entry: reads and checks the catalog of this copy's subtree, on this thread.
   absl::StatusOr<Catalog> ReadSubtree() const;
   // For a per-rank entry: returns a reference to a leaf of `subtree`, the catalog of this copy.

@@ -26,7 +26,8 @@ std::vector<std::vector<Slab>> Batches(std::span<const Comparison> comparisons) 
   std::vector<std::vector<Slab>> batches;
   int64_t used = kSideSize;
   for (size_t c = 0; c < comparisons.size(); ++c) {
-    const int64_t size = SizeOf(comparisons[c].first.leaf->dtype);
+    const int64_t size = std::max(SizeOf(comparisons[c].first.leaf->dtype),
+                                  SizeOf(comparisons[c].second.leaf->dtype));
     const int64_t total = comparisons[c].box.Volume();
     for (int64_t start = 0; start < total;) {
       if (used + size > kSideSize) {
@@ -59,11 +60,14 @@ absl::Status RequestSide(std::span<const Comparison> comparisons, const std::vec
 
 // Compares the halves of `buffer`, which hold the `first` and the `second` tensors of `batch`, and
 // lowers the positions in `differences` where it finds earlier ones.
-void Compare(const std::vector<Slab>& batch, const Buffer& buffer, std::mutex& mutex,
-             std::vector<int64_t>& differences) {
+void Compare(std::span<const Comparison> comparisons, const std::vector<Slab>& batch,
+             const Buffer& buffer, std::mutex& mutex, std::vector<int64_t>& differences) {
   for (const auto& [comparison, elements, bytes] : batch) {
     const std::byte* first = buffer.data() + bytes.start;
-    if (std::memcmp(first, first + kSideSize, bytes.size()) == 0) continue;
+    if (comparisons[comparison].first.leaf->dtype != comparisons[comparison].second.leaf->dtype ||
+        std::memcmp(first, first + kSideSize, bytes.size()) == 0) {
+      continue;
+    }
     const int64_t byte =
         std::mismatch(first, first + bytes.size(), first + kSideSize).first - first;
     const int64_t element = elements.start + byte / (bytes.size() / elements.size());
@@ -75,7 +79,8 @@ void Compare(const std::vector<Slab>& batch, const Buffer& buffer, std::mutex& m
 }  // namespace
 
 absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
-                                                      Workers& workers, int share, int shares) {
+                                                      Workers& workers, int share, int shares,
+                                                      const PairViewer& viewer) {
   const std::vector<std::vector<Slab>> batches = Batches(comparisons);
   const Range mine = Chunk(std::ssize(batches), shares, share);
   for (int64_t b = mine.start; b < mine.stop; ++b) workers.Expect(batches[b].back().bytes.stop);
@@ -90,7 +95,12 @@ absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison
       SK_RETURN_IF_ERROR(RequestSide(comparisons, batch, side, buffer, requests));
       SK_RETURN_IF_ERROR(ReadHere(*(comparisons[0].*side).checkpoint, requests));
     }
-    Compare(batch, buffer, mutex, differences);
+    Compare(comparisons, batch, buffer, mutex, differences);
+    for (const auto& [comparison, elements, bytes] :
+         viewer ? std::span(batch) : std::span<const Slab>()) {
+      const std::byte* first = buffer.data() + bytes.start;
+      viewer(comparison, first, first + kSideSize, elements.size());
+    }
     workers.Advance(batch.back().bytes.stop);
     return absl::OkStatus();
   }));
@@ -114,7 +124,7 @@ absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison
     const absl::Status fetched = fetch(requests);
     operation.RetainIfAbandoned(buffer);
     SK_RETURN_IF_ERROR(fetched);
-    Compare(batch, *buffer, mutex, differences);
+    Compare(comparisons, batch, *buffer, mutex, differences);
   }
   return differences;
 }

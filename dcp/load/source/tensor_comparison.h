@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -12,7 +13,7 @@
 
 namespace shardkeep {
 
-// A box to compare in two tensors of one dtype. In a list of comparisons, every `first` must be of
+// A box to compare in two tensors. In a list of comparisons, every `first` must be of
 // one checkpoint, and every `second` must be of one checkpoint.
 struct Comparison {
   LeafRef first;
@@ -22,12 +23,19 @@ struct Comparison {
 
 inline constexpr int64_t kNoDifference = INT64_MAX;
 
-// Returns, for each comparison, the row-major position in its box of the first element that
-// differs, or kNoDifference. The work is divided into `shares` parts, of which the call does only
-// number `share`. The true position is the smallest that any share returns.
+// A function that is shown some elements of both tensors of comparison number `comparison`. It is
+// called from several threads at once.
+using PairViewer = std::function<void(size_t comparison, const std::byte* first,
+                                      const std::byte* second, int64_t count)>;
+
+// Returns, for each comparison of tensors of one dtype, the row-major position in its box of the
+// first element that differs. The position is kNoDifference if none does, or if the dtypes differ.
+// The work is divided into `shares` parts, of which the call does only number `share`. The true
+// position is the smallest that any share returns.
 absl::StatusOr<std::vector<int64_t>> FirstDifferences(std::span<const Comparison> comparisons,
                                                       Workers& workers, int share = 0,
-                                                      int shares = 1);
+                                                      int shares = 1,
+                                                      const PairViewer& viewer = nullptr);
 
 // A collective function that fills this rank's requests.
 using Fetch = absl::FunctionRef<absl::Status(std::span<ReadRequest>)>;

@@ -141,6 +141,7 @@ def _joined(reports: list[sk.SaveReport], folder: Path) -> sk.SaveReport:
     return sk.SaveReport(
         path=str(folder),
         bytes_written=sum(report.bytes_written for report in reports),
+        bytes_reused=0,
         differing=[key for report in reports for key in report.differing],
         warnings=[text for report in reports for text in report.warnings],
         timing=sk.Timing(
@@ -148,5 +149,6 @@ def _joined(reports: list[sk.SaveReport], folder: Path) -> sk.SaveReport:
             seconds=sum(timing.seconds for timing in timings),
             blocked_seconds=sum(timing.blocked_seconds for timing in timings),
             job_bytes=sum(timing.job_bytes for timing in timings),
+            job_bytes_reused=0,
         ),
     )

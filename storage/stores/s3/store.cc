@@ -109,8 +109,15 @@ class S3Store final : public ObjectStore {
   absl::Status Place(const std::string& from, const std::string& to, IfExists if_exists) override {
     // The upload comes first, so whoever removes `from` and then aborts uploads stops this move.
     SK_ASSIGN_OR_RETURN(const Upload upload, BeginUpload(*client_, Normalize(to)));
-    SK_RETURN_IF_ERROR(AbortUnless(Copy(Normalize(from), upload, if_exists), upload));
+    SK_RETURN_IF_ERROR(AbortUnless(Copy(Normalize(from), upload, if_exists, true), upload));
     return Remove(from);
+  }
+
+  bool CanShare() const override { return true; }
+
+  absl::Status Share(const std::string& from, const std::string& to) override {
+    SK_ASSIGN_OR_RETURN(const Upload upload, BeginUpload(*client_, Normalize(to)));
+    return AbortUnless(Copy(Normalize(from), upload, IfExists::kReplace, false), upload);
   }
 
   absl::Status Remove(const std::string& path) override {
@@ -160,7 +167,10 @@ class S3Store final : public ObjectStore {
     return unused_.erase(upload.id) > 0;
   }
 
-  absl::Status Copy(const std::string& from, const Upload& upload, IfExists if_exists) {
+  // If the store cannot copy, downloads and uploads the bytes with `may_resend`, and otherwise
+  // returns Unimplemented.
+  absl::Status Copy(const std::string& from, const Upload& upload, IfExists if_exists,
+                    bool may_resend) {
     SK_ASSIGN_OR_RETURN(const Object source, Peek(from));
     std::vector<std::string> tags;
     const auto in_parts = [&](decltype(&CopyPart) copy, int64_t part_size, int threads) {
@@ -175,7 +185,8 @@ class S3Store final : public ObjectStore {
         in_parts(CopyPart, std::max(kLeastCopiedPart, least), RequestsAtOnce(*this));
     // Google's store cannot copy a part, and stores have no common code for saying so.
     if (!copied.ok() && !absl::IsNotFound(copied)) {
-      copied = in_parts(ResendPart, least, kMostResentParts);
+      copied = may_resend ? in_parts(ResendPart, least, kMostResentParts)
+                          : absl::UnimplementedError(copied.message());
     }
     SK_RETURN_IF_ERROR(copied);
     return Complete(upload, tags, if_exists);

@@ -195,6 +195,22 @@ TEST_CASE_METHOD(OneGpu, "closing a run frees its pinned memory, and all that it
   CHECK(end.allocated_bytes - start.allocated_bytes == end.freed_bytes - start.freed_bytes);
 }
 
+TEST_CASE_METHOD(OneGpu, "an incremental save finds which of a GPU's tensors have changed") {
+  const State state =
+      Map{{"base", Numbered({kMiB / 2})}, {"head", Numbered({kMiB / 2}, 1)}, {"step", Of({7})}};
+  const bool background = GENERATE(false, true);
+  Checkpointer run = Ok(Checkpointer::Open(
+      root / "run", {.retention = {.keep_last = 1}, .background = background, .quiet = true}));
+  const auto save = [&](int64_t step) { return Ok(Ok(run.Save(state, step)).Result()); };
+  save(1);
+  CHECK(save(2).bytes_written < 1000);
+  gpu.Write(ViewOf(*state.Find({"head"})).data + 9'001, std::vector(1, std::byte{0x55}));
+  CHECK(save(3).bytes_written > 2 * kMiB);
+  RequireOk(run.Close());
+  for (const char* key : {"base", "head"})
+    CHECK((Saved(root / "run", {key}) == gpu.Download(*state.Find({key}))));
+}
+
 TEST_CASE_METHOD(OneGpu, "after a resume, the first save finds its buffers pinned") {
   State state = Map{{"w", Numbered({5 * kMiB})}};
   RequireOk(Ok(Checkpointer::Open(root / "run", {.background = false, .quiet = true}))

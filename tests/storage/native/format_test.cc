@@ -43,7 +43,7 @@ TEST_CASE("a newer index asks for an upgrade, and a damaged one does not") {
   index.add_required_features("zstd");
   CheckError(DecodeIndex(Sealed(index)).status(), Code::kUnimplemented, {"'zstd'", "Upgrade"});
   index.set_format_version(kFormatVersion + 1);
-  CheckError(DecodeIndex(Sealed(index)).status(), Code::kUnimplemented, {"version 2", "Upgrade"});
+  CheckError(DecodeIndex(Sealed(index)).status(), Code::kUnimplemented, {"version 3", "Upgrade"});
 
   std::string bytes = EncodeIndex({});
   ++bytes[1];
