@@ -6,7 +6,7 @@ add_executable(shardkeep_bench_plan exchange_plan.cc plan.cc simulated_job.cc si
 target_link_libraries(shardkeep_bench_plan PRIVATE shardkeep_loads shardkeep_engine shardkeep_proto)
 
 add_executable(shardkeep_bench_worker bare_transport.cc raw_device.cc slow_store.cc stall_probe.cc
-                                      worker.cc)
+                                      tier_probe.cc worker.cc)
 target_link_options(shardkeep_bench_worker PRIVATE LINKER:--wrap=pread LINKER:--wrap=pwrite)
 target_link_libraries(shardkeep_bench_worker PRIVATE Shardkeep::shardkeep)
 

@@ -2,10 +2,10 @@
 (of a save in the background), first (the stall of a job's first save), replicated (save and stall,
 with dense whole on every rank), transfers (gather and scatter), modes (of a load), python (save,
 load and stall from there), formats (on a folder of DCP), s3, memory, growth, convert (its memory),
-plan, runs (a save into a long run), incremental (saves, beside full ones), stats (beside verify).
-With no name, runs them all. With --device cuda there is also gpu (staging and snapshots, beside
-bare copies). frameworks (the plug-ins' stalls) installs further packages, and runs only if it is
-named."""
+plan, runs (a save into a long run), incremental (saves, beside full ones), stats (beside verify),
+tier (the local tier). With no name, runs them all. With --device cuda there is also gpu (staging
+and snapshots, beside bare copies). frameworks (the plug-ins' stalls) installs further packages, and
+runs only if it is named."""
 
 import argparse
 import json
@@ -33,6 +33,7 @@ from benchmarks import (
     speed,
     stall,
     stats,
+    tier,
     transfers,
 )
 from benchmarks.team import Setup
@@ -48,7 +49,7 @@ IN_A_FOLDER = {
     "s3": bucket,
 }
 # These choose their workloads themselves.
-OF_THEIR_OWN = {"growth": growth, "incremental": incremental, "stats": stats}
+OF_THEIR_OWN = {"growth": growth, "incremental": incremental, "stats": stats, "tier": tier}
 ON_EACH_WORKLOAD = ("tmpfs", "transfers", *IN_A_FOLDER)
 NAMES = (
     *WORKLOADS,

@@ -1,5 +1,7 @@
 #include "slow_store.h"
 
+#include <linux/magic.h>
+#include <sys/statfs.h>
 #include <sys/types.h>
 
 #include <algorithm>
@@ -18,8 +20,10 @@ std::atomic<double> bandwidth = 0;
 // Makes the system call `transfer`, and returns no sooner than the link has carried `size` bytes
 // after those of earlier calls.
 template <typename Transfer>
-ssize_t OverTheLink(size_t size, Transfer transfer) {
-  if (bandwidth == 0) return transfer();
+ssize_t OverTheLink(int descriptor, size_t size, Transfer transfer) {
+  struct statfs system{};
+  if (bandwidth == 0 || (::fstatfs(descriptor, &system) == 0 && system.f_type == TMPFS_MAGIC))
+    return transfer();
   static std::mutex mutex;
   static LinkClock::time_point busy_until;
   const std::chrono::duration<double> seconds(static_cast<double>(size) / bandwidth);
@@ -47,11 +51,13 @@ ssize_t __real_pread(int descriptor, void* data, size_t size, off_t offset);
 ssize_t __real_pwrite(int descriptor, const void* data, size_t size, off_t offset);
 
 ssize_t __wrap_pread(int descriptor, void* data, size_t size, off_t offset) {
-  return OverTheLink(size, [&] { return __real_pread(descriptor, data, size, offset); });
+  return OverTheLink(descriptor, size,
+                     [&] { return __real_pread(descriptor, data, size, offset); });
 }
 
 ssize_t __wrap_pwrite(int descriptor, const void* data, size_t size, off_t offset) {
-  return OverTheLink(size, [&] { return __real_pwrite(descriptor, data, size, offset); });
+  return OverTheLink(descriptor, size,
+                     [&] { return __real_pwrite(descriptor, data, size, offset); });
 }
 
 }  // extern "C"

@@ -19,7 +19,9 @@ every rank. They spell `stall copy` as `copy`. The ranks in C++ also know these 
     fill FOLDER THREADS      Baseline of a warm load: read what `write` wrote into the shards
     change TEXT              Add 1 to the tensors that have TEXT in their names
     step FOLDER incremental|full background|blocking     Save the next step of a run
-    limit BYTES              Read and write at most BYTES in a second from now on; 0 for no limit
+    limit BYTES              Read and write at most BYTES in a second, except on tmpfs; 0 lifts it
+    tier open ROOT [NODES]   Open a Checkpointer, with a local tier in NODES/RANK
+    tier save|resume|leave   Use it, and answer with the seconds; or destroy it
     stall copy               Copy the shards into memory that is kept for that
     stall train              Compute while the save runs, and answer with the mean time of a step
     stall idle FOLDER        Hold a save up, and answer with the share of a core that it uses

@@ -25,6 +25,7 @@
 #include "shardkeep/shardkeep.h"
 #include "slow_store.h"
 #include "stall_probe.h"
+#include "tier_probe.h"
 
 namespace shardkeep::bench {
 namespace {
@@ -61,6 +62,7 @@ class Worker {
       if (probe_ == nullptr) probe_ = std::make_unique<StallProbe>(state_);
       return absl::StrCat(probe_->Run({words.begin() + 1, words.end()}));
     }
+    if (command == "tier") return tier_.Run({words.begin() + 1, words.end()});
     if (command == "gather") full_ = Require(Gather(state_));
     if (command == "scatter") Require(Scatter(state_, full_));
     if (command == "drop") {
@@ -141,6 +143,7 @@ class Worker {
   std::unique_ptr<BareTransport> bare_;
   std::unique_ptr<StallProbe> probe_;
   std::map<std::string, Checkpointer> runs_;
+  TierProbe tier_{state_};
   int64_t step_ = 0;
   std::vector<at::Tensor> locals_;
   std::vector<std::span<std::byte>> memory_;
@@ -178,7 +181,7 @@ void Serve(const std::string& device_kind, const std::string& socket_path) {
 
 int main(int argc, char** argv) {
   int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
   try {
     if (argc != 3) throw std::runtime_error("usage: shardkeep_bench_worker cpu|cuda SOCKET");
     shardkeep::bench::Serve(argv[1], argv[2]);

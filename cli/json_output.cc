@@ -83,6 +83,7 @@ Json KeyOf(const Listing& listing, const ListedKey& key) {
                                  {"values", totals.values},
                                  {"bytes", totals.bytes}}
                           : EntryOf(listing.checkpoint, e);
+  if (totals.bytes > 0) out["bytes"] = totals.bytes;
   if (totals.stats) out["stats"] = StatsAsJson(*totals.stats);
   if (key.is_group) return out;
   if (const std::optional<State>& value = listing.values[e]) out["value"] = ValueOf(*value);
@@ -175,6 +176,7 @@ std::string AsJson(const std::vector<CheckpointInfo>& checkpoints) {
                 {"step", info.label.step},
                 {"condition", ToString(info.condition)},
                 {"pinned", info.pinned}};
+    if (info.local) out["local"] = true;
     if (info.condition == Condition::kDamaged) out["damage"] = info.damage;
     if (info.format != "native" && !info.format.empty()) out["format"] = info.format;
     if (IsRead(info)) {

@@ -75,12 +75,21 @@ class TreePrinter {
   void AddChildren(int node, const std::string& indent) {
     const PathTree::Children& children = tree_[node].children;
     for (const int child : children) {
-      const bool last = child == children.back();
-      const std::string name =
-          absl::StrCat(indent, last ? "└─ " : "├─ ", Printable(tree_[child].key.Text()));
-      const std::string deeper = indent + (last ? "   " : "│  ");
-      for (const size_t k : KeysAt(child)) AddKey(listed_[k], name, deeper);
+      // A name may be that of keys and of a group too, and then has several rows.
+      size_t rows_left = KeysAt(child).size() + (tree_[child].children.empty() ? 0 : 1);
+      std::string name;
+      std::string deeper;
+      const auto begin_row = [&] {
+        const bool last = --rows_left == 0 && child == children.back();
+        name = absl::StrCat(indent, last ? "└─ " : "├─ ", Printable(tree_[child].key.Text()));
+        deeper = indent + (last ? "   " : "│  ");
+      };
+      for (const size_t k : KeysAt(child)) {
+        begin_row();
+        AddKey(listed_[k], name, deeper);
+      }
       if (tree_[child].children.empty()) continue;
+      begin_row();
       if (const std::optional<State> values = Folded(child)) {
         rows_.push_back({name, ToString(*values)});
         continue;
@@ -106,7 +115,7 @@ class TreePrinter {
             absl::StrCat(tensors > 0 ? Counted(tensors, "tensor") : "",
                          tensors > 0 && values > 0 ? ", " : "",
                          values > 0 ? Counted(values, "value") : ""),
-            tensors > 0 ? HumanBytes(bytes) : "", stats ? Describe(*stats) : ""};
+            tensors > 0 || bytes > 0 ? HumanBytes(bytes) : "", stats ? Describe(*stats) : ""};
   }
 
   void AddKey(const ListedKey& key, const std::string& name, const std::string& indent) {
@@ -144,6 +153,8 @@ class TreePrinter {
       if (stats.empty() || entry.differs()) return;
       row.back() = Describe(stats[0].stats) + (entry.tied_to >= 0 ? "  (" + placing + ")" : "");
     } else if (entry.kind == EntryKind::kPerRank) {
+      const int64_t bytes = listing_.inspection.TotalsOf({e}).bytes;
+      if (bytes > 0) row.insert(row.end(), {"", HumanBytes(bytes)});
       row.push_back("per rank: " + placing);
     } else {
       const std::optional<State>& value = listing_.values[e];

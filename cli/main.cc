@@ -245,6 +245,11 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
       *app.add_subcommand("prune", "Remove the checkpoints of a run that no rule keeps");
   prune.add_option("ROOT", first, "The run folder")->required()->type_name("");
   AddPruneOptions(prune, retention, pruning);
+  std::optional<std::string> local;
+  for (CLI::App* command : {&ls, &prune}) {
+    command->add_option("--local", local, "Include this node's part of the local tier in DIR")
+        ->type_name("DIR");
+  }
 
   bool json = false;
   for (CLI::App* command : {&inspect, &verify, &diff, &copy, &ls})
@@ -287,7 +292,8 @@ absl::StatusOr<int> Dispatch(int argc, char** argv, const std::shared_ptr<Commun
     SK_ASSIGN_OR_RETURN(asset_places.emplace_back(""), Locate(path, profiles.front()));
   }
   if (convert.parsed()) return RunConvert(one, other, asset_places, conversion);
-  if (ls.parsed()) return speaks ? RunLs(one, json) : kFine;
+  if (local) pruning.local = *local;
+  if (ls.parsed()) return speaks ? RunLs(one, pruning.local, json) : kFine;
   if (prune.parsed()) return speaks ? RunPrune(one, retention, pruning) : kFine;
   if (speaks) std::cerr << app.help();
   return kOtherFailure;

@@ -12,7 +12,7 @@
 #include "shardkeep/base/text.h"
 #include "shardkeep/cli/commands.h"
 #include "shardkeep/cli/json_output.h"
-#include "shardkeep/storage/run/run_survey.h"
+#include "shardkeep/storage/run/run_listing.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -26,6 +26,7 @@ std::string TimeText(std::time_t time) {
 
 std::string NotesOn(const CheckpointInfo& info) {
   std::vector<std::string> notes;
+  if (info.local) notes.emplace_back("in the local tier");
   if (info.condition == Condition::kUnfinished) notes.emplace_back("unfinished");
   if (info.condition == Condition::kDamaged) notes.push_back("DAMAGED: " + info.damage);
   if (info.format != "native" && !info.format.empty()) notes.push_back("format " + info.format);
@@ -65,11 +66,15 @@ std::string RunAsTable(const std::vector<CheckpointInfo>& checkpoints) {
 
 }  // namespace
 
-absl::StatusOr<int> RunLs(const Location& root, bool json) {
-  absl::Status doubt;
-  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, ListCheckpoints(root, doubt));
+absl::StatusOr<int> RunLs(const Location& root, const std::optional<Location>& local, bool json) {
+  SK_ASSIGN_OR_RETURN(const RunListing listing, ListRun(root, local));
+  const auto& [all, doubt, tier] = listing;
   if (!doubt.ok())
     std::cerr << "shardkeep: warning: a resume would fail " << doubt.message() << "\n";
+  if (tier && !local) {
+    std::cerr << "shardkeep: later steps may be in the local tier. To see them, add --local "
+              << Quoted(tier->folder) << " on a node of the job\n";
+  }
   if (json) {
     std::cout << AsJson(all);
   } else {
@@ -83,16 +88,18 @@ absl::StatusOr<int> RunLs(const Location& root, bool json) {
 absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
                              const PruneOptions& options) {
   if (!retention.keep_last && !retention.keep_every && !retention.keep_best &&
-      !options.unfinished) {
+      !options.unfinished && !options.local) {
     return absl::InvalidArgumentError(
-        "say what to keep, with --keep-last, --keep-every or --keep-best, or give --unfinished");
+        "say what to keep, with --keep-last, --keep-every or --keep-best, or give --unfinished or "
+        "--local");
   }
   SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> going, Prune(root, retention, options));
   const char* verb = options.dry_run ? "would remove " : "removed ";
   int64_t bytes = 0;
   int64_t committed = 0;
   for (const CheckpointInfo& info : going) {
-    std::cout << verb << info.name << (info.sequence > 0 ? "\n" : " (unfinished)\n");
+    std::cout << verb << info.name << (info.local ? " from the local tier" : "")
+              << (info.sequence > 0 ? "\n" : " (unfinished)\n");
     bytes += info.bytes;
     committed += info.sequence > 0 ? 1 : 0;
   }

@@ -9,7 +9,7 @@
 
 namespace shardkeep::cli {
 
-absl::StatusOr<int> RunLs(const Location& root, bool json);
+absl::StatusOr<int> RunLs(const Location& root, const std::optional<Location>& local, bool json);
 absl::StatusOr<int> RunPrune(const Location& root, const Retention& retention,
                              const PruneOptions& options);
 

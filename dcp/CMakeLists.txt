@@ -65,8 +65,10 @@ endif()
 # The calls that make tensors. Whoever links them defines MakeBackend, as dcp/torch does.
 add_library(shardkeep_loads OBJECT
   load/load.cc load/transfer.cc
-  run/checkpointer.cc run/foreign_resume.cc run/resume.cc run/resume_search.cc run/run_log.cc
-  run/save_trigger.cc run/signals.cc)
+  run/added_parts.cc run/checkpointer.cc run/foreign_resume.cc run/resume.cc run/resume_search.cc
+  run/run_exports.cc run/run_log.cc run/save_trigger.cc run/signals.cc
+  tier/local_checkpoint.cc tier/local_file.cc tier/local_save.cc tier/local_tier.cc tier/mirror.cc
+  tier/node_storage.cc tier/nodes.cc tier/promoter.cc tier/promotion.cc)
 target_link_libraries(shardkeep_loads PRIVATE shardkeep_engine shardkeep_proto absl::cleanup)
 
 # cuda/libraries.h opens CUDA and NCCL at run time, so this library needs only their headers.

@@ -68,6 +68,11 @@ struct ResumeResult {
   // The report of the load. Its warnings include one for each damaged checkpoint that was passed
   // over.
   LoadReport report;
+  // Whether the checkpoint came from the local tier. `path` is then this node's part of it.
+  bool local = false;
+  // The newest step that the nodes know to have been in the local tier, if they could not supply it
+  // whole and an earlier one was resumed instead.
+  std::optional<int64_t> lost_step;
 };
 
 // The type of Callbacks::on_load_start: a function that returns a status, and takes either nothing
@@ -154,6 +159,14 @@ struct CheckpointerOptions {
   // The ranks that take part. Null means Communicator::Default().
   std::shared_ptr<Communicator> comm;
   RunOptions run;
+
+  // The local tier, which docs/local-tier.md describes. With `local`, a folder on each node's tmpfs
+  // or own disk, every save goes there, and to `mirrors` other nodes.
+  std::optional<Location> local;
+  // Every so many steps, a checkpoint is also copied to the run folder, behind training. If unset,
+  // that happens as often as the run folder keeps up.
+  std::optional<int64_t> durable_every;
+  int mirrors = 1;
 };
 
 // What Checkpointer::Save records with a checkpoint besides its step. The metrics that are kept are
@@ -204,8 +217,9 @@ class Checkpointer {
 
   Checkpointer(Checkpointer&& other) noexcept;
   Checkpointer& operator=(Checkpointer&& other) noexcept;
-  // Waits for the save and the pruning that are under way, as Close does. A failure that this rank
-  // has not been told of is reported when the process exits (see async.h).
+  // Waits for the save and the pruning that are under way, and deals with the local tier, as
+  // CloseAfterError does. A save's failure that this rank has not been told of is reported when the
+  // process exits (see async.h).
   ~Checkpointer();
 
   // Collective. Loads the newest checkpoint of the run, or else `options.initial`, or else nothing.
@@ -234,15 +248,20 @@ class Checkpointer {
   // Not collective. Calls SaveHandle::WaitStaged for the last save, if there is one. With
   // `deferred`, call WaitStaged before each step of the optimizer.
   void WaitStaged();
-  // Not collective. Waits for the save and the pruning that are under way, and returns a failure of
-  // that save unless this rank has been told of it.
+  // Not collective. Waits for the save, the copies from the local tier to the run folder, and the
+  // pruning that are under way. Returns a failure among them unless this rank has been told of it.
   absl::Status Wait();
-  // Not collective. Does what Wait does, and then frees the buffers of background saves and stops
-  // catching signals. After Close, Resume, IsDue and Save fail.
+  // Does what Wait does, and then frees the buffers of background saves and stops catching signals.
+  // After Close, Resume, IsDue and Save fail. Collective only with a local tier: Close then copies
+  // the last checkpoint to the run folder, and removes the local files.
   absl::Status Close();
+  // Does what Close does, on a rank that the others may not follow. Waits for them for only 10 s,
+  // and merely warns if the last checkpoint does not reach the run folder. The local files stay.
+  absl::Status CloseAfterError();
 
-  // Returns the checkpoints in the run folder, without those of other trainers. Not collective, and
-  // does not wait for a save that is under way.
+  // Returns the checkpoints in the run folder, without those of other trainers, and those of the
+  // local tier that this node has a part of. Not collective, and does not wait for a save that is
+  // under way.
   absl::StatusOr<std::vector<CheckpointInfo>> Checkpoints();
   // Returns the steps of the committed checkpoints among Checkpoints(), in increasing order. Not
   // collective.

@@ -63,6 +63,11 @@ class Communicator {
   // Returns the transport for tensors in host memory, which the communicator owns. Null if the
   // communicator is only ever used for saving.
   virtual Transport* transport() = 0;
+  // Returns a second such transport, for sends and receives only, which another thread may use
+  // while the first is in use. The local tier's mirrors travel on it. Call only after a round.
+  virtual absl::StatusOr<Transport*> background_transport() {
+    return absl::UnimplementedError("this communicator cannot carry mirrors in the background");
+  }
 
   // Returns what the engine keeps on this communicator from one call to the next.
   Session& session() { return *session_; }

@@ -136,6 +136,9 @@ struct SaveReport {
   Timing timing;
   // The bytes that this rank took over from an earlier checkpoint, in an incremental save.
   int64_t bytes_reused = 0;
+  // Whether the save went to a Checkpointer's local tier. `path` is then this node's part of the
+  // checkpoint, which lasts only until the next save.
+  bool local = false;
 };
 
 // Whether a key that does not match fails a load (kError), or is only listed in the LoadReport.

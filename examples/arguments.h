@@ -13,8 +13,11 @@ inline constexpr char kUsage[] = R"(usage: shardkeep_train [OPTION]... RUN STEPS
   --device cpu|cuda
   --dropout RATE     (0.1)
   --save-every N     Steps between checkpoints (20)
+  --local DIR        Save to a local tier in DIR
+  --durable-every N  With --local, steps between checkpoints in RUN
   --initial PATH     Weights to start from, if RUN has no checkpoint
   --trace FILE       Write a trace for Perfetto
+  --die-after STEP   Kill the last rank once that step is saved
   --die-saving STEP  Kill the last rank in the middle of that step's save)";
 
 struct Arguments {
@@ -38,9 +41,12 @@ struct Arguments {
   bool Set(const std::string& name, const std::string& value) {
     if (name == "--dropout") return absl::SimpleAtod(value, &dropout);
     if (name == "--save-every") return absl::SimpleAtoi(value, &save_every);
+    if (name == "--durable-every") return absl::SimpleAtoi(value, &durable_every.emplace());
+    if (name == "--die-after") return absl::SimpleAtoi(value, &die_after.emplace());
     if (name == "--die-saving") return absl::SimpleAtoi(value, &die_saving.emplace());
     std::string* text = name == "--device"    ? &device
                         : name == "--initial" ? &initial
+                        : name == "--local"   ? &local
                         : name == "--trace"   ? &trace
                                               : nullptr;
     if (text != nullptr) *text = value;
@@ -55,5 +61,8 @@ struct Arguments {
   int64_t save_every = 20;
   std::string initial;
   std::string trace;
+  std::string local;
+  std::optional<int64_t> durable_every;
+  std::optional<int64_t> die_after;
   std::optional<int64_t> die_saving;
 };

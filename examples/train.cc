@@ -135,12 +135,19 @@ absl::Status Train(const World& world, const Arguments& arguments) {
       {"loader", sk::Map{{"epoch", sk::Ref(loader.epoch)}, {"position", sk::Ref(loader.position)}}},
       {"rng", sk::RngState()}};
 
-  auto run = sk::Checkpointer::Open(
-      RunFolder(world, arguments),
-      {.retention = {.keep_last = 2, .keep_best = 1, .metric = "loss"},
-       .when = {.every_steps = arguments.save_every, .signals = {sk::PreemptionSignal()}},
-       .deferred = true,
-       .trace_file = arguments.trace});
+  sk::CheckpointerOptions options{
+      .retention = {.keep_last = 2},
+      .when = {.every_steps = arguments.save_every, .signals = {sk::PreemptionSignal()}},
+      .deferred = true,
+      .trace_file = arguments.trace,
+      .durable_every = arguments.durable_every};
+  if (arguments.local.empty()) {
+    options.retention.keep_best = 1;
+    options.retention.metric = "loss";
+  } else {
+    options.local = arguments.local;
+  }
+  auto run = sk::Checkpointer::Open(RunFolder(world, arguments), options);
   if (!run.ok()) return run.status();
   sk::ResumeOptions from{.initial_rules = {.parts = {"model"}}};
   if (!arguments.initial.empty()) from.initial = arguments.initial;
@@ -165,6 +172,10 @@ absl::Status Train(const World& world, const Arguments& arguments) {
         run->Save(state, step, {.epoch = loader.epoch, .metrics = {{"loss", loss}}});
     if (!saving.ok()) return saving.status();
     if (*due == sk::Due::kSignal) break;
+    if (step == arguments.die_after && run->Wait().ok()) {
+      MPI_Barrier(MPI_COMM_WORLD);
+      if (world.rank == world.size - 1) std::raise(SIGKILL);
+    }
   }
   return run->Close();
 }
@@ -173,7 +184,8 @@ absl::Status Train(const World& world, const Arguments& arguments) {
 
 int main(int argc, char** argv) {
   int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
+  // Only the mirrors of a local tier need this level, since they travel on another thread.
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
   World world;
   MPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
   MPI_Comm_size(MPI_COMM_WORLD, &world.size);

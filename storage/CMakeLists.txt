@@ -28,9 +28,10 @@ shardkeep_library(storage
           run/ancestry.cc run/foreign_checkpoint.cc run/foreign_folder_search.cc
           run/foreign_pointers.cc run/foreign_run.cc run/foreign_run_order.cc
           run/held_checkpoints.cc run/lineage.cc run/open_checkpoint.cc run/retention.cc
-          run/run_folder.cc run/run_survey.cc run/saved_progress.cc
-          stores/bucket_mount.cc stores/location.cc stores/memory_store.cc stores/object_store.cc
-          stores/posix_file.cc stores/posix_store.cc
+          run/run_folder.cc run/run_listing.cc run/run_survey.cc run/saved_progress.cc
+          run/tier_folder.cc
+          stores/bucket_mount.cc stores/location.cc stores/mapped_file.cc stores/memory_store.cc
+          stores/object_store.cc stores/posix_file.cc stores/posix_store.cc
   HEADERS assets.h location.h memory_store.h posix_store.h run.h s3_store.h store.h
   PUBLIC shardkeep_planner
   PRIVATE shardkeep_proto absl::cleanup ZLIB::ZLIB ${ZSTD_LIBRARY})

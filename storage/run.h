@@ -79,12 +79,16 @@ struct CheckpointInfo : RunRecord {
   int64_t bytes_reused = 0;
   // Whether retention must keep the checkpoint.
   bool pinned = false;
+  // Whether the checkpoint is in the local tier, and `name` is a folder there.
+  bool local = false;
 };
 
 // Returns the checkpoints that Checkpointers and other trainers have saved in `root`, oldest first,
 // so that a resume takes the last one that is committed. Returns NotFound if there is no such
-// folder.
-absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root);
+// folder. With `local`, the Checkpointer's option of that name, also returns the checkpoints of the
+// local tier that this node has a part of.
+absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(
+    const Location& root, const std::optional<Location>& local = std::nullopt);
 
 // The rules for which checkpoints of a run to keep. A checkpoint stays if any rule that is given
 // keeps it, and so do the newest, the pinned and the damaged. With no rule, all stay. Damaged ones
@@ -111,6 +115,9 @@ struct PruneOptions {
   bool unfinished = false;
   // Whether only to return what would be removed, and remove nothing.
   bool dry_run = false;
+  // The Checkpointer's option `local`. If set, this node's part of the local tier is pruned too: of
+  // what the run folder has caught up with, and of what no resume would take.
+  std::optional<Location> local;
 };
 
 // Removes the checkpoints that `retention` does not keep, and returns them. Removes no file that

@@ -56,6 +56,9 @@ class WriteFile {
   // Returns whether a write is only a copy into memory, one at a time, with no device to keep busy,
   // as on tmpfs. Only a hint.
   virtual bool IsInMemory() const { return false; }
+  // Returns the file's first bytes as memory, if it has any such. Bytes that are put there must
+  // still be passed to WriteAt, which then has nothing to copy.
+  virtual std::span<std::byte> Memory() { return {}; }
 };
 
 struct FileInfo {
@@ -120,6 +123,15 @@ class Store {
 
   // Gives `heir` the permissions and the group of `predecessor`, if the store has those.
   virtual void InheritAccess(const std::string& /*heir*/, const std::string& /*predecessor*/) {}
+
+  // Creates a folder that only its owner can enter, unless the path is taken. The folder above it
+  // must exist.
+  virtual absl::Status MakePrivateFolder(const std::string& /*folder*/) { return absl::OkStatus(); }
+  // Takes all rights to a file or a folder from everybody but its owner. Returns an error if it is
+  // a link, or another user's.
+  virtual absl::Status MakePrivate(const std::string& /*path*/) { return absl::OkStatus(); }
+  // Returns whether `folder` is on tmpfs, so that a MappedFile can be made in it.
+  virtual bool CanMap(const std::string& /*folder*/) const { return false; }
 
   // Creates an empty file, and any folders above it. Succeeds without a change if the path is
   // taken.

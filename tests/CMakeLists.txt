@@ -7,8 +7,8 @@ target_include_directories(shardkeep_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_
 target_link_libraries(shardkeep_test_support PUBLIC shardkeep_storage Catch2::Catch2)
 
 add_library(shardkeep_test_states STATIC
-            support/adapter_run.cc support/job.cc support/memory.cc support/random_state.cc
-            support/run.cc support/tensors.cc)
+            support/adapter_run.cc support/cluster.cc support/job.cc support/memory.cc
+            support/random_state.cc support/run.cc support/tensors.cc)
 target_link_libraries(shardkeep_test_states PUBLIC shardkeep_test_support Shardkeep::shardkeep)
 
 # The tests of one folder: <folder>/<name>_test.cc for each of NAMES.
@@ -29,8 +29,8 @@ shardkeep_tests(dcp NAMES comm/ranks comm/scale comm/tree exchange/exchange expo
                           load/damage load/layout load/transfer
                           load/match/fine_tuning load/match/load_rules pipeline/buffer
                           run/checkpointer run/leak run/lineage run/resume run/retention
-                          save/async save/commit save/incremental save/replica torch/adapters
-                          torch/libtorch_files
+                          save/async save/commit save/incremental save/replica
+                          tier/local_resume tier/local_save torch/adapters torch/libtorch_files
                 LINK shardkeep_test_states)
 # These tests replace LibTorch's CHECK by Catch2's, which must not have been included yet.
 set_source_files_properties(dcp/torch/adapters_test.cc dcp/torch/libtorch_files_test.cc
@@ -39,7 +39,8 @@ set_source_files_properties(dcp/torch/adapters_test.cc dcp/torch/libtorch_files_
 # A program of its own, since it lowers its limit on open files for good.
 shardkeep_tests(dcp/comm NAMES connections LINK shardkeep_test_states)
 
-shardkeep_tests(crash NAMES careless history power_cut sharing_history LINK shardkeep_test_states)
+shardkeep_tests(crash NAMES careless history power_cut sharing_history tier_history
+                LINK shardkeep_test_states)
 target_sources(shardkeep_crash_tests PRIVATE crash/disk.cc crash/trial.cc)
 foreach(call fallocate fsync link mkdir open pwrite rename renameat2 rmdir symlink unlink)
   target_link_options(shardkeep_crash_tests PRIVATE LINKER:--wrap=${call})

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -76,6 +77,10 @@ struct Session {
   void ReleaseIdleTransport() {
     if (!borrowed_transport && transfers < 2) device_transport.reset();
   }
+
+  // Waits for the saves in the background. A communicator calls this, if it is set, before its
+  // background transport stops working, as MPI's does in MPI_Finalize.
+  std::function<void()> await_saves;
 
   // The owners of memory that an aborted transport may still touch.
   std::vector<std::shared_ptr<const void>> retained;

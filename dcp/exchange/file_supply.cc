@@ -78,7 +78,7 @@ proto::CellReaders AssignCells(const Grouped<proto::WantedCells>& all) {
 // Otherwise the waves follow the files, so that few blocks are read in two of them. Each writer's
 // entries are cut into so many bands that there are about as many keys as ranks.
 int64_t FileSupply::WaveKey(const ReadRequest& request) const {
-  if (shared_) return 0;
+  if (!is_on_rank0()) return 0;
   const int64_t bands = CeilDiv(ranks_, catalog_.world_size);
   return request.writer * bands +
          catalog_.StoredAs(request.entry) * bands / std::ssize(catalog_.entries);
@@ -93,8 +93,12 @@ absl::StatusOr<Routes> FileSupply::Route(Operation& operation,
   rank_ = operation.rank();
   Routes routes;
   if (!shared_) {
-    routes[0].resize(requests.size());
-    std::iota(routes[0].begin(), routes[0].end(), 0);
+    for (int r = 0; r < std::ssize(requests); ++r) {
+      // The reader finds out if the index lists no file of the writer.
+      const bool is_listed =
+          reader_of_writer_ && requests[r].writer < std::ssize(*reader_of_writer_);
+      routes[is_listed ? (*reader_of_writer_)[requests[r].writer] : 0].push_back(r);
+    }
     return routes;
   }
 

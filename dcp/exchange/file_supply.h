@@ -1,9 +1,10 @@
 // A checkpoint's files as the supply of an exchange. dcp/load/load.cc makes a FileSupply for the
-// load modes `exchange` and `rank0`.
+// load modes `exchange` and `rank0`, and for a load from the local tier.
 #pragma once
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "shardkeep/dcp/exchange/supply.h"
@@ -35,7 +36,11 @@ class FileSupply final : public Supply {
         ranks_(ranks),
         explain_(std::move(explain)) {}
 
-  bool is_on_rank0() const override { return !shared_; }
+  // For a supply that is not `shared`, and has a `checkpoint` on every rank: makes this rank ask
+  // the rank `readers[w]` for what rank w wrote.
+  void SetReaders(std::vector<int> readers) { reader_of_writer_ = std::move(readers); }
+
+  bool is_on_rank0() const override { return !shared_ && !reader_of_writer_; }
   int64_t WaveKey(const ReadRequest& request) const override;
   absl::StatusOr<Routes> Route(Operation& operation,
                                std::span<const ReadRequest> requests) override;
@@ -69,6 +74,7 @@ class FileSupply final : public Supply {
   std::vector<int64_t> first_cell_;
   // Empty unless `shared_`.
   Readers readers_;
+  std::optional<std::vector<int>> reader_of_writer_;
 
   std::vector<ReadRequest> orders_;
   ReadPlan plan_;

@@ -10,6 +10,7 @@
 #include "shardkeep/dcp/load/source/open_checkpoints.h"
 #include "shardkeep/dcp/pipeline/reader.h"
 #include "shardkeep/dcp/pipeline/timeline.h"
+#include "shardkeep/storage/native/native_reader.h"
 #include "shardkeep/storage/run/held_checkpoints.h"
 
 namespace shardkeep {
@@ -82,6 +83,33 @@ struct Attempt {
     report.bytes_read = supply.bytes_read();
     if (checkpoint != nullptr) SK_RETURN_IF_ERROR(ConfirmReads(operation, *checkpoint, false));
     return Finish(loader, checkpoint);
+  }
+
+  // Collective. Loads a checkpoint of which each rank can read only some files.
+  absl::Status LoadSpread(Operation& operation, const SpreadCheckpoint& spread) {
+    SK_RETURN_IF_ERROR(operation.Agree("Load", TermsOf(options)));
+    std::unique_ptr<CheckpointReader> checkpoint;
+    Subtrees subtrees;
+    const auto serves = [&](int writer) {
+      return (writer < std::ssize(spread.servers) ? spread.servers[writer] : 0) == operation.rank();
+    };
+    SK_RETURN_IF_ERROR(operation.Work([&]() -> absl::Status {
+      SK_ASSIGN_OR_RETURN(checkpoint, OpenNative(spread.folder, spread.index));
+      SK_ASSIGN_OR_RETURN(subtrees, ReadSubtrees(*checkpoint, operation.workers(), serves));
+      return absl::OkStatus();
+    }));
+    timeline.Enter("plan");
+    SK_ASSIGN_OR_RETURN(const LoadSource source,
+                        LoadSource::Remote(operation, checkpoint->catalog(), subtrees));
+    FileSupply supply(source.catalog(), checkpoint.get(), false, operation.size(), std::identity());
+    supply.SetReaders(spread.readers);
+    Loader loader(operation, source, supply, *backend, options, attempts.modified);
+    SK_RETURN_IF_ERROR(Plan(operation, loader, checkpoint.get()));
+    report.mode = LoadMode::kExchange;
+    timeline.Enter("read");
+    SK_RETURN_IF_ERROR(loader.Receive());
+    report.bytes_read = supply.bytes_read();
+    return Finish(loader, checkpoint.get());
   }
 
   absl::Status Plan(Operation& operation, Loader& loader, CheckpointReader* checkpoint) {
@@ -158,6 +186,15 @@ absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
     status = reading.Run(options.comm, options.run, load);
   }
   SK_RETURN_IF_ERROR(status);
+  return std::move(attempt.report);
+}
+
+absl::StatusOr<LoadReport> TryLoad(State& state, const SpreadCheckpoint& checkpoint,
+                                   const LoadOptions& options, LoadAttempts& attempts) {
+  Attempt attempt{state, checkpoint.folder, options, attempts};
+  SK_RETURN_IF_ERROR(Operation::Run(options.comm, options.run, [&](Operation& operation) {
+    return attempt.LoadSpread(operation, checkpoint);
+  }));
   return std::move(attempt.report);
 }
 

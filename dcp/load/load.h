@@ -5,8 +5,10 @@
 
 #include <set>
 #include <string>
+#include <vector>
 
 #include "shardkeep/dcp/checkpoint.h"
+#include "shardkeep/storage/native/index.h"
 #include "shardkeep/storage/run/saved_progress.h"
 
 namespace shardkeep {
@@ -30,6 +32,21 @@ struct LoadAttempts {
 // Collective. Loads the checkpoint at `location` into `state` as Load does, and updates `attempts`.
 // An error does not say whether the state was modified: the caller adds that with LoadResult.
 absl::StatusOr<LoadReport> TryLoad(State& state, const Location& location,
+                                   const LoadOptions& options, LoadAttempts& attempts);
+
+// A checkpoint whose files are spread over the ranks' nodes, as one rank sees it.
+struct SpreadCheckpoint {
+  // The folder with those files that this rank's node has.
+  Location folder;
+  Index index;
+  // For each rank that wrote files: the rank that this one asks for them, and one rank that has
+  // them, on which all ranks agree.
+  std::vector<int> readers;
+  std::vector<int> servers;
+};
+
+// Collective. Does what the other TryLoad does, by an exchange whatever `options.mode` says.
+absl::StatusOr<LoadReport> TryLoad(State& state, const SpreadCheckpoint& checkpoint,
                                    const LoadOptions& options, LoadAttempts& attempts);
 
 }  // namespace shardkeep

@@ -121,25 +121,25 @@ class Buffer::Pool {
 };
 
 void Buffer::Return::operator()(std::byte* data) const {
-  if (generation == Pool::Generation()) pool->Put(data);
+  if (pool != nullptr && generation == Pool::Generation()) pool->Put(data);
 }
 
-Buffer::Buffer(Pool& pool, std::byte* data) : data_(data, Return{&pool, Pool::Generation()}) {}
+Buffer::Buffer(Pool* pool, std::byte* data) : data_(data, Return{pool, Pool::Generation()}) {}
 
-Buffer::Buffer() : Buffer(Pool::Plain(), Pool::Plain().Take()) {
+Buffer::Buffer() : Buffer(&Pool::Plain(), Pool::Plain().Take()) {
   if (data_ == nullptr) data_.reset(MapBuffer());
 }
 
 absl::StatusOr<Buffer> Buffer::For(Device* device) {
   if (device == nullptr) return Buffer();
   Pool& pool = Pool::Pinned(device);
-  if (std::byte* idle = pool.Take()) return Buffer(pool, idle);
-  Buffer plain(Pool::Plain(), MapBuffer());
+  if (std::byte* idle = pool.Take()) return Buffer(&pool, idle);
+  Buffer plain(&Pool::Plain(), MapBuffer());
   PreferNode(plain.data(), device->numa_node());
   // CUDA would fault the pages in itself, but for only one thread at a time.
   plain.Touch();
   SK_RETURN_IF_ERROR(device->Pin(plain.first(kBufferSize)));
-  return Buffer(pool, plain.data_.release());
+  return Buffer(&pool, plain.data_.release());
 }
 
 void Buffer::Touch() const {
@@ -166,7 +166,7 @@ absl::StatusOr<Buffer> Buffer::On(Device* device) {
   if (data == nullptr) {
     SK_ASSIGN_OR_RETURN(data, device->Allocate(kBufferSize));
   }
-  return Buffer(pool, data);
+  return Buffer(&pool, data);
 }
 
 }  // namespace shardkeep

@@ -34,6 +34,9 @@ class Buffer {
   // Returns a buffer in the memory of `device`, or in host memory if `device` is null.
   static absl::StatusOr<Buffer> On(Device* device);
 
+  // Returns a buffer that is the caller's memory at `data`, and belongs to no pool.
+  static Buffer Over(std::byte* data) { return {nullptr, data}; }
+
   // Frees the pinned buffers and the GPUs' buffers that nobody has borrowed, and the GPUs'
   // workbenches. May wait for all work on those GPUs. Only for Shardkeep's own threads.
   static absl::Status FreeIdle();
@@ -55,7 +58,7 @@ class Buffer {
     void operator()(std::byte* data) const;
   };
 
-  Buffer(Pool& pool, std::byte* data);
+  Buffer(Pool* pool, std::byte* data);
 
   std::unique_ptr<std::byte, Return> data_;
 };

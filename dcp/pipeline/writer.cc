@@ -39,6 +39,18 @@ bool FileWriter::Continues(int64_t task) const {
   return writing.in_order ? start > 0 : writing.part_size > 0 && start % writing.part_size != 0;
 }
 
+std::optional<Buffer> FileWriter::PlaceOf(int64_t task) const {
+  const auto& [f, bytes, staged] = tasks_[task];
+  const auto& file = progress_[f].file;
+  if (!file.ok() || *file == nullptr || bytes.start + kBufferSize > std::ssize((*file)->Memory()))
+    return std::nullopt;
+  return Buffer::Over(&(*file)->Memory()[bytes.start]);
+}
+
+bool FileWriter::IsStaged() const {
+  return std::ranges::all_of(tasks_, [](const Task& task) { return task.staged != nullptr; });
+}
+
 absl::Status FileWriter::Stage(int64_t task, const Buffer& buffer) {
   tasks_[task].staged = buffer.data();
   return Fill(tasks_[task].file, tasks_[task].bytes, buffer.data(), Reuse::kLater);
@@ -227,6 +239,8 @@ absl::Status FileWriter::Write(const Task& task, std::optional<Buffer> fetched) 
   SK_ASSIGN_OR_RETURN(WriteFile* const file, FileOf(task.file));
   OutputFile& output = *files_[task.file];
   Progress& progress = progress_[task.file];
+  if (task.staged == nullptr && !fetched && !file->Memory().empty())
+    fetched = PlaceOf(&task - tasks_.data());
   const bool by_window = file->IsInMemory() && task.staged == nullptr && !fetched &&
                          !source_.reads_files && !output.frames_in_order();
   SK_RETURN_IF_ERROR(by_window ? WriteByWindow(task, *file)

@@ -71,6 +71,12 @@ class FileWriter {
   // empty. Call before the first write.
   void InheritAccessFrom(std::string predecessor) { predecessor_ = std::move(predecessor); }
 
+  // Makes the writer fill `file` instead of creating file number `f`. Call before the first write.
+  void WriteInto(size_t f, std::shared_ptr<WriteFile> file) { progress_[f].file = std::move(file); }
+  // Returns the place of `task` in the memory of a file that WriteInto was given, if it has one. A
+  // task that is staged there needs no further copy.
+  std::optional<Buffer> PlaceOf(int64_t task) const;
+
   // Returns whether `task` is in the same upload part as the task before it. A file that is stored
   // in order counts as one part.
   bool Continues(int64_t task) const;
@@ -83,8 +89,10 @@ class FileWriter {
   // at once.
   absl::Status Stage(int64_t task, const Buffer& buffer);
 
-  // Returns a source that gives the records' bytes from the buffers of Stage. Every task must have
-  // been staged, and the records of the files must be consecutive in one array.
+  // Returns whether every task has been staged.
+  bool IsStaged() const;
+  // Returns a source that gives the records' bytes from the buffers of Stage. IsStaged must hold,
+  // and the records of the files must be consecutive in one array.
   RecordSource Staged() const;
   // Takes the files' bytes out of the workers' expected progress, for a writer that is not going to
   // write, or whose bytes are expected already.
@@ -103,7 +111,7 @@ class FileWriter {
   // so that few files are open at a time, and syncing one overlaps with writing the next.
   struct Progress {
     std::mutex mutex;
-    absl::StatusOr<std::unique_ptr<WriteFile>> file = nullptr;
+    absl::StatusOr<std::shared_ptr<WriteFile>> file = nullptr;
     std::atomic<int64_t> tasks_left = 0;
     int64_t first_task = 0;
     int64_t trailer_size = 0;

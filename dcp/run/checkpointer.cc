@@ -11,14 +11,15 @@
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/interrupt.h"
 #include "shardkeep/dcp/comm/session.h"
-#include "shardkeep/dcp/export/selection.h"
+#include "shardkeep/dcp/run/added_parts.h"
 #include "shardkeep/dcp/run/resume.h"
+#include "shardkeep/dcp/run/run_exports.h"
 #include "shardkeep/dcp/run/save_trigger.h"
 #include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/save/save.h"
 #include "shardkeep/storage/assets.h"
-#include "shardkeep/storage/destinations/export_destination.h"
 #include "shardkeep/storage/destinations/run_destination.h"
+#include "shardkeep/storage/run/run_listing.h"
 
 namespace shardkeep {
 namespace {
@@ -36,58 +37,12 @@ absl::Status CheckIsRunFolder(const Location& root) {
       " is one checkpoint, not a run folder. To start from it, give it to Resume as `initial`");
 }
 
-absl::Status AddPart(const char* key, Map part, State& whole);
-
-// Wraps a stateful object that is the whole state, so that it is saved with one more top-level key
-// beside its own.
-class ObjectWithPart final : public Stateful {
- public:
-  ObjectWithPart(State::Object object, const char* key, Map part)
-      : object_(std::move(object)), key_(key), part_(std::move(part)) {}
-
-  absl::StatusOr<State> Capture() override {
-    SK_ASSIGN_OR_RETURN(State state, object_->Capture());
-    SK_RETURN_IF_ERROR(AddPart(key_, part_, state));
-    return state;
-  }
-  absl::Status Restore(State loaded) override { return object_->Restore(std::move(loaded)); }
-  absl::StatusOr<Remarks> Remark() override { return object_->Remark(); }
-  std::vector<State::Tensor> SteppedParameters() override { return object_->SteppedParameters(); }
-
- private:
-  State::Object object_;
-  const char* key_;
-  Map part_;
-};
-
-// Adds `part` to the state `whole` under the top-level `key`, unless `part` is empty. Returns an
-// error if the state has that key already.
-absl::Status AddPart(const char* key, Map part, State& whole) {
-  if (part.empty()) return absl::OkStatus();
-  if (const auto* object = whole.As<State::Object>(); object != nullptr && *object != nullptr) {
-    whole = std::make_shared<ObjectWithPart>(*object, key, std::move(part));
-    return absl::OkStatus();
-  }
-  // A state that is neither an object nor a map is left for the save to refuse.
-  if (whole.As<Map>() == nullptr) return absl::OkStatus();
-  if (whole.Find({key}) != nullptr) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the state has the key ", Quoted(std::string(key)),
-        ", under which the Checkpointer saves its assets or a callback's extras. Rename that key"));
-  }
-  whole[key] = std::move(part);
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 class Checkpointer::Impl {
  public:
   Impl(const Location& root, CheckpointerOptions options)
-      : options_(std::move(options)), spelling_(root.Spelling()), folder_(root.Resolved()) {
-    export_options_.format = export_options_.format.value_or(Format::kHuggingFace);
-    export_options_.overwrite = true;
-  }
+      : options_(std::move(options)), spelling_(root.Spelling()), folder_(root.Resolved()) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
@@ -95,10 +50,14 @@ class Checkpointer::Impl {
   ~Impl() {
     const InterruptScope none(nullptr);
     if (last_ != nullptr) last_->Await(PendingSave::Stage::kDone).IgnoreError();
+    if (tier_ != nullptr && trigger_) tier_->Close(false).IgnoreError();
+    if (tier_ != nullptr) tier_->Await().IgnoreError();
     AwaitPruning();
   }
 
   absl::Status Open() {
+    // The tier's mirrors and that save's would share a transport.
+    if (options_.local) SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
     return Operation::Run(options_.comm, log_.run(), [&](Operation& operation) {
       SK_RETURN_IF_ERROR(spelling_.status());
       SK_RETURN_IF_ERROR(
@@ -114,10 +73,9 @@ class Checkpointer::Impl {
       if (options_.export_every.value_or(1) < 1) {
         return absl::InvalidArgumentError("`export_every` must be positive");
       }
-      SK_RETURN_IF_ERROR(CheckForConversion(export_options_));
-      SK_ASSIGN_OR_RETURN(const ExportRules rules,
-                          ExportRules::Of(export_options_, ExportPath(0), Format::kHuggingFace));
-      SK_RETURN_IF_ERROR(operation.Agree("Checkpointer::Open", rules.terms));
+      SK_RETURN_IF_ERROR(LocalTier::Validate(options_));
+      SK_ASSIGN_OR_RETURN(const NamedValues export_terms, exports_.Terms());
+      SK_RETURN_IF_ERROR(operation.Agree("Checkpointer::Open", export_terms));
       SK_ASSIGN_OR_RETURN(trigger_, SaveTrigger::Make(options_.when));
       const When& when = options_.when;
       SK_RETURN_IF_ERROR(operation.Agree(
@@ -126,33 +84,48 @@ class Checkpointer::Impl {
            {"`start_over`", absl::StrCat(options_.start_over)},
            {"`incremental`", absl::StrCat(options_.incremental)},
            {"`background`", absl::StrCat(options_.background)},
+           {"whether there is a `local`", absl::StrCat(options_.local.has_value())},
+           {"`durable_every`", absl::StrCat(options_.durable_every.value_or(0))},
+           {"`mirrors`", absl::StrCat(options_.mirrors)},
+           {"`keep_every`",
+            absl::StrCat(options_.local ? options_.retention.keep_every.value_or(0) : 0)},
+           {"`metric`",
+            options_.local
+                ? absl::StrCat(options_.retention.metric,
+                               options_.retention.higher_is_better ? ", higher is better" : "")
+                : ""},
            {"whether there is a trace", absl::StrCat(!options_.trace_file.empty())},
            {"`when`", absl::StrFormat("%d steps, %g s, %d signals, checked each %d",
                                       when.every_steps.value_or(0), when.every_seconds.value_or(0),
                                       when.signals.size(), when.check_steps)}}));
-      return operation.OnRank0([&] {
+      SK_RETURN_IF_ERROR(operation.OnRank0([&] {
         SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
         return log_.OpenTrace();
-      });
+      }));
+      return options_.local ? OpenTier(operation, *options_.local) : absl::OkStatus();
     });
   }
 
   absl::StatusOr<ResumeResult> Resume(State& state, const ResumeOptions& options) {
     SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
     SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
+    if (tier_ != nullptr) SK_RETURN_IF_ERROR(tier_->Await());
     AwaitPruning();
     lineage_.BeginResume();
     *history_ = {};
-    SK_ASSIGN_OR_RETURN(ResumeResult result, ResumeRun({options_, log_, lineage_}, state, options));
+    SK_ASSIGN_OR_RETURN(ResumeResult result,
+                        ResumeRun({options_, log_, lineage_, tier_.get()}, state, options));
     trigger->Reset(result.step);
     if (result.source == ResumeSource::kFresh) {
       log_.Log("starting afresh: " + Quoted(folder_.root().path()) + " has no checkpoint");
     } else {
       log_.Log(absl::StrCat(result.source == ResumeSource::kRun ? "resumed" : "starting",
-                            " at step ", result.step, " from ", Quoted(result.path), ": ",
+                            " at step ", result.step, " from ",
+                            result.local ? "the local tier, " : "", Quoted(result.path), ": ",
                             Describe(result.report.timing)));
       log_.Trace(options_.comm, absl::StrCat("load step ", result.step), result.report.timing);
-      if (options_.background) PrepareSnapshot(*options_.comm, options_.snapshot_memory);
+      if (options_.background && !IsMapped())
+        PrepareSnapshot(*options_.comm, options_.snapshot_memory);
     }
     Notify("on_load_end", options_.callbacks.on_load_end, result);
     return result;
@@ -160,35 +133,39 @@ class Checkpointer::Impl {
 
   absl::StatusOr<Due> IsDue(int64_t step) {
     SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
-    return trigger->Check(step, options_.comm, options_.run);
+    SK_ASSIGN_OR_RETURN(const Due due, trigger->Check(step, options_.comm, options_.run));
+    is_preempted_ |= due == Due::kSignal;
+    return due;
   }
 
   absl::StatusOr<SaveHandle> Save(const State& state, const Label& label, bool pinned,
                                   bool exported) {
     SK_ASSIGN_OR_RETURN(SaveTrigger* const trigger, IfOpen());
     exported |= options_.export_every && label.step % *options_.export_every == 0;
-    std::optional<Retention> sharing;
-    if (options_.incremental && folder_.root().store().CanShare()) sharing = options_.retention;
-    SK_ASSIGN_OR_RETURN(
-        SaveCall call,
-        SaveCall::Begin({.replica_check = options_.replica_check,
-                         .fail_on_differing = options_.fail_on_differing,
-                         .max_file_size = options_.max_file_size,
-                         .deferred = options_.deferred,
-                         .snapshot_memory = options_.snapshot_memory,
-                         .device_memory = options_.device_memory,
-                         .comm = options_.comm,
-                         .run = log_.run()},
-                        InRun(lineage_, *spelling_, label, pinned, sharing), &unsettled_));
-    if (sharing) call.history = history_;
+    SK_ASSIGN_OR_RETURN(SaveCall call,
+                        SaveCall::Begin({.replica_check = options_.replica_check,
+                                         .fail_on_differing = options_.fail_on_differing,
+                                         .max_file_size = options_.max_file_size,
+                                         .deferred = options_.deferred,
+                                         .snapshot_memory = options_.snapshot_memory,
+                                         .device_memory = options_.device_memory,
+                                         .comm = options_.comm,
+                                         .run = log_.run()},
+                                        DestinationOf({label, pinned}), &unsettled_));
+    if (IsIncremental()) call.history = history_;
+    if (tier_ != nullptr) call.local = tier_->TargetFor(label, pinned);
     call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
     call.local_error.Update(Guarded([&] { return Compose(state, label, whole); }));
-    auto epilogue = [this, label, exported](const std::shared_ptr<Communicator>& comm,
-                                            const absl::StatusOr<SaveReport>& result) {
+    auto epilogue = [this, label, exported, is_urgent = std::exchange(is_preempted_, false)](
+                        const std::shared_ptr<Communicator>& comm,
+                        const absl::StatusOr<SaveReport>& result) {
       Conclude(label, comm, result);
-      return result.ok() && exported ? ExportSaved(label.step, result->path, comm)
-                                     : absl::OkStatus();
+      if (!result.ok()) return absl::OkStatus();
+      absl::Status status;
+      if (!result->local) status = AfterCommit(label, exported, *result, comm);
+      if (tier_ != nullptr) status.Update(tier_->Saved(comm, label, exported, is_urgent));
+      return status;
     };
     if (options_.background) {
       SK_ASSIGN_OR_RETURN(last_, SaveInBackground(std::move(call), std::move(whole), epilogue));
@@ -212,22 +189,39 @@ class Checkpointer::Impl {
 
   absl::Status Wait() {
     if (last_ != nullptr) SK_RETURN_IF_ERROR(last_->Await(PendingSave::Stage::kDone));
+    if (tier_ != nullptr) SK_RETURN_IF_ERROR(tier_->Await());
     AwaitPruning();
-    return last_ == nullptr ? absl::OkStatus() : last_->TakeUntoldFailure();
+    absl::Status status = last_ == nullptr ? absl::OkStatus() : last_->TakeUntoldFailure();
+    if (tier_ != nullptr) status.Update(tier_->TakeFailure());
+    return status;
   }
 
-  absl::Status Close() {
+  absl::Status Close(bool in_order) {
     if (!trigger_) return absl::OkStatus();
     absl::Status status = Wait();
+    // After an interrupted wait, the save's thread may still be using the tier.
+    if (tier_ != nullptr && (last_ == nullptr || last_->HasReached(PendingSave::Stage::kDone))) {
+      const bool is_rank_lost = last_ != nullptr && absl::IsDeadlineExceeded(last_->failure());
+      const absl::Status closed = tier_->Close(in_order && !is_rank_lost);
+      if (in_order) status.Update(closed);
+      AwaitPruning();
+    }
     status.Update(FreeSnapshot(*options_.comm));
     trigger_.reset();
     return status;
   }
 
-  RunFolder& folder() { return folder_; }
+  absl::StatusOr<std::vector<CheckpointInfo>> Checkpoints() {
+    SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, folder_.ListIfThere());
+    // A folder that the tier cannot use has no checkpoints.
+    if (tier_ != nullptr && tier_->folder().List().ok())
+      SK_RETURN_IF_ERROR(AddLocalCheckpoints(folder_.root(), tier_->folder(), all));
+    return all;
+  }
 
   absl::Status Pin(int64_t step, bool pinned) {
     SK_RETURN_IF_ERROR(AwaitLastSave(*options_.comm));
+    if (tier_ != nullptr) SK_RETURN_IF_ERROR(pinned ? tier_->Secure(step) : tier_->Await());
     const auto pin = [&]() -> absl::Status {
       AwaitPruning();
       SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, folder_.ListIfThere());
@@ -252,6 +246,39 @@ class Checkpointer::Impl {
   }
 
  private:
+  absl::Status OpenTier(Operation& operation, const Location& local) {
+    const auto make_call = [this](const RunRecord& record, bool pinned) {
+      SaveCall call{{.max_file_size = options_.max_file_size},
+                    DestinationOf({.label = record.label, .pinned = pinned, .promoted = record}),
+                    Timeline("wait")};
+      if (IsIncremental()) call.history = history_;
+      return call;
+    };
+    const auto on_promoted = [this](const Label& label, bool exported, const SaveReport& report,
+                                    const std::shared_ptr<Communicator>& comm) {
+      log_.Log(absl::StrCat("copied step ", label.step, " from the local tier to ",
+                            Quoted(report.path), ": ", Describe(report.timing)));
+      return AfterCommit(label, exported, report, comm);
+    };
+    SK_ASSIGN_OR_RETURN(tier_,
+                        LocalTier::Open(operation, local,
+                                        {options_, log_.run(), lineage_, make_call, on_promoted}));
+    log_.Log(tier_->Describe());
+    return absl::OkStatus();
+  }
+
+  // Returns whether saves take their snapshots in the local tier's files.
+  bool IsMapped() const {
+    return options_.local && options_.local->store().CanMap(options_.local->path());
+  }
+
+  bool IsIncremental() const { return options_.incremental && folder_.root().store().CanShare(); }
+
+  std::unique_ptr<Destination> DestinationOf(RunEntry entry) {
+    if (IsIncremental()) entry.sharing = options_.retention;
+    return InRun(lineage_, *spelling_, std::move(entry));
+  }
+
   // Returns the trigger, or an error if the Checkpointer is closed.
   absl::StatusOr<SaveTrigger*> IfOpen() {
     if (!trigger_) return absl::InvalidArgumentError("the Checkpointer is closed");
@@ -284,64 +311,23 @@ class Checkpointer::Impl {
     return AddPart(kAssetsKey, std::move(assets), whole);
   }
 
-  // Returns the name for the export of `step`. If the run has checkpoints from that step on that
-  // this job does not replace, an existing export may be theirs and must stay. The name then gets
-  // the first free suffix, such as "-2".
-  absl::StatusOr<std::string> ExportName(int64_t step) const {
-    for (int number = 1;; ++number) {
-      const Location path = ExportPath(step, number > 1 ? absl::StrCat("-", number) : "");
-      const absl::Status found = lineage_.HasUnrelatedFrom(step)
-                                     ? path.store().Stat(path.path()).status()
-                                     : absl::NotFoundError("");
-      SK_RETURN_IF_ERROR(IgnoreAbsence(found));
-      if (!found.ok()) return path.Name();
-    }
-  }
-
-  Location ExportPath(int64_t step, const std::string& suffix = "") const {
-    const char* extension = export_options_.format == Format::kSafetensors ? ".safetensors"
-                            : export_options_.format == Format::kTorch     ? ".pt"
-                                                                           : "";
-    return folder_.root() / absl::StrFormat("export-%09d%s%s", step, suffix, extension);
-  }
-
-  // Collective. Exports the checkpoint of `step` that was just saved at `path`. That checkpoint is
-  // the run's newest, and so is not pruned meanwhile.
-  absl::Status ExportSaved(int64_t step, const std::string& path,
+  // Collective. Starts the pruning and makes the export that follow a commit in the run folder.
+  absl::Status AfterCommit(const Label& label, bool exported, const SaveReport& report,
                            const std::shared_ptr<Communicator>& comm) {
-    ExportOptions options = export_options_;
-    options.comm = comm;
-    options.run = log_.run();
-    const auto choose_name = [&](Operation& operation) {
-      return operation.Announce<std::string>([&] { return ExportName(step); });
-    };
-    SK_ASSIGN_OR_RETURN(const std::string name,
-                        Operation::RunWithResult<std::string>(comm, options.run, choose_name));
-    const absl::StatusOr<SaveReport> report =
-        Convert(folder_.root().At(path), folder_.root() / name, options);
-    if (report.ok()) {
-      log_.Log(absl::StrCat("exported step ", step, " as ", Quoted(report->path), ": ",
-                            Describe(report->timing)));
-    }
-    // A step may be saved twice, which must not end the run.
-    if (HasTag(report.status(), kCannotSwapTag)) {
-      log_.Warn(
-          absl::StrCat("the earlier export of step ", step, " stays: ", report.status().message()));
-      return absl::OkStatus();
-    }
-    return Within(absl::StrCat("step ", step, " is saved, but its export failed"), report.status());
+    if (comm->rank() == 0) StartPruning();
+    return exported ? exports_.Export(label.step, report.path, comm) : absl::OkStatus();
   }
 
-  // Logs and traces a save that has ended, calls `on_committed` or `on_failed`, and starts the
-  // pruning after a success. Runs on the thread that the save ended on.
+  // Logs and traces a save that has ended, and calls `on_committed` or `on_failed`. Runs on the
+  // thread that the save ended on.
   void Conclude(const Label& label, const std::shared_ptr<Communicator>& comm,
                 const absl::StatusOr<SaveReport>& result) {
     if (!result.ok()) {
       return Notify("on_failed", options_.callbacks.on_failed, label, result.status());
     }
-    log_.Log(absl::StrFormat("saved step %d as %s: %s, blocking for %.3f s", label.step,
-                             Quoted(result->path), Describe(result->timing),
-                             result->timing.blocked_seconds));
+    log_.Log(absl::StrFormat("saved step %d %sas %s: %s, blocking for %.3f s", label.step,
+                             result->local ? "in the local tier, " : "", Quoted(result->path),
+                             Describe(result->timing), result->timing.blocked_seconds));
     const std::string& metric = options_.retention.metric;
     if (!metric.empty() && !label.metrics.empty() && !label.metrics.contains(metric)) {
       log_.Warn(absl::StrCat("step ", label.step, " has metrics, but not ", Quoted(metric),
@@ -349,7 +335,6 @@ class Checkpointer::Impl {
     }
     log_.Trace(comm, absl::StrCat("save step ", label.step), result->timing);
     Notify("on_committed", options_.callbacks.on_committed, label, *result);
-    if (comm->rank() == 0) StartPruning();
   }
 
   // Removes the checkpoints that the retention rules do not keep. The work runs on a thread of its
@@ -377,13 +362,13 @@ class Checkpointer::Impl {
   }
 
   const CheckpointerOptions options_;
-  ExportOptions export_options_ = options_.export_rules;
   RunLog log_{options_};
   // The run's path as it was given, on which the ranks must agree. `folder_` has the path with its
   // links followed, once, which may differ between machines.
   const absl::StatusOr<std::string> spelling_;
   RunFolder folder_;
   Lineage lineage_{folder_, options_.start_over};
+  RunExports exports_{options_.export_rules, log_, lineage_};
   std::shared_ptr<SaveHistory> history_ = std::make_shared<SaveHistory>();
   // The trigger of IsDue. Empty once the Checkpointer is closed.
   std::optional<SaveTrigger> trigger_;
@@ -393,6 +378,10 @@ class Checkpointer::Impl {
   SharedSlot<PendingSave> unsettled_;
   // The latest pruning, or null. Set on rank 0 only.
   SharedSlot<PendingSave> pruning_;
+  // Whether IsDue has reported a signal since the last save.
+  bool is_preempted_ = false;
+  // Null without the option `local`.
+  std::unique_ptr<LocalTier> tier_;
 };
 
 absl::StatusOr<Checkpointer> Checkpointer::Open(const Location& root, CheckpointerOptions options) {
@@ -427,10 +416,15 @@ absl::StatusOr<SaveHandle> Checkpointer::Save(const State& state, int64_t step,
 
 void Checkpointer::WaitStaged() { impl_->WaitStaged(); }
 absl::Status Checkpointer::Wait() { return impl_->Wait(); }
-absl::Status Checkpointer::Close() { return impl_->Close(); }
+absl::Status Checkpointer::Close() {
+  return Guarded([&] { return impl_->Close(true); });
+}
+absl::Status Checkpointer::CloseAfterError() {
+  return Guarded([&] { return impl_->Close(false); });
+}
 
 absl::StatusOr<std::vector<CheckpointInfo>> Checkpointer::Checkpoints() {
-  return impl_->folder().ListIfThere();
+  return impl_->Checkpoints();
 }
 
 absl::StatusOr<std::vector<int64_t>> Checkpointer::Steps() {

@@ -85,6 +85,30 @@ class Resumption {
   absl::Status Steps() {
     SK_RETURN_IF_ERROR(Together([&](Operation& operation) { return Begin(operation); }));
     SK_RETURN_IF_ERROR(TryRun());
+    SK_ASSIGN_OR_RETURN(const auto findings, Ask<proto::TierFindings>([&] {
+                          return search_.TierFindings(result_.source == ResumeSource::kRun);
+                        }));
+    SK_RETURN_IF_ERROR(Complete());
+    return SettleTier(findings);
+  }
+
+  // Collective. Tells the result and the local tier what the search has found of that tier.
+  absl::Status SettleTier(const proto::TierFindings& findings) {
+    if (findings.has_lost_step()) result_.lost_step = findings.lost_step();
+    Names& warnings = result_.report.warnings;
+    warnings.insert(warnings.end(), findings.warnings().begin(), findings.warnings().end());
+    if (context_.tier == nullptr) return absl::OkStatus();
+    const Names unpromoted(findings.unpromoted().begin(), findings.unpromoted().end());
+    SK_ASSIGN_OR_RETURN(const Names more,
+                        context_.tier->Resumed(
+                            {result_.step, findings.loaded(), unpromoted, findings.takes_over()}));
+    for (const std::string& warning : more) context_.log.Warn(warnings.emplace_back(warning));
+    return absl::OkStatus();
+  }
+
+  // Collective. Does what is left after the search: loads `initial` and what was supplied, and
+  // calls `on_state_read`.
+  absl::Status Complete() {
     if (result_.source == ResumeSource::kFresh && options_.initial) {
       SK_RETURN_IF_ERROR(Within("the initial checkpoint",
                                 TakeOver(*options_.initial, options_.initial_rules, false)));
@@ -149,6 +173,9 @@ class Resumption {
     Names names;
     for (const auto& [key, value] : supplied_) names.push_back(key.Text());
     SK_ASSIGN_OR_RETURN(supplied_names_, Unite(operation, names));
+    if (context_.tier == nullptr) return absl::OkStatus();
+    SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> local, context_.tier->Survey(operation));
+    search_.SetLocal(std::move(local));
     return absl::OkStatus();
   }
 
@@ -190,22 +217,41 @@ class Resumption {
       choice.set_is_own(next->is_own);
       choice.set_is_foreign(next->info.sequence == 0);
       choice.set_is_marked_damaged(next->info.condition == Condition::kDamaged);
+      choice.set_is_local(next->info.local);
       return choice;
     };
     do {
       SK_ASSIGN_OR_RETURN(const auto choice, Ask<proto::ResumeChoice>(choose));
       if (choice.name().empty()) return absl::OkStatus();
-      const Location& root = context_.lineage.run().root();
-      const Location chosen =
-          MemberOf(choice.is_own() ? root : options_.from_run.value_or(root), choice.name());
-      failure = choice.is_foreign() ? TakeOver(chosen, options_.load, true)
-                                    : LoadOwn(chosen, choice.is_marked_damaged());
+      failure = LoadChoice(choice);
       // DataLoss means damage. The other three codes can come from a checkpoint that is pruned
       // during the load.
     } while (absl::IsDataLoss(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure) ||
              absl::IsUnavailable(failure));
     SK_RETURN_IF_ERROR(failure);
     result_.source = ResumeSource::kRun;
+    return absl::OkStatus();
+  }
+
+  absl::Status LoadChoice(const proto::ResumeChoice& choice) {
+    if (choice.is_local()) return LoadLocal(choice.name(), choice.is_marked_damaged());
+    const Location& root = context_.lineage.run().root();
+    const Location chosen =
+        MemberOf(choice.is_own() ? root : options_.from_run.value_or(root), choice.name());
+    return choice.is_foreign() ? TakeOver(chosen, options_.load, true)
+                               : LoadOwn(chosen, choice.is_marked_damaged());
+  }
+
+  // Collective. Loads a checkpoint of the local tier. With `check`, only from sound copies.
+  absl::Status LoadLocal(const std::string& name, bool check) {
+    const auto find = [&](Operation& operation) {
+      return context_.tier->Find(operation, name, check);
+    };
+    SK_ASSIGN_OR_RETURN(const auto spread, Operation::RunWithResult<SpreadCheckpoint>(
+                                               context_.options.comm, context_.log.run(), find));
+    attempts_.wants_progress = false;
+    SK_RETURN_IF_ERROR(Load(spread, spread.folder, options_.load));
+    result_.local = true;
     return absl::OkStatus();
   }
 
@@ -280,17 +326,23 @@ class Resumption {
     return result_.report.label.value_or(record.value_or(RunRecord()).label);
   }
 
-  absl::StatusOr<LoadReport> LoadInto(State& state, const Location& location, LoadOptions options) {
+  template <typename Source>
+  absl::StatusOr<LoadReport> LoadInto(State& state, const Source& source, LoadOptions options) {
     options.comm = context_.options.comm;
     options.run = context_.log.run();
-    return TryLoad(state, location, options, attempts_);
+    return TryLoad(state, source, options, attempts_);
   }
 
   // Collective. Loads the state, without the parts that `on_load_start` has supplied. Then loads
   // the saved extras, if there are any and a rank has `on_state_read`.
-  absl::Status Load(const Location& location, LoadOptions options) {
+  absl::Status Load(const Location& location, const LoadOptions& options) {
+    return Load(location, location, options);
+  }
+  // `source` is `location`, or the SpreadCheckpoint that this node has a part of there.
+  template <typename Source>
+  absl::Status Load(const Source& source, const Location& location, LoadOptions options) {
     options.drop.insert(options.drop.end(), supplied_names_.begin(), supplied_names_.end());
-    SK_ASSIGN_OR_RETURN(result_.report, LoadInto(state_, location, options));
+    SK_ASSIGN_OR_RETURN(result_.report, LoadInto(state_, source, options));
     result_.path = location.path();
     extras_ = Map();
     std::erase_if(result_.report.unexpected,
@@ -301,7 +353,7 @@ class Resumption {
     }
     State holder = Map{{kExtrasKey, Map()}};
     SK_RETURN_IF_ERROR(
-        LoadInto(holder, location,
+        LoadInto(holder, source,
                  {.mode = options.mode, .on_differing = options.on_differing, .vet = options.vet})
             .status());
     if (Map* extras = holder[kExtrasKey].As<Map>()) extras_ = std::move(*extras);

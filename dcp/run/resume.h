@@ -3,6 +3,7 @@
 
 #include "shardkeep/dcp/checkpointer.h"
 #include "shardkeep/dcp/run/run_log.h"
+#include "shardkeep/dcp/tier/local_tier.h"
 #include "shardkeep/storage/run/lineage.h"
 
 namespace shardkeep {
@@ -12,6 +13,8 @@ struct RunContext {
   const CheckpointerOptions& options;
   RunLog& log;
   Lineage& lineage;
+  // Null without a local tier.
+  LocalTier* tier = nullptr;
 };
 
 // Collective. Loads into `state` a checkpoint of the run, of `from_run` or `initial`, by the rules

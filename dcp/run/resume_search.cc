@@ -1,8 +1,11 @@
 #include "shardkeep/dcp/run/resume_search.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
+#include "shardkeep/storage/run/ancestry.h"
 
 namespace shardkeep {
 
@@ -57,13 +60,22 @@ absl::StatusOr<std::optional<ResumeSearch::Choice>> ResumeSearch::Next() {
     // Going back to `from_run` would silently give up all of this run's progress.
     if (!is_own && (!options_.from_run || !tried_[true].empty())) break;
     SK_ASSIGN_OR_RETURN(
-        const RunSurvey survey,
+        RunSurvey survey,
         RunSurvey::Of(FolderOf(is_own), is_own ? RunSurvey::Role::kOwn : RunSurvey::Role::kNamed));
-    if (is_own) own_survey_ = survey;
+    if (is_own) {
+      survey.AddLocal(untried_local_);
+      own_survey_ = survey;
+    }
     SK_ASSIGN_OR_RETURN(const std::optional<CheckpointInfo> newest, NewestIn(survey, is_own));
     if (!newest) continue;
     if (!options_.step) {
       for (std::string& note : survey.ExplainPassing(*newest)) Warn(std::move(note));
+    }
+    // The nodes are faster than the run folder.
+    for (const CheckpointInfo& local : untried_local_) {
+      if (is_own && local.sequence == newest->sequence &&
+          local.ancestry.job == newest->ancestry.job)
+        return current_ = {true, local};
     }
     return current_ = {is_own, *newest};
   }
@@ -80,8 +92,70 @@ absl::StatusOr<std::optional<ResumeSearch::Choice>> ResumeSearch::Next() {
   return std::nullopt;
 }
 
+absl::Status ResumeSearch::LocalFailed(const absl::Status& failure) {
+  const CheckpointInfo& info = current_.info;
+  const auto untried = std::ranges::find(untried_local_, info.name, &CheckpointInfo::name);
+  const bool was_checked = info.condition == Condition::kDamaged;
+  if (!was_checked && !HasTag(failure, kIncompleteTag)) {
+    untried->condition = Condition::kDamaged;
+    Warn(absl::StrCat("step ", info.label.step, " is tried again from the sound copies in the ",
+                      "local tier: ", failure.message()));
+    return absl::OkStatus();
+  }
+  if (!absl::IsDataLoss(failure)) return failure;
+  untried_local_.erase(untried);
+  lost_[info.label.step] = std::string(failure.message());
+  // The first load may have written into the state, which rules out a fresh start.
+  if (was_checked) damage_.push_back(absl::StrCat(Quoted(info.name), ": ", failure.message()));
+  return absl::OkStatus();
+}
+
+std::optional<std::string> ResumeSearch::WarnOfUnseen() const {
+  if (!own_survey_ || options_.step) return std::nullopt;
+  const RunSurvey& survey = *own_survey_;
+  if (!survey.tier_fault().ok())
+    return absl::StrCat("the local tier is not used: ", survey.tier_fault().message());
+  const std::optional<TierMark>& mark = survey.tier();
+  if (!mark || std::ranges::any_of(local_, std::bind_front(&RunSurvey::Admits, &survey)))
+    return std::nullopt;
+  return absl::StrCat(
+      "the run's last job did not close, and may have had later steps in its local tier ",
+      Quoted(mark->folder),
+      context_.tier != nullptr ? ". This job's nodes have none of them"
+                               : ". To resume from those, set the option `local`");
+}
+
+proto::TierFindings ResumeSearch::TierFindings(bool has_loaded) const {
+  proto::TierFindings findings;
+  const CheckpointInfo& loaded = current_.info;
+  if (!lost_.empty() && (!has_loaded || lost_.rbegin()->first > loaded.label.step)) {
+    const auto& [step, reason] = *lost_.rbegin();
+    findings.set_lost_step(step);
+    findings.add_warnings(
+        absl::StrCat("STEP ", step, " IS LOST, since it was only in the local tier: ", reason));
+  }
+  if (std::optional<std::string> warning = WarnOfUnseen()) findings.add_warnings(*warning);
+  for (const std::string& warning : findings.warnings()) context_.log.Warn(warning);
+  if (!has_loaded || !current_.is_own || !own_survey_) return findings;
+
+  const RunSurvey& survey = *own_survey_;
+  findings.set_takes_over(findings.warnings().empty() && !options_.step && !local_.empty());
+  if (!loaded.local) return findings;
+  findings.set_loaded(loaded.name);
+  for (const CheckpointInfo& info : local_) {
+    // A pinned checkpoint that the run folder has overtaken would come out of order.
+    CheckpointInfo unpinned = info;
+    unpinned.pinned = false;
+    if ((info.name == loaded.name || (info.pinned && Continues(loaded, info))) &&
+        !survey.HasCaughtUpWith(unpinned))
+      findings.add_unpromoted(info.name);
+  }
+  return findings;
+}
+
 absl::Status ResumeSearch::Failed(const absl::Status& failure) {
   const auto& [is_own, info] = current_;
+  if (info.local) return LocalFailed(failure);
   // Another trainer's run has no marks of damage, so a resume does not fall back to an older
   // checkpoint of it. NotFound becomes Aborted, since NotFound would tell the caller to start
   // afresh.
@@ -100,8 +174,12 @@ absl::Status ResumeSearch::Failed(const absl::Status& failure) {
 }
 
 void ResumeSearch::Succeeded() {
-  if (current_.info.condition == Condition::kDamaged) Mark(false);
-  if (own_survey_) context_.lineage.Resumed(*own_survey_, current_.info, options_.step.has_value());
+  const CheckpointInfo* parent = &current_.info;
+  if (parent->condition == Condition::kDamaged && !parent->local) Mark(false);
+  if (!own_survey_) return;
+  const CheckpointInfo* twin = parent->local ? own_survey_->TwinOf(*parent) : nullptr;
+  if (twin != nullptr && twin->condition == Condition::kCommitted) parent = twin;
+  context_.lineage.Resumed(*own_survey_, *parent, options_.step.has_value());
 }
 
 void ResumeSearch::PassOver(bool is_own, const CheckpointInfo& info, const std::string& damage) {

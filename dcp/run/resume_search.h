@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shardkeep/dcp/run/resume.h"
+#include "shardkeep/proto/calls.pb.h"
 
 namespace shardkeep {
 
@@ -23,6 +24,9 @@ class ResumeSearch {
   // Both arguments must outlive the search.
   ResumeSearch(const RunContext& context, const ResumeOptions& options);
 
+  // Sets the checkpoints that the nodes of the local tier have an index of.
+  void SetLocal(std::vector<CheckpointInfo> local) { untried_local_ = local_ = std::move(local); }
+
   // Returns the next checkpoint to try, or nullopt if there is no run to resume. Returns an error
   // if every checkpoint has been tried in vain, or none has the wanted step. Each call lists the
   // folders again, since another job may be pruning.
@@ -35,6 +39,10 @@ class ResumeSearch {
   // continues from that checkpoint, and clears its mark of damage, if it has one.
   void Succeeded();
 
+  // Returns what the search has found of the local tier, and logs its warnings. `has_loaded` says
+  // whether the last choice was loaded.
+  proto::TierFindings TierFindings(bool has_loaded) const;
+
   // Passes a warning to the log, and keeps it for warnings().
   void Warn(std::string warning);
   const std::vector<std::string>& warnings() const { return warnings_; }
@@ -42,6 +50,11 @@ class ResumeSearch {
  private:
   // Returns the newest untried checkpoint of `survey` that the options allow, or nullopt.
   absl::StatusOr<std::optional<CheckpointInfo>> NewestIn(const RunSurvey& survey, bool is_own);
+  // Does what Failed does, for a checkpoint of the local tier.
+  absl::Status LocalFailed(const absl::Status& failure);
+  // Returns a warning if the run's last job may have left later steps on nodes that are out of
+  // reach.
+  std::optional<std::string> WarnOfUnseen() const;
   // Returns whether `initial` or `from_run` lies inside the job's own run folder.
   bool StartsFromInside() const;
   RunFolder& FolderOf(bool is_own);
@@ -59,6 +72,12 @@ class ResumeSearch {
   // under false those of `from_run`.
   std::map<bool, std::set<std::string>> tried_;
   Choice current_;
+  // The checkpoints of the local tier, and those not yet given up. One whose load has failed once
+  // counts as damaged, and is tried again with only the copies that are sound.
+  std::vector<CheckpointInfo> local_;
+  std::vector<CheckpointInfo> untried_local_;
+  // The steps of the local checkpoints that have been given up, each with the reason.
+  std::map<int64_t, std::string> lost_;
   // What was wrong with each damaged checkpoint that was passed over.
   std::vector<std::string> damage_;
   std::vector<std::string> warnings_;

@@ -15,18 +15,12 @@ constexpr size_t kMostWarnings = 16;
 }  // namespace
 
 absl::StatusOr<CommitRounds> CommitRounds::Begin(Operation& operation, Destination& destination) {
-  const auto check = [&]() -> absl::StatusOr<proto::SaveStart> {
+  const auto check = [&]() -> absl::StatusOr<int64_t> {
     SK_RETURN_IF_ERROR(destination.Check());
-    const Donors donors = destination.FindDonors();
-    proto::SaveStart start;
-    start.set_save_id(RandomId());
-    start.set_source(donors.source);
-    start.mutable_avoided()->Add(donors.avoided.begin(), donors.avoided.end());
-    return start;
+    return static_cast<int64_t>(RandomId());
   };
-  SK_ASSIGN_OR_RETURN(const auto start, operation.Announce<proto::SaveStart>(check));
-  return CommitRounds(operation, destination, start.save_id(),
-                      {start.source(), {start.avoided().begin(), start.avoided().end()}});
+  SK_ASSIGN_OR_RETURN(const int64_t save_id, operation.Announce<int64_t>(check));
+  return CommitRounds(operation, destination, save_id);
 }
 
 FileWriter& CommitRounds::WriterOf(std::span<FilePlan> shards, const RecordSource& source) {
@@ -62,12 +56,19 @@ int64_t CommitRounds::ReusedBytes() const {
 }
 
 absl::StatusOr<std::string> CommitRounds::Open() {
-  const auto open = [&]() -> absl::StatusOr<std::string> {
+  const auto open = [&]() -> absl::StatusOr<proto::SaveOpening> {
     opened_ = true;
     SK_RETURN_IF_ERROR(destination_.Open(save_id_, warnings_));
-    return destination_.Predecessor();
+    const Donors donors = destination_.FindDonors();
+    proto::SaveOpening opening;
+    opening.set_predecessor(destination_.Predecessor());
+    opening.set_source(donors.source);
+    opening.mutable_avoided()->Add(donors.avoided.begin(), donors.avoided.end());
+    return opening;
   };
-  return operation_.Announce<std::string>(open);
+  SK_ASSIGN_OR_RETURN(const auto opening, operation_.Announce<proto::SaveOpening>(open));
+  donors_ = {opening.source(), {opening.avoided().begin(), opening.avoided().end()}};
+  return opening.predecessor();
 }
 
 absl::Status CommitRounds::ListFiles(Index& index) {

@@ -24,6 +24,7 @@ class CommitRounds {
 
   const Location& folder() const { return folder_; }
   uint64_t save_id() const { return save_id_; }
+  // Known from the `write` of Finish on.
   const Donors& donors() const { return donors_; }
   Location PathOf(const ShardFile& row) const { return folder_ / ShardName(save_id_, row); }
 
@@ -47,12 +48,11 @@ class CommitRounds {
   absl::Status Finish(Index index, Operation::Step write, SaveReport& report);
 
  private:
-  CommitRounds(Operation& operation, Destination& destination, uint64_t save_id, Donors donors)
+  CommitRounds(Operation& operation, Destination& destination, uint64_t save_id)
       : operation_(operation),
         destination_(destination),
         folder_(destination.Folder(save_id)),
-        save_id_(save_id),
-        donors_(std::move(donors)) {}
+        save_id_(save_id) {}
 
   // Returns the files that this rank has written or taken over so far.
   std::vector<WrittenFile> OwnFiles() const;

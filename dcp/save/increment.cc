@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/save/shared_file.h"
@@ -86,14 +87,30 @@ class Adoption {
     return !rows.empty();
   }
 
+  // Returns by how many entries the file's records have moved, going by the largest of them.
+  int FindShift(const SharedFile& file) const {
+    if (file.records().empty()) return 0;
+    const Record& largest = *std::ranges::max_element(file.records(), {}, &Record::size);
+    std::optional<int> nearest;
+    for (size_t i = 0; i < findings_.size(); ++i) {
+      const std::optional<SaveHistory::Finding>& finding = findings_[i];
+      if (!finding || finding->hash != largest.hash) continue;
+      const int shift = context_.output.records[i].entry - largest.entry;
+      if (!nearest || std::abs(shift) < std::abs(*nearest)) nearest = shift;
+    }
+    return nearest.value_or(0);
+  }
+
   // Takes the file `row` over as the rank's file `number`, if enough of it is up to date.
   absl::Status Try(const Location& folder, uint64_t save_id, const ShardFile& row, int number) {
     SK_ASSIGN_OR_RETURN(SharedFile file, SharedFile::Open(folder, save_id, row));
     std::vector<size_t> current;
     std::vector<size_t> outdated;
     int64_t outdated_bytes = 0;
+    const int shift =
+        file.catalog_checksum() == context_.catalog_checksum ? -row.entry_shift : FindShift(file);
     for (const Record& stored : file.records()) {
-      const auto found = by_place_.find(Place(stored.entry, stored.part, stored.box));
+      const auto found = by_place_.find(Place(stored.entry + shift, stored.part, stored.box));
       if (found == by_place_.end()) return absl::OkStatus();
       const size_t i = found->second;
       if (context_.output.records[i].size != stored.size) return absl::OkStatus();
@@ -112,6 +129,8 @@ class Adoption {
 
     ShardFile own = row;
     own.first_entry = number;
+    own.entry_shift += shift;
+    own.entries = {row.entries.start + shift, row.entries.stop + shift};
     SK_ASSIGN_OR_RETURN(own.checked, file.Adopt(context_.commit.PathOf(own), context_.workers));
     context_.commit.AddReused(own);
     for (const size_t i : current) is_reused_[i] = is_hidden_[i] = true;
@@ -132,12 +151,35 @@ class Adoption {
   int next_number_ = 0;
 };
 
+// For a job's first save, which knows nothing of its own: if the run's last checkpoint has hashes
+// of the same records, only those that still have their hashes count as settled.
+void LearnFromLast(const Increment::Context& context, Findings& findings) {
+  const Donors& donors = context.commit.donors();
+  const std::string& name = donors.avoided.empty() ? donors.source : donors.avoided[0];
+  if (name.empty()) return;
+  const Location folder = context.commit.folder().Parent() / name;
+  const absl::StatusOr<SaveHistory::Files> files = context.history.FilesOf(folder, context.rank);
+  if (!files.ok()) return;
+  absl::flat_hash_set<uint64_t> hashes;
+  for (const ShardFile& row : files->rows) {
+    if (row.origin == 0) continue;
+    const absl::StatusOr<SharedFile> file = SharedFile::Open(folder, files->save_id, row);
+    if (!file.ok() || file->catalog_checksum() != context.catalog_checksum) return;
+    for (const Record& record : file->records()) hashes.insert(record.hash.low);
+  }
+  for (std::optional<SaveHistory::Finding>& finding : findings) {
+    if (finding && !hashes.empty()) finding->is_settled = hashes.contains(finding->hash.low);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Increment>> Increment::Make(const Context& context) {
   const std::vector<Record>& all = context.output.records;
-  SK_ASSIGN_OR_RETURN(const Findings findings,
+  const bool is_first = context.history.is_blank();
+  SK_ASSIGN_OR_RETURN(Findings findings,
                       context.history.Examine(context.output, context.source, context.workers));
+  if (is_first) LearnFromLast(context, findings);
   Adoption adoption(context, findings);
   SK_RETURN_IF_ERROR(adoption.Run());
 

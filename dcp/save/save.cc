@@ -17,6 +17,11 @@ void ReportDiffering(const SavePlan& plan, SaveReport& report) {
                             ". Every copy is saved, and the same ranks get their own back");
 }
 
+void ReportRefusal(const std::string& refusal, SaveReport& report) {
+  report.warnings.push_back("the local tier cannot take this save, which goes to the run folder: " +
+                            refusal);
+}
+
 // Waits for the last background save, empties `slot`, and returns the error of the save in it if
 // this call must report that. The ranks have the same outcome of that save, but may differ in
 // whether they have asked for it. If one rank has not, all must fail, or some would start the next
@@ -84,7 +89,16 @@ absl::StatusOr<PlannedSave> PlannedSave::Make(Operation& operation, const std::s
                       std::move(output),
                       std::move(files),
                       plan.checksum};
-  planned.writer = &planned.commit.WriterOf(planned.files, planned.output->source);
+  if (call.local != nullptr) {
+    SK_ASSIGN_OR_RETURN(
+        const std::string refusal,
+        call.local->Begin(operation, planned.commit.save_id(), planned.files, *planned.output));
+    planned.is_local = refusal.empty();
+    if (!planned.is_local) ReportRefusal(refusal, report);
+  }
+  planned.writer = planned.is_local
+                       ? &call.local->writer()
+                       : &planned.commit.WriterOf(planned.files, planned.output->source);
   return planned;
 }
 
@@ -101,7 +115,30 @@ absl::Status PlannedSave::Reuse(Operation& operation, const SaveCall& call,
   return absl::OkStatus();
 }
 
-absl::Status PlannedSave::Finish(const SaveCall& call, Operation::Step write, SaveReport& report) {
+absl::Status PlannedSave::WriteAll(Operation& operation, const SaveCall& call,
+                                   const RecordSource& source) {
+  if (IsIncremental(call)) SK_RETURN_IF_ERROR(Reuse(operation, call, source));
+  return operation.Work([&] { return writer->WriteAll(); });
+}
+
+absl::Status PlannedSave::Finish(Operation& operation, const SaveCall& call, Operation::Step write,
+                                 SaveReport& report) {
+  if (is_local) {
+    SK_ASSIGN_OR_RETURN(
+        const std::string refusal,
+        call.local->Finish(operation, index.catalog, catalog_checksum, write, report));
+    if (refusal.empty()) return absl::OkStatus();
+    if (!call.is_blocking && !writer->IsStaged()) {
+      return absl::UnavailableError(
+          "the local tier has failed, and `snapshot_memory` had no room for the state: " + refusal);
+    }
+    ReportRefusal(refusal, report);
+    const RecordSource source = call.is_blocking ? output->source : writer->Staged();
+    is_local = false;
+    writer = &commit.WriterOf(files, source);
+    return Finish(operation, call, [&] { return WriteAll(operation, call, source); }, report);
+  }
+  if (call.local != nullptr) SK_RETURN_IF_ERROR(call.local->GiveWay(operation));
   SK_RETURN_IF_ERROR(commit.Finish(std::move(index), write, report));
   if (call.history != nullptr) {
     call.history->Committed(commit.folder().Name(), {commit.save_id(), commit.Rows()},
@@ -111,6 +148,7 @@ absl::Status PlannedSave::Finish(const SaveCall& call, Operation::Step write, Sa
 }
 
 absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
+  call.is_blocking = true;
   SaveReport report;
   const auto save = [&](Operation& operation) -> absl::Status {
     SK_RETURN_IF_ERROR(call.local_error);
@@ -120,13 +158,11 @@ absl::StatusOr<SaveReport> SaveNow(SaveCall call, const State& state) {
                         PlannedSave::Make(operation, "Save", call, captured, report));
     call.timeline.Enter("write");
     const auto write = [&] {
-      if (call.history != nullptr)
-        SK_RETURN_IF_ERROR(planned.Reuse(operation, call, planned.output->source));
-      SK_RETURN_IF_ERROR(operation.Work([&] { return planned.writer->WriteAll(); }));
+      SK_RETURN_IF_ERROR(planned.WriteAll(operation, call, planned.output->source));
       call.timeline.Enter("commit");
       return absl::OkStatus();
     };
-    return planned.Finish(call, write, report);
+    return planned.Finish(operation, call, write, report);
   };
   SK_RETURN_IF_ERROR(Operation::Run(call.options.comm, call.options.run, save));
   call.timeline.Finish(report.timing);

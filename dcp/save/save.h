@@ -11,6 +11,7 @@
 #include "shardkeep/dcp/pipeline/timeline.h"
 #include "shardkeep/dcp/save/commit_rounds.h"
 #include "shardkeep/dcp/save/increment.h"
+#include "shardkeep/dcp/save/local_target.h"
 #include "shardkeep/dcp/state/captured_state.h"
 
 namespace shardkeep {
@@ -45,6 +46,10 @@ struct SaveCall {
   NamedValues terms;
   // What this rank remembers of earlier saves, if the save is incremental. Otherwise null.
   std::shared_ptr<SaveHistory> history;
+  // The local tier, if the save is to try that before `destination`. Otherwise null.
+  std::unique_ptr<LocalTarget> local;
+  // Whether the caller leaves the state alone until the save has ended.
+  bool is_blocking = false;
 };
 
 // Collective. Saves `state`, and returns once the checkpoint is committed or the save has failed.
@@ -81,8 +86,14 @@ struct PlannedSave {
   // For an incremental save, within the `write` of Finish: reuses what it can, and points `writer`
   // at a writer of the rest, unless that is everything. `source` gives the bytes of `output`.
   absl::Status Reuse(Operation& operation, const SaveCall& call, const RecordSource& source);
-  // Collective. Does what CommitRounds::Finish does.
-  absl::Status Finish(const SaveCall& call, Operation::Step write, SaveReport& report);
+  // A `write` for Finish, which reuses what it can, and writes the rest from `source`.
+  absl::Status WriteAll(Operation& operation, const SaveCall& call, const RecordSource& source);
+  // Collective. Does what CommitRounds::Finish does, or commits in the local tier.
+  absl::Status Finish(Operation& operation, const SaveCall& call, Operation::Step write,
+                      SaveReport& report);
+
+  // Returns whether the save looks for files to reuse.
+  bool IsIncremental(const SaveCall& call) const { return call.history != nullptr && !is_local; }
 
   CommitRounds commit;
   Index index;
@@ -91,8 +102,9 @@ struct PlannedSave {
   std::vector<FilePlan> files;
   uint64_t catalog_checksum = 0;
   std::unique_ptr<Increment> increment;
-  // The writer of this rank's files, which `commit` owns.
+  // The writer of this rank's files. `commit` owns it or, if `is_local`, the call's LocalTarget.
   FileWriter* writer = nullptr;
+  bool is_local = false;
 };
 
 }  // namespace shardkeep

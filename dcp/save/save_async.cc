@@ -132,7 +132,7 @@ class BackgroundSave {
 
     // An incremental save looks for unchanged records in the snapshot, so that the caller need not
     // wait for that. If the snapshot has no room for all records, the save looks first.
-    const bool is_incremental = call_.history != nullptr;
+    const bool is_incremental = planned.IsIncremental(call_);
     const bool looks_first =
         is_incremental &&
         planned.writer->tasks() > call_.options.snapshot_memory.value_or(INT64_MAX) / kBufferSize;
@@ -162,7 +162,7 @@ class BackgroundSave {
       // tensor's version rises only after the operation that changes it.
       return pending_.ConfirmStaged();
     };
-    return planned.Finish(call_, write_all, report_);
+    return planned.Finish(operation, call_, write_all, report_);
   }
 
   // Copies what the snapshot has room for, and lets the caller go on as early as that allows.

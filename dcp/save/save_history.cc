@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/hash/hash.h"
 #include "shardkeep/base/bytes.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/record_hashes.h"
@@ -18,11 +17,6 @@ Fragment SampleOf(const Record& record) {
   return {&record, {start, std::min(record.size, start + kTraceSize)}};
 }
 
-size_t TraceKeyOf(const Record& record) {
-  using Key = std::tuple<const int&, const int&, const Box&>;
-  return absl::Hash<Key>()(Key(record.entry, record.part, record.box));
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<std::optional<SaveHistory::Finding>>> SaveHistory::Examine(
@@ -35,28 +29,27 @@ absl::StatusOr<std::vector<std::optional<SaveHistory::Finding>>> SaveHistory::Ex
   }
   SK_ASSIGN_OR_RETURN(const std::vector<WideHash> sampled, HashRecords(source, samples, workers));
 
-  const bool is_first = traces_.empty();
-  absl::flat_hash_map<size_t, Trace> traces(samples.size());
+  const bool is_first = is_blank();
+  absl::flat_hash_set<uint64_t> new_samples(samples.size());
   std::vector<Fragment> wholes;
   for (size_t i = 0; i < samples.size(); ++i) {
     const Record& record = *samples[i].record;
-    const size_t key = TraceKeyOf(record);
-    traces[key].sample = sampled[i].low;
-    const auto last = traces_.find(key);
-    if (is_first || (last != traces_.end() && last->second.sample == sampled[i].low))
-      wholes.push_back({&record, {0, record.size}});
+    const uint64_t sample = sampled[i].low + record.size;
+    new_samples.insert(sample);
+    if (is_first || samples_.contains(sample)) wholes.push_back({&record, {0, record.size}});
   }
   SK_ASSIGN_OR_RETURN(const std::vector<WideHash> hashes, HashRecords(source, wholes, workers));
 
   std::vector<std::optional<Finding>> findings(records.size());
+  absl::flat_hash_set<uint64_t> new_hashes(wholes.size());
   for (size_t i = 0; i < wholes.size(); ++i) {
     const size_t number = wholes[i].record - records.data();
-    const size_t key = TraceKeyOf(records[number]);
     findings[number] = {hashes[i],
-                        is_first ? output.of_tensor[number] : traces_[key].hash == hashes[i]};
-    traces[key].hash = hashes[i];
+                        is_first ? output.of_tensor[number] : hashes_.contains(hashes[i].low)};
+    new_hashes.insert(hashes[i].low);
   }
-  traces_ = std::move(traces);
+  samples_ = std::move(new_samples);
+  hashes_ = std::move(new_hashes);
   return findings;
 }
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "shardkeep/dcp/state/captured_state.h"
 #include "shardkeep/storage/native/index.h"
@@ -37,6 +37,9 @@ class SaveHistory {
                                                               const RecordSource& source,
                                                               Workers& workers);
 
+  // Returns whether Examine has nothing to compare with.
+  bool is_blank() const { return samples_.empty(); }
+
   // One rank's files in one checkpoint.
   struct Files {
     uint64_t save_id = 0;
@@ -49,13 +52,10 @@ class SaveHistory {
   void Committed(const std::string& name, Files files, const Donors& donors);
 
  private:
-  struct Trace {
-    uint64_t sample = 0;
-    std::optional<WideHash> hash;
-  };
-
-  // The records of the last save, by a hash of their entry, part and box.
-  absl::flat_hash_map<size_t, Trace> traces_;
+  // Of the records of the last save: the hashes of their samples, and the low halves of those
+  // hashes of whole records that were computed. Nothing ties them to keys, which may come and go.
+  absl::flat_hash_set<uint64_t> samples_;
+  absl::flat_hash_set<uint64_t> hashes_;
   std::map<std::string, Files> files_;
 };
 

@@ -21,6 +21,19 @@ absl::StatusOr<std::unique_ptr<ReadFile>> OpenOfSize(const Location& path, int64
 
 }  // namespace
 
+absl::Status CheckData(ReadFile& file, FooterReader& footer, Range bytes, Workers& workers) {
+  return workers.ForEach(CeilDiv(bytes.size(), kBufferSize), 1, [&](int64_t task) -> absl::Status {
+    const Buffer buffer;
+    const int64_t offset = bytes.start + task * kBufferSize;
+    const std::span<std::byte> data = buffer.first(std::min(kBufferSize, bytes.stop - offset));
+    SK_RETURN_IF_ERROR(file.ReadAt(offset, data, Caching::kBypass));
+    SK_ASSIGN_OR_RETURN(const std::optional<Range> block, footer.FindDamage(file, offset, data));
+    if (!block) return absl::OkStatus();
+    return absl::DataLossError(absl::StrCat("the checksum of bytes ", block->start, " to ",
+                                            block->stop - 1, " does not match"));
+  });
+}
+
 absl::StatusOr<SharedFile> SharedFile::Open(const Location& folder, uint64_t save_id,
                                             const ShardFile& row) {
   SharedFile shared(folder / ShardName(save_id, row), row);
@@ -46,18 +59,8 @@ absl::StatusOr<int64_t> SharedFile::CheckSome(const Location& copy, Workers& wor
   const int64_t start = amount >= size ? 0 : RoundDown(row_.checked, kLargestBlock);
   const int64_t stop = std::min(start + amount, size);
   SK_ASSIGN_OR_RETURN(const auto file, OpenOfSize(copy, row_.size));
-  const auto check = [&](int64_t task) -> absl::Status {
-    const Buffer buffer;
-    const int64_t offset = start + task * kBufferSize;
-    const std::span<std::byte> data = buffer.first(std::min(kBufferSize, stop - offset));
-    SK_RETURN_IF_ERROR(file->ReadAt(offset, data, Caching::kBypass));
-    SK_ASSIGN_OR_RETURN(const std::optional<Range> block, footer_->FindDamage(*file, offset, data));
-    if (!block) return absl::OkStatus();
-    return absl::DataLossError(absl::StrCat("the checksum of bytes ", block->start, " to ",
-                                            block->stop - 1, " does not match"));
-  };
   workers.WillRead(copy.store());
-  SK_RETURN_IF_ERROR(workers.ForEach(CeilDiv(stop - start, kBufferSize), 1, check));
+  SK_RETURN_IF_ERROR(CheckData(*file, *footer_, {start, stop}, workers));
   return stop == size ? 0 : stop;
 }
 

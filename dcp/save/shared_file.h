@@ -11,6 +11,10 @@
 
 namespace shardkeep {
 
+// Reads `bytes` of a shard file's data from its store, and returns DataLoss if a checksum is wrong.
+// The range must start at a multiple of kLargestBlock.
+absl::Status CheckData(ReadFile& file, FooterReader& footer, Range bytes, Workers& workers);
+
 class SharedFile {
  public:
   // Reads the footer of the file `row` of the save `save_id` in `folder`. Returns NotFound if the

@@ -14,7 +14,7 @@ namespace shardkeep {
 // On Linux, setpriority affects only the calling thread.
 void YieldToTraining() {
   constexpr int kNiceness = 10;
-  ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kNiceness);
+  ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, ::getpid()) + kNiceness);
 }
 
 std::shared_ptr<SnapshotMemory> SnapshotMemory::Of(Communicator& comm) {

@@ -46,8 +46,8 @@ class SnapshotMemory : public std::enable_shared_from_this<SnapshotMemory> {
   pid_t process_ = 0;
 };
 
-// Lowers the priority of the calling thread, and of the threads that it starts, so that training
-// comes first.
+// Puts the priority of the calling thread, and of the threads that it starts, below that of the
+// process's main thread, so that training comes first.
 void YieldToTraining();
 
 }  // namespace shardkeep

@@ -26,7 +26,8 @@ class Staging {
   };
 
   // Divides the writer's tasks into the two groups, and copies nothing yet. The buffers take at
-  // most `limit` bytes, and go to urgent tasks first. `device` is a GPU to pin them for, or null.
+  // most `limit` bytes, and go to urgent tasks first. A task that has a place in its file's memory
+  // needs no buffer. `device` is a GPU to pin them for, or null.
   // `writer` and `memory` must outlive this object.
   Staging(FileWriter& writer, absl::FunctionRef<bool(const Record&)> is_urgent,
           std::optional<int64_t> limit, Device* device, SnapshotMemory& memory);
@@ -40,11 +41,15 @@ class Staging {
   absl::Status Copy(const Group& group, Workers& workers);
 
  private:
+  absl::StatusOr<Buffer> BufferOf(int64_t task);
+
   FileWriter& writer_;
   Device* device_;
   SnapshotMemory& memory_;
   Group urgent_;
   Group deferred_;
+  // For each task, the number of its buffer in `memory_`, or -1.
+  std::vector<int64_t> buffer_of_;
 };
 
 }  // namespace shardkeep

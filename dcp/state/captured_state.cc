@@ -206,9 +206,9 @@ std::unique_ptr<CapturedState::Output> CapturedState::Prepare(
     data_of_records.push_back({region, nullptr, leaf.steady});
   }
 
-  for (const RecordData& record_data : data_of_records) {
-    output->steady.push_back(record_data.steady);
-    output->of_tensor.push_back(record_data.region != nullptr);
+  for (size_t i = 0; i < records.size(); ++i) {
+    output->steady.push_back(data_of_records[i].steady);
+    output->of_tensor.push_back(data_of_records[i].region != nullptr && records[i].part == 0);
   }
   const Record* const first = records.data();
   const auto data = std::make_shared<const std::vector<RecordData>>(std::move(data_of_records));

@@ -61,7 +61,8 @@ class CapturedState {
     std::vector<Record> records;
     // For each record, whether its bytes stay as they are after the call of a save has returned.
     std::vector<bool> steady;
-    // For each record, whether it is of a tensor.
+    // For each record, whether it is of a tensor that the catalog lists, and so of none in a
+    // PerRank.
     std::vector<bool> of_tensor;
     RecordSource source;
   };

@@ -17,9 +17,6 @@
 namespace shardkeep {
 namespace {
 
-// The end of the name of a file that is still being copied.
-constexpr char kPartialSuffix[] = ".copying";
-
 absl::Status CameOutWrong(const Location& copy) {
   return absl::UnavailableError(Quoted(copy.path()) + " does not read back as it was written");
 }
@@ -42,7 +39,10 @@ class Copying {
   absl::StatusOr<CopyReport> Run() {
     const auto begin = [&]() -> absl::StatusOr<proto::CopyPlan> {
       SK_ASSIGN_OR_RETURN(proto::CopyPlan plan, PlanCopy(source_, destination_));
-      SK_RETURN_IF_ERROR(MakeTopFolder());
+      const bool is_drafted =
+          plan.steps_size() > 0 && plan.steps(0).has_draft() && plan.steps(0).draft().empty();
+      SK_RETURN_IF_ERROR(
+          MakeTopFolder(is_drafted ? TargetOf(destination_, plan.steps(0), "") : destination_));
       return plan;
     };
     SK_ASSIGN_OR_RETURN(const auto plan, operation_.Announce<proto::CopyPlan>(begin));
@@ -52,7 +52,9 @@ class Copying {
     // Each byte is written, and read back.
     workers_.Expect(2 * plan.bytes() / operation_.size());
     for (const proto::CopyStep& step : plan.steps()) {
-      SK_RETURN_IF_ERROR(step.has_checkpoint() ? CopyCheckpoint(step) : CopyFiles(step));
+      SK_RETURN_IF_ERROR(step.ends_draft()       ? EndDraft(step)
+                         : step.has_checkpoint() ? CopyCheckpoint(step)
+                                                 : CopyFiles(step));
     }
     SK_ASSIGN_OR_RETURN(const std::vector<Counts> all, CollectItems(operation_, std::vector{own_}));
     for (const Counts& counts : all) {
@@ -64,7 +66,8 @@ class Copying {
     report_.warnings.insert(report_.warnings.begin(), plan.warnings().begin(),
                             plan.warnings().end());
     operation_.Warn(report_.warnings);
-    SK_RETURN_IF_ERROR(operation_.OnRank0([&] { return Conclude(); }));
+    SK_RETURN_IF_ERROR(operation_.OnRank0([&] { return Conclude(!plan.is_in_doubt()); }));
+    report_.checkpoints += plan.foreign_checkpoints();
     return std::move(report_);
   }
 
@@ -90,21 +93,30 @@ class Copying {
   };
 
   // Gives a new folder the source's permissions before it holds anything.
-  absl::Status MakeTopFolder() const {
-    Store& store = destination_.store();
+  absl::Status MakeTopFolder(const Location& folder) const {
+    Store& store = folder.store();
     if (store.HoldsObjects() || source_.store().HoldsObjects()) return absl::OkStatus();
     SK_ASSIGN_OR_RETURN(const FileInfo info, source_.store().Stat(source_.path()));
-    SK_ASSIGN_OR_RETURN(const int64_t size, SizeAt(destination_));
+    SK_ASSIGN_OR_RETURN(const int64_t size, SizeAt(folder));
     if (!info.is_folder || size >= 0) return absl::OkStatus();
-    const std::string first = (destination_ / kPartialSuffix).path();
+    const std::string first = (folder / kPartialSuffix).path();
     SK_RETURN_IF_ERROR(store.Touch(first));
-    store.InheritAccess(destination_.path(), source_.Resolved().path());
+    store.InheritAccess(folder.path(), source_.Resolved().path());
     return store.Remove(first);
   }
 
-  // Points `latest` at the run's newest checkpoint, and checks that the copy opens.
-  absl::Status Conclude() const {
-    if (report_.damage.empty() && report_.checkpoints == 0)
+  absl::Status EndDraft(const proto::CopyStep& step) {
+    return operation_.OnRank0([&] {
+      return destination_.store().Place(TargetOf(destination_, step, step.draft()).path(),
+                                        Below(destination_, step.draft()).Normalized().path(),
+                                        IfExists::kFail);
+    });
+  }
+
+  // Points `latest` at the run's newest checkpoint, and checks that the copy opens if it
+  // `must_open`.
+  absl::Status Conclude(bool must_open) const {
+    if (must_open && report_.damage.empty() && report_.checkpoints == 0)
       return Within("the copy is incomplete", OpenCheckpoint(destination_).status());
     RunFolder run(destination_);
     SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, run.ListIfThere());
@@ -117,8 +129,10 @@ class Copying {
     SK_RETURN_IF_ERROR(operation_.Work([&] {
       for (int f = operation_.rank(); f < step.files_size(); f += operation_.size()) {
         absl::Status status =
-            CopyPlain(Below(source_, step.files(f)), Below(destination_, step.files(f)));
-        if (!step.is_lenient() || !(absl::IsAlreadyExists(status) || absl::IsNotFound(status))) {
+            CopyPlain(Below(source_, step.files(f)), TargetOf(destination_, step, step.files(f)),
+                      step.if_different() == proto::CopyStep::REPLACE, step.has_draft());
+        if (step.if_different() != proto::CopyStep::WARN ||
+            !(absl::IsAlreadyExists(status) || absl::IsNotFound(status))) {
           SK_RETURN_IF_ERROR(status);
         } else {
           warnings_.emplace_back(status.message());
@@ -129,14 +143,19 @@ class Copying {
     return operation_.Barrier();
   }
 
-  absl::Status CopyPlain(const Location& from, const Location& to) {
+  // With `replaces`, a file that is there is written again, since a pointer's time counts too. In a
+  // draft, that happens only if it differs.
+  absl::Status CopyPlain(const Location& from, const Location& to, bool replaces, bool is_drafted) {
     Store& store = to.store();
     SK_ASSIGN_OR_RETURN(const int64_t size, SizeAt(to));
-    if (size >= 0) {
+    if (size >= 0 && (!replaces || is_drafted)) {
       SK_ASSIGN_OR_RETURN(const WideHash wanted, HashOfFile(from, workers_));
       SK_ASSIGN_OR_RETURN(const WideHash found, HashOfFile(to, workers_));
-      own_.present += size;
-      return found == wanted ? store.Sync(to.path()) : DiffersError(to);
+      if (found == wanted) {
+        own_.present += size;
+        return store.Sync(to.path());
+      }
+      if (!replaces) return DiffersError(to);
     }
     // An object appears whole by itself.
     const Location draft = store.HoldsObjects() ? to : to.At(to.path() + kPartialSuffix);
@@ -148,17 +167,19 @@ class Copying {
       own_.copied += copied;
       if (copied > 0 && found != wanted) return CameOutWrong(to);
       return store.HoldsObjects() ? absl::OkStatus()
-                                  : store.Place(draft.path(), to.path(), IfExists::kFail);
+                                  : store.Place(draft.path(), to.path(),
+                                                replaces ? IfExists::kReplace : IfExists::kFail);
     };
     absl::Status status = copy();
-    if (!status.ok()) store.Remove(draft.path()).IgnoreError();
+    if (!status.ok() && (size < 0 || !store.HoldsObjects()))
+      store.Remove(draft.path()).IgnoreError();
     return status;
   }
 
   // Collective. Damage in the source leaves the checkpoint out, and does not end the copy.
   absl::Status CopyCheckpoint(const proto::CopyStep& step) {
     const Location from = Below(source_, step.checkpoint());
-    Pair pair{.to = Below(destination_, step.checkpoint())};
+    Pair pair{.to = TargetOf(destination_, step, step.checkpoint())};
     std::vector<std::string> faults;
     // Runs `work` on this rank, and returns on all ranks whether the source has held up.
     const auto attempt = [&](Operation::Step work) -> absl::StatusOr<bool> {

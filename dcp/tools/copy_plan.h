@@ -14,6 +14,13 @@ inline Location Below(const Location& top, const std::string& path) {
   return path.empty() ? top : top / path;
 }
 
+// The end of the name of a file or a folder that is still being copied.
+inline constexpr char kPartialSuffix[] = ".copying";
+
+// Returns where `step` puts the source's `path`.
+Location TargetOf(const Location& destination, const proto::CopyStep& step,
+                  const std::string& path);
+
 // Returns the error for a file at `copy` that is not the source's.
 absl::Status DiffersError(const Location& copy);
 

@@ -1,14 +1,18 @@
 #include "shardkeep/dcp/tools/inspection.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "shardkeep/base/parallel.h"
 #include "shardkeep/dcp/load/match/key_rules.h"
+#include "shardkeep/dcp/load/source/leaf_ref.h"
 #include "shardkeep/dcp/load/source/open_checkpoints.h"
 #include "shardkeep/dcp/tools/stats.h"
 #include "shardkeep/storage/run/open_checkpoint.h"
+#include "shardkeep/storage/store_helpers.h"
 
 namespace shardkeep {
 namespace {
@@ -48,27 +52,50 @@ absl::StatusOr<std::vector<ListedKey>> ListKeys(const Catalog& catalog, const In
                                           ". A pattern must match a whole key, as '*.bias' does"));
 }
 
+absl::Status SizePerRank(CheckpointReader& checkpoint, Inspection& inspection) {
+  const int at_once = RequestsAtOnce(checkpoint.summary().folder.store());
+  for (const ListedKey& key : inspection.listed) {
+    for (const int e : key.entries) {
+      const Entry& entry = checkpoint.catalog().entries[e];
+      if (entry.kind != EntryKind::kPerRank) continue;
+      std::atomic<int64_t> bytes = 0;
+      const auto add = [&](int64_t copy) -> absl::Status {
+        SK_ASSIGN_OR_RETURN(const Catalog subtree,
+                            LeafRef::Of(checkpoint, e, static_cast<int>(copy)).ReadSubtree());
+        for (const Entry& leaf : subtree.entries) bytes += leaf.tied_to < 0 ? leaf.bytes() : 0;
+        return absl::OkStatus();
+      };
+      SK_RETURN_IF_ERROR(InParallel(std::ssize(entry.copies->layouts), at_once, add));
+      inspection.per_rank_bytes[e] = bytes;
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Inspection> Inspection::Of(const Location& location, const InspectScope& scope,
                                           const ToolOptions& options) {
-  const auto list = [&](const Catalog& catalog) -> absl::StatusOr<Inspection> {
+  const auto list = [&](CheckpointReader& checkpoint) -> absl::StatusOr<Inspection> {
+    const Catalog& catalog = checkpoint.catalog();
     if (scope.depth.value_or(1) < 1)
       return absl::InvalidArgumentError("the depth must be at least 1");
     Inspection made;
     SK_ASSIGN_OR_RETURN(made.listed, ListKeys(catalog, scope));
     made.stats.resize(catalog.entries.size());
+    if (scope.depth) SK_RETURN_IF_ERROR(SizePerRank(checkpoint, made));
     return made;
   };
   if (!scope.stats) {
     SK_ASSIGN_OR_RETURN(auto checkpoint, OpenCheckpoint(location));
-    SK_ASSIGN_OR_RETURN(Inspection inspection, list(checkpoint->catalog()));
+    SK_ASSIGN_OR_RETURN(Inspection inspection, list(*checkpoint));
     inspection.checkpoint = std::move(checkpoint);
     return inspection;
   }
   Inspection inspection;
   const auto inspect = [&](Operation& operation, Checkpoints& checkpoints) -> absl::Status {
-    SK_ASSIGN_OR_RETURN(inspection, list(checkpoints[0]->catalog()));
+    SK_ASSIGN_OR_RETURN(inspection,
+                        operation.WorkWithResult([&] { return list(*checkpoints[0]); }));
     std::vector<int> entries;
     for (const ListedKey& key : inspection.listed)
       std::ranges::copy(key.entries, std::back_inserter(entries));
@@ -90,7 +117,7 @@ EntryTotals Inspection::TotalsOf(const std::vector<int>& entries) const {
   for (const int e : entries) {
     ++(catalog.entries[e].kind == EntryKind::kTensor ? totals.tensors : totals.values);
     if (!stored.insert(catalog.StoredAs(e)).second) continue;
-    totals.bytes += catalog.entries[e].bytes();
+    totals.bytes += per_rank_bytes.contains(e) ? per_rank_bytes.at(e) : catalog.entries[e].bytes();
     for (const TensorStats& tensor : stats[e]) {
       if (!totals.stats) totals.stats.emplace();
       totals.stats->Add(tensor.stats);

@@ -2,6 +2,7 @@
 // the Python package's `inspect` present the result.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -27,6 +28,7 @@ struct EntryTotals {
   int64_t tensors = 0;
   // Plain values and per-rank entries.
   int64_t values = 0;
+  // The bytes of the tensors, and of those in the per-rank entries that Inspection has sized.
   int64_t bytes = 0;
   // Set if statistics were asked for, and an entry has numbers.
   std::optional<Stats> stats;
@@ -54,6 +56,9 @@ struct Inspection {
   std::vector<ListedKey> listed;
   // For each entry of the catalog, what StatsOfEntries gives for it if it is listed.
   std::vector<std::vector<TensorStats>> stats;
+  // The bytes of all ranks' tensors in each listed per-rank entry. Filled only with a depth, since
+  // finding them out opens a file of every rank.
+  std::map<int, int64_t> per_rank_bytes;
 };
 
 }  // namespace shardkeep

@@ -186,6 +186,9 @@ CheckpointerOptions Arguments::ForCheckpointer() {
   Take("check_steps", options.when.check_steps);
   Take("start_over", options.start_over);
   Take("incremental", options.incremental);
+  Take("local", options.local);
+  Take("durable_every", options.durable_every);
+  Take("mirrors", options.mirrors);
   Take("background", options.background);
   Take("deferred", options.deferred);
   Take("snapshot_memory", options.snapshot_memory);

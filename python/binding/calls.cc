@@ -118,15 +118,17 @@ py::object PyInspect(py::handle call, const py::dict& given) {
 py::object PyListCheckpoints(py::handle call, const py::dict& given) {
   Arguments arguments(call, given);
   const auto root = arguments.Take<Location>("root", "");
+  const auto local = arguments.Take<std::optional<Location>>("local");
   Check(arguments.Finish());
-  return ReportOf(Check(Released([&] { return ListCheckpoints(root); })));
+  return ReportOf(Check(Released([&] { return ListCheckpoints(root, local); })));
 }
 
 py::object PyPrune(py::handle call, const py::dict& given) {
   Arguments arguments(call, given);
   const auto root = arguments.Take<Location>("root", "");
   const Retention retention = arguments.ForRetention();
-  const PruneOptions options{arguments.Take<bool>("unfinished"), arguments.Take<bool>("dry_run")};
+  const PruneOptions options{arguments.Take<bool>("unfinished"), arguments.Take<bool>("dry_run"),
+                             arguments.Take<std::optional<Location>>("local")};
   Check(arguments.Finish());
   return ReportOf(Check(Released([&] { return Prune(root, retention, options); })));
 }

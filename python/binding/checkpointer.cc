@@ -28,8 +28,10 @@ class PyCheckpointer {
   PyCheckpointer(const PyCheckpointer&) = delete;
   PyCheckpointer& operator=(const PyCheckpointer&) = delete;
 
+  ~PyCheckpointer() { Destroy(); }
+
   // Releases the GIL, because destroying the Checkpointer waits for threads that may need it.
-  ~PyCheckpointer() {
+  void Destroy() {
     PyThreadState* const thread = PyEval_SaveThread();
     run_ = nullptr;
     PyEval_RestoreThread(thread);
@@ -48,7 +50,7 @@ class PyCheckpointer {
     arguments.Take("exported", details.exported);
     const State lowered = ToSave(*converter, state, arguments);
     current_.mistake = arguments.Finish();
-    return Check(Released([&] { return run_->Save(lowered, step, std::move(details)); }));
+    return Check(Released([&] { return run().Save(lowered, step, std::move(details)); }));
   }
 
   py::object Resume(py::handle call, py::handle state, const py::dict& given) {
@@ -60,29 +62,30 @@ class PyCheckpointer {
     target.Attach(options.load);
     target.Attach(options.initial_rules);
     arguments.RefuseIfMistaken();
-    return ReportOf(Check(Released([&] { return run_->Resume(target.state(), options); })), call);
+    return ReportOf(Check(Released([&] { return run().Resume(target.state(), options); })), call);
   }
 
   int IsDue(int64_t step) {
-    return static_cast<int>(Check(Released([&] { return run_->IsDue(step); })));
+    return static_cast<int>(Check(Released([&] { return run().IsDue(step); })));
   }
   void Pin(int64_t step, bool pinned) {
-    Check(Released([&] { return run_->Pin(step, pinned); }));
+    Check(Released([&] { return run().Pin(step, pinned); }));
   }
   void WaitStaged() {
-    Released([&] { run_->WaitStaged(); });
+    Released([&] { run().WaitStaged(); });
   }
   void Wait() {
-    Check(Released([&] { return run_->Wait(); }));
+    Check(Released([&] { return run().Wait(); }));
   }
-  void Close() {
-    Check(Released([&] { return run_->Close(); }));
+  void Close(bool after_error) {
+    if (run_ == nullptr) return;
+    Check(Released([&] { return after_error ? run().CloseAfterError() : run().Close(); }));
   }
   std::vector<int64_t> Steps() {
-    return Check(Released([&] { return run_->Steps(); }));
+    return Check(Released([&] { return run().Steps(); }));
   }
   py::list Checkpoints() {
-    return ReportOf(Check(Released([&] { return run_->Checkpoints(); })));
+    return ReportOf(Check(Released([&] { return run().Checkpoints(); })));
   }
 
  private:
@@ -93,6 +96,11 @@ class PyCheckpointer {
     Converter* converter = nullptr;
     absl::Status mistake;
   };
+
+  Checkpointer& run() const {
+    if (run_ == nullptr) throw std::runtime_error("the Checkpointer has ended with the program");
+    return *run_;
+  }
 
   absl::Status CaptureExtras(const py::object& callback, const Label& label, Map& extras) const {
     SK_RETURN_IF_ERROR(current_.mistake);
@@ -173,6 +181,7 @@ void DefineCheckpointer(py::module_& module) {
       .def("pin", &PyCheckpointer::Pin)
       .def("wait_staged", &PyCheckpointer::WaitStaged)
       .def("wait", &PyCheckpointer::Wait)
+      .def("destroy", &PyCheckpointer::Destroy)
       .def("close", &PyCheckpointer::Close)
       .def("steps", &PyCheckpointer::Steps)
       .def("checkpoints", &PyCheckpointer::Checkpoints);

@@ -9,6 +9,8 @@
 #ifdef SHARDKEEP_WITH_MPI
 #include "shardkeep/dcp/comm/mpi.h"
 #include "shardkeep/dcp/comm/mpi_library.h"
+#include "shardkeep/dcp/comm/session.h"
+#include "shardkeep/dcp/save/pending_save.h"
 #endif
 
 namespace shardkeep::python {
@@ -30,18 +32,30 @@ void InitialiseMpi() {
   ::on_exit(finalise, nullptr);
 }
 
+// A save may need the GIL, which the caller of MPI_Finalize may hold.
+std::shared_ptr<Communicator> AwaitingWithoutGil(std::shared_ptr<Communicator> comm) {
+  comm->session().await_saves = [] {
+    const bool has_gil = Py_IsInitialized() != 0 && PyGILState_Check() != 0;
+    PyThreadState* const thread = has_gil ? PyEval_SaveThread() : nullptr;
+    PendingSave::AwaitAll();
+    if (has_gil) PyEval_RestoreThread(thread);
+  };
+  return comm;
+}
+
 void DefineMpi(py::module_& module) {
   module.attr("HAS_MPI") = true;
   module.def("mpi_is_initialised", MpiIsInitialised);
   module.def("mpi_world", [] {
     Check(OpenMpiLibrary());
-    return Check(Released([] {
+    return AwaitingWithoutGil(Check(Released([] {
       if (!MpiIsInitialised()) InitialiseMpi();
       return MpiCommunicator(MPI_COMM_WORLD);
-    }));
+    })));
   });
-  module.def("mpi_communicator",
-             [](MPI_Fint handle) { return Check(MpiCommunicator(SK_MPI(MPI_Comm_f2c)(handle))); });
+  module.def("mpi_communicator", [](MPI_Fint handle) {
+    return AwaitingWithoutGil(Check(MpiCommunicator(SK_MPI(MPI_Comm_f2c)(handle))));
+  });
 }
 
 #else

@@ -45,12 +45,12 @@ py::dict FieldsOf(const Label& label) {
 }
 
 py::object InfoOf(const CheckpointInfo& info) {
-  return Class("CheckpointInfo")("name"_a = Text(info.name), "format"_a = info.format,
-                                 "condition"_a = ToString(info.condition),
-                                 "damage"_a = Text(info.damage), "bytes"_a = info.bytes,
-                                 "bytes_reused"_a = info.bytes_reused, "pinned"_a = info.pinned,
-                                 "sequence"_a = info.sequence, "parent"_a = TextOrNone(info.parent),
-                                 "time"_a = info.time, **FieldsOf(info.label));
+  return Class("CheckpointInfo")(
+      "name"_a = Text(info.name), "format"_a = info.format,
+      "condition"_a = ToString(info.condition), "damage"_a = Text(info.damage),
+      "bytes"_a = info.bytes, "bytes_reused"_a = info.bytes_reused, "pinned"_a = info.pinned,
+      "sequence"_a = info.sequence, "parent"_a = TextOrNone(info.parent), "time"_a = info.time,
+      "local"_a = info.local, **FieldsOf(info.label));
 }
 
 py::tuple TupleOf(const Dims& dims) { return py::cast(std::vector(dims.begin(), dims.end())); }
@@ -106,10 +106,11 @@ py::list ListOf(const std::vector<Difference>& differences) {
 }  // namespace
 
 py::object ReportOf(const SaveReport& report) {
-  return Class("SaveReport")(
-      "path"_a = Text(report.path), "bytes_written"_a = report.bytes_written,
-      "bytes_reused"_a = report.bytes_reused, "differing"_a = ListOf(report.differing),
-      "warnings"_a = ListOf(report.warnings), "timing"_a = TimingOf(report.timing));
+  return Class("SaveReport")("path"_a = Text(report.path), "bytes_written"_a = report.bytes_written,
+                             "bytes_reused"_a = report.bytes_reused, "local"_a = report.local,
+                             "differing"_a = ListOf(report.differing),
+                             "warnings"_a = ListOf(report.warnings),
+                             "timing"_a = TimingOf(report.timing));
 }
 
 py::object ReportOf(const LoadReport& report, py::handle call) {
@@ -124,7 +125,8 @@ py::object ReportOf(const LoadReport& report, py::handle call) {
 
 py::object ReportOf(const ResumeResult& result, py::handle call) {
   return Class("ResumeResult")("source"_a = ToString(result.source),
-                               "path"_a = TextOrNone(result.path),
+                               "path"_a = TextOrNone(result.path), "local"_a = result.local,
+                               "lost_step"_a = result.lost_step,
                                "report"_a = ReportOf(result.report, call),
                                **FieldsOf({result.step, result.epoch, result.tag, result.metrics}));
 }

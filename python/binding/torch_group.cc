@@ -40,8 +40,8 @@ class TorchStore final : public RendezvousStore {
 // has finished only to a thread that waits for it.
 class Waiter {
  public:
-  Waiter(const py::object& store, py::object connect)
-      : store_(store), connect_(Hold(std::move(connect))) {}
+  Waiter(const py::object& store, py::object connect, std::string purpose)
+      : store_(store), connect_(Hold(std::move(connect))), purpose_(std::move(purpose)) {}
 
   void Run() {
     const absl::Status status = Guarded([&] { return Serve(); });
@@ -70,7 +70,7 @@ class Waiter {
 
  private:
   absl::Status Serve() {
-    const std::string name = JobName(store_);
+    const std::string name = JobName(store_) + purpose_;
     SK_RETURN_IF_ERROR(InPython([&] { link_ = Hold((*connect_)(name)); }));
     for (size_t posted = 0;; --posted) {
       std::unique_lock lock(mutex_);
@@ -104,6 +104,8 @@ class Waiter {
   // Only the Waiter's thread uses the members in this group.
   TorchStore store_;
   Held connect_;
+  // Keeps the keys of a communicator's two transports apart in the store.
+  std::string purpose_;
   // A shardkeep._gloo.GlooLink.
   Held link_;
 
@@ -117,8 +119,8 @@ class Waiter {
 
 class GlooTransport final : public Transport {
  public:
-  GlooTransport(const py::object& store, py::object connect)
-      : waiter_(std::make_unique<Waiter>(store, std::move(connect))) {}
+  GlooTransport(const py::object& store, py::object connect, std::string purpose)
+      : waiter_(std::make_unique<Waiter>(store, std::move(connect), std::move(purpose))) {}
   GlooTransport(const GlooTransport&) = delete;
   GlooTransport& operator=(const GlooTransport&) = delete;
 
@@ -175,8 +177,10 @@ class GlooTransport final : public Transport {
 
 std::shared_ptr<Communicator> TorchCommunicator(const py::object& store, int rank, int size,
                                                 py::object connect) {
+  auto tensors = std::make_unique<GlooTransport>(store, connect, "");
+  auto mirrors = std::make_unique<GlooTransport>(store, std::move(connect), "-mirrors");
   return Check(RendezvousCommunicator(rank, size, std::make_unique<TorchStore>(store),
-                                      std::make_unique<GlooTransport>(store, std::move(connect))));
+                                      std::move(tensors), std::move(mirrors)));
 }
 
 }  // namespace shardkeep::python

@@ -4,8 +4,11 @@ The rules are the engine's (dcp/checkpointer.h). This module passes the argument
 loaders' workers alive through the signals that a Checkpointer catches.
 """
 
+import atexit
+import os
 import signal
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -37,6 +40,16 @@ _DUE: tuple[_Due, ...] = (None, "steps", "seconds", "signal")
 # Destroying an engine object waits for its save, which would deadlock on that save's thread. So
 # they stay here until the next Checkpointer is made.
 _orphans: list[core.Checkpointer] = []
+# The open Checkpointers that have a local tier, each with the id of the process that made it.
+_with_tier: "weakref.WeakKeyDictionary[Checkpointer, int]" = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _close_tiers() -> None:
+    """A script that never calls `close` must not leave its last step in the nodes' memory."""
+    for run, process in list(_with_tier.items()):
+        if process == os.getpid():
+            run._leave()
 
 
 def preemption_signal() -> signal.Signals:
@@ -92,6 +105,7 @@ class Callbacks:
     def on_committed(self, label: Label, report: SaveReport) -> None:
         """Called when the checkpoint is durable. An exception becomes a warning.
 
+        With a local tier, that is when it is there and mirrored, and `report.local` is True.
         A background save calls this on its own thread, so do not call the Checkpointer here. The
         next save waits for this method, so hand slow work to a thread of your own.
 
@@ -175,6 +189,13 @@ class Checkpointer:
             `is_due` asks for a save once any rank has had one. DataLoader workers survive them.
         check_steps (default 1): The ranks compare clocks and signals at each multiple of this step
             count, which takes a round of messages.
+        local (default None): A folder on each node's tmpfs or own disk, such as "/dev/shm". Every
+            save goes to that *local tier*, and only some go on to `root`, behind training.
+        durable_every (default None): With `local`, a checkpoint reaches `root` every so many steps.
+            None means as often as `root` keeps up. Pinned and exported saves, a save after a
+            signal, and the last one before `close` always reach it.
+        mirrors (default 1): How many other nodes keep a copy of each local file, and so how many
+            nodes may be lost at once.
         background (default True): With False, `save` returns only after the commit.
         assets (default None): Config and tokenizer files to keep in each checkpoint, for exports to
             Hugging Face: a path, an object with `save_pretrained`, a dict from file names to
@@ -208,6 +229,9 @@ class Checkpointer:
         every_seconds: float | None = None,
         signals: Iterable[int] = (),
         check_steps: int = 1,
+        local: Path | None = None,
+        durable_every: int | None = None,
+        mirrors: int = 1,
         background: bool = True,
         assets: Any = None,
         export_every: int | None = None,
@@ -234,6 +258,9 @@ class Checkpointer:
             every_seconds=every_seconds,
             signals=signals,
             check_steps=check_steps,
+            local=local,
+            durable_every=durable_every,
+            mirrors=mirrors,
             background=background,
             assets=assets,
             export_every=export_every,
@@ -250,6 +277,8 @@ class Checkpointer:
         with open_call(None, given, self._ranks) as call:
             self._run = core.Checkpointer(call, given)
         shield_workers(self, signals)
+        if local is not None:
+            _with_tier[self] = os.getpid()
 
     @documents(ResumeOptions)
     def resume(
@@ -382,6 +411,8 @@ class Checkpointer:
     def wait(self) -> None:
         """Waits for the save and the pruning that are under way. This rank may make the call alone.
 
+        With a local tier, also waits for the checkpoints that are on their way to the run folder.
+
         Raises:
             Error: The failure of that save, unless this rank has already been told of it.
         """
@@ -391,14 +422,25 @@ class Checkpointer:
     def close(self) -> None:
         """Waits as `wait` does, frees the copy of the state, and stops catching signals.
 
-        This rank may make the call alone. Afterwards `resume`, `is_due` and `save` fail.
+        Afterwards `resume`, `is_due` and `save` fail. Without a local tier, this rank may make the
+        call alone. With one, every rank must make it: the last checkpoint is copied to the run
+        folder, and the local files are removed.
 
         Raises:
             Error: The failure of the last save, unless this rank has already been told of it.
         """
+        self._close(after_error=False)
+
+    def _close(self, after_error: bool) -> None:
+        _with_tier.pop(self, None)
         release_workers(self)
         with in_engine():
-            self._run.close()
+            self._run.close(after_error)
+
+    def _leave(self) -> None:
+        """Runs the engine's destructor, which leaves a save's failure to the exit status."""
+        with in_engine():
+            self._run.destroy()
 
     def steps(self) -> list[int]:
         """Returns the steps of the run's committed checkpoints, in increasing order.
@@ -439,5 +481,7 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # After an exception, the other ranks may never get here.
+        is_orderly = error is None or (isinstance(error, SystemExit) and not error.code)
+        self.close() if is_orderly else self._close(after_error=True)

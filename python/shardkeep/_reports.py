@@ -60,6 +60,8 @@ class SaveReport:
         path: The folder or file that was written.
         bytes_written: The bytes that this rank wrote.
         bytes_reused: The bytes that this rank took over from an earlier checkpoint of the run.
+        local: Whether the save went to a Checkpointer's local tier. `path` is then this node's
+            part of the checkpoint, which lasts only until the next save.
         differing: The keys whose copies differ between ranks. A save keeps every copy, and an
             export the lowest rank's.
         warnings: The texts of the call's warnings.
@@ -69,6 +71,7 @@ class SaveReport:
     path: str
     bytes_written: int
     bytes_reused: int
+    local: bool
     differing: list[str]
     warnings: list[str]
     timing: Timing
@@ -129,11 +132,16 @@ class ResumeResult(Label):
         source: "run" for a checkpoint of the run or of `from_run`, "initial" for `initial`, or
             "fresh" if no checkpoint was loaded.
         path: The checkpoint that was loaded, or None.
+        local: Whether the checkpoint came from the local tier. `path` is then this node's part.
+        lost_step: A later step that was only in the local tier, and that the nodes could not supply
+            whole, or None.
         report: The report of the load.
     """
 
     source: Literal["run", "initial", "fresh"]
     path: str | None
+    local: bool
+    lost_step: int | None
     report: LoadReport
 
 
@@ -155,6 +163,7 @@ class CheckpointInfo(Label):
             checkpoint, and for one without a sound index.
         parent: The name of the checkpoint that the job had last resumed from or saved, or None.
         time: When the checkpoint was committed, in seconds since 1970.
+        local: Whether the checkpoint is in the local tier, and `name` is a folder there.
     """
 
     name: str
@@ -167,3 +176,4 @@ class CheckpointInfo(Label):
     sequence: int
     parent: str | None
     time: int
+    local: bool

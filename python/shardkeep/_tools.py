@@ -201,11 +201,13 @@ def diff(
         return core.diff(call, given)
 
 
-def list_checkpoints(root: Path) -> list[CheckpointInfo]:
+def list_checkpoints(root: Path, *, local: Path | None = None) -> list[CheckpointInfo]:
     """Lists the checkpoints of a run folder, oldest first. This process makes the call alone.
 
     Args:
         root: The run folder, of a Checkpointer or of another trainer.
+        local (default None): The Checkpointer's option `local`. Also lists the checkpoints of the
+            local tier that this node has a part of.
 
     Returns:
         A CheckpointInfo for each checkpoint, including damaged and unfinished ones.
@@ -214,7 +216,7 @@ def list_checkpoints(root: Path) -> list[CheckpointInfo]:
         NotFoundError: The folder does not exist.
         StorageError: The folder cannot be listed.
     """
-    given = {"root": root}
+    given = {"root": root, "local": local}
     with _open_call(given, ranks_of(ALONE)) as call:
         return core.list_checkpoints(call, given)
 
@@ -230,6 +232,7 @@ def prune(
     higher_is_better: bool = False,
     unfinished: bool = False,
     dry_run: bool = False,
+    local: Path | None = None,
 ) -> list[CheckpointInfo]:
     """Removes the checkpoints of a run that no rule keeps. This process makes the call alone.
 
@@ -241,6 +244,8 @@ def prune(
         unfinished (default False): Also remove unfinished saves. A save that is still under way
             then fails.
         dry_run (default False): Remove nothing, and return what would be removed.
+        local (default None): The Checkpointer's option `local`. Also removes from this node the
+            checkpoints of the local tier that no resume would need.
 
     Returns:
         A CheckpointInfo for each checkpoint that was removed.
@@ -258,6 +263,7 @@ def prune(
         "higher_is_better": higher_is_better,
         "unfinished": unfinished,
         "dry_run": dry_run,
+        "local": local,
     }
     with _open_call(given, ranks_of(ALONE)) as call:
         return core.prune(call, given)

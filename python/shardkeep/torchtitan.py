@@ -6,11 +6,14 @@ from shardkeep.torchtitan import CheckpointManager
 import dataclasses
 from typing import Any, Literal
 
+import torch
+import torch.distributed as dist
 from torchtitan.components.checkpointer import dcp as stock
 
 from shardkeep import compat
-from shardkeep._plugins import folders, loads
+from shardkeep._plugins import folders, job, loads
 from shardkeep._plugins.switches import wants_stock_saves
+from shardkeep._plugins.tier import Tier
 
 __all__ = ["CheckpointManager"]
 
@@ -32,8 +35,35 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if not self._saves_as_stock:
             config = dataclasses.replace(config, async_mode="disabled")
         super().__init__(config, **arguments)
+        ranks = job.Ranks(dist.get_world_size() if dist.is_initialized() else 1)
+        self._tier = Tier(self.folder, ranks)
+
+    def _state_dicts(self, states: dict[str, Any]) -> dict[str, Any]:
+        flat = self._flattened_model_states_sd(states)
+        return {k: v.state_dict() if hasattr(v, "load_state_dict") else v for k, v in flat.items()}
+
+    def load(self, step: int = -1) -> bool:
+        """Does what the stock method does, unless the local tier has a later step."""
+        if step == -1 and self._tier.is_on and not self.load_only:
+            states = self._states_to_load(model_only=False)
+            flat = self._state_dicts(states)
+            if self._tier.resume(flat, on_unexpected="report") > max(self._find_load_step(), 0):
+                with torch.no_grad():
+                    for key, one in states.items():
+                        one.load_state_dict(flat if key == stock.MODEL else flat[key])
+                return True
+        return bool(super().load(step))
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        is_due = self._should_save(curr_step, last_step)
+        if not is_due and not self.load_only and self._tier.is_due(curr_step):
+            self._tier.save(self._state_dicts(self.states), curr_step)
+        has_saved = self._save_to_folder(curr_step, last_step)
+        if last_step and has_saved:
+            self._tier.finish()
+        return has_saved
+
+    def _save_to_folder(self, curr_step: int, last_step: bool) -> bool:
         # The final weights are for other programs to open.
         if self._saves_as_stock or (last_step and self.last_save_model_only):
             return bool(super()._save(curr_step, last_step))

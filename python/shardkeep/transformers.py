@@ -24,6 +24,7 @@ from shardkeep._plugins import folders, job, loads
 from shardkeep._plugins.accelerate_fsdp1 import reload_optimizers
 from shardkeep._plugins.saves import HasSaves
 from shardkeep._plugins.switches import wants_stock_saves
+from shardkeep._plugins.tier import Tier
 
 __all__ = ["Trainer"]
 
@@ -88,6 +89,9 @@ def _files_from(write: Callable[[str], object]) -> dict[str, bytes]:
 class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
     """Takes the arguments of `transformers.Trainer`, and resumes from its checkpoints too."""
 
+    # Set during `train`, unless the stock class saves.
+    _tier: Tier | None = None
+
     @property
     def _ranks(self) -> job.Ranks:
         return job.Ranks(self.args.world_size)
@@ -114,15 +118,44 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Trains as the stock class does, and returns when every checkpoint is on the disk."""
         self.__dict__.pop("_assets", None)
-        if resume_from_checkpoint is True:
-            run = Path(self.args.output_dir)
-            resume_from_checkpoint = self._ranks.on_first(lambda: _newest_finished(run))
-            if resume_from_checkpoint is None:
-                raise ValueError(f"There is no finished checkpoint in {run}")
+        run = Path(self.args.output_dir)
+        self._tier = None if self._leaves_save_to_stock() else Tier(run, self._ranks)
+        path = self._path_to_resume(run, resume_from_checkpoint)
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            output = super().train(path, *args, **kwargs)
+            if self._tier is not None:
+                self._tier.finish()
+            return output
         finally:
+            self._tier = None
             self._saves.close()
+
+    def _path_to_resume(self, run: Path, given: Any) -> Any:
+        """A job that wants the newest checkpoint gets that of the local tier, if that is later."""
+        tier = self._tier if self._tier is not None and self._tier.is_on else None
+        if not given or (given is not True and tier is None):
+            return given
+        newest = self._ranks.on_first(lambda: _newest_finished(run))
+        if given is not True and (
+            newest is None or Path(given).resolve() != Path(newest).resolve()
+        ):
+            return given
+        if tier is not None:
+            step = int(newest.rpartition("-")[2]) if newest else 0
+            later = tier.recover(step, lambda n: run / f"checkpoint-{n}", lambda: self._assets)
+            newest = later or newest
+        if newest is None:
+            raise ValueError(f"There is no finished checkpoint in {run}")
+        return str(newest)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        is_saved_anyway = self.control.should_save
+        result = super()._maybe_log_save_evaluate(*args, **kwargs)
+        step = self.state.global_step
+        if self._tier is not None and self._tier.is_due(step) and not is_saved_anyway:
+            files = self._generator_files() | {_STATE_FILE: self._state_text()}
+            self._tier.save(self._parts(), step, files)
+        return result
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self.wait_for_checkpoint()

@@ -35,7 +35,7 @@ class Destination {
 
   // Step 1: checks that the save may go ahead, and changes nothing in the store.
   virtual absl::Status Check() = 0;
-  // Returns the checkpoints that an incremental save may take files from. Call after Check.
+  // Returns the checkpoints that an incremental save may take files from. Call after Open.
   virtual Donors FindDonors() { return {}; }
   // Step 2: clears what earlier saves left, and makes the ticket of the save `save_id`.
   virtual absl::Status Open(uint64_t save_id, Warnings& warnings) = 0;

@@ -8,31 +8,26 @@ namespace {
 
 class RunDestination final : public Destination {
  public:
-  RunDestination(Lineage& lineage, std::string spelling, Label label, bool pinned,
-                 std::optional<Retention> sharing)
-      : lineage_(lineage),
-        spelling_(std::move(spelling)),
-        label_(std::move(label)),
-        pinned_(pinned),
-        sharing_(std::move(sharing)) {}
+  RunDestination(Lineage& lineage, std::string spelling, RunEntry entry)
+      : lineage_(lineage), spelling_(std::move(spelling)), entry_(std::move(entry)) {}
 
   absl::StatusOr<NamedValues> Terms() const override {
-    if (label_.step < 0) return absl::InvalidArgumentError("the step must not be negative");
+    if (entry_.label.step < 0) return absl::InvalidArgumentError("the step must not be negative");
     return NamedValues{{"the run folder", spelling_},
-                       {"the step", absl::StrCat(label_.step)},
-                       {"the epoch", label_.epoch ? absl::StrCat(*label_.epoch) : ""},
-                       {"the tag", label_.tag},
-                       {"`pinned`", absl::StrCat(pinned_)}};
+                       {"the step", absl::StrCat(entry_.label.step)},
+                       {"the epoch", entry_.label.epoch ? absl::StrCat(*entry_.label.epoch) : ""},
+                       {"the tag", entry_.label.tag},
+                       {"`pinned`", absl::StrCat(entry_.pinned)}};
   }
 
   Location Folder(uint64_t save_id) const override {
     return lineage_.run().root() / NameOf(save_id);
   }
 
-  absl::Status Check() override { return lineage_.Admit(label_.step); }
+  absl::Status Check() override { return lineage_.Admit(entry_.label.step); }
 
   Donors FindDonors() override {
-    return sharing_ ? lineage_.DonorsFor(label_, *sharing_) : Donors();
+    return entry_.sharing ? lineage_.DonorsFor(entry_.label, *entry_.sharing) : Donors();
   }
 
   absl::Status Open(uint64_t save_id, Warnings& warnings) override {
@@ -41,18 +36,19 @@ class RunDestination final : public Destination {
     WarnIfError(lineage_.ClearRemains(), "files of unfinished saves were left behind", warnings);
     const Location folder = Folder(save_id);
     SK_RETURN_IF_ERROR(IssueTicket(folder, save_id));
-    return pinned_ ? folder.store().Touch((folder / kPinName).path()) : absl::OkStatus();
+    return entry_.pinned ? folder.store().Touch((folder / kPinName).path()) : absl::OkStatus();
   }
 
   absl::Status Commit(Index& index, Warnings& warnings) override {
-    index.run = lineage_.NextRecord(label_);
+    index.run = entry_.promoted ? lineage_.ForPromotion(*entry_.promoted)
+                                : lineage_.NextRecord(entry_.label);
     // No other save has this folder, so kReplace replaces nothing. It is used because it is a plain
     // rename or write, while kFail adds a check, a hard link or a conditional write.
     SK_RETURN_IF_ERROR(PublishIndex(Folder(index.save_id), index, IfExists::kReplace));
     const std::string name = NameOf(index.save_id);
     CheckpointInfo info{*index.run, name};
     info.condition = Condition::kCommitted;
-    info.pinned = pinned_;
+    info.pinned = entry_.pinned;
     lineage_.Committed(std::move(info));
     lineage_.RemoveTombstones();
     WarnIfError(lineage_.run().LinkLatest(name, index.save_id), "the link `latest` is out of date",
@@ -68,21 +64,17 @@ class RunDestination final : public Destination {
   }
 
  private:
-  std::string NameOf(uint64_t save_id) const { return RunEntryName(label_.step, save_id); }
+  std::string NameOf(uint64_t save_id) const { return RunEntryName(entry_.label.step, save_id); }
 
   Lineage& lineage_;
   std::string spelling_;
-  Label label_;
-  bool pinned_;
-  std::optional<Retention> sharing_;
+  RunEntry entry_;
 };
 
 }  // namespace
 
-std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, Label label, bool pinned,
-                                   std::optional<Retention> sharing) {
-  return std::make_unique<RunDestination>(lineage, std::move(spelling), std::move(label), pinned,
-                                          std::move(sharing));
+std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, RunEntry entry) {
+  return std::make_unique<RunDestination>(lineage, std::move(spelling), std::move(entry));
 }
 
 }  // namespace shardkeep

@@ -10,10 +10,18 @@
 
 namespace shardkeep {
 
+struct RunEntry {
+  Label label;
+  bool pinned = false;
+  // The run's retention rules, if the save is incremental.
+  std::optional<Retention> sharing;
+  // The record of the local checkpoint that the save copies, if it does.
+  std::optional<RunRecord> promoted;
+};
+
 // Returns the destination for the next checkpoint of the job that `lineage` describes. `lineage`
 // must outlive the result. `spelling` is Location::Spelling of the run folder, which the ranks
-// compare. `sharing` has the run's retention rules if the save is incremental.
-std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, Label label, bool pinned,
-                                   std::optional<Retention> sharing);
+// compare.
+std::unique_ptr<Destination> InRun(Lineage& lineage, std::string spelling, RunEntry entry);
 
 }  // namespace shardkeep

@@ -237,11 +237,14 @@ absl::Status FooterReader::Load(ReadFile& file, Page<Record>& page) const {
         .entry = in.entries(i), .part = in.parts(i), .size = in.sizes(i), .offset = in.offsets(i)};
     SK_ASSIGN_OR_RETURN(record.box,
                         TakeBox(in.box_offsets(), in.box_extents(), in.ndims(i), position));
-    if (record.entry < page.covers.start || record.entry >= page.covers.stop || record.offset < 0 ||
+    const int64_t shifted = int64_t{record.entry} + file_.entry_shift;
+    if (record.entry < page.covers.start || record.entry >= page.covers.stop || shifted < 0 ||
+        shifted > std::numeric_limits<int>::max() || record.offset < 0 ||
         record.offset % kPieceAlignment != 0 || record.size < 0 ||
         record.size > file_.data_size - record.offset) {
       return Invalid("a misplaced record");
     }
+    record.entry = static_cast<int>(shifted);
     if (file_.origin != 0) record.hash = {in.hashes(2 * i), in.hashes(2 * i + 1)};
     records.push_back(std::move(record));
   }
@@ -264,7 +267,7 @@ absl::Status FooterReader::Load(ReadFile& file, Page<uint64_t>& page) const {
 absl::StatusOr<const Record*> FooterReader::Find(ReadFile& file, int entry, int part,
                                                  const Dims& origin) {
   const std::scoped_lock lock(mutex_);
-  Page<Record>* page = PageAt(record_pages_, entry);
+  Page<Record>* page = PageAt(record_pages_, int64_t{entry} - file_.entry_shift);
   if (page == nullptr) return nullptr;
   SK_RETURN_IF_ERROR(Load(file, *page));
   const auto key = std::tie(std::as_const(entry), std::as_const(part), origin);

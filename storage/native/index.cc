@@ -38,6 +38,7 @@ void ToTable(const std::vector<ShardFile>& files, proto::FileTable& table, bool 
     table.add_entry_starts(static_cast<int>(file.entries.start));
     table.add_entry_stops(static_cast<int>(file.entries.stop));
     table.add_checked(file.checked);
+    table.add_entry_shifts(file.entry_shift);
   }
 }
 
@@ -45,7 +46,8 @@ absl::StatusOr<std::vector<ShardFile>> FromTable(const proto::FileTable& table, 
   const int count = table.ranks_size();
   const bool lacks_columns =
       is_version_2 && (table.origins_size() != count || table.entry_starts_size() != count ||
-                       table.entry_stops_size() != count || table.checked_size() != count);
+                       table.entry_stops_size() != count || table.checked_size() != count ||
+                       table.entry_shifts_size() != count);
   if (table.first_entries_size() != count || table.sizes_size() != count ||
       table.data_sizes_size() != count || table.footer_checksums_size() != count || lacks_columns) {
     return absl::DataLossError("the columns of the file table differ in length");
@@ -59,6 +61,7 @@ absl::StatusOr<std::vector<ShardFile>> FromTable(const proto::FileTable& table, 
       file.entries = {table.entry_starts(i), table.entry_stops(i)};
       file.origin = table.origins(i);
       file.checked = table.checked(i);
+      file.entry_shift = table.entry_shifts(i);
     } else {
       const bool is_last = i + 1 == count || table.ranks(i + 1) != file.rank;
       file.entries = {file.first_entry,

@@ -36,6 +36,8 @@ struct ShardFile {
   uint64_t origin = 0;
   // The offset in the data from which the next save that shares the file goes on checking it.
   int64_t checked = 0;
+  // What to add to the entry numbers in the footer, if keys before them have come or gone since.
+  int entry_shift = 0;
 
   // Returns whether the two rows, of any checkpoints, stand for one file that they share.
   bool IsSharedWith(const ShardFile& other) const {

@@ -1,6 +1,7 @@
 #include "shardkeep/storage/run/lineage.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 #include <ranges>
 
@@ -77,6 +78,7 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
   unrelated_step_ = -1;
   damaged_.clear();
   for (const CheckpointInfo& info : own.native()) {
+    if (info.local) continue;
     if (info.condition == Condition::kDamaged && (!is_native || info.name != parent->name))
       damaged_.push_back(info.name);
     const Ancestry::Kinship kinship = KinshipOf(next_, info.ancestry.job);
@@ -100,7 +102,8 @@ void Lineage::BeginResume() { held_since_ = HeldSoFar(); }
 
 absl::Status Lineage::Admit(int64_t step) {
   if (has_place_) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(const RunSurvey own, RunSurvey::Of(run_, RunSurvey::Role::kOwn));
+  SK_ASSIGN_OR_RETURN(RunSurvey own, RunSurvey::Of(run_, RunSurvey::Role::kOwn));
+  own.AddLocal(local_);
   const std::optional<int64_t> reached = own.ReachedStep();
   if (!start_over_ && step < reached) {
     held_since_ = HeldSoFar();
@@ -136,6 +139,7 @@ absl::Status Lineage::ClearRemains() {
     // A save that committed just in time is left alone, and must not be taken for a stray.
     const absl::StatusOr<CheckpointInfo> left = run_.Examine(names[i]);
     if (left.ok() ? left->sequence > 0 : !absl::IsNotFound(left.status())) continue;
+    const std::scoped_lock lock(mutex_);
     cleared.push_back(SaveOfEntry(names[i]));
     if (keeps) tombstones_.push_back(names[i]);
     if (cleared.size() > kRemembered) cleared.erase(cleared.begin());
@@ -177,6 +181,7 @@ Donors Lineage::DonorsFor(const Label& label, const Retention& retention) {
 }
 
 RunRecord Lineage::NextRecord(const Label& label) {
+  const std::scoped_lock lock(mutex_);
   RunRecord record = next_;
   record.label = label;
   record.time = std::time(nullptr);
@@ -185,11 +190,34 @@ RunRecord Lineage::NextRecord(const Label& label) {
   return record;
 }
 
+RunRecord Lineage::ForPromotion(RunRecord record) {
+  const std::scoped_lock lock(mutex_);
+  record.ancestry.cleared = next_.ancestry.cleared;
+  if (record.ancestry.job == next_.ancestry.job) record.parent = next_.parent;
+  return record;
+}
+
+void Lineage::CommittedLocally(const RunRecord& record) {
+  has_place_ = true;
+  NoteHeld(record);
+}
+
+bool Lineage::IsAmongBest(const Label& label, const Retention& retention) {
+  const auto own = label.metrics.find(retention.metric);
+  if (!retention.keep_best || own == label.metrics.end() || std::isnan(own->second)) return false;
+  const std::scoped_lock lock(mutex_);
+  return *retention.keep_best > std::ranges::count_if(history_, [&](const CheckpointInfo& info) {
+    const auto other = info.label.metrics.find(retention.metric);
+    return info.condition == Condition::kCommitted && other != info.label.metrics.end() &&
+           (retention.higher_is_better ? other->second > own->second : other->second < own->second);
+  });
+}
+
 void Lineage::Committed(CheckpointInfo info) {
   has_place_ = true;
-  next_.parent = info.name;
   NoteHeld(info);
   const std::scoped_lock lock(mutex_);
+  next_.parent = info.name;
   last_ = static_cast<const RunRecord&>(info);
   history_.push_back(WithoutKin(std::move(info)));
 }

@@ -5,6 +5,7 @@
 // their pruning work from memory, so their cost does not grow with the folder.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <string>
@@ -16,7 +17,8 @@
 
 namespace shardkeep {
 
-// Only one resume or save may use a Lineage at a time. Prune may run beside a save.
+// Only one resume, or one save into the run folder, may use a Lineage at a time. Prune and a save
+// into the local tier may run beside that save.
 class Lineage {
  public:
   // `run` must outlive the Lineage. `start_over` lets the job begin afresh beside earlier
@@ -32,6 +34,9 @@ class Lineage {
   // Records that a resume begins. Checkpoints that this process loaded or saved earlier no longer
   // count as the job's parent, even if the resume finds nothing.
   void BeginResume();
+
+  // Sets the checkpoints of the local tier that Admit takes into account.
+  void SetLocal(std::vector<CheckpointInfo> local) { local_ = std::move(local); }
 
   // Checks that the job may save `step`. Returns AlreadyExists for a first save below the step that
   // the run has reached, unless the job has resumed or `start_over` is set: the save would hide the
@@ -52,8 +57,13 @@ class Lineage {
   // Returns the run record for the checkpoint that is about to commit, and uses up its sequence
   // number.
   RunRecord NextRecord(const Label& label);
-  // Records that the job has committed the checkpoint `info`.
+  // Returns the record of a local checkpoint as its copy in the run folder is to have it.
+  RunRecord ForPromotion(RunRecord record);
+  // Records that the job has committed the checkpoint `info` in the run folder.
   void Committed(CheckpointInfo info);
+  void CommittedLocally(const RunRecord& record);
+  // Returns whether `keep_best` would keep a checkpoint of `label`, beside those in the run folder.
+  bool IsAmongBest(const Label& label, const Retention& retention);
   // Records that the save in the folder `name` has failed, so that ClearRemains clears it. If the
   // save turns out to have committed after all, records that too.
   void Failed(const std::string& name);
@@ -79,7 +89,8 @@ class Lineage {
   // The `since` for LastHeld: checkpoints that were noted earlier cannot be the job's parent.
   int64_t held_since_ = 0;
   // Whether the job has resumed from a run, or committed.
-  bool has_place_ = false;
+  std::atomic<bool> has_place_ = false;
+  std::vector<CheckpointInfo> local_;
   // Whether ClearRemains has listed the unfinished saves of other jobs.
   bool has_cleared_ = false;
   // The highest step for which HasUnrelatedFrom is true, or -1.
@@ -95,7 +106,8 @@ class Lineage {
   // The checkpoints whose removal has begun and failed. Only Prune uses the list.
   std::vector<CheckpointInfo> half_removed_;
 
-  // Guards last_ and history_, which Prune shares with a save.
+  // Guards last_ and history_, which Prune shares with a save, and next_, which two saves may
+  // share.
   std::mutex mutex_;
   // The record of the job's last committed checkpoint.
   RunRecord last_;

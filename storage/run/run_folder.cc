@@ -448,20 +448,4 @@ absl::StatusOr<std::optional<Location>> RunBehindLatest(const Location& location
   return latest.Parent();
 }
 
-absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Retention& retention,
-                                                  const PruneOptions& options) {
-  RunFolder run(root);
-  if (!retention.metric.empty()) {
-    SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, run.List());
-    const auto has_metric = [&](const CheckpointInfo& info) {
-      return info.label.metrics.contains(retention.metric);
-    };
-    // Without this check, a mistyped metric would cost the best checkpoints.
-    if (std::ranges::none_of(all, has_metric)) {
-      return absl::InvalidArgumentError("no checkpoint has the metric " + Quoted(retention.metric));
-    }
-  }
-  return run.Prune(retention, options);
-}
-
 }  // namespace shardkeep

@@ -27,6 +27,7 @@ absl::StatusOr<RunSurvey> RunSurvey::Of(RunFolder& run, Role role) {
   const bool is_folder = listed.ok();
   if (is_folder) {
     survey.native_ = *std::move(listed);
+    if (std::erase(survey.other_names_, kTierMarkName) > 0) survey.ReadMark();
     SK_ASSIGN_OR_RETURN(survey.foreign_, FindForeignRun(root, survey.other_names_));
   } else if (const auto info = root.store().Stat(root.path()); !info.ok() || info->is_folder) {
     return listed.status();
@@ -37,6 +38,48 @@ absl::StatusOr<RunSurvey> RunSurvey::Of(RunFolder& run, Role role) {
     survey.foreign_.checkpoints.push_back(ExamineForeign(root, kRunItself));
   }
   return survey;
+}
+
+void RunSurvey::ReadMark() {
+  absl::StatusOr<TierMark> mark = ReadTierMark(root_);
+  tier_fault_ = IgnoreAbsence(mark.status());
+  if (!mark.ok()) return;
+  const Ancestry& marked = mark->record.ancestry;
+  const auto is_known = [&](const CheckpointInfo& info) {
+    const uint64_t job = info.ancestry.job;
+    return info.sequence == 0 || job == marked.job || marked.kin.contains(job);
+  };
+  if (std::ranges::all_of(native_, is_known)) tier_ = *std::move(mark);
+}
+
+bool RunSurvey::Admits(const RunRecord& local) const {
+  return tier_ &&
+         (local.ancestry.job == tier_->record.ancestry.job || Continues(tier_->record, local));
+}
+
+const CheckpointInfo* RunSurvey::TwinOf(const RunRecord& local) const {
+  const CheckpointInfo* twin = nullptr;
+  for (const CheckpointInfo& info : native_) {
+    if (info.local || info.sequence != local.sequence || info.ancestry.job != local.ancestry.job)
+      continue;
+    if (twin == nullptr || info.condition == Condition::kCommitted) twin = &info;
+  }
+  return twin;
+}
+
+bool RunSurvey::HasCaughtUpWith(const CheckpointInfo& local) const {
+  return std::ranges::any_of(native_, [&](const CheckpointInfo& info) {
+    return !info.local && info.condition == Condition::kCommitted && Continues(info, local) &&
+           (!local.pinned || info.sequence == local.sequence);
+  });
+}
+
+void RunSurvey::AddLocal(const std::vector<CheckpointInfo>& local) {
+  if (local.empty()) return;
+  for (const CheckpointInfo& info : local) {
+    if (Admits(info) && TwinOf(info) == nullptr) native_.push_back(info);
+  }
+  SortByAge(native_);
 }
 
 ForeignRun RunSurvey::RivalsOf(const CheckpointInfo& native) const {
@@ -164,23 +207,6 @@ absl::Status RunSurvey::RefuseLookalikes() const {
       Quoted(root_.path()),
       " has no run to resume, though it holds what looks like checkpoints: ", ListSome(found),
       ". Give one as `initial`, choose another folder, or set `start_over` to begin beside them"));
-}
-
-absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root) {
-  absl::Status ignored;
-  return ListCheckpoints(root, ignored);
-}
-
-absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root,
-                                                            absl::Status& doubt) {
-  RunFolder run(root);
-  SK_ASSIGN_OR_RETURN(const RunSurvey survey, RunSurvey::Of(run, RunSurvey::Role::kOwn));
-  doubt = survey.Newest().status();
-  std::vector<CheckpointInfo> all = survey.All();
-  if (all.empty()) SK_RETURN_IF_ERROR(root.store().List(root.path()).status());
-  // A folder that is one checkpoint is no run.
-  if (all.size() == 1 && all[0].name == kRunItself) all.clear();
-  return all;
 }
 
 }  // namespace shardkeep

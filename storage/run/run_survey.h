@@ -11,6 +11,7 @@
 
 #include "shardkeep/storage/run/foreign_run.h"
 #include "shardkeep/storage/run/run_folder.h"
+#include "shardkeep/storage/run/tier_folder.h"
 
 namespace shardkeep {
 
@@ -32,6 +33,21 @@ class RunSurvey {
   // Returns all checkpoints, the foreign before the native, except that the newest is moved to the
   // end.
   std::vector<CheckpointInfo> All() const;
+
+  // Returns the run's TierMark, unless it has none, or another job has saved in the run folder
+  // since.
+  const std::optional<TierMark>& tier() const { return tier_; }
+  // Returns the error of reading the mark, if that has failed.
+  const absl::Status& tier_fault() const { return tier_fault_; }
+  // Returns whether a checkpoint of the local tier is part of the run's history.
+  bool Admits(const RunRecord& local) const;
+  // Returns the copy that the run folder has of a local checkpoint, or null. Prefers a sound one.
+  const CheckpointInfo* TwinOf(const RunRecord& local) const;
+  // Returns whether the run folder has a sound twin of a local checkpoint or, unless that is
+  // pinned, a sound checkpoint that continues it.
+  bool HasCaughtUpWith(const CheckpointInfo& local) const;
+  // Adds to native() those checkpoints of the local tier that are admitted and have no twin.
+  void AddLocal(const std::vector<CheckpointInfo>& local);
 
   // Returns the newest checkpoint, or nullopt if none counts. With `step`, only checkpoints of that
   // step count. `passed_over` names native checkpoints that do not count; nor does a checkpoint of
@@ -60,6 +76,7 @@ class RunSurvey {
  private:
   explicit RunSurvey(Location root) : root_(std::move(root)) {}
 
+  void ReadMark();
   // Returns the foreign checkpoints that have gone further than `native`, and that it did not know
   // of.
   ForeignRun RivalsOf(const CheckpointInfo& native) const;
@@ -70,11 +87,8 @@ class RunSurvey {
   std::vector<CheckpointInfo> native_;
   std::vector<std::string> other_names_;
   ForeignRun foreign_;
+  std::optional<TierMark> tier_;
+  absl::Status tier_fault_;
 };
-
-// Like ListCheckpoints of storage/run.h, and also sets `doubt` to the error that choosing the
-// newest checkpoint would give, or to OK.
-absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const Location& root,
-                                                            absl::Status& doubt);
 
 }  // namespace shardkeep

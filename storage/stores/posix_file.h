@@ -1,5 +1,5 @@
 // The open files of the POSIX store, and wrappers for its system calls. posix_store.cc is the
-// caller, and storage/foreign/decompression_cache.cc borrows Failure.
+// caller, and mapped_file.cc and storage/foreign/decompression_cache.cc borrow the wrappers.
 #pragma once
 
 #include <algorithm>

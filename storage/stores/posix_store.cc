@@ -147,6 +147,30 @@ class PosixStore final : public Store {
     ::chmod(heir.c_str(), mode);
   }
 
+  absl::Status MakePrivateFolder(const std::string& folder) override {
+    const int error = Call("mkdir", folder, [&] { return ::mkdir(folder.c_str(), S_IRWXU); });
+    return error == 0 || error == EEXIST ? absl::OkStatus() : Failure(error, "make", folder);
+  }
+
+  absl::Status MakePrivate(const std::string& path) override {
+    struct stat info{};
+    if (::lstat(path.c_str(), &info) != 0) return Failure(errno, "find", path);
+    if (S_ISLNK(info.st_mode) || info.st_uid != ::geteuid()) {
+      return absl::PermissionDeniedError(Quoted(path) + " is a link, or belongs to another user");
+    }
+    if ((info.st_mode & (S_IRWXG | S_IRWXO)) == 0) return absl::OkStatus();
+    const int error =
+        Call("chmod", path, [&] { return ::chmod(path.c_str(), info.st_mode & S_IRWXU); });
+    return error == 0 ? absl::OkStatus() : Failure(error, "protect", path);
+  }
+
+  bool CanMap(const std::string& folder) const override {
+    struct statfs system{};
+    // A MappedFile would bypass the hook.
+    return !options_->intercept && ::statfs(folder.c_str(), &system) == 0 &&
+           system.f_type == TMPFS_MAGIC;
+  }
+
   absl::Status Touch(const std::string& path) override {
     const absl::Status created = Create(path, 0).status();
     return absl::IsAlreadyExists(created) ? absl::OkStatus() : created;

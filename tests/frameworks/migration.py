@@ -7,6 +7,7 @@ returns the loss of each step that it took.
 
 import contextlib
 import os
+import shutil
 import signal
 import threading
 import time
@@ -133,3 +134,32 @@ def assert_moves_and_survives(jobs, folder, train, stock_keeps_moments=True, **o
     assert_takes(11, 12, run(3, with_stock_saves, False, 12))
     last = STEPS if stock_keeps_moments else 13
     assert_takes(13, last, run(2, call, True, last))
+
+
+def with_tier(train, root, until, options, nodes, dies):
+    """Trains with a local tier on `nodes`. A job that `dies` does so once `until` is saved."""
+    save = sk.Checkpointer.save
+
+    def save_and_die(run, state, step):
+        save(run, state, step).result()
+        if dies and step == until:
+            dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with (
+        mock.patch.dict(os.environ, SHARDKEEP_LOCAL=str(root.with_name(f"node-{nodes[rank()]}"))),
+        mock.patch.object(sk.Checkpointer, "save", save_and_die),
+    ):
+        return call(train, root, False, STEPS if dies else until, options)
+
+
+def assert_outlives_a_node(jobs, folder, train, **options):
+    """The framework saves at step 4, the job dies after step 7, and a node is lost."""
+    wanted = jobs(2).run(call, train, folder / "uninterrupted", True, STEPS, options)[0]
+    with pytest.raises((EOFError, AssertionError, ConnectionError)) as ending:
+        jobs(2).run(with_tier, train, folder / "run", 7, options, [0, 1], True)
+    assert list(folder.glob("node-0/*/step-000000007-*/index.pb")), ending.value
+    shutil.rmtree(folder / "node-0")
+    losses = jobs(3).run(with_tier, train, folder / "run", STEPS, options, [2, 0, 1], False)[0]
+    assert losses == pytest.approx({n: wanted[n] for n in range(8, STEPS + 1)}, rel=1e-4)
+    assert not [*folder.glob("node-*/*"), *folder.glob("run/**/.shardkeep-local")]

@@ -7,7 +7,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checks import assert_same, mlp
-from migration import DEVICE, STEPS, assert_moves_and_survives, loss_of, mean_over_ranks, share_of
+from migration import (
+    DEVICE,
+    STEPS,
+    assert_moves_and_survives,
+    assert_outlives_a_node,
+    loss_of,
+    mean_over_ranks,
+    share_of,
+)
 from ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -67,6 +75,10 @@ def train(root, stock, until, model=None, finish=False, **settings):
 @pytest.mark.quick
 def test_a_run_moves_and_survives(jobs, tmp_path):
     assert_moves_and_survives(jobs, tmp_path, train)
+
+
+def test_the_local_tier_saves_the_steps_between_checkpoints(jobs, tmp_path):
+    assert_outlives_a_node(jobs, tmp_path, train, interval=4, finish=True)
 
 
 @pytest.mark.parametrize("mode", ["disabled", "async", "async_with_pinned_mem"])

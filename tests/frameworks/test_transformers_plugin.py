@@ -16,6 +16,7 @@ from migration import (
     DEVICE,
     STEPS,
     assert_moves_and_survives,
+    assert_outlives_a_node,
     during_save,
     rank,
     world_size,
@@ -33,6 +34,11 @@ class StopAt(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop |= state.global_step == self.step
+
+
+class NoteStart(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, **_):
+        self.step = state.global_step
 
 
 def make(root, kind=Trainer, until=STEPS, dropout=0.0, callbacks=(), **arguments):
@@ -86,9 +92,10 @@ def train(root, stock, until, fsdp_version=None, **arguments):
         plugin = trainer.accelerator.state.fsdp_plugin
         plugin.state_dict_config = plugin.optim_state_dict_config = None
         plugin.set_state_dict_type("SHARDED_STATE_DICT")
+    trainer.add_callback(start := NoteStart())
     with finding_cpu_0() if stock else contextlib.nullcontext():
         trainer.train(resume_from_checkpoint=last)
-    first = int(last.rpartition("-")[2]) if last else 0
+    first = start.step
     logged = trainer.state.log_history
     return {
         line["step"]: line["loss"] for line in logged if "loss" in line and line["step"] > first
@@ -102,6 +109,11 @@ def names(root):
 @pytest.mark.quick
 def test_a_run_under_ddp_moves_and_survives(jobs, tmp_path):
     assert_moves_and_survives(jobs, tmp_path, train)
+
+
+@pytest.mark.parametrize("version", [None, 2])
+def test_the_local_tier_saves_the_steps_between_checkpoints(jobs, tmp_path, version):
+    assert_outlives_a_node(jobs, tmp_path, train, save_steps=4, fsdp_version=version)
 
 
 @pytest.mark.parametrize("version", [1, 2])

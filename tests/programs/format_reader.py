@@ -271,12 +271,14 @@ class Checkpoint:
         save_id, table = index.fixed(3), index.message(5)
         self.names, self.files = [], {}
         origins = table.fixeds(6) if index.number(1) == 2 else [0] * len(table.numbers(1))
-        for origin, rank, first, *row in zip(
-            origins, *map(table.numbers, range(1, 5)), table.fixeds(5), strict=True
+        shifts = [n >> 1 ^ -(n & 1) for n in table.numbers(10)] or [0] * len(origins)
+        for origin, shift, rank, first, *row in zip(
+            origins, shifts, *map(table.numbers, range(1, 5)), table.fixeds(5), strict=True
         ):
             self.names.append(f"{save_id:016x}-{rank:05}-{first}.shard")
             path = Path(folder) / self.names[-1]
-            self.files[rank, first] = read_shard(path, origin or save_id, rank, *row)
+            records = read_shard(path, origin or save_id, rank, *row).items()
+            self.files[rank, first] = {(e + shift, *rest): data for (e, *rest), data in records}
 
     def record(self, rank, number, part=0, box=()):
         key = number, part, box

@@ -154,4 +154,6 @@ def test_the_trace_has_every_ranks_phases_and_survives_a_torn_end(path, tmp_path
 
 
 def test_the_demo():
-    assert "resumed at step 80" in run(REPOSITORY / "examples/demo.sh").stdout
+    shown = run(REPOSITORY / "examples/demo.sh").stdout
+    assert "resumed at step 80" in shown
+    assert "resumed at step 233 from the local tier" in shown

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import time
 
 import pytest
 import torch
@@ -145,3 +147,73 @@ def test_no_link_is_followed_out_of_the_source(run, tmp_path, path):
 def test_a_run_that_lost_its_links_to_cp_gets_them_back(run, tmp_path, path):
     sk.copy(shutil.copytree(run, tmp_path / "flat"), path)
     assert tree(path) == tree(run)
+
+
+def trainers_file(step):
+    return {"model": {"w": torch.full((300,), float(step))}, "global_step": step}
+
+
+def test_a_run_is_not_mixed_into_another(run, path):
+    with sk.Checkpointer(path) as other:
+        other.save(state_at(1), 1)
+    before = tree(path)
+    with pytest.raises(sk.ExistsError, match="another run"):
+        sk.copy(run, path)
+    assert tree(path) == before
+
+
+def test_a_file_is_not_parted_from_its_siblings(tmp_path, path):
+    torch.save(trainers_file(5), tmp_path / "iter_5.pt")
+    torch.save({"state": {}, "param_groups": []}, tmp_path / "iter_5_optim.pt")
+    with pytest.raises(sk.ArgumentError, match="one of 2 files"):
+        sk.copy(tmp_path / "iter_5.pt", path)
+    torch.save(trainers_file(5), tmp_path / "alone.pt")
+    with pytest.raises(sk.ArgumentError, match="is a folder"):
+        sk.copy(tmp_path / "alone.pt", f"{path}/")
+    assert not path.exists()
+
+
+def test_another_tools_folder_appears_whole_or_not_at_all(tmp_path, path):
+    source = tmp_path / "source"
+    for step, teacher in (10, 1), (20, 500_000):
+        (source / f"step_{step}").mkdir(parents=True)
+        torch.save(trainers_file(step), source / f"step_{step}/model.pt")
+        torch.save({"state": {}, "param_groups": []}, source / f"step_{step}/optimizer.pt")
+        torch.save({"t": torch.zeros(teacher)}, source / f"step_{step}/teacher.pt")
+    limited = ["bash", "-c", 'trap "" XFSZ; ulimit -f 500; exec shardkeep copy "$0" "$1"']
+    assert subprocess.run([*limited, source, path], capture_output=True).returncode == 2
+    assert [info.name for info in sk.list_checkpoints(path)] == ["step_10"]
+    assert sk.copy(source, path).checkpoints == 2
+    assert tree(path) == tree(source)
+
+
+@pytest.mark.parametrize("moving", ["latest_checkpoint.txt", "last.ckpt"])
+def test_a_second_copy_follows_what_the_trainer_has_rewritten(tmp_path, path, moving):
+    source = tmp_path / "source"
+    source.mkdir()
+    # The last turn is a rollback, which only a pointer can make.
+    for step in (100, 200, 100) if moving.endswith(".txt") else (100, 200):
+        if not (source / f"iter_{step}.pt").exists():
+            torch.save(trainers_file(step), source / f"iter_{step}.pt")
+        time.sleep(0.02)
+        if moving.endswith(".txt"):
+            (source / moving).write_text(f"iter_{step}.pt")
+        else:
+            torch.save(trainers_file(step), source / moving)
+        sk.copy(source, path)
+        assert tree(path) == tree(source)
+        assert sk.read(path)["global_step"] == step
+
+
+def test_what_cannot_be_copied_is_named(tmp_path, path):
+    source = tmp_path / "source"
+    source.mkdir()
+    for step in 10, 20:
+        torch.save(trainers_file(step), source / f"iter_{step}.pt")
+    os.truncate(source / "iter_20.pt", 500)
+    os.mkfifo(source / "pipe")
+    os.symlink("nowhere", source / "link")
+    with pytest.warns(sk.CheckpointWarning, match="is left out|'iter_20.pt' is copied as it is"):
+        report = sk.copy(source, path)
+    assert (report.checkpoints, len(report.warnings)) == (2, 3)
+    assert sorted(os.listdir(path)) == ["iter_10.pt", "iter_20.pt"]

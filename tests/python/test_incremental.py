@@ -95,6 +95,39 @@ def test_a_restarted_job_goes_on_sharing(path, is_sharded):
         assert_same(sk.read(path, ["model"]), whole)
 
 
+@pytest.mark.parametrize("keys_of", [range, lambda step: range(step % 3 // 2)])
+def test_keys_may_come_and_go_before_the_model(path, keys_of):
+    base = torch.randn(500_000)
+    with sk.Checkpointer(path, keep_last=2) as run:
+        for step in range(1, 10):
+            state = {"log": {f"k{i}": step for i in keys_of(step)}, "a": base, "b": base[:9] + 1}
+            report = run.save(state, step).result()
+            assert step < 6 or report.bytes_reused > base.nbytes
+            assert_same(sk.read(path), state)
+            assert Checkpoint(report.path).state()["a"].data == base.numpy().tobytes()
+    assert sk.verify(path, all=True).damage == []
+
+
+def test_jobs_that_save_only_once_learn_from_the_run(path):
+    state = {"teacher": torch.randn(500_000), "student": torch.randn(250_000)}
+    reused = []
+    for step in range(1, 7):
+        with sk.Checkpointer(path) as run:
+            run.resume(state)
+            state["student"] += 1
+            reused.append(run.save(state, step).result().bytes_reused > 2_000_000)
+    assert reused == [False] * 3 + [True] * 3
+
+
+def test_nothing_lingers_of_a_ranks_own_keys(path):
+    base, secret = torch.randn(500_000), torch.randn(20_000)
+    with sk.Checkpointer(path, keep_last=1) as run:
+        for step in range(1, 6):
+            own = {"secret": secret} if step < 5 else {"others": secret + 1}
+            run.save({"base": base, "own": sk.PerRank(own)}, step).result()
+    assert all(secret.numpy().tobytes() not in file.read_bytes() for file in path.glob("step*/*"))
+
+
 def frozen_tensors(step):
     """`base` never changes, `late` stops at step 2, and `small` begins at step 6."""
     return {
@@ -110,11 +143,12 @@ def save_frozen_sample(path):
         for step in range(1, 7):
             tensors = frozen_tensors(step)
             state = {k: distribute_tensor(v, mesh(2), [Shard(0)]) for k, v in tensors.items()}
+            state = {"passing": 1} | state if step in (4, 5) else state
             run.save(state | {"own": sk.PerRank(10 * step + dist.get_rank())}, step).result()
 
 
 def test_the_frozen_sample_of_format_2_reads_whole():
-    """It has files of three saves, and an outdated record. Those files never change."""
+    """It has files of three saves, an outdated record and shifted entries. It never changes."""
     (info,) = sk.list_checkpoints(FROZEN)
     assert (FROZEN / info.name / "index.pb").read_bytes().startswith(b"\x08\x02")
     assert info.bytes_reused > 440_000

@@ -129,7 +129,7 @@ def test_keys_and_depth(layers):
     assert rows("--depth", 1) == [
         "├─ model 102 tensors 2.6 KiB",
         "├─ optim 1 value",
-        "└─ step 3",
+        "├─ step 3",
         "└─ step 1 value",
     ]
     assert rows("--depth", 2, "--keys", "model", "--stats")[:2] == [
@@ -212,3 +212,9 @@ def test_a_tied_name_that_one_side_leaves_out_is_no_difference(tmp_path):
         assert report.differences == []
         assert report.ties[0].detail == f"only in the first, where it is tied to {name}"
         assert len(sk.diff(tmp_path / "a", tmp_path / name).differences) == 1
+
+
+def test_a_depth_sizes_what_the_ranks_have_of_their_own(path):
+    sk.save({"opt": sk.PerRank({"m": torch.ones(500_000)}), "w": torch.ones(3)}, path)
+    assert [info.bytes for info in sk.inspect(path, depth=1)] == [2_000_000, 12]
+    assert "1.9 MiB  per rank" in shardkeep("inspect", path, "--depth", 1).stdout

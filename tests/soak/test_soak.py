@@ -18,11 +18,16 @@ from format_reader import read
 from helpers import BIN, JOB, MPIRUN, children_of, counting, run, shardkeep
 from ranks import ENVIRONMENT, launcher
 
-HISTORIES = 100_000
+HISTORIES = {
+    "random histories*": 100_000,
+    "a careless operator*": 100_000,
+    "checkpoints that share*": 5000,
+    "the local tier*": 5000,
+}
 KILLS = {"mpirun": 160, "torchrun": 40}
 
 
-@pytest.mark.parametrize("test", ["random histories*", "a careless operator*"])
+@pytest.mark.parametrize("test", HISTORIES)
 def test_histories_agree_with_the_model(test):
     def play(first):
         seeds = f"SHARDKEEP_TEST_SEEDS={first} {first + 1000}"
@@ -31,7 +36,9 @@ def test_histories_agree_with_the_model(test):
         return run(*program, test, timeout=3600).stdout
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        assert all("All tests passed" in out for out in pool.map(play, range(0, HISTORIES, 1000)))
+        assert all(
+            "All tests passed" in out for out in pool.map(play, range(0, HISTORIES[test], 1000))
+        )
 
 
 def start(kind, ranks, root):

@@ -27,7 +27,8 @@ void CheckError(const absl::Status& status, Code code, std::initializer_list<std
   }
 }
 
-TempFolder::TempFolder() : path_(fs::temp_directory_path() / ("shardkeep-" + IdText(RandomId()))) {
+TempFolder::TempFolder(const fs::path& parent)
+    : path_(parent / ("shardkeep-" + IdText(RandomId()))) {
   fs::create_directory(path_);
 }
 

@@ -31,7 +31,8 @@ void CheckError(const absl::Status& status, Code code,
 // A unique, empty folder that is removed, with all that is in it, when the object is destroyed.
 class TempFolder {
  public:
-  TempFolder();
+  explicit TempFolder(const std::filesystem::path& parent);
+  TempFolder() : TempFolder(std::filesystem::temp_directory_path()) {}
   TempFolder(const TempFolder&) = delete;
   TempFolder& operator=(const TempFolder&) = delete;
   ~TempFolder();

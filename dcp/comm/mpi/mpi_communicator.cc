@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/comm/mpi/mpi_transport.h"
+#include "shardkeep/dcp/comm/session.h"
 
 namespace shardkeep {
 namespace {
@@ -22,6 +23,8 @@ constexpr microseconds kShortestNap(20);
 constexpr microseconds kLongestNap(1000);
 
 constexpr int kMessageTag = 0;
+constexpr int kTensorTag = 1;
+constexpr int kMirrorTag = 2;
 // The tag of messages on the caller's own communicator, which is used after Insist. No greater tag
 // is sure to exist in every MPI.
 constexpr int kDetourTag = 32767;
@@ -81,6 +84,28 @@ class MpiRanks final : public Communicator {
   }
 
   Transport* transport() override { return &transport_; }
+
+  absl::StatusOr<Transport*> background_transport() override {
+    if (background_) return &*background_;
+    int level = 0;
+    SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Query_thread)(&level)));
+    if (level < MPI_THREAD_MULTIPLE) {
+      return absl::InvalidArgumentError(
+          "mirrors in the background need MPI_Init_thread with MPI_THREAD_MULTIPLE. Ask for that, "
+          "or turn off `background` or `mirrors`");
+    }
+    // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
+    const auto before_end = [](MPI_Comm /*self*/, int /*key*/, void* session, void* /*extra*/) {
+      if (const auto& await = static_cast<Session*>(session)->await_saves) await();
+      return int{MPI_SUCCESS};
+    };
+    int key = MPI_KEYVAL_INVALID;
+    SK_RETURN_IF_ERROR(CheckMpi(
+        SK_MPI(MPI_Comm_create_keyval)(SK_MPI(MPI_COMM_NULL_COPY_FN), before_end, &key, nullptr)));
+    SK_RETURN_IF_ERROR(CheckMpi(SK_MPI(MPI_Comm_set_attr)(MPI_COMM_SELF, key, &session())));
+    background_.emplace(kMirrorTag).Attach(connected_ ? comm_ : MPI_COMM_NULL);
+    return &*background_;
+  }
 
  private:
   struct Outgoing {
@@ -154,7 +179,8 @@ class MpiRanks final : public Communicator {
   // Whether messages travel on `parent_` instead of `comm_` (see Connect).
   bool detour_ = false;
   bool insisted_ = false;
-  MpiTransport transport_;
+  MpiTransport transport_{kTensorTag};
+  std::optional<MpiTransport> background_;
   // The messages that MPI has not been given yet, and those that it is sending or receiving.
   std::list<Outgoing> waiting_;
   std::list<Outgoing> sending_;

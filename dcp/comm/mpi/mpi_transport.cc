@@ -8,17 +8,14 @@
 namespace shardkeep {
 namespace {
 
-// The tag of tensors' bytes. The communicator's own messages have the tag 0.
-constexpr int kTag = 1;
-
-int Post(const Transfer& transfer, MPI_Comm comm, MPI_Request* request) {
+int Post(const Transfer& transfer, int tag, MPI_Comm comm, MPI_Request* request) {
   const auto& [kind, peer, bytes] = transfer;
   const int size = static_cast<int>(bytes.size());
   if (kind == Transfer::Kind::kReceive) {
-    return SK_MPI(MPI_Irecv)(bytes.data(), size, MPI_BYTE, peer, kTag, comm, request);
+    return SK_MPI(MPI_Irecv)(bytes.data(), size, MPI_BYTE, peer, tag, comm, request);
   }
   if (kind == Transfer::Kind::kSend) {
-    return SK_MPI(MPI_Isend)(bytes.data(), size, MPI_BYTE, peer, kTag, comm, request);
+    return SK_MPI(MPI_Isend)(bytes.data(), size, MPI_BYTE, peer, tag, comm, request);
   }
   return SK_MPI(MPI_Ibcast)(bytes.data(), size, MPI_BYTE, peer, comm, request);
 }
@@ -40,7 +37,7 @@ absl::Status MpiTransport::Start(std::vector<Transfer> group) {
   Group& started = groups_.emplace_back(Group{std::move(group)});
   started.requests.assign(started.transfers.size(), MPI_REQUEST_NULL);
   for (size_t i = 0; i < started.transfers.size(); ++i) {
-    SK_RETURN_IF_ERROR(CheckMpi(Post(started.transfers[i], comm_, &started.requests[i])));
+    SK_RETURN_IF_ERROR(CheckMpi(Post(started.transfers[i], tag_, comm_, &started.requests[i])));
   }
   return absl::OkStatus();
 }

@@ -1,5 +1,5 @@
 // The Transport that moves tensors in host memory over MPI. The communicator in mpi_communicator.cc
-// owns one, and exchanges use it through Communicator::transport().
+// owns two: one for exchanges, and one for the mirrors of the local tier.
 #pragma once
 
 #include <deque>
@@ -12,6 +12,9 @@ namespace shardkeep {
 
 class MpiTransport final : public Transport {
  public:
+  // Transports on one MPI communicator need different tags, and none may have the tag 0.
+  explicit MpiTransport(int tag) : tag_(tag) {}
+
   // Sets the MPI communicator to use. Start fails before Attach is called, and after Abort.
   void Attach(MPI_Comm comm) { comm_ = comm; }
 
@@ -25,6 +28,7 @@ class MpiTransport final : public Transport {
     std::vector<MPI_Request> requests;
   };
 
+  int tag_;
   MPI_Comm comm_ = MPI_COMM_NULL;
   // The unfinished groups, oldest first.
   std::deque<Group> groups_;

@@ -30,10 +30,12 @@ constexpr std::chrono::microseconds kLinkingInterval(10'000);
 
 class SocketRanks final : public Communicator {
  public:
-  SocketRanks(int rank, int size, Linker linker, std::unique_ptr<Transport> transport)
+  SocketRanks(int rank, int size, Linker linker, std::unique_ptr<Transport> transport,
+              std::unique_ptr<Transport> background)
       : Communicator(rank, size),
         linker_(std::move(linker)),
         transport_(std::move(transport)),
+        background_(std::move(background)),
         tree_(rank, size) {
     for (const int peer : tree_.Neighbours()) lines_[peer];
     unlinked_ = lines_.size();
@@ -85,6 +87,9 @@ class SocketRanks final : public Communicator {
   }
 
   Transport* transport() override { return transport_.get(); }
+  absl::StatusOr<Transport*> background_transport() override {
+    return background_ != nullptr ? background_.get() : Communicator::background_transport();
+  }
 
  private:
   struct Outgoing {
@@ -207,6 +212,7 @@ class SocketRanks final : public Communicator {
 
   Linker linker_;
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Transport> background_;
   // The epoll instance that watches all lines.
   Socket events_;
   RankTree tree_;
@@ -224,8 +230,10 @@ class SocketRanks final : public Communicator {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Communicator>> SocketCommunicator(
-    int rank, int size, Linker linker, std::unique_ptr<Transport> transport) {
-  auto ranks = std::make_shared<SocketRanks>(rank, size, std::move(linker), std::move(transport));
+    int rank, int size, Linker linker, std::unique_ptr<Transport> transport,
+    std::unique_ptr<Transport> background) {
+  auto ranks = std::make_shared<SocketRanks>(rank, size, std::move(linker), std::move(transport),
+                                             std::move(background));
   SK_RETURN_IF_ERROR(ranks->Open());
   return ranks;
 }

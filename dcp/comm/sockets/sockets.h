@@ -26,8 +26,9 @@ using Linker = std::function<absl::StatusOr<std::vector<Link>>()>;
 
 // Returns a communicator in which each rank has a link to each of its neighbours in the RankTree,
 // and passes on what other ranks send to each other. Not collective: `linker` is called during
-// later collective calls, until all links are made. `transport` moves tensors, and may be null.
+// later collective calls, until all links are made. The two transports may be null.
 absl::StatusOr<std::shared_ptr<Communicator>> SocketCommunicator(
-    int rank, int size, Linker linker, std::unique_ptr<Transport> transport);
+    int rank, int size, Linker linker, std::unique_ptr<Transport> transport,
+    std::unique_ptr<Transport> background = nullptr);
 
 }  // namespace shardkeep

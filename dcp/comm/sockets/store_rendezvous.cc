@@ -123,7 +123,7 @@ std::string JobName(RendezvousStore& store) {
 
 absl::StatusOr<std::shared_ptr<Communicator>> RendezvousCommunicator(
     int rank, int size, std::unique_ptr<RendezvousStore> store,
-    std::unique_ptr<Transport> transport) {
+    std::unique_ptr<Transport> transport, std::unique_ptr<Transport> background) {
   if (size == 1) return Communicator::Single();
   const RankTree tree(rank, size);
   const auto sides = std::make_shared<BothSides>(
@@ -131,7 +131,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> RendezvousCommunicator(
   Linker linker = [sides] {
     return GuardedOr<std::vector<Link>>([&] { return sides->Advance(); });
   };
-  return SocketCommunicator(rank, size, std::move(linker), std::move(transport));
+  return SocketCommunicator(rank, size, std::move(linker), std::move(transport),
+                            std::move(background));
 }
 
 }  // namespace shardkeep

@@ -29,9 +29,9 @@ std::string JobName(RendezvousStore& store);
 // Returns the communicator of rank `rank` of `size`. Not collective: the first collective call
 // connects the ranks as ConnectSockets does, and the communicator does not use `store` after that.
 // The store may still hold what an earlier job left, but must not serve two communicators at once.
-// `transport` moves the tensors.
+// `transport` moves the tensors, and `background` is the communicator's background_transport.
 absl::StatusOr<std::shared_ptr<Communicator>> RendezvousCommunicator(
     int rank, int size, std::unique_ptr<RendezvousStore> store,
-    std::unique_ptr<Transport> transport);
+    std::unique_ptr<Transport> transport, std::unique_ptr<Transport> background = nullptr);
 
 }  // namespace shardkeep

@@ -20,10 +20,11 @@ struct Mailbox {
 class ThreadCommunicator final : public Communicator {
  public:
   ThreadCommunicator(int rank, std::shared_ptr<std::vector<Mailbox>> mailboxes,
-                     std::unique_ptr<Transport> transport)
+                     std::unique_ptr<Transport> transport, std::unique_ptr<Transport> background)
       : Communicator(rank, static_cast<int>(mailboxes->size())),
         mailboxes_(std::move(mailboxes)),
-        transport_(std::move(transport)) {}
+        transport_(std::move(transport)),
+        background_(std::move(background)) {}
 
   absl::Status Send(int to, std::shared_ptr<const std::string> bytes) override {
     Mailbox& box = (*mailboxes_)[to];
@@ -51,10 +52,12 @@ class ThreadCommunicator final : public Communicator {
   }
 
   Transport* transport() override { return transport_.get(); }
+  absl::StatusOr<Transport*> background_transport() override { return background_.get(); }
 
  private:
   std::shared_ptr<std::vector<Mailbox>> mailboxes_;
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Transport> background_;
 };
 
 }  // namespace
@@ -62,11 +65,12 @@ class ThreadCommunicator final : public Communicator {
 std::vector<std::shared_ptr<Communicator>> Communicator::Threads(int size) {
   const auto mailboxes = std::make_shared<std::vector<Mailbox>>(std::max(size, 0));
   std::vector<std::unique_ptr<Transport>> transports = MakeThreadTransports(size);
+  std::vector<std::unique_ptr<Transport>> backgrounds = MakeThreadTransports(size);
   std::vector<std::shared_ptr<Communicator>> ranks;
   ranks.reserve(mailboxes->size());
   for (int rank = 0; rank < size; ++rank) {
-    ranks.push_back(
-        std::make_shared<ThreadCommunicator>(rank, mailboxes, std::move(transports[rank])));
+    ranks.push_back(std::make_shared<ThreadCommunicator>(
+        rank, mailboxes, std::move(transports[rank]), std::move(backgrounds[rank])));
   }
   return ranks;
 }

@@ -58,11 +58,13 @@ struct LeafRef {
   absl::Status RequestElements(const Box& box, Range elements, DType dtype, std::byte* out,
                                std::vector<ReadRequest>& requests) const;
 
+  // Returns the rank that wrote the leaf. Not for a tensor entry of `catalog`.
+  int writer() const { return catalog->entries[entry].copies->layouts[copy].lowest_rank(); }
+
   // Returns whether both references lead to the same stored bytes, as those of tied tensors do.
   bool IsSameData(const LeafRef& other) const;
 
  private:
-  int writer() const { return catalog->entries[entry].copies->layouts[copy].lowest_rank(); }
   absl::Status Add(ReadRequest request, std::vector<ReadRequest>& requests) const;
   absl::Status Blame(const absl::Status& damage) const;
 };

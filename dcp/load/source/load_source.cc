@@ -104,13 +104,15 @@ absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalo
   return DecodeCatalog(encoded);
 }
 
-absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers) {
+absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers,
+                                      const std::function<bool(int writer)>& is_wanted) {
   Subtrees subtrees;
   std::vector<Subtrees::iterator> slots;
   const std::vector<Entry>& entries = checkpoint.catalog().entries;
   for (int e = 0; e < std::ssize(entries); ++e) {
     if (!IsSharedAhead(entries[e])) continue;
     for (int copy = 0; copy < std::ssize(entries[e].copies->layouts); ++copy) {
+      if (is_wanted && !is_wanted(LeafRef::Of(checkpoint, e, copy).writer())) continue;
       slots.push_back(subtrees.try_emplace({e, copy}).first);
     }
   }

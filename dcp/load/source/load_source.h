@@ -3,6 +3,7 @@
 // the matcher and exports plan from it.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <utility>
@@ -71,7 +72,9 @@ class LoadSource {
 absl::StatusOr<Catalog> ShareCatalog(Operation& operation, const Catalog* catalog);
 
 // Reads all the per-rank catalogs and param-group values of a checkpoint, on the worker threads.
-// Damage is recorded in the result, and any other error is returned.
-absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers);
+// Damage is recorded in the result, and any other error is returned. `is_wanted` may narrow them
+// down, by the rank that wrote them.
+absl::StatusOr<Subtrees> ReadSubtrees(CheckpointReader& checkpoint, Workers& workers,
+                                      const std::function<bool(int writer)>& is_wanted = nullptr);
 
 }  // namespace shardkeep

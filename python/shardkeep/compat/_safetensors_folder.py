@@ -142,6 +142,7 @@ def _joined(reports: list[sk.SaveReport], folder: Path) -> sk.SaveReport:
         path=str(folder),
         bytes_written=sum(report.bytes_written for report in reports),
         bytes_reused=0,
+        local=False,
         differing=[key for report in reports for key in report.differing],
         warnings=[text for report in reports for text in report.warnings],
         timing=sk.Timing(

@@ -30,7 +30,7 @@ struct Unmap {
   size_t size = 0;
   void operator()(std::byte* data) const { ::munmap(data, size); }
 };
-using Memory = std::unique_ptr<std::byte, Unmap>;
+using Pages = std::unique_ptr<std::byte, Unmap>;
 
 class UploadFile final : public WriteFile {
  public:
@@ -79,7 +79,7 @@ class UploadFile final : public WriteFile {
 
  private:
   struct Part {
-    Memory memory;
+    Pages memory;
     int64_t filled = 0;
 
     std::span<const std::byte> bytes() const { return {memory.get(), static_cast<size_t>(filled)}; }
@@ -87,7 +87,7 @@ class UploadFile final : public WriteFile {
 
   absl::StatusOr<std::byte*> MemoryOf(int64_t number) {
     const std::scoped_lock lock(mutex_);
-    Memory& memory = parts_[number].memory;
+    Pages& memory = parts_[number].memory;
     if (memory != nullptr) return memory.get();
     ++started_;
     if (!spare_.empty()) {
@@ -100,7 +100,7 @@ class UploadFile final : public WriteFile {
     if (data == MAP_FAILED)
       return absl::ResourceExhaustedError("out of memory for " + Quoted(url_));
     if (size_ >= part_size_) ::madvise(data, part_size_, MADV_HUGEPAGE);
-    memory = Memory(static_cast<std::byte*>(data), Unmap{static_cast<size_t>(part_size_)});
+    memory = Pages(static_cast<std::byte*>(data), Unmap{static_cast<size_t>(part_size_)});
     return memory.get();
   }
 
@@ -139,7 +139,7 @@ class UploadFile final : public WriteFile {
 
   std::mutex mutex_;
   std::map<int64_t, Part> parts_;
-  std::vector<Memory> spare_;
+  std::vector<Pages> spare_;
   std::vector<std::string> tags_;
   int64_t started_ = 0;
   int64_t sent_ = 0;

@@ -211,6 +211,27 @@ TEST_CASE_METHOD(OneGpu, "an incremental save finds which of a GPU's tensors hav
     CHECK((Saved(root / "run", {key}) == gpu.Download(*state.Find({key}))));
 }
 
+TEST_CASE_METHOD(OneGpu, "a GPU's tensors are copied straight into the local tier's files") {
+  const TempFolder memory("/dev/shm");
+  State state = Map{{"w", Numbered({5 * kMiB})}, {"small", Numbered({1000}, 1)}};
+  const auto start = Count();
+  Checkpointer run = Ok(Checkpointer::Open(
+      root / "run", {.quiet = true, .local = memory / "node", .durable_every = 100}));
+  for (int64_t step = 1; step <= 4; ++step) {
+    gpu.Write(ViewOf(state["w"]).data + 9'001, std::vector(1, static_cast<std::byte>(step)));
+    CHECK(Ok(Ok(run.Save(state, step)).Result()).local);
+  }
+  // Two files of 20 MiB take turns, and one buffer has the rest.
+  CHECK(Count().pinned_bytes - start.pinned_bytes <= 44 * kMiB);
+  const auto saved = gpu.Download(state["w"]);
+  gpu.Write(ViewOf(state["w"]).data + 9'001, std::vector(1, std::byte{0x55}));
+  CHECK(Ok(run.Resume(state)).local);
+  CHECK((gpu.Download(state["w"]) == saved));
+  RequireOk(run.Close());
+  CHECK(Count().pinned_bytes == Count().unpinned_bytes);
+  CHECK((Saved(root / "run", {"w"}) == saved));
+}
+
 TEST_CASE_METHOD(OneGpu, "after a resume, the first save finds its buffers pinned") {
   State state = Map{{"w", Numbered({5 * kMiB})}};
   RequireOk(Ok(Checkpointer::Open(root / "run", {.background = false, .quiet = true}))

@@ -1,19 +1,10 @@
 // Tests that a long run leaks no memory, threads or file descriptors from one save to the next.
-#include <malloc.h>
-
 #include "shardkeep/base/status.h"
 #include "support/run.h"
+#include "support/usage.h"
 
 namespace shardkeep::testing {
 namespace {
-
-struct Usage {
-  // A sanitizer's allocator reports 0, and finds leaks by itself.
-  int64_t heap = static_cast<int64_t>(::mallinfo2().uordblks + ::mallinfo2().hblkhd);
-  int64_t threads = std::ssize(FilesIn("/proc/self/task"));
-  int64_t descriptors = std::ssize(FilesIn("/proc/self/fd"));
-  int64_t mappings = std::ranges::count(FileContents("/proc/self/maps"), '\n');
-};
 
 TEST_CASE("a thousand saves leak no memory, threads or descriptors") {
   const TempFolder folder;
