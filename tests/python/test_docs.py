@@ -49,6 +49,8 @@ RUN_BY = {
     "docs/gpus.md cpp": "programs/test_install.py",
     "docs/gpus.md sh": "programs/test_gpu.py",
     "docs/load-rules.md pycon": "this file",
+    "docs/local-tier.md python": "this file",
+    "docs/local-tier.md sh": "this file",
     "docs/object-stores.md python": "s3/test_settings.py",
     "docs/python-api.md pyi": "this file",
     "docs/python.md sh": "package",
@@ -193,27 +195,49 @@ def test_the_conversion_on_the_command_line(tmp_path):
     assert sk.read(tmp_path / "published")["weight"].dtype == torch.bfloat16
 
 
+def write_slurm_job(folder, files):
+    for name, text in ({"srun": SRUN, "scontrol": SCONTROL} | files).items():
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+
+
+def slurm_environment(folder, port_variable, **variables):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        variables[port_variable] = probe.getsockname()[1]
+    variables |= {"SLURM_JOB_ID": 7, "CUDA_VISIBLE_DEVICES": ""}
+    variables["PATH"] = f"{folder}:{os.environ['PATH']}"
+    return os.environ | ENVIRONMENT | {name: str(value) for name, value in variables.items()}
+
+
+def test_the_elastic_job_goes_on_from_the_local_tier(tmp_path):
+    page = "docs/local-tier.md"
+    (elastic, script), (program,) = (snippets(page, kind) for kind in ("sh", "python"))
+    save = "        run.save(state, step)\n"
+    die_once = """\
+        if step == 137 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            run.wait()
+            dist.barrier()
+            os.kill(os.getpid(), 9)
+"""
+    program = "import os\n" + program.replace(save, save + die_once)
+    write_slurm_job(tmp_path, {"job": script, "elastic.sh": elastic, "train.py": program})
+    env = slurm_environment(
+        tmp_path, "PORT", SLURM_NTASKS=1, NODES=1, PER_NODE=2, PET_LOCAL_ADDR="127.0.0.1"
+    )
+    printed = subprocess.check_output(["timeout", "90", "job"], cwd=tmp_path, env=env, text=True)
+    assert printed.splitlines() == [
+        "at step 0, from the local tier: False",
+        "at step 137, from the local tier: True",
+    ]
+    assert [one.step for one in sk.list_checkpoints(tmp_path / "run")][-2:] == [200, 250]
+
+
 def test_the_slurm_job_saves_on_its_signal_and_resumes(tmp_path):
     (script,), (program,) = (snippets("docs/slurm.md", kind) for kind in ("sh", "python"))
-    for name, text in {
-        "srun": SRUN,
-        "scontrol": SCONTROL,
-        "job": script,
-        "train.py": program,
-    }.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
+    write_slurm_job(tmp_path, {"job": script, "train.py": program})
     saved = 0
     for tasks in 2, 1:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            slurm = {
-                "MASTER_PORT": probe.getsockname()[1],
-                "SLURM_NTASKS": tasks,
-                "SLURM_JOB_ID": 7,
-                "CUDA_VISIBLE_DEVICES": "",
-            }
-        slurm["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
-        env = os.environ | ENVIRONMENT | {name: str(value) for name, value in slurm.items()}
+        env = slurm_environment(tmp_path, "MASTER_PORT", SLURM_NTASKS=tasks)
         with subprocess.Popen(
             "job", cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True
         ) as job:
