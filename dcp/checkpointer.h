@@ -253,7 +253,8 @@ class Checkpointer {
   absl::Status Wait();
   // Does what Wait does, and then frees the buffers of background saves and stops catching signals.
   // After Close, Resume, IsDue and Save fail. Collective only with a local tier: Close then copies
-  // the last checkpoint to the run folder, and removes the local files.
+  // the last checkpoint to the run folder, and removes the local files. If the copy fails, Close
+  // may be called again.
   absl::Status Close();
   // Does what Close does, on a rank that the others may not follow. Waits for them for only 10 s,
   // and merely warns if the last checkpoint does not reach the run folder. The local files stay.

@@ -3,7 +3,10 @@
 // storage/run/.
 #include "shardkeep/dcp/checkpointer.h"
 
+#include <unistd.h>
+
 #include <set>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -49,6 +52,7 @@ class Checkpointer::Impl {
   // Waits for the last save and the pruning, whose threads refer to this object.
   ~Impl() {
     const InterruptScope none(nullptr);
+    DisownTierIfForked();
     if (last_ != nullptr) last_->Await(PendingSave::Stage::kDone).IgnoreError();
     if (tier_ != nullptr && trigger_) tier_->Close(false).IgnoreError();
     if (tier_ != nullptr) tier_->Await().IgnoreError();
@@ -197,13 +201,15 @@ class Checkpointer::Impl {
   }
 
   absl::Status Close(bool in_order) {
-    if (!trigger_) return absl::OkStatus();
+    DisownTierIfForked();
+    if (!trigger_ && !(in_order && is_tier_unsaved_)) return absl::OkStatus();
     absl::Status status = Wait();
     // After an interrupted wait, the save's thread may still be using the tier.
     if (tier_ != nullptr && (last_ == nullptr || last_->HasReached(PendingSave::Stage::kDone))) {
       const bool is_rank_lost = last_ != nullptr && absl::IsDeadlineExceeded(last_->failure());
       const absl::Status closed = tier_->Close(in_order && !is_rank_lost);
       if (in_order) status.Update(closed);
+      is_tier_unsaved_ = in_order && !closed.ok() && !absl::IsDeadlineExceeded(closed);
       AwaitPruning();
     }
     status.Update(FreeSnapshot(*options_.comm));
@@ -265,6 +271,12 @@ class Checkpointer::Impl {
                                         {options_, log_.run(), lineage_, make_call, on_promoted}));
     log_.Log(tier_->Describe());
     return absl::OkStatus();
+  }
+
+  // A forked child must not use its parent's connections, and has none of the tier's threads to
+  // join.
+  void DisownTierIfForked() {
+    if (process_ != ::getpid()) std::ignore = tier_.release();
   }
 
   // Returns whether saves take their snapshots in the local tier's files.
@@ -382,6 +394,9 @@ class Checkpointer::Impl {
   bool is_preempted_ = false;
   // Null without the option `local`.
   std::unique_ptr<LocalTier> tier_;
+  // Whether Close has failed to copy from the tier, so that another Close is to try again.
+  bool is_tier_unsaved_ = false;
+  const pid_t process_ = ::getpid();
 };
 
 absl::StatusOr<Checkpointer> Checkpointer::Open(const Location& root, CheckpointerOptions options) {

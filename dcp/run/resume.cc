@@ -100,8 +100,8 @@ class Resumption {
     if (context_.tier == nullptr) return absl::OkStatus();
     const Names unpromoted(findings.unpromoted().begin(), findings.unpromoted().end());
     SK_ASSIGN_OR_RETURN(const Names more,
-                        context_.tier->Resumed(
-                            {result_.step, findings.loaded(), unpromoted, findings.takes_over()}));
+                        context_.tier->Resumed({result_.step, findings.loaded(), unpromoted,
+                                                findings.takes_over(), options_.step.has_value()}));
     for (const std::string& warning : more) context_.log.Warn(warnings.emplace_back(warning));
     return absl::OkStatus();
   }

@@ -5,7 +5,6 @@
 #include "absl/strings/str_cat.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
-#include "shardkeep/storage/run/ancestry.h"
 
 namespace shardkeep {
 
@@ -63,7 +62,7 @@ absl::StatusOr<std::optional<ResumeSearch::Choice>> ResumeSearch::Next() {
         RunSurvey survey,
         RunSurvey::Of(FolderOf(is_own), is_own ? RunSurvey::Role::kOwn : RunSurvey::Role::kNamed));
     if (is_own) {
-      survey.AddLocal(untried_local_);
+      SK_RETURN_IF_ERROR(survey.AddLocal(untried_local_));
       own_survey_ = survey;
     }
     SK_ASSIGN_OR_RETURN(const std::optional<CheckpointInfo> newest, NewestIn(survey, is_own));
@@ -140,14 +139,10 @@ proto::TierFindings ResumeSearch::TierFindings(bool has_loaded) const {
 
   const RunSurvey& survey = *own_survey_;
   findings.set_takes_over(findings.warnings().empty() && !options_.step && !local_.empty());
-  if (!loaded.local) return findings;
-  findings.set_loaded(loaded.name);
-  for (const CheckpointInfo& info : local_) {
-    // A pinned checkpoint that the run folder has overtaken would come out of order.
-    CheckpointInfo unpinned = info;
-    unpinned.pinned = false;
-    if ((info.name == loaded.name || (info.pinned && Continues(loaded, info))) &&
-        !survey.HasCaughtUpWith(unpinned))
+  if (loaded.local) findings.set_loaded(loaded.name);
+  for (const CheckpointInfo& info : untried_local_) {
+    if (context_.tier->IsOwed(survey, info) ||
+        (info.name == findings.loaded() && !survey.HasCaughtUpWith(info)))
       findings.add_unpromoted(info.name);
   }
   return findings;

@@ -1,5 +1,6 @@
 #include "shardkeep/dcp/tier/local_tier.h"
 
+#include <algorithm>
 #include <future>
 
 #include "absl/strings/str_cat.h"
@@ -19,6 +20,8 @@ constexpr std::chrono::seconds kBriefWait(10);
 double ScoreOf(const Label& label, const Retention& retention) {
   return (retention.higher_is_better ? -1 : 1) * label.metrics.at(retention.metric);
 }
+
+bool IsMultiple(int64_t step, std::optional<int64_t> of) { return of && step % *of == 0; }
 
 }  // namespace
 
@@ -55,6 +58,17 @@ absl::StatusOr<std::unique_ptr<LocalTier>> LocalTier::Open(Operation& operation,
   for (const CheckpointInfo& info : found) names.push_back(info.name);
   SK_ASSIGN_OR_RETURN(names, operation.Collect(names));
   tier->storage_.Inherit({names.begin(), names.end()});
+  const auto find_owed = [&]() -> absl::StatusOr<std::vector<std::string>> {
+    std::vector<std::string> owed;
+    if (found.empty()) return owed;
+    SK_ASSIGN_OR_RETURN(const RunSurvey survey,
+                        RunSurvey::Of(tier->owner_.lineage.run(), RunSurvey::Role::kOwn));
+    for (const CheckpointInfo& info : found) {
+      if (tier->IsOwed(survey, info)) owed.push_back(info.name);
+    }
+    return owed;
+  };
+  SK_ASSIGN_OR_RETURN(tier->left_behind_, operation.Announce<std::vector<std::string>>(find_owed));
   tier->owner_.lineage.SetLocal(std::move(found));
   return tier;
 }
@@ -80,26 +94,53 @@ absl::StatusOr<SpreadCheckpoint> LocalTier::Find(Operation& operation, const std
   return SpreadOf(checkpoint, holders, storage_.nodes(), operation.rank());
 }
 
+bool LocalTier::IsOwed(const RunSurvey& survey, const CheckpointInfo& local) const {
+  const CheckpointInfo* twin = survey.TwinOf(local);
+  if (!survey.Admits(local) || (twin != nullptr && twin->condition == Condition::kCommitted))
+    return false;
+  const CheckpointerOptions& options = owner_.options;
+  return local.pinned || IsMultiple(local.label.step, options.retention.keep_every) ||
+         IsMultiple(local.label.step, options.export_every) ||
+         owner_.lineage.IsAmongBest(local.label, options.retention);
+}
+
 absl::StatusOr<std::vector<std::string>> LocalTier::Resumed(const Resumption& resumption) {
-  std::set<std::string> needed(resumption.unpromoted.begin(), resumption.unpromoted.end());
+  left_behind_ = resumption.unpromoted;
+  // A job may go back only to look at a step, and then close.
+  if (resumption.is_by_step && IsLastUnpromoted() &&
+      std::ranges::count(left_behind_, last_->folder.Name()) == 0)
+    left_behind_.push_back(last_->folder.Name());
+  std::set<std::string> needed(left_behind_.begin(), left_behind_.end());
   needed.insert(resumption.loaded);
+  // The resume has found the owed checkpoints on the nodes again.
+  promoter_->ForgetOwed();
   storage_.Inherit(std::move(needed));
   owner_.lineage.SetLocal({});
-  last_ = nullptr;
-  promoted_.clear();
+  last_ = fallback_ = nullptr;
+  promoted_ = 0;
   durable_step_ = resumption.step;
-  owns_tier_ = resumption.takes_over;
+  // A job that only reads, such as an evaluation, must leave the tier of a live trainer alone.
+  SK_ASSIGN_OR_RETURN(
+      const bool is_in_use,
+      Operation::RunWithResult<bool>(owner_.options.comm, owner_.run,
+                                     std::bind_front(&NodeStorage::IsUsedByAnother, &storage_)));
+  if (is_in_use) return std::vector<std::string>();
+  owns_tier_ |= resumption.takes_over;
+  return Adopt(owner_.options.comm, resumption.loaded);
+}
 
+absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(const std::shared_ptr<Communicator>& comm,
+                                                          const std::string& loaded) {
   std::vector<std::string> warnings;
-  for (const std::string& name : resumption.unpromoted) {
+  for (const std::string& name : std::exchange(left_behind_, {})) {
     const auto open = [&](Operation& operation) -> absl::StatusOr<LocalCheckpoint> {
       SK_ASSIGN_OR_RETURN(LocalCheckpoint checkpoint,
                           LocalCheckpoint::Open(operation, folder(), storage_.nodes(), name));
       SK_RETURN_IF_ERROR(FindHolders(operation, checkpoint, false).status());
       return checkpoint;
     };
-    auto opened = Operation::RunWithResult<LocalCheckpoint>(owner_.options.comm, owner_.run, open);
-    if (HasTag(opened.status(), kIncompleteTag) && name != resumption.loaded) {
+    auto opened = Operation::RunWithResult<LocalCheckpoint>(comm, owner_.run, open);
+    if (HasTag(opened.status(), kIncompleteTag) && name != loaded) {
       warnings.push_back(absl::StrCat(
           "the checkpoint ", Quoted(name),
           " was on its way to the run folder, and is lost: ", opened.status().message()));
@@ -107,8 +148,9 @@ absl::StatusOr<std::vector<std::string>> LocalTier::Resumed(const Resumption& re
     }
     SK_RETURN_IF_ERROR(opened.status());
     const auto checkpoint = std::make_shared<const LocalCheckpoint>(*std::move(opened));
-    if (name == resumption.loaded) last_ = checkpoint;
-    promoter_->Add({.checkpoint = checkpoint, .required = true});
+    if (name == loaded) last_ = checkpoint;
+    const bool exported = IsMultiple(checkpoint->record().label.step, owner_.options.export_every);
+    promoter_->Add({.checkpoint = checkpoint, .required = true, .exported = exported});
   }
   return warnings;
 }
@@ -125,14 +167,23 @@ bool LocalTier::IsDue(int64_t step) const {
 absl::Status LocalTier::Saved(const std::shared_ptr<Communicator>& comm, const Label& label,
                               bool exported, bool is_urgent) {
   const LocalOutcome outcome = std::exchange(outcome_, {});
+  if (fallback_ == nullptr) fallback_ = last_;
   last_ = outcome.checkpoint;
   owns_tier_ = true;
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, Adopt(comm, ""));
+  for (const std::string& warning : warnings) {
+    if (comm->rank() == 0) Warn(owner_.run, warning);
+  }
   const Retention& retention = owner_.options.retention;
   using Numbers = std::vector<int64_t>;
   const auto ask = [&](Operation& operation) {
     return operation.Announce<Numbers>([&] {
+      std::vector<RunRecord> coming;
+      for (const auto& checkpoint : promoter_->Checkpoints())
+        coming.push_back(checkpoint->record());
       return Numbers{promoter_->FirstUntold(),
-                     owner_.lineage.IsAmongBest(label, retention) ? 1 : 0};
+                     owner_.lineage.IsAmongBest(label, retention, coming) ? 1 : 0,
+                     owner_.lineage.HasDiverged() ? 1 : 0};
     });
   };
   SK_ASSIGN_OR_RETURN(const Numbers answer,
@@ -144,8 +195,9 @@ absl::Status LocalTier::Saved(const std::shared_ptr<Communicator>& comm, const L
   if (last_ == nullptr) {
     durable_step_ = label.step;
   } else {
-    is_urgent |= outcome.is_exposed;
-    const bool is_for_good = retention.keep_every && label.step % *retention.keep_every == 0;
+    // Until the run folder has a save that follows a rollback, losing the nodes would undo that.
+    is_urgent |= outcome.is_exposed || answer.at(2) != 0;
+    const bool is_for_good = IsMultiple(label.step, retention.keep_every);
     Promoter::Job job{last_, is_urgent || exported || is_for_good || last_->pinned};
     job.exported = exported;
     if (is_among_best) job.score = ScoreOf(last_->record().label, retention);
@@ -157,18 +209,26 @@ absl::Status LocalTier::Saved(const std::shared_ptr<Communicator>& comm, const L
   }
 
   absl::Status status = promoter_->Tell(failed_job);
-  status.Update(promoter_->Tell(awaited_job));
+  const absl::Status awaited = promoter_->Tell(awaited_job);
+  if (awaited.ok() || !outcome.is_exposed) fallback_ = nullptr;
+  status.Update(awaited);
   status.Update(promoter_->Await(kMostOnTheWay));
-  std::set<std::string> needed = promoter_->Names();
-  if (last_ != nullptr) needed.insert(last_->folder.Name());
+  Tidy(last_ != nullptr && !outcome.is_exposed);
+  return status;
+}
+
+void LocalTier::Tidy(bool has_room) {
+  std::set<std::string> needed;
+  for (const auto& checkpoint : promoter_->Checkpoints()) needed.insert(checkpoint->folder.Name());
+  for (const LocalCheckpoint* checkpoint : {last_.get(), fallback_.get()}) {
+    if (checkpoint != nullptr) needed.insert(checkpoint->folder.Name());
+  }
   storage_.Tidy(needed);
   // On a thread of Shardkeep's own, since it may pin memory for a GPU.
   std::async(std::launch::async, [&] {
-    const bool has_room = last_ != nullptr && !outcome.is_exposed;
     has_room ? storage_.files.KeepSpares(folder().path(), last_->files)
              : storage_.files.RemoveFree();
   }).get();
-  return status;
 }
 
 absl::Status LocalTier::Perform(const Promoter::Job& job) {
@@ -186,7 +246,7 @@ absl::Status LocalTier::Perform(const Promoter::Job& job) {
     report = attempt(true);
   }
   SK_RETURN_IF_ERROR(report.status());
-  promoted_ = checkpoint.folder.Name();
+  promoted_ = std::max(promoted_, record.sequence);
 
   // Another job that has closed beside this one may have taken the mark away.
   const Location& root = owner_.lineage.run().root();
@@ -199,11 +259,19 @@ absl::Status LocalTier::Perform(const Promoter::Job& job) {
   return after.ok() ? after : Tagged(after, kAfterCommitTag);
 }
 
+bool LocalTier::IsLastUnpromoted() const {
+  return last_ != nullptr && last_->record().sequence > promoted_;
+}
+
 absl::Status LocalTier::PromoteLast(std::optional<std::chrono::milliseconds> patience) {
   SK_RETURN_IF_ERROR(Await());
-  if (last_ == nullptr || last_->folder.Name() == promoted_) return absl::OkStatus();
-  SK_RETURN_IF_ERROR(promoter_->Tell(
-      promoter_->Add({.checkpoint = last_, .required = true, .patience = patience})));
+  // The job that succeeds is followed by all that are owed.
+  const auto owed = promoter_->Checkpoints();
+  if (owed.empty() && !IsLastUnpromoted()) return absl::OkStatus();
+  SK_RETURN_IF_ERROR(
+      promoter_->Tell(promoter_->Add({.checkpoint = IsLastUnpromoted() ? last_ : owed[0],
+                                      .required = true,
+                                      .patience = patience})));
   return Await();
 }
 
@@ -213,6 +281,8 @@ absl::Status LocalTier::Secure(int64_t step) {
 }
 
 absl::Status LocalTier::RemoveEverything(Operation& operation) {
+  SK_ASSIGN_OR_RETURN(const bool is_in_use, storage_.IsUsedByAnother(operation));
+  if (is_in_use) return absl::OkStatus();
   // Without the mark no local file counts, so a crash from here on leaves nothing half valid.
   const Location& root = owner_.lineage.run().root();
   SK_RETURN_IF_ERROR(
@@ -229,9 +299,9 @@ absl::Status LocalTier::RemoveEverything(Operation& operation) {
 absl::Status LocalTier::Close(bool in_order) {
   const absl::Status promoted =
       PromoteLast(in_order ? std::nullopt : std::optional<std::chrono::milliseconds>(kBriefWait));
-  last_ = nullptr;
   storage_.Inherit({});
   if (!promoted.ok() || !in_order) return promoted;
+  last_ = fallback_ = nullptr;
   if (!std::exchange(owns_tier_, false)) {
     folder().path().store().RemoveFolder(folder().path().path()).IgnoreError();
     return absl::OkStatus();

@@ -46,14 +46,18 @@ class LocalTier {
   // Returns the checkpoint `name` as the source of a load. FindHolders explains `check`.
   absl::StatusOr<SpreadCheckpoint> Find(Operation& operation, const std::string& name,
                                         bool check) const;
+  // Not collective. Returns whether a checkpoint that an earlier job has left on the nodes is one
+  // that must reach the run folder, such as a pinned one, and has not.
+  bool IsOwed(const RunSurvey& survey, const CheckpointInfo& local) const;
   struct Resumption {
     int64_t step = 0;
     // The local checkpoint that was loaded, or an empty name.
     std::string loaded;
-    // The local checkpoints that the job continues and the run folder lacks, oldest first.
+    // The local checkpoints that are to go to the run folder, oldest first.
     std::vector<std::string> unpromoted;
     // Whether the nodes hold nothing that is newer, so that Close may clear them.
     bool takes_over = false;
+    bool is_by_step = false;
   };
   // Records a resume, and starts to promote what the run folder lacks. Returns warnings.
   absl::StatusOr<std::vector<std::string>> Resumed(const Resumption& resumption);
@@ -74,13 +78,22 @@ class LocalTier {
   // that.
   absl::Status Secure(int64_t step);
   // Promotes the job's last checkpoint, and then removes the tier's files. If not `in_order`, other
-  // ranks may never make the call: it then waits for them only briefly, and leaves the files.
+  // ranks may never make the call: it then waits for them only briefly, and leaves the files. After
+  // a failure, another call tries again.
   absl::Status Close(bool in_order);
 
  private:
   LocalTier(TierFolder folder, Owner owner)
       : owner_(std::move(owner)), storage_(std::move(folder), owner_.options.mirrors) {}
 
+  // Starts to promote the checkpoints that are `left_behind_`. Returns warnings of lost ones.
+  absl::StatusOr<std::vector<std::string>> Adopt(const std::shared_ptr<Communicator>& comm,
+                                                 const std::string& loaded);
+  // Not collective. Withdraws the checkpoints that are not needed, and keeps spare files for the
+  // next save if the tier `has_room`.
+  void Tidy(bool has_room);
+  // Returns whether the run folder may lack `last_`. The Promoter must be idle.
+  bool IsLastUnpromoted() const;
   absl::Status PromoteLast(std::optional<std::chrono::milliseconds> patience);
   absl::Status Perform(const Promoter::Job& job);
   // Returns whether `durable_every` asks for `step` to reach the run folder.
@@ -93,13 +106,18 @@ class LocalTier {
   LocalOutcome outcome_;
   // The checkpoint that the job has last saved or resumed from, if that was in the tier.
   std::shared_ptr<const LocalCheckpoint> last_;
+  // The last mirrored checkpoint, while later ones have neither mirrors nor a copy in the run
+  // folder.
+  std::shared_ptr<const LocalCheckpoint> fallback_;
+  // The names of the checkpoints that Adopt is to promote.
+  std::vector<std::string> left_behind_;
   // The last step that was resumed from, or sent to the run folder.
   int64_t durable_step_ = 0;
   // Whether the tier's files and its mark are this job's to remove.
   bool owns_tier_ = false;
-  // The name of the last local checkpoint that the run folder is known to have. Only the Promoter's
-  // thread uses it, unless the Promoter is idle.
-  std::string promoted_;
+  // The highest sequence number that has been promoted. Only the Promoter's thread uses it, unless
+  // the Promoter is idle.
+  int64_t promoted_ = 0;
   std::shared_ptr<Communicator> comm_;
   // Last, because its thread uses the other members.
   std::unique_ptr<Promoter> promoter_;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "shardkeep/dcp/tier/local_checkpoint.h"
+#include "shardkeep/storage/stores/posix_file.h"
 
 namespace shardkeep {
 
@@ -32,6 +33,8 @@ class NodeStorage {
   void Inherit(std::set<std::string> names);
   // For a node's leader: commits the node's files of a checkpoint.
   absl::Status Publish(const std::string& name, const Index& index, bool pinned);
+  // Collective, after Inherit. Returns whether a job that is still alive saves on one of the nodes.
+  absl::StatusOr<bool> IsUsedByAnother(Operation& operation) const;
   // Withdraws from the node every checkpoint but the `needed` ones.
   void Tidy(const std::set<std::string>& needed);
 
@@ -51,6 +54,8 @@ class NodeStorage {
   bool is_leader_ = false;
   std::set<std::string> inherited_;
   std::set<std::string> published_;
+  // A leader's shared lock on the node's folder, from Publish to Inherit.
+  posix::Descriptor lock_;
 };
 
 }  // namespace shardkeep

@@ -10,6 +10,9 @@
 namespace shardkeep {
 namespace {
 
+// Each owed job keeps a checkpoint's files on the nodes.
+constexpr size_t kMostOwed = 5;
+
 // Keeps the exit of the process from reporting the failure of `save`.
 void CountAsTold(const std::shared_ptr<PendingSave>& save) {
   const InterruptScope none(nullptr);
@@ -26,6 +29,7 @@ Promoter::~Promoter() {
 
 int64_t Promoter::Add(Job job) {
   const std::scoped_lock lock(mutex_);
+  for (const Job& owed : owed_) job.exported |= owed.checkpoint == job.checkpoint && owed.exported;
   for (Job& waiting : queue_ | std::views::drop(1)) {
     const bool is_outdone = !waiting.score || (job.score && *job.score <= *waiting.score);
     if (!waiting.required && is_outdone) waiting.checkpoint = nullptr;
@@ -56,9 +60,33 @@ absl::Status Promoter::Run(const Job& job) {
   const auto agree = [&](Operation& operation) {
     return operation.AgreeOnGreatest("a copy to the run folder", {}, job.checkpoint ? 0 : 1);
   };
-  SK_ASSIGN_OR_RETURN(const int64_t is_replaced,
-                      Operation::RunWithResult<int64_t>(comm_, options, agree));
-  return is_replaced != 0 ? absl::OkStatus() : perform_(job);
+  const auto is_replaced = Operation::RunWithResult<int64_t>(comm_, options, agree);
+  // The job that took this one's place will meet any fault that this one has.
+  if (job.checkpoint == nullptr || is_replaced.value_or(0) != 0) return absl::OkStatus();
+  if (!is_replaced.ok()) return Settle(job, is_replaced.status());
+  const auto attempt = [&](const Job& one) {
+    return Settle(one, Guarded([&] { return perform_(one); }));
+  };
+  SK_RETURN_IF_ERROR(attempt(job));
+  std::unique_lock lock(mutex_);
+  const std::vector<Job> owed = owed_;
+  lock.unlock();
+  absl::Status status;
+  for (const Job& earlier : owed) status.Update(attempt(earlier));
+  return status;
+}
+
+absl::Status Promoter::Settle(const Job& job, const absl::Status& status) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(owed_, [&](const Job& owed) { return owed.checkpoint == job.checkpoint; });
+  if (status.ok() || HasTag(status, kAfterCommitTag)) return status;
+  const bool is_kept =
+      (job.required || job.score) && !absl::IsDataLoss(status) && owed_.size() < kMostOwed;
+  if (is_kept) owed_.push_back(job);
+  return Within(absl::StrCat("step ", job.checkpoint->record().label.step,
+                             " has not reached the run folder, and will ",
+                             is_kept ? "be tried again" : "leave the local tier with a later save"),
+                status);
 }
 
 PendingSave::Ending Promoter::RunFirst() {
@@ -66,15 +94,7 @@ PendingSave::Ending Promoter::RunFirst() {
   std::unique_lock lock(mutex_);
   Job job = queue_.front();
   lock.unlock();
-  absl::Status status = Guarded([&] { return Run(job); });
-  if (job.checkpoint == nullptr) {
-    // The job that took this one's place will meet the same fault.
-    status = absl::OkStatus();
-  } else if (!status.ok() && !HasTag(status, kAfterCommitTag)) {
-    status = Within(absl::StrCat("step ", job.checkpoint->record().label.step,
-                                 " is in the local tier, but has not reached the run folder"),
-                    status);
-  }
+  const absl::Status status = Guarded([&] { return Run(job); });
   // Warn at once, because the caller may not ask for a long time.
   if (!status.ok() && (comm_->rank() == 0 || job.patience))
     Warn(options_, std::string(status.message()));
@@ -94,13 +114,19 @@ bool Promoter::IsIdle() const {
   return queue_.empty();
 }
 
-std::set<std::string> Promoter::Names() const {
+std::vector<std::shared_ptr<const LocalCheckpoint>> Promoter::Checkpoints() const {
   const std::scoped_lock lock(mutex_);
-  std::set<std::string> names;
+  std::vector<std::shared_ptr<const LocalCheckpoint>> checkpoints;
   for (const Job& job : queue_) {
-    if (job.checkpoint != nullptr) names.insert(job.checkpoint->folder.Name());
+    if (job.checkpoint != nullptr) checkpoints.push_back(job.checkpoint);
   }
-  return names;
+  for (const Job& job : owed_) checkpoints.push_back(job.checkpoint);
+  return checkpoints;
+}
+
+void Promoter::ForgetOwed() {
+  const std::scoped_lock lock(mutex_);
+  owed_.clear();
 }
 
 absl::Status Promoter::AwaitUntil(const std::function<bool()>& is_enough) {

@@ -10,8 +10,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <string>
+#include <vector>
 
 #include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/tier/local_checkpoint.h"
@@ -21,7 +21,8 @@ namespace shardkeep {
 // The tag (see base/status.h) of a job's error that came after its checkpoint was committed.
 inline constexpr char kAfterCommitTag[] = "shardkeep/after_commit";
 
-// Thread-safe. Jobs are numbered from 1.
+// Thread-safe. Jobs are numbered from 1. A job that is required or has a score, and has failed, is
+// *owed*: it is tried again after each later job that succeeds.
 class Promoter {
  public:
   struct Job {
@@ -47,8 +48,9 @@ class Promoter {
   int64_t Add(Job job);
 
   bool IsIdle() const;
-  // Returns the names of the checkpoints in the queue.
-  std::set<std::string> Names() const;
+  // Returns the checkpoints that are in the queue or owed.
+  std::vector<std::shared_ptr<const LocalCheckpoint>> Checkpoints() const;
+  void ForgetOwed();
   // Waits until the queue holds at most `most` checkpoints. Fails only if the wait is interrupted.
   absl::Status Await(size_t most = 0);
 
@@ -70,6 +72,9 @@ class Promoter {
   void StartFirst();
   PendingSave::Ending RunFirst();
   absl::Status Run(const Job& job);
+  // Notes whether `job` is owed after an attempt that ended with `status`. Returns that status in
+  // the words for the user.
+  absl::Status Settle(const Job& job, const absl::Status& status);
   // Waits until `is_enough`, which is called with the mutex held, or until the queue is empty.
   absl::Status AwaitUntil(const std::function<bool()>& is_enough);
 
@@ -81,6 +86,7 @@ class Promoter {
   // The first job is running. One that has been replaced stays, without its checkpoint, because
   // another rank may have begun it.
   std::deque<Job> queue_;
+  std::vector<Job> owed_;
   int64_t ended_ = 0;
   // The thread of the job that was started last.
   std::shared_ptr<PendingSave> running_;

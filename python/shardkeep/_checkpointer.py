@@ -424,7 +424,7 @@ class Checkpointer:
 
         Afterwards `resume`, `is_due` and `save` fail. Without a local tier, this rank may make the
         call alone. With one, every rank must make it: the last checkpoint is copied to the run
-        folder, and the local files are removed.
+        folder, and the local files are removed. If the copy fails, `close` may be called again.
 
         Raises:
             Error: The failure of the last save, unless this rank has already been told of it.

@@ -36,7 +36,15 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             config = dataclasses.replace(config, async_mode="disabled")
         super().__init__(config, **arguments)
         ranks = job.Ranks(dist.get_world_size() if dist.is_initialized() else 1)
-        self._tier = Tier(self.folder, ranks)
+        self._tier = Tier(self.folder, ranks, self._newest_step, self._is_saving)
+
+    def _newest_step(self) -> int:
+        return max(int(self._find_load_step()), 0)
+
+    def _is_saving(self) -> bool:
+        # In the stock class's mode with pinned memory, the future has another future in it.
+        future = getattr(self.save_future, "upload_completion", self.save_future)
+        return future is not None and not future.done()
 
     def _state_dicts(self, states: dict[str, Any]) -> dict[str, Any]:
         flat = self._flattened_model_states_sd(states)
@@ -47,7 +55,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if step == -1 and self._tier.is_on and not self.load_only:
             states = self._states_to_load(model_only=False)
             flat = self._state_dicts(states)
-            if self._tier.resume(flat, on_unexpected="report") > max(self._find_load_step(), 0):
+            if self._tier.resume(flat, on_unexpected="report") > self._newest_step():
                 with torch.no_grad():
                     for key, one in states.items():
                         one.load_state_dict(flat if key == stock.MODEL else flat[key])
@@ -59,6 +67,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if not is_due and not self.load_only and self._tier.is_due(curr_step):
             self._tier.save(self._state_dicts(self.states), curr_step)
         has_saved = self._save_to_folder(curr_step, last_step)
+        if has_saved:
+            self._tier.expect(curr_step)
         if last_step and has_saved:
             self._tier.finish()
         return has_saved

@@ -78,6 +78,10 @@ def _newest_finished(run: Path) -> str | None:
     return None
 
 
+def _step_of(checkpoint: str | None) -> int:
+    return int(checkpoint.rpartition("-")[2]) if checkpoint else 0
+
+
 def _files_from(write: Callable[[str], object]) -> dict[str, bytes]:
     """The files that a function writes into the folder that it is given."""
     with tempfile.TemporaryDirectory() as folder:
@@ -119,7 +123,10 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
         """Trains as the stock class does, and returns when every checkpoint is on the disk."""
         self.__dict__.pop("_assets", None)
         run = Path(self.args.output_dir)
-        self._tier = None if self._leaves_save_to_stock() else Tier(run, self._ranks)
+        tier = Tier(
+            run, self._ranks, lambda: _step_of(_newest_finished(run)), self._saves.is_under_way
+        )
+        self._tier = None if self._leaves_save_to_stock() else tier
         path = self._path_to_resume(run, resume_from_checkpoint)
         try:
             output = super().train(path, *args, **kwargs)
@@ -141,7 +148,7 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
         ):
             return given
         if tier is not None:
-            step = int(newest.rpartition("-")[2]) if newest else 0
+            step = _step_of(newest)
             later = tier.recover(step, lambda n: run / f"checkpoint-{n}", lambda: self._assets)
             newest = later or newest
         if newest is None:
@@ -190,6 +197,8 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run = Path(self._get_output_dir(trial=trial))
         folder = run / f"checkpoint-{self.state.global_step}"
+        if self._tier is not None:
+            self._tier.expect(self.state.global_step)
         if self._leaves_save_to_stock():
             self._saves.wait()
             super()._save_checkpoint(model, trial)

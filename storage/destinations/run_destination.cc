@@ -49,8 +49,9 @@ class RunDestination final : public Destination {
     CheckpointInfo info{*index.run, name};
     info.condition = Condition::kCommitted;
     info.pinned = entry_.pinned;
-    lineage_.Committed(std::move(info));
+    const bool is_newest = lineage_.Committed(std::move(info));
     lineage_.RemoveTombstones();
+    if (!is_newest) return absl::OkStatus();
     WarnIfError(lineage_.run().LinkLatest(name, index.save_id), "the link `latest` is out of date",
                 warnings);
     return absl::OkStatus();

@@ -72,6 +72,9 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
   }
   ForgetOldJobs(own.native(), ancestry);
   next_ = std::move(next);
+  const auto newest = std::ranges::max_element(own.native(), {}, &CheckpointInfo::sequence);
+  has_diverged_ = rolls_back || (parent == nullptr && own.HasReadableForeign()) ||
+                  (newest != own.native().end() && !Continues(next_, *newest));
 
   const std::scoped_lock lock(mutex_);
   history_.clear();
@@ -79,6 +82,7 @@ void Lineage::Begin(const RunSurvey& own, const CheckpointInfo* parent, bool rol
   damaged_.clear();
   for (const CheckpointInfo& info : own.native()) {
     if (info.local) continue;
+    highest_ = std::max(highest_, info.sequence);
     if (info.condition == Condition::kDamaged && (!is_native || info.name != parent->name))
       damaged_.push_back(info.name);
     const Ancestry::Kinship kinship = KinshipOf(next_, info.ancestry.job);
@@ -103,7 +107,7 @@ void Lineage::BeginResume() { held_since_ = HeldSoFar(); }
 absl::Status Lineage::Admit(int64_t step) {
   if (has_place_) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(RunSurvey own, RunSurvey::Of(run_, RunSurvey::Role::kOwn));
-  own.AddLocal(local_);
+  SK_RETURN_IF_ERROR(own.AddLocal(local_));
   const std::optional<int64_t> reached = own.ReachedStep();
   if (!start_over_ && step < reached) {
     held_since_ = HeldSoFar();
@@ -202,24 +206,43 @@ void Lineage::CommittedLocally(const RunRecord& record) {
   NoteHeld(record);
 }
 
-bool Lineage::IsAmongBest(const Label& label, const Retention& retention) {
+bool Lineage::IsAmongBest(const Label& label, const Retention& retention,
+                          const std::vector<RunRecord>& coming) {
   const auto own = label.metrics.find(retention.metric);
   if (!retention.keep_best || own == label.metrics.end() || std::isnan(own->second)) return false;
+  std::set<int64_t> better;
+  const auto compare = [&](const RunRecord& record) {
+    const auto other = record.label.metrics.find(retention.metric);
+    if (other != record.label.metrics.end() &&
+        (retention.higher_is_better ? other->second > own->second : other->second < own->second))
+      better.insert(record.sequence);
+  };
+  std::ranges::for_each(coming, compare);
   const std::scoped_lock lock(mutex_);
-  return *retention.keep_best > std::ranges::count_if(history_, [&](const CheckpointInfo& info) {
-    const auto other = info.label.metrics.find(retention.metric);
-    return info.condition == Condition::kCommitted && other != info.label.metrics.end() &&
-           (retention.higher_is_better ? other->second > own->second : other->second < own->second);
-  });
+  for (const CheckpointInfo& info : history_) {
+    if (info.condition == Condition::kCommitted) compare(info);
+  }
+  return *retention.keep_best > std::ssize(better);
 }
 
-void Lineage::Committed(CheckpointInfo info) {
+bool Lineage::Committed(CheckpointInfo info) {
   has_place_ = true;
-  NoteHeld(info);
   const std::scoped_lock lock(mutex_);
-  next_.parent = info.name;
-  last_ = static_cast<const RunRecord&>(info);
-  history_.push_back(WithoutKin(std::move(info)));
+  const bool is_newest = info.sequence >= highest_;
+  highest_ = std::max(highest_, info.sequence);
+  if (info.ancestry.job == next_.ancestry.job) has_diverged_ = false;
+  const bool is_continued = Continues(next_, info);
+  if (is_newest && is_continued) {
+    NoteHeld(info);
+    next_.parent = info.name;
+    last_ = static_cast<const RunRecord&>(info);
+  }
+  if (is_continued || Replaces(next_, info)) {
+    const auto place =
+        std::ranges::upper_bound(history_, info.sequence, {}, &CheckpointInfo::sequence);
+    history_.insert(place, WithoutKin(std::move(info)));
+  }
+  return is_newest;
 }
 
 void Lineage::Failed(const std::string& name) {
@@ -227,7 +250,10 @@ void Lineage::Failed(const std::string& name) {
   const absl::StatusOr<CheckpointInfo> info = run_.Examine(name);
   // The commit may have happened despite the error, and Committed may or may not have been called
   // for it.
-  if (info.ok() && info->sequence > 0 && next_.parent != name) Committed(*info);
+  std::unique_lock lock(mutex_);
+  const bool is_known = std::ranges::count(history_, name, &CheckpointInfo::name) > 0;
+  lock.unlock();
+  if (info.ok() && info->sequence > 0 && !is_known) Committed(*info);
 }
 
 void Lineage::NotePin(const std::string& name, bool pinned) {

@@ -59,11 +59,17 @@ class Lineage {
   RunRecord NextRecord(const Label& label);
   // Returns the record of a local checkpoint as its copy in the run folder is to have it.
   RunRecord ForPromotion(RunRecord record);
-  // Records that the job has committed the checkpoint `info` in the run folder.
-  void Committed(CheckpointInfo info);
+  // Records that the job has committed the checkpoint `info` in the run folder. Returns whether
+  // that is now the run's newest, which a late copy from the local tier is not.
+  bool Committed(CheckpointInfo info);
   void CommittedLocally(const RunRecord& record);
-  // Returns whether `keep_best` would keep a checkpoint of `label`, beside those in the run folder.
-  bool IsAmongBest(const Label& label, const Retention& retention);
+  // Returns whether the job has left the history that the run folder ends with, as by a rollback,
+  // and has committed nothing there since.
+  bool HasDiverged() const { return has_diverged_; }
+  // Returns whether `keep_best` would keep a checkpoint of `label`, beside those in the run folder
+  // and those that are `coming` to it.
+  bool IsAmongBest(const Label& label, const Retention& retention,
+                   const std::vector<RunRecord>& coming = {});
   // Records that the save in the folder `name` has failed, so that ClearRemains clears it. If the
   // save turns out to have committed after all, records that too.
   void Failed(const std::string& name);
@@ -90,6 +96,7 @@ class Lineage {
   int64_t held_since_ = 0;
   // Whether the job has resumed from a run, or committed.
   std::atomic<bool> has_place_ = false;
+  std::atomic<bool> has_diverged_ = false;
   std::vector<CheckpointInfo> local_;
   // Whether ClearRemains has listed the unfinished saves of other jobs.
   bool has_cleared_ = false;
@@ -111,6 +118,8 @@ class Lineage {
   std::mutex mutex_;
   // The record of the job's last committed checkpoint.
   RunRecord last_;
+  // The highest sequence number in the run folder.
+  int64_t highest_ = 0;
   // The run's checkpoints that the job continues or has given up, ordered by sequence number.
   std::vector<CheckpointInfo> history_;
 };

@@ -90,7 +90,16 @@ absl::StatusOr<std::vector<CheckpointInfo>> Prune(const Location& root, const Re
       return absl::InvalidArgumentError("no checkpoint has the metric " + Quoted(retention.metric));
     }
   }
-  SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> gone, run.Prune(retention, options));
+  absl::StatusOr<std::vector<CheckpointInfo>> pruned = run.Prune(retention, options);
+  if (options.local && absl::IsNotFound(root.store().Stat(root.path()).status())) {
+    // The run's file system may only be unmounted.
+    if (!options.unfinished) {
+      return absl::NotFoundError("there is no run " + Quoted(root.path()) +
+                                 ". If it was deleted, add `unfinished` to free its local files");
+    }
+    pruned = std::vector<CheckpointInfo>();
+  }
+  SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> gone, std::move(pruned));
   if (options.local) SK_RETURN_IF_ERROR(PruneLocal(run, *options.local, options, gone));
   return gone;
 }

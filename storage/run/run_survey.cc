@@ -74,12 +74,13 @@ bool RunSurvey::HasCaughtUpWith(const CheckpointInfo& local) const {
   });
 }
 
-void RunSurvey::AddLocal(const std::vector<CheckpointInfo>& local) {
-  if (local.empty()) return;
+absl::Status RunSurvey::AddLocal(const std::vector<CheckpointInfo>& local) {
+  if (local.empty() || absl::IsDataLoss(tier_fault_)) return absl::OkStatus();
   for (const CheckpointInfo& info : local) {
     if (Admits(info) && TwinOf(info) == nullptr) native_.push_back(info);
   }
   SortByAge(native_);
+  return tier_fault_;
 }
 
 ForeignRun RunSurvey::RivalsOf(const CheckpointInfo& native) const {

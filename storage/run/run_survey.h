@@ -46,8 +46,9 @@ class RunSurvey {
   // Returns whether the run folder has a sound twin of a local checkpoint or, unless that is
   // pinned, a sound checkpoint that continues it.
   bool HasCaughtUpWith(const CheckpointInfo& local) const;
-  // Adds to native() those checkpoints of the local tier that are admitted and have no twin.
-  void AddLocal(const std::vector<CheckpointInfo>& local);
+  // Adds to native() those checkpoints of the local tier that are admitted and have no twin. Fails
+  // if the mark could not be read for another reason than damage, since a later try may succeed.
+  absl::Status AddLocal(const std::vector<CheckpointInfo>& local);
 
   // Returns the newest checkpoint, or nullopt if none counts. With `step`, only checkpoints of that
   // step count. `passed_over` names native checkpoints that do not count; nor does a checkpoint of

@@ -141,10 +141,11 @@ def with_tier(train, root, until, options, nodes, dies):
     save = sk.Checkpointer.save
 
     def save_and_die(run, state, step):
-        save(run, state, step).result()
+        (handle := save(run, state, step)).result()
         if dies and step == until:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
+        return handle
 
     with (
         mock.patch.dict(os.environ, SHARDKEEP_LOCAL=str(root.with_name(f"node-{nodes[rank()]}"))),
@@ -162,4 +163,4 @@ def assert_outlives_a_node(jobs, folder, train, **options):
     shutil.rmtree(folder / "node-0")
     losses = jobs(3).run(with_tier, train, folder / "run", STEPS, options, [2, 0, 1], False)[0]
     assert losses == pytest.approx({n: wanted[n] for n in range(8, STEPS + 1)}, rel=1e-4)
-    assert not [*folder.glob("node-*/*"), *folder.glob("run/**/.shardkeep-local")]
+    assert not [*folder.glob("node-*/*"), *folder.glob("run/**/_shardkeep-local")]

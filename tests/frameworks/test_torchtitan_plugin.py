@@ -1,6 +1,7 @@
 """shardkeep.torchtitan, with torchtitan's real containers and retention."""
 
 import contextlib
+import shutil
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from migration import (
     loss_of,
     mean_over_ranks,
     share_of,
+    with_tier,
 )
 from ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
@@ -79,6 +81,15 @@ def test_a_run_moves_and_survives(jobs, tmp_path):
 
 def test_the_local_tier_saves_the_steps_between_checkpoints(jobs, tmp_path):
     assert_outlives_a_node(jobs, tmp_path, train, interval=4, finish=True)
+
+
+def test_deleting_a_checkpoint_rolls_the_local_tier_back_too(jobs, tmp_path):
+    root, options = tmp_path / "run", {"interval": 3, "async_mode": "disabled"}
+    with pytest.raises((EOFError, AssertionError, ConnectionError)):
+        jobs(2).run(with_tier, train, root, 8, options, [0, 1], True)
+    assert list(tmp_path.glob("node-0/*/step-000000008-*/index.pb"))
+    shutil.rmtree(root / "checkpoint/step-6")
+    assert min(jobs(2).run(with_tier, train, root, STEPS, options, [0, 1], False)[0]) == 4
 
 
 @pytest.mark.parametrize("mode", ["disabled", "async", "async_with_pinned_mem"])

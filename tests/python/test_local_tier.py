@@ -140,3 +140,23 @@ def test_a_missing_folder_falls_back_to_the_run_folder(path, nodes):
     ended = play([sys.executable], path, nodes / "not mounted", 2, "closed")
     assert "not mounted/0': No such file or directory" in ended.stderr
     assert steps_in(path) == [1, 2]
+
+
+@pytest.mark.parametrize("leave", ["sys.exit()", "run.close(); sys.exit()"])
+def test_a_forked_child_leaves_the_tier_to_its_parent(path, nodes, leave):
+    program = f"""
+import os, sys, shardkeep as sk
+run = sk.Checkpointer(sys.argv[1], local=sys.argv[2], durable_every=9)
+run.save({{"a": 1}}, 1)
+run.wait()
+if os.fork() == 0:
+    try:
+        {leave}
+    except sk.Error:
+        sys.exit()
+assert os.wait()[1] == 0
+assert [info.local for info in run.checkpoints()] == [True]
+run.close()
+"""
+    run(sys.executable, "-c", program, path, nodes)
+    assert steps_in(path) == [1]

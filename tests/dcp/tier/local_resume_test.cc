@@ -72,7 +72,7 @@ TEST_CASE_METHOD(Cluster, "files of another run or of an abandoned history are n
   SECTION("a job rolled back") {
     RunAndDie({0, 1}, 12);
     RunAndDie({3, 4}, 6, {.step = 5});
-    expected = 10;
+    expected = 6;
   }
   SECTION("a job without the tier went on") {
     RequireOk(AdapterRun(1, root).Save(At(6), 6).status());
@@ -101,6 +101,48 @@ TEST_CASE_METHOD(Cluster,
   RequireOk(job.Close());
   CHECK(StepsIn(root).back() == 7);
   CHECK(FilesUnder(memory / "nodes").empty());
+}
+
+TEST_CASE_METHOD(Cluster, "starting over outlasts the loss of every node") {
+  RunAndDie({0, 1}, 11);
+  std::optional<TierJob> job;
+  job.emplace(root, On({0, 1}), CheckpointerOptions{.start_over = true, .durable_every = 5});
+  SaveSteps(*job, 1, 3);
+  Kill(job);
+  CHECK(Ok(Resume(job.emplace(root, On({2})))).step == 1);
+}
+
+TEST_CASE_METHOD(Cluster, "a look at an earlier step does not cost the job its last one") {
+  TierJob job(root, On({0, 1}), {.retention = {.keep_last = 1}, .durable_every = 5});
+  SaveSteps(job, 5, 7);
+  CHECK(Ok(Resume(job, {.step = 5})).step == 5);
+  RequireOk(job.Close());
+  RequireOk(At(7).CheckSavedAt(root));
+  CHECK(FilesUnder(memory / "nodes").empty());
+}
+
+TEST_CASE_METHOD(Cluster, "a job that only reads leaves a live job's tier alone") {
+  std::optional<TierJob> trainer;
+  SaveSteps(trainer.emplace(root, On({0, 1}), CheckpointerOptions{.durable_every = 100}), 1, 3);
+  TierJob reader(root, On({1}));
+  CHECK(Ok(Resume(reader)).step == 3);
+  RequireOk(reader.Close());
+  CHECK(StepsIn(root).empty());
+  SaveSteps(*trainer, 4, 8);
+  Kill(trainer);
+  CHECK(Ok(Resume(trainer.emplace(root, On({0, 1})))).step == 8);
+}
+
+TEST_CASE_METHOD(Cluster, "a mark that cannot be read for the moment fails the resume") {
+  RunAndDie({0, 1}, 7);
+  const auto failing = MakePosixStore({.intercept = [](auto call, const std::string& path) {
+    return call == "open" && path.ends_with("/local-tier") ? EIO : 0;
+  }});
+  TierJob job({failing, root}, On({0, 1}));
+  CHECK_THAT(std::string(Resume(job).status().message()), ContainsSubstring("local-tier"));
+  CHECK_FALSE(job.Save(At(8), 8).ok());
+  TierJob next(root, On({0, 1}));
+  CHECK(Ok(Resume(next)).step == 7);
 }
 
 TEST_CASE_METHOD(Cluster, "a damaged copy gives way to its mirror") {
@@ -156,6 +198,11 @@ TEST_CASE_METHOD(Cluster, "ls shows the tier, and prune removes only what no res
   CHECK_FALSE(FilesUnder(Node(1)).empty());
   CHECK(Ok(Prune(root, {}, {.local = Node(1)})).at(0).label.step == 7);
   CHECK(FilesIn(Node(1)).empty());
+
+  std::filesystem::remove_all(root);
+  CheckError(Prune(root, {}, {.local = Node(0)}).status(), Code::kNotFound, {"`unfinished`"});
+  CHECK(Ok(Prune(root, {}, {.unfinished = true, .local = Node(0)})).size() == 1);
+  CHECK(FilesIn(Node(0)).empty());
 }
 
 }  // namespace

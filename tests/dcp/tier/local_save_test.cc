@@ -135,8 +135,82 @@ TEST_CASE_METHOD(Cluster,
   SaveSteps(job, step + 1, step + 1);
   RequireOk(job.Wait());
   CheckError(job.Close(), Code::kResourceExhausted);
-  TierJob next(root, On({0, 1}));
-  CHECK(Ok(Resume(next)).step == step + 1);
+  gate.error = 0;
+  if (GENERATE(false, true)) {
+    RequireOk(job.Close());
+  } else {
+    TierJob next(root, On({0, 1}));
+    CHECK(Ok(Resume(next)).step == step + 1);
+    RequireOk(next.Close());
+  }
+  CHECK(StepsIn(root) == StepList{1, step + 1});
+  RequireOk(At(1).CheckSavedAt(FolderOfStep(root, 1)));
+  CHECK(FilesUnder(memory / "nodes").empty());
+}
+
+TEST_CASE_METHOD(Cluster, "a pinned save whose copy has failed follows the next copy") {
+  Gate gate{.error = EIO};
+  TierJob job(gate.At(root), On({0, 1}), {.retention = {.keep_last = 1}, .durable_every = 5});
+  RequireOk(job.Save(At(1), 1, {.pinned = true}).status());
+  CHECK_THAT(std::string(job.Wait().message()), ContainsSubstring("will be tried again"));
+  gate.error = 0;
+  SaveSteps(job, 2, 6);
+  RequireOk(job.Wait());
+  CHECK(StepsIn(root) == StepList{1, 5});
+  CHECK(fs::equivalent(root + "/latest", FolderOfStep(root, 5)));
+  RequireOk(job.Close());
+  CHECK(StepsIn(root) == StepList{1, 6});
+  RequireOk(At(1).CheckSavedAt(FolderOfStep(root, 1)));
+}
+
+TEST_CASE_METHOD(Cluster, "what a killed job owed to the run folder gets there with the next") {
+  std::optional<TierJob> job;
+  Gate gate;
+  CheckpointerOptions options{.retention = {.keep_last = 9, .keep_every = 4}, .durable_every = 2};
+  SaveSteps(job.emplace(gate.At(root), On({0, 1}), options), 2, 2);
+  RequireOk(job->Wait());
+  gate.is_open = false;
+  RequireOk(job->Save(At(3), 3, {.pinned = true}).status());
+  SaveSteps(*job, 4, 5);
+  Kill(job, [&] { gate.Open(); });
+
+  const std::string way = GENERATE("resumes", "rolls back", "starts over");
+  options.start_over = way == "starts over";
+  job.emplace(root, On({1, 0}), options);
+  if (way == "resumes") CHECK(Ok(Resume(*job)).step == 5);
+  if (way == "rolls back") CHECK(Ok(Resume(*job, {.step = 2})).step == 2);
+  SaveSteps(*job, 7, 7);
+  RequireOk(job->Close());
+  CHECK(StepsIn(root) == (way == "resumes" ? StepList{2, 3, 4, 5, 7} : StepList{2, 3, 4, 7}));
+  for (const int64_t step : {3, 4}) RequireOk(At(step).CheckSavedAt(FolderOfStep(root, step)));
+  RequireOk(At(7).CheckSavedAt(root));
+}
+
+TEST_CASE_METHOD(Cluster, "worsening scores do not pile up behind a stuck run folder") {
+  Gate gate{false};
+  TierJob job(gate.At(root), On({0}),
+              {.retention = {.keep_best = 1, .metric = "loss"}, .durable_every = 100});
+  for (int64_t step = 1; step <= 9; ++step)
+    RequireOk(job.Save(At(step), step, {.metrics = {{"loss", step}}}).status());
+  gate.Open();
+  RequireOk(job.Wait());
+  CHECK(StepsIn(root) == StepList{1});
+}
+
+TEST_CASE_METHOD(Cluster, "the last mirrored step stays while no later one is safe") {
+  std::atomic<bool> is_full = false;
+  store = MakePosixStore({.intercept = [&](std::string_view call, const std::string& path) {
+    const bool is_mirror = path.starts_with(Node(1)) && path.ends_with("-00000-0.shard");
+    return is_full && call == "fallocate" && is_mirror ? ENOSPC : 0;
+  }});
+  Gate gate{.error = EIO};
+  std::optional<TierJob> job;
+  SaveSteps(job.emplace(gate.At(root), On({0, 1}), CheckpointerOptions{.durable_every = 9}), 1, 1);
+  is_full = true;
+  for (const int64_t step : {2, 3}) CHECK_FALSE(job->Save(At(step), step).ok());
+  Kill(job);
+  Wipe(0);
+  CHECK(Ok(Resume(job.emplace(root, On({1})))).step == 1);
 }
 
 TEST_CASE_METHOD(Cluster, "a tier that fails at any point leaves the save in the run folder") {

@@ -66,8 +66,10 @@ struct Cluster {
                  int mirrors = 1) const {
     std::optional<TierJob> job;
     job.emplace(root, On(nodes), CheckpointerOptions{.durable_every = 5, .mirrors = mirrors});
-    SaveSteps(*job, Ok(Resume(*job, options)).step + 1, last);
-    RequireOk(job->Wait());
+    for (int64_t step = Ok(Resume(*job, options)).step + 1; step <= last; ++step) {
+      SaveSteps(*job, step, step);
+      RequireOk(job->Wait());
+    }
     Kill(job);
   }
 
