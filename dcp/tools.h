@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,8 +32,8 @@ struct Stats {
   int64_t nans = 0;
   int64_t infs = 0;
   // The rest covers only the finite numbers.
-  double min = INFINITY;
-  double max = -INFINITY;
+  double min = std::numeric_limits<double>::infinity();
+  double max = -std::numeric_limits<double>::infinity();
   double sum = 0;
   double sum_of_squares = 0;
 

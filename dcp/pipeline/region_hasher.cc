@@ -69,9 +69,11 @@ absl::Status RegionHasher::Add(const Region& region) {
   const bool in_place = !region.may_vanish && IsPacked(region.box.shape, region.strides);
   if (lane != nullptr && !in_place && !lane->room) {
     absl::StatusOr<Buffer> room = Buffer::On(region.device);
-    if (room.ok()) lane->room = *std::move(room);
-    if (!lane->room && !absl::IsResourceExhausted(room.status())) return room.status();
-    if (!lane->room) lane = nullptr;
+    if (absl::IsResourceExhausted(room.status())) {
+      lane = nullptr;
+    } else {
+      SK_ASSIGN_OR_RETURN(lane->room, std::move(room));
+    }
   }
   if (lane == nullptr) {
     SK_ASSIGN_OR_RETURN(hashes_.emplace_back(), HashOnCpu(region));

@@ -65,7 +65,7 @@ absl::StatusOr<int64_t> SharedFile::CheckSome(const Location& copy, Workers& wor
 }
 
 absl::StatusOr<int64_t> SharedFile::Adopt(const Location& to, Workers& workers) {
-  const absl::Status shared = to.store().Share(path_.path(), to.path());
+  absl::Status shared = to.store().Share(path_.path(), to.path());
   if (absl::IsUnimplemented(shared)) return shared;
   absl::StatusOr<int64_t> checked = shared.ok() ? CheckSome(to, workers) : shared;
   // A file that stays is in no index, and goes when its checkpoint does.

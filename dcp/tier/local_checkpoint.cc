@@ -121,7 +121,7 @@ absl::Status LocalCheckpoint::Check(const LocalCopy& copy, Workers& workers) con
     SK_RETURN_IF_ERROR(footer->AllRecords(*copy.file).status());
     return CheckData(*copy.file, *footer, {0, copy.row.data_size}, workers);
   };
-  const absl::Status status = check();
+  absl::Status status = check();
   if (!absl::IsDataLoss(status)) return status;
   return Within(Quoted((folder / ShardName(save_id, copy.row)).path()) + " is damaged", status);
 }

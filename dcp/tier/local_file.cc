@@ -101,7 +101,7 @@ std::shared_ptr<LocalFile> LocalFiles::FindFree(const FileNeed& need) const {
 
 absl::StatusOr<std::shared_ptr<LocalFile>> LocalFiles::Create(const Location& path,
                                                               const FileNeed& need) {
-  const auto file = files_.emplace_back(std::make_shared<LocalFile>(path));
+  auto file = files_.emplace_back(std::make_shared<LocalFile>(path));
   const auto create = [&]() -> absl::Status {
     if (path.store().CanMap(path.Parent().path())) {
       SK_ASSIGN_OR_RETURN(file->mapped_, MappedFile::Create(path.path()));
@@ -110,7 +110,7 @@ absl::StatusOr<std::shared_ptr<LocalFile>> LocalFiles::Create(const Location& pa
     SK_ASSIGN_OR_RETURN(file->plain_, path.store().Create(path.path(), need.size));
     return path.store().MakePrivate(path.path());
   };
-  const absl::Status status = create();
+  absl::Status status = create();
   if (status.ok()) return file;
   Remove(file);
   return status;

@@ -55,6 +55,7 @@ absl::StatusOr<std::unique_ptr<LocalTier>> LocalTier::Open(Operation& operation,
   // A job that does not resume must still not hide or remove what the nodes have.
   SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> found, tier->Survey(operation));
   std::vector<std::string> names;
+  names.reserve(found.size());
   for (const CheckpointInfo& info : found) names.push_back(info.name);
   SK_ASSIGN_OR_RETURN(names, operation.Collect(names));
   tier->storage_.Inherit({names.begin(), names.end()});
@@ -297,7 +298,7 @@ absl::Status LocalTier::RemoveEverything(Operation& operation) {
 }
 
 absl::Status LocalTier::Close(bool in_order) {
-  const absl::Status promoted =
+  absl::Status promoted =
       PromoteLast(in_order ? std::nullopt : std::optional<std::chrono::milliseconds>(kBriefWait));
   storage_.Inherit({});
   if (!promoted.ok() || !in_order) return promoted;

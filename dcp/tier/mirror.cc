@@ -54,7 +54,7 @@ class Mirroring {
       return status;
     };
     std::future<void> moving;
-    const absl::Status status = Guarded([&] {
+    absl::Status status = Guarded([&] {
       moving = std::async(std::launch::async, [&] {
         driver.Close(operation.workers().ForEach(std::ssize(steps), 2, move));
       });
@@ -100,7 +100,7 @@ class Mirroring {
 
 absl::Status ConnectMirrors(Operation& operation, Transport& transport) {
   TransportDriver driver(operation, transport, {});
-  const absl::Status status = driver.Open();
+  absl::Status status = driver.Open();
   if (status.ok()) return status;
   absl::Status verdict = operation.Fail(status);
   driver.Recover(verdict);

@@ -134,6 +134,7 @@ TEST_CASE("a rank that has gone from the middle of the tree is named at once") {
   comms.reserve(kDeep);
   for (int rank = 0; rank < kDeep; ++rank) comms.push_back(Ok(sockets.Join(rank)));
   std::atomic<int> connected = 0;
+  ranks.reserve(kDeep);
   for (int rank = 0; rank < kDeep; ++rank) {
     ranks.push_back(std::async(std::launch::async, [&, rank] {
       const auto barrier = [](Operation& operation) { return operation.Barrier(); };

@@ -5,6 +5,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <future>
 
+#include <catch2/matchers/catch_matchers_container_properties.hpp>
 #include "dcp/cuda/stand_in.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/dcp/pipeline/buffer.h"
@@ -36,7 +37,7 @@ struct OneGpu {
   ~OneGpu() {
     SetFaults({});
     CHECK(FinishSaves().ok());
-    CHECK(stand_in::TakeViolations() == std::vector<std::string>());
+    CHECK_THAT(stand_in::TakeViolations(), Catch::Matchers::IsEmpty());
   }
 
   // Makes the first call on the GPU, which tries the kernels out.

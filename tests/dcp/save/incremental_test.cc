@@ -108,8 +108,9 @@ TEST_CASE_METHOD(Incremental, "the two newest that retention keeps share no file
 }
 
 TEST_CASE_METHOD(Incremental, "a change of one bit anywhere is saved, and so is its undoing") {
-  AdapterRun run(2, root, {.retention = {.keep_last = GENERATE(1, 2)}});
-  std::mt19937 random(7);
+  const int keep_last = GENERATE(1, 2);
+  AdapterRun run(2, root, {.retention = {.keep_last = keep_last}});
+  std::mt19937 random(keep_last);
   for (int i = 0; i < 12; ++i) {
     const std::string key = std::array{"base", "head", "bias"}[i % 3];
     const size_t element = random() % model.tensors[key].size();
