@@ -13,12 +13,13 @@ target_link_libraries(shardkeep_test_states PUBLIC shardkeep_test_support Shardk
 
 # The tests of one folder: <folder>/<name>_test.cc for each of NAMES.
 function(shardkeep_tests folder)
-  cmake_parse_arguments(ARG "" "" "NAMES;LINK" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "NAMES;LINK;PROPERTIES" ${ARGN})
   list(TRANSFORM ARG_NAMES REPLACE ".+" "${folder}/\\0_test.cc" OUTPUT_VARIABLE sources)
   cmake_path(GET folder FILENAME name)
   add_executable(shardkeep_${name}_tests ${sources})
   target_link_libraries(shardkeep_${name}_tests PRIVATE Catch2::Catch2WithMain ${ARG_LINK})
-  catch_discover_tests(shardkeep_${name}_tests TEST_PREFIX "${name}: " PROPERTIES TIMEOUT 600)
+  catch_discover_tests(shardkeep_${name}_tests TEST_PREFIX "${name}: "
+                       PROPERTIES TIMEOUT 600 ${ARG_PROPERTIES})
 endfunction()
 
 shardkeep_tests(base NAMES dynamic_library text LINK shardkeep_test_support)
@@ -36,8 +37,9 @@ shardkeep_tests(dcp NAMES comm/ranks comm/scale comm/tree exchange/exchange expo
 set_source_files_properties(dcp/torch/adapters_test.cc dcp/torch/libtorch_files_test.cc
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-# A program of its own, since it lowers its limit on open files for good.
-shardkeep_tests(dcp/comm NAMES connections LINK shardkeep_test_states)
+# A program of its own, since it lowers its limit on open files for good. It runs alone, since its
+# thousands of threads would starve any other test.
+shardkeep_tests(dcp/comm NAMES connections LINK shardkeep_test_states PROPERTIES RUN_SERIAL TRUE)
 
 shardkeep_tests(crash NAMES careless history power_cut sharing_history tier_history
                 LINK shardkeep_test_states)

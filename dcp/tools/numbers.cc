@@ -192,6 +192,17 @@ double Apart(double a, double b) {
   return std::isnan(a) || std::isnan(b) ? INFINITY : std::abs(a - b);
 }
 
+// Returns |a - b| of element `i`. Subtracts before it rounds, since a double cannot hold every T.
+template <typename T>
+double ExactlyApart(const std::byte* first, const std::byte* second, int64_t i) {
+  T a;
+  T b;
+  std::memcpy(&a, first + i * sizeof(T), sizeof(T));
+  std::memcpy(&b, second + i * sizeof(T), sizeof(T));
+  return static_cast<double>(static_cast<uint64_t>(std::max(a, b)) -
+                             static_cast<uint64_t>(std::min(a, b)));
+}
+
 }  // namespace
 
 void Stats::Add(const Stats& other) {
@@ -245,6 +256,15 @@ Gap Measure(DType first_type, const std::byte* first, DType second_type, const s
   const std::span own(first, count * SizeOf(first_type));
   Gap gap{.own_squares = Summarize(first_type, own).sum_of_squares};
   if (first_type == second_type && std::memcmp(first, second, own.size()) == 0) return gap;
+  if (first_type == second_type && (first_type == DType::kInt64 || first_type == DType::kUInt64)) {
+    const auto apart_at =
+        first_type == DType::kInt64 ? ExactlyApart<int64_t> : ExactlyApart<uint64_t>;
+    for (int64_t i = 0; i < count; ++i) {
+      const double apart = apart_at(first, second, i);
+      gap.Add({apart, apart * apart});
+    }
+    return gap;
+  }
   Decoded a;
   Decoded b;
   const bool is_pair = IsPair(first_type);

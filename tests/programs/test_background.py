@@ -12,7 +12,8 @@ def test_saves_between_barriers_hold_one_share_and_no_more_over_time(tmp_path):
     first, last = figures(result, "first"), figures(result, "last")
     for rank in range(2):
         assert 64 * MIB <= first[rank] <= 72 * MIB
-        assert last[rank] <= first[rank] + 4 * MIB
+        # The eight worker threads each keep one buffer of 4 MiB.
+        assert last[rank] <= first[rank] + (32 + 4) * MIB
 
 
 def test_a_normal_exit_finishes_the_save(tmp_path):

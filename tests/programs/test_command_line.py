@@ -289,7 +289,7 @@ def test_help(command, words):
         ("bogus", "bogus"),
         ("verify", "PATH is required"),
         ("verify zoo extra", "extra"),
-        ("verify zoo --json", "--json"),
+        ("verify zoo --map w", "--map"),
         ("verify zoo --threads 0", "at least 1"),
         ("verify zoo --memory 1MiB", "at least 8"),
         ("verify zoo --memory lots", "--memory"),

@@ -38,6 +38,7 @@ def test_ls_shows_each_checkpoint_in_order(run):
     entries = listed(run)
     assert [entry["sequence"] for entry in entries] == steps(run) == list(range(1, 12))
     assert abs(entries[1].pop("time") - time.time()) < 3600
+    size = sum(path.stat().st_size for path in folder(run, 2).glob("*.shard"))
     assert entries[1] == {
         "name": folder(run, 2).name,
         "step": 2,
@@ -45,7 +46,9 @@ def test_ls_shows_each_checkpoint_in_order(run):
         "pinned": True,
         "sequence": 2,
         "parent": folder(run, 1).name,
-        "bytes": sum(path.stat().st_size for path in folder(run, 2).glob("*.shard")),
+        "bytes": size,
+        "bytes_written": size,
+        "bytes_reused": 0,
         "epoch": 0,
         "tag": "\x1b[31mred",
         "metrics": {"loss": 1.5},

@@ -203,6 +203,21 @@ def test_distances_agree_with_torch_and_are_sorted(tmp_path):
     assert json.loads(printed.stdout)["differences"][1]["largest"] == "inf"
 
 
+@pytest.mark.parametrize(
+    ("dtype", "a", "b"),
+    [
+        (torch.int64, 2**62, 2**62 + 1),
+        (torch.int64, -(2**63), 2**63 - 1),
+        (torch.uint64, 2**64 - 1, 2**64 - 4),
+    ],
+)
+def test_huge_integers_are_subtracted_exactly(tmp_path, dtype, a, b):
+    for name, seed in ("a", a), ("b", b):
+        sk.save({"seed": torch.tensor([5, seed], dtype=dtype)}, tmp_path / name)
+    largest, relative, _ = sk.diff(tmp_path / "a", tmp_path / "b", stats=True).distances["seed"]
+    assert (largest, relative) == pytest.approx((abs(a - b), abs(a - b) / abs(a)), abs=0, rel=1e-9)
+
+
 def test_a_tied_name_that_one_side_leaves_out_is_no_difference(tmp_path):
     weight = noise(8)
     sk.save({"embed": weight, "head": weight}, tmp_path / "a")

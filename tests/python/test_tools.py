@@ -83,8 +83,8 @@ def test_inspect_lists_the_keys(tmp_path, name):
         torch.save(sk.read(tmp_path / "native"), tmp_path / name)
         blocks = [((0, 0), (4, 3))]
     assert sk.inspect(tmp_path / name) == [
-        sk.KeyInfo("a.7.0", ("a", 7, 0), "tensor", "float32", (4, 3), blocks),
-        sk.KeyInfo("step", ("step",), "value", None, None, []),
+        sk.KeyInfo("a.7.0", ("a", 7, 0), "tensor", "float32", (4, 3), blocks, 48, None, {}),
+        sk.KeyInfo("step", ("step",), "value", None, None, [], 0, None, {}),
     ]
     with pytest.raises(sk.NotFoundError):
         sk.inspect(tmp_path / "absent")

@@ -5,7 +5,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#include <atomic>
 #include <thread>
 
 #include "shardkeep/base/status.h"
@@ -17,21 +16,24 @@ namespace {
 
 constexpr int kRanks = 4096;
 
-absl::Status SaveAndLoad(const std::shared_ptr<Communicator>& comm, const std::string& path) {
-  const int rank = comm->rank();
-  const RunOptions run{.threads = 1};
-  const State state = Map{{"w", Counting(Rows({kRanks, 6}, kRanks), rank)}, {"step", 7}};
-  SK_ASSIGN_OR_RETURN(const SaveHandle saving, SaveAsync(state, path, {.comm = comm, .run = run}));
-  SK_RETURN_IF_ERROR(saving.Result().status());
+// One rank's part in the job. The main thread makes and compares the tensors, since thousands of
+// threads in LibTorch's operators spin for minutes on a lock of OpenMP.
+struct Rank {
+  State saved;
+  State loaded;
+  absl::Status outcome;
+  int64_t open_files = 0;
 
-  // Pairs of ranks swap half of their elements.
-  const Sharding other = Sharding::OnMesh({kRanks, 6}, Mesh({kRanks / 2, 2}), {Shard(0), Shard(1)});
-  State loaded = Map{{"w", Blank(other, rank)}, {"step", 0}};
-  SK_RETURN_IF_ERROR(Load(loaded, path, {.comm = comm, .run = run}).status());
-  const bool right =
-      NumbersOf(loaded["w"]) == NumbersOf(Counting(other, rank)) && loaded["step"] == 7;
-  return right ? absl::OkStatus() : absl::InternalError("the load gave other values");
-}
+  absl::Status SaveAndLoad(const std::shared_ptr<Communicator>& comm, const std::string& path) {
+    // On a few cores, a rank may wait long for its turn among the others.
+    const RunOptions run{.threads = 1, .timeouts = {.silent = std::chrono::minutes(9)}};
+    SK_ASSIGN_OR_RETURN(const SaveHandle save, SaveAsync(saved, path, {.comm = comm, .run = run}));
+    SK_RETURN_IF_ERROR(save.Result().status());
+    SK_RETURN_IF_ERROR(Load(loaded, path, {.comm = comm, .run = run}).status());
+    open_files = std::ssize(FilesIn("/proc/thread-self/fd"));
+    return absl::OkStatus();
+  }
+};
 
 TEST_CASE("4,096 ranks save in the background and load, each within 1,024 open files") {
   const rlimit limit{1024, 1024};
@@ -40,26 +42,35 @@ TEST_CASE("4,096 ranks save in the background and load, each within 1,024 open f
   REQUIRE(::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
   const TempFolder folder;
   SocketJob job(kRanks);
-  std::vector<absl::Status> outcomes(kRanks);
-  std::vector<int64_t> open_files(kRanks);
+  // Pairs of ranks swap half of their elements.
+  const Sharding before = Rows({kRanks, 6}, kRanks);
+  const Sharding after = Sharding::OnMesh({kRanks, 6}, Mesh({kRanks / 2, 2}), {Shard(0), Shard(1)});
+  std::vector<Rank> ranks(kRanks);
+  for (int r = 0; r < kRanks; ++r) {
+    ranks[r].saved = Map{{"w", Counting(before, r)}, {"step", 7}};
+    ranks[r].loaded = Map{{"w", Blank(after, r)}, {"step", 0}};
+  }
   {
     std::vector<std::jthread> threads;
     threads.reserve(kRanks);
-    for (int rank = 0; rank < kRanks; ++rank) {
-      threads.emplace_back([&, rank] {
-        outcomes[rank] = Guarded([&]() -> absl::Status {
+    for (int r = 0; r < kRanks; ++r) {
+      threads.emplace_back([&, r] {
+        ranks[r].outcome = Guarded([&]() -> absl::Status {
           if (::unshare(CLONE_FILES) != 0) return absl::InternalError("cannot unshare");
-          SK_ASSIGN_OR_RETURN(const auto comm, job.Join(rank));
-          SK_RETURN_IF_ERROR(SaveAndLoad(comm, folder / "c"));
-          open_files[rank] = std::ssize(FilesIn("/proc/thread-self/fd"));
-          return absl::OkStatus();
+          SK_ASSIGN_OR_RETURN(const auto comm, job.Join(r));
+          return ranks[r].SaveAndLoad(comm, folder / "c");
         });
       });
     }
   }
-  for (const absl::Status& outcome : outcomes) RequireOk(outcome);
+  for (int r = 0; r < kRanks; ++r) {
+    RequireOk(ranks[r].outcome);
+    REQUIRE(NumbersOf(ranks[r].loaded["w"]) == NumbersOf(Counting(after, r)));
+    REQUIRE(ranks[r].loaded["step"] == 7);
+    REQUIRE(ranks[r].open_files < 100);
+  }
   // Rank 0 has 28 children on each of two communicators.
-  CHECK((open_files[0] >= 2 * 28 && std::ranges::max(open_files) < 100));
+  CHECK(ranks[0].open_files >= 2 * 28);
 }
 
 }  // namespace
