@@ -25,7 +25,8 @@ struct Header {
   uint32_t to = 0;
 };
 constexpr size_t kHeaderSize = sizeof(Header);
-// The longest sleep while links are still to be made, since no event announces them.
+// No event announces a link, so a rank that lacks one looks again after this time, or after an
+// eighth of its wait so far. Otherwise thousands of waiting ranks would swamp the launcher's store.
 constexpr std::chrono::microseconds kLinkingInterval(10'000);
 
 class SocketRanks final : public Communicator {
@@ -80,7 +81,12 @@ class SocketRanks final : public Communicator {
 
   void Wait(std::chrono::microseconds longest) override {
     if (!arrived_.empty()) return;
-    if (unlinked_ > 0) longest = std::min(longest, kLinkingInterval);
+    if (unlinked_ > 0) {
+      const auto now = std::chrono::steady_clock::now();
+      if (!linking_since_) linking_since_ = now;
+      const auto waited = std::chrono::ceil<std::chrono::microseconds>(now - *linking_since_);
+      longest = std::min(longest, std::max(kLinkingInterval, waited / 8));
+    }
     epoll_event event{};
     ::epoll_wait(events_.get(), &event, 1,
                  static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(longest).count()));
@@ -220,6 +226,7 @@ class SocketRanks final : public Communicator {
   std::map<int, Line> lines_;
   // How many links the linker has yet to make.
   size_t unlinked_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> linking_since_;
   int64_t unsent_ = 0;
   std::deque<Message> arrived_;
   std::array<char, 64 << 10> chunk_{};

@@ -12,7 +12,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kLongestNap(20);
+constexpr milliseconds kLongestNap(200);
 
 // Makes this rank's links: `server` admits its children, and `client` reaches its parent, if it has
 // one. There is no deadline for the children: one that cannot connect fails the operation, which
@@ -35,7 +35,7 @@ absl::StatusOr<std::vector<Link>> MakeLinks(Operation& operation, HandshakeServe
     }
     if (!client && server.done()) return links;
     if (operation.workers().cancelled()) return Cancelled();
-    std::this_thread::sleep_for(std::clamp(waited / 4, milliseconds(1), kLongestNap));
+    std::this_thread::sleep_for(std::clamp(waited / 8, milliseconds(1), kLongestNap));
   }
 }
 
