@@ -84,6 +84,9 @@ def test_each_python_lists_a_run_with_the_wheels_own_libraries(wheel, folder, ve
     for program in *package.glob("_core*.so"), package / "bin/shardkeep":
         linked = re.findall(r"(lib[\w+]+)\S* => (\S+)", user.run("ldd", program))
         assert {name for name, path in linked if str(folder) not in path} <= SYSTEM_LIBRARIES
+    exported = user.run("nm", "-D", "--defined-only", *package.glob("*.so"))
+    names = set(re.findall(r"^\w+ \w (\S+)$", exported, re.M))
+    assert {name for name in names if not name.endswith(".shardkeep")} == {"PyInit__core"}
     program = "import shardkeep, sys; print(shardkeep.list_checkpoints(sys.argv[1])[0].step)"
     assert user.run("python", "-c", program, FROZEN) == "7\n"
     assert "ok" in user.run("shardkeep", "verify", FROZEN)

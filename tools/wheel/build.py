@@ -55,7 +55,7 @@ def build_for(python: Path, sources: Path, folder: Path) -> Path:
     build = ROOT / "build-wheel"
     shutil.rmtree(build, ignore_errors=True)
     definitions = {
-        "CMAKE_PROJECT_Shardkeep_INCLUDE": HERE / "static_libraries.cmake",
+        "CMAKE_PROJECT_Shardkeep_INCLUDE": ";".join(map(str, sorted(HERE.glob("*.cmake")))),
         "WHEEL_SOURCES": sources,
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CXX_FLAGS_RELEASE": "-O2 -DNDEBUG",
@@ -87,11 +87,27 @@ def add_notices(folder: Path) -> None:
             shutil.copytree(licences, folder / f"{record['name']}-{record['version']}")
 
 
+def rename_engine_symbols(package: Path, scratch: Path) -> None:
+    """Gives each symbol of the shared engine a name that no other library of a process has.
+
+    The engine exports its own Abseil, Protocol Buffers and libstdc++. Under their usual names, the
+    dynamic linker could mix those with another package's versions.
+    """
+    engine, names = package / "libshardkeep_engine.so", scratch / "names"
+    nm = only(PREFIX, "bin/*-linux-gnu-nm")
+    listing = (str(nm), "--dynamic", "--defined-only", "--format=just-symbols", str(engine))
+    symbols = subprocess.check_output(listing, text=True).split()
+    names.write_text("".join(f"{symbol} {symbol}.shardkeep\n" for symbol in symbols))
+    users = (package / "bin/shardkeep", *package.glob("_core.*.so"))
+    run("patchelf", "--rename-dynamic-symbols", names, engine, *users)
+
+
 def merge(wheels: list[Path], scratch: Path) -> Path:
     """Returns one wheel with the files of all `wheels`, and the licences of what they link."""
     for wheel in wheels:
         run("wheel", "unpack", "--dest", scratch, wheel)
     tree = only(scratch, "*")
+    rename_engine_symbols(tree / "shardkeep", scratch)
     add_notices(only(tree, "*.dist-info") / "licenses")
     run("wheel", "pack", "--dest-dir", scratch, tree)
     pythons = ".".join(wheel.name.split("-")[2] for wheel in wheels)
