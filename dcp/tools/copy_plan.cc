@@ -273,10 +273,8 @@ Location TargetOf(const Location& destination, const proto::CopyStep& step,
                   const std::string& path) {
   if (!step.has_draft()) return Below(destination, path);
   const Location folder = Below(destination, step.draft()).Normalized();
-  const std::string_view inner =
-      absl::StripPrefix(std::string_view(path).substr(step.draft().size()), "/");
-  return Below(folder.Parent() / absl::StrCat(".", folder.Name(), kPartialSuffix),
-               std::string(inner));
+  const std::string inner(absl::StripPrefix(path.substr(step.draft().size()), "/"));
+  return Below(folder.Parent() / absl::StrCat(".", folder.Name(), kPartialSuffix), inner);
 }
 
 absl::Status DiffersError(const Location& copy) {
