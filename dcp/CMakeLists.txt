@@ -67,8 +67,8 @@ add_library(shardkeep_loads OBJECT
   load/load.cc load/transfer.cc
   run/added_parts.cc run/checkpointer.cc run/foreign_resume.cc run/resume.cc run/resume_search.cc
   run/run_exports.cc run/run_log.cc run/save_trigger.cc run/signals.cc
-  tier/local_checkpoint.cc tier/local_file.cc tier/local_save.cc tier/local_tier.cc tier/mirror.cc
-  tier/node_storage.cc tier/nodes.cc tier/promoter.cc tier/promotion.cc)
+  tier/folder_lock.cc tier/local_checkpoint.cc tier/local_file.cc tier/local_save.cc
+  tier/local_tier.cc tier/mirror.cc tier/node_storage.cc tier/nodes.cc tier/promoter.cc tier/promotion.cc)
 target_link_libraries(shardkeep_loads PRIVATE shardkeep_engine shardkeep_proto absl::cleanup)
 
 # cuda/libraries.h opens CUDA and NCCL at run time, so this library needs only their headers.

@@ -81,6 +81,8 @@ struct CheckpointInfo : RunRecord {
   bool pinned = false;
   // Whether the checkpoint is in the local tier, and `name` is a folder there.
   bool local = false;
+  // For a checkpoint of the local tier: whether its copy in the run folder is to be exported.
+  bool exported = false;
 };
 
 // Returns the checkpoints that Checkpointers and other trainers have saved in `root`, oldest first,

@@ -157,7 +157,7 @@ class Checkpointer::Impl {
                                          .run = log_.run()},
                                         DestinationOf({label, pinned}), &unsettled_));
     if (IsIncremental()) call.history = history_;
-    if (tier_ != nullptr) call.local = tier_->TargetFor(label, pinned);
+    if (tier_ != nullptr) call.local = tier_->TargetFor(label, pinned, exported);
     call.terms = {{"whether it is exported", absl::StrCat(exported)}};
     State whole;
     call.local_error.Update(Guarded([&] { return Compose(state, label, whole); }));
@@ -167,8 +167,9 @@ class Checkpointer::Impl {
       Conclude(label, comm, result);
       if (!result.ok()) return absl::OkStatus();
       absl::Status status;
-      if (!result->local) status = AfterCommit(label, exported, *result, comm);
-      if (tier_ != nullptr) status.Update(tier_->Saved(comm, label, exported, is_urgent));
+      if (!result->local && comm->rank() == 0) StartPruning();
+      if (!result->local && exported) status = exports_.Export(label.step, result->path, comm);
+      if (tier_ != nullptr) status.Update(tier_->Saved(comm, label, is_urgent));
       return status;
     };
     if (options_.background) {
@@ -202,14 +203,16 @@ class Checkpointer::Impl {
 
   absl::Status Close(bool in_order) {
     DisownTierIfForked();
-    if (!trigger_ && !(in_order && is_tier_unsaved_)) return absl::OkStatus();
+    if (!trigger_ && (!in_order || unsaved_.ok())) return absl::OkStatus();
+    // After a timeout, the ranks cannot try again.
+    if (absl::IsDeadlineExceeded(unsaved_)) return unsaved_;
     absl::Status status = Wait();
     // After an interrupted wait, the save's thread may still be using the tier.
     if (tier_ != nullptr && (last_ == nullptr || last_->HasReached(PendingSave::Stage::kDone))) {
       const bool is_rank_lost = last_ != nullptr && absl::IsDeadlineExceeded(last_->failure());
       const absl::Status closed = tier_->Close(in_order && !is_rank_lost);
       if (in_order) status.Update(closed);
-      is_tier_unsaved_ = in_order && !closed.ok() && !absl::IsDeadlineExceeded(closed);
+      if (in_order) unsaved_ = closed;
       AwaitPruning();
     }
     status.Update(FreeSnapshot(*options_.comm));
@@ -264,11 +267,15 @@ class Checkpointer::Impl {
                                     const std::shared_ptr<Communicator>& comm) {
       log_.Log(absl::StrCat("copied step ", label.step, " from the local tier to ",
                             Quoted(report.path), ": ", Describe(report.timing)));
-      return AfterCommit(label, exported, report, comm);
+      // The export comes first, because retention may reject a late copy at once.
+      absl::Status status =
+          exported ? exports_.Export(label.step, report.path, comm) : absl::OkStatus();
+      if (comm->rank() == 0) StartPruning();
+      return status;
     };
-    SK_ASSIGN_OR_RETURN(tier_,
-                        LocalTier::Open(operation, local,
-                                        {options_, log_.run(), lineage_, make_call, on_promoted}));
+    SK_ASSIGN_OR_RETURN(tier_, LocalTier::Open(operation, local,
+                                               {options_, log_.run(), lineage_, make_call,
+                                                [this] { AwaitPruning(); }, on_promoted}));
     log_.Log(tier_->Describe());
     return absl::OkStatus();
   }
@@ -321,13 +328,6 @@ class Checkpointer::Impl {
       if (options_.comm->rank() == 0) assets[name] = Bytes{contents};
     }
     return AddPart(kAssetsKey, std::move(assets), whole);
-  }
-
-  // Collective. Starts the pruning and makes the export that follow a commit in the run folder.
-  absl::Status AfterCommit(const Label& label, bool exported, const SaveReport& report,
-                           const std::shared_ptr<Communicator>& comm) {
-    if (comm->rank() == 0) StartPruning();
-    return exported ? exports_.Export(label.step, report.path, comm) : absl::OkStatus();
   }
 
   // Logs and traces a save that has ended, and calls `on_committed` or `on_failed`. Runs on the
@@ -394,8 +394,8 @@ class Checkpointer::Impl {
   bool is_preempted_ = false;
   // Null without the option `local`.
   std::unique_ptr<LocalTier> tier_;
-  // Whether Close has failed to copy from the tier, so that another Close is to try again.
-  bool is_tier_unsaved_ = false;
+  // Why Close has failed to copy from the tier, for another Close to try again.
+  absl::Status unsaved_;
   const pid_t process_ = ::getpid();
 };
 

@@ -17,21 +17,25 @@ absl::Status Incomplete(const std::string& reason) {
   return Tagged(absl::DataLossError(reason), kIncompleteTag);
 }
 
-// Collective. Returns the index of the checkpoint in `folder`, from a node that has a sound one.
-// Sets `pinned` if any node has the checkpoint's pin.
-absl::StatusOr<Index> ShareIndex(Operation& operation, const Location& folder, bool reads,
-                                 bool& pinned) {
+// Collective. Returns the checkpoint's index, from a node that has a sound one. Sets its `pinned`
+// and `exported` if any node has the file for that.
+absl::StatusOr<Index> ShareIndex(Operation& operation, bool reads, LocalCheckpoint& checkpoint) {
+  const Location& folder = checkpoint.folder;
   absl::StatusOr<Index> own = absl::NotFoundError("");
-  SK_RETURN_IF_ERROR(operation.Work([&] {
-    if (reads) own = ReadIndex(folder);
-    pinned = reads && folder.store().Stat((folder / kPinName).path()).ok();
-    return absl::OkStatus();
-  }));
-  const bool has_one = own.ok() && own->run;
   const int64_t bid = operation.size() - operation.rank();
-  SK_ASSIGN_OR_RETURN(const Numbers best, operation.Greatest({has_one ? bid : 0, pinned ? 1 : 0}));
+  const auto look = [&]() -> absl::StatusOr<Numbers> {
+    if (!reads) return Numbers(3);
+    own = ReadIndex(folder);
+    const auto has = [&](const char* file) {
+      return folder.store().Stat((folder / file).path()).ok() ? 1 : 0;
+    };
+    return Numbers{own.ok() && own->run ? bid : 0, has(kPinName), has(kExportMarkName)};
+  };
+  SK_ASSIGN_OR_RETURN(const Numbers seen, operation.WorkWithResult(look));
+  SK_ASSIGN_OR_RETURN(const Numbers best, operation.Greatest(seen));
   if (best.at(0) == 0) return Incomplete("no node has its index");
-  pinned = best.at(1) != 0;
+  checkpoint.pinned = best.at(1) != 0;
+  checkpoint.exported = best.at(2) != 0;
   std::vector<std::string> given;
   if (best[0] == bid) given.push_back(EncodeIndex(*own));
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> shared, operation.Collect(given));
@@ -89,9 +93,9 @@ absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Open(Operation& operation, cons
   LocalCheckpoint checkpoint{tier.path() / name};
   const Location& folder = checkpoint.folder;
   const bool is_usable = folder.store().MakePrivate(tier.path().path()).ok();
-  SK_ASSIGN_OR_RETURN(Index index,
-                      ShareIndex(operation, folder, is_usable && nodes.IsLeader(operation.rank()),
-                                 checkpoint.pinned));
+  SK_ASSIGN_OR_RETURN(
+      Index index,
+      ShareIndex(operation, is_usable && nodes.IsLeader(operation.rank()), checkpoint));
   checkpoint.save_id = index.save_id;
   checkpoint.rows = std::move(index.files);
   checkpoint.run = std::make_shared<RunRecord>(index.run.value_or(RunRecord()));
@@ -138,6 +142,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> SurveyNodes(Operation& operation,
       own.add_names(info.name);
       own.add_records(EncodeRunRecord(info));
       own.add_pinned(info.pinned);
+      own.add_exported(info.exported);
     }
     return absl::OkStatus();
   }));
@@ -150,6 +155,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> SurveyNodes(Operation& operation,
         CheckpointInfo& info = found.emplace_back(record.value_or(RunRecord()), listing.names(i));
         info.condition = Condition::kCommitted;
         info.pinned = listing.pinned(i);
+        info.exported = listing.exported(i);
         info.local = true;
       }
     }

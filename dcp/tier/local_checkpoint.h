@@ -42,6 +42,7 @@ struct LocalCheckpoint {
   std::shared_ptr<const RunRecord> run;
   std::shared_ptr<const std::string> catalog;
   bool pinned = false;
+  bool exported = false;
   std::vector<LocalCopy> copies;
 
   // The rest is set only if this job has saved the checkpoint.

@@ -52,7 +52,7 @@ absl::StatusOr<std::string> LocalSave::Begin(Operation& operation, uint64_t save
   checkpoint_.of_tensor = output.of_tensor;
   plans_.assign(files.begin(), files.end());
   const auto reserve = [&] {
-    SK_RETURN_IF_ERROR(storage_.folder.Make());
+    SK_RETURN_IF_ERROR(storage_.MakeFolder());
     for (const FilePlan& plan : plans_) {
       const int64_t size = plan.file.data_size;
       SK_RETURN_IF_ERROR(
@@ -153,7 +153,7 @@ absl::StatusOr<std::string> LocalSave::Publish(Operation& operation) {
     if (!storage_.nodes().IsLeader(operation.rank())) return absl::OkStatus();
     return storage_.Publish(checkpoint_.folder.Name(),
                             {checkpoint_.save_id, *checkpoint_.catalog, checkpoint_.rows, record},
-                            checkpoint_.pinned);
+                            checkpoint_.pinned, checkpoint_.exported);
   });
 }
 

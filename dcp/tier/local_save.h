@@ -35,13 +35,16 @@ class LocalSave final : public LocalTarget {
  public:
   // The references must outlive the save.
   LocalSave(NodeStorage& storage, Lineage& lineage, Promoter& promoter, LocalOutcome& outcome,
-            Label label, bool pinned)
+            Label label, bool pinned, bool exported)
       : storage_(storage),
         lineage_(lineage),
         promoter_(promoter),
         outcome_(outcome),
         label_(std::move(label)),
-        checkpoint_{.folder = storage.folder.path(), .pinned = pinned, .is_own = true} {}
+        checkpoint_{.folder = storage.folder.path(),
+                    .pinned = pinned,
+                    .exported = exported,
+                    .is_own = true} {}
 
   absl::StatusOr<std::string> Begin(Operation& operation, uint64_t save_id,
                                     std::span<const FilePlan> files,

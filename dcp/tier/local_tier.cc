@@ -83,8 +83,14 @@ std::string LocalTier::Describe() const {
   return absl::StrCat(start, ", with ", Counted(storage_.mirrors(), "mirror"), " of each file");
 }
 
-absl::StatusOr<std::vector<CheckpointInfo>> LocalTier::Survey(Operation& operation) const {
-  return SurveyNodes(operation, folder(), storage_.nodes());
+absl::StatusOr<std::vector<CheckpointInfo>> LocalTier::Survey(Operation& operation) {
+  SK_RETURN_IF_ERROR(operation.OnRank0([&] {
+    surveyed_job_ =
+        ReadTierMark(owner_.lineage.run().root()).value_or(TierMark()).record.ancestry.job;
+    return absl::OkStatus();
+  }));
+  SK_ASSIGN_OR_RETURN(surveyed_, SurveyNodes(operation, folder(), storage_.nodes()));
+  return surveyed_;
 }
 
 absl::StatusOr<SpreadCheckpoint> LocalTier::Find(Operation& operation, const std::string& name,
@@ -100,20 +106,22 @@ bool LocalTier::IsOwed(const RunSurvey& survey, const CheckpointInfo& local) con
   if (!survey.Admits(local) || (twin != nullptr && twin->condition == Condition::kCommitted))
     return false;
   const CheckpointerOptions& options = owner_.options;
-  return local.pinned || IsMultiple(local.label.step, options.retention.keep_every) ||
-         IsMultiple(local.label.step, options.export_every) ||
+  return local.pinned || local.exported ||
+         IsMultiple(local.label.step, options.retention.keep_every) ||
          owner_.lineage.IsAmongBest(local.label, options.retention);
 }
 
 absl::StatusOr<std::vector<std::string>> LocalTier::Resumed(const Resumption& resumption) {
   left_behind_ = resumption.unpromoted;
+  const auto keep = [&](const std::shared_ptr<const LocalCheckpoint>& checkpoint) {
+    const std::string name = checkpoint->folder.Name();
+    if (std::ranges::count(left_behind_, name) == 0) left_behind_.push_back(name);
+  };
+  std::ranges::for_each(promoter_->Checkpoints(), keep);
   // A job may go back only to look at a step, and then close.
-  if (resumption.is_by_step && IsLastUnpromoted() &&
-      std::ranges::count(left_behind_, last_->folder.Name()) == 0)
-    left_behind_.push_back(last_->folder.Name());
+  if (resumption.is_by_step && IsLastUnpromoted()) keep(last_);
   std::set<std::string> needed(left_behind_.begin(), left_behind_.end());
   needed.insert(resumption.loaded);
-  // The resume has found the owed checkpoints on the nodes again.
   promoter_->ForgetOwed();
   storage_.Inherit(std::move(needed));
   owner_.lineage.SetLocal({});
@@ -121,17 +129,17 @@ absl::StatusOr<std::vector<std::string>> LocalTier::Resumed(const Resumption& re
   promoted_ = 0;
   durable_step_ = resumption.step;
   // A job that only reads, such as an evaluation, must leave the tier of a live trainer alone.
-  SK_ASSIGN_OR_RETURN(
-      const bool is_in_use,
-      Operation::RunWithResult<bool>(owner_.options.comm, owner_.run,
-                                     std::bind_front(&NodeStorage::IsUsedByAnother, &storage_)));
-  if (is_in_use) return std::vector<std::string>();
+  SK_ASSIGN_OR_RETURN(const auto claim, Operation::RunWithResult<std::shared_ptr<FolderLock>>(
+                                            owner_.options.comm, owner_.run,
+                                            std::bind_front(&NodeStorage::Claim, &storage_)));
+  if (claim == nullptr) return std::vector<std::string>();
   owns_tier_ |= resumption.takes_over;
-  return Adopt(owner_.options.comm, resumption.loaded);
+  return Adopt(owner_.options.comm, resumption.loaded, claim);
 }
 
-absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(const std::shared_ptr<Communicator>& comm,
-                                                          const std::string& loaded) {
+absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(
+    const std::shared_ptr<Communicator>& comm, const std::string& loaded,
+    const std::shared_ptr<FolderLock>& claim) {
   std::vector<std::string> warnings;
   for (const std::string& name : std::exchange(left_behind_, {})) {
     const auto open = [&](Operation& operation) -> absl::StatusOr<LocalCheckpoint> {
@@ -150,14 +158,36 @@ absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(const std::shared_ptr<
     SK_RETURN_IF_ERROR(opened.status());
     const auto checkpoint = std::make_shared<const LocalCheckpoint>(*std::move(opened));
     if (name == loaded) last_ = checkpoint;
-    const bool exported = IsMultiple(checkpoint->record().label.step, owner_.options.export_every);
-    promoter_->Add({.checkpoint = checkpoint, .required = true, .exported = exported});
+    promoter_->Add({.checkpoint = checkpoint, .required = true, .claim = claim});
   }
   return warnings;
 }
 
-std::unique_ptr<LocalTarget> LocalTier::TargetFor(const Label& label, bool pinned) {
-  return std::make_unique<LocalSave>(storage_, owner_.lineage, *promoter_, outcome_, label, pinned);
+absl::Status LocalTier::AdoptLate(const std::shared_ptr<Communicator>& comm) {
+  if (left_behind_.empty()) return absl::OkStatus();
+  using Names = std::vector<std::string>;
+  const auto find_uncopied = [&] {
+    Names names = left_behind_;
+    // While the run folder cannot be listed, they all count as missing from it.
+    const auto survey = RunSurvey::Of(owner_.lineage.run(), RunSurvey::Role::kOwn);
+    for (const CheckpointInfo& info : surveyed_) {
+      const CheckpointInfo* twin = survey.ok() ? survey->TwinOf(info) : nullptr;
+      if (twin != nullptr && twin->condition == Condition::kCommitted) std::erase(names, info.name);
+    }
+    return names;
+  };
+  const auto ask = [&](Operation& operation) { return operation.Announce<Names>(find_uncopied); };
+  SK_ASSIGN_OR_RETURN(left_behind_, Operation::RunWithResult<Names>(comm, owner_.run, ask));
+  SK_ASSIGN_OR_RETURN(const Names warnings, Adopt(comm, "", nullptr));
+  for (const std::string& warning : warnings) {
+    if (comm->rank() == 0) Warn(owner_.run, warning);
+  }
+  return absl::OkStatus();
+}
+
+std::unique_ptr<LocalTarget> LocalTier::TargetFor(const Label& label, bool pinned, bool exported) {
+  return std::make_unique<LocalSave>(storage_, owner_.lineage, *promoter_, outcome_, label, pinned,
+                                     exported);
 }
 
 bool LocalTier::IsDue(int64_t step) const {
@@ -166,15 +196,12 @@ bool LocalTier::IsDue(int64_t step) const {
 }
 
 absl::Status LocalTier::Saved(const std::shared_ptr<Communicator>& comm, const Label& label,
-                              bool exported, bool is_urgent) {
+                              bool is_urgent) {
   const LocalOutcome outcome = std::exchange(outcome_, {});
   if (fallback_ == nullptr) fallback_ = last_;
   last_ = outcome.checkpoint;
   owns_tier_ = true;
-  SK_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, Adopt(comm, ""));
-  for (const std::string& warning : warnings) {
-    if (comm->rank() == 0) Warn(owner_.run, warning);
-  }
+  SK_RETURN_IF_ERROR(AdoptLate(comm));
   const Retention& retention = owner_.options.retention;
   using Numbers = std::vector<int64_t>;
   const auto ask = [&](Operation& operation) {
@@ -199,8 +226,7 @@ absl::Status LocalTier::Saved(const std::shared_ptr<Communicator>& comm, const L
     // Until the run folder has a save that follows a rollback, losing the nodes would undo that.
     is_urgent |= outcome.is_exposed || answer.at(2) != 0;
     const bool is_for_good = IsMultiple(label.step, retention.keep_every);
-    Promoter::Job job{last_, is_urgent || exported || is_for_good || last_->pinned};
-    job.exported = exported;
+    Promoter::Job job{last_, is_urgent || last_->exported || is_for_good || last_->pinned};
     if (is_among_best) job.score = ScoreOf(last_->record().label, retention);
     if (job.required || job.score || IsDue(label.step)) {
       durable_step_ = label.step;
@@ -236,9 +262,17 @@ absl::Status LocalTier::Perform(const Promoter::Job& job) {
   const LocalCheckpoint& checkpoint = *job.checkpoint;
   const RunRecord& record = checkpoint.record();
   const auto attempt = [&](bool from_any) {
-    return Operation::RunWithResult<SaveReport>(comm_, owner_.run, [&](Operation& operation) {
+    const auto promote = [&](Operation& operation) -> absl::StatusOr<SaveReport> {
+      // Retention may reject a late copy as soon as it commits, before its export has read it.
+      if (checkpoint.exported) {
+        SK_RETURN_IF_ERROR(operation.OnRank0([&] {
+          owner_.await_pruning();
+          return absl::OkStatus();
+        }));
+      }
       return Promote(operation, checkpoint, owner_.make_call(record, checkpoint.pinned), from_any);
-    });
+    };
+    return Operation::RunWithResult<SaveReport>(comm_, owner_.run, promote);
   };
   absl::StatusOr<SaveReport> report = attempt(!checkpoint.is_own);
   if (checkpoint.is_own && absl::IsDataLoss(report.status())) {
@@ -256,7 +290,7 @@ absl::Status LocalTier::Perform(const Promoter::Job& job) {
     const absl::Status marked = WriteTierMark(root, {record, folder().local().path()});
     if (!marked.ok()) Warn(owner_.run, std::string(marked.message()));
   }
-  const absl::Status after = owner_.on_promoted(record.label, job.exported, *report, comm_);
+  const absl::Status after = owner_.on_promoted(record.label, checkpoint.exported, *report, comm_);
   return after.ok() ? after : Tagged(after, kAfterCommitTag);
 }
 
@@ -281,9 +315,31 @@ absl::Status LocalTier::Secure(int64_t step) {
                                                                 : Await();
 }
 
+absl::StatusOr<bool> LocalTier::HasAnotherSaved(Operation& operation) const {
+  SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> now,
+                      SurveyNodes(operation, folder(), storage_.nodes()));
+  const auto judge = [&]() -> absl::StatusOr<int64_t> {
+    const absl::StatusOr<TierMark> mark = ReadTierMark(owner_.lineage.run().root());
+    // Without a sound mark, no local checkpoint counts.
+    if (absl::IsNotFound(mark.status()) || absl::IsDataLoss(mark.status())) return 0;
+    SK_RETURN_IF_ERROR(mark.status());
+    const uint64_t job = mark->record.ancestry.job;
+    if (job == storage_.marked_job) return 0;
+    const auto is_new = [&](const CheckpointInfo& info) {
+      return info.ancestry.job == job &&
+             std::ranges::count(surveyed_, info.name, &CheckpointInfo::name) == 0;
+    };
+    return job != surveyed_job_ || std::ranges::any_of(now, is_new) ? 1 : 0;
+  };
+  SK_ASSIGN_OR_RETURN(const int64_t answer, operation.Announce<int64_t>(judge));
+  return answer != 0;
+}
+
 absl::Status LocalTier::RemoveEverything(Operation& operation) {
-  SK_ASSIGN_OR_RETURN(const bool is_in_use, storage_.IsUsedByAnother(operation));
-  if (is_in_use) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const auto claim, storage_.Claim(operation));
+  if (claim == nullptr) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const bool is_anothers, HasAnotherSaved(operation));
+  if (is_anothers) return absl::OkStatus();
   // Without the mark no local file counts, so a crash from here on leaves nothing half valid.
   const Location& root = owner_.lineage.run().root();
   SK_RETURN_IF_ERROR(
@@ -298,6 +354,8 @@ absl::Status LocalTier::RemoveEverything(Operation& operation) {
 }
 
 absl::Status LocalTier::Close(bool in_order) {
+  // A resume beside another job has put these copies off.
+  if (in_order && owns_tier_) SK_RETURN_IF_ERROR(AdoptLate(owner_.options.comm));
   absl::Status promoted =
       PromoteLast(in_order ? std::nullopt : std::optional<std::chrono::milliseconds>(kBriefWait));
   storage_.Inherit({});

@@ -25,6 +25,8 @@ class LocalTier {
     Lineage& lineage;
     // Returns the call that saves the checkpoint of `record` into the run folder.
     std::function<SaveCall(const RunRecord& record, bool pinned)> make_call;
+    // Waits until the run folder is no longer being pruned.
+    std::function<void()> await_pruning;
     // Collective, on `comm`. Called after such a save has committed.
     std::function<absl::Status(const Label&, bool exported, const SaveReport&,
                                const std::shared_ptr<Communicator>& comm)>
@@ -42,7 +44,7 @@ class LocalTier {
   std::string Describe() const;
 
   // Returns on rank 0 the checkpoints that some node has the index of.
-  absl::StatusOr<std::vector<CheckpointInfo>> Survey(Operation& operation) const;
+  absl::StatusOr<std::vector<CheckpointInfo>> Survey(Operation& operation);
   // Returns the checkpoint `name` as the source of a load. FindHolders explains `check`.
   absl::StatusOr<SpreadCheckpoint> Find(Operation& operation, const std::string& name,
                                         bool check) const;
@@ -63,12 +65,11 @@ class LocalTier {
   absl::StatusOr<std::vector<std::string>> Resumed(const Resumption& resumption);
 
   // Returns the target for the next save. Not collective.
-  std::unique_ptr<LocalTarget> TargetFor(const Label& label, bool pinned);
+  std::unique_ptr<LocalTarget> TargetFor(const Label& label, bool pinned, bool exported);
   // Call after each save that has committed, here or in the run folder, with the save's
   // communicator. With `is_urgent`, waits until the save is in the run folder. Returns the failure
   // of a promotion that rank 0 has not been told of.
-  absl::Status Saved(const std::shared_ptr<Communicator>& comm, const Label& label, bool exported,
-                     bool is_urgent);
+  absl::Status Saved(const std::shared_ptr<Communicator>& comm, const Label& label, bool is_urgent);
 
   // Not collective. Waits for the promotions under way, and fails only if interrupted.
   absl::Status Await() { return promoter_->Await(); }
@@ -88,7 +89,11 @@ class LocalTier {
 
   // Starts to promote the checkpoints that are `left_behind_`. Returns warnings of lost ones.
   absl::StatusOr<std::vector<std::string>> Adopt(const std::shared_ptr<Communicator>& comm,
-                                                 const std::string& loaded);
+                                                 const std::string& loaded,
+                                                 const std::shared_ptr<FolderLock>& claim);
+  // Does so later than Survey, leaving out what another job has copied meanwhile, and logs the
+  // warnings.
+  absl::Status AdoptLate(const std::shared_ptr<Communicator>& comm);
   // Not collective. Withdraws the checkpoints that are not needed, and keeps spare files for the
   // next save if the tier `has_room`.
   void Tidy(bool has_room);
@@ -98,6 +103,8 @@ class LocalTier {
   absl::Status Perform(const Promoter::Job& job);
   // Returns whether `durable_every` asks for `step` to reach the run folder.
   bool IsDue(int64_t step) const;
+  // Returns whether another job has saved to the tier since Survey.
+  absl::StatusOr<bool> HasAnotherSaved(Operation& operation) const;
   absl::Status RemoveEverything(Operation& operation);
 
   const Owner owner_;
@@ -109,6 +116,9 @@ class LocalTier {
   // The last mirrored checkpoint, while later ones have neither mirrors nor a copy in the run
   // folder.
   std::shared_ptr<const LocalCheckpoint> fallback_;
+  // On rank 0, what the last Survey found: the checkpoints, and the job of the mark or 0.
+  std::vector<CheckpointInfo> surveyed_;
+  uint64_t surveyed_job_ = 0;
   // The names of the checkpoints that Adopt is to promote.
   std::vector<std::string> left_behind_;
   // The last step that was resumed from, or sent to the run folder.

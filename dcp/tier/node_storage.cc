@@ -1,20 +1,10 @@
 #include "shardkeep/dcp/tier/node_storage.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include "shardkeep/dcp/comm/session.h"
 #include "shardkeep/dcp/save/pending_save.h"
 #include "shardkeep/dcp/tier/mirror.h"
 
 namespace shardkeep {
-namespace {
-
-posix::Descriptor OpenToLock(const TierFolder& folder) {
-  return {{}, folder.path().path(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW};
-}
-
-}  // namespace
 
 absl::Status NodeStorage::Open(Operation& operation, Communicator& comm, bool background) {
   SK_ASSIGN_OR_RETURN(nodes_, Nodes::Find(operation, folder));
@@ -49,31 +39,29 @@ void NodeStorage::Inherit(std::set<std::string> names) {
   inherited_ = std::move(names);
   published_.clear();
   files = {};
-  // A forked child may have the descriptor too, so closing it would not end the lock.
-  ::flock(lock_.get(), LOCK_UN);
+  lock_ = nullptr;
   has_cleared_ = false;
 }
 
-absl::Status NodeStorage::Publish(const std::string& name, const Index& index, bool pinned) {
-  published_.insert(name);
-  // The folder may have been wiped since the last save. A save needs no lock, so one that cannot be
-  // had is no error.
-  posix::Descriptor lock = OpenToLock(folder);
-  if (::flock(lock.get(), LOCK_SH | LOCK_NB) == 0) {
-    ::flock(lock_.get(), LOCK_UN);
-    lock_ = std::move(lock);
-  }
-  return folder.Publish(name, index, pinned);
+absl::Status NodeStorage::MakeFolder() {
+  SK_RETURN_IF_ERROR(folder.Make());
+  // The folder may have been wiped since the last save, and the old lock with it.
+  if (is_leader_) lock_ = std::make_unique<FolderLock>(folder.path().path(), false);
+  return absl::OkStatus();
 }
 
-absl::StatusOr<bool> NodeStorage::IsUsedByAnother(Operation& operation) const {
-  bool is_locked = false;
-  if (is_leader_) {
-    const posix::Descriptor probe = OpenToLock(folder);
-    is_locked = ::flock(probe.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  }
-  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> any, operation.Greatest({is_locked ? 1 : 0}));
-  return any.at(0) != 0;
+absl::Status NodeStorage::Publish(const std::string& name, const Index& index, bool pinned,
+                                  bool exported) {
+  published_.insert(name);
+  return folder.Publish(name, index, pinned, exported);
+}
+
+absl::StatusOr<std::shared_ptr<FolderLock>> NodeStorage::Claim(Operation& operation) const {
+  // A rank that is no leader gets the lock of nothing.
+  auto lock = std::make_shared<FolderLock>(is_leader_ ? folder.path().path() : "", true);
+  SK_ASSIGN_OR_RETURN(const std::vector<int64_t> refused,
+                      operation.Greatest({lock->was_refused() ? 1 : 0}));
+  return refused.at(0) != 0 ? nullptr : std::move(lock);
 }
 
 void NodeStorage::Tidy(const std::set<std::string>& needed) {

@@ -6,8 +6,8 @@
 #include <set>
 #include <string>
 
+#include "shardkeep/dcp/tier/folder_lock.h"
 #include "shardkeep/dcp/tier/local_checkpoint.h"
-#include "shardkeep/storage/stores/posix_file.h"
 
 namespace shardkeep {
 
@@ -31,10 +31,13 @@ class NodeStorage {
   // Leaves all files to the next Prepare, as if another job had written them. The checkpoints
   // `names` are *inherited*: they stay until Tidy finds them unneeded.
   void Inherit(std::set<std::string> names);
+  // Makes the node's folder for a save, and holds its lock until Inherit.
+  absl::Status MakeFolder();
   // For a node's leader: commits the node's files of a checkpoint.
-  absl::Status Publish(const std::string& name, const Index& index, bool pinned);
-  // Collective, after Inherit. Returns whether a job that is still alive saves on one of the nodes.
-  absl::StatusOr<bool> IsUsedByAnother(Operation& operation) const;
+  absl::Status Publish(const std::string& name, const Index& index, bool pinned, bool exported);
+  // Collective, after Inherit. Locks the nodes' folders, unless a job that is still alive is using
+  // one of them. Then the result is null on every rank.
+  absl::StatusOr<std::shared_ptr<FolderLock>> Claim(Operation& operation) const;
   // Withdraws from the node every checkpoint but the `needed` ones.
   void Tidy(const std::set<std::string>& needed);
 
@@ -54,8 +57,8 @@ class NodeStorage {
   bool is_leader_ = false;
   std::set<std::string> inherited_;
   std::set<std::string> published_;
-  // A leader's shared lock on the node's folder, from Publish to Inherit.
-  posix::Descriptor lock_;
+  // Only a leader has it.
+  std::unique_ptr<FolderLock> lock_;
 };
 
 }  // namespace shardkeep

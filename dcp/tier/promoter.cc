@@ -13,6 +13,11 @@ namespace {
 // Each owed job keeps a checkpoint's files on the nodes.
 constexpr size_t kMostOwed = 5;
 
+// Of two jobs that failed, the one with the lower result is the more worth trying again.
+std::pair<bool, double> RankOf(const Promoter::Job& job) {
+  return {!job.required, job.required ? 0 : job.score.value_or(0)};
+}
+
 // Keeps the exit of the process from reporting the failure of `save`.
 void CountAsTold(const std::shared_ptr<PendingSave>& save) {
   const InterruptScope none(nullptr);
@@ -29,7 +34,6 @@ Promoter::~Promoter() {
 
 int64_t Promoter::Add(Job job) {
   const std::scoped_lock lock(mutex_);
-  for (const Job& owed : owed_) job.exported |= owed.checkpoint == job.checkpoint && owed.exported;
   for (Job& waiting : queue_ | std::views::drop(1)) {
     const bool is_outdone = !waiting.score || (job.score && *job.score <= *waiting.score);
     if (!waiting.required && is_outdone) waiting.checkpoint = nullptr;
@@ -80,12 +84,24 @@ absl::Status Promoter::Settle(const Job& job, const absl::Status& status) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(owed_, [&](const Job& owed) { return owed.checkpoint == job.checkpoint; });
   if (status.ok() || HasTag(status, kAfterCommitTag)) return status;
-  const bool is_kept =
-      (job.required || job.score) && !absl::IsDataLoss(status) && owed_.size() < kMostOwed;
-  if (is_kept) owed_.push_back(job);
-  return Within(absl::StrCat("step ", job.checkpoint->record().label.step,
-                             " has not reached the run folder, and will ",
-                             is_kept ? "be tried again" : "leave the local tier with a later save"),
+  const auto step_of = [](const Job& one) {
+    return absl::StrCat("step ", one.checkpoint->record().label.step);
+  };
+  std::string fate = "leave the local tier with a later save";
+  if ((job.required || job.score) && !absl::IsDataLoss(status)) {
+    const auto least = std::ranges::max_element(owed_, {}, RankOf);
+    // After a timeout, the ranks cannot copy anything together again.
+    const char* retry = absl::IsDeadlineExceeded(status) ? "stay on the nodes" : "be tried again";
+    if (owed_.size() < kMostOwed) {
+      fate = retry;
+      owed_.push_back(job);
+    } else if (RankOf(job) < RankOf(*least)) {
+      fate = absl::StrCat(retry, " in place of ", step_of(*least));
+      owed_.erase(least);
+      owed_.push_back(job);
+    }
+  }
+  return Within(absl::StrCat(step_of(job), " has not reached the run folder, and will ", fate),
                 status);
 }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "shardkeep/dcp/save/pending_save.h"
+#include "shardkeep/dcp/tier/folder_lock.h"
 #include "shardkeep/dcp/tier/local_checkpoint.h"
 
 namespace shardkeep {
@@ -31,9 +32,10 @@ class Promoter {
     // `required`, or has a `score` and the newer one has none as low.
     bool required = false;
     std::optional<double> score;
-    bool exported = false;
     // How long to wait for the other ranks, if not for `timeouts.absent`.
     std::optional<std::chrono::milliseconds> patience;
+    // Keeps other jobs from copying or removing a checkpoint that an earlier job has left.
+    std::shared_ptr<FolderLock> claim;
   };
   // A collective function that carries a job out.
   using Perform = std::function<absl::Status(const Job&)>;

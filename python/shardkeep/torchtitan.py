@@ -36,7 +36,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             config = dataclasses.replace(config, async_mode="disabled")
         super().__init__(config, **arguments)
         ranks = job.Ranks(dist.get_world_size() if dist.is_initialized() else 1)
-        self._tier = Tier(self.folder, ranks, self._newest_step, self._is_saving)
+        self._tier = Tier(
+            self.folder, ranks, self._newest_step, self._is_saving, self._create_checkpoint_id
+        )
 
     def _newest_step(self) -> int:
         return max(int(self._find_load_step()), 0)
@@ -55,7 +57,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if step == -1 and self._tier.is_on and not self.load_only:
             states = self._states_to_load(model_only=False)
             flat = self._state_dicts(states)
-            if self._tier.resume(flat, on_unexpected="report") > self._newest_step():
+            if self._tier.resume(flat, on_unexpected="report").step > self._newest_step():
                 with torch.no_grad():
                     for key, one in states.items():
                         one.load_state_dict(flat if key == stock.MODEL else flat[key])
@@ -64,11 +66,11 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         is_due = self._should_save(curr_step, last_step)
-        if not is_due and not self.load_only and self._tier.is_due(curr_step):
+        if is_due:
+            self._tier.expect(curr_step)
+        elif not self.load_only and self._tier.is_due(curr_step):
             self._tier.save(self._state_dicts(self.states), curr_step)
         has_saved = self._save_to_folder(curr_step, last_step)
-        if has_saved:
-            self._tier.expect(curr_step)
         if last_step and has_saved:
             self._tier.finish()
         return has_saved

@@ -3,6 +3,7 @@
 from shardkeep.transformers import Trainer
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -124,18 +125,22 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
         self.__dict__.pop("_assets", None)
         run = Path(self.args.output_dir)
         tier = Tier(
-            run, self._ranks, lambda: _step_of(_newest_finished(run)), self._saves.is_under_way
+            run,
+            self._ranks,
+            lambda: _step_of(_newest_finished(run)),
+            self._saves.is_under_way,
+            lambda step: run / f"checkpoint-{step}",
         )
         self._tier = None if self._leaves_save_to_stock() else tier
-        path = self._path_to_resume(run, resume_from_checkpoint)
-        try:
-            output = super().train(path, *args, **kwargs)
-            if self._tier is not None:
-                self._tier.finish()
-            return output
-        finally:
-            self._tier = None
-            self._saves.close()
+        with contextlib.closing(self._saves):
+            try:
+                path = self._path_to_resume(run, resume_from_checkpoint)
+                output = super().train(path, *args, **kwargs)
+                tier.finish()
+                return output
+            finally:
+                self._tier = None
+                tier.leave()
 
     def _path_to_resume(self, run: Path, given: Any) -> Any:
         """A job that wants the newest checkpoint gets that of the local tier, if that is later."""
@@ -148,9 +153,7 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
         ):
             return given
         if tier is not None:
-            step = _step_of(newest)
-            later = tier.recover(step, lambda n: run / f"checkpoint-{n}", lambda: self._assets)
-            newest = later or newest
+            newest = tier.recover(_step_of(newest), lambda: self._assets) or newest
         if newest is None:
             raise ValueError(f"There is no finished checkpoint in {run}")
         return str(newest)

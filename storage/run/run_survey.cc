@@ -70,7 +70,7 @@ const CheckpointInfo* RunSurvey::TwinOf(const RunRecord& local) const {
 bool RunSurvey::HasCaughtUpWith(const CheckpointInfo& local) const {
   return std::ranges::any_of(native_, [&](const CheckpointInfo& info) {
     return !info.local && info.condition == Condition::kCommitted && Continues(info, local) &&
-           (!local.pinned || info.sequence == local.sequence);
+           (!(local.pinned || local.exported) || info.sequence == local.sequence);
   });
 }
 

@@ -44,7 +44,7 @@ class RunSurvey {
   // Returns the copy that the run folder has of a local checkpoint, or null. Prefers a sound one.
   const CheckpointInfo* TwinOf(const RunRecord& local) const;
   // Returns whether the run folder has a sound twin of a local checkpoint or, unless that is
-  // pinned, a sound checkpoint that continues it.
+  // pinned or exported, a sound checkpoint that continues it.
   bool HasCaughtUpWith(const CheckpointInfo& local) const;
   // Adds to native() those checkpoints of the local tier that are admitted and have no twin. Fails
   // if the mark could not be read for another reason than damage, since a later try may succeed.

@@ -55,17 +55,23 @@ absl::StatusOr<std::vector<CheckpointInfo>> TierFolder::List() const {
   SK_RETURN_IF_ERROR(IgnoreAbsence(path_.store().MakePrivate(path_.path())));
   SK_ASSIGN_OR_RETURN(std::vector<CheckpointInfo> all, RunFolder(path_).ListIfThere());
   std::erase_if(all, [](const CheckpointInfo& info) { return info.sequence == 0; });
-  for (CheckpointInfo& info : all) info.local = true;
+  for (CheckpointInfo& info : all) {
+    info.local = true;
+    info.exported = path_.store().Stat((path_ / info.name / kExportMarkName).path()).ok();
+  }
   return all;
 }
 
-absl::Status TierFolder::Publish(const std::string& name, const Index& index, bool pinned) const {
+absl::Status TierFolder::Publish(const std::string& name, const Index& index, bool pinned,
+                                 bool exported) const {
   const Location folder = path_ / name;
   Store& store = folder.store();
-  if (pinned) {
-    SK_RETURN_IF_ERROR(store.Touch((folder / kPinName).path()));
-    SK_RETURN_IF_ERROR(store.MakePrivate((folder / kPinName).path()));
-  }
+  const auto mark = [&](const char* file) {
+    SK_RETURN_IF_ERROR(store.Touch((folder / file).path()));
+    return store.MakePrivate((folder / file).path());
+  };
+  if (pinned) SK_RETURN_IF_ERROR(mark(kPinName));
+  if (exported) SK_RETURN_IF_ERROR(mark(kExportMarkName));
   SK_RETURN_IF_ERROR(IssueTicket(folder, index.save_id));
   SK_RETURN_IF_ERROR(store.MakePrivate(FileOfSave(folder, index.save_id, kTicketSuffix)));
   return PublishIndex(folder, index, IfExists::kReplace);
@@ -74,7 +80,7 @@ absl::Status TierFolder::Publish(const std::string& name, const Index& index, bo
 absl::Status TierFolder::Unpublish(const std::string& name) const {
   const Location folder = path_ / name;
   const std::string ticket = IdText(SaveOfEntry(name)) + kTicketSuffix;
-  SK_RETURN_IF_ERROR(RemoveFiles(folder, {kIndexName, kPinName, ticket}));
+  SK_RETURN_IF_ERROR(RemoveFiles(folder, {kIndexName, kPinName, kExportMarkName, ticket}));
   return folder.store().RemoveFolder(folder.path());
 }
 

@@ -13,6 +13,8 @@
 namespace shardkeep {
 
 inline constexpr char kTierMarkName[] = "local-tier";
+// The empty file in a local checkpoint that asks for an export, as kPinName asks for a pin.
+inline constexpr char kExportMarkName[] = "exported";
 
 // Says which job has last saved to the run's local tier. A local checkpoint counts only if that job
 // saved it or continues it, so what a deleted run or an abandoned history has left on a node is
@@ -50,7 +52,8 @@ class TierFolder {
 
   // Publish adds the index to the subfolder `name`. Unpublish removes the index again, and the
   // subfolder if that leaves it empty.
-  absl::Status Publish(const std::string& name, const Index& index, bool pinned) const;
+  absl::Status Publish(const std::string& name, const Index& index, bool pinned,
+                       bool exported) const;
   absl::Status Unpublish(const std::string& name) const;
   // Removes a file, or a subfolder with its files.
   absl::Status Remove(const std::string& name) const;

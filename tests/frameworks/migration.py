@@ -140,8 +140,8 @@ def with_tier(train, root, until, options, nodes, dies):
     """Trains with a local tier on `nodes`. A job that `dies` does so once `until` is saved."""
     save = sk.Checkpointer.save
 
-    def save_and_die(run, state, step):
-        (handle := save(run, state, step)).result()
+    def save_and_die(run, state, step, **details):
+        (handle := save(run, state, step, **details)).result()
         if dies and step == until:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import threading
 from unittest import mock
 
@@ -25,6 +26,7 @@ from ranks import on_ranks
 from transformers.trainer_utils import get_last_checkpoint
 
 import shardkeep as sk
+from shardkeep._plugins.saves import Saves
 from shardkeep.transformers import Trainer
 
 
@@ -114,6 +116,67 @@ def test_a_run_under_ddp_moves_and_survives(jobs, tmp_path):
 @pytest.mark.parametrize("version", [None, 2])
 def test_the_local_tier_saves_the_steps_between_checkpoints(jobs, tmp_path, version):
     assert_outlives_a_node(jobs, tmp_path, train, save_steps=4, fsdp_version=version)
+
+
+class RunsAfter(transformers.TrainerCallback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.action()
+
+
+def train_and_fail(root, step, **arguments):
+    """Returns the error, whose traceback keeps the Trainer alive."""
+    trainer = make(root, save_steps=4, callbacks=[RunsAfter(step, lambda: 1 / 0)], **arguments)
+    with pytest.raises(ZeroDivisionError) as raised:
+        trainer.train()
+    return raised.value, trainer.model.state_dict()
+
+
+@pytest.mark.quick
+def test_a_retry_in_the_same_process_gets_the_last_step_from_the_tier(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDKEEP_LOCAL", str(tmp_path / "node"))
+    train_and_fail(root := tmp_path / "run", 2)
+    _error, weights = train_and_fail(root, 7)
+    resumed = make(root, save_steps=4, callbacks=[start := NoteStart()])
+    resumed.add_callback(RunsAfter(7, lambda: assert_same(resumed.model.state_dict(), weights)))
+    resumed.train(True)
+    assert start.step == 7
+
+
+def test_a_second_job_is_refused_the_tier_of_one_that_is_training(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDKEEP_LOCAL", str(tmp_path / "node"))
+    train_and_fail(root := tmp_path / "run", 2)
+    second = make(root, save_steps=100)
+
+    def resume_beside():
+        first._tier._opened().wait()
+        with pytest.raises(sk.ExistsError, match="another job is still training"):
+            second.train(True)
+
+    first = make(root, save_steps=100, callbacks=[RunsAfter(2, resume_beside)])
+    first.train()
+    assert not (root / "checkpoint-2").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "was_finished"), [(Trainer, False), (Trainer, True), (transformers.Trainer, True)]
+)
+def test_the_tier_does_not_follow_another_checkpoint_of_the_same_step(
+    tmp_path, monkeypatch, kind, was_finished
+):
+    root = tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setenv("SHARDKEEP_LOCAL", str(tmp_path / "node"))
+        patch.setattr(Saves, "is_under_way", lambda saves: saves.wait() or not was_finished)
+        train_and_fail(root, 7)
+    shutil.rmtree(root / "checkpoint-4")
+    make(root, kind, until=4, save_steps=4).train()
+    monkeypatch.setenv("SHARDKEEP_LOCAL", str(tmp_path / "node"))
+    make(root, save_steps=4, callbacks=[start := NoteStart()]).train(True)
+    assert start.step == 4
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -160,3 +161,23 @@ run.close()
 """
     run(sys.executable, "-c", program, path, nodes)
     assert steps_in(path) == [1]
+
+
+def test_a_child_that_outlives_a_killed_job_does_not_hold_up_the_next(path, nodes):
+    program = """
+import os, signal, sys, shardkeep as sk
+run = sk.Checkpointer(sys.argv[1], local=sys.argv[2], durable_every=9)
+run.save({"a": 1}, 1).result()
+if os.fork() == 0:
+    print(flush=True)
+    sys.stdin.read()
+    os._exit(0)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    command = [sys.executable, "-c", program, path, nodes]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as killed:
+        killed.stdout.readline()
+        assert killed.wait() == -signal.SIGKILL
+        with sk.Checkpointer(path, local=nodes) as run:
+            assert run.resume({"a": 0}).step == 1
+        assert steps_in(path) == [1]

@@ -1,12 +1,15 @@
 """A plug-in's saves into the local tier, between those that the framework makes itself.
 
-They form a run of their own, in a folder beside the framework's checkpoints. An empty file
-`after-N` beside that run says that its saves follow the framework's checkpoint of step N. The saves
-count only while that checkpoint is the framework's newest, so deleting checkpoints rolls them back.
+They form a run of their own, in a folder beside the framework's checkpoints. A file `after-N`
+beside that run says that its saves follow the framework's checkpoint of step N. The file holds that
+checkpoint's *stamp*, or nothing while the framework is still saving it. The saves count only while
+that very checkpoint is the framework's newest, so deleting or replacing it rolls them back.
 """
 
+import contextlib
 import os
 import shutil
+import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,6 +25,8 @@ from shardkeep._plugins.switches import allows_pickle, local_tier_settings
 _FOLDER = "_shardkeep-local"
 _AFTER = "after-"
 _FILES = "plugin_files"
+# A finished checkpoint of Shardkeep, torchtitan or the Trainer has one of these files.
+_LAST_WRITTEN = folders.INDEX, ".metadata", "trainer_state.json"
 # The framework's own saves are the durable ones.
 _NEVER = 1 << 62
 
@@ -30,7 +35,8 @@ class Tier:
     """Every rank must make each call. Without the variable SHARDKEEP_LOCAL, they do nothing.
 
     `newest` and `is_saving` are called on rank 0. They return the step of the framework's newest
-    finished checkpoint, or 0, and whether the framework's last save is still under way.
+    finished checkpoint, or 0, and whether the framework's last save is still under way. `path_of`
+    returns where the framework keeps the checkpoint of a step.
     """
 
     def __init__(
@@ -39,11 +45,15 @@ class Tier:
         ranks: job.Ranks,
         newest: Callable[[], int],
         is_saving: Callable[[], bool],
+        path_of: Callable[[int], folders.Name],
     ) -> None:
         self._folder = os.path.join(folder, _FOLDER)
         self._root = os.path.join(self._folder, "run")
         self._ranks, self._newest, self._is_saving = ranks, newest, is_saving
+        self._path_of = path_of
         self._settings = local_tier_settings()
+        # Tells this job's saves from another job's saves of the same steps.
+        self._tag = ""
         self._run: sk.Checkpointer | None = None
         self._last_step: int | None = None
         # The step of the framework's last save, and what the files `after-N` were last written for.
@@ -57,6 +67,7 @@ class Tier:
     def _opened(self) -> sk.Checkpointer:
         if self._run is None:
             assert self._settings is not None
+            self._tag = self._ranks.on_first(lambda: uuid.uuid4().hex)
             self._run = sk.Checkpointer(
                 self._root,
                 local=self._settings.folder,
@@ -77,13 +88,29 @@ class Tier:
         return self._settings is not None and step != last and step % self._settings.every == 0
 
     def expect(self, step: int) -> None:
-        """Notes that the framework is saving `step` itself."""
+        """Notes that the framework is about to save `step` itself, even if the tier is off."""
         self._coming = step
+        if self._ranks.is_first and self._noted is None:
+            # An earlier job's file may have no stamp yet, and would then fit the new checkpoint.
+            store, folder = url_to_fs(self._folder)
+            if store.exists(stale := f"{folder}/{_AFTER}{step}"):
+                store.rm_file(stale)
 
-    def _followed(self) -> set[str]:
+    def _stamp(self, step: int) -> bytes:
+        """When the framework's checkpoint of `step` was written. Empty if there is none."""
+        store, folder = url_to_fs(os.fspath(self._path_of(step)))
+        for name in _LAST_WRITTEN:
+            with contextlib.suppress(FileNotFoundError):
+                return str(store.modified(f"{folder}/{name}")).encode()
+        return b""
+
+    def _follows_newest(self) -> bool:
+        newest = self._newest()
         store, folder = url_to_fs(self._folder)
-        names = store.ls(folder, detail=False, refresh=True) if store.exists(folder) else []
-        return {name for name in map(os.path.basename, names) if name.startswith(_AFTER)}
+        try:
+            return store.cat_file(f"{folder}/{_AFTER}{newest}") in (b"", self._stamp(newest))
+        except FileNotFoundError:
+            return False
 
     def _note_followed(self) -> None:
         """While the framework saves, a crash may leave either of two checkpoints as its newest."""
@@ -91,11 +118,16 @@ class Tier:
         if now == self._noted:
             return
         newest = self._newest()
-        wanted = {f"{_AFTER}{n}" for n in (newest, max(newest, self._coming if now[1] else 0))}
         store, folder = url_to_fs(self._folder)
         try:
-            for name in self._followed() ^ wanted:
-                (store.touch if name in wanted else store.rm_file)(f"{folder}/{name}")
+            wanted = {f"{_AFTER}{newest}": self._stamp(newest)}
+            if now[1] and self._coming >= newest:
+                wanted[f"{_AFTER}{self._coming}"] = b""
+            for name, stamp in wanted.items():
+                store.pipe_file(f"{folder}/{name}", stamp)
+            for name in map(os.path.basename, store.ls(folder, detail=False, refresh=True)):
+                if name.startswith(_AFTER) and name not in wanted:
+                    store.rm_file(f"{folder}/{name}")
             self._noted = now
         except OSError as error:
             warnings.warn(f"a resume may miss the local tier: {error}", sk.CheckpointWarning, 1)
@@ -103,43 +135,59 @@ class Tier:
     def save(self, state: Any, step: int, files: Mapping[str, bytes] | None = None) -> None:
         """Starts a save. Rank 0's `files` are for `recover` to put beside the checkpoint."""
         extra = {_FILES: list(files.items())} if files and self._ranks.is_first else {}
-        handle = self._opened().save({**state, **extra}, step)
+        handle = self._opened().save({**state, **extra}, step, tag=self._tag)
         if self._ranks.is_first:
             if self._noted is None:
                 # Until this save is committed, the tier's newest is an earlier job's.
                 handle.result()
             self._note_followed()
 
-    def resume(self, state: Any, **options: Any) -> int:
-        """Loads the tier's newest checkpoint into `state`. Returns its step, or 0 for none."""
-        if not self.is_on or not self._ranks.on_first(
-            lambda: f"{_AFTER}{self._newest()}" in self._followed()
-        ):
-            return 0
-        return self._opened().resume(state, allow_pickle=allows_pickle(), **options).step
+    def resume(self, state: Any, **options: Any) -> sk.Label:
+        """Loads the tier's newest checkpoint into `state`. Its step is 0 if there is none."""
+        if not self.is_on or not self._ranks.on_first(self._follows_newest):
+            return sk.Label(step=0, epoch=None, tag="", metrics={})
+        return self._opened().resume(state, allow_pickle=allows_pickle(), **options)
 
-    def recover(
-        self, after: int, path_of: Callable[[int], Path], more_files: Callable[[], dict[str, bytes]]
-    ) -> Path | None:
+    def recover(self, after: int, more_files: Callable[[], dict[str, bytes]]) -> Path | None:
         """Makes an ordinary checkpoint of the tier's newest one, if that is of a step `after`.
 
-        Returns its path, which is `path_of` its step, or None. `more_files` is called on rank 0.
+        Returns its path, or None. `more_files` is called on rank 0.
         """
         state: dict[str, Any] = {_FILES: None}
-        step = self.resume(state, parts=[_FILES])
-        if step <= after:
+        resumed = self.resume(state, parts=[_FILES])
+        if resumed.step <= after:
             return None
         self._opened().close()
         self._run = None
+        path = Path(self._path_of(resumed.step))
 
         def publish() -> None:
-            folder = Path(self._root, sk.list_checkpoints(self._root)[-1].name)
+            copies = [
+                info.name
+                for info in sk.list_checkpoints(self._root)
+                if (info.step, info.tag, info.condition) == (resumed.step, resumed.tag, "committed")
+            ]
+            if not copies:
+                raise sk.ExistsError(
+                    f"step {resumed.step} cannot be taken from the local tier, because another job "
+                    f"is still training in {os.path.dirname(self._folder)!r}"
+                )
+            folder = Path(self._root, copies[-1])
             folders.write_files(folder, more_files() | dict(state[_FILES]))
-            folders.publish(folder, path_of(step))
+            folders.publish(folder, path)
             shutil.rmtree(self._folder)
 
         self._ranks.on_first(publish)
-        return path_of(step)
+        return path
+
+    def leave(self) -> None:
+        """Ends a training that is not complete, and leaves its saves to the next one.
+
+        This rank may make the call alone.
+        """
+        run, self._run = self._run, None
+        if run is not None:
+            run._close(after_error=True)
 
     def finish(self) -> None:
         """Ends a training that is complete, and removes all that the tier has saved."""

@@ -133,6 +133,18 @@ TEST_CASE_METHOD(Cluster, "a job that only reads leaves a live job's tier alone"
   CHECK(Ok(Resume(trainer.emplace(root, On({0, 1})))).step == 8);
 }
 
+TEST_CASE_METHOD(Cluster, "a reader's Close spares what a job has saved since its resume") {
+  RunAndDie({0, 1}, 3);
+  TierJob reader(root, On({0, 1}));
+  CHECK(Ok(Resume(reader)).step == 3);
+  RequireOk(reader.Wait());
+  const auto nodes = GENERATE(std::vector{0, 1}, std::vector{2, 3});
+  RunAndDie(nodes, 7);
+  RequireOk(reader.Close());
+  TierJob next(root, On(nodes));
+  CHECK(Ok(Resume(next)).step == 7);
+}
+
 TEST_CASE_METHOD(Cluster, "a mark that cannot be read for the moment fails the resume") {
   RunAndDie({0, 1}, 7);
   const auto failing = MakePosixStore({.intercept = [](auto call, const std::string& path) {

@@ -2,6 +2,7 @@
 // what happens when the tier or the run folder is slow or fails.
 #include <sys/stat.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <set>
@@ -184,6 +185,103 @@ TEST_CASE_METHOD(Cluster, "what a killed job owed to the run folder gets there w
   CHECK(StepsIn(root) == (way == "resumes" ? StepList{2, 3, 4, 5, 7} : StepList{2, 3, 4, 7}));
   for (const int64_t step : {3, 4}) RequireOk(At(step).CheckSavedAt(FolderOfStep(root, step)));
   RequireOk(At(7).CheckSavedAt(root));
+}
+
+TEST_CASE_METHOD(Cluster, "a save whose copy is late still gets its export") {
+  Gate gate{.error = EIO};
+  const CheckpointerOptions options{.retention = {.keep_last = 1},
+                                    .export_rules = {.format = Format::kSafetensors},
+                                    .durable_every = 5};
+  std::optional<TierJob> job;
+  job.emplace(gate.At(root), On({0, 1}), options);
+  RequireOk(job->Save(At(2), 2, {.exported = true}).status());
+  CHECK_FALSE(job->Wait().ok());
+  gate.error = 0;
+  SaveSteps(*job, 3, 3);
+
+  const std::string way = GENERATE("goes on", "resumes", "is killed");
+  if (way == "is killed") {
+    Kill(job);
+    job.emplace(root, On({1, 0}), options);
+  }
+  if (way != "goes on") CHECK(Ok(Resume(*job)).step == 3);
+  SaveSteps(*job, 4, 5);
+  RequireOk(job->Close());
+  CHECK(StepsIn(root) == StepList{5});
+  CHECK(fs::exists(root + "/export-000000002.safetensors"));
+  CHECK(FilesUnder(memory / "nodes").empty());
+}
+
+TEST_CASE_METHOD(Cluster, "of too many failed copies, those with the worst scores are given up") {
+  Gate gate{.error = EIO};
+  TierJob job(gate.At(root), On({0, 1}),
+              {.retention = {.keep_best = 1, .metric = "loss"}, .durable_every = 100});
+  for (int64_t step = 1; step <= 8; ++step) {
+    const double loss = step == 8 ? 99 : 9.0 - static_cast<double>(step);
+    RequireOk(
+        job.Save(At(step), step, {.metrics = {{"loss", loss}}, .pinned = step == 8}).status());
+    CHECK_FALSE(job.Wait().ok());
+  }
+  CHECK_THAT(job.TakeWarnings(), ContainsSubstring("tried again in place of step 3"));
+  gate.error = 0;
+  SaveSteps(job, 9, 9);
+  RequireOk(job.Close());
+  CHECK(StepsIn(root) == StepList{7, 8, 9});
+}
+
+TEST_CASE_METHOD(Cluster, "a last step whose copy has failed outlasts further resumes") {
+  Gate gate;
+  TierJob job(gate.At(root), On({0, 1}), {.durable_every = 2});
+  SaveSteps(job, 2, 3);
+  RequireOk(job.Wait());
+  gate.error = EIO;
+  CHECK(Ok(Resume(job, {.step = 2})).step == 2);
+  CHECK_FALSE(job.Wait().ok());
+  gate.error = 0;
+  CHECK(Ok(Resume(job, {.step = 2})).step == 2);
+  RequireOk(job.Close());
+  RequireOk(At(3).CheckSavedAt(root));
+}
+
+TEST_CASE_METHOD(Cluster, "a Close that has timed out does not succeed when it is repeated") {
+  CheckpointerOptions options{.durable_every = 5};
+  options.run.timeouts.absent = std::chrono::seconds(2);
+  TierJob job(root, On({0, 1}), options);
+  SaveSteps(job, 1, 1);
+  std::atomic<bool> has_given_up = false;
+  std::array<absl::Status, 2> repeated;
+  RequireOk(job.Each([&](int rank, Checkpointer& run) {
+    if (rank == 1) has_given_up.wait(false);
+    run.Close().IgnoreError();
+    has_given_up = true;
+    has_given_up.notify_all();
+    repeated.at(rank) = run.Close();
+    return absl::OkStatus();
+  }));
+  for (const absl::Status& status : repeated)
+    CheckError(status, Code::kDeadlineExceeded, {"will stay on the nodes"});
+  TierJob next(root, On({0, 1}));
+  CHECK(Ok(Resume(next)).step == 1);
+}
+
+TEST_CASE_METHOD(Cluster, "a reader leaves alone what a restarted job is copying") {
+  RunAndDie({0, 1}, 3);
+  Gate gate{false};
+  TierJob first(gate.At(root), On({0, 1}));
+  CHECK(Ok(Resume(first)).step == 3);
+  TierJob second(root, On({0, 1}), {.durable_every = 5});
+  CHECK(Ok(Resume(second)).step == 3);
+  CHECK(second.Wait().ok());
+  CHECK(StepsIn(root).empty());
+  gate.Open();
+  RequireOk(first.Close());
+
+  // The job that came second may be the one that trains.
+  SaveSteps(second, 4, 4);
+  RequireOk(second.Close());
+  CHECK(second.TakeWarnings().empty());
+  CHECK(StepsIn(root) == StepList{3, 4});
+  CHECK(FilesUnder(memory / "nodes").empty());
 }
 
 TEST_CASE_METHOD(Cluster, "worsening scores do not pile up behind a stuck run folder") {
