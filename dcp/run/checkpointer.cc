@@ -10,6 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "shardkeep/base/checksum.h"
 #include "shardkeep/base/status.h"
 #include "shardkeep/base/text.h"
 #include "shardkeep/dcp/comm/interrupt.h"
@@ -106,7 +108,7 @@ class Checkpointer::Impl {
         SK_RETURN_IF_ERROR(CheckIsRunFolder(folder_.root()));
         return log_.OpenTrace();
       }));
-      return options_.local ? OpenTier(operation, *options_.local) : absl::OkStatus();
+      return options_.local ? OpenTier(operation, *options_.local, export_terms) : absl::OkStatus();
     });
   }
 
@@ -255,7 +257,10 @@ class Checkpointer::Impl {
   }
 
  private:
-  absl::Status OpenTier(Operation& operation, const Location& local) {
+  absl::Status OpenTier(Operation& operation, const Location& local,
+                        const NamedValues& export_terms) {
+    const uint64_t export_rules =
+        Checksum(absl::StrJoin(export_terms, "\n", absl::PairFormatter("=")));
     const auto make_call = [this](const RunRecord& record, bool pinned) {
       SaveCall call{{.max_file_size = options_.max_file_size},
                     DestinationOf({.label = record.label, .pinned = pinned, .promoted = record}),
@@ -273,9 +278,10 @@ class Checkpointer::Impl {
       if (comm->rank() == 0) StartPruning();
       return status;
     };
-    SK_ASSIGN_OR_RETURN(tier_, LocalTier::Open(operation, local,
-                                               {options_, log_.run(), lineage_, make_call,
-                                                [this] { AwaitPruning(); }, on_promoted}));
+    SK_ASSIGN_OR_RETURN(tier_,
+                        LocalTier::Open(operation, local,
+                                        {options_, log_.run(), lineage_, export_rules, make_call,
+                                         [this] { AwaitPruning(); }, on_promoted}));
     log_.Log(tier_->Describe());
     return absl::OkStatus();
   }

@@ -144,9 +144,8 @@ absl::StatusOr<std::string> LocalSave::MakeMirrors(Operation& operation) {
 absl::StatusOr<std::string> LocalSave::Publish(Operation& operation) {
   const RunRecord& record = checkpoint_.record();
   if (storage_.marked_job != record.ancestry.job) {
-    SK_RETURN_IF_ERROR(operation.OnRank0([&] {
-      return WriteTierMark(lineage_.run().root(), {record, storage_.folder.local().path()});
-    }));
+    SK_RETURN_IF_ERROR(operation.OnRank0(
+        [&] { return WriteTierMark(lineage_.run().root(), storage_.MarkOf(record)); }));
     storage_.marked_job = record.ancestry.job;
   }
   return Try(operation, [&] {

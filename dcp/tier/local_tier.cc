@@ -84,13 +84,14 @@ std::string LocalTier::Describe() const {
 }
 
 absl::StatusOr<std::vector<CheckpointInfo>> LocalTier::Survey(Operation& operation) {
+  Surveyed found;
   SK_RETURN_IF_ERROR(operation.OnRank0([&] {
-    surveyed_job_ =
-        ReadTierMark(owner_.lineage.run().root()).value_or(TierMark()).record.ancestry.job;
+    found.mark = ReadTierMark(owner_.lineage.run().root()).value_or(TierMark());
     return absl::OkStatus();
   }));
-  SK_ASSIGN_OR_RETURN(surveyed_, SurveyNodes(operation, folder(), storage_.nodes()));
-  return surveyed_;
+  SK_ASSIGN_OR_RETURN(found.checkpoints, SurveyNodes(operation, folder(), storage_.nodes()));
+  surveyed_ = std::make_shared<const Surveyed>(std::move(found));
+  return surveyed_->checkpoints;
 }
 
 absl::StatusOr<SpreadCheckpoint> LocalTier::Find(Operation& operation, const std::string& name,
@@ -128,19 +129,56 @@ absl::StatusOr<std::vector<std::string>> LocalTier::Resumed(const Resumption& re
   last_ = fallback_ = nullptr;
   promoted_ = 0;
   durable_step_ = resumption.step;
-  // A job that only reads, such as an evaluation, must leave the tier of a live trainer alone.
-  SK_ASSIGN_OR_RETURN(const auto claim, Operation::RunWithResult<std::shared_ptr<FolderLock>>(
-                                            owner_.options.comm, owner_.run,
-                                            std::bind_front(&NodeStorage::Claim, &storage_)));
+  // A job that only reads, such as an evaluation, must leave the tier of a live trainer alone, and
+  // a dead trainer's exports to the trainer's successor.
+  std::shared_ptr<FolderLock> claim;
+  SK_RETURN_IF_ERROR(Operation::Run(owner_.options.comm, owner_.run, [&](Operation& operation) {
+    SK_ASSIGN_OR_RETURN(const bool is_anothers, NeedsOtherRules(operation));
+    if (!is_anothers) {
+      SK_ASSIGN_OR_RETURN(claim, storage_.Claim(operation));
+    }
+    return absl::OkStatus();
+  }));
   if (claim == nullptr) return std::vector<std::string>();
-  owns_tier_ |= resumption.takes_over;
+  if (resumption.takes_over) owned_ = surveyed_;
   return Adopt(owner_.options.comm, resumption.loaded, claim);
+}
+
+absl::StatusOr<bool> LocalTier::NeedsOtherRules(Operation& operation) const {
+  const auto is_to_export = [&](const CheckpointInfo& info) {
+    return info.exported && std::ranges::count(left_behind_, info.name) > 0;
+  };
+  const auto judge = [&] {
+    return surveyed_->mark.export_rules != owner_.export_rules &&
+                   std::ranges::any_of(surveyed_->checkpoints, is_to_export)
+               ? 1
+               : 0;
+  };
+  SK_ASSIGN_OR_RETURN(const int64_t answer, operation.Announce<int64_t>(judge));
+  return answer != 0;
 }
 
 absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(
     const std::shared_ptr<Communicator>& comm, const std::string& loaded,
     const std::shared_ptr<FolderLock>& claim) {
-  std::vector<std::string> warnings;
+  using Names = std::vector<std::string>;
+  Names warnings;
+  if (left_behind_.empty()) return warnings;
+  const auto find_uncopied = [&] {
+    Names names = left_behind_;
+    // While the run folder cannot be listed, they all count as missing from it.
+    const auto survey = RunSurvey::Of(owner_.lineage.run(), RunSurvey::Role::kOwn);
+    if (!survey.ok()) return names;
+    for (const CheckpointInfo& info : surveyed_->checkpoints) {
+      const CheckpointInfo* twin = survey->TwinOf(info);
+      if ((twin != nullptr && twin->condition == Condition::kCommitted) ||
+          (info.name == loaded && survey->HasCaughtUpWith(info) && !IsOwed(*survey, info)))
+        std::erase(names, info.name);
+    }
+    return names;
+  };
+  const auto ask = [&](Operation& operation) { return operation.Announce<Names>(find_uncopied); };
+  SK_ASSIGN_OR_RETURN(left_behind_, Operation::RunWithResult<Names>(comm, owner_.run, ask));
   for (const std::string& name : std::exchange(left_behind_, {})) {
     const auto open = [&](Operation& operation) -> absl::StatusOr<LocalCheckpoint> {
       SK_ASSIGN_OR_RETURN(LocalCheckpoint checkpoint,
@@ -149,7 +187,7 @@ absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(
       return checkpoint;
     };
     auto opened = Operation::RunWithResult<LocalCheckpoint>(comm, owner_.run, open);
-    if (HasTag(opened.status(), kIncompleteTag) && name != loaded) {
+    if (HasTag(opened.status(), kIncompleteTag)) {
       warnings.push_back(absl::StrCat(
           "the checkpoint ", Quoted(name),
           " was on its way to the run folder, and is lost: ", opened.status().message()));
@@ -164,21 +202,7 @@ absl::StatusOr<std::vector<std::string>> LocalTier::Adopt(
 }
 
 absl::Status LocalTier::AdoptLate(const std::shared_ptr<Communicator>& comm) {
-  if (left_behind_.empty()) return absl::OkStatus();
-  using Names = std::vector<std::string>;
-  const auto find_uncopied = [&] {
-    Names names = left_behind_;
-    // While the run folder cannot be listed, they all count as missing from it.
-    const auto survey = RunSurvey::Of(owner_.lineage.run(), RunSurvey::Role::kOwn);
-    for (const CheckpointInfo& info : surveyed_) {
-      const CheckpointInfo* twin = survey.ok() ? survey->TwinOf(info) : nullptr;
-      if (twin != nullptr && twin->condition == Condition::kCommitted) std::erase(names, info.name);
-    }
-    return names;
-  };
-  const auto ask = [&](Operation& operation) { return operation.Announce<Names>(find_uncopied); };
-  SK_ASSIGN_OR_RETURN(left_behind_, Operation::RunWithResult<Names>(comm, owner_.run, ask));
-  SK_ASSIGN_OR_RETURN(const Names warnings, Adopt(comm, "", nullptr));
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, Adopt(comm, "", nullptr));
   for (const std::string& warning : warnings) {
     if (comm->rank() == 0) Warn(owner_.run, warning);
   }
@@ -200,7 +224,7 @@ absl::Status LocalTier::Saved(const std::shared_ptr<Communicator>& comm, const L
   const LocalOutcome outcome = std::exchange(outcome_, {});
   if (fallback_ == nullptr) fallback_ = last_;
   last_ = outcome.checkpoint;
-  owns_tier_ = true;
+  owned_ = surveyed_;
   SK_RETURN_IF_ERROR(AdoptLate(comm));
   const Retention& retention = owner_.options.retention;
   using Numbers = std::vector<int64_t>;
@@ -287,7 +311,7 @@ absl::Status LocalTier::Perform(const Promoter::Job& job) {
   const Location& root = owner_.lineage.run().root();
   if (checkpoint.is_own && comm_->rank() == 0 &&
       absl::IsNotFound(root.store().Stat((root / kTierMarkName).path()).status())) {
-    const absl::Status marked = WriteTierMark(root, {record, folder().local().path()});
+    const absl::Status marked = WriteTierMark(root, storage_.MarkOf(record));
     if (!marked.ok()) Warn(owner_.run, std::string(marked.message()));
   }
   const absl::Status after = owner_.on_promoted(record.label, checkpoint.exported, *report, comm_);
@@ -315,7 +339,8 @@ absl::Status LocalTier::Secure(int64_t step) {
                                                                 : Await();
 }
 
-absl::StatusOr<bool> LocalTier::HasAnotherSaved(Operation& operation) const {
+absl::StatusOr<bool> LocalTier::HasAnotherSaved(Operation& operation,
+                                                const Surveyed& before) const {
   SK_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> now,
                       SurveyNodes(operation, folder(), storage_.nodes()));
   const auto judge = [&]() -> absl::StatusOr<int64_t> {
@@ -327,18 +352,18 @@ absl::StatusOr<bool> LocalTier::HasAnotherSaved(Operation& operation) const {
     if (job == storage_.marked_job) return 0;
     const auto is_new = [&](const CheckpointInfo& info) {
       return info.ancestry.job == job &&
-             std::ranges::count(surveyed_, info.name, &CheckpointInfo::name) == 0;
+             std::ranges::count(before.checkpoints, info.name, &CheckpointInfo::name) == 0;
     };
-    return job != surveyed_job_ || std::ranges::any_of(now, is_new) ? 1 : 0;
+    return job != before.mark.record.ancestry.job || std::ranges::any_of(now, is_new) ? 1 : 0;
   };
   SK_ASSIGN_OR_RETURN(const int64_t answer, operation.Announce<int64_t>(judge));
   return answer != 0;
 }
 
-absl::Status LocalTier::RemoveEverything(Operation& operation) {
+absl::Status LocalTier::RemoveEverything(Operation& operation, const Surveyed& owned) {
   SK_ASSIGN_OR_RETURN(const auto claim, storage_.Claim(operation));
   if (claim == nullptr) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(const bool is_anothers, HasAnotherSaved(operation));
+  SK_ASSIGN_OR_RETURN(const bool is_anothers, HasAnotherSaved(operation, owned));
   if (is_anothers) return absl::OkStatus();
   // Without the mark no local file counts, so a crash from here on leaves nothing half valid.
   const Location& root = owner_.lineage.run().root();
@@ -355,18 +380,20 @@ absl::Status LocalTier::RemoveEverything(Operation& operation) {
 
 absl::Status LocalTier::Close(bool in_order) {
   // A resume beside another job has put these copies off.
-  if (in_order && owns_tier_) SK_RETURN_IF_ERROR(AdoptLate(owner_.options.comm));
+  if (in_order && storage_.marked_job != 0) SK_RETURN_IF_ERROR(AdoptLate(owner_.options.comm));
   absl::Status promoted =
       PromoteLast(in_order ? std::nullopt : std::optional<std::chrono::milliseconds>(kBriefWait));
   storage_.Inherit({});
+  promoter_->DropClaims();
   if (!promoted.ok() || !in_order) return promoted;
   last_ = fallback_ = nullptr;
-  if (!std::exchange(owns_tier_, false)) {
+  const std::shared_ptr<const Surveyed> owned = std::exchange(owned_, nullptr);
+  if (owned == nullptr || !left_behind_.empty()) {
     folder().path().store().RemoveFolder(folder().path().path()).IgnoreError();
     return absl::OkStatus();
   }
-  const absl::Status removed =
-      Operation::Run(comm_, owner_.run, std::bind_front(&LocalTier::RemoveEverything, this));
+  const absl::Status removed = Operation::Run(
+      comm_, owner_.run, [&](Operation& operation) { return RemoveEverything(operation, *owned); });
   if (!removed.ok() && comm_->rank() == 0)
     Warn(owner_.run, absl::StrCat("files of the local tier were left behind: ", removed.message()));
   return absl::OkStatus();

@@ -23,6 +23,8 @@ class LocalTier {
     const CheckpointerOptions& options;
     RunOptions run;
     Lineage& lineage;
+    // A digest of the rules by which `on_promoted` exports.
+    uint64_t export_rules = 0;
     // Returns the call that saves the checkpoint of `record` into the run folder.
     std::function<SaveCall(const RunRecord& record, bool pinned)> make_call;
     // Waits until the run folder is no longer being pruned.
@@ -84,15 +86,25 @@ class LocalTier {
   absl::Status Close(bool in_order);
 
  private:
-  LocalTier(TierFolder folder, Owner owner)
-      : owner_(std::move(owner)), storage_(std::move(folder), owner_.options.mirrors) {}
+  // What a Survey has found. Only rank 0's has anything in it.
+  struct Surveyed {
+    TierMark mark;
+    std::vector<CheckpointInfo> checkpoints;
+  };
 
-  // Starts to promote the checkpoints that are `left_behind_`. Returns warnings of lost ones.
+  LocalTier(TierFolder folder, Owner owner)
+      : owner_(std::move(owner)),
+        storage_(std::move(folder), owner_.options.mirrors, owner_.export_rules) {}
+
+  // Returns whether one of the checkpoints `left_behind_` is to be exported by other rules than
+  // this job's.
+  absl::StatusOr<bool> NeedsOtherRules(Operation& operation) const;
+  // Starts to promote the checkpoints that are `left_behind_`, unless another job has done so since
+  // the Survey. Returns warnings of lost ones.
   absl::StatusOr<std::vector<std::string>> Adopt(const std::shared_ptr<Communicator>& comm,
                                                  const std::string& loaded,
                                                  const std::shared_ptr<FolderLock>& claim);
-  // Does so later than Survey, leaving out what another job has copied meanwhile, and logs the
-  // warnings.
+  // Does so after a save, for which the job has the nodes anyway, and logs the warnings.
   absl::Status AdoptLate(const std::shared_ptr<Communicator>& comm);
   // Not collective. Withdraws the checkpoints that are not needed, and keeps spare files for the
   // next save if the tier `has_room`.
@@ -103,9 +115,9 @@ class LocalTier {
   absl::Status Perform(const Promoter::Job& job);
   // Returns whether `durable_every` asks for `step` to reach the run folder.
   bool IsDue(int64_t step) const;
-  // Returns whether another job has saved to the tier since Survey.
-  absl::StatusOr<bool> HasAnotherSaved(Operation& operation) const;
-  absl::Status RemoveEverything(Operation& operation);
+  // Returns whether another job has saved to the tier since `before`.
+  absl::StatusOr<bool> HasAnotherSaved(Operation& operation, const Surveyed& before) const;
+  absl::Status RemoveEverything(Operation& operation, const Surveyed& owned);
 
   const Owner owner_;
   NodeStorage storage_;
@@ -116,15 +128,14 @@ class LocalTier {
   // The last mirrored checkpoint, while later ones have neither mirrors nor a copy in the run
   // folder.
   std::shared_ptr<const LocalCheckpoint> fallback_;
-  // On rank 0, what the last Survey found: the checkpoints, and the job of the mark or 0.
-  std::vector<CheckpointInfo> surveyed_;
-  uint64_t surveyed_job_ = 0;
+  // The last Survey.
+  std::shared_ptr<const Surveyed> surveyed_;
   // The names of the checkpoints that Adopt is to promote.
   std::vector<std::string> left_behind_;
   // The last step that was resumed from, or sent to the run folder.
   int64_t durable_step_ = 0;
-  // Whether the tier's files and its mark are this job's to remove.
-  bool owns_tier_ = false;
+  // The Survey as of which the tier's files and its mark are this job's to remove, or null.
+  std::shared_ptr<const Surveyed> owned_;
   // The highest sequence number that has been promoted. Only the Promoter's thread uses it, unless
   // the Promoter is idle.
   int64_t promoted_ = 0;

@@ -14,8 +14,8 @@ namespace shardkeep {
 // For one thread at a time.
 class NodeStorage {
  public:
-  NodeStorage(TierFolder tier_folder, int mirrors)
-      : folder(std::move(tier_folder)), wanted_mirrors_(mirrors) {}
+  NodeStorage(TierFolder tier_folder, int mirrors, uint64_t export_rules)
+      : folder(std::move(tier_folder)), wanted_mirrors_(mirrors), export_rules_(export_rules) {}
 
   // Collective. Finds the nodes, and connects them for mirrors if there are several. `comm` is the
   // communicator of `operation`. `background` says whether saves run on a thread of their own.
@@ -27,6 +27,10 @@ class NodeStorage {
   const Nodes& nodes() const { return nodes_; }
   int mirrors() const { return std::min(wanted_mirrors_, nodes_.count() - 1); }
   Transport& transport() const { return **transport_; }
+  // Returns the job's mark, for the `record` of one of its checkpoints.
+  TierMark MarkOf(const RunRecord& record) const {
+    return {record, folder.local().path(), export_rules_};
+  }
 
   // Leaves all files to the next Prepare, as if another job had written them. The checkpoints
   // `names` are *inherited*: they stay until Tidy finds them unneeded.
@@ -51,6 +55,7 @@ class NodeStorage {
 
  private:
   const int wanted_mirrors_;
+  const uint64_t export_rules_;
   Nodes nodes_;
   absl::StatusOr<Transport*> transport_ = nullptr;
   bool has_cleared_ = false;

@@ -145,6 +145,11 @@ void Promoter::ForgetOwed() {
   owed_.clear();
 }
 
+void Promoter::DropClaims() {
+  const std::scoped_lock lock(mutex_);
+  for (Job& job : owed_) job.claim = nullptr;
+}
+
 absl::Status Promoter::AwaitUntil(const std::function<bool()>& is_enough) {
   for (std::shared_ptr<PendingSave> awaited;;) {
     std::unique_lock lock(mutex_);

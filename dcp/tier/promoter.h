@@ -34,7 +34,8 @@ class Promoter {
     std::optional<double> score;
     // How long to wait for the other ranks, if not for `timeouts.absent`.
     std::optional<std::chrono::milliseconds> patience;
-    // Keeps other jobs from copying or removing a checkpoint that an earlier job has left.
+    // Keeps other jobs from removing a checkpoint that an earlier job has left, and from copying it
+    // as they resume.
     std::shared_ptr<FolderLock> claim;
   };
   // A collective function that carries a job out.
@@ -53,6 +54,8 @@ class Promoter {
   // Returns the checkpoints that are in the queue or owed.
   std::vector<std::shared_ptr<const LocalCheckpoint>> Checkpoints() const;
   void ForgetOwed();
+  // Ends the claims of the jobs that are owed.
+  void DropClaims();
   // Waits until the queue holds at most `most` checkpoints. Fails only if the wait is interrupted.
   absl::Status Await(size_t most = 0);
 

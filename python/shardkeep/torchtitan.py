@@ -36,17 +36,16 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             config = dataclasses.replace(config, async_mode="disabled")
         super().__init__(config, **arguments)
         ranks = job.Ranks(dist.get_world_size() if dist.is_initialized() else 1)
-        self._tier = Tier(
-            self.folder, ranks, self._newest_step, self._is_saving, self._create_checkpoint_id
-        )
+        self._tier = Tier(self.folder, ranks, self._newest_step, self._create_checkpoint_id)
 
     def _newest_step(self) -> int:
         return max(int(self._find_load_step()), 0)
 
-    def _is_saving(self) -> bool:
-        # In the stock class's mode with pinned memory, the future has another future in it.
-        future = getattr(self.save_future, "upload_completion", self.save_future)
-        return future is not None and not future.done()
+    def _close(self) -> None:
+        super()._close()
+        # The stock destructor also closes a manager whose constructor has failed.
+        if hasattr(self, "_tier"):
+            self._tier.leave()
 
     def _state_dicts(self, states: dict[str, Any]) -> dict[str, Any]:
         flat = self._flattened_model_states_sd(states)
@@ -66,13 +65,18 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         is_due = self._should_save(curr_step, last_step)
-        if is_due:
-            self._tier.expect(curr_step)
-        elif not self.load_only and self._tier.is_due(curr_step):
+        if not is_due and not self.load_only and self._tier.is_due(curr_step):
             self._tier.save(self._state_dicts(self.states), curr_step)
         has_saved = self._save_to_folder(curr_step, last_step)
-        if last_step and has_saved:
+        # In the stock class's mode with pinned memory, the future has another future in it.
+        future = getattr(self.save_future, "upload_completion", self.save_future)
+        if has_saved and last_step:
             self._tier.finish()
+        elif has_saved and future is None:
+            self._tier.follow_newest()
+        elif has_saved:
+            follow = self._tier.follow_newest
+            future.add_done_callback(lambda _: follow())
         return has_saved
 
     def _save_to_folder(self, curr_step: int, last_step: bool) -> bool:

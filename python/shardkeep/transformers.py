@@ -128,7 +128,6 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
             run,
             self._ranks,
             lambda: _step_of(_newest_finished(run)),
-            self._saves.is_under_way,
             lambda step: run / f"checkpoint-{step}",
         )
         self._tier = None if self._leaves_save_to_stock() else tier
@@ -200,13 +199,13 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run = Path(self._get_output_dir(trial=trial))
         folder = run / f"checkpoint-{self.state.global_step}"
-        if self._tier is not None:
-            self._tier.expect(self.state.global_step)
+        follow = self._tier.follow_newest if self._tier is not None else lambda: None
         if self._leaves_save_to_stock():
             self._saves.wait()
             super()._save_checkpoint(model, trial)
             if self.args.should_save:
                 folders.remove_native_files(folder)
+            follow()
             return
 
         self.wait_for_checkpoint()
@@ -226,6 +225,7 @@ class Trainer(HasSaves, transformers.Trainer):  # type: ignore[misc]
                 best_model_checkpoint=self.state.best_model_checkpoint,
                 use_mtime=True,
             )
+            self._saves.after_commit(follow)
             self._saves.after_commit(rotate)
         callbacks = self.callback_handler.callbacks
         if any(self._ranks.on_each(lambda: any(map(_needs_checkpoint, callbacks)))):

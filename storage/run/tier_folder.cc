@@ -23,7 +23,7 @@ absl::StatusOr<TierMark> ReadTierMark(const Location& root) {
     record = DecodeRunRecord(mark.run()).value_or(std::nullopt);
   }
   if (!record) return absl::DataLossError(Quoted(path) + " is damaged");
-  return TierMark{*std::move(record), mark.folder()};
+  return TierMark{*std::move(record), mark.folder(), mark.export_rules()};
 }
 
 absl::Status WriteTierMark(const Location& root, const TierMark& mark) {
@@ -31,6 +31,7 @@ absl::Status WriteTierMark(const Location& root, const TierMark& mark) {
   out.set_run(EncodeRunRecord(mark.record));
   out.set_checksum(Checksum(out.run()));
   out.set_folder(mark.folder);
+  out.set_export_rules(mark.export_rules);
   Store& store = root.store();
   const std::string path = (root / kTierMarkName).path();
   const std::string ticket = path + kTicketSuffix;

@@ -24,6 +24,8 @@ struct TierMark {
   RunRecord record;
   // The job's option `local`, only to be shown.
   std::string folder;
+  // A digest of the job's rules for exports.
+  uint64_t export_rules = 0;
 };
 
 // Returns NotFound if the run has no mark, and DataLoss if it is damaged.

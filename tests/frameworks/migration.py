@@ -143,6 +143,10 @@ def with_tier(train, root, until, options, nodes, dies):
     def save_and_die(run, state, step, **details):
         (handle := save(run, state, step, **details)).result()
         if dies and step == until:
+            # The framework's own save may still be under way.
+            while not any(root.glob("**/_shardkeep-local/after-[1-9]*")):
+                time.sleep(0.01)
+            time.sleep(0.1)
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
         return handle

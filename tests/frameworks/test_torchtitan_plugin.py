@@ -1,7 +1,9 @@
 """shardkeep.torchtitan, with torchtitan's real containers and retention."""
 
 import contextlib
+import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -83,13 +85,36 @@ def test_the_local_tier_saves_the_steps_between_checkpoints(jobs, tmp_path):
     assert_outlives_a_node(jobs, tmp_path, train, interval=4, finish=True)
 
 
+@on_ranks(2)
+def test_a_closed_manager_leaves_the_tier_to_the_next(tmp_path):
+    managers, close = [], shardkeep.torchtitan.CheckpointManager.close
+    with (
+        mock.patch.dict(os.environ, SHARDKEEP_LOCAL=str(tmp_path / f"node-{dist.get_rank()}")),
+        mock.patch.object(
+            shardkeep.torchtitan.CheckpointManager,
+            "close",
+            lambda one: (managers.append(one), close(one)),
+        ),
+    ):
+        train(tmp_path / "run", False, 7, interval=4)
+        assert min(train(tmp_path / "run", False, STEPS, finish=True, interval=4)) == 8
+    assert not list(tmp_path.glob("node-*/*"))
+
+
+def train_and_be_warned(*arguments, **settings):
+    warned = pytest.warns(UserWarning, match="the local tier is not used")
+    with warned if dist.get_rank() == 0 else contextlib.nullcontext():
+        return train(*arguments, **settings)
+
+
 def test_deleting_a_checkpoint_rolls_the_local_tier_back_too(jobs, tmp_path):
     root, options = tmp_path / "run", {"interval": 3, "async_mode": "disabled"}
     with pytest.raises((EOFError, AssertionError, ConnectionError)):
         jobs(2).run(with_tier, train, root, 8, options, [0, 1], True)
     assert list(tmp_path.glob("node-0/*/step-000000008-*/index.pb"))
     shutil.rmtree(root / "checkpoint/step-6")
-    assert min(jobs(2).run(with_tier, train, root, STEPS, options, [0, 1], False)[0]) == 4
+    losses = jobs(2).run(with_tier, train_and_be_warned, root, STEPS, options, [0, 1], False)[0]
+    assert min(losses) == 4
 
 
 @pytest.mark.parametrize("mode", ["disabled", "async", "async_with_pinned_mem"])

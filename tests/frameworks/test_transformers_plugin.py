@@ -26,7 +26,6 @@ from ranks import on_ranks
 from transformers.trainer_utils import get_last_checkpoint
 
 import shardkeep as sk
-from shardkeep._plugins.saves import Saves
 from shardkeep.transformers import Trainer
 
 
@@ -161,22 +160,19 @@ def test_a_second_job_is_refused_the_tier_of_one_that_is_training(tmp_path, monk
     assert not (root / "checkpoint-2").exists()
 
 
-@pytest.mark.parametrize(
-    ("kind", "was_finished"), [(Trainer, False), (Trainer, True), (transformers.Trainer, True)]
-)
-def test_the_tier_does_not_follow_another_checkpoint_of_the_same_step(
-    tmp_path, monkeypatch, kind, was_finished
-):
+@pytest.mark.parametrize("kind", [Trainer, transformers.Trainer, None])
+def test_the_tier_does_not_outlive_the_checkpoint_that_it_follows(tmp_path, monkeypatch, kind):
     root = tmp_path / "run"
     with monkeypatch.context() as patch:
         patch.setenv("SHARDKEEP_LOCAL", str(tmp_path / "node"))
-        patch.setattr(Saves, "is_under_way", lambda saves: saves.wait() or not was_finished)
-        train_and_fail(root, 7)
-    shutil.rmtree(root / "checkpoint-4")
-    make(root, kind, until=4, save_steps=4).train()
+        train_and_fail(root, 9)
+    shutil.rmtree(root / "checkpoint-8")
+    if kind is not None:
+        make(root, kind, until=8, save_steps=4).train()
     monkeypatch.setenv("SHARDKEEP_LOCAL", str(tmp_path / "node"))
-    make(root, save_steps=4, callbacks=[start := NoteStart()]).train(True)
-    assert start.step == 4
+    with pytest.warns(sk.CheckpointWarning, match="the local tier is not used"):
+        make(root, save_steps=4, callbacks=[start := NoteStart()]).train(True)
+    assert start.step == (8 if kind else 4)
 
 
 @pytest.mark.parametrize("version", [1, 2])

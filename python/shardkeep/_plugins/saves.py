@@ -83,9 +83,6 @@ class Saves:
                 chore = self._chores.pop(0)
             chore()
 
-    def is_under_way(self) -> bool:
-        return self._chores is not None
-
     def after_commit(self, chore: Chore) -> None:
         """On rank 0, runs `chore` once the last save is committed, and never if that save fails."""
         with self._lock:

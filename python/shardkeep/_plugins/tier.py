@@ -2,13 +2,14 @@
 
 They form a run of their own, in a folder beside the framework's checkpoints. A file `after-N`
 beside that run says that its saves follow the framework's checkpoint of step N. The file holds that
-checkpoint's *stamp*, or nothing while the framework is still saving it. The saves count only while
-that very checkpoint is the framework's newest, so deleting or replacing it rolls them back.
+checkpoint's *stamp*. The saves count only while that very checkpoint is the framework's newest, so
+deleting or replacing it rolls them back.
 """
 
 import contextlib
 import os
 import shutil
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
@@ -34,9 +35,8 @@ _NEVER = 1 << 62
 class Tier:
     """Every rank must make each call. Without the variable SHARDKEEP_LOCAL, they do nothing.
 
-    `newest` and `is_saving` are called on rank 0. They return the step of the framework's newest
-    finished checkpoint, or 0, and whether the framework's last save is still under way. `path_of`
-    returns where the framework keeps the checkpoint of a step.
+    `newest` is called on rank 0, and returns the step of the framework's newest finished
+    checkpoint, or 0. `path_of` returns where the framework keeps the checkpoint of a step.
     """
 
     def __init__(
@@ -44,21 +44,19 @@ class Tier:
         folder: folders.Name,
         ranks: job.Ranks,
         newest: Callable[[], int],
-        is_saving: Callable[[], bool],
         path_of: Callable[[int], folders.Name],
     ) -> None:
         self._folder = os.path.join(folder, _FOLDER)
         self._root = os.path.join(self._folder, "run")
-        self._ranks, self._newest, self._is_saving = ranks, newest, is_saving
-        self._path_of = path_of
+        self._ranks, self._newest, self._path_of = ranks, newest, path_of
         self._settings = local_tier_settings()
         # Tells this job's saves from another job's saves of the same steps.
         self._tag = ""
         self._run: sk.Checkpointer | None = None
         self._last_step: int | None = None
-        # The step of the framework's last save, and what the files `after-N` were last written for.
-        self._coming = 0
-        self._noted: tuple[int, bool] | None = None
+        # On rank 0, whether the tier's newest checkpoint is this job's.
+        self._has_saved = False
+        self._lock = threading.Lock()
 
     @property
     def is_on(self) -> bool:
@@ -87,15 +85,6 @@ class Tier:
         last, self._last_step = self._last_step, step
         return self._settings is not None and step != last and step % self._settings.every == 0
 
-    def expect(self, step: int) -> None:
-        """Notes that the framework is about to save `step` itself, even if the tier is off."""
-        self._coming = step
-        if self._ranks.is_first and self._noted is None:
-            # An earlier job's file may have no stamp yet, and would then fit the new checkpoint.
-            store, folder = url_to_fs(self._folder)
-            if store.exists(stale := f"{folder}/{_AFTER}{step}"):
-                store.rm_file(stale)
-
     def _stamp(self, step: int) -> bytes:
         """When the framework's checkpoint of `step` was written. Empty if there is none."""
         store, folder = url_to_fs(os.fspath(self._path_of(step)))
@@ -104,43 +93,45 @@ class Tier:
                 return str(store.modified(f"{folder}/{name}")).encode()
         return b""
 
-    def _follows_newest(self) -> bool:
-        newest = self._newest()
+    def _followed(self) -> list[str]:
         store, folder = url_to_fs(self._folder)
-        try:
-            return store.cat_file(f"{folder}/{_AFTER}{newest}") in (b"", self._stamp(newest))
-        except FileNotFoundError:
-            return False
+        names = store.ls(folder, detail=False, refresh=True) if store.exists(folder) else []
+        return [name for name in map(os.path.basename, names) if name.startswith(_AFTER)]
 
-    def _note_followed(self) -> None:
-        """While the framework saves, a crash may leave either of two checkpoints as its newest."""
-        now = self._coming, self._is_saving()
-        if now == self._noted:
-            return
-        newest = self._newest()
+    def _follows_newest(self) -> bool:
+        newest, followed = self._newest(), self._followed()
         store, folder = url_to_fs(self._folder)
-        try:
-            wanted = {f"{_AFTER}{newest}": self._stamp(newest)}
-            if now[1] and self._coming >= newest:
-                wanted[f"{_AFTER}{self._coming}"] = b""
-            for name, stamp in wanted.items():
-                store.pipe_file(f"{folder}/{name}", stamp)
-            for name in map(os.path.basename, store.ls(folder, detail=False, refresh=True)):
-                if name.startswith(_AFTER) and name not in wanted:
+        name = f"{_AFTER}{newest}"
+        if name in followed and store.cat_file(f"{folder}/{name}") == self._stamp(newest):
+            return True
+        if followed:
+            message = "the local tier is not used: its steps do not follow the newest checkpoint"
+            warnings.warn(message, sk.CheckpointWarning, 1)
+        return False
+
+    def follow_newest(self) -> None:
+        """Call when a checkpoint of the framework is finished. Any rank and thread may, alone."""
+        with self._lock:
+            if not self._has_saved:
+                return
+            store, folder = url_to_fs(self._folder)
+            try:
+                newest = self._newest()
+                store.pipe_file(f"{folder}/{_AFTER}{newest}", self._stamp(newest))
+                for name in set(self._followed()) - {f"{_AFTER}{newest}"}:
                     store.rm_file(f"{folder}/{name}")
-            self._noted = now
-        except OSError as error:
-            warnings.warn(f"a resume may miss the local tier: {error}", sk.CheckpointWarning, 1)
+            except OSError as error:
+                warnings.warn(f"a resume may miss the local tier: {error}", sk.CheckpointWarning, 1)
 
     def save(self, state: Any, step: int, files: Mapping[str, bytes] | None = None) -> None:
         """Starts a save. Rank 0's `files` are for `recover` to put beside the checkpoint."""
         extra = {_FILES: list(files.items())} if files and self._ranks.is_first else {}
         handle = self._opened().save({**state, **extra}, step, tag=self._tag)
-        if self._ranks.is_first:
-            if self._noted is None:
-                # Until this save is committed, the tier's newest is an earlier job's.
-                handle.result()
-            self._note_followed()
+        if self._ranks.is_first and not self._has_saved:
+            # Until this save is committed, the tier's newest is an earlier job's.
+            handle.result()
+            self._has_saved = True
+            self.follow_newest()
 
     def resume(self, state: Any, **options: Any) -> sk.Label:
         """Loads the tier's newest checkpoint into `state`. Its step is 0 if there is none."""
@@ -193,6 +184,8 @@ class Tier:
         """Ends a training that is complete, and removes all that the tier has saved."""
         if self._run is None:
             return
+        with self._lock:
+            self._has_saved = False
         self._run.close()
         self._run = None
         if not folders.is_url(self._root):

@@ -140,9 +140,27 @@ TEST_CASE_METHOD(Cluster, "a reader's Close spares what a job has saved since it
   RequireOk(reader.Wait());
   const auto nodes = GENERATE(std::vector{0, 1}, std::vector{2, 3});
   RunAndDie(nodes, 7);
+  if (GENERATE(false, true)) CHECK(Ok(Resume(reader, {.step = 3})).step == 3);
   RequireOk(reader.Close());
   TierJob next(root, On(nodes));
   CHECK(Ok(Resume(next)).step == 7);
+}
+
+TEST_CASE_METHOD(Cluster, "a reader's resume outlasts the Close of the job that it reads") {
+  TierJob trainer(root, On({0}), {.durable_every = 100});
+  SaveSteps(trainer, 1, 1);
+  absl::Status closed = absl::UnknownError("the trainer has not been closed");
+  CheckpointerOptions options;
+  options.callbacks.on_state_read = [&](auto&&...) {
+    closed = trainer.Close();
+    return absl::OkStatus();
+  };
+  TierJob reader(root, On({0}), options);
+  CHECK(Ok(Resume(reader)).local);
+  RequireOk(closed);
+  RequireOk(reader.Close());
+  CHECK(reader.TakeWarnings().empty());
+  CHECK(StepsIn(root) == StepList{1});
 }
 
 TEST_CASE_METHOD(Cluster, "a mark that cannot be read for the moment fails the resume") {

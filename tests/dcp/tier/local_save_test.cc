@@ -202,6 +202,9 @@ TEST_CASE_METHOD(Cluster, "a save whose copy is late still gets its export") {
   const std::string way = GENERATE("goes on", "resumes", "is killed");
   if (way == "is killed") {
     Kill(job);
+    // A reader has other rules, and so leaves the export to the trainer.
+    CHECK(Ok(Resume(job.emplace(root, On({0, 1})))).step == 3);
+    RequireOk(job->Close());
     job.emplace(root, On({1, 0}), options);
   }
   if (way != "goes on") CHECK(Ok(Resume(*job)).step == 3);
@@ -262,6 +265,18 @@ TEST_CASE_METHOD(Cluster, "a Close that has timed out does not succeed when it i
     CheckError(status, Code::kDeadlineExceeded, {"will stay on the nodes"});
   TierJob next(root, On({0, 1}));
   CHECK(Ok(Resume(next)).step == 1);
+}
+
+TEST_CASE_METHOD(Cluster, "a job that has closed in vain leaves its copies to the next") {
+  RunAndDie({0, 1}, 3);
+  Gate gate{.error = EIO};
+  TierJob first(gate.At(root), On({0, 1}));
+  CHECK(Ok(Resume(first)).step == 3);
+  CHECK_FALSE(first.Close().ok());
+  TierJob second(root, On({0, 1}));
+  CHECK(Ok(Resume(second)).step == 3);
+  RequireOk(second.Close());
+  CHECK(StepsIn(root) == StepList{3});
 }
 
 TEST_CASE_METHOD(Cluster, "a reader leaves alone what a restarted job is copying") {
