@@ -14,8 +14,6 @@
 namespace shardkeep::testing {
 namespace {
 
-constexpr int kRanks = 4096;
-
 // One rank's part in the job. The main thread makes and compares the tensors, since thousands of
 // threads in LibTorch's operators spin for minutes on a lock of OpenMP.
 struct Rank {
@@ -35,25 +33,26 @@ struct Rank {
   }
 };
 
-TEST_CASE("4,096 ranks save in the background and load, each within 1,024 open files") {
-  const rlimit limit{1024, 1024};
+// Returns how many files rank 0 has open at the end.
+int64_t PlayJob(int size, rlim_t most_files) {
+  const rlimit limit{most_files, most_files};
   REQUIRE(::setrlimit(RLIMIT_NOFILE, &limit) == 0);
   // With huge pages, the ranks' buffers would take 8 GiB.
   REQUIRE(::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
   const TempFolder folder;
-  SocketJob job(kRanks);
+  SocketJob job(size);
   // Pairs of ranks swap half of their elements.
-  const Sharding before = Rows({kRanks, 6}, kRanks);
-  const Sharding after = Sharding::OnMesh({kRanks, 6}, Mesh({kRanks / 2, 2}), {Shard(0), Shard(1)});
-  std::vector<Rank> ranks(kRanks);
-  for (int r = 0; r < kRanks; ++r) {
+  const Sharding before = Rows({size, 6}, size);
+  const Sharding after = Sharding::OnMesh({size, 6}, Mesh({size / 2, 2}), {Shard(0), Shard(1)});
+  std::vector<Rank> ranks(size);
+  for (int r = 0; r < size; ++r) {
     ranks[r].saved = Map{{"w", Counting(before, r)}, {"step", 7}};
     ranks[r].loaded = Map{{"w", Blank(after, r)}, {"step", 0}};
   }
   {
     std::vector<std::jthread> threads;
-    threads.reserve(kRanks);
-    for (int r = 0; r < kRanks; ++r) {
+    threads.reserve(size);
+    for (int r = 0; r < size; ++r) {
       threads.emplace_back([&, r] {
         ranks[r].outcome = Guarded([&]() -> absl::Status {
           if (::unshare(CLONE_FILES) != 0) return absl::InternalError("cannot unshare");
@@ -63,14 +62,23 @@ TEST_CASE("4,096 ranks save in the background and load, each within 1,024 open f
       });
     }
   }
-  for (int r = 0; r < kRanks; ++r) {
+  for (int r = 0; r < size; ++r) {
     RequireOk(ranks[r].outcome);
     REQUIRE(NumbersOf(ranks[r].loaded["w"]) == NumbersOf(Counting(after, r)));
     REQUIRE(ranks[r].loaded["step"] == 7);
     REQUIRE(ranks[r].open_files < 100);
   }
+  return ranks[0].open_files;
+}
+
+TEST_CASE("512 ranks save in the background and load, each within 256 open files") {
+  PlayJob(512, 256);
+}
+
+// Hidden, because it may take minutes on a few cores. `./dev test soak` runs it.
+TEST_CASE("4,096 ranks save in the background and load, each within 1,024 open files", "[.]") {
   // Rank 0 has 28 children on each of two communicators.
-  CHECK(ranks[0].open_files >= 2 * 28);
+  CHECK(PlayJob(4096, 1024) >= int64_t{2} * 28);
 }
 
 }  // namespace
